@@ -1,0 +1,59 @@
+"""Pieces of arithmetic whose rounding is the same in every kernel and for every tile shape."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, start: tl.tensor = None) -> tl.tensor:
+    """`start + a @ b` on tensor cores: 16-bit operands, float32 sum."""
+    if INTERPRETED:  # The interpreter would multiply the bit patterns of bfloat16 numbers.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, start)
+
+
+@triton.jit
+def three_bfloats(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Cut float32's 24 significant bits into three bfloat16 pieces that add up to `x` exactly."""
+    high = x.to(tl.bfloat16)
+    rest = x - high.to(tl.float32)
+    middle = rest.to(tl.bfloat16)
+    return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
+
+
+@triton.jit
+def dot_pieces(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """The float32 product of two results of `three_bfloats`, smallest terms first.
+
+    Three of the nine terms lie below float32's last bit and are left out.
+    """
+    total = dot(a[1], b[1])
+    total = dot(a[2], b[0], total)
+    total = dot(a[0], b[2], total)
+    total = dot(a[1], b[0], total)
+    total = dot(a[0], b[1], total)
+    return dot(a[0], b[0], total)
+
+
+@triton.jit
+def ordered_sum(x: tl.tensor) -> tl.tensor:
+    """Sum each row of `x` as a balanced tree of neighbours.
+
+    `tl.sum` adds in an order that follows the tile's layout over threads. A sum of two terms has
+    only one order.
+    """
+    for _ in tl.static_range(8):
+        if x.shape[1] > 1:
+            x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+    return tl.reshape(x, (x.shape[0],))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """tanh to float32's precision. Near zero `1 - 2 / (exp(2x) + 1)` cancels, so use a Padé form."""
+    square = x * x
+    near = x - x * square * (315.0 + 14.0 * square) / (945.0 + square * (420.0 + 15.0 * square))
+    far = 1.0 - 2.0 / (tl.exp(2.0 * tl.minimum(tl.abs(x), 20.0)) + 1.0)
+    return tl.where(tl.abs(x) >= 0.8, tl.where(x < 0, -far, far), near)

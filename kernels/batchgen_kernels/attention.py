@@ -1,0 +1,236 @@
+"""Flex-style attention over a paged cache.
+
+Layout. Queries and outputs are [tokens, heads, size]. Keys and values are
+[pages, key heads, page size, size]. A *row* is one query head of one token. The rows that share
+a key head go into the same tile, so the keys are read once for all of them.
+
+Precision. float32 operands are cut into three bfloat16 pieces each and multiplied on tensor
+cores (`dot_pieces`). Softmax is float32 for every type.
+
+Order of summation. Keys are cut into *spans*, and spans into *tiles*, at absolute positions. A
+row folds a span's tiles from left to right into a fresh softmax state, and merges the spans'
+states from left to right. A tile or span that is masked for a row leaves its state unchanged to
+the bit. So it does not matter which other rows share a tile, nor whether one program walks all
+the spans (prefill) or each span has a program and a second kernel merges them (decode).
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from batchgen_kernels.arithmetic import dot, dot_pieces, ordered_sum, three_bfloats
+from batchgen_kernels.attention_work import Work
+from batchgen_kernels.cards import launch_options, take_turn
+from batchgen_kernels.tiles import AttentionTiles, Launch
+from batchgen_kernels.variants import Variant
+
+NOTHING = tl.constexpr(float("-inf"))
+_MERGED_HEADS = 4  # heads that one program of the merge takes
+
+
+@triton.jit
+def _finite(top: tl.tensor) -> tl.tensor:
+    """A maximum that is safe to subtract, also for a row that has seen no key yet."""
+    return tl.where(top == NOTHING, 0.0, top)
+
+
+@triton.jit
+def _first_state(sinks_ptr: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """A softmax state: (largest score, sum of weights, weighted sum of values) for each row."""
+    values = tl.zeros((head.shape[0], WIDTH), tl.float32)
+    if sinks_ptr is None:
+        top, total = tl.full(head.shape, NOTHING, tl.float32), tl.zeros(head.shape, tl.float32)
+    else:
+        top, total = tl.load(sinks_ptr + head), tl.full(head.shape, 1.0, tl.float32)
+    return top, total, values
+
+
+@triton.jit
+def _merge(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    top = tl.maximum(left[0], right[0])
+    a, b = tl.exp(left[0] - _finite(top)), tl.exp(right[0] - _finite(top))
+    return top, left[1] * a + right[1] * b, left[2] * a[:, None] + right[2] * b[:, None]
+
+
+@triton.jit
+def _result(state: tl.tuple) -> tl.tensor:
+    return state[2] * tl.div_rn(1.0, tl.where(state[1] == 0.0, 1.0, state[1]))[:, None]
+
+
+@triton.jit
+def _attend_span(
+    q: tl.tensor, position: tl.tensor, head_arg: tl.tensor, begin: tl.tensor, end: tl.tensor,
+    k_ptr: tl.tensor, v_ptr: tl.tensor, pages_ptr: tl.tensor, scale: tl.tensor,
+    mask_arg: tl.tensor, MASK: tl.constexpr, PROBE: tl.constexpr, SCORE: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The softmax state of the rows `q` over keys `begin` to `end`, all in one span."""
+    ROWS: tl.constexpr = q.shape[0]
+    WIDTH: tl.constexpr = q.shape[1]
+    lane, column = tl.arange(0, KEYS), tl.arange(0, WIDTH)
+    top = tl.full((ROWS,), NOTHING, tl.float32)
+    totals = tl.zeros((ROWS, KEYS), tl.float32)  # One sum for each lane, joined at the end.
+    values = tl.zeros((ROWS, WIDTH), tl.float32)
+    if q.dtype == tl.float32:
+        q_pieces = three_bfloats(q)
+
+    # A page's number is fetched one tile ahead, which lets the compiler prefetch the tiles too.
+    page = tl.load(pages_ptr + tl.minimum(begin, end - 1) // PAGE)
+    for start in range(begin, end, KEYS):
+        tile = page.to(tl.int64) * PAGE_STRIDE + start % PAGE * SIZE
+        page = tl.load(pages_ptr + tl.minimum(start + KEYS, end - 1) // PAGE)
+        key = start + lane
+        visible = key[None, :] <= position[:, None]
+        if MASK is not None:
+            visible &= MASK(position[:, None], key[None, :], mask_arg)
+        if not PROBE or tl.max(visible.to(tl.int32)) > 0:
+            within = lane[:, None] * SIZE + column[None, :]
+            written = (key < end)[:, None] & (column < SIZE)[None, :]
+            k = tl.trans(tl.load(k_ptr + tile + within, written, 0.0))
+            v = tl.load(v_ptr + tile + within, written, 0.0)
+
+            if q.dtype == tl.float32:
+                scores = dot_pieces(q_pieces, three_bfloats(k)) * scale
+            else:
+                scores = dot(q, k) * scale
+            if SCORE is not None:
+                scores = SCORE(scores, position[:, None], key[None, :], head_arg[:, None])
+            scores = tl.where(visible, scores, NOTHING)
+
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            decay = tl.exp(top - _finite(new_top))[:, None]
+            weights = tl.exp(scores - _finite(new_top)[:, None])
+            top = new_top
+            totals = tl.fma(totals, decay, weights)
+            if q.dtype == tl.float32:
+                # The tensor core's accumulator truncates, so the running sum stays outside it.
+                values = tl.fma(values, decay, dot_pieces(three_bfloats(weights), three_bfloats(v)))
+            else:
+                values = dot(weights.to(v.dtype), v, values * decay)
+    return top, ordered_sum(totals), values
+
+
+@triton.jit(do_not_specialize=["table_stride", "mask_arg"])
+def _attention(
+    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, out_ptr: tl.tensor,
+    stats_ptr: tl.tensor, items_ptr: tl.tensor, count_ptr: tl.tensor, table_ptr: tl.tensor,
+    table_stride: tl.tensor, scale: tl.tensor, mask_arg: tl.tensor, head_args_ptr: tl.tensor,
+    sinks_ptr: tl.tensor, MASK: tl.constexpr, FIRST_KEY: tl.constexpr, SCORE: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    PAGE: tl.constexpr, SPAN: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Run work items (see `attention_work`) for one key head.
+
+    With `stats_ptr`, an item is one span and its unmerged state is stored at the item's slot.
+    """
+    take_turn(OVERLAP)
+    PROBE: tl.constexpr = MASK is not None and FIRST_KEY is None
+    kv_head = tl.program_id(0)
+    k_ptr += kv_head * PAGE * SIZE
+    v_ptr += kv_head * PAGE * SIZE
+    column = tl.arange(0, WIDTH)
+
+    # The count is read from memory so that one CUDA graph serves steps with different work.
+    for index in range(tl.program_id(1), tl.load(count_ptr), tl.num_programs(1)):
+        item = items_ptr + index * 8
+        pages_ptr = table_ptr + tl.load(item) * table_stride
+        first_token, first_position = tl.load(item + 1), tl.load(item + 2)
+        first_row, end_row = tl.load(item + 3), tl.load(item + 4)
+        begin, end = tl.load(item + 5), tl.load(item + 6)
+        if FIRST_KEY is not None:
+            earliest = FIRST_KEY(first_position + first_row // GROUP, mask_arg)
+            begin = tl.maximum(begin, earliest) // KEYS * KEYS
+
+        row = first_row + tl.arange(0, ROWS)
+        live = (row < end_row)[:, None] & (column < SIZE)[None, :]
+        head = kv_head * GROUP + row % GROUP
+        position = tl.where(row < end_row, first_position + row // GROUP, -1)
+        place = (first_token + row // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + head
+        q = tl.load(q_ptr + place[:, None] * SIZE + column[None, :], live, 0.0)
+        head_arg = head if head_args_ptr is None else tl.load(head_args_ptr + head)
+
+        if stats_ptr is None:
+            state = _first_state(sinks_ptr, head, WIDTH)
+            for span in range(begin // SPAN * SPAN, end, SPAN):
+                part = _attend_span(
+                    q, position, head_arg, tl.maximum(span, begin), tl.minimum(span + SPAN, end),
+                    k_ptr, v_ptr, pages_ptr, scale, mask_arg, MASK, PROBE, SCORE,
+                    PAGE, KV_HEADS * PAGE * SIZE, SIZE, KEYS,
+                )  # fmt: skip
+                state = _merge(state, part)
+            tl.store(out_ptr + place[:, None] * SIZE + column[None, :], _result(state), live)
+        else:
+            top, total, values = _attend_span(
+                q, position, head_arg, begin, end,
+                k_ptr, v_ptr, pages_ptr, scale, mask_arg, MASK, PROBE, SCORE,
+                PAGE, KV_HEADS * PAGE * SIZE, SIZE, KEYS,
+            )  # fmt: skip
+            slot = tl.load(item + 7) * (KV_HEADS * GROUP) + head
+            tl.store(stats_ptr + slot * 2, top, row < end_row)
+            tl.store(stats_ptr + slot * 2 + 1, total, row < end_row)
+            tl.store(out_ptr + slot[:, None] * SIZE + column[None, :], values, live)
+
+
+@triton.jit
+def _merge_spans(
+    values_ptr: tl.tensor, stats_ptr: tl.tensor, out_ptr: tl.tensor, merges_ptr: tl.tensor,
+    sinks_ptr: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Merge one token's stored span states, for `ROWS` of its heads."""
+    take_turn(OVERLAP)
+    merge = merges_ptr + tl.program_id(0) * 3
+    token, first_slot, end_slot = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
+    head = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), HEADS - 1)
+    column = tl.arange(0, WIDTH)[None, :]
+    state = _first_state(sinks_ptr, head, WIDTH)
+    for index in tl.range(first_slot, end_slot, num_stages=4):
+        slot = index * HEADS + head
+        values = tl.load(values_ptr + slot[:, None] * SIZE + column, column < SIZE, 0.0)
+        top, total = tl.load(stats_ptr + slot * 2), tl.load(stats_ptr + slot * 2 + 1)
+        state = _merge(state, (top, total, values))
+    place = token.to(tl.int64) * HEADS + head
+    live = (column < SIZE) & (first_slot < end_slot)
+    tl.store(out_ptr + place[:, None] * SIZE + column, _result(state), live)
+
+
+def attention(
+    q: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    page_table: torch.Tensor,
+    work: Work[torch.Tensor],
+    tiles: AttentionTiles,
+    scale: float,
+    variant: Variant,
+) -> torch.Tensor:
+    """Attend with contiguous queries `q`. Rows that `work` does not name are left unwritten."""
+    tokens, heads, size = q.shape
+    _, kv_heads, page, _ = keys.shape
+    width = max(16, triton.next_power_of_2(size))
+    out = torch.empty_like(q)
+    options = launch_options(q.device)
+
+    def run(shape: Launch, programs: int, *tensors: torch.Tensor | None) -> None:
+        _attention[kv_heads, programs](
+            q, keys, values, *tensors, page_table, page_table.stride(0), scale,
+            variant.mask_arg, variant.head_args, variant.sinks,
+            variant.mask, variant.first_key, variant.score,
+            kv_heads, heads // kv_heads, size, width, page, tiles.span, tiles.keys, shape.rows,
+            num_warps=shape.warps, num_stages=shape.stages, **options,
+        )  # fmt: skip
+
+    if len(work.blocks):
+        programs = triton.cdiv(tokens * heads // kv_heads, tiles.prefill.rows) + 32
+        run(tiles.prefill, programs, out, None, work.blocks, work.block_count)
+    if len(work.spans):
+        partial = q.new_empty((len(work.spans), heads, size), dtype=torch.float32)
+        stats = q.new_empty((len(work.spans), heads, 2), dtype=torch.float32)
+        programs = min(len(work.spans), triton.cdiv(tiles.decode_programs, kv_heads))
+        run(tiles.decode, programs, partial, stats, work.spans, work.span_count)
+        _merge_spans[len(work.merges), triton.cdiv(heads, _MERGED_HEADS)](
+            partial, stats, out, work.merges, variant.sinks, heads, size, width, _MERGED_HEADS,
+            **options,
+        )  # fmt: skip
+    return out

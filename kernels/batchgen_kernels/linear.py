@@ -1,0 +1,110 @@
+"""A linear layer on tensor cores, as accurate as float32 and the same for any batch.
+
+Layout. See `operands`. A program computes the transposed tile, weights @ inputs^T, so that the
+few rows of a decoding step lie along the dimension that tensor cores allow to be small.
+
+Precision. A product of two 16-bit numbers is exact in float32, but the tensor core's accumulator
+truncates, and over a long sum that error grows. So the largest piece's products are summed there
+for only `SUM_TILE` terms at a time, and added to a float32 total that rounds properly. The smaller
+pieces' sum is too small for truncation to show. It stays on the tensor cores, which work on it
+while the total is updated.
+
+Order of summation. Tiles of `SUM_TILE` terms from left to right, whatever the tile's other sides.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from batchgen_kernels import cards
+from batchgen_kernels.arithmetic import dot, dot_pieces, three_bfloats
+from batchgen_kernels.cards import take_turn
+from batchgen_kernels.operands import Operand, Weight
+from batchgen_kernels.tiles import SUM_TILE, linear_tiles
+
+
+@triton.jit
+def _tile(
+    source: tl.tensor, first_row: tl.tensor, last_row: tl.tensor, k: tl.tensor,
+    inputs: tl.tensor, ROWS: tl.constexpr, K: tl.constexpr, BULK: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A [ROWS, K] tile of a matrix. Rows past `last_row` hold anything; they are never stored."""
+    if BULK:
+        tile = source.load([first_row, k])
+    else:
+        row = tl.minimum(first_row + tl.arange(0, ROWS), last_row).to(tl.int64)
+        at = source + (row[:, None] * inputs + tl.arange(0, K)[None, :]) + k
+        tile = tl.load(at, k + tl.arange(0, K)[None, :] < inputs, 0.0) if RAGGED else tl.load(at)
+    return tile
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _linear(
+    x: tl.tensor, x_scale_ptr: tl.tensor, w: tl.tensor, w_scale_ptr: tl.tensor,
+    bias_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, outputs: tl.tensor,
+    inputs: tl.tensor, part_size: tl.tensor, PIECES: tl.constexpr, M: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, BULK: tl.constexpr, RAGGED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    # Programs go down bands of 8 row tiles, so that those running together share data in L2.
+    band_size = 8 * tl.cdiv(outputs, N)
+    band, index = tl.program_id(0) // band_size, tl.program_id(0) % band_size
+    height = tl.minimum(tl.cdiv(rows, M) - band * 8, 8)
+    m, n, part = (band * 8 + index % height) * M, index // height * N, tl.program_id(1)
+    last = PIECES * rows - 1
+    take_turn(OVERLAP)
+
+    total = tl.zeros((N, M), tl.float32)
+    rest = tl.zeros((N, M), tl.float32)
+    for step in range(0, part_size, K):
+        k = part * part_size + step
+        weights = _tile(w, n, outputs - 1, k, inputs, N, K, BULK, RAGGED)
+        high = _tile(x, m, last, k, inputs, M, K, BULK, RAGGED).T
+        if PIECES > 1:
+            middle = _tile(x, rows + m, last, k, inputs, M, K, BULK, RAGGED).T
+        if PIECES > 2:
+            low = _tile(x, 2 * rows + m, last, k, inputs, M, K, BULK, RAGGED).T
+
+        if PIECES == 1:
+            rest = dot(weights, high, rest)
+        elif weights.dtype == tl.float32:
+            total += dot_pieces(three_bfloats(weights), (high, middle, low))
+        else:
+            product = dot(weights, high)
+            if PIECES == 3:
+                rest = dot(weights, low, rest)
+            rest = dot(weights, middle, rest)
+            total = tl.fma(product, 1.0, total)  # Triton would fold a plain `+` into the dot.
+
+    row, column = m + tl.arange(0, M)[None, :], n + tl.arange(0, N)[:, None]
+    total += rest
+    if PIECES == 2:
+        total *= tl.load(w_scale_ptr + column, column < outputs)
+        total *= tl.load(x_scale_ptr + row, row < rows)
+    if bias_ptr is not None:
+        total += tl.load(bias_ptr + column, (column < outputs) & (part == 0), 0.0).to(tl.float32)
+    at = out_ptr + (part * rows + row).to(tl.int64) * outputs + column
+    tl.store(at, total, (row < rows) & (column < outputs))
+
+
+def linear(x: Operand, weight: Weight, bias: torch.Tensor | None, parts: int = 1) -> torch.Tensor:
+    """`x @ weight^T + bias` as [parts, rows, outputs], whose parts the caller adds in order."""
+    pieces, rows, inputs = x.pieces.shape
+    outputs, device = len(weight.values), x.pieces.device
+    tiles = linear_tiles(cards.of(device), rows, outputs, parts, pieces, weight.values.itemsize)
+    dtype = x.pieces.dtype if pieces == 1 else torch.float32
+    out = torch.empty((parts, rows, outputs), dtype=dtype, device=device)
+
+    left, right = x.pieces.view(-1, inputs), weight.values
+    bulk = tiles.bulk_copy and inputs % 8 == 0  # Bulk copies need rows aligned to 16 bytes.
+    if bulk:
+        left = TensorDescriptor.from_tensor(left, [tiles.rows, SUM_TILE])
+        right = TensorDescriptor.from_tensor(right, [tiles.columns, SUM_TILE])
+    _linear[triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.columns), parts](
+        left, x.scale, right, weight.scale, bias, out, rows, outputs, inputs, inputs // parts,
+        pieces, tiles.rows, tiles.columns, SUM_TILE, bulk, inputs % SUM_TILE != 0,
+        num_warps=tiles.warps, num_stages=tiles.stages, **cards.launch_options(device),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,81 @@
+"""The two sides of a linear layer, held as 16-bit pieces that tensor cores can multiply.
+
+A float32 input is cut into pieces to suit its layer's weights:
+
+    weights                               held as            input pieces
+    exact in float16, scaled by row       float16, scaled    2 float16, scaled by row
+    bfloat16, of too wide a range         bfloat16           3 bfloat16
+    anything else                         float32            3 bfloat16
+
+No weight is ever rounded. Three bfloat16 pieces hold an input exactly. Two float16 pieces hold it
+to one part in 2^23, or to 2^-39 of the row's largest element if that is more. Scales are powers
+of two, so they round nothing. In a 16-bit model, the input is its own single piece.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from batchgen_kernels.arithmetic import three_bfloats
+
+
+class Weight(NamedTuple):
+    values: torch.Tensor  # [outputs, inputs]
+    scale: torch.Tensor | None  # float32 [outputs]; the weights are values * scale
+    pieces: int  # how many pieces the input must come in
+
+
+class Operand(NamedTuple):
+    pieces: torch.Tensor  # [pieces, rows, width], largest first
+    scale: torch.Tensor | None  # float32 [rows]; the input is the pieces' sum * scale
+
+
+def exact_weight(weight: torch.Tensor) -> Weight:
+    """Hold `weight` for float32 inputs, in the fastest form that gives back every bit of it."""
+    values = torch.empty_like(weight, dtype=torch.float16)
+    scale = weight.new_empty(len(weight), dtype=torch.float32)
+    rows = max(1, 2**25 // weight.shape[1])  # Bounds the float32 temporaries.
+    for source, halves, unit in zip(
+        weight.split(rows), values.split(rows), scale.split(rows), strict=True
+    ):
+        # Put each row's largest weight in float16's top octave, leaving the most room below it.
+        _, exponent = torch.frexp(source.abs().amax(1).float())
+        unit.copy_(((exponent - 16 + 127).clamp(1, 254) << 23).view(torch.float32))
+        halves.copy_(source / unit[:, None])
+        if not torch.equal(halves * unit[:, None], source.float()):
+            narrow = weight.bfloat16()
+            exact = torch.equal(narrow.to(weight.dtype), weight)
+            return Weight(narrow if exact else weight.float(), None, 3)
+    return Weight(values, scale, 2)
+
+
+def empty_operand(like: torch.Tensor, rows: int, width: int, pieces: int) -> Operand:
+    dtype = {1: like.dtype, 2: torch.float16, 3: torch.bfloat16}[pieces]
+    scale = like.new_empty(rows, dtype=torch.float32) if pieces == 2 else None
+    return Operand(like.new_empty((pieces, rows, width), dtype=dtype), scale)
+
+
+@triton.jit
+def store_operand(
+    x: tl.tensor, pieces_ptr: tl.tensor, scale_ptr: tl.tensor, WIDTH: tl.constexpr,
+    PIECES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store this program's row `x` (float32, zero past `WIDTH`) in a launch of one program a row."""
+    row, column = tl.program_id(0), tl.arange(0, x.shape[0])
+    at = pieces_ptr + row.to(tl.int64) * WIDTH + column
+    plane = tl.num_programs(0).to(tl.int64) * WIDTH
+    if PIECES == 1:
+        pieces = (x,)
+    elif PIECES == 2:
+        # Move the largest element to [2^14, 2^15), by arithmetic on float32's biased exponent.
+        exponent = tl.maximum(tl.max(tl.abs(x)).to(tl.int32, bitcast=True) >> 23, 15)
+        tl.store(scale_ptr + row, ((exponent - 14) << 23).to(tl.float32, bitcast=True))
+        x *= ((127 + 14 + 127 - exponent) << 23).to(tl.float32, bitcast=True)
+        high = x.to(tl.float16)
+        pieces = (high, x - high.to(tl.float32))
+    else:
+        pieces = three_bfloats(x)
+    for index in tl.static_range(PIECES):
+        tl.store(at + index * plane, pieces[index], column < WIDTH)

@@ -1,0 +1,107 @@
+"""What lies between two linear layers, fused with cutting the result into the next one's operand.
+
+One program takes one whole row, in float32. Its shape depends only on the row's width, so a row's
+sums have the same order in any batch.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from batchgen_kernels.arithmetic import tanh
+from batchgen_kernels.cards import launch_options, take_turn
+from batchgen_kernels.operands import Operand, empty_operand, store_operand
+
+
+@triton.jit
+def _load(row_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    column = tl.arange(0, BLOCK)
+    return tl.load(row_ptr + column, column < WIDTH, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _add_and_norm(
+    update_ptr: tl.tensor, residual_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor,
+    eps: tl.tensor, PARTS: tl.constexpr, CENTRE: tl.constexpr, REPLACE: tl.constexpr,
+    pieces_ptr: tl.tensor, scale_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PIECES: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    take_turn(OVERLAP)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    x = tl.zeros((BLOCK,), tl.float32)
+    for part in tl.static_range(PARTS):
+        x += _load(update_ptr + (part * tl.num_programs(0) + row) * WIDTH, WIDTH, BLOCK)
+    x += _load(residual_ptr + row * WIDTH, WIDTH, BLOCK)
+    stream = x.to(residual_ptr.dtype.element_ty)
+
+    x = stream.to(tl.float32)
+    if CENTRE:
+        x = tl.where(column < WIDTH, x - tl.div_rn(tl.sum(x), 1.0 * WIDTH), 0.0)
+    x *= tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(x * x), 1.0 * WIDTH) + eps))
+    if weight_ptr is not None:
+        x *= _load(weight_ptr, WIDTH, BLOCK)
+    if bias_ptr is not None:
+        x += _load(bias_ptr, WIDTH, BLOCK)
+    tl.store(residual_ptr + row * WIDTH + column, x if REPLACE else stream, column < WIDTH)
+    store_operand(x, pieces_ptr, scale_ptr, WIDTH, PIECES)
+
+
+@triton.jit
+def _activate(
+    x_ptr: tl.tensor, FUNCTION: tl.constexpr, GATED: tl.constexpr, pieces_ptr: tl.tensor,
+    scale_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    take_turn(OVERLAP)
+    x_ptr += tl.program_id(0).to(tl.int64) * (2 * WIDTH if GATED else WIDTH)
+    x = _load(x_ptr, WIDTH, BLOCK)
+    if FUNCTION == "silu":
+        x = x / (1.0 + tl.exp(-x))
+    elif FUNCTION == "gelu":
+        x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif FUNCTION == "gelu_tanh":
+        x = 0.5 * x * (1.0 + tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))
+    elif FUNCTION == "relu":
+        x = tl.where(x < 0.0, 0.0, x)  # Unlike `maximum`, this passes NaN on.
+    else:
+        tl.static_assert(FUNCTION == "identity", "unknown activation")
+    if GATED:
+        x *= _load(x_ptr + WIDTH, WIDTH, BLOCK)
+    store_operand(x, pieces_ptr, scale_ptr, WIDTH, PIECES)
+
+
+def _launch(
+    kernel: triton.JITFunction, like: torch.Tensor, width: int, pieces: int, *args: object
+) -> Operand:
+    out = empty_operand(like, len(like), width, pieces)
+    block = triton.next_power_of_2(width)
+    kernel[(len(like),)](
+        *args, *out, width, block, pieces,
+        num_warps=min(16, max(1, block // 256)), **launch_options(like.device),
+    )  # fmt: skip
+    return out
+
+
+def add_and_norm(
+    update: torch.Tensor | None,
+    residual: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+    centre: bool,
+    replace: bool,
+    pieces: int,
+) -> Operand:
+    """Add `update` [parts, rows, width] to `residual` in place, and normalise the sum.
+
+    `centre` chooses layer norm over RMS norm. With `replace`, the normalised rows also become the
+    residual.
+    """
+    parts = 0 if update is None else len(update)
+    args = (update, residual, weight, bias, eps, parts, centre, replace)
+    return _launch(_add_and_norm, residual, residual.shape[1], pieces, *args)
+
+
+def activate(x: torch.Tensor, function: str, gated: bool, pieces: int) -> Operand:
+    """`function(x)`, or when gated `function(left half) * right half`."""
+    return _launch(_activate, x, x.shape[1] // (1 + gated), pieces, x, function, gated)
