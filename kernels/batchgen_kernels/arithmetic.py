@@ -52,7 +52,7 @@ def ordered_sum(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """tanh to float32's precision. Near zero `1 - 2 / (exp(2x) + 1)` cancels, so use a Padé form."""
+    """To float32's precision. Near zero `1 - 2 / (exp(2x) + 1)` cancels, so use a Padé form."""
     square = x * x
     near = x - x * square * (315.0 + 14.0 * square) / (945.0 + square * (420.0 + 15.0 * square))
     far = 1.0 - 2.0 / (tl.exp(2.0 * tl.minimum(tl.abs(x), 20.0)) + 1.0)

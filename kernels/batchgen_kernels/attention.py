@@ -1,8 +1,9 @@
 """Flex-style attention over a paged cache.
 
 Layout. Queries and outputs are [tokens, heads, size]. Keys and values are
-[pages, key heads, page size, size]. A *row* is one query head of one token. The rows that share
-a key head go into the same tile, so the keys are read once for all of them.
+[pages, key heads, page size, size], and the page table lists one sequence's pages after another.
+A *row* is one query head of one token. The rows that share a key head go into the same tile, so
+the keys are read once for all of them.
 
 Precision. float32 operands are cut into three bfloat16 pieces each and multiplied on tensor
 cores (`dot_pieces`). Softmax is float32 for every type.
@@ -61,8 +62,9 @@ def _result(state: tl.tuple) -> tl.tensor:
 def _attend_span(
     q: tl.tensor, position: tl.tensor, head_arg: tl.tensor, begin: tl.tensor, end: tl.tensor,
     k_ptr: tl.tensor, v_ptr: tl.tensor, pages_ptr: tl.tensor, scale: tl.tensor,
-    mask_arg: tl.tensor, MASK: tl.constexpr, PROBE: tl.constexpr, SCORE: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr,
+    mask_arg: tl.tensor, score_arg: tl.tensor, MASK: tl.constexpr, PROBE: tl.constexpr,
+    SCORE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The softmax state of the rows `q` over keys `begin` to `end`, all in one span."""
     ROWS: tl.constexpr = q.shape[0]
@@ -94,7 +96,9 @@ def _attend_span(
             else:
                 scores = dot(q, k) * scale
             if SCORE is not None:
-                scores = SCORE(scores, position[:, None], key[None, :], head_arg[:, None])
+                scores = SCORE(
+                    scores, position[:, None], key[None, :], score_arg, head_arg[:, None]
+                )
             scores = tl.where(visible, scores, NOTHING)
 
             new_top = tl.maximum(top, tl.max(scores, 1))
@@ -110,11 +114,11 @@ def _attend_span(
     return top, ordered_sum(totals), values
 
 
-@triton.jit(do_not_specialize=["table_stride", "mask_arg"])
+@triton.jit(do_not_specialize=["mask_arg"])
 def _attention(
     q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, out_ptr: tl.tensor,
     stats_ptr: tl.tensor, items_ptr: tl.tensor, count_ptr: tl.tensor, table_ptr: tl.tensor,
-    table_stride: tl.tensor, scale: tl.tensor, mask_arg: tl.tensor, head_args_ptr: tl.tensor,
+    scale: tl.tensor, mask_arg: tl.tensor, score_arg: tl.tensor, head_args_ptr: tl.tensor,
     sinks_ptr: tl.tensor, MASK: tl.constexpr, FIRST_KEY: tl.constexpr, SCORE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     PAGE: tl.constexpr, SPAN: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
@@ -134,7 +138,7 @@ def _attention(
     # The count is read from memory so that one CUDA graph serves steps with different work.
     for index in range(tl.program_id(1), tl.load(count_ptr), tl.num_programs(1)):
         item = items_ptr + index * 8
-        pages_ptr = table_ptr + tl.load(item) * table_stride
+        pages_ptr = table_ptr + tl.load(item)
         first_token, first_position = tl.load(item + 1), tl.load(item + 2)
         first_row, end_row = tl.load(item + 3), tl.load(item + 4)
         begin, end = tl.load(item + 5), tl.load(item + 6)
@@ -155,7 +159,7 @@ def _attention(
             for span in range(begin // SPAN * SPAN, end, SPAN):
                 part = _attend_span(
                     q, position, head_arg, tl.maximum(span, begin), tl.minimum(span + SPAN, end),
-                    k_ptr, v_ptr, pages_ptr, scale, mask_arg, MASK, PROBE, SCORE,
+                    k_ptr, v_ptr, pages_ptr, scale, mask_arg, score_arg, MASK, PROBE, SCORE,
                     PAGE, KV_HEADS * PAGE * SIZE, SIZE, KEYS,
                 )  # fmt: skip
                 state = _merge(state, part)
@@ -163,7 +167,7 @@ def _attention(
         else:
             top, total, values = _attend_span(
                 q, position, head_arg, begin, end,
-                k_ptr, v_ptr, pages_ptr, scale, mask_arg, MASK, PROBE, SCORE,
+                k_ptr, v_ptr, pages_ptr, scale, mask_arg, score_arg, MASK, PROBE, SCORE,
                 PAGE, KV_HEADS * PAGE * SIZE, SIZE, KEYS,
             )  # fmt: skip
             slot = tl.load(item + 7) * (KV_HEADS * GROUP) + head
@@ -214,8 +218,8 @@ def attention(
 
     def run(shape: Launch, programs: int, *tensors: torch.Tensor | None) -> None:
         _attention[kv_heads, programs](
-            q, keys, values, *tensors, page_table, page_table.stride(0), scale,
-            variant.mask_arg, variant.head_args, variant.sinks,
+            q, keys, values, *tensors, page_table, scale,
+            variant.mask_arg, variant.score_arg, variant.head_args, variant.sinks,
             variant.mask, variant.first_key, variant.score,
             kv_heads, heads // kv_heads, size, width, page, tiles.span, tiles.keys, shape.rows,
             num_warps=shape.warps, num_stages=shape.stages, **options,

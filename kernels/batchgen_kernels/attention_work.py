@@ -2,7 +2,7 @@
 
 An item is eight int32 numbers:
 
-    0  the sequence's row in the page table
+    0  where the sequence's pages start in the page table
     1  the index of its first query among the step's tokens
     2  that query's position
     3  the item's first row, counting (token, head of the group) pairs from that query
@@ -38,10 +38,16 @@ class Work(NamedTuple, Generic[Array]):
 
 
 def plan_work(
-    counts: np.ndarray, lengths: np.ndarray, group: int, tiles: AttentionTiles, tokens: int
+    counts: np.ndarray,
+    lengths: np.ndarray,
+    first_page: np.ndarray,
+    group: int,
+    tiles: AttentionTiles,
+    tokens: int,
 ) -> Work[np.ndarray]:
     """Plan for sequences with `counts` queries and `lengths` keys, in a step padded to `tokens`."""
     first_token, first_position = np.cumsum(counts) - counts, lengths - counts
+    sequences = np.stack([first_page, first_token, first_position])
     spans_each = np.where(counts == 1, -(-lengths // tiles.span), 0)
     spans_each[np.cumsum(spans_each) > MAX_SPANS] = 0
     split = spans_each > 0
@@ -50,7 +56,7 @@ def plan_work(
     begin = index * tiles.span
     end = np.minimum(begin + tiles.span, lengths[owner])
     slot = np.arange(len(owner))
-    spans = _items(owner, first_token[owner], first_position[owner], 0, group, begin, end, slot)
+    spans = _items(*sequences[:, owner], 0, group, begin, end, slot)
     end_slot = np.cumsum(spans_each)
     merges = np.stack([first_token, end_slot - spans_each, end_slot], 1)[split]
 
@@ -58,9 +64,7 @@ def plan_work(
     owner, index = _expand(np.where(split, 0, -(-counts * group // rows)))
     end_row = np.minimum((index + 1) * rows, counts[owner] * group)
     end = first_position[owner] + (end_row - 1) // group + 1
-    blocks = _items(
-        owner, first_token[owner], first_position[owner], index * rows, end_row, 0, end, 0
-    )
+    blocks = _items(*sequences[:, owner], index * rows, end_row, 0, end, 0)
 
     return Work(
         _padded(blocks, tokens * group // rows + tokens),

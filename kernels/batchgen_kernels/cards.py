@@ -11,20 +11,15 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 class Card(NamedTuple):
     capability: int  # 90 for sm_90
-    shared_bytes: int  # shared memory that one program may have
     processors: int
 
 
 @functools.cache
 def of(device: torch.device) -> Card:
     if device.type != "cuda":  # Triton's interpreter
-        return Card(0, 0, 1)
+        return Card(0, 1)
     found = torch.cuda.get_device_properties(device)
-    return Card(
-        found.major * 10 + found.minor,
-        found.shared_memory_per_block_optin,
-        found.multi_processor_count,
-    )
+    return Card(found.major * 10 + found.minor, found.multi_processor_count)
 
 
 def launch_options(device: torch.device) -> dict[str, bool]:

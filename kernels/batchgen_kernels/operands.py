@@ -62,7 +62,7 @@ def store_operand(
     x: tl.tensor, pieces_ptr: tl.tensor, scale_ptr: tl.tensor, WIDTH: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store this program's row `x` (float32, zero past `WIDTH`) in a launch of one program a row."""
+    """Store the row `x` (float32, zero past `WIDTH`). The launch has one program for each row."""
     row, column = tl.program_id(0), tl.arange(0, x.shape[0])
     at = pieces_ptr + row.to(tl.int64) * WIDTH + column
     plane = tl.num_programs(0).to(tl.int64) * WIDTH
@@ -74,7 +74,7 @@ def store_operand(
         tl.store(scale_ptr + row, ((exponent - 14) << 23).to(tl.float32, bitcast=True))
         x *= ((127 + 14 + 127 - exponent) << 23).to(tl.float32, bitcast=True)
         high = x.to(tl.float16)
-        pieces = (high, x - high.to(tl.float32))
+        pieces = (high, x - high.to(tl.float32))  # type: ignore[assignment]
     else:
         pieces = three_bfloats(x)
     for index in tl.static_range(PIECES):

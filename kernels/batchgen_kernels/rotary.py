@@ -67,7 +67,7 @@ def rotate_and_cache(
     values: torch.Tensor,
     slots: torch.Tensor,
     angles: tuple[torch.Tensor, torch.Tensor] | None,
-    norms: tuple[torch.Tensor, torch.Tensor] | None,
+    norms: tuple[torch.Tensor | None, torch.Tensor | None],
     eps: float,
 ) -> torch.Tensor:
     """Return the queries [tokens, heads, size]. A token whose slot is negative is padding."""
@@ -76,7 +76,7 @@ def rotate_and_cache(
     group = heads // kv_heads
     q = qkv.new_empty((len(qkv), heads, size))
     _rotate_and_cache[len(qkv), kv_heads](
-        qkv, q, keys, values, slots, *(angles or (None, None)), *(norms or (None, None)), eps,
+        qkv, q, keys, values, slots, *(angles or (None, None)), *norms, eps,
         kv_heads, group, size, page, triton.next_power_of_2(group), triton.next_power_of_2(size),
         num_warps=1, **launch_options(qkv.device),
     )  # fmt: skip

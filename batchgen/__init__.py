@@ -1,0 +1,25 @@
+"""Offline batch inference for language models.
+
+The names in `__all__` are the whole Python interface. Every submodule is internal, and may change
+in any release.
+"""
+
+from typing import TYPE_CHECKING
+
+from batchgen.errors import BatchgenError
+from batchgen.params import SamplingParams
+from batchgen.request import Result
+
+if TYPE_CHECKING:
+    from batchgen.llm import LLM
+
+__all__ = ["LLM", "BatchgenError", "Result", "SamplingParams"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    if name == "LLM":  # It imports torch, which `batchgen --help` should not wait for.
+        from batchgen.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module 'batchgen' has no attribute {name!r}")

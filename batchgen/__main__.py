@@ -1,0 +1,3 @@
+from batchgen.cli.app import main
+
+main()

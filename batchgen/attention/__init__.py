@@ -1,0 +1,1 @@
+"""Internal: one attention contract, three backends, and the choice among them."""

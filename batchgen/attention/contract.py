@@ -1,0 +1,96 @@
+"""What a backend is given and what it must do.
+
+Queries are packed, [tokens, heads, size], one sequence after another and then padding. Keys and
+values are always read from the cache, [pages, key heads, page size, size], where this step's have
+already been written. A slot that was never written may hold anything, NaN included.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+Array = TypeVar("Array")
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    size: int
+
+    @property
+    def group(self) -> int:
+        return self.queries // self.keys
+
+
+class Rule(NamedTuple):
+    """How one layer scores its keys. Attention is always causal."""
+
+    scale: float
+    window: int | None = None  # how many keys a query sees, its own included
+    soft_cap: float | None = None
+    alibi: torch.Tensor | None = None  # float32 [heads]: slopes
+    sinks: torch.Tensor | None = None  # float32 [heads]: logits that carry no value
+
+    @property
+    def features(self) -> frozenset[str]:
+        return frozenset(name for name in self._fields[1:] if getattr(self, name) is not None)
+
+
+class Batch(NamedTuple):
+    """One step's sequences, as integer arrays on the host."""
+
+    counts: np.ndarray  # [sequences]: queries
+    lengths: np.ndarray  # [sequences]: keys, this step's included
+    first_page: np.ndarray  # [sequences]: where its pages start in `pages`
+    pages: np.ndarray
+
+    @classmethod
+    def of(cls, counts: list[int], lengths: list[int], pages: list[list[int]]) -> "Batch":
+        sizes = np.array([len(own) for own in pages])
+        table = np.array([page for own in pages for page in own], np.int32)
+        return cls(np.array(counts), np.array(lengths), np.cumsum(sizes) - sizes, table)
+
+
+class Plan(NamedTuple, Generic[Array]):
+    """A backend's own description of a step. The runner moves `arrays` to the device."""
+
+    arrays: tuple[Array, ...]
+    constants: tuple[int, ...] = ()
+
+
+class Backend(ABC):
+    page_size = 64
+
+    def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
+        self.heads, self.dtype, self.device = heads, dtype, device
+
+    @abstractmethod
+    def can_replay(self, batch: Batch) -> bool:
+        """Whether a CUDA graph of this step would serve any step with a plan of the same shapes."""
+
+    @abstractmethod
+    def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
+        """Describe a step once for all layers. `tokens` includes padding if `can_replay`."""
+
+    @abstractmethod
+    def attend(
+        self,
+        q: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        plan: Plan[torch.Tensor],
+        rule: Rule,
+    ) -> torch.Tensor:
+        """A contiguous result, shaped like `q`."""
+
+
+def power_of_two(size: int, least: int) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def ranges(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[2, 0, 3] -> owners [0, 0, 2, 2, 2] and indices [0, 1, 0, 1, 2]."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]

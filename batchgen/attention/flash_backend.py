@@ -1,0 +1,89 @@
+"""The flash-attn package, for 16-bit types."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule, power_of_two
+from batchgen.errors import brief
+
+
+class FlashBackend(Backend):
+    page_size = 256  # flash-attn takes no smaller page.
+
+    def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(heads, dtype, device)
+        import flash_attn
+
+        self._decode = flash_attn.flash_attn_with_kvcache
+        self._prefill = flash_attn.flash_attn_varlen_func
+
+    def can_replay(self, batch: Batch) -> bool:
+        return bool(batch.counts.max() == 1)
+
+    def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
+        """Leading sequences with one query go to the decoding kernel, and the rest to the other."""
+        counts, lengths, first_page = batch.counts, batch.lengths, batch.first_page
+        padding = (0, tokens - counts.sum())  # as sequences that read the first one's first key
+        counts, lengths = (np.pad(x, padding, constant_values=1) for x in (counts, lengths))
+        width = power_of_two(-(-int(lengths.max()) // self.page_size), 4)
+        table = batch.pages.take(np.pad(first_page, padding)[:, None] + range(width), mode="clip")
+
+        single = int(np.argmax(np.append(counts, 2) > 1))
+        starts = (np.cumsum([0, *x[single:]]) for x in (counts, lengths))
+        arrays = tuple(x.astype(np.int32) for x in (table, lengths[:single], *starts))
+        return Plan(arrays, tuple(int(x[single:].max(initial=0)) for x in (counts, lengths)))
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        plan: Plan[torch.Tensor],
+        rule: Rule,
+    ) -> torch.Tensor:
+        table, lengths, *starts = plan.arrays
+        single, cache = len(lengths), (keys.transpose(1, 2), values.transpose(1, 2))
+        options: dict[str, Any] = {
+            "softmax_scale": rule.scale,
+            "causal": True,
+            "window_size": (rule.window - 1, 0) if rule.window else (-1, -1),
+            "softcap": rule.soft_cap or 0.0,
+            "alibi_slopes": rule.alibi,
+        }
+        parts: list[torch.Tensor] = []
+        if single:
+            options["block_table"] = table[:single]
+            parts += [
+                self._decode(q[:single, None], *cache, cache_seqlens=lengths, **options)[:, 0]
+            ]
+        if single < len(q):
+            options["block_table"] = table[single:]
+            parts += [self._prefill(q[single:], *cache, *starts, *plan.constants, **options)]
+        return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+
+
+def flash_problem(
+    heads: Heads, dtype: torch.dtype, device: torch.device, features: frozenset[str]
+) -> str | None:
+    """Try both kernels. A build may import well and still lack this GPU, head size or feature."""
+    try:
+        backend = FlashBackend(heads, dtype, device)
+        q = torch.ones(3, heads.queries, heads.size, dtype=dtype, device=device)
+        cache = q.new_ones(1, heads.keys, backend.page_size, heads.size)
+        arrays, constants = backend.plan(Batch.of([1, 2], [2, 2], [[0], [0]]), 3)
+        plan = Plan(tuple(torch.from_numpy(array).to(device) for array in arrays), constants)
+        rule = Rule(
+            1.0,
+            window=1 if "window" in features else None,
+            soft_cap=1.0 if "soft_cap" in features else None,
+            alibi=q[0, :, 0].float() if "alibi" in features else None,
+        )
+        if not torch.allclose(backend.attend(q, cache, cache, plan, rule), q, atol=0.02):
+            return "flash-attn is broken: it gave a wrong result"
+    except Exception as error:  # A build for another PyTorch can fail in any way.
+        if isinstance(error, ModuleNotFoundError) and error.name == "flash_attn":
+            return "flash-attn is not installed (pip install 'batchgen[flash]')"
+        return f"flash-attn is installed but fails: {brief(error)}"
+    return None

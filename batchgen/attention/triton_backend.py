@@ -1,0 +1,37 @@
+"""Our own flex-style kernel, for all three types."""
+
+import numpy as np
+import torch
+
+from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule, power_of_two
+from batchgen_kernels import cards, variants
+from batchgen_kernels.attention import attention
+from batchgen_kernels.attention_work import Work, plan_work
+from batchgen_kernels.tiles import attention_tiles
+
+
+class TritonBackend(Backend):
+    def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(heads, dtype, device)
+        self._tiles = attention_tiles(cards.of(device), dtype.itemsize, heads.size, heads.group)
+
+    def can_replay(self, batch: Batch) -> bool:
+        return True
+
+    def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
+        table = np.zeros(power_of_two(len(batch.pages), 8192), np.int32)
+        table[: len(batch.pages)] = batch.pages
+        sequences = (batch.counts, batch.lengths, batch.first_page)
+        return Plan((table, *plan_work(*sequences, self.heads.group, self._tiles, tokens)))
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        plan: Plan[torch.Tensor],
+        rule: Rule,
+    ) -> torch.Tensor:
+        table, *work = plan.arrays
+        variant = variants.built_in(rule.window, rule.soft_cap, rule.alibi, rule.sinks)
+        return attention(q, keys, values, table, Work(*work), self._tiles, rule.scale, variant)

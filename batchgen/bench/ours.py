@@ -1,0 +1,50 @@
+"""batchgen as a contender."""
+
+import torch
+
+from batchgen import __version__
+from batchgen.attention.contract import Batch, Heads, Plan, Rule
+from batchgen.bench.contender import Contender
+from batchgen.bench.workloads import TEMPERATURE, Item
+from batchgen.config import Options
+from batchgen.engine.staging import Staged
+from batchgen.errors import BatchgenError
+from batchgen.params import SamplingParams
+from batchgen.pipeline import Pipeline
+from batchgen.request import Request, Tally
+
+
+class Batchgen(Contender):
+    def __init__(self, options: Options) -> None:
+        self.pipeline = Pipeline(options, SamplingParams(temperature=TEMPERATURE, ignore_eos=True))
+        self.version, self.device = f"batchgen {__version__}", self.pipeline.setup.platform.device
+
+    def generate(self, items: list[Item]) -> list[int]:
+        requests = (
+            Request(index, tuple(item.prompt), SamplingParams(max_tokens=item.output_tokens))
+            for index, item in enumerate(items)
+        )
+        made = []
+        for result in self.pipeline.run(requests, Tally()):
+            if result.usage is None:
+                raise BatchgenError(f"a request failed: {result.error and result.error.message}")
+            made.append(result.usage.completion_tokens)
+        self.pipeline.engine.reset()
+        return made
+
+    def linear(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ops = self.pipeline.setup.ops
+        with self.pipeline.setup.platform.active():
+            layer = ops.linear(weight, None)
+            return layer(ops.operand(x, to=layer))
+
+    def attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        setup, (tokens, heads, size) = self.pipeline.setup, q.shape
+        backend = type(setup.attention)(Heads(heads, k.shape[1], size), q.dtype, q.device)
+        k, v = (
+            x.unflatten(0, (-1, backend.page_size)).transpose(1, 2).contiguous() for x in (k, v)
+        )
+        plan = backend.plan(Batch.of([tokens], [tokens], [list(range(len(k)))]), tokens)
+        with setup.platform.active():
+            arrays = tuple(Staged(setup.platform, plan.arrays).tensors)
+            return backend.attend(q, k, v, Plan(arrays, plan.constants), Rule(size**-0.5))

@@ -1,0 +1,68 @@
+"""The benchmark's workloads. Every request makes a fixed number of tokens, in any engine."""
+
+import random
+from typing import Any, NamedTuple
+
+TEMPERATURE = 0.6
+
+
+def _qwen3(width: int, mlp_width: int, layers: int, heads: int, tied: bool) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3",
+        "architectures": ["Qwen3ForCausalLM"],
+        "dtype": "bfloat16",
+        "hidden_size": width,
+        "intermediate_size": mlp_width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 151936,
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 40960,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e6,
+        "eos_token_id": 151645,
+    }
+
+
+SHAPES = {  # These run with random weights.
+    "qwen3-0.6b": _qwen3(1024, 3072, 28, 16, tied=True),
+    "qwen3-8b": _qwen3(4096, 12288, 36, 32, tied=False),
+}
+
+
+class Item(NamedTuple):
+    prompt: list[int]
+    output_tokens: int
+
+
+class Workload(NamedTuple):
+    model: str  # one of `SHAPES`, or a name on the hub
+    requests: int
+    prompt_tokens: tuple[int, int]  # the least and the most, after any shared prefix
+    output_tokens: tuple[int, int]
+    prefixes: int = 0
+    prefix_tokens: int = 0
+
+    def items(self) -> list[Item]:
+        """The published figures depend on the order of these draws."""
+        generator = random.Random(0)
+
+        def text(length: int) -> list[int]:
+            return [generator.randint(0, 10000) for _ in range(length)]
+
+        shared = [text(self.prefix_tokens) for _ in range(self.prefixes)]
+        prompts = []
+        for _ in range(self.requests):
+            prefix = generator.choice(shared) if shared else []
+            prompts.append(prefix + text(generator.randint(*self.prompt_tokens)))
+        return [Item(prompt, generator.randint(*self.output_tokens)) for prompt in prompts]
+
+
+WORKLOADS = {
+    "chat": Workload("qwen3-0.6b", 256, (100, 1024), (100, 1024)),
+    "large": Workload("qwen3-8b", 256, (100, 512), (32, 128)),
+    "fewshot": Workload("qwen3-0.6b", 2048, (32, 128), (16, 128), prefixes=16, prefix_tokens=2048),
+    "cpu": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 16, (16, 256), (16, 128)),
+}

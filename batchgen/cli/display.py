@@ -1,0 +1,125 @@
+"""Everything on stderr: progress bars on a terminal, and plain lines in a log."""
+
+import contextlib
+import datetime
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from batchgen.request import Tally
+
+log = logging.getLogger("batchgen")
+
+LOG_SECONDS = 30
+
+
+class Display(logging.Handler):
+    """Shows the log and a job's progress. Text is never read as Rich markup."""
+
+    def __init__(self, bars: bool, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__()
+        self._clock = clock
+        self._began = self._reported = clock()
+        self._total: int | None = None
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False, style="bold"),
+            BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=5)),
+            TextColumn("{task.fields[status]}", markup=False),
+            console=Console(stderr=True),
+            expand=True,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=5,
+            disable=not bars,
+        )
+        self._task = self._bars.add_task("Loading", status="")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        if self._bars.live.is_started:
+            self._bars.console.out(text, highlight=False)
+        else:
+            print(text, file=sys.stderr, flush=True)
+
+    def loading(self, done: int, total: int) -> None:
+        self._show("Loading", done, total, f"{done}/{total} layers")
+
+    def begin(self, total: int | None) -> None:
+        self._began = self._reported = self._clock()
+        self._total = total
+        self._bars.remove_task(self._task)
+        self._task = self._bars.add_task("Generating", total=total, status="")
+        self.generating(Tally())
+
+    def generating(self, tally: Tally) -> None:
+        status = f"{tally.done:,}" + (f"/{self._total:,}" if self._total else " done")
+        status += f", {tally.failed:,} failed, {self._speeds(tally)}"
+        if self._total and tally.done > tally.failed:
+            left = self._elapsed() * (self._total - tally.done) / (tally.done - tally.failed)
+            status += f", {datetime.timedelta(seconds=round(left))} left"
+        self._show("Generating", tally.done, self._total, status)
+
+    def finish(self, tally: Tally) -> None:
+        self.stop()
+        log.info(
+            "Done: %s in %.1f s, %s failed, %s cut by length; %s",
+            _count(tally.done, "request"),
+            self._elapsed(),
+            f"{tally.failed:,}",
+            _count(tally.cut, "output"),
+            self._speeds(tally),
+        )
+
+    def stop(self) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        if sys.stdout.isatty():  # The next report brings the bar back.
+            self.stop()
+        yield
+
+    def _show(self, stage: str, done: int, total: int | None, status: str) -> None:
+        if not self._bars.disable:
+            self._bars.update(self._task, completed=done, total=total, status=status)
+            self._bars.start()
+        elif self._clock() - self._reported >= LOG_SECONDS:
+            self._reported = self._clock()
+            log.info("%s: %s", stage, status)
+
+    def _speeds(self, tally: Tally) -> str:
+        rates = (count / self._elapsed() for count in (tally.prompt_tokens, tally.output_tokens))
+        return "{:,.0f} in + {:,.0f} out tok/s".format(*rates)
+
+    def _elapsed(self) -> float:
+        return max(self._clock() - self._began, 1e-9)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@contextlib.contextmanager
+def displayed(quiet: bool = False, verbose: bool = False) -> Iterator[Display]:
+    bars = sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not quiet
+    if not bars:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if not verbose:
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    display, level = Display(bars), log.level
+    log.setLevel(logging.WARNING if quiet else logging.DEBUG if verbose else logging.INFO)
+    log.addHandler(display)
+    try:
+        yield display
+    finally:
+        display.stop()
+        log.removeHandler(display)
+        log.setLevel(level)

@@ -1,0 +1,1 @@
+"""Internal: token ids in, token ids out."""

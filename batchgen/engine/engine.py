@@ -1,0 +1,134 @@
+"""The step loop: launch the next step, then read the tokens of the one before."""
+
+import itertools
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from batchgen.engine.runner import Launched, Runner
+from batchgen.engine.sample import Policy, Sample
+from batchgen.errors import BatchgenError, RequestError
+from batchgen.scheduling.pages import PagePool
+from batchgen.scheduling.scheduler import Scheduler
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    context: int
+    sequences: int
+    step_tokens: int
+    pages: int
+    idle_pages: int
+    prefix_caching: bool
+
+
+class Engine:
+    def __init__(self, runner: Runner, limits: Limits) -> None:
+        self.runner, self.limits = runner, limits
+        self.cache_tokens = limits.pages * runner.attention.page_size
+        self.prompt_tokens = self.output_tokens = 0
+        self._salts = itertools.count()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        limits, page_size = self.limits, self.runner.attention.page_size
+        pool = PagePool(limits.pages, limits.idle_pages)
+        self.scheduler = Scheduler[Sample](pool, page_size, limits.sequences, limits.step_tokens)
+        self._in_flight: Launched | None = None
+
+    @property
+    def hungry(self) -> bool:
+        """Whether the next step might have room for more samples than are waiting."""
+        return len(self.scheduler.waiting) < self.limits.sequences
+
+    def add(self, prompt: Sequence[int], policy: Policy, seeds: Sequence[int]) -> list[Sample]:
+        """Queue a sample for each seed. `step` works on them until each has an `outcome`."""
+        if len(prompt) > self.cache_tokens:
+            raise self._too_large(f"the prompt has {len(prompt):,} tokens")
+        tokens = array("i", prompt)
+        limit = min(len(prompt) + policy.max_tokens, self.cache_tokens + 1)
+        salt = b"" if self.limits.prefix_caching else next(self._salts).to_bytes(8)
+        samples = [
+            Sample(
+                tokens=tokens[:],
+                limit=limit,
+                salt=salt,
+                policy=policy,
+                prompt_length=len(prompt),
+                seed=seed,
+                is_first=index == 0,
+            )
+            for index, seed in enumerate(seeds)
+        ]
+        for sample in samples:
+            self.scheduler.add(sample)
+        return samples
+
+    def cancel(self, sample: Sample) -> None:
+        if sample.outcome is None:
+            sample.outcome = RequestError("the request was cancelled", "cancelled")
+            self.scheduler.remove(sample)
+
+    def reset(self) -> None:
+        """Cancel all samples and empty the prefix cache."""
+        for sample in (*self.scheduler.running, *self.scheduler.waiting):
+            sample.outcome = RequestError("the engine was interrupted", "cancelled")
+        self._start_afresh()
+
+    def step(self) -> list[Sample]:
+        """Advance, and return the samples that have just ended. If this raises, call `reset`."""
+        chunks = self.scheduler.plan()
+        try:
+            before, self._in_flight = (
+                self._in_flight,
+                self.runner.launch(chunks) if chunks else None,
+            )
+        except torch.OutOfMemoryError:
+            raise BatchgenError(
+                "the device ran out of memory during a step: lower --gpu-memory-utilization "
+                "or --max-num-batched-tokens"
+            ) from None
+        return self._collect(before) if before else []
+
+    def _collect(self, step: Launched) -> list[Sample]:
+        finished: list[Sample] = []
+        for sample, token in zip(step.samples, step.tokens(), strict=True):
+            if sample.outcome is None:  # Otherwise it ended while this step was in flight.
+                if sample.is_first and len(sample.tokens) == sample.prompt_length:
+                    self.prompt_tokens += sample.prompt_length
+                sample.receive(token)
+                self.output_tokens += 1
+                self._judge(sample, token)
+                if sample.outcome is not None:
+                    self.scheduler.remove(sample)
+                    finished.append(sample)
+        return finished
+
+    def _judge(self, sample: Sample, token: int) -> None:
+        policy, generated = sample.policy, len(sample.tokens) - sample.prompt_length
+        if token < 0:
+            sample.outcome = self._overflow()
+        elif token in policy.end_tokens or (
+            policy.completes_stop
+            and generated > policy.min_tokens
+            and policy.completes_stop(sample.tokens)
+        ):
+            sample.outcome = "stop"
+        elif generated == policy.max_tokens:
+            sample.outcome = "length"
+        elif len(sample.tokens) == sample.limit:
+            sample.outcome = self._too_large("the output has outgrown the cache")
+
+    def _too_large(self, cause: str) -> RequestError:
+        return RequestError(
+            f"{cause}, and the whole KV cache holds {self.cache_tokens:,} tokens: "
+            "raise --kv-cache-tokens or --gpu-memory-utilization",
+            "out_of_memory",
+        )
+
+    def _overflow(self) -> RequestError:
+        narrow = self.runner.cache.dtype != torch.float32
+        remedy = "use --dtype float32" if narrow else "check the checkpoint for such weights"
+        return RequestError(f"the logits hold NaN or infinity: {remedy}", "overflow")

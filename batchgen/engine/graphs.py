@@ -1,0 +1,48 @@
+"""Replay small steps as CUDA graphs, since their kernels take longer to launch than to run."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+import torch
+
+from batchgen.engine.staging import Staged
+from batchgen.platforms.base import Platform
+
+MOST_TOKENS = 2048
+
+
+def padded_size(tokens: int) -> int:
+    """Round up, so that few graphs serve all steps, by less than the linear layers' tiles do."""
+    unit = 16 if tokens <= 64 else 32 if tokens <= 256 else 64 if tokens <= 512 else 128
+    return -(-tokens // unit) * unit
+
+
+class Graphs:
+    """A graph for each set of input shapes, recorded when it comes for the second time.
+
+    The first time runs normally, which compiles the kernels. A short job thus records little.
+    """
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._seen: set[Hashable] = set()
+        self.recorded: dict[Hashable, tuple[Staged, Callable[[], object]]] = {}
+
+    def run(
+        self, work: Callable[[list[torch.Tensor]], object], arrays: Sequence[np.ndarray]
+    ) -> None:
+        """Call `work` on device copies of `arrays`. It must leave its result in a fixed place."""
+        shapes = tuple(array.shape for array in arrays)
+        if shapes in self.recorded:
+            staged, replay = self.recorded[shapes]
+            staged.refill(arrays)
+            replay()
+            return
+        staged = Staged(self._platform, arrays)
+        if shapes in self._seen:
+            replay = self._platform.record(lambda: work(staged.tensors))
+            self.recorded[shapes] = staged, replay
+            replay()
+        else:
+            work(staged.tensors)
+            self._seen.add(shapes)

@@ -1,0 +1,58 @@
+"""The memory plan: set aside what a step can need, and give the rest to the cache."""
+
+import math
+
+from batchgen.engine.engine import Limits
+from batchgen.engine.graphs import MOST_TOKENS
+from batchgen.engine.setup import Setup
+from batchgen.errors import BatchgenError
+from batchgen.models.spec import Spec
+
+_IDLE_BYTES = 2**28  # what a CPU spends on prefixes that no running request uses
+_SLACK_BYTES = 2**28
+
+
+def cache_shape(setup: Setup, pages: int) -> tuple[int, ...]:
+    heads = setup.spec.heads
+    return (len(setup.spec.rules), 2, pages, heads.keys, setup.attention.page_size, heads.size)
+
+
+def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
+    options, platform, page_size = setup.options, setup.platform, setup.attention.page_size
+    step_tokens = options.max_num_batched_tokens or platform.max_num_batched_tokens
+    sequences = min(options.max_num_seqs or platform.max_num_seqs, step_tokens)
+    page_bytes = math.prod(cache_shape(setup, 1)) * setup.ops.dtype.itemsize
+
+    if options.kv_cache_tokens:
+        pages = math.ceil(options.kv_cache_tokens / page_size)
+    else:
+        spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
+        working = _working_bytes(setup.spec, step_tokens, sequences, platform.has_graphs)
+        if spare - working < page_bytes:
+            raise BatchgenError(
+                f"no memory is left for the KV cache: {max(spare, 0) / 1e9:.1f} GB is free "
+                f"after the weights, and a step may need {working / 1e9:.1f} GB. Raise "
+                "--gpu-memory-utilization, or lower --max-num-batched-tokens and --max-num-seqs."
+            )
+        useful = max(sequences, platform.max_num_seqs) * math.ceil(setup.context / page_size)
+        pages = min((spare - working) // page_bytes, useful)
+
+    return Limits(
+        context=setup.context,
+        sequences=sequences,
+        step_tokens=step_tokens,
+        pages=pages,
+        idle_pages=_IDLE_BYTES // page_bytes if platform.commits_memory_lazily else pages,
+        prefix_caching=options.enable_prefix_caching,
+    )
+
+
+def _working_bytes(spec: Spec, tokens: int, sequences: int, graphs: bool) -> int:
+    """An upper bound, with every activation in float32."""
+    queries, keys, size = spec.heads
+    token = 16 * (2 * spec.width + (queries + 2 * keys) * size + spec.mlp_width)
+    logits = 10 * sequences * spec.vocabulary  # with their 16-bit source and the penalties' counts
+    if not graphs:
+        return tokens * token + logits + _SLACK_BYTES
+    spans = 8192 * queries * size * 4  # the softmax states of long contexts
+    return (tokens + min(tokens, MOST_TOKENS)) * token + 2 * spans + logits + 4 * _SLACK_BYTES

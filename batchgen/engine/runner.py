@@ -1,0 +1,99 @@
+"""Turn a planned step into work on the device. Nothing here waits for the device."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from batchgen.attention.contract import Backend, Batch, Plan, ranges
+from batchgen.engine.graphs import MOST_TOKENS, Graphs, padded_size
+from batchgen.engine.sample import Sample
+from batchgen.engine.sampler import Sampler
+from batchgen.engine.staging import Staged, resolve
+from batchgen.models.decoder import Decoder
+from batchgen.platforms.base import Platform
+from batchgen.scheduling.scheduler import Chunk
+
+
+class Launched(NamedTuple):
+    samples: list[Sample]
+    tokens: Callable[[], list[int]]  # waits for the step, and gives each sample's token
+
+
+class Runner:
+    def __init__(
+        self,
+        platform: Platform,
+        decoder: Decoder,
+        attention: Backend,
+        sampler: Sampler,
+        cache: torch.Tensor,
+        max_sequences: int,
+        use_graphs: bool,
+    ) -> None:
+        self.platform, self.decoder, self.attention = platform, decoder, attention
+        self.sampler, self.cache = sampler, cache
+        self.graphs = Graphs(platform) if use_graphs else None
+        # Graphs read and write fixed addresses: the last step's draws, and the hidden states.
+        self._sampled = cache.new_zeros(max_sequences, dtype=torch.int32)
+        self._hidden = cache.new_empty(MOST_TOKENS if use_graphs else 0, decoder.spec.width)
+
+    def launch(self, chunks: list[Chunk[Sample]]) -> Launched:
+        batch = Batch.of(
+            [chunk.end - chunk.start for chunk in chunks],
+            [chunk.end for chunk in chunks],
+            [chunk.sequence.pages for chunk in chunks],
+        )
+        samples = [chunk.sequence for chunk in chunks if chunk.samples]
+        last_rows = (np.cumsum(batch.counts) - 1)[[chunk.samples for chunk in chunks]]
+        with self.platform.active():
+            (rows,) = Staged(self.platform, [last_rows]).tensors
+            hidden = self._forward(chunks, batch)
+            if not samples:  # Still wait for this step, so that the host stays only one ahead.
+                return Launched([], self.platform.download(rows))
+            logits = self.decoder.logits(hidden.index_select(0, rows))
+            tokens = self.sampler.draw(logits, samples, self._sampled)
+            self._sampled[: len(samples)] = tokens
+            for row, sample in enumerate(samples):
+                sample.row = row
+            return Launched(samples, self.platform.download(tokens))
+
+    def _forward(self, chunks: list[Chunk[Sample]], batch: Batch) -> torch.Tensor:
+        count = int(batch.counts.sum())
+        graphs = self.graphs if count <= MOST_TOKENS and self.attention.can_replay(batch) else None
+        size = padded_size(count) if graphs else count
+        plan = self.attention.plan(batch, size)
+        arrays = [*self._token_arrays(chunks, batch, size), *plan.arrays]
+
+        def hidden(tensors: list[torch.Tensor]) -> torch.Tensor:
+            references, positions, slots, *planned = tensors
+            tokens, plan_there = (
+                resolve(references, self._sampled),
+                Plan((*planned,), plan.constants),
+            )
+            return self.decoder.hidden(
+                tokens, positions, slots, self.cache, self.attention, plan_there
+            )
+
+        if graphs is None:
+            return hidden(Staged(self.platform, arrays).tensors)
+        graphs.run(lambda tensors: self._hidden[:size].copy_(hidden(tensors)), arrays)
+        return self._hidden
+
+    def _token_arrays(self, chunks: list[Chunk[Sample]], batch: Batch, size: int) -> np.ndarray:
+        """int32 [3, size]: each token, its position and its slot in the cache."""
+        page_size = self.attention.page_size
+        owner, index = ranges(batch.counts)
+        positions = (batch.lengths - batch.counts)[owner] + index
+        pages = batch.pages[batch.first_page[owner] + positions // page_size]
+        references = b"".join(
+            [chunk.sequence.references(chunk.start, chunk.end) for chunk in chunks]
+        )
+
+        arrays = np.zeros((3, size), np.int32)
+        arrays[0, : len(owner)] = np.frombuffer(references, np.int32)
+        arrays[1, : len(owner)] = positions
+        arrays[2, : len(owner)] = pages * page_size + positions % page_size
+        arrays[2, len(owner) :] = -1
+        return arrays

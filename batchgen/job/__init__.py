@@ -1,0 +1,1 @@
+"""Internal: files in, files out."""

@@ -1,0 +1,160 @@
+"""The Python interface: text in, text out."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from batchgen.config import Options
+from batchgen.errors import RequestError, UsageError, shown
+from batchgen.params import SamplingParams
+from batchgen.pipeline import Pipeline
+from batchgen.request import PROMPT_FIELDS, Prompt, Request, Result, Tally, prompt_of
+
+log = logging.getLogger("batchgen")
+
+PromptLike = str | Sequence[int] | Mapping[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+ParamsLike = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model with its engine. Use it from one thread at a time.
+
+    Each argument means what the flag of the same name means to `batchgen run`. A wrong value
+    raises `ValueError`, and a model that cannot be loaded raises `BatchgenError`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        dtype: str | torch.dtype = "auto",
+        device: str | torch.device = "auto",
+        load_format: str = "auto",
+        trust_remote_code: bool = False,
+        attention_backend: str | None = None,
+        deterministic: bool = False,
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        gpu_memory_utilization: float = 0.9,
+        kv_cache_tokens: int | None = None,
+        enforce_eager: bool = False,
+        enable_prefix_caching: bool = True,
+        seed: int = 0,
+        generation_config: str = "auto",
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        options = Options(
+            model=os.fspath(model),
+            revision=revision,
+            tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+            dtype=str(dtype),
+            device=str(device),
+            load_format=load_format,
+            trust_remote_code=trust_remote_code,
+            attention_backend=attention_backend,
+            deterministic=deterministic,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            gpu_memory_utilization=gpu_memory_utilization,
+            kv_cache_tokens=kv_cache_tokens,
+            enforce_eager=enforce_eager,
+            enable_prefix_caching=enable_prefix_caching,
+            seed=seed,
+            generation_config=generation_config,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        self._pipeline = Pipeline(options, SamplingParams(return_token_ids=True))
+        self._ids = itertools.count()
+
+    def generate(
+        self,
+        prompts: PromptLike | Iterable[PromptLike],
+        sampling_params: ParamsLike = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+    ) -> list[Result]:
+        """One result for each prompt, in order. A prompt that fails has `error` set.
+
+        A prompt is text, a list of token ids, or a dict with one of `prompt`, `messages` and
+        `prompt_token_ids`. `sampling_params` is one for all prompts, or one for each.
+        `use_tqdm` may be a function that makes the progress bar.
+        """
+        listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        if listed and all(isinstance(item, int) for item in listed):
+            listed = [listed]
+        if sampling_params is None or isinstance(sampling_params, SamplingParams):
+            each: Sequence[SamplingParams | None] = [sampling_params] * len(listed)
+        else:
+            each = list(sampling_params)
+        if len(each) != len(listed):
+            raise UsageError(f"there are {len(listed)} prompts but {len(each)} SamplingParams")
+
+        requests = [self._request(*pair) for pair in zip(listed, each, strict=True)]
+        if not use_tqdm:
+            return list(self._run(requests))
+        make_bar = use_tqdm if callable(use_tqdm) else tqdm
+        with contextlib.closing(make_bar(total=len(requests), desc="Generating")) as bar:
+            return list(self._run(requests, lambda tally: bar.update(tally.done - bar.n)))
+
+    def chat(
+        self,
+        messages: Messages | Iterable[Messages],
+        sampling_params: ParamsLike = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+    ) -> list[Result]:
+        """Like `generate`, for one conversation or a list of them."""
+        listed: list[Any] = [messages] if isinstance(messages, str | Mapping) else list(messages)
+        conversations = [listed] if listed and isinstance(listed[0], Mapping) else listed
+        prompts = [{"messages": conversation} for conversation in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def stream(
+        self, prompts: Iterable[PromptLike], sampling_params: SamplingParams | None = None
+    ) -> Generator[Result, None, None]:
+        """Yield results in order, reading `prompts` only as far ahead as the engine needs."""
+        source: Iterator[Any] = iter([prompts] if isinstance(prompts, str | Mapping) else prompts)
+        return self._run(self._request(prompt, sampling_params) for prompt in source)
+
+    def _request(self, prompt: object, params: SamplingParams | None) -> Request:
+        if not isinstance(params, SamplingParams | None):
+            raise UsageError(f"sampling_params must be SamplingParams, not {shown(params)}")
+        request = Request(next(self._ids), (), params or SamplingParams())
+        try:
+            return dataclasses.replace(request, prompt=_checked(prompt))
+        except RequestError as error:
+            return dataclasses.replace(request, prompt=error)
+
+    def _run(
+        self,
+        requests: Iterable[Request],
+        on_progress: Callable[[Tally], object] = lambda tally: None,
+    ) -> Generator[Result, None, None]:
+        with contextlib.closing(self._pipeline.run(requests, Tally(), on_progress)) as results:
+            for result in results:
+                if result.error:
+                    log.warning("Request %s failed: %s", result.id, result.error.message)
+                yield result
+
+
+def _checked(prompt: object) -> Prompt:
+    if not isinstance(prompt, Mapping):
+        is_tokens = isinstance(prompt, list | tuple)
+        return prompt_of({"prompt_token_ids" if is_tokens else "prompt": prompt})
+    if unknown := [key for key in prompt if key not in PROMPT_FIELDS]:
+        raise RequestError(f"a prompt cannot have the key {shown(unknown[0])}", "unsupported")
+    return prompt_of(prompt)

@@ -1,0 +1,126 @@
+"""Read a checkpoint one tensor at a time, and account for every tensor in it."""
+
+import functools
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from safetensors import safe_open
+
+from batchgen.errors import BatchgenError, brief
+from batchgen.models.files import ModelFiles, read_json
+
+T = TypeVar("T")
+
+_FORMATS = ("model.safetensors", "pytorch_model.bin")
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+# Buffers that old versions of transformers saved. They follow from the config.
+_DERIVED = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+
+
+class Checkpoint(ABC):
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        """A tensor on the device, in the type that it is stored in."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Raise if a tensor was never taken."""
+
+
+class StoredCheckpoint(Checkpoint):
+    def __init__(self, files: ModelFiles, base: str, device: torch.device) -> None:
+        self._model, self._device = files.name, device
+        self._readers = {
+            name.removeprefix(base): (path, read)
+            for path in _weight_files(files)
+            for name, read in _reading(path, functools.partial(_index, path)).items()
+            if not name.endswith(_DERIVED)
+        }
+
+    def has(self, name: str) -> bool:
+        return name in self._readers
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self._readers:
+            raise BatchgenError(f"the checkpoint of {self._model} lacks the tensor {name}")
+        tensor: torch.Tensor = _reading(*self._readers.pop(name))
+        if tensor.shape != shape:
+            found = list(tensor.shape)
+            raise BatchgenError(f"{name} has shape {found}, but config.json implies {list(shape)}")
+        if tensor.dtype not in _FLOATS:
+            raise BatchgenError(f"{name} is {tensor.dtype}: only 16- and 32-bit floats can be run")
+        return tensor.detach().to(self._device, copy=True)  # Keep nothing mapped from the file.
+
+    def finish(self) -> None:
+        if self._readers:
+            raise BatchgenError(
+                f"the checkpoint of {self._model} has {len(self._readers)} tensors that its config "
+                f"has no place for, such as {min(self._readers)}"
+            )
+
+
+class RandomCheckpoint(Checkpoint):
+    """`--load-format dummy`: weights that depend only on their name, shape, type and device."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        mean = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0
+        tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
+        return tensor.normal_(mean, 0.02, generator=generator)
+
+    def finish(self) -> None:
+        """There is nothing to leave over."""
+
+
+def _weight_files(files: ModelFiles) -> list[Path]:
+    for name in _FORMATS:
+        if whole := files.find(name):
+            return [whole]
+        if index := files.find(name + ".index.json"):
+            shards = read_json(index).get("weight_map")
+            if not isinstance(shards, dict):
+                raise BatchgenError(f"{index} has no weight_map")
+            return [files.require(shard) for shard in sorted(set(map(str, shards.values())))]
+    raise BatchgenError(
+        f"cannot find {' or '.join(_FORMATS)} of {files.name}, whole or sharded. "
+        "--load-format dummy runs with random weights."
+    )
+
+
+def _index(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+    if path.suffix == ".safetensors":
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+        return {name: functools.partial(_read_safetensor, path, name) for name in names}
+    # Files from before PyTorch 1.6 are not archives, and can only be read whole.
+    tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return {name: tensor.detach for name, tensor in tensors.items()}
+
+
+def _read_safetensor(path: Path, name: str) -> torch.Tensor:
+    with safe_open(path, "pt") as file, torch.device("cpu"):
+        tensor: torch.Tensor = file.get_tensor(name)
+    return tensor
+
+
+def _reading(path: Path, read: Callable[[], T]) -> T:
+    try:
+        return read()
+    except Exception as error:  # Damaged archives and pickles fail in many ways.
+        raise BatchgenError(
+            f"cannot read {path}, which may be truncated or hold more than tensors: {brief(error)}"
+        ) from None

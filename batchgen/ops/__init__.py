@@ -1,0 +1,1 @@
+"""Internal: everything in a forward pass but attention, behind one interface."""

@@ -1,0 +1,100 @@
+"""GPUs behind `torch.cuda`."""
+
+import contextlib
+import functools
+import gc
+import importlib
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+from batchgen.errors import BatchgenError, brief
+from batchgen.platforms.base import Platform, refuse_lowered_precision
+
+
+class CudaPlatform(Platform):
+    kind = "cuda"
+    has_graphs = True
+    max_num_seqs = 1024
+    max_num_batched_tokens = 8192
+
+    def __init__(self, device: torch.device) -> None:
+        found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if (device.index or 0) >= found:
+            raise BatchgenError(f"--device {device}: PyTorch {torch.__version__} sees {found} GPUs")
+        index = torch.cuda.current_device() if device.index is None else device.index
+        super().__init__(torch.device("cuda", index))
+        if torch.version.hip:
+            self.kind = "other"
+        else:
+            major, minor = torch.cuda.get_device_capability(index)
+            self.capability = 10 * major + minor
+
+    def describe(self) -> str:
+        return f"{self.device} ({torch.cuda.get_device_name(self.device)})"
+
+    def natural_dtype(self, stored: torch.dtype) -> torch.dtype:
+        lacking = stored == torch.bfloat16 and 0 < self.capability < 80
+        return torch.float32 if lacking else stored
+
+    def triton_problem(self) -> str | None:
+        if self.kind != "cuda":
+            return super().triton_problem()
+        if self.capability < 80:
+            return f"it needs Ampere (sm_80) or newer, and this GPU is sm_{self.capability}"
+        try:  # The second step compiles Triton's C launcher, so it finds a missing compiler.
+            importlib.import_module("triton").runtime.driver.active.get_current_target()
+        except Exception as error:
+            return f"Triton cannot start: {brief(error)}"
+        return None
+
+    def require_true_float32(self) -> None:
+        refuse_lowered_precision(torch.backends.cuda.matmul.fp32_precision)
+
+    def spare_bytes(self, utilization: float, weights: int) -> int:
+        gc.collect()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
+        return min(free, int(total * utilization) - weights)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with super().active(), torch.cuda.device(self.device):
+            yield
+
+    def upload(self, host: np.ndarray, into: torch.Tensor) -> None:
+        # PyTorch recycles a pinned buffer only after the copies from it have finished.
+        into.copy_(torch.from_numpy(host).pin_memory(), non_blocking=True)
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], list[int]]:
+        host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+        copied.record()
+
+        def wait() -> list[int]:
+            copied.synchronize()
+            return host.tolist()
+
+        return wait
+
+    def record(self, work: Callable[[], object]) -> Callable[[], object]:
+        # `torch.cuda.graph` would wait for the running step. Recording needs no such wait.
+        graph, (stream, pool) = torch.cuda.CUDAGraph(), self._recorder
+        collecting = gc.isenabled()
+        gc.disable()  # Freeing another engine's graphs during a recording would spoil it.
+        try:
+            with torch.cuda.stream(stream):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+        finally:
+            if collecting:
+                gc.enable()
+        return graph.replay
+
+    @functools.cached_property
+    def _recorder(self) -> "tuple[torch.cuda.Stream, torch.cuda._POOL_HANDLE]":
+        """Graphs never run at the same time, so they share one pool of working memory."""
+        return torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()

@@ -1,0 +1,84 @@
+"""The pool of cache pages, and the prefix cache that lets sequences share them."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+
+
+class PagePool:
+    """A page is *held* by sequences, *idle* (not held, but still findable), or *free*.
+
+    Args:
+        capacity: the number of pages.
+        idle_limit: past this many idle pages, one is reused before a page that was never
+            touched. On a CPU untouched pages cost no memory, so this keeps the cache small.
+    """
+
+    def __init__(self, capacity: int, idle_limit: int) -> None:
+        self.capacity = capacity
+        self.touched = 0  # Pages from this one on have never been handed out.
+        self._idle_limit = idle_limit
+        self._holders: Counter[int] = Counter()
+        self._free: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return self.capacity - len(self._holders)
+
+    def take(self) -> int:
+        """Hold a page to write into. One must be `available`."""
+        if self._free:
+            page = self._free.pop()
+        elif self.touched < self.capacity and len(self._idle) <= self._idle_limit:
+            page = self.touched
+            self.touched += 1
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._digest_of.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def publish(self, page: int, digest: bytes) -> None:
+        """Make a full page findable by the digest of all the tokens up to its end."""
+        if digest not in self._page_of:
+            self._page_of[digest], self._digest_of[page] = page, digest
+
+    def find(self, digests: Iterable[bytes]) -> list[int]:
+        """The pages of the longest known prefix."""
+        pages = []
+        for digest in digests:
+            if digest not in self._page_of:
+                break
+            pages.append(self._page_of[digest])
+        return pages
+
+    def is_held(self, page: int) -> bool:
+        return page in self._holders
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._idle.pop(page, None)
+            self._holders[page] += 1
+
+    def release(self, pages: list[int]) -> None:
+        for page in reversed(
+            pages
+        ):  # A prefix's end is of no use without its start: it goes first.
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+                if page in self._digest_of:
+                    self._idle[page] = None
+                else:
+                    self._free.append(page)
+
+    def is_consistent(self, holdings: Iterable[list[int]]) -> bool:
+        """Whether the books balance, given the pages of every sequence."""
+        return (
+            self._holders == Counter(page for pages in holdings for page in pages)
+            and sorted([*self._holders, *self._free, *self._idle]) == list(range(self.touched))
+            and self._page_of == {digest: page for page, digest in self._digest_of.items()}
+            and self._idle.keys() <= self._digest_of.keys()
+        )

@@ -1,0 +1,1 @@
+"""Internal: between text and token ids."""

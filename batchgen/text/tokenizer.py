@@ -1,0 +1,108 @@
+"""A transformers tokenizer, with the few operations that generation needs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from batchgen.errors import BatchgenError, RequestError, UsageError, brief
+from batchgen.params import checked_text
+from batchgen.request import Chat
+
+# Arguments of `apply_chat_template` that change its result's form, not the template's text.
+_RESERVED = ("conversation", "tokenize", "chat_template", "return_dict", "return_tensors")
+
+
+class Tokenizer:
+    def __init__(
+        self, inner: Any, template: str | None = None, variables: Mapping[str, Any] | None = None
+    ) -> None:
+        self._inner, self._template = inner, template
+        self._variables = dict(variables or {})
+        if reserved := self._variables.keys() & _RESERVED:
+            raise UsageError(f"--chat-template-kwargs cannot set {min(reserved)}")
+        self.size: int = max(inner.get_vocab().values()) + 1
+        self.end_token: int | None = inner.eos_token_id
+        added = inner.added_tokens_decoder.items()
+        self.special: dict[str, int] = {t.content: index for index, t in added if t.special}
+
+    @property
+    def can_chat(self) -> bool:
+        return bool(self._template or self._inner.chat_template)
+
+    def encode(self, prompt: str | Chat) -> list[int]:
+        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        # A chat template writes all the special tokens that it wants, BOS included.
+        tokens: list[int] = self._inner.encode(
+            text, add_special_tokens=isinstance(prompt, str), verbose=False
+        )
+        return tokens
+
+    def continuation(self, tokens: Sequence[int], start: int, end: int) -> str:
+        """What tokens `start` to `end` add to the text of those before them.
+
+        Decoded alone they could lose a leading space, or begin inside a character.
+        """
+        reach = 4
+        while True:
+            first = max(0, start - reach)
+            before = self._decode(tokens[first:start])
+            if first == 0 or reach > 256 or before[:1] not in ("", "\ufffd"):
+                break
+            reach = reach + 1 if reach < 8 else 2 * reach
+        whole = self._decode(tokens[first:end])
+        return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        known = [token for token in tokens if token < self.size]
+        text: str = self._inner.decode(
+            known, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def _render(self, chat: Chat) -> str:
+        if not self.can_chat:
+            raise RequestError(
+                "the model has no chat template: give --chat-template", "unsupported"
+            )
+        continuing = self._variables.get("continue_final_message", False)
+        variables = {"add_generation_prompt": not continuing, **self._variables}
+        try:
+            text = self._inner.apply_chat_template(
+                chat.messages, chat_template=self._template, tokenize=False, **variables
+            )
+        except Exception as error:  # A template can raise anything.
+            raise RequestError(f"the chat template failed: {brief(error)}") from None
+        return checked_text("the conversation", text)
+
+
+def load_pretrained(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer  # This takes seconds, and token ids do without it.
+
+    try:
+        inner = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:  # transformers passes on the errors of many libraries.
+        raise BatchgenError(f"cannot load the tokenizer of {name}: {brief(error)}") from None
+    if len(inner) <= len(inner.added_tokens_decoder) + 1:  # transformers makes up an empty one.
+        raise BatchgenError(f"{name} has no tokenizer files: name others with --tokenizer")
+    return inner
+
+
+def read_template(source: str) -> str:
+    """`--chat-template` is a Jinja template, or the path of one."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if "{{" not in source and "{%" not in source:
+        try:
+            source = Path(source).read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"--chat-template is no template and no file: {brief(error)}"
+            ) from None
+    try:
+        render_jinja_template([], chat_template=source)
+    except Exception as error:
+        raise UsageError(f"--chat-template is not valid Jinja: {brief(error)}") from None
+    return source

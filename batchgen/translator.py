@@ -1,0 +1,164 @@
+"""Between a user's request and the engine's samples, in both directions."""
+
+import hashlib
+import json
+from typing import NamedTuple
+
+from batchgen.engine.sample import Policy, Sample
+from batchgen.engine.setup import Setup
+from batchgen.errors import BatchgenError, RequestError
+from batchgen.models import defaults
+from batchgen.params import SamplingParams, given
+from batchgen.request import Chat, Failure, Output, Request, Result, Usage
+from batchgen.text.stops import StopStrings
+from batchgen.text.tokenizer import Tokenizer, load_pretrained, read_template
+
+_LAST_RESORT = SamplingParams(
+    max_tokens=256,
+    min_tokens=0,
+    temperature=0,
+    top_p=1,
+    top_k=0,
+    min_p=0,
+    n=1,
+    repetition_penalty=1,
+    frequency_penalty=0,
+    presence_penalty=0,
+    logit_bias={},
+    stop=[],
+    stop_token_ids=[],
+    ignore_eos=False,
+    return_token_ids=False,
+)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+class Task(NamedTuple):
+    prompt: tuple[int, ...]
+    policy: Policy
+    seeds: list[int]
+    stops: StopStrings | None  # None without a tokenizer
+    returns_token_ids: bool
+
+
+class Translator:
+    def __init__(self, setup: Setup, flags: SamplingParams) -> None:
+        """A value comes from the request, else `flags`, else the model, else `_LAST_RESORT`."""
+        options, spec = setup.options, setup.spec
+        self.tokenizer = tokenizer = _tokenizer(setup)
+        self.vocabulary = min(spec.vocabulary, tokenizer.size) if tokenizer else spec.vocabulary
+        self._embeddings, self._context, self._seed = spec.vocabulary, setup.context, options.seed
+
+        config = defaults.read_generation_config(setup.files)
+        ends = config.get("eos_token_id", spec.end_tokens), tokenizer and tokenizer.end_token
+        self._ends = frozenset(t for t in defaults.end_tokens(*ends) if 0 <= t < self.vocabulary)
+        model = defaults.model_defaults(config if options.generation_config == "auto" else {})
+        self._defaults = given(_LAST_RESORT) | given(model) | given(flags)
+
+    def task(self, request: Request) -> Task:
+        """Raises `RequestError` if the request cannot run."""
+        prompt, values = self._prompt_tokens(request), self._defaults | given(request.params)
+        if values["min_tokens"] > values["max_tokens"]:
+            raise RequestError(
+                "min_tokens is {min_tokens}, over max_tokens {max_tokens}".format(**values)
+            )
+        for name in ("logit_bias", "stop_token_ids"):
+            _check_range(name, tuple(values[name]), self.vocabulary)
+
+        ends = set(values["stop_token_ids"]) | (frozenset() if values["ignore_eos"] else self._ends)
+        stops, strings = None, []
+        if self.tokenizer:
+            special = self.tokenizer.special  # These never show in the text, so match their ids.
+            ends |= {special[s] for s in values["stop"] if special.get(s, 2**31) < self.vocabulary}
+            strings = list(values["stop"])
+            stops = StopStrings(self.tokenizer, strings, len(prompt), values["min_tokens"])
+        elif values["stop"]:
+            raise _needs_tokenizer("stop")
+
+        values |= {
+            "max_tokens": min(values["max_tokens"], self._context - len(prompt)),
+            "end_tokens": frozenset(ends),
+            "completes_stop": stops.completed_by_last if stops and strings else None,
+        }
+        policy = Policy(*(values[name] for name in Policy._fields))
+        seeds = [self._sample_seed(request, index) for index in range(values["n"])]
+        return Task(prompt, policy, seeds, stops, values["return_token_ids"])
+
+    def _prompt_tokens(self, request: Request) -> tuple[int, ...]:
+        prompt = request.prompt
+        if isinstance(prompt, RequestError):
+            raise prompt
+        if isinstance(prompt, str | Chat):
+            if self.tokenizer is None:
+                raise _needs_tokenizer("a text prompt")
+            prompt = tuple(self.tokenizer.encode(prompt))
+        if not prompt:
+            raise RequestError("the prompt has no tokens", "empty_prompt")
+        if len(prompt) >= self._context:
+            raise RequestError(
+                f"the prompt has {len(prompt):,} tokens, which leaves no room for an output in a "
+                f"context of {self._context:,}",
+                "prompt_too_long",
+            )
+        _check_range("the prompt", prompt, self._embeddings)
+        return prompt
+
+    def _sample_seed(self, request: Request, index: int) -> int:
+        own = request.params.seed
+        source = [self._seed, str(request.id), request.occurrence] if own is None else [own]
+        digest = hashlib.blake2b(json.dumps([*source, index]).encode(), digest_size=8).digest()
+        return int.from_bytes(digest, "little", signed=True)
+
+
+def result_of(request: Request, task: Task, samples: list[Sample]) -> Result:
+    outputs = []
+    for sample in samples:
+        if sample.outcome is None or isinstance(sample.outcome, RequestError):
+            return failure_of(request, sample.outcome or RequestError("unfinished", "cancelled"))
+        tokens = sample.tokens.tolist()
+        shown = tokens[:-1] if tokens[-1] in task.policy.end_tokens else tokens
+        wanted = task.returns_token_ids or task.stops is None
+        output = Output(
+            text=task.stops.text(shown)[0] if task.stops else None,
+            finish_reason=sample.outcome,
+            token_ids=tokens[len(task.prompt) :] if wanted else None,
+        )
+        outputs.append(output)
+    made = sum(len(sample.tokens) - len(task.prompt) for sample in samples)
+    return Result(
+        id=request.id,
+        outputs=outputs,
+        usage=Usage(prompt_tokens=len(task.prompt), completion_tokens=made),
+        prompt_token_ids=list(task.prompt) if task.returns_token_ids else None,
+        metadata=request.metadata,
+    )
+
+
+def failure_of(request: Request, error: RequestError) -> Result:
+    failure = Failure(code=error.code, message=str(error), line=request.line)
+    return Result(id=request.id, error=failure, metadata=request.metadata)
+
+
+def _tokenizer(setup: Setup) -> Tokenizer | None:
+    options = setup.options
+    template = read_template(options.chat_template) if options.chat_template else None
+    if options.tokenizer:
+        inner = load_pretrained(options.tokenizer, None, options.trust_remote_code)
+    elif any(setup.files.find(name) for name in _TOKENIZER_FILES):
+        inner = load_pretrained(options.model, options.revision, options.trust_remote_code)
+    elif options.load_format == "dummy":
+        return None
+    else:
+        raise BatchgenError(f"{options.model} has no tokenizer files: name others with --tokenizer")
+    return Tokenizer(inner, template, options.chat_template_kwargs)
+
+
+def _check_range(name: str, tokens: tuple[int, ...], size: int) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < size:
+            message = f"{name} has token id {token}, and ids run from 0 to {size - 1}"
+            raise RequestError(message, "invalid_token_id")
+
+
+def _needs_tokenizer(what: str) -> RequestError:
+    return RequestError(f"{what} needs a tokenizer: name one with --tokenizer", "unsupported")

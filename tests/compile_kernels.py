@@ -1,0 +1,83 @@
+"""`python compile_kernels.py 86`: compile for that card with no GPU, and print what each needs.
+
+The real launchers run, so tile sizes and alignment hints are those that a GPU would get.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from batchgen.attention.contract import Batch, Heads, Plan, Rule
+from batchgen.attention.triton_backend import TritonBackend
+from batchgen.ops.contract import Norm
+from batchgen.ops.triton_ops import TritonOps
+from batchgen_kernels import cards
+
+CPU = torch.device("cpu")
+
+
+def pretend(capability):
+    """Make every launch compile and do nothing. Returns the list that the kernels go into."""
+    compiled, run = [], triton.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    cards.of = lambda device: cards.Card(capability, 132)
+    triton.JITFunction.run = lambda *args, warmup, **kw: compiled.append(
+        run(*args, warmup=True, **kw)
+    )
+    return compiled
+
+
+def attention(heads, dtype, **features):
+    backend = TritonBackend(heads, dtype, CPU)
+    arrays = backend.plan(Batch.of([1, 15], [9, 15], [[0], [0]]), 16).arrays
+    q = torch.empty(16, heads.queries, heads.size, dtype=dtype)
+    cache = torch.empty(2, 1, heads.keys, 64, heads.size, dtype=dtype)
+    backend.attend(q, *cache, Plan(tuple(map(torch.from_numpy, arrays))), Rule(1.0, **features))
+
+
+def layer(stored, dtype, rows):
+    ops, vector = TritonOps(dtype, invariant=True), torch.ones(1024, dtype=dtype)
+    linear = ops.linear(torch.rand(4096, 1024).to(stored), None)
+    stream, norm = torch.empty(rows, 1024, dtype=dtype), Norm(vector, None, 1e-6, False)
+    qkv = linear(ops.add_and_norm(stream[None], stream, norm, to=linear))
+    ops.activate(qkv, "silu", True, to=linear)
+    cache, angles = torch.empty(2, 1, 8, 64, 128, dtype=dtype), torch.empty(2, rows, 64)
+    slots = torch.empty(rows, dtype=torch.int32)
+    ops.rotate_and_cache(qkv, *cache, slots, tuple(angles), (norm, norm))
+
+
+def everything(thorough):
+    per_head = torch.ones(9)
+    attention(Heads(16, 8, 128), torch.float32)
+    layer(torch.bfloat16, torch.float32, 1024)
+    knobs, noise = torch.empty(4, 4), torch.empty(4, 2, dtype=torch.int64)
+    TritonOps(torch.float32, True).sample(torch.zeros(4, 5000), knobs, noise, True)
+    attention(
+        Heads(9, 3, 80), torch.bfloat16, window=8, soft_cap=3.0, alibi=per_head, sinks=per_head
+    )
+    attention(Heads(2, 1, 256), torch.float32)
+    if thorough:
+        attention(Heads(2, 1, 256), torch.float16)
+        attention(Heads(64, 1, 128), torch.float32)
+        attention(
+            Heads(9, 3, 96), torch.float32, window=8, soft_cap=3.0, alibi=per_head, sinks=per_head
+        )
+        for rows in (1, 40, 100, 200, 1024):
+            layer(torch.bfloat16, torch.float32, rows)
+            layer(torch.float32, torch.float32, rows)
+            layer(torch.bfloat16, torch.bfloat16, rows)
+
+
+if __name__ == "__main__":
+    kernels = pretend(int(sys.argv[1]))
+    everything(thorough="--thorough" in sys.argv)
+    print(json.dumps([[k.name, k.metadata.shared, ".tf32" in k.asm["ptx"]] for k in kernels]))

@@ -1,0 +1,184 @@
+"""Every backend against attention written out in float64."""
+
+import math
+
+import pytest
+import torch
+from harness import distance
+
+from batchgen.attention.contract import Batch, Heads, Plan, Rule
+from batchgen.engine.setup import backend_class
+
+STEPS = {  # (queries, keys) of each sequence
+    "prefill": [(70, 70), (19, 300)],
+    "decode": [(1, 1), (1, 64), (1, 65), (1, 530)],
+    "mixed": [(1, 257), (1, 63), (9, 40), (1, 5), (33, 33)],
+}
+LONG_STEPS = {
+    "prefill": [(1500, 1500), (300, 4100)],
+    "decode": [(1, 100 + 331 * i) for i in range(24)] + [(1, 33000)],
+    "mixed": [(1, 5000), (1, 256), (700, 900), (1, 17), (2, 2)],
+}
+VARIANTS = ["causal", "window", "soft_cap", "alibi", "sinks", "all"]
+
+
+def rule_for(variant, heads, device):
+    generator = torch.Generator().manual_seed(1)
+    settings = {
+        "window": 8 if variant == "all" else 37,
+        "soft_cap": 3.0,
+        "alibi": (2 ** (-8 * torch.arange(1, heads.queries + 1) / heads.queries)).to(device),
+        "sinks": torch.randn(heads.queries, generator=generator).to(device),
+    }
+    return Rule(heads.size**-0.5, **{k: v for k, v in settings.items() if variant in (k, "all")})
+
+
+def exact(q, k, v, rule, mask=None):
+    q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
+    key = torch.arange(len(k), device=q.device)
+    behind = key[-len(q) :, None] - key
+    scores = torch.einsum("qhd,khd->hqk", q, k) * rule.scale
+    if rule.soft_cap:
+        scores = rule.soft_cap * torch.tanh(scores / rule.soft_cap)
+    if rule.alibi is not None:
+        scores -= rule.alibi.double()[:, None, None] * behind
+    hidden = (behind < 0) | (behind >= (rule.window or len(k)))
+    scores.masked_fill_(hidden if mask is None else hidden | ~mask(key, behind), -math.inf)
+    if rule.sinks is not None:
+        scores = torch.cat([scores, rule.sinks.double()[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)
+
+
+def sequences(step, heads, dtype, device):
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(tokens, count):
+        return torch.randn(tokens, count, heads.size, generator=generator).to(device, dtype)
+
+    return [
+        (normal(n, heads.queries), normal(m, heads.keys), normal(m, heads.keys)) for n, m in step
+    ]
+
+
+def attend(name, inputs, rule, unused_pages=0):
+    """Scatter the keys over the end of a pool that is otherwise NaN, and run the backend."""
+    q = torch.cat([q for q, _, _ in inputs])
+    heads = Heads(q.shape[1], *inputs[0][1].shape[1:])
+    backend = backend_class(name)(heads, q.dtype, q.device)
+    page = backend.page_size
+    needed = [math.ceil(len(k) / page) for _, k, _ in inputs]
+    order = torch.randperm(sum(needed), generator=torch.Generator().manual_seed(0)) + unused_pages
+    cache = q.new_full((2, unused_pages + sum(needed), heads.keys, page, heads.size), math.nan)
+    for (_, k, v), own in zip(inputs, order.split(needed), strict=True):
+        position = torch.arange(len(k))
+        cache[0, own[position // page], :, position % page] = k
+        cache[1, own[position // page], :, position % page] = v
+
+    counts, lengths = ([len(x[i]) for x in inputs] for i in (0, 1))
+    plan = backend.plan(
+        Batch.of(counts, lengths, [p.tolist() for p in order.split(needed)]), len(q)
+    )
+    arrays = tuple(torch.from_numpy(array).to(q.device) for array in plan.arrays)
+    return backend.attend(q, *cache, Plan(arrays, plan.constants), rule)
+
+
+def error(name, step, variant, heads, device, dtype=torch.float32, **options):
+    inputs, rule = sequences(step, heads, dtype, device), rule_for(variant, heads, device)
+    found = attend(name, inputs, rule, **options).split([n for n, _ in step])
+    # `max` would pass over a NaN.
+    return torch.tensor(
+        [distance(x, exact(*i, rule)) for x, i in zip(found, inputs, strict=True)]
+    ).max()
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_triton_float32(kernel_device, variant, step, record_property):
+    on_gpu = kernel_device.type == "cuda"
+    heads = Heads(16, 4, 128) if on_gpu else Heads(2, 1, 32)
+    found = error("triton", STEPS[step] + LONG_STEPS[step] * on_gpu, variant, heads, kernel_device)
+    record_property("error", float(found))
+    assert found < 1e-6
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_sdpa_float32(variant, step):
+    assert error("sdpa", STEPS[step], variant, Heads(9, 3, 80), "cpu") < 1e-6
+
+
+def test_sdpa_in_several_rounds():
+    assert error("sdpa", LONG_STEPS["mixed"], "sinks", Heads(8, 8, 128), "cpu") < 1e-6
+
+
+@pytest.mark.parametrize("heads", [(9, 3, 80), (2, 2, 96), (2, 1, 256), (20, 1, 8)], ids=str)
+def test_triton_head_shapes(kernel_device, heads):
+    assert error("triton", STEPS["mixed"], "causal", Heads(*heads), kernel_device) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [(torch.float16, 1e-3), (torch.bfloat16, 8e-3)], ids=str
+)
+def test_triton_16_bits(kernel_device, dtype, bound):
+    assert error("triton", STEPS["mixed"], "window", Heads(4, 2, 64), kernel_device, dtype) < bound
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("variant", ["causal", "window", "soft_cap"])
+def test_flash(variant, step):
+    pytest.importorskip("flash_attn")
+    both = STEPS[step] + LONG_STEPS[step]
+    assert error("flash", both, variant, Heads(8, 2, 128), "cuda", torch.float16) < 1e-3
+
+
+@pytest.mark.gpu
+def test_offsets_past_two_to_the_31():
+    heads = Heads(16, 8, 128)
+    unused = 2**31 // (heads.keys * 64 * heads.size) + 1
+    found = error(
+        "triton", STEPS["mixed"], "causal", heads, "cuda", torch.float16, unused_pages=unused
+    )
+    assert found < 1e-3
+
+
+def assert_any_chunking_gives_the_same_bits(name, variant, heads, device, dtype, length):
+    ((q, k, v),) = sequences([(length, length)], heads, dtype, device)
+    rule = rule_for(variant, heads, device)
+    whole = attend(name, [(q, k, v)], rule)
+    cuts = [(0, 1), (63, 64), (64, 65), (5, 12), (length - 40, length - 3), (length - 1, length)]
+    pieces = attend(name, [(q[a:b], k[:b], v[:b]) for a, b in cuts], rule)
+    assert torch.equal(pieces, torch.cat([whole[a:b] for a, b in cuts]))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_sdpa_bits_on_a_cpu(variant):
+    assert_any_chunking_gives_the_same_bits(
+        "sdpa", variant, Heads(9, 3, 64), "cpu", torch.float32, 700
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("variant", "dtype"),
+    [(variant, torch.float32) for variant in VARIANTS] + [("causal", torch.bfloat16)],
+    ids=str,
+)
+def test_triton_bits(variant, dtype):
+    assert_any_chunking_gives_the_same_bits(
+        "triton", variant, Heads(16, 4, 128), "cuda", dtype, 1400
+    )
+
+
+def test_a_mask_of_ones_own(kernel_device, monkeypatch):
+    """The first keys and the last few, as in StreamingLLM: the tiles between are wholly masked."""
+    from custom_variants import ends_only
+
+    from batchgen_kernels import variants
+
+    monkeypatch.setattr(variants, "built_in", lambda *_: variants.Variant(ends_only, mask_arg=4))
+    inputs = sequences([(1, 300), (7, 120)], Heads(2, 1, 32), torch.float32, kernel_device)
+    wanted = [exact(*x, Rule(0.2), lambda key, behind: (key < 4) | (behind < 4)) for x in inputs]
+    for _, _, v in inputs:
+        v[16:96] = math.nan  # A tile that is skipped cannot spoil the result.
+    assert distance(attend("triton", inputs, Rule(0.2)), torch.cat(wanted)) < 1e-6
