@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from harness import distance
 
 from batchgen.attention.contract import Batch, Heads, Plan, Rule
 from batchgen.engine.setup import backend_class
+from harness import distance
 
 STEPS = {  # (queries, keys) of each sequence
     "prefill": [(70, 70), (19, 300)],
@@ -172,9 +172,8 @@ def test_triton_bits(variant, dtype):
 
 def test_a_mask_of_ones_own(kernel_device, monkeypatch):
     """The first keys and the last few, as in StreamingLLM: the tiles between are wholly masked."""
-    from custom_variants import ends_only
-
     from batchgen_kernels import variants
+    from custom_variants import ends_only
 
     monkeypatch.setattr(variants, "built_in", lambda *_: variants.Variant(ends_only, mask_arg=4))
     inputs = sequences([(1, 300), (7, 120)], Heads(2, 1, 32), torch.float32, kernel_device)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import distance
 
 from batchgen.ops.torch_linear import PackedLinear, TiledLinear, invariant_cpu_linear
+from harness import distance
 
 WEIGHT_TYPES = [torch.bfloat16, torch.float16, torch.float32]
 INPUTS = ["normal", "outliers", "tiny", "zero rows"]

@@ -1,12 +1,12 @@
 """Logits of every family against transformers."""
 
-import harness
 import pytest
-import tiny
 import torch
-from harness import distance, generate_with_logits, random_prompts, reference_logits, start
 
+import harness
+import tiny
 from batchgen import SamplingParams
+from harness import distance, generate_with_logits, random_prompts, reference_logits, start
 
 
 def worst_error(folder, where, lengths, outputs=4, **options):

@@ -1,0 +1,117 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import harness
+import tiny
+from batchgen import BatchgenError, SamplingParams
+from harness import start
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+
+
+def logits(folder):
+    params = SamplingParams(max_tokens=1)
+    return harness.generate_with_logits(start(folder), [[5, 6, 7]], params)[1][0]
+
+
+def edited(source, tmp_path, edit):
+    folder = tiny.copy(source, tmp_path)
+    tensors = load_file(source / "model.safetensors")
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def as_pickle(source, tmp_path, extra=None, **options):
+    folder = tiny.copy(source, tmp_path)
+    (folder / "model.safetensors").unlink()
+    tensors = load_file(source / "model.safetensors") | (extra or {})
+    torch.save(tensors, folder / "pytorch_model.bin", **options)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("edit", "factor"),
+    [
+        (lambda t: t.update({HEAD: t[EMBEDDING].clone()}), 1),
+        (lambda t: t.update({HEAD: t[EMBEDDING] * 2}), 2),
+        (lambda t: t.update({HEAD: t.pop(EMBEDDING)}), 1),
+        (lambda t: t.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(3)}), 1),
+        (lambda t: t.update({name[6:]: t.pop(name) for name in list(t)}), 1),
+    ],
+    ids=["equal head", "different head", "only the head", "old buffer", "no prefix"],
+)
+def test_forms_of_a_tied_checkpoint(checkpoint, tmp_path, edit, factor):
+    source = checkpoint("llama")
+    assert torch.equal(logits(edited(source, tmp_path, edit)), factor * logits(source))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda t: t.pop(HEAD), "lacks the tensor lm_head.weight"),
+        (lambda t: t.pop("model.layers.1.mlp.up_proj.weight"), "lacks the tensor layers.1.mlp.up"),
+        (lambda t: t.update({"model.extra": torch.ones(1)}), "no place for, such as extra"),
+        (lambda t: t.update({HEAD: t[HEAD][:5].clone()}), r"shape \[5, 96\]"),
+        (lambda t: t.update({HEAD: t[HEAD].to(torch.int8)}), "torch.int8"),
+    ],
+)
+def test_every_tensor_is_accounted_for(checkpoint, tmp_path, edit, message):
+    with pytest.raises(BatchgenError, match=message):
+        start(edited(checkpoint(), tmp_path, edit))
+
+
+def test_shards(checkpoint, tmp_path):
+    tiny.model("qwen3").save_pretrained(tmp_path, max_shard_size="100KB")
+    tiny.tokenizer().save_pretrained(tmp_path)
+    shards = sorted(tmp_path.glob("*.safetensors"))
+    assert len(shards) > 2 and torch.equal(logits(tmp_path), logits(checkpoint()))
+    shards[1].unlink()
+    with pytest.raises(BatchgenError, match=f"cannot find {shards[1].name}"):
+        start(tmp_path)
+
+
+@pytest.mark.parametrize("archive", [True, False])
+def test_pytorch_model_bin(checkpoint, tmp_path, archive):
+    folder = as_pickle(checkpoint("opt"), tmp_path, _use_new_zipfile_serialization=archive)
+    assert torch.equal(logits(folder), logits(checkpoint("opt")))
+
+
+def test_a_pickle_runs_no_code(checkpoint, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    with pytest.raises(BatchgenError, match="more than tensors"):
+        start(as_pickle(checkpoint(), tmp_path, {"payload": Payload()}))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "pytorch_model.bin", "config.json", "tokenizer.json"]
+)
+def test_a_truncated_file(checkpoint, tmp_path, name):
+    folder = (as_pickle if name.endswith("bin") else tiny.copy)(checkpoint(), tmp_path)
+    content = (folder / name).read_bytes()
+    (folder / name).write_bytes(content[: len(content) // 2])
+    with pytest.raises(BatchgenError, match=name.removesuffix(".json")) as caught:
+        start(folder)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(model_type="t5"), "model_type t5; batchgen runs llama"),
+        (dict(rope_parameters=dict(rope_type="spiral", rope_theta=1e4)), "spiral"),
+        (dict(rope_parameters=dict(rope_type="dynamic", rope_theta=1e4, factor=2.0)), "dynamic"),
+        (dict(quantization_config=dict(quant_method="awq")), "quantization_config"),
+        (dict(hidden_act="mish"), "mish"),
+        (dict(num_key_value_heads=3), "num_key_value_heads"),
+        (dict(hidden_size="wide"), "hidden_size"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured(checkpoint, tmp_path, changes, message):
+    with pytest.raises(BatchgenError, match=message):
+        start(tiny.copy(checkpoint(), tmp_path, **changes))

@@ -1,0 +1,84 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from batchgen import LLM, BatchgenError
+from batchgen.attention.contract import Heads
+from batchgen.attention.flash_backend import flash_problem
+from batchgen.attention.selector import Situation, choose
+
+H100 = Situation("cuda", 90, "bfloat16", 128)
+
+
+@pytest.mark.parametrize(
+    ("changes", "backend", "reason"),
+    [
+        ({}, "flash", "first choice"),
+        (dict(features=frozenset({"window", "soft_cap"})), "flash", "first choice"),
+        (dict(dtype="float32"), "triton", "fell back from flash: it has no float32"),
+        (dict(features=frozenset({"sinks"})), "triton", "sinks"),
+        (dict(flash_problem="undefined symbol"), "triton", "undefined symbol"),
+        (dict(head_size=100), "triton", "multiples of 8"),
+        (dict(deterministic=True), "triton", "--deterministic"),
+        (dict(head_size=512), "sdpa", "up to 256"),
+        (dict(capability=75, triton_problem="old"), "sdpa", "Ampere (sm_80) or newer, not sm_75"),
+        (dict(device="cpu", triton_problem="no GPU", deterministic=True), "sdpa", "CPUs"),
+    ],
+)
+def test_automatic_choice(changes, backend, reason):
+    choice = choose("auto", H100._replace(**changes))
+    assert choice.backend == backend
+    assert reason in choice.reason
+
+
+def test_an_explicit_choice_is_obeyed_or_refused():
+    assert choose("sdpa", H100).backend == "sdpa"
+    with pytest.raises(
+        BatchgenError, match=r"flash cannot be used: it has no float32\. Use triton"
+    ):
+        choose("flash", H100._replace(dtype="float32"))
+    with pytest.raises(BatchgenError, match="no attention backend"):
+        choose("auto", H100._replace(head_size=512, deterministic=True))
+
+
+def test_sinks_are_refused_under_python_o():
+    code = (
+        "from batchgen.attention.selector import *\n"
+        "choose('flash', Situation('cuda', 90, 'bfloat16', 64, frozenset({'sinks'})))"
+    )
+    process = subprocess.run([sys.executable, "-O", "-c", code], capture_output=True, text=True)
+    assert "no attention sinks. Use triton or sdpa" in process.stderr
+
+
+def test_the_variable_is_refused_before_weights_load(checkpoint, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_bytes((checkpoint() / "config.json").read_bytes())
+    monkeypatch.setenv("BATCHGEN_ATTENTION_BACKEND", "flash")
+    with pytest.raises(BatchgenError, match="flash cannot be used: it needs an NVIDIA GPU"):
+        LLM(tmp_path, device="cpu")
+    LLM(tmp_path, device="cpu", attention_backend="sdpa", load_format="dummy")
+    monkeypatch.setenv("BATCHGEN_ATTENTION_BACKEND", "FLASH_ATTN")
+    with pytest.raises(ValueError, match="BATCHGEN_ATTENTION_BACKEND must be one of"):
+        LLM(tmp_path, device="cpu")
+
+
+def no_kernel(*args, **options):
+    raise RuntimeError("no kernel image is available")
+
+
+def zeros(q, *args, **options):
+    return torch.zeros_like(q)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "problem"),
+    [(None, "not installed"), (no_kernel, "no kernel image"), (zeros, "wrong")],
+)
+def test_a_missing_or_broken_flash_attn_is_found(monkeypatch, kernel, problem):
+    fake = kernel and SimpleNamespace(flash_attn_with_kvcache=kernel, flash_attn_varlen_func=kernel)
+    monkeypatch.setitem(sys.modules, "flash_attn", fake)
+    assert problem in flash_problem(
+        Heads(2, 1, 64), torch.float16, torch.device("cpu"), frozenset()
+    )

@@ -1,0 +1,95 @@
+"""Stops, decoding and templates, with a model that says what each test tells it to."""
+
+import random
+from unittest import mock
+
+import pytest
+
+import tiny
+from batchgen import SamplingParams
+from batchgen.text.tokenizer import Tokenizer
+from harness import engine_of, generate, start
+
+TOKENIZER = tiny.tokenizer()
+EMOJI = ["<0xF0>", "<0x9F>", "<0x98>", "<0x80>"]
+
+
+@pytest.fixture(scope="module")
+def llm(checkpoint):
+    return start(checkpoint())
+
+
+def says(llm, pieces, prompt="a", **settings):
+    """The output when the model strongly prefers `pieces`, and "z" after or instead of them."""
+    sampler, script = engine_of(llm).runner.sampler, TOKENIZER.convert_tokens_to_ids(pieces)
+    draw = sampler.draw
+
+    def scripted(logits, samples, previous):
+        logits[:, TOKENIZER.convert_tokens_to_ids("z")] += 50
+        logits[0, script[samples[0].generated - 1 :][:1]] += 100
+        return draw(logits, samples, previous)
+
+    with mock.patch.object(sampler, "draw", scripted):
+        params = SamplingParams(**{"max_tokens": len(pieces)} | settings)
+        output = generate(llm, prompt, params)[0].outputs[0]
+    return output.text, output.finish_reason, len(output.token_ids)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "settings", "expected"),
+    [
+        (["ab", "cd", "e"], dict(stop="bc"), ("a", "stop", 2)),
+        (["ab", "cd"], dict(stop=["d", "bc"]), ("a", "stop", 2)),
+        (["b", "c"], dict(stop="ab"), ("bc", "length", 2)),  # The prompt's "a" does not count.
+        (["x", "▁b", "y"], dict(stop=" b"), ("x", "stop", 2)),
+        (["x", *EMOJI, "y"], dict(stop="😀"), ("x", "stop", 5)),
+        (["x", *["<|end|>"] * 9, "y", "e"], dict(stop="xy"), ("", "stop", 11)),
+        (["x", "<|end|>", "y"], dict(stop="<|end|>"), ("x", "stop", 2)),
+        (["x", "</s>", "y"], dict(), ("x", "stop", 2)),
+        (["x", "</s>", "y"], dict(ignore_eos=True), ("xy", "length", 3)),
+        (["x", "ab", "y"], dict(stop_token_ids=[286], ignore_eos=True), ("x", "stop", 2)),
+        (["x"] * 20, dict(stop="x", min_tokens=10), ("x" * 10, "stop", 11)),
+        (["x", *"y" * 11], dict(stop="x", min_tokens=10), ("x" + "y" * 11, "length", 12)),
+        (["</s>"] * 5, dict(min_tokens=3), ("zzz", "stop", 4)),
+        (["▁b", "▁c"], dict(), (" b c", "length", 2)),
+        (["x", *EMOJI], dict(), ("x😀", "length", 5)),
+        (["x", *EMOJI], dict(max_tokens=3), ("x\ufffd\ufffd", "length", 3)),
+    ],
+)
+def test_how_an_output_ends(llm, pieces, settings, expected):
+    assert says(llm, pieces, **settings) == expected
+
+
+def test_prompt_plus_text_is_the_decoding_of_all_tokens():
+    rng, ours = random.Random(0), Tokenizer(TOKENIZER)
+    parts = ["a", " ", " b", "cd", "😀", "é", "語", "\n", "<|end|>", " ."]
+    for _ in range(500):
+        prompt, output = ("".join(rng.choices(parts, k=rng.randint(1, 12))) for _ in range(2))
+        start_at = len(TOKENIZER.encode(prompt))
+        tokens = TOKENIZER.encode(prompt + output)
+        whole, before = (
+            TOKENIZER.decode(t, skip_special_tokens=True) for t in (tokens, tokens[:start_at])
+        )
+        assert before + ours.continuation(tokens, start_at, len(tokens)) == whole
+
+
+def test_either_end_token_stops(checkpoint, tmp_path):
+    llm = start(tiny.copy(checkpoint(), tmp_path, "generation_config.json", eos_token_id=[1, 2]))
+    assert says(llm, ["x", "</s>", "y"]) == says(llm, ["x", "<|end|>", "y"]) == ("x", "stop", 2)
+    assert says(llm, ["<|end|>", "</s>", "y"], ignore_eos=True) == ("y", "length", 3)
+
+
+def test_chat_templates(checkpoint, llm):
+    def rendered(llm, content):
+        result = llm.chat([{"role": "user", "content": content}], SamplingParams(max_tokens=1))[0]
+        return result.error.message if result.error else TOKENIZER.decode(result.prompt_token_ids)
+
+    assert rendered(llm, "{{ 1 }}") == "<s>[user]{{ 1 }}<|end|>[assistant]"
+    assert rendered(llm, [{"type": "text", "text": "ab"}]) == rendered(llm, "ab")
+    assert "of type text" in rendered(llm, [{"type": "image_url"}])
+    assert rendered(start(checkpoint(), chat_template_kwargs={"mood": "ok"}), "a").endswith("]ok")
+    assert rendered(start(checkpoint(), chat_template="{{ messages[0].content }}x"), "a") == "ax"
+    refusing = start(checkpoint(), chat_template="{{ raise_exception('roles must alternate') }}")
+    assert "roles must alternate" in rendered(refusing, "a")
+    with pytest.raises(ValueError, match="not valid Jinja"):
+        start(checkpoint(), chat_template="{% if %}")
