@@ -46,40 +46,41 @@ class Runner:
             [chunk.sequence.pages for chunk in chunks],
         )
         samples = [chunk.sequence for chunk in chunks if chunk.samples]
+        # A step that samples nothing keeps one row all the same, so no tensor is empty.
         last_rows = (np.cumsum(batch.counts) - 1)[[chunk.samples for chunk in chunks]]
         with self.platform.active():
-            (rows,) = Staged(self.platform, [last_rows]).tensors
-            hidden = self._forward(chunks, batch)
+            (rows,) = Staged(
+                self.platform, [last_rows if samples else batch.counts[:1] - 1]
+            ).tensors
+            hidden = self._forward(chunks, batch, rows)
             if not samples:  # Still wait for this step, so that the host stays only one ahead.
-                return Launched([], self.platform.download(rows))
-            logits = self.decoder.logits(hidden.index_select(0, rows))
-            tokens = self.sampler.draw(logits, samples, self._sampled)
+                return Launched([], self.platform.download(rows[:0]))
+            tokens = self.sampler.draw(self.decoder.logits(hidden), samples, self._sampled)
             self._sampled[: len(samples)] = tokens
             for row, sample in enumerate(samples):
                 sample.row = row
             return Launched(samples, self.platform.download(tokens))
 
-    def _forward(self, chunks: list[Chunk[Sample]], batch: Batch) -> torch.Tensor:
+    def _forward(
+        self, chunks: list[Chunk[Sample]], batch: Batch, rows: torch.Tensor
+    ) -> torch.Tensor:
+        """The hidden states of `rows`."""
         count = int(batch.counts.sum())
         graphs = self.graphs if count <= MOST_TOKENS and self.attention.can_replay(batch) else None
         size = padded_size(count) if graphs else count
         plan = self.attention.plan(batch, size)
         arrays = [*self._token_arrays(chunks, batch, size), *plan.arrays]
 
-        def hidden(tensors: list[torch.Tensor]) -> torch.Tensor:
+        def hidden(tensors: list[torch.Tensor], rows: torch.Tensor | None = None) -> torch.Tensor:
             references, positions, slots, *planned = tensors
-            tokens, plan_there = (
-                resolve(references, self._sampled),
-                Plan((*planned,), plan.constants),
-            )
-            return self.decoder.hidden(
-                tokens, positions, slots, self.cache, self.attention, plan_there
-            )
+            inputs = (resolve(references, self._sampled), positions, slots)
+            plan_there = Plan(tuple(planned), plan.constants)
+            return self.decoder.hidden(*inputs, self.cache, self.attention, plan_there, rows)
 
         if graphs is None:
-            return hidden(Staged(self.platform, arrays).tensors)
+            return hidden(Staged(self.platform, arrays).tensors, rows)
         graphs.run(lambda tensors: self._hidden[:size].copy_(hidden(tensors)), arrays)
-        return self._hidden
+        return self._hidden.index_select(0, rows)
 
     def _token_arrays(self, chunks: list[Chunk[Sample]], batch: Batch, size: int) -> np.ndarray:
         """int32 [3, size]: each token, its position and its slot in the cache."""

@@ -44,14 +44,16 @@ def start_engine(setup: Setup, vocabulary: int, on_layer: Callable[[int, int], N
 
     engine = Engine(runner, limits)
     log.info(
-        "KV cache: %s%s tokens (%.2f GB), enough for %.1f requests of the full %s tokens; "
-        "up to %s run at once",
+        "KV cache: %s%s tokens, %.2f GB",
         "grows to " if platform.commits_memory_lazily else "",
         f"{engine.cache_tokens:,}",
         cache.nbytes / 1e9,
+    )
+    log.info(
+        "Concurrency: up to %s requests; the cache holds %.1f of the full %s tokens",
+        f"{limits.sequences:,}",
         engine.cache_tokens / limits.context,
         f"{limits.context:,}",
-        f"{limits.sequences:,}",
     )
     log.debug("%s, CUDA graphs %s", limits, "on" if graphs else "off")
     return engine

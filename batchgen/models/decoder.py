@@ -45,8 +45,9 @@ class Decoder:
         cache: torch.Tensor,
         attention: Backend,
         plan: Plan[torch.Tensor],
+        rows: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Run a step's [tokens] through all layers, and return [tokens, width].
+        """Run a step's [tokens] through all layers, and return [tokens, width], or those `rows`.
 
         `cache` is [layers, 2, pages, key heads, page size, head size].
         """
@@ -63,6 +64,8 @@ class Decoder:
             qkv = layer.qkv(x)
             q = ops.rotate_and_cache(qkv, keys, values, slots, angles, layer.query_key_norms)
             attended = attention.attend(q, keys, values, plan, layer.rule).flatten(1)
+            if rows is not None and layer is self.layers[-1]:  # The other tokens' work is done.
+                attended, stream = attended.index_select(0, rows), stream.index_select(0, rows)
             update = layer.attention_out.in_parts(ops.operand(attended, to=layer.attention_out))
             x = ops.add_and_norm(update, stream, layer.middle_norm, to=layer.mlp_in)
 

@@ -89,6 +89,9 @@ class CudaPlatform(Platform):
                     work()
                 finally:
                     graph.capture_end()
+        except BaseException:
+            del self._recorder  # A pool dies with its last graph, which this may be.
+            raise
         finally:
             if collecting:
                 gc.enable()

@@ -5,6 +5,19 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
+# `three_bfloats` for two numbers at once. Triton would round them singly, on a much slower unit.
+_CUT = tl.constexpr("""{
+    .reg .b32 a, b, a_part, b_part;
+    mov.b32 a, $3;                   mov.b32 b, $4;
+    cvt.rn.bf16x2.f32 $0, b, a;
+    shl.b32 a_part, $0, 16;          and.b32 b_part, $0, 0xffff0000;
+    sub.rn.f32 a, a, a_part;         sub.rn.f32 b, b, b_part;
+    cvt.rn.bf16x2.f32 $1, b, a;
+    shl.b32 a_part, $1, 16;          and.b32 b_part, $1, 0xffff0000;
+    sub.rn.f32 a, a, a_part;         sub.rn.f32 b, b, b_part;
+    cvt.rn.bf16x2.f32 $2, b, a;
+}""")
+
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, start: tl.tensor = None) -> tl.tensor:
@@ -17,10 +30,15 @@ def dot(a: tl.tensor, b: tl.tensor, start: tl.tensor = None) -> tl.tensor:
 @triton.jit
 def three_bfloats(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Cut float32's 24 significant bits into three bfloat16 pieces that add up to `x` exactly."""
-    high = x.to(tl.bfloat16)
-    rest = x - high.to(tl.float32)
-    middle = rest.to(tl.bfloat16)
-    return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
+    if INTERPRETED:
+        high = x.to(tl.bfloat16)
+        rest = x - high.to(tl.float32)
+        middle = rest.to(tl.bfloat16)
+        low = (rest - middle.to(tl.float32)).to(tl.bfloat16)
+    else:
+        types: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16)
+        high, middle, low = tl.inline_asm_elementwise(_CUT, "=r,=r,=r,r,r", [x], types, True, 2)
+    return high, middle, low
 
 
 @triton.jit

@@ -136,7 +136,11 @@ def _attention(
     column = tl.arange(0, WIDTH)
 
     # The count is read from memory so that one CUDA graph serves steps with different work.
-    for index in range(tl.program_id(1), tl.load(count_ptr), tl.num_programs(1)):
+    # Programs take runs of items, the longer runs first, so the launch ends on the shortest work.
+    count, program = tl.load(count_ptr), tl.program_id(1)
+    each, extra = count // tl.num_programs(1), count % tl.num_programs(1)
+    first_item = program * each + tl.minimum(program, extra)
+    for index in range(first_item, first_item + each + (program < extra)):
         item = items_ptr + index * 8
         pages_ptr = table_ptr + tl.load(item)
         first_token, first_position = tl.load(item + 1), tl.load(item + 2)

@@ -71,7 +71,7 @@ def plan_work(
         np.array([len(blocks)], np.int32),
         _padded(spans, MAX_SPANS if len(spans) > MAX_SPANS // 4 else MAX_SPANS // 4),
         np.array([len(spans)], np.int32),
-        _padded(merges, tokens),
+        _padded(merges, min(tokens, -(-len(merges) // 256) * 256)),
     )
 
 

@@ -54,8 +54,9 @@ def segments(outputs: int, inputs: int) -> int:
 # Largest first. The first that gives most of the chip's processors a program is taken.
 _HOPPER_LINEAR = (
     LinearTiles(128, 128, 8, 4, bulk_copy=True),
-    LinearTiles(64, 128, 8, 5, bulk_copy=True),
-    LinearTiles(64, 64, 4, 4, bulk_copy=True),
+    LinearTiles(128, 64, 4, 5, bulk_copy=True),
+    LinearTiles(64, 128, 4, 3, bulk_copy=True),
+    LinearTiles(64, 64, 4, 8, bulk_copy=True),
     LinearTiles(32, 64, 4, 6),
     LinearTiles(16, 64, 4, 6),
 )
@@ -81,9 +82,9 @@ def attention_tiles(card: Card, element_bytes: int, head_size: int, group: int) 
     if element_bytes == 4:
         span, keys = 256, 16
         decode = Launch(decode_rows, 4 if wide else 2, 2 if wide else 3)
-        prefill = Launch(32, 4, 2) if wide else Launch(64, 4, 3)
+        prefill = Launch(32, 4, 2) if wide else Launch(64, 4, 1)
     else:
         span, keys = 512, 32 if wide else 64
         decode = Launch(decode_rows, 4, 3)
         prefill = Launch(64, 4, 3 if _hopper(card) else 2)
-    return AttentionTiles(span, keys, prefill, decode, 32 * card.processors)
+    return AttentionTiles(span, keys, prefill, decode, 48 * card.processors)
