@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from batchgen.config import Options
 from batchgen.errors import RequestError, UsageError, shown
-from batchgen.params import SamplingParams
+from batchgen.params import SamplingParams, plain
 from batchgen.pipeline import Pipeline
 from batchgen.request import PROMPT_FIELDS, Prompt, Request, Result, Tally, prompt_of
 
@@ -52,7 +52,7 @@ class LLM:
         enable_prefix_caching: bool = True,
         seed: int = 0,
         generation_config: str = "auto",
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         options = Options(
@@ -74,7 +74,7 @@ class LLM:
             enable_prefix_caching=enable_prefix_caching,
             seed=seed,
             generation_config=generation_config,
-            chat_template=chat_template,
+            chat_template=None if chat_template is None else os.fspath(chat_template),
             chat_template_kwargs=chat_template_kwargs,
         )
         self._pipeline = Pipeline(options, SamplingParams(return_token_ids=True))
@@ -93,9 +93,7 @@ class LLM:
         `prompt_token_ids`. `sampling_params` is one for all prompts, or one for each.
         `use_tqdm` may be a function that makes the progress bar.
         """
-        listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        if listed and all(isinstance(item, int) for item in listed):
-            listed = [listed]
+        listed = list(_each_prompt(prompts))
         if sampling_params is None or isinstance(sampling_params, SamplingParams):
             each: Sequence[SamplingParams | None] = [sampling_params] * len(listed)
         else:
@@ -127,8 +125,7 @@ class LLM:
         self, prompts: Iterable[PromptLike], sampling_params: SamplingParams | None = None
     ) -> Generator[Result, None, None]:
         """Yield results in order, reading `prompts` only as far ahead as the engine needs."""
-        source: Iterator[Any] = iter([prompts] if isinstance(prompts, str | Mapping) else prompts)
-        return self._run(self._request(prompt, sampling_params) for prompt in source)
+        return self._run(self._request(prompt, sampling_params) for prompt in _each_prompt(prompts))
 
     def _request(self, prompt: object, params: SamplingParams | None) -> Request:
         if not isinstance(params, SamplingParams | None):
@@ -151,7 +148,14 @@ class LLM:
                 yield result
 
 
+def _each_prompt(prompts: Any) -> Iterable[Any]:
+    prompts = plain(prompts)
+    is_tokens = isinstance(prompts, list | tuple) and prompts and type(plain(prompts[0])) is int
+    return [prompts] if is_tokens or isinstance(prompts, str | Mapping) else prompts
+
+
 def _checked(prompt: object) -> Prompt:
+    prompt = plain(prompt)
     if not isinstance(prompt, Mapping):
         is_tokens = isinstance(prompt, list | tuple)
         return prompt_of({"prompt_token_ids" if is_tokens else "prompt": prompt})

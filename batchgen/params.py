@@ -49,7 +49,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, value in given(self).items():
-            object.__setattr__(self, name, _checked(name, value))
+            object.__setattr__(self, name, _checked(name, plain(value)))
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
@@ -57,6 +57,11 @@ FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 
 def given(params: SamplingParams) -> dict[str, Any]:
     return {name: value for name, value in vars(params).items() if value is not None}
+
+
+def plain(value: Any) -> Any:
+    """A NumPy or torch value as Python's own."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def checked_text(name: str, value: object) -> str:
@@ -71,12 +76,12 @@ def checked_text(name: str, value: object) -> str:
 
 
 def checked_token_ids(name: str, value: object) -> tuple[int, ...]:
+    value = plain(value)
     if not isinstance(value, list | tuple):
         raise RequestError(f"{name} must be a list of token ids, not {shown(value)}")
-    if set(map(type, value)) - {int}:
-        wrong = next(token for token in value if type(token) is not int)
-        raise RequestError(f"{name} must hold only integers, not {shown(wrong)}")
-    return tuple(value)
+    if set(map(type, value)) == {int}:
+        return tuple(value)
+    return tuple(_number(f"an id in {name}", plain(x), int, -(2**63), 2**63) for x in value)
 
 
 def _checked(name: str, value: object) -> object:
@@ -93,7 +98,8 @@ def _checked(name: str, value: object) -> object:
         if not isinstance(value, Mapping):
             raise RequestError(f"logit_bias must map token ids to numbers, not {shown(value)}")
         return {
-            _bias_token(k): _number("a logit_bias", v, float, -100, 100) for k, v in value.items()
+            _bias_token(k): _number("a logit_bias", plain(v), float, -100, 100)
+            for k, v in value.items()
         }
     if not isinstance(value, bool):
         raise RequestError(f"{name} must be true or false, not {shown(value)}")
@@ -116,6 +122,7 @@ def _number(name: str, value: object, kind: type, least: float, most: float) -> 
 
 
 def _bias_token(key: object) -> int:
+    key = plain(key)
     if type(key) is int or (isinstance(key, str) and key.isdecimal() and len(key) < 20):
         return int(key)
     raise RequestError(f"a logit_bias key must be a token id, not {shown(key)}")

@@ -40,6 +40,7 @@ class Pipeline:
             raise BatchgenError(f"{options.model} has no chat template: give --chat-template")
         self.engine = start_engine(self.setup, self.translator.vocabulary, on_layer)
         self._entries: dict[Sample, _Entry] = {}  # of every unfinished sample, in any run
+        self._abandoned: list[Sample] = []
 
     def run(
         self,
@@ -67,9 +68,8 @@ class Pipeline:
                     on_progress(tally)
             on_progress(tally)
         finally:
-            for sample in (sample for entry in window for sample in entry.samples):
-                engine.cancel(sample)
-                self._entries.pop(sample, None)
+            # The garbage collector may close a run in the middle of another's step.
+            self._abandoned += (sample for entry in window for sample in entry.samples)
 
     def _submit(self, request: Request, tally: Tally) -> _Entry:
         entry = _Entry(request, tally)
@@ -84,6 +84,10 @@ class Pipeline:
 
     def _step(self, tally: Tally) -> None:
         engine = self.engine
+        while self._abandoned:
+            sample = self._abandoned.pop()
+            engine.cancel(sample)
+            self._entries.pop(sample, None)
         before = engine.prompt_tokens, engine.output_tokens
         try:
             self._hand_over(engine.step())

@@ -89,7 +89,7 @@ def prompt_of(fields: Mapping[str, Any]) -> Prompt:
         prompt: Prompt = Chat([_message(message) for message in value])
     else:
         prompt = checked_text(name, value) if name == "prompt" else checked_token_ids(name, value)
-    if not value:
+    if not len(value):
         raise RequestError(f"{name} is empty", "empty_prompt")
     return prompt
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from typing import NamedTuple
+import logging
+from typing import Any, NamedTuple
 
 from batchgen.engine.sample import Policy, Sample
 from batchgen.engine.setup import Setup
@@ -12,6 +13,8 @@ from batchgen.params import SamplingParams, given
 from batchgen.request import Chat, Failure, Output, Request, Result, Usage
 from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import Tokenizer, load_pretrained, read_template
+
+log = logging.getLogger("batchgen")
 
 _LAST_RESORT = SamplingParams(
     max_tokens=256,
@@ -53,11 +56,16 @@ class Translator:
         ends = config.get("eos_token_id", spec.end_tokens), tokenizer and tokenizer.end_token
         self._ends = frozenset(t for t in defaults.end_tokens(*ends) if 0 <= t < self.vocabulary)
         model = defaults.model_defaults(config if options.generation_config == "auto" else {})
-        self._defaults = given(_LAST_RESORT) | given(model) | given(flags)
+        self._defaults = given(_LAST_RESORT) | given(model)
+        self._flags, self._warned = given(flags), False
 
     def task(self, request: Request) -> Task:
         """Raises `RequestError` if the request cannot run."""
-        prompt, values = self._prompt_tokens(request), self._defaults | given(request.params)
+        prompt, chosen = self._prompt_tokens(request), self._flags | given(request.params)
+        values = self._defaults | chosen
+        self._warn_if_greedy(chosen, values)
+        if "max_tokens" not in chosen:
+            values["max_tokens"] = max(values["max_tokens"], values["min_tokens"])
         if values["min_tokens"] > values["max_tokens"]:
             raise RequestError(
                 "min_tokens is {min_tokens}, over max_tokens {max_tokens}".format(**values)
@@ -70,7 +78,10 @@ class Translator:
         if self.tokenizer:
             special = self.tokenizer.special  # These never show in the text, so match their ids.
             ends |= {special[s] for s in values["stop"] if special.get(s, 2**31) < self.vocabulary}
-            strings = list(values["stop"])
+            strings = [string for string in values["stop"] if string not in special]
+            if hidden := [token for string in strings for token in special if token in string]:
+                message = f"a stop string can be the special token {hidden[0]}, but not contain it"
+                raise RequestError(message, "unsupported")
             stops = StopStrings(self.tokenizer, strings, len(prompt), values["min_tokens"])
         elif values["stop"]:
             raise _needs_tokenizer("stop")
@@ -83,6 +94,15 @@ class Translator:
         policy = Policy(*(values[name] for name in Policy._fields))
         seeds = [self._sample_seed(request, index) for index in range(values["n"])]
         return Task(prompt, policy, seeds, stops, values["return_token_ids"])
+
+    def _warn_if_greedy(self, chosen: dict[str, Any], values: dict[str, Any]) -> None:
+        if self._warned or values["temperature"] or "temperature" in chosen:
+            return
+        for name in ("n", "top_p", "top_k", "min_p"):
+            if chosen.get(name, -1) not in (-1, getattr(_LAST_RESORT, name)):
+                self._warned = True
+                log.warning("%s is set but temperature is not, so decoding is greedy.", name)
+                return
 
     def _prompt_tokens(self, request: Request) -> tuple[int, ...]:
         prompt = request.prompt

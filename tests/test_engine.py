@@ -4,6 +4,7 @@ import itertools
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -116,7 +117,15 @@ def test_lowered_precision_is_refused(checkpoint):
 def test_forms_of_prompts(checkpoint):
     llm, message = start(checkpoint()), {"role": "user", "content": "ab"}
     ids = generate(llm, "ab", TEN)[0].prompt_token_ids
-    forms = [["ab"], ids, [ids], {"prompt_token_ids": ids}, iter([{"prompt": "ab"}])]
+    forms = [
+        ["ab"],
+        ids,
+        [ids],
+        {"prompt_token_ids": ids},
+        iter([{"prompt": "ab"}]),
+        np.array([ids]),
+    ]
+    assert next(llm.stream(ids, SamplingParams(max_tokens=np.int64(1)))).prompt_token_ids == ids
     assert [generate(llm, form, TEN)[0].prompt_token_ids for form in forms] == [ids] * len(forms)
     chats = llm.chat([message], TEN) + llm.chat([[message], [message]], [TEN, TEN], use_tqdm=False)
     assert tokens_of(chats) == tokens_of(generate(llm, {"messages": [message]}, TEN)) * 3
@@ -134,8 +143,12 @@ def test_a_stream_reads_lazily_and_can_be_left(checkpoint):
     first = list(itertools.islice(stream, 6))
     assert next(source) < 30
     assert tokens_of(generate(llm, [[5]], TEN)) == tokens_of(first[:1])  # while the stream is open
-    assert next(stream).id == 6
-    stream.close()
+    assert tokens_of(itertools.islice(stream, 99))[-6:] == tokens_of(first)
+    held = engine_of(llm).scheduler
+    unfinished = [*held.running, *held.waiting]
+    stream.close()  # The collector can do this at any moment, so it must not touch the scheduler.
+    assert [*held.running, *held.waiting] == unfinished != []
+    generate(llm, [[5]], TEN)
     assert engine_of(llm).scheduler.pool.is_consistent([])
 
 

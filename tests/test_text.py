@@ -53,7 +53,8 @@ def says(llm, pieces, prompt="a", **settings):
         (["</s>"] * 5, dict(min_tokens=3), ("zzz", "stop", 4)),
         (["▁b", "▁c"], dict(), (" b c", "length", 2)),
         (["x", *EMOJI], dict(), ("x😀", "length", 5)),
-        (["x", *EMOJI], dict(max_tokens=3), ("x\ufffd\ufffd", "length", 3)),
+        (["x", *EMOJI], dict(max_tokens=3), ("x\ufffd", "length", 3)),
+        (EMOJI * 3, dict(max_tokens=10), ("😀😀\ufffd", "length", 10)),
     ],
 )
 def test_how_an_output_ends(llm, pieces, settings, expected):
@@ -71,6 +72,17 @@ def test_prompt_plus_text_is_the_decoding_of_all_tokens():
             TOKENIZER.decode(t, skip_special_tokens=True) for t in (tokens, tokens[:start_at])
         )
         assert before + ours.continuation(tokens, start_at, len(tokens)) == whole
+
+
+def test_stops_that_could_never_match_are_refused(llm):
+    assert "<|end|>" in generate(llm, "a", SamplingParams(stop="<|end|>\n"))[0].error.message
+
+
+def test_surprises_earn_one_warning(checkpoint, caplog):
+    llm = start(checkpoint(), chat_template="{{ strftime_now('%Y') }}")
+    chats = [[{"role": "user", "content": "a"}]] * 2
+    llm.chat(chats, SamplingParams(max_tokens=1, top_p=0.9), use_tqdm=False)
+    assert caplog.text.count("today's date") == caplog.text.count("decoding is greedy") == 1
 
 
 def test_either_end_token_stops(checkpoint, tmp_path):

@@ -5,8 +5,8 @@ and a key head, and a *pair* is a tile with one page of keys. All pairs have the
 they go through one batched product, with no padding to the longest sequence.
 
 On a CPU a row's bits do not depend on the batch, which PyTorch's fused operator cannot offer:
-products of this shape sum alike for any tile height, a maximum has no order, pages are added from
-left to right, and a masked page adds exactly zero.
+both tile heights are known to sum alike, a maximum has no order, pages are added from left to
+right, and a masked page adds exactly zero.
 """
 
 import math
@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from batchgen.attention.contract import Backend, Batch, Plan, Rule, power_of_two, ranges
+from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule, power_of_two, ranges
 
 _PREFILL_ROWS = 64
 _ROUND_ELEMENTS = 2**21  # keys gathered at a time: this bounds the working memory
@@ -23,13 +23,29 @@ _ROUND_ARRAYS = 6
 
 
 class SdpaBackend(Backend):
+    def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(heads, dtype, device)
+        rows = min(_PREFILL_ROWS, power_of_two(heads.group, 4))
+        while device.type == "cpu" and rows < _PREFILL_ROWS and not self._sums_alike(rows):
+            rows *= 2
+        self._decode_rows = rows
+
+    def _sums_alike(self, rows: int) -> bool:
+        """Whether this CPU's BLAS gives a tile of `rows` the bits that it gives a full one."""
+        generator = torch.Generator().manual_seed(0)
+        shape = (2, 6, self.page_size, self.heads.size)
+        q, k = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        with torch.autocast("cpu", enabled=False):
+            few, whole = ((x @ k.mT) @ k for x in (q[:, -rows:].contiguous(), q))
+        return torch.equal(few, whole[:, -rows:])
+
     def can_replay(self, batch: Batch) -> bool:
         return False
 
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
         single = batch.counts == 1
         rounds = [
-            *self._rounds(batch, single, min(_PREFILL_ROWS, power_of_two(self.heads.group, 4))),
+            *self._rounds(batch, single, self._decode_rows),
             *self._rounds(batch, ~single, _PREFILL_ROWS),
         ]
         return Plan(tuple(array.astype(np.int64) for arrays in rounds for array in arrays))

@@ -33,7 +33,8 @@ class Setup:
 
     def check_precision(self) -> None:
         """Our own kernels ignore PyTorch's global precision. Its matrix products do not."""
-        if isinstance(self.ops, TorchOps) or isinstance(self.attention, SdpaBackend):
+        multiplies = isinstance(self.ops, TorchOps) or isinstance(self.attention, SdpaBackend)
+        if multiplies and (self.ops.dtype == torch.float32 or self.options.deterministic):
             self.platform.require_true_float32()
 
 
@@ -41,7 +42,7 @@ def decide(options: Options) -> Setup:
     platform = platform_for(options.device)
     files = ModelFiles(options.model, options.revision)
     spec = read_spec(files)
-    if (options.max_model_len or 0) > spec.context:
+    if (options.max_model_len or 0) > max(spec.context, spec.longest_context):
         raise BatchgenError(
             f"--max-model-len is {options.max_model_len:,}, but {files.name} has a context of "
             f"{spec.context:,} tokens"

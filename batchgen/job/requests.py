@@ -21,7 +21,8 @@ _REFUSED = frozenset(
     guided_grammar guided_json guided_regex include_stop_str_in_output length_penalty
     logits_processors max_completion_tokens max_new_tokens min_new_tokens no_repeat_ngram_size
     num_beams num_return_sequences sampling_params skip_special_tokens stop_sequences tool_choice
-    tools top_logprobs truncate_prompt_tokens typical_p use_beam_search""".split()  # noqa: SIM905
+    tools top_logprobs truncate_prompt_tokens typical_p use_beam_search add_generation_prompt
+    add_special_tokens chat_template chat_template_kwargs continue_final_message echo""".split()  # noqa: SIM905
 )
 
 

@@ -195,7 +195,9 @@ def _rotary(config: Config, size: int) -> dict[str, Any]:
     if kind == "yarn" and settings.get("factor"):  # Users add YaRN to lengthen the context.
         original = settings.get("original_max_position_embeddings", context)
         context = max(context, int(original * settings["factor"]))
-    return dict(rope=rope, context=context)
+    # Configs with linear scaling may state the context before scaling or after it.
+    stretch = settings["factor"] if kind == "linear" else 1
+    return dict(rope=rope, context=context, longest_context=int(context * stretch))
 
 
 def _activation(name: str) -> str:

@@ -1,14 +1,17 @@
 """A model's files, in a folder or on the Hugging Face Hub. Only files asked for are downloaded."""
 
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
 
 from batchgen.errors import BatchgenError, UsageError, brief
+
+log = logging.getLogger("batchgen")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class ModelFiles:
             return path if path.is_file() else None
         try:
             return Path(hf_hub_download(self.name, file, revision=self.revision))
+        except LocalEntryNotFoundError as error:
+            self._require_absence(file, error)
+            return None
         except EntryNotFoundError:
             return None
         except GatedRepoError:
@@ -40,6 +46,18 @@ class ModelFiles:
             ) from None
         except Exception as error:  # The hub's client lets its HTTP library's errors through.
             raise BatchgenError(f"cannot fetch {file} of {self.name}: {brief(error)}") from None
+
+    def _require_absence(self, file: str, error: LocalEntryNotFoundError) -> None:
+        """The client raises this both when a file is missing and when it could not ask."""
+        response = getattr(error.__cause__, "response", None)
+        if getattr(response, "status_code", None) == 404:
+            return
+        if try_to_load_from_cache(self.name, file, revision=self.revision) is not None:
+            return  # The hub has said before that there is no such file.
+        if not constants.HF_HUB_OFFLINE:
+            cause = brief(error.__cause__ or error)
+            raise BatchgenError(f"cannot ask the hub for {file} of {self.name}: {cause}") from None
+        log.warning("Offline, and %s of %s is not cached: taking it to be absent.", file, self.name)
 
     def require(self, file: str) -> Path:
         path = self.find(file)

@@ -39,6 +39,7 @@ class Spec:
     stored_dtype: torch.dtype
     vocabulary: int
     context: int
+    longest_context: int = 0  # how far --max-model-len may go past `context`
     width: int
     embedding_width: int
     mlp_width: int

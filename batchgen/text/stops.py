@@ -13,7 +13,6 @@ class StopStrings:
     ) -> None:
         self._tokenizer, self._strings = tokenizer, strings
         self._prompt_length, self._min_tokens = prompt_length, min_tokens
-        self._silent = frozenset(tokenizer.special.values())
         self._longest = max((len(string.encode()) for string in strings), default=0)
 
     def completed_by_last(self, tokens: Sequence[int]) -> bool:
@@ -21,7 +20,7 @@ class StopStrings:
         start, needed = len(tokens), self._longest + 4  # A token that shows is at least a byte.
         while needed and start > self._prompt_length:
             start -= 1
-            needed -= tokens[start] not in self._silent
+            needed -= tokens[start] not in self._tokenizer.silent
         recent = self._tokenizer.continuation(tokens, start, len(tokens))
         return any(string in recent for string in self._strings) and self.text(tokens)[1]
 

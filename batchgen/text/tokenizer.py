@@ -1,5 +1,7 @@
 """A transformers tokenizer, with the few operations that generation needs."""
 
+import itertools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +10,8 @@ from typing import Any
 from batchgen.errors import BatchgenError, RequestError, UsageError, brief
 from batchgen.params import checked_text
 from batchgen.request import Chat
+
+log = logging.getLogger("batchgen")
 
 # Arguments of `apply_chat_template` that change its result's form, not the template's text.
 _RESERVED = ("conversation", "tokenize", "chat_template", "return_dict", "return_tensors")
@@ -19,12 +23,20 @@ class Tokenizer:
     ) -> None:
         self._inner, self._template = inner, template
         self._variables = dict(variables or {})
+        self._dated = "strftime_now" in str(template or inner.chat_template)
         if reserved := self._variables.keys() & _RESERVED:
             raise UsageError(f"--chat-template-kwargs cannot set {min(reserved)}")
-        self.size: int = max(inner.get_vocab().values()) + 1
+        vocabulary = inner.get_vocab()
+        self.size: int = max(vocabulary.values()) + 1
+        # SentencePiece spells a character that it has no token for as one token for each byte.
+        self._byte_tokens = [vocabulary.get(f"<0x{byte:02X}>") for byte in range(256)]
+        self._byte_of = (
+            {} if None in self._byte_tokens else {t: b for b, t in enumerate(self._byte_tokens)}
+        )
         self.end_token: int | None = inner.eos_token_id
         added = inner.added_tokens_decoder.items()
         self.special: dict[str, int] = {t.content: index for index, t in added if t.special}
+        self.silent = frozenset(self.special.values())
 
     @property
     def can_chat(self) -> bool:
@@ -54,16 +66,27 @@ class Tokenizer:
         return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
 
     def _decode(self, tokens: Sequence[int]) -> str:
-        known = [token for token in tokens if token < self.size]
-        text: str = self._inner.decode(
-            known, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        shown = (token for token in tokens if token < self.size and token not in self.silent)
+        mended: list[int | None] = []
+        for is_bytes, run in itertools.groupby(shown, self._byte_of.__contains__):
+            if is_bytes:  # The decoder would discard a whole run of bytes for one cut character.
+                valid = bytes(self._byte_of[token] for token in run).decode(errors="replace")
+                mended += (self._byte_tokens[byte] for byte in valid.encode())
+            else:
+                mended += run
+        text: str = self._inner.decode(mended, clean_up_tokenization_spaces=False)
         return text
 
     def _render(self, chat: Chat) -> str:
         if not self.can_chat:
             raise RequestError(
                 "the model has no chat template: give --chat-template", "unsupported"
+            )
+        if self._dated and "date_string" not in self._variables:
+            self._dated = False
+            log.warning(
+                "The chat template may write today's date, so results can differ tomorrow. Llama's "
+                'takes a fixed one: --chat-template-kwargs \'{"date_string": "26 Jul 2024"}\''
             )
         continuing = self._variables.get("continue_final_message", False)
         variables = {"add_generation_prompt": not continuing, **self._variables}
@@ -80,8 +103,9 @@ def load_pretrained(name: str, revision: str | None, trust_remote_code: bool) ->
     from transformers import AutoTokenizer  # This takes seconds, and token ids do without it.
 
     try:
+        # Mistral's own format would be chosen whenever mistral-common happens to be installed.
         inner = AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=trust_remote_code
+            name, revision=revision, trust_remote_code=trust_remote_code, mistral_format=False
         )
     except Exception as error:  # transformers passes on the errors of many libraries.
         raise BatchgenError(f"cannot load the tokenizer of {name}: {brief(error)}") from None
