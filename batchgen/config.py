@@ -45,6 +45,7 @@ class Options:
     enforce_eager: bool = False
     enable_prefix_caching: bool = True
     seed: int = 0
+    truncate: str | None = None
     generation_config: str = "auto"
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
@@ -53,6 +54,8 @@ class Options:
         self.dtype = _DTYPES[one_of("--dtype", str(self.dtype).removeprefix("torch."), _DTYPES)]
         one_of("--load-format", self.load_format, ("auto", "dummy"))
         one_of("--generation-config", self.generation_config, ("auto", "none"))
+        if self.truncate is not None:
+            one_of("--truncate", self.truncate, ("left", "right"))
         source = "--attention-backend"
         if self.attention_backend is None:
             source = BACKEND_VARIABLE

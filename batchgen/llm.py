@@ -51,6 +51,7 @@ class LLM:
         enforce_eager: bool = False,
         enable_prefix_caching: bool = True,
         seed: int = 0,
+        truncate: str | None = None,
         generation_config: str = "auto",
         chat_template: str | os.PathLike[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -73,11 +74,13 @@ class LLM:
             enforce_eager=enforce_eager,
             enable_prefix_caching=enable_prefix_caching,
             seed=seed,
+            truncate=truncate,
             generation_config=generation_config,
             chat_template=None if chat_template is None else os.fspath(chat_template),
             chat_template_kwargs=chat_template_kwargs,
         )
         self._pipeline = Pipeline(options, SamplingParams(return_token_ids=True))
+        self._engine = self._pipeline.engine  # Load the weights now.
         self._ids = itertools.count()
 
     def generate(
@@ -142,7 +145,7 @@ class LLM:
         on_progress: Callable[[Tally], object] = lambda tally: None,
     ) -> Generator[Result, None, None]:
         with contextlib.closing(self._pipeline.run(requests, Tally(), on_progress)) as results:
-            for result in results:
+            for _, result in results:
                 if result.error:
                     log.warning("Request %s failed: %s", result.id, result.error.message)
                 yield result

@@ -7,6 +7,8 @@ from typing import Any
 
 from batchgen.errors import RequestError, shown
 
+MOST_SAMPLES = 16384  # for one request
+
 # The type, least value and greatest value of each numeric field.
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 1, 2**63),
@@ -15,7 +17,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "top_p": (float, 0, 1),
     "top_k": (int, -1, 2**63),
     "min_p": (float, 0, 1),
-    "n": (int, 1, 16384),
+    "n": (int, 1, MOST_SAMPLES),
     "seed": (int, -(2**64), 2**64),
     "repetition_penalty": (float, 1e-6, 1e6),
     "frequency_penalty": (float, -2, 2),

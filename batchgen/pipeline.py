@@ -1,86 +1,147 @@
 """Requests in, results out, in order and in bounded memory."""
 
+import functools
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from batchgen.config import Options
+from batchgen.engine.engine import Engine
 from batchgen.engine.sample import Sample
 from batchgen.engine.setup import decide
 from batchgen.engine.start import start_engine
-from batchgen.errors import BatchgenError, RequestError
+from batchgen.errors import RequestError
 from batchgen.params import SamplingParams
 from batchgen.request import Request, Result, Tally
 from batchgen.translator import Task, Translator, failure_of, result_of
 
-WINDOW = 32768  # Reading pauses while this many results wait behind an unfinished one.
+# Reading pauses while the requests from the oldest unfinished one on hold about this much memory.
+WINDOW_BYTES = 2**27
+_ENTRY_BYTES = 2048
+# Requests are read and tokenised while a step runs on the GPU, but only for so long at a time.
+_READING_SECONDS = 0.25
+
+
+class Memory(Protocol):
+    """Where results are kept from one run to the next."""
+
+    def recall(self, request: Request) -> Result | None: ...
+    def record(self, request: Request, result: Result) -> None:
+        """Called as soon as a request ends, in any order."""
+
+
+@dataclass
+class _Run:
+    tally: Tally
+    memory: Memory | None
+    window: "deque[_Entry]" = field(default_factory=deque)
+    held_bytes: int = 0
 
 
 @dataclass
 class _Entry:
+    run: _Run
     request: Request
-    tally: Tally
-    task: Task | None = None
-    samples: list[Sample] = field(default_factory=list)
+    work: list[tuple[Task, list[Sample]]] = field(default_factory=list)
     unfinished: int = 0
     result: Result | None = None
+    held_bytes: int = 0
+
+    def hold(self, size: int) -> None:
+        self.held_bytes += size
+        self.run.held_bytes += size
+
+    def finish(self, result: Result, recalled: bool = False) -> None:
+        self.result, self.work = result, []
+        self.hold(8 * result.usage.completion_tokens if result.usage else 0)
+        if not recalled:
+            self.run.tally.done += 1
+            self.run.tally.failed += result.error is not None
+            if self.run.memory:
+                self.run.memory.record(self.request, result)
 
 
 class Pipeline:
     def __init__(
         self,
         options: Options,
-        flags: SamplingParams | None = None,
+        flags: SamplingParams,
         on_layer: Callable[[int, int], None] = lambda done, total: None,
-        needs_chat: bool = False,
     ) -> None:
         self.setup = decide(options)
-        self.translator = Translator(self.setup, flags or SamplingParams())
-        if needs_chat and not (self.translator.tokenizer and self.translator.tokenizer.can_chat):
-            raise BatchgenError(f"{options.model} has no chat template: give --chat-template")
-        self.engine = start_engine(self.setup, self.translator.vocabulary, on_layer)
+        self.translator = Translator(self.setup, flags)
+        self._on_layer = on_layer
         self._entries: dict[Sample, _Entry] = {}  # of every unfinished sample, in any run
         self._abandoned: list[Sample] = []
 
+    @functools.cached_property
+    def engine(self) -> Engine:
+        """The weights are loaded when this is first used."""
+        return start_engine(self.setup, self.translator.vocabulary, self._on_layer)
+
     def run(
         self,
-        requests: Iterable[Request],
+        requests: Iterable[Request | None],
         tally: Tally,
         on_progress: Callable[[Tally], object] = lambda tally: None,
-    ) -> Generator[Result, None, None]:
-        """Keeps `tally` up to date. Runs may be interleaved: each step advances them all."""
+        memory: Memory | None = None,
+    ) -> Generator[tuple[Request, Result], None, None]:
+        """Keeps `tally` up to date. Runs may be interleaved: each step advances them all.
+
+        A `None` among the requests means that the next one has not arrived yet.
+        """
         self.setup.check_precision()
-        source, engine = iter(requests), self.engine
-        window: deque[_Entry] = deque()
-        exhausted = False
+        run, source = _Run(tally, memory), iter(requests)
+        window, exhausted, read_until = run.window, False, time.monotonic() + _READING_SECONDS
         try:
             while window or not exhausted:
                 if window and (result := window[0].result):
-                    window.popleft()
-                    yield result
-                elif not exhausted and (not window or (engine.hungry and len(window) < WINDOW)):
-                    request = next(source, None)
-                    exhausted = request is None
-                    if request is not None:
-                        window.append(self._submit(request, tally))
+                    run.held_bytes -= window[0].held_bytes
+                    yield window.popleft().request, result
+                elif not exhausted and time.monotonic() < read_until and self._has_room(run):
+                    try:
+                        request = next(source)
+                    except StopIteration:
+                        exhausted = True
+                        continue
+                    if request is None:
+                        read_until = 0
+                    else:
+                        self._submit(run, request)
                 else:
-                    self._step(tally)
+                    if window:
+                        self._step(tally)
                     on_progress(tally)
+                    read_until = time.monotonic() + _READING_SECONDS
             on_progress(tally)
         finally:
             # The garbage collector may close a run in the middle of another's step.
-            self._abandoned += (sample for entry in window for sample in entry.samples)
+            self._abandoned += (s for entry in window for _, samples in entry.work for s in samples)
+            window.clear()
 
-    def _submit(self, request: Request, tally: Tally) -> _Entry:
-        entry = _Entry(request, tally)
+    def _has_room(self, run: _Run) -> bool:
+        return not run.window or (self.engine.hungry and run.held_bytes < WINDOW_BYTES)
+
+    def _submit(self, run: _Run, request: Request) -> None:
+        entry = _Entry(run, request)
+        entry.hold(_ENTRY_BYTES + 2 * request.size)
+        run.window.append(entry)
+        if run.memory and (known := run.memory.recall(request)):
+            entry.finish(known, recalled=True)
+            return
         try:
-            entry.task = task = self.translator.task(request)
-            entry.samples = self.engine.add(task.prompt, task.policy, task.seeds)
+            tasks = self.translator.tasks(request)
+            self.engine.require_room(max(len(task.prompt) for task in tasks))
         except RequestError as error:
-            self._finish(entry, failure_of(request, error))
-        entry.unfinished = len(entry.samples)
-        self._entries.update(dict.fromkeys(entry.samples, entry))
-        return entry
+            entry.finish(failure_of(request, error))
+            return
+        for task in tasks:
+            samples = self.engine.add(task.prompt, task.policy, task.seeds)
+            entry.work.append((task, samples))
+            entry.unfinished += len(samples)
+            self._entries.update(dict.fromkeys(samples, entry))
 
     def _step(self, tally: Tally) -> None:
         engine = self.engine
@@ -90,23 +151,18 @@ class Pipeline:
             self._entries.pop(sample, None)
         before = engine.prompt_tokens, engine.output_tokens
         try:
-            self._hand_over(engine.step())
+            for sample in engine.step():
+                entry = self._entries[sample]
+                entry.unfinished -= 1
+                if not entry.unfinished:
+                    entry.finish(result_of(entry.request, entry.work))
+                del self._entries[sample]
         except BaseException:
             engine.reset()  # Its books may count on work that never ran.
-            self._hand_over(list(self._entries))
+            interrupted = RequestError("the engine was interrupted", "cancelled")
+            for entry in self._entries.values():
+                entry.result = entry.result or failure_of(entry.request, interrupted)
+            self._entries.clear()
             raise
         tally.prompt_tokens += engine.prompt_tokens - before[0]
         tally.output_tokens += engine.output_tokens - before[1]
-
-    def _hand_over(self, finished: list[Sample]) -> None:
-        for sample in finished:
-            entry = self._entries.pop(sample)
-            entry.unfinished -= 1
-            if entry.task and not entry.unfinished:
-                self._finish(entry, result_of(entry.request, entry.task, entry.samples))
-
-    def _finish(self, entry: _Entry, result: Result) -> None:
-        entry.result, entry.task, entry.samples = result, None, []
-        entry.tally.done += 1
-        entry.tally.failed += result.error is not None
-        entry.tally.cut += sum(output.finish_reason == "length" for output in result.outputs)

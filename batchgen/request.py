@@ -14,7 +14,14 @@ class Chat(NamedTuple):
     messages: list[dict[str, Any]]
 
 
-Prompt = str | Chat | tuple[int, ...]
+@dataclass(frozen=True)
+class Several:
+    """Prompts that share one result. Each gets its `n` outputs, in order."""
+
+    prompts: "tuple[Prompt, ...]"
+
+
+Prompt = str | Chat | tuple[int, ...] | Several
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,9 @@ class Request:
     occurrence: int = 0  # how many earlier requests had this id
     metadata: dict[str, Any] = field(default_factory=dict)
     line: int | None = None
+    size: int = 0  # of its text in the file
+    fallback: SamplingParams | None = None  # for what neither a flag nor the model sets
+    endpoint: str | None = None  # set if it is an OpenAI Batch request
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +52,7 @@ class Usage:
 
     prompt_tokens: int
     completion_tokens: int
+    truncated_tokens: int = 0  # cut from the prompt, and not among `prompt_tokens`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +82,12 @@ class Tally:
 
     done: int = 0  # requests, the failed ones included
     failed: int = 0
-    cut: int = 0  # outputs that ended by length
     prompt_tokens: int = 0
     output_tokens: int = 0
+
+
+def usage_counts(usage: Usage) -> dict[str, int]:
+    return {name: n for name, n in vars(usage).items() if n or name != "truncated_tokens"}
 
 
 def prompt_of(fields: Mapping[str, Any]) -> Prompt:
@@ -101,7 +115,11 @@ def _message(message: object) -> dict[str, Any]:
     if content is None and message.get("tool_calls"):
         return dict(message)
     if isinstance(content, list):  # OpenAI's content parts
-        if any(not isinstance(part, Mapping) or part.get("type") != "text" for part in content):
-            raise RequestError("a message's content parts must all be of type text", "unsupported")
+        for part in content:
+            kind = part.get("type") if isinstance(part, Mapping) else part
+            if kind != "text" or not isinstance(part, Mapping):
+                raise RequestError(
+                    f"a content part must be of type text, not {shown(kind)}", "unsupported"
+                )
         content = "\n".join(checked_text("a part's text", part.get("text")) for part in content)
     return {**message, "content": checked_text("a message's content", content)}

@@ -3,16 +3,17 @@
 import hashlib
 import json
 import logging
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from batchgen.engine.sample import Policy, Sample
 from batchgen.engine.setup import Setup
 from batchgen.errors import BatchgenError, RequestError
 from batchgen.models import defaults
-from batchgen.params import SamplingParams, given
-from batchgen.request import Chat, Failure, Output, Request, Result, Usage
+from batchgen.params import MOST_SAMPLES, SamplingParams, given
+from batchgen.request import Chat, Failure, Output, Prompt, Request, Result, Several, Usage
 from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import Tokenizer, load_pretrained, read_template
+from batchgen.text.truncation import frame_of, truncated
 
 log = logging.getLogger("batchgen")
 
@@ -42,27 +43,48 @@ class Task(NamedTuple):
     seeds: list[int]
     stops: StopStrings | None  # None without a tokenizer
     returns_token_ids: bool
+    truncated_tokens: int
 
 
 class Translator:
     def __init__(self, setup: Setup, flags: SamplingParams) -> None:
-        """A value comes from the request, else `flags`, else the model, else `_LAST_RESORT`."""
+        """A value comes from the request, else `flags`, else the model, else a fallback."""
         options, spec = setup.options, setup.spec
         self.tokenizer = tokenizer = _tokenizer(setup)
         self.vocabulary = min(spec.vocabulary, tokenizer.size) if tokenizer else spec.vocabulary
-        self._embeddings, self._context, self._seed = spec.vocabulary, setup.context, options.seed
+        self._embeddings, self._context, self._options = spec.vocabulary, setup.context, options
 
         config = defaults.read_generation_config(setup.files)
         ends = config.get("eos_token_id", spec.end_tokens), tokenizer and tokenizer.end_token
         self._ends = frozenset(t for t in defaults.end_tokens(*ends) if 0 <= t < self.vocabulary)
         model = defaults.model_defaults(config if options.generation_config == "auto" else {})
-        self._defaults = given(_LAST_RESORT) | given(model)
-        self._flags, self._warned = given(flags), False
+        self._model_defaults, self._flags, self._warned = given(model), given(flags), False
 
-    def task(self, request: Request) -> Task:
-        """Raises `RequestError` if the request cannot run."""
-        prompt, chosen = self._prompt_tokens(request), self._flags | given(request.params)
-        values = self._defaults | chosen
+    def effective_defaults(self) -> dict[str, Any]:
+        return given(_LAST_RESORT) | self._model_defaults | self._flags
+
+    def require_chat(self) -> None:
+        if not (self.tokenizer and self.tokenizer.can_chat):
+            raise BatchgenError(f"{self._options.model} has no chat template: give --chat-template")
+
+    def tasks(self, request: Request) -> list[Task]:
+        """One for each of its prompts. Raises `RequestError` if the request cannot run."""
+        if isinstance(request.prompt, RequestError):
+            raise request.prompt
+        if request.endpoint and not self.tokenizer:
+            raise _needs_tokenizer("an OpenAI result")
+        values = self._values(request)
+        prompts = (
+            request.prompt.prompts if isinstance(request.prompt, Several) else [request.prompt]
+        )
+        if len(prompts) * values["n"] > MOST_SAMPLES:
+            raise RequestError(f"a request may have {MOST_SAMPLES:,} outputs, over all its prompts")
+        return [self._task(request, prompt, index, values) for index, prompt in enumerate(prompts)]
+
+    def _values(self, request: Request) -> dict[str, Any]:
+        chosen = self._flags | given(request.params)
+        fallback = given(request.fallback) if request.fallback else {}
+        values = given(_LAST_RESORT) | fallback | self._model_defaults | chosen
         self._warn_if_greedy(chosen, values)
         if "max_tokens" not in chosen:
             values["max_tokens"] = max(values["max_tokens"], values["min_tokens"])
@@ -72,7 +94,10 @@ class Translator:
             )
         for name in ("logit_bias", "stop_token_ids"):
             _check_range(name, tuple(values[name]), self.vocabulary)
+        return values
 
+    def _task(self, request: Request, text: Prompt, number: int, values: dict[str, Any]) -> Task:
+        prompt, cut = self._prompt_tokens(text, values["max_tokens"])
         ends = set(values["stop_token_ids"]) | (frozenset() if values["ignore_eos"] else self._ends)
         stops, strings = None, []
         if self.tokenizer:
@@ -86,14 +111,15 @@ class Translator:
         elif values["stop"]:
             raise _needs_tokenizer("stop")
 
-        values |= {
+        values = values | {
             "max_tokens": min(values["max_tokens"], self._context - len(prompt)),
             "end_tokens": frozenset(ends),
             "completes_stop": stops.completed_by_last if stops and strings else None,
         }
         policy = Policy(*(values[name] for name in Policy._fields))
-        seeds = [self._sample_seed(request, index) for index in range(values["n"])]
-        return Task(prompt, policy, seeds, stops, values["return_token_ids"])
+        indices = range(number * values["n"], (number + 1) * values["n"])
+        seeds = [self._sample_seed(request, index) for index in indices]
+        return Task(prompt, policy, seeds, stops, values["return_token_ids"], cut)
 
     def _warn_if_greedy(self, chosen: dict[str, Any], values: dict[str, Any]) -> None:
         if self._warned or values["temperature"] or "temperature" in chosen:
@@ -104,35 +130,41 @@ class Translator:
                 log.warning("%s is set but temperature is not, so decoding is greedy.", name)
                 return
 
-    def _prompt_tokens(self, request: Request) -> tuple[int, ...]:
-        prompt = request.prompt
-        if isinstance(prompt, RequestError):
-            raise prompt
+    def _prompt_tokens(self, prompt: Prompt, max_tokens: int) -> tuple[tuple[int, ...], int]:
+        """The tokens, and how many more were cut off."""
+        context, side, frame = self._context, self._options.truncate, (0, 0)
         if isinstance(prompt, str | Chat):
             if self.tokenizer is None:
                 raise _needs_tokenizer("a text prompt")
-            prompt = tuple(self.tokenizer.encode(prompt))
-        if not prompt:
+            tokens = tuple(self.tokenizer.encode(prompt, give_up_past=None if side else context))
+            if side and len(tokens) >= context:
+                frame = frame_of(self.tokenizer, prompt)
+        else:
+            tokens = cast(tuple[int, ...], prompt)
+        if not tokens:
             raise RequestError("the prompt has no tokens", "empty_prompt")
-        if len(prompt) >= self._context:
+        _check_range("the prompt", tokens, self._embeddings)
+        if len(tokens) < context:
+            return tokens, 0
+        if not side:
             raise RequestError(
-                f"the prompt has {len(prompt):,} tokens, which leaves no room for an output in a "
-                f"context of {self._context:,}",
+                f"the prompt has {len(tokens):,} tokens, which leaves no room for an output in a "
+                f"context of {context:,}: shorten it, or pass --truncate",
                 "prompt_too_long",
             )
-        _check_range("the prompt", prompt, self._embeddings)
-        return prompt
+        length = context - min(max_tokens, context // 2)
+        return truncated(tokens, length, side, frame), len(tokens) - length
 
     def _sample_seed(self, request: Request, index: int) -> int:
         own = request.params.seed
-        source = [self._seed, str(request.id), request.occurrence] if own is None else [own]
+        source = [self._options.seed, str(request.id), request.occurrence] if own is None else [own]
         digest = hashlib.blake2b(json.dumps([*source, index]).encode(), digest_size=8).digest()
         return int.from_bytes(digest, "little", signed=True)
 
 
-def result_of(request: Request, task: Task, samples: list[Sample]) -> Result:
-    outputs = []
-    for sample in samples:
+def result_of(request: Request, work: list[tuple[Task, list[Sample]]]) -> Result:
+    outputs, made = [], 0
+    for task, sample in ((task, sample) for task, samples in work for sample in samples):
         if sample.outcome is None or isinstance(sample.outcome, RequestError):
             return failure_of(request, sample.outcome or RequestError("unfinished", "cancelled"))
         tokens = sample.tokens.tolist()
@@ -144,12 +176,19 @@ def result_of(request: Request, task: Task, samples: list[Sample]) -> Result:
             token_ids=tokens[len(task.prompt) :] if wanted else None,
         )
         outputs.append(output)
-    made = sum(len(sample.tokens) - len(task.prompt) for sample in samples)
+        made += len(tokens) - len(task.prompt)
+    tasks = [task for task, _ in work]
+    usage = Usage(
+        prompt_tokens=sum(len(task.prompt) for task in tasks),
+        completion_tokens=made,
+        truncated_tokens=sum(task.truncated_tokens for task in tasks),
+    )
+    prompt = list(tasks[0].prompt) if tasks[0].returns_token_ids else None
     return Result(
         id=request.id,
         outputs=outputs,
-        usage=Usage(prompt_tokens=len(task.prompt), completion_tokens=made),
-        prompt_token_ids=list(task.prompt) if task.returns_token_ids else None,
+        usage=usage,
+        prompt_token_ids=prompt,
         metadata=request.metadata,
     )
 

@@ -1,7 +1,10 @@
+import json
 import os
 
 import pytest
 import torch
+
+from batchgen.cli.app import app
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # This must come before any kernel is imported.
@@ -35,3 +38,31 @@ def checkpoint(tmp_path_factory):
         return made[name]
 
     return folder
+
+
+@pytest.fixture
+def cli(capfd):
+    def call(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            app([str(argument) for argument in arguments], prog_name="batchgen")
+        return ended.value.code or 0, *capfd.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def run(cli, checkpoint, tmp_path):
+    """run(lines or bytes, *flags) gives the exit status, the parsed stdout, and stderr."""
+
+    def call(content, *flags, name="in.jsonl"):
+        if isinstance(content, list):
+            lines = (x if isinstance(x, str) else json.dumps(x) for x in content)
+            content = "\n".join(lines).encode()
+        if content is not None:  # None leaves the file as it is.
+            (tmp_path / name).write_bytes(content)
+        common = ["--model", checkpoint(), "--device", "cpu", "--max-tokens", 4]
+        status, out, err = cli("run", *common, "-i", tmp_path / name, *flags)
+        return status, [json.loads(line) for line in out.splitlines()], err
+
+    return call

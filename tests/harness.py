@@ -1,6 +1,9 @@
 """Ways to start an engine anywhere, to watch its logits, and to get independent ones."""
 
+import os
 import random
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -37,7 +40,7 @@ def start(folder, where="cpu", **options):
 
 
 def engine_of(llm):
-    return llm._pipeline.engine
+    return llm._engine
 
 
 def generate(llm, prompts, params):
@@ -87,3 +90,10 @@ def distance(found, exact):
 def random_prompts(lengths, seed=0, vocabulary=280):
     generator = random.Random(seed)
     return [[generator.randrange(3, vocabulary) for _ in range(length)] for length in lengths]
+
+
+def program(*arguments, **options):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "batchgen", *map(str, arguments)]
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    return subprocess.Popen(command, env=environment, text=True, **pipes | options)

@@ -1,52 +1,18 @@
 """`batchgen run`, from files to files."""
 
-import codecs
 import json
 import os
-import random
-import signal
-import subprocess
 import sys
-import time
 
 import pytest
 
 import harness
 import tiny
-from batchgen.cli.app import app
 from batchgen.cli.display import Display, displayed
-from batchgen.job.reader import open_input
-from batchgen.job.requests import RequestParser
 from batchgen.request import Tally
+from harness import program
 
 GOOD = ['{"prompt": "ab é", "id": "x", "answer": 4}', '"cd"', '{"prompt_token_ids": [5, 6]}']
-
-
-@pytest.fixture
-def cli(capfd):
-    def call(*arguments):
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            app([str(argument) for argument in arguments], prog_name="batchgen")
-        return ended.value.code or 0, *capfd.readouterr()
-
-    return call
-
-
-@pytest.fixture
-def run(cli, checkpoint, tmp_path):
-    """run(lines or bytes, *flags) gives the exit status, the parsed stdout, and stderr."""
-
-    def call(content, *flags):
-        if isinstance(content, list):
-            lines = (x if isinstance(x, str) else json.dumps(x) for x in content)
-            content = "\n".join(lines).encode()
-        (tmp_path / "in.jsonl").write_bytes(content)
-        common = ["--model", checkpoint(), "--device", "cpu", "--max-tokens", 4]
-        status, out, err = cli("run", *common, "-i", tmp_path / "in.jsonl", *flags)
-        return status, [json.loads(line) for line in out.splitlines()], err
-
-    return call
 
 
 def test_the_result_line(run):
@@ -64,20 +30,6 @@ def test_the_result_line(run):
     for fact in ("Attention: sdpa", "Weights: ", "KV cache: ", "Done: 3 requests"):
         assert fact in err
     assert "\x1b" not in err
-
-
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda text: codecs.BOM_UTF8 + text.encode(),
-        lambda text: text.encode("utf-16"),
-        lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
-        lambda text: (text + "\n").replace("\n", "\r\n").encode(),
-        lambda text: ("\n" + text).replace("\n", "\n \n").encode(),
-    ],
-)
-def test_ways_of_saving_a_file(run, save):
-    assert run(save("\n".join(GOOD)))[:2] == run(GOOD)[:2]
 
 
 BAD = [
@@ -103,7 +55,9 @@ BAD = [
     ({"prompt": "a", "options": {"colour": 1}}, "unsupported", "colour"),
     ({"prompt": "a", "best_of": 3}, "unsupported", "best_of"),
     ({"prompt": "a", "logprobs": 0}, "unsupported", "logprobs"),
-    ({"custom_id": "a", "body": {}}, "unsupported", "OpenAI"),
+    ({"prompt": "a", "n": 16385}, "invalid_request", "at most 16384"),
+    ({"prompt": "a", "temperature": "0,7"}, "invalid_request", "'0,7'"),
+    ({"prompt": "a " * 10**6}, "prompt_too_long", "2,000,000 characters"),
 ]
 
 
@@ -116,19 +70,6 @@ def test_bad_lines_fail_alone(run):
         assert cause in line["error"]["message"]
     status, lines, _ = run(b'"caf\xe9"\n"a"')
     assert [line["error"] and line["error"]["code"] for line in lines] == ["invalid_encoding", None]
-
-
-def test_any_bytes_give_one_request_for_each_line(tmp_path):
-    rng, lines = random.Random(0), []
-    for _ in range(3000):
-        line = bytearray(rng.choice(GOOD).encode())
-        for _ in range(rng.randint(0, 3)):
-            line[rng.randrange(len(line))] = rng.choice(b'{}[]",:\\0 eN\x00\xff\xe2')
-        lines.append(bytes(line))
-    (tmp_path / "in").write_bytes(b"\n".join([b'"a"', *lines]))
-    with open_input(tmp_path / "in") as (records, total):
-        assert [request.line for request in map(RequestParser(), records)] == [*range(1, 3002)]
-    assert total == 3001
 
 
 def test_users_text_stays_text(run, tmp_path):
@@ -192,14 +133,21 @@ def test_output_files(run, tmp_path):
         (["-o", tmp_path], "Is a directory"),
         (["-o", "/dev/full", "--quiet"], "No space left"),
         (["-i", tmp_path / "absent"], "cannot read"),
-        (["-i", tmp_path / "table.csv"], "only JSON Lines"),
+        (["--summary", out], "--overwrite"),
+        (["--summary", tmp_path / "in.jsonl"], "is the input file"),
+        (["--summary", tmp_path / "no" / "summary"], "cannot write"),
     ]:
         status, _, err = run(GOOD, *flags)
         assert status == 1 and cause in err and len(err.splitlines()) == 1
     assert out.read_text() == "precious"
     assert run(GOOD, "-o", out, "--overwrite")[0] == run(GOOD, "-o", "/dev/null")[0] == 0
     assert [*map(json.loads, out.read_text().splitlines())] == run(GOOD, "-o", "/dev/stdout")[1]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "in.jsonl",
+        "out.jsonl",
+        "out.jsonl.journal",
+        "out.jsonl.manifest",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -214,18 +162,14 @@ def test_output_files(run, tmp_path):
         (["--prompt", "a"], "not both"),
         (["--device", "abacus"], "--device"),
         (["--lora", "x"], "--lora"),
+        (["--template", "no column"], "--template names no column"),
+        (["--truncate", "middle"], "--truncate must be"),
+        (["--input-format", "xml"], "--input-format must be"),
     ],
 )
 def test_wrong_usage(run, flags, cause):
     status, lines, err = run(GOOD, *flags)
     assert (status, lines) == (2, []) and cause in err
-
-
-def program(*arguments, **options):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", "batchgen", *map(str, arguments)]
-    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    return subprocess.Popen(command, env=environment, text=True, **pipes | options)
 
 
 def test_a_pipe_that_closes_early(checkpoint):
@@ -237,33 +181,6 @@ def test_a_pipe_that_closes_early(checkpoint):
         assert json.loads(child.stdout.readline())["id"] == 0
         child.stdout.close()
         assert (child.wait(), child.stderr.read()) == (141, "")
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_keeps_the_finished_lines(cli, checkpoint, tmp_path, number):
-    (tmp_path / "in").write_text('"a"\n' * 100_000)
-    flags = [
-        "--model",
-        checkpoint(),
-        "--device",
-        "cpu",
-        "-i",
-        tmp_path / "in",
-        "-o",
-        tmp_path / "out",
-    ]
-    partial = tmp_path / "out.partial"
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with program("run", *flags, "--max-tokens", 8, preexec_fn=restore) as child:
-        while child.poll() is None and not (partial.exists() and partial.stat().st_size > 1000):
-            time.sleep(0.05)
-        second = cli("run", *flags, "--overwrite")
-        child.send_signal(number)
-        _, err = child.communicate()
-    assert "another process" in second[2]
-    assert child.returncode == 128 + number and str(partial) in err and "Traceback" not in err
-    ids = [json.loads(line)["id"] for line in partial.read_text().splitlines()]
-    assert ids == [*range(len(ids))] and not (tmp_path / "out").exists()
 
 
 def test_a_log_gets_a_plain_line_every_30_seconds(capfd):
@@ -311,3 +228,45 @@ def test_bench_beside_transformers(cli, checkpoint, tmp_path, where, monkeypatch
     assert theirs["speedup"] == pytest.approx(theirs["seconds"][0] / ours["seconds"][0])
     assert max(ours["linear_error"], ours["attention_error"]) < 1e-6
     assert "| batchgen" in cli("bench", "cpu", *flags)[1]
+
+
+def test_a_fifo_streams(run, tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    reader = os.open(tmp_path / "fifo", os.O_RDONLY | os.O_NONBLOCK)
+    assert run(GOOD, "-o", tmp_path / "fifo")[0] == 0
+    assert os.read(reader, 10000).count(b"\n") == 3 and not list(tmp_path.glob("fifo.*"))
+    os.close(reader)
+
+
+def test_the_summary(run, tmp_path):
+    lines = [{"prompt": "ab" * 100}] * 2 + [{"prompt": "a", "stop_token_ids": [*range(291)]}, "{"]
+    for _ in range(2):  # A summary may replace a summary.
+        _, results, err = run(lines, "--summary", tmp_path / "s.json", "--top-k", 5)
+    summary = json.loads((tmp_path / "s.json").read_text())
+    assert (
+        summary["finish_reasons"] == {"length": 2, "stop": 1} and "2 outputs cut by length" in err
+    )
+    assert (summary["requests"], summary["errors"]) == (4, {"invalid_json": 1})
+    assert summary["prompt_tokens"] == sum(r["usage"]["prompt_tokens"] for r in results[:3])
+    assert summary["this_run"]["cached_tokens"] == 64 and summary["this_run"]["output_tokens"] == 9
+    assert summary["this_run"]["output_tokens_per_second"] > 0
+    assert (
+        summary["settings"]["--dtype"] == "float32"
+        and summary["settings"]["sampling"]["top_k"] == 5
+    )
+
+
+def test_check(cli, checkpoint, tmp_path):
+    (tmp_path / "in").write_text("\n".join([*GOOD, "{", json.dumps("ab" * 2000), '""']))
+    status, out, err = cli("check", tmp_path / "in")
+    assert status == 3 and "6 requests: 2 would fail" in err
+    assert [line.split(": ")[:2] for line in out.splitlines()] == [
+        ["line 4", "invalid_json"],
+        ["line 6", "empty_prompt"],
+    ]
+    model = tiny.copy(checkpoint(), tmp_path)
+    (model / "model.safetensors").unlink()
+    status, out, err = cli("check", "-i", tmp_path / "in", "--model", model, "--max-tokens", 10)
+    assert status == 3 and "line 5: prompt_too_long" in out and "at most 30 out" in err
+    assert cli("check", tmp_path / "in", "--limit", 3)[:2] == (0, "")
+    assert cli("check", tmp_path / "in", "--max-model-len", 9)[0] == 2

@@ -105,3 +105,27 @@ def test_chat_templates(checkpoint, llm):
     assert "roles must alternate" in rendered(refusing, "a")
     with pytest.raises(ValueError, match="not valid Jinja"):
         start(checkpoint(), chat_template="{% if %}")
+
+
+@pytest.mark.parametrize(
+    ("side", "text", "chat"),
+    [
+        ("left", "<s>" + "y" * 49, "<s>[system]s<|end|>[user]" + "y" * 21 + "<|end|>[assistant]"),
+        ("right", "<s> " + "x" * 48, "<s>[system]s<|end|>[user]" + "x" * 21 + "<|end|>[assistant]"),
+    ],
+    ids=["left", "right"],
+)
+def test_truncation_keeps_the_frame_and_leaves_room(checkpoint, side, text, chat):
+    llm, long = start(checkpoint(), truncate=side, max_model_len=60), "x" * 100 + "y" * 100
+
+    def conversation(system):
+        return {"messages": [dict(role="system", content=system), dict(role="user", content=long)]}
+
+    prompts = [long, conversation("s"), "x" * 57, conversation("s" * 60)]
+    cut, cut_chat, fitting, hopeless = generate(
+        llm, prompts, SamplingParams(max_tokens=10, ignore_eos=True)
+    )
+    assert TOKENIZER.decode(cut.prompt_token_ids) == text
+    assert TOKENIZER.decode(cut_chat.prompt_token_ids).replace(" ", "") == chat
+    assert (cut.usage.truncated_tokens, cut.usage.completion_tokens) == (152, 10)
+    assert fitting.usage.truncated_tokens == 0 and hopeless.error.code == "prompt_too_long"

@@ -25,7 +25,7 @@ class Batchgen(Contender):
             for index, item in enumerate(items)
         )
         made = []
-        for result in self.pipeline.run(requests, Tally()):
+        for _, result in self.pipeline.run(requests, Tally()):
             if result.usage is None:
                 raise BatchgenError(f"a request failed: {result.error and result.error.message}")
             made.append(result.usage.completion_tokens)

@@ -1,5 +1,7 @@
 """The `batchgen` program."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -7,6 +9,7 @@ import typer
 from batchgen import __version__
 from batchgen.cli.backends import backends
 from batchgen.cli.bench import bench
+from batchgen.cli.check import check
 from batchgen.cli.run import run
 
 app = typer.Typer(
@@ -16,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (run, backends, bench):
+for command in (run, check, backends, bench):
     app.command()(command)
 
 
@@ -36,4 +39,6 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Reports quote users' text, in any locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="batchgen")

@@ -37,7 +37,7 @@ def bench(
     model: Annotated[
         str | None, flag("Use this model, not the workload's.", metavar="NAME")
     ] = None,
-    load_format: Annotated[str, flag("auto, or dummy for random weights.")] = "auto",
+    load_format: flags.LoadFormat = "auto",
     dtype: flags.Dtype = "auto",
     device: flags.Device = "auto",
     attention_backend: flags.AttentionBackend = None,

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from batchgen.job.summary import Summary
 from batchgen.request import Tally
 
 log = logging.getLogger("batchgen")
@@ -27,6 +28,8 @@ class Display(logging.Handler):
         self._clock = clock
         self._began = self._reported = clock()
         self._total: int | None = None
+        self._shares_terminal = bars and sys.stdout.isatty()
+        self._said: set[str] = set()  # A file is read more than once, with the same warnings.
         self._bars = Progress(
             TextColumn("{task.description}", markup=False, style="bold"),
             BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=5)),
@@ -43,6 +46,10 @@ class Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         text = ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        if text in self._said:
+            return
+        if record.levelno >= logging.WARNING:
+            self._said.add(text)
         if self._bars.live.is_started:
             self._bars.console.out(text, highlight=False)
         else:
@@ -60,32 +67,32 @@ class Display(logging.Handler):
 
     def generating(self, tally: Tally) -> None:
         status = f"{tally.done:,}" + (f"/{self._total:,}" if self._total else " done")
-        status += f", {tally.failed:,} failed, {self._speeds(tally)}"
+        status += f", {tally.failed:,} failed, {_speeds(tally, self._elapsed())}"
         if self._total and tally.done > tally.failed:
             left = self._elapsed() * (self._total - tally.done) / (tally.done - tally.failed)
             status += f", {datetime.timedelta(seconds=round(left))} left"
         self._show("Generating", tally.done, self._total, status)
 
-    def finish(self, tally: Tally) -> None:
+    def finish(self, summary: Summary) -> None:
         self.stop()
-        log.info(
-            "Done: %s in %.1f s, %s failed, %s cut by length; %s",
-            _count(tally.done, "request"),
-            self._elapsed(),
-            f"{tally.failed:,}",
-            _count(tally.cut, "output"),
-            self._speeds(tally),
-        )
+        totals = summary.totals
+        facts = [counted(totals.requests, "request"), f"{totals.failed:,} failed"]
+        facts.append(counted(totals.finish_reasons.get("length", 0), "output") + " cut by length")
+        if totals.truncated_prompts:
+            facts.append(counted(totals.truncated_prompts, "prompt") + " truncated")
+        if summary.resumed:
+            facts.append(f"{summary.resumed:,} from earlier runs")
+        if summary.tally.output_tokens:
+            facts.append(f"{summary.seconds:.1f} s at {_speeds(summary.tally, summary.seconds)}")
+        log.info("Done: %s", ", ".join(facts))
 
     def stop(self) -> None:
         if self._bars.live.is_started:
             self._bars.stop()
 
-    @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
-        if sys.stdout.isatty():  # The next report brings the bar back.
+    def make_way(self) -> None:
+        if self._shares_terminal:  # The next report brings the bar back.
             self.stop()
-        yield
 
     def _show(self, stage: str, done: int, total: int | None, status: str) -> None:
         if not self._bars.disable:
@@ -95,15 +102,17 @@ class Display(logging.Handler):
             self._reported = self._clock()
             log.info("%s: %s", stage, status)
 
-    def _speeds(self, tally: Tally) -> str:
-        rates = (count / self._elapsed() for count in (tally.prompt_tokens, tally.output_tokens))
-        return "{:,.0f} in + {:,.0f} out tok/s".format(*rates)
-
     def _elapsed(self) -> float:
         return max(self._clock() - self._began, 1e-9)
 
 
-def _count(number: int, noun: str) -> str:
+def _speeds(tally: Tally, seconds: float) -> str:
+    return (
+        f"{tally.prompt_tokens / seconds:,.0f} in + {tally.output_tokens / seconds:,.0f} out tok/s"
+    )
+
+
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 

@@ -1,11 +1,17 @@
 """Flags that several commands share."""
 
 import dataclasses
+import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from batchgen.config import BACKEND_VARIABLE, Options
+from batchgen.errors import RequestError, UsageError
+from batchgen.job.rows import Rows, read_template
+from batchgen.job.source import FORMATS, Input
+from batchgen.params import SamplingParams
 
 
 def flag(meaning: str, *names: str, metavar: str | None = None, **settings: Any) -> Any:
@@ -44,9 +50,73 @@ PrefixCaching = Annotated[bool, flag("Reuse the cache for prompts that begin ali
 Limit = Annotated[int | None, flag("Run only the first N requests.", metavar="N", min=0)]
 Quiet = Annotated[bool, flag("Show only warnings and errors.", "--quiet", "-q")]
 Verbose = Annotated[bool, flag("Show the engine's details too.", "--verbose", "-v")]
+InputFile = Annotated[Path | None, flag("The requests. Default: stdin.", "--input-file", "-i")]
+InputFormat = Annotated[
+    str | None, flag(f"{', '.join(FORMATS)}. Default: by extension, or jsonl.", metavar="NAME")
+]
+PromptField = Annotated[
+    str | None, flag("The field with the prompt. Others are then data.", metavar="NAME")
+]
+IdField = Annotated[str | None, flag("The field with the id.", metavar="NAME")]
+Template = Annotated[str | None, flag("A prompt with {column} in it, or @file.")]
+Chat = Annotated[bool, flag("Send each text prompt as a user's message.", "--chat")]
+System = Annotated[str | None, flag("A system message. Implies --chat.")]
+ChatTemplate = Annotated[str | None, flag("A Jinja chat template, or its file.")]
+ChatTemplateKwargs = Annotated[str | None, flag("Variables for the chat template.", metavar="JSON")]
+Truncate = Annotated[str | None, flag("Cut over-long prompts at this end.", metavar="left|right")]
+Tokenizer = Annotated[str | None, flag("Another model's tokenizer.", metavar="NAME")]
+LoadFormat = Annotated[str, flag("auto, or dummy for random weights.")]
+TrustRemoteCode = Annotated[
+    bool, flag("Let the tokenizer run code from the model's files.", "--trust-remote-code")
+]
+MaxModelLen = Annotated[int | None, flag("The context. Default: the model's.")]
+MaxTokens = Annotated[int | None, flag("Most tokens to generate. Default: 256.")]
+MinTokens = Annotated[int | None, flag("Tokens to generate before any stop.")]
+Samples = Annotated[int | None, flag("Samples for each request.", "--n", "-n")]
+GenerationConfig = Annotated[
+    str, flag("auto takes sampling defaults from the model, and none does not.")
+]
+
+# Each of these picks its part out of a command's parameters.
 
 
 def options_from(values: dict[str, Any]) -> Options:
-    """Pick the options out of a command's parameters."""
-    names = {field.name for field in dataclasses.fields(Options)}
-    return Options(**{name: value for name, value in values.items() if name in names})
+    variables = values.get("chat_template_kwargs")
+    try:
+        parsed = {"chat_template_kwargs": None if variables is None else json.loads(variables)}
+    except ValueError as error:
+        raise UsageError(f"--chat-template-kwargs is not JSON: {error}") from None
+    return Options(**_fields_of(Options, values | parsed))
+
+
+def rows_from(values: dict[str, Any]) -> Rows:
+    return Rows(**_fields_of(Rows, values | {"template": read_template(values["template"])}))
+
+
+def input_from(values: dict[str, Any]) -> Input:
+    return Input(
+        prompts=tuple(values.get("prompt") or ()),
+        file=path_from(values["input_file"]),
+        format=values["input_format"],
+        limit=values["limit"],
+    )
+
+
+def path_from(value: Path | str | None) -> Path | None:
+    """`-` is stdin or stdout."""
+    return None if value is None or str(value) == "-" else Path(value)
+
+
+def sampling_from(values: dict[str, Any]) -> SamplingParams:
+    chosen = _fields_of(SamplingParams, values) | {"seed": None}  # --seed is the run's.
+    try:  # A switch that is off, or a repeatable flag that is not given, is unset.
+        return SamplingParams(
+            **{k: v for k, v in chosen.items() if v is not False and v not in ((), [])}
+        )
+    except RequestError as error:
+        name, rest = str(error).split(" ", 1)
+        raise UsageError(f"--{name.replace('_', '-')} {rest}") from None
+
+
+def _fields_of(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
+    return {f.name: values[f.name] for f in dataclasses.fields(kind) if f.name in values}

@@ -1,9 +1,7 @@
 """`batchgen run`."""
 
-import json
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -11,46 +9,48 @@ from batchgen.cli import flags
 from batchgen.cli.display import displayed
 from batchgen.cli.exits import SOME_LINES_FAILED, reported
 from batchgen.cli.flags import flag
-from batchgen.errors import RequestError, UsageError
+from batchgen.errors import UsageError
 from batchgen.job.job import Job, run_job
-from batchgen.params import FIELDS, SamplingParams
 
 
 def run(
     context: typer.Context,
     model: Annotated[str, flag("A model's name on the hub, or its folder.", metavar="NAME")],
     # Files
-    input_file: Annotated[
-        Path | None, flag("JSON Lines of requests. Default: stdin.", "--input-file", "-i")
-    ] = None,
+    input_file: flags.InputFile = None,
+    input_format: flags.InputFormat = None,
     prompt: Annotated[list[str] | None, flag("A prompt, in place of a file. Repeatable.")] = None,
     output_file: Annotated[
         Path | None, flag("Where the results go. Default: stdout.", "--output-file", "-o")
     ] = None,
-    overwrite: Annotated[bool, flag("Replace an existing output.", "--overwrite")] = False,
+    overwrite: Annotated[
+        bool,
+        flag(
+            "Replace an output that is not this job's, or run a finished job again.", "--overwrite"
+        ),
+    ] = False,
+    summary: Annotated[Path | None, flag("Write counts, speed and settings here, as JSON.")] = None,
     limit: flags.Limit = None,
     # Rows
-    prompt_field: Annotated[
-        str | None, flag("The field with the prompt. Others are then data.", metavar="NAME")
-    ] = None,
-    chat: Annotated[bool, flag("Send each text prompt as a user's message.", "--chat")] = False,
-    chat_template: Annotated[str | None, flag("A Jinja chat template, or its file.")] = None,
-    chat_template_kwargs: Annotated[
-        str | None, flag("Variables for the chat template.", metavar="JSON")
-    ] = None,
+    prompt_field: flags.PromptField = None,
+    id_field: flags.IdField = None,
+    template: flags.Template = None,
+    chat: flags.Chat = False,
+    system: flags.System = None,
+    chat_template: flags.ChatTemplate = None,
+    chat_template_kwargs: flags.ChatTemplateKwargs = None,
+    truncate: flags.Truncate = None,
     # Model
     revision: flags.Revision = None,
-    tokenizer: Annotated[str | None, flag("Another model's tokenizer.", metavar="NAME")] = None,
+    tokenizer: flags.Tokenizer = None,
     dtype: flags.Dtype = "auto",
     device: flags.Device = "auto",
-    load_format: Annotated[str, flag("auto, or dummy for random weights.")] = "auto",
-    trust_remote_code: Annotated[
-        bool, flag("Let the tokenizer run code from the model's files.", "--trust-remote-code")
-    ] = False,
+    load_format: flags.LoadFormat = "auto",
+    trust_remote_code: flags.TrustRemoteCode = False,
     # Engine
     attention_backend: flags.AttentionBackend = None,
     deterministic: flags.Deterministic = False,
-    max_model_len: Annotated[int | None, flag("The context. Default: the model's.")] = None,
+    max_model_len: flags.MaxModelLen = None,
     max_num_seqs: flags.MaxNumSeqs = None,
     max_num_batched_tokens: flags.MaxNumBatchedTokens = None,
     gpu_memory_utilization: flags.MemoryUtilization = 0.9,
@@ -61,13 +61,13 @@ def run(
         int, flag("Only 1.", "--tensor-parallel-size", "-tp", min=1, hidden=True)
     ] = 1,
     # Sampling
-    max_tokens: Annotated[int | None, flag("Most tokens to generate. Default: 256.")] = None,
-    min_tokens: Annotated[int | None, flag("Tokens to generate before any stop.")] = None,
+    max_tokens: flags.MaxTokens = None,
+    min_tokens: flags.MinTokens = None,
     temperature: Annotated[float | None, flag("0, the default, is greedy.")] = None,
     top_p: Annotated[float | None, flag("Keep the likeliest tokens up to this mass.")] = None,
     top_k: Annotated[int | None, flag("Keep this many tokens. 0 is off.")] = None,
     min_p: Annotated[float | None, flag("Keep tokens this likely, relative to the best.")] = None,
-    n: Annotated[int | None, flag("Samples for each request.", "--n", "-n")] = None,
+    n: flags.Samples = None,
     repetition_penalty: Annotated[float | None, flag("Above 1, repeat less.")] = None,
     frequency_penalty: Annotated[float | None, flag("Lowers a logit for each use.")] = None,
     presence_penalty: Annotated[float | None, flag("Lowers a logit once it is used.")] = None,
@@ -75,9 +75,7 @@ def run(
     ignore_eos: Annotated[bool, flag("Go on past the model's end tokens.", "--ignore-eos")] = False,
     return_token_ids: Annotated[bool, flag("Write token ids too.", "--return-token-ids")] = False,
     seed: Annotated[int, flag("The run's seed, for lines that have none.")] = 0,
-    generation_config: Annotated[
-        str, flag("auto takes sampling defaults from the model, and none does not.")
-    ] = "auto",
+    generation_config: flags.GenerationConfig = "auto",
     # Display
     quiet: flags.Quiet = False,
     verbose: flags.Verbose = False,
@@ -85,6 +83,7 @@ def run(
     """Generate for every request in a file.
 
     A sampling value comes from the line, else the flag, else the model's generation_config.json.
+    A job with an output file resumes when the same command is run again.
     The exit status is 0 if every request succeeded, 3 if some failed, and 1 if the job did.
     """
     with reported(), displayed(quiet, verbose) as display:
@@ -94,38 +93,15 @@ def run(
                 "parallelism (--data-parallel-size, not in this version): split the input, and run "
                 "one job on each --device."
             )
-        if prompt and input_file:
-            raise UsageError("give --prompt or --input-file, not both")
-        if not prompt and not input_file and (sys.stdin is None or sys.stdin.isatty()):
-            raise UsageError("no input: give --input-file or --prompt, or pipe JSON Lines in")
-        variables = {"chat_template_kwargs": _json("--chat-template-kwargs", chat_template_kwargs)}
         job = Job(
-            options=flags.options_from(context.params | variables),
-            flags=_sampling_flags(context.params),
-            prompts=prompt or [],
-            input_file=None if input_file == Path("-") else input_file,
-            output_file=None if output_file == Path("-") else output_file,
+            input=flags.input_from(context.params),
+            rows=flags.rows_from(context.params),
+            options=flags.options_from(context.params),
+            flags=flags.sampling_from(context.params),
+            output=flags.path_from(output_file),
             overwrite=overwrite,
-            limit=limit,
-            prompt_field=prompt_field,
-            chat=chat,
+            summary=summary and (flags.path_from(summary) or Path("/dev/stdout")),
         )
-        tally = run_job(job, display)
-        display.finish(tally)
-    raise typer.Exit(SOME_LINES_FAILED if tally.failed else 0)
-
-
-def _sampling_flags(values: dict[str, Any]) -> SamplingParams:
-    chosen = {name: values.get(name) for name in FIELDS if name != "seed"}  # --seed is the run's.
-    try:
-        return SamplingParams(**chosen)
-    except RequestError as error:
-        name, rest = str(error).split(" ", 1)
-        raise UsageError(f"--{name.replace('_', '-')} {rest}") from None
-
-
-def _json(name: str, text: str | None) -> Any:
-    try:
-        return None if text is None else json.loads(text)
-    except ValueError as error:
-        raise UsageError(f"{name} is not JSON: {error}") from None
+        outcome = run_job(job, display)
+        display.finish(outcome)
+    raise typer.Exit(SOME_LINES_FAILED if outcome.totals.failed else 0)

@@ -1,16 +1,19 @@
-"""From a line's JSON value to a request."""
+"""From a record to a request."""
 
 import difflib
 import functools
 import json
 import logging
-from collections import Counter
 from typing import Any
 
 from batchgen.errors import RequestError, shown
-from batchgen.job.reader import Record
-from batchgen.params import FIELDS, SamplingParams, checked_text
-from batchgen.request import PROMPT_FIELDS, Chat, Prompt, Request, prompt_of
+from batchgen.job import openai_batch
+from batchgen.job.fields import checked_id, sampling_params, structured, typed
+from batchgen.job.formats.record import Record, Row
+from batchgen.job.rows import Rows, column, missing
+from batchgen.job.scratch import scratch_table
+from batchgen.params import FIELDS, checked_text
+from batchgen.request import PROMPT_FIELDS, Prompt, Request, prompt_of
 
 log = logging.getLogger("batchgen")
 
@@ -24,76 +27,124 @@ _REFUSED = frozenset(
     tools top_logprobs truncate_prompt_tokens typical_p use_beam_search add_generation_prompt
     add_special_tokens chat_template chat_template_kwargs continue_final_message echo""".split()  # noqa: SIM905
 )
+_KINDS: dict[type, str] = {dict: "messages", int: "prompt_token_ids"}  # by a list's first item
 
 
 class RequestParser:
-    """Parses one file's records, in order: ids and warnings depend on the earlier ones."""
+    """Parses one pass over a file, in order: ids and warnings depend on the earlier records."""
 
-    def __init__(self, prompt_field: str | None = None, chat: bool = False) -> None:
-        self._prompt_field, self._chat = prompt_field, chat
+    def __init__(self, rows: Rows, model: str | None = None) -> None:
+        self._rows, self._places, self._model = rows, rows.places, model
         self._position = 0
-        self._ids: Counter[str] = Counter()
+        self._ids = scratch_table("ids (id TEXT PRIMARY KEY, count INTEGER)")
         self._warned: set[str] = set()
+        self._template_columns: set[str] = set()
+        self._endpoint: str | None = None  # the last line's, for a line too broken to show its own
 
     def __call__(self, record: Record) -> Request:
-        identity: str | int = self._position
+        found: dict[str, Any] = {"id": self._position, "endpoint": self._endpoint}
         self._position += 1
-        params, metadata = SamplingParams(), {}
-        prompt: Prompt | RequestError
         try:
-            fields = self._fields(record.value)
-            identity = _id(fields.pop("id", None), identity)
-            ours, data = self._separate(fields)
-            checked_text("the line's data", json.dumps(data, ensure_ascii=False))
-            metadata = data
-            params = _params(ours)
-            prompt = self._prompt(ours, data)
+            self._parse(record.read(), found)
         except RequestError as error:
-            prompt = error.with_traceback(None)
+            found["prompt"] = error.with_traceback(None)
+        self._endpoint = found["endpoint"]
 
-        occurrence = self._ids[str(identity)]
-        self._ids[str(identity)] += 1
+        name = (str(found["id"]),)
+        earlier = self._ids.execute("SELECT count FROM ids WHERE id = ?", name).fetchone()
+        occurrence = earlier[0] if earlier else 0
+        self._ids.execute("REPLACE INTO ids VALUES (?, ?)", (*name, occurrence + 1))
         if occurrence:
-            self._warn("id", f"The id {shown(identity)} is repeated. Each such request runs.")
-        return Request(identity, prompt, params, occurrence, metadata, record.line)
+            self._warn("id", f"The id {shown(found['id'])} is repeated. Each such request runs.")
+        return Request(**found, occurrence=occurrence, line=record.line, size=record.size)
 
-    def _fields(self, value: Any) -> dict[str, Any]:
-        if isinstance(value, RequestError):
-            raise value
+    def _parse(self, value: Any, found: dict[str, Any]) -> None:
+        """Fill `found` with a request's fields as they are read, so that a failure keeps them."""
+        rows = self._rows
         if isinstance(value, str):
-            return {self._prompt_field or "prompt": value}
+            value = {rows.prompt_field or "prompt": value}
         if not isinstance(value, dict):
             raise RequestError(f"a line must be a JSON object or string, not {shown(value)}")
-        return dict(value)
+        is_plain = not (isinstance(value, Row) or rows.prompt_field or rows.template)
+        if is_plain and "custom_id" in value and "body" in value:
+            self._parse_openai(value, found)
+            return
 
-    def _separate(self, fields: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Our fields, and the user's data."""
-        if self._prompt_field:
-            ours = {"options": fields.pop("options", None)}
-            value = fields.pop(self._prompt_field, None)
+        found["endpoint"] = None
+        if rows.template:
+            prompt_columns: dict[str, str | None] = {}
+        elif rows.prompt_field:
+            prompt_columns = {rows.prompt_field: column(value, rows.prompt_field)}
+        else:
+            prompt_columns = {name: column(value, name) for name in PROMPT_FIELDS}
+        id_column, options_column = column(value, rows.id_field or "id"), column(value, "options")
+        options = {k: v for k, v in value.items() if is_plain and (k in FIELDS or k in _REFUSED)}
+        taken = {*prompt_columns.values(), id_column, options_column, *options}
+        data = {name: item for name, item in value.items() if name not in taken}
+
+        try:
+            identity = checked_id(value[id_column] if id_column else None)
+            found["id"] = found["id"] if identity is None else identity
+        finally:
+            found["metadata"] = _checked_data(data)
+        if rows.id_field and identity is None:
+            raise missing(f"{shown(rows.id_field)} for --id-field", value, "")
+        self._warn_of_data(data, is_plain)
+
+        nested = structured("options", value[options_column]) if options_column else None
+        if not isinstance(nested, dict | None):
+            raise RequestError(f"options must be an object, not {shown(nested)}")
+        found["params"] = sampling_params(options, nested or {})
+        given = {name: value[key] for name, key in prompt_columns.items() if key}
+        found["prompt"] = rows.dressed(self._prompt(value, given))
+
+    def _parse_openai(self, line: dict[str, Any], found: dict[str, Any]) -> None:
+        found["endpoint"] = openai_batch.endpoint_of(line)
+        identity = checked_id(line["custom_id"])
+        if identity is None:
+            raise RequestError("custom_id is empty")
+        found["id"] = identity
+        found["metadata"] = _checked_data({k: line[k] for k in line if k not in openai_batch.KEYS})
+        prompt, found["params"], found["fallback"] = openai_batch.parse(line)
+        found["prompt"] = self._rows.dressed(prompt)
+        named = line["body"].get("model")
+        if named and self._model and named != self._model:
+            self._warn("model", f"A line names the model {shown(named)}, but --model chooses it.")
+
+    def _prompt(self, fields: dict[str, Any], given: dict[str, Any]) -> Prompt:
+        if self._rows.template:
+            return prompt_of({"prompt": self._filled_template(fields)})
+        if isinstance(fields, Row) and len(given) > 1:  # Each row fills one of these columns.
+            given = {name: value for name, value in given.items() if value != ""} or {"prompt": ""}
+        if all(value is None for value in given.values()):
+            wanted = self._rows.prompt_field or "prompt, messages or prompt_token_ids"
+            if given:
+                raise RequestError(f"{next(iter(given))} is null", "empty_prompt")
+            raise missing(wanted, fields, "Name the prompt's with --prompt-field.")
+        if self._rows.prompt_field:
+            (value,) = given.values()
             first = value[0] if isinstance(value, list) and value else None
-            kind = {dict: "messages", int: "prompt_token_ids"}.get(type(first), "prompt")
-            return ours | {kind: value}, fields
-        if "custom_id" in fields and "body" in fields:
-            raise RequestError(
-                "OpenAI Batch lines (custom_id, body) are not supported", "unsupported"
-            )
-        known = (*PROMPT_FIELDS, *FIELDS, *_REFUSED, "options")
-        ours = {name: fields.pop(name) for name in known if name in fields}
-        for name in fields:
+            return prompt_of({_KINDS.get(type(first), "prompt"): value})
+        messages, tokens = (structured(name, given.get(name)) for name in PROMPT_FIELDS[1:])
+        return prompt_of(given | {"messages": messages, "prompt_token_ids": typed(tokens)})
+
+    def _filled_template(self, fields: dict[str, Any]) -> str:
+        """A name in braces is a column if this line or an earlier one has it."""
+        values = {name: fields[key] for name in self._places if (key := column(fields, name))}
+        self._template_columns |= values.keys()
+        if not self._template_columns:
+            raise missing("column that --template names", fields, "")
+        for name in self._places:
+            if name in self._template_columns and values.get(name) is None:
+                raise missing(f"value for {{{name}}} in --template", fields, "")
+            if name not in values and name.isidentifier():
+                self._warn("template", f"{{{name}}} in --template names no column, so it is text.")
+        return self._rows.fill(values)
+
+    def _warn_of_data(self, data: dict[str, Any], is_plain: bool) -> None:
+        for name in data if is_plain else ():
             if meant := _misspelt(name):
                 self._warn(meant, f"The field {shown(name)} is kept as data. Did you mean {meant}?")
-        return ours, fields
-
-    def _prompt(self, ours: dict[str, Any], data: dict[str, Any]) -> Prompt:
-        if all(ours.get(name) is None for name in PROMPT_FIELDS):
-            wanted = self._prompt_field or "prompt, messages or prompt_token_ids"
-            found = ", ".join(map(shown, list(data)[:20])) or "none"
-            raise RequestError(f"no {wanted}. Other fields: {found}. Name one with --prompt-field.")
-        prompt = prompt_of(ours)
-        if self._chat and isinstance(prompt, str):
-            return Chat([{"role": "user", "content": prompt}])
-        return prompt
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -101,30 +152,10 @@ class RequestParser:
             log.warning("%s", message)
 
 
-def _id(value: object, default: str | int) -> str | int:
-    if value is None:
-        return default
-    if isinstance(value, str):
-        return checked_text("id", value)
-    if type(value) is not int:
-        raise RequestError(f"id must be a string or an integer, not {shown(value)}")
-    return value
-
-
-def _params(ours: dict[str, Any]) -> SamplingParams:
-    nested = {} if ours.get("options") is None else ours["options"]
-    if not isinstance(nested, dict):
-        raise RequestError(f"options must be an object, not {shown(nested)}")
-    plain = {name: value for name, value in ours.items() if name not in (*PROMPT_FIELDS, "options")}
-    values: dict[str, Any] = {}
-    for name, value in (*plain.items(), *nested.items()):
-        if value is None:
-            continue
-        if name not in FIELDS:
-            raise RequestError(f"the option {shown(name)} is not supported", "unsupported")
-        if values.setdefault(name, value) != value:
-            raise RequestError(f"{name} has one value in the line and another in its options")
-    return SamplingParams(**values)
+def _checked_data(data: dict[str, Any]) -> dict[str, Any]:
+    if data:
+        checked_text("the line's data", json.dumps(data, ensure_ascii=False))
+    return data
 
 
 @functools.lru_cache(maxsize=1024)

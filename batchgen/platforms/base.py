@@ -20,6 +20,10 @@ class Platform:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
+    def name(self) -> str:
+        """The kind of device. Results may differ between two with different names."""
+        return self.device.type
+
     def describe(self) -> str:
         return str(self.device)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from batchgen.machine import cpu_name
 from batchgen.platforms.base import Platform, refuse_lowered_precision
 
 # A memory controller's folder, its limit, its usage, and the part of that which is file cache.
@@ -22,6 +23,9 @@ _CGROUP_V1 = (
 class CpuPlatform(Platform):
     kind = "cpu"
     commits_memory_lazily = True
+
+    def name(self) -> str:
+        return f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()})"
 
     def describe(self) -> str:
         return f"cpu ({torch.get_num_threads()} threads)"

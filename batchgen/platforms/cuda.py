@@ -31,8 +31,11 @@ class CudaPlatform(Platform):
             major, minor = torch.cuda.get_device_capability(index)
             self.capability = 10 * major + minor
 
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device)
+
     def describe(self) -> str:
-        return f"{self.device} ({torch.cuda.get_device_name(self.device)})"
+        return f"{self.device} ({self.name()})"
 
     def natural_dtype(self, stored: torch.dtype) -> torch.dtype:
         lacking = stored == torch.bfloat16 and 0 < self.capability < 80

@@ -42,8 +42,16 @@ class Tokenizer:
     def can_chat(self) -> bool:
         return bool(self._template or self._inner.chat_template)
 
-    def encode(self, prompt: str | Chat) -> list[int]:
+    def encode(self, prompt: str | Chat, give_up_past: int | None = None) -> list[int]:
+        """Tokenising megabytes is slow, so a huge text is first tried for `give_up_past` tokens."""
         text = prompt if isinstance(prompt, str) else self._render(prompt)
+        probe = 2**17 + 16 * (give_up_past or 0)
+        if give_up_past and len(text) > probe and len(self.encode(text[:probe])) > 2 * give_up_past:
+            raise RequestError(
+                f"the prompt has {len(text):,} characters, far more than a context of "
+                f"{give_up_past:,} tokens holds: shorten it, or pass --truncate",
+                "prompt_too_long",
+            )
         # A chat template writes all the special tokens that it wants, BOS included.
         tokens: list[int] = self._inner.encode(
             text, add_special_tokens=isinstance(prompt, str), verbose=False

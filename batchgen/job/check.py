@@ -1,0 +1,63 @@
+"""Find the lines that would fail, with no weights loaded."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from batchgen.config import Options
+from batchgen.errors import RequestError
+from batchgen.job.requests import RequestParser
+from batchgen.job.rows import Rows
+from batchgen.job.source import Input, Source
+from batchgen.params import SamplingParams
+from batchgen.request import Request
+
+
+@dataclass
+class Findings:
+    requests: int = 0
+    failing: int = 0
+    # The rest needs a model.
+    context: int | None = None
+    prompt_tokens: int = 0
+    longest_prompt: int = 0
+    most_output_tokens: int = 0
+    truncated: int = 0
+
+
+def check_input(
+    given: Input,
+    rows: Rows,
+    options: Options | None,
+    flags: SamplingParams,
+    report: Callable[[Request, RequestError], None],
+) -> Findings:
+    findings, translator = Findings(), None
+    with contextlib.closing(Source(given, rows.is_prompt)) as source:
+        if options:
+            from batchgen.engine.setup import decide
+            from batchgen.translator import Translator
+
+            setup = decide(options)
+            translator, findings.context = Translator(setup, flags), setup.context
+            if rows.chat or rows.system is not None:
+                translator.require_chat()
+
+        for request in map(
+            RequestParser(rows, options.model if options else None), source.records()
+        ):
+            findings.requests += 1
+            try:
+                if isinstance(request.prompt, RequestError):
+                    raise request.prompt
+                tasks = translator.tasks(request) if translator else []
+            except RequestError as error:
+                findings.failing += 1
+                report(request, error)
+                continue
+            for task in tasks:
+                findings.prompt_tokens += len(task.prompt)
+                findings.longest_prompt = max(findings.longest_prompt, len(task.prompt))
+                findings.most_output_tokens += task.policy.max_tokens * len(task.seeds)
+                findings.truncated += task.truncated_tokens > 0
+    return findings

@@ -1,0 +1,91 @@
+"""Writing that survives a crash, with errors that name the file."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from batchgen.errors import BatchgenError
+
+
+@contextlib.contextmanager
+def writing(name: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise BatchgenError(f"cannot write {name}: {error.strerror}") from None
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+
+
+def is_stream(path: Path) -> bool:
+    """/dev/stdout is one even when the shell has pointed it at a file."""
+    if path.absolute().parent in (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")):
+        return os.path.exists(path)
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
+def stamp(path: Path | os.stat_result) -> list[int] | None:
+    """A file's size, time and inode, or None if it is absent."""
+    try:
+        status = path.stat() if isinstance(path, Path) else path
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ino]
+
+
+def digest_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise BatchgenError(f"cannot read {path}: {error.strerror}") from None
+
+
+class Draft:
+    """A file that takes its name only when it is whole and on the disk."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.resolve()
+        self._draft = self._path.with_name(self._path.name + ".batchgen-draft")
+        self.digest = hashlib.sha256()
+        with writing(path):
+            self._file = self._draft.open("wb")
+
+    def write(self, data: bytes) -> None:
+        self.digest.update(data)
+        with writing(self._path):
+            self._file.write(data)
+
+    def publish(self) -> None:
+        with writing(self._path):
+            self._file.flush()
+            with contextlib.suppress(OSError):  # Keep the permissions of a file that it replaces.
+                self._draft.chmod(self._path.stat().st_mode)
+            os.fsync(self._file)
+            self._draft.replace(self._path)
+        with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+            folder = os.open(self._path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    def close(self) -> None:
+        """Throw the draft away, unless it was published."""
+        with contextlib.suppress(OSError):
+            self._file.close()
+        self._draft.unlink(missing_ok=True)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    with contextlib.closing(Draft(path)) as draft:
+        draft.write(data)
+        draft.publish()

@@ -1,0 +1,65 @@
+"""Lenient readings of a line's fields, for what tables and hand-written files do to types."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from batchgen.errors import RequestError, shown
+from batchgen.job.formats.jsons import parse_json
+from batchgen.params import FIELDS, SamplingParams, checked_text
+
+# A leading zero or a comma could mean more than one thing, so neither is read as a number.
+_NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
+_TRUTHS = {"true": True, "false": False}
+
+
+def typed(value: Any) -> Any:
+    """Numbers and truth values that were typed as strings. An empty string is unset."""
+    if isinstance(value, list):
+        return [typed(item) for item in value] if str in map(type, value) else value
+    if isinstance(value, dict):
+        return {key: typed(item) for key, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if _NUMBER.fullmatch(text):
+        with contextlib.suppress(ValueError):
+            return int(text)
+        return float(text)
+    return _TRUTHS.get(text.lower(), value) if text else None
+
+
+def structured(name: str, value: Any) -> Any:
+    """A list or an object, which a table's cell can hold only as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value) if value.strip() else None
+    except RequestError as error:
+        raise RequestError(f"{name} is {error}") from None
+
+
+def sampling_params(*groups: Mapping[str, Any]) -> SamplingParams:
+    values: dict[str, Any] = {}
+    for name, raw in (pair for group in groups for pair in group.items()):
+        value = raw if name == "stop" else typed(raw)
+        if value is None:
+            continue
+        if name not in FIELDS:
+            raise RequestError(f"the option {shown(name)} is not supported", "unsupported")
+        if name == "logit_bias" and isinstance(value, dict):  # Parquet gives each row every key.
+            value = {token: bias for token, bias in value.items() if bias is not None}
+        if values.setdefault(name, value) != value:
+            raise RequestError(f"{name} has one value in the line and another in its options")
+    return SamplingParams(**values)
+
+
+def checked_id(value: object) -> str | int | None:
+    if isinstance(value, str):
+        return checked_text("id", value) or None
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    if value is not None and type(value) is not int:
+        raise RequestError(f"id must be a string or an integer, not {shown(value)}")
+    return value

@@ -1,0 +1,112 @@
+"""From bytes to numbered lines of text, whatever the encoding and the line ends."""
+
+import codecs
+import functools
+import io
+import logging
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from batchgen.errors import RequestError
+from batchgen.job.formats.record import LONGEST, Record
+
+log = logging.getLogger("batchgen")
+
+_PIECE = 2**20
+_MARKS = {  # UTF-32's mark begins with UTF-16's, so it comes first.
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# Bytes that do not decode become lone surrogates, which valid text never holds.
+_UNDECODED = re.compile("[\udc00-\udcff]")
+codecs.register_error("batchgen.mark", lambda error: ("\udc00", getattr(error, "end")))  # noqa: B009
+
+
+class Piece(NamedTuple):
+    """A line with its newline, or a part of a very long line."""
+
+    line: int
+    text: str
+    starts_line: bool
+
+
+def pieces(file: io.BufferedReader) -> Iterator[Piece]:
+    start = file.peek(4)
+    wide = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+    text = io.TextIOWrapper(file, wide or "utf-8", "batchgen.mark" if wide else "surrogateescape")
+    line, starts_line = 1, True
+    for piece in iter(functools.partial(text.readline, _PIECE), ""):
+        # Files that were joined have byte order marks at the start of later lines too.
+        yield Piece(line, piece.removeprefix("\ufeff") if starts_line else piece, starts_line)
+        starts_line = piece.endswith("\n")
+        line += starts_line
+
+
+class Gathered:
+    """A record's text, which is let go as soon as it is too long."""
+
+    def __init__(self) -> None:
+        self._parts: list[str] = []
+        self._size = 0
+
+    def add(self, text: str) -> None:
+        self._size += len(text)
+        self._parts.append(text)
+        if self._size > LONGEST:
+            self._parts.clear()
+
+    def text(self) -> str | None:
+        return None if self._size > LONGEST else "".join(self._parts)
+
+
+def lines(source: Iterator[Piece]) -> Iterator[tuple[int, str | None]]:
+    """Whole lines, with None for one that is too long."""
+    for line, text, _ in source:
+        if text.endswith("\n"):
+            yield line, text
+            continue
+        gathered = Gathered()
+        gathered.add(text)
+        for piece in source:
+            gathered.add(piece.text)
+            if piece.text.endswith("\n"):
+                break
+        yield line, gathered.text()
+
+
+def with_windows_1252(source: Iterator[tuple[int, str | None]]) -> Iterator[tuple[int, str | None]]:
+    """Spreadsheets still save in this. Once a file has shown real UTF-8, a bad byte is an error."""
+    is_utf8 = None
+    for line, text in source:
+        if text and not text.isascii():
+            undecoded = _UNDECODED.search(text)
+            if is_utf8 is None:
+                is_utf8 = not undecoded or bool(re.search("[^\0-\x7f\udc80-\udcff]", text))
+                if not is_utf8 and "\udc00" not in text:
+                    log.warning("The input is not UTF-8, so it is read as Windows-1252.")
+            if undecoded and not is_utf8 and "\udc00" not in text:
+                text = text.encode("utf-8", "surrogateescape").decode("cp1252", "surrogateescape")
+        yield line, text
+
+
+def decoded(text: str) -> str:
+    """Raises if `text` holds bytes that were not text."""
+    if "\0" in text:
+        hint = "save it as UTF-8, or as UTF-16 with a byte order mark"
+        raise RequestError(f"the line holds zero bytes: {hint}", "invalid_encoding")
+    if not text.isascii() and (found := _UNDECODED.search(text)):
+        before = text[max(0, found.start() - 20) : found.start()]
+        raise RequestError(f"a byte after {before!r} is not valid UTF-8", "invalid_encoding")
+    return text
+
+
+def plain_records(source: Iterator[Piece]) -> Iterator[Record]:
+    """A prompt on each line. Its spaces are kept."""
+    for line, text in with_windows_1252(lines(source)):
+        if text is None:
+            yield Record.too_large(line)
+        elif text.strip():
+            yield Record(line, functools.partial(decoded, text.removesuffix("\n")), len(text))

@@ -1,0 +1,143 @@
+"""What decides a job's results: its settings, its model's files, the device and the libraries."""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from batchgen import __version__
+from batchgen.config import Options
+from batchgen.job.disk import digest_of, stamp
+from batchgen.job.rows import Rows
+from batchgen.machine import cpu_name
+from batchgen.params import SamplingParams, given
+
+if TYPE_CHECKING:
+    from batchgen.engine.setup import Setup
+
+_LIBRARIES = ("torch", "triton", "flash-attn", "transformers", "tokenizers")
+_TOKENIZER = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*")
+# These decide how requests are batched, and nothing about what is asked.
+_BATCHING = (
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "gpu_memory_utilization",
+    "kv_cache_tokens",
+    "enforce_eager",
+    "enable_prefix_caching",
+)
+
+
+def settings_of(setup: "Setup", flags: SamplingParams, rows: Rows) -> dict[str, Any]:
+    """Each under its flag's name. Defaults are resolved, so two spellings of one job agree."""
+    from batchgen.text.tokenizer import read_template
+
+    options, dtype = setup.options, str(setup.ops.dtype).removeprefix("torch.")
+    values = {
+        "dtype": dtype,
+        "load_format": options.load_format,
+        "deterministic": options.deterministic and dtype != "float32",
+        "max_model_len": setup.context,
+        "truncate": options.truncate,
+        "seed": options.seed,
+        "generation_config": options.generation_config,
+        "chat_template": options.chat_template and read_template(options.chat_template),
+        "chat_template_kwargs": options.chat_template_kwargs,
+        **given(flags),
+        **dataclasses.asdict(rows),
+    }
+    named = {
+        "--" + k.replace("_", "-"): v for k, v in values.items() if v is not None and v is not False
+    }
+    settings: dict[str, Any] = json.loads(json.dumps(named))
+    return settings
+
+
+def environment_of(setup: "Setup") -> dict[str, Any]:
+    return {"device": setup.platform.name(), "attention": setup.choice.backend, **_versions()}
+
+
+def model_identity(options: Options, digests: dict[str, str]) -> tuple[dict[str, Any], list[str]]:
+    """Settings for the model and tokenizer, and the hub's files that would change with them.
+
+    A model on the hub is known by its commit. A folder is known by its files' contents, so it can
+    move. `digests` remembers each file's by its name and `stamp`, and is brought up to date.
+    """
+    from batchgen.models.files import ModelFiles
+
+    def digest(path: Path) -> tuple[str, str]:
+        known = f"{path.name} {stamp(path)}"
+        return known, digests.get(known) or digest_of(path)
+
+    settings: dict[str, Any] = {}
+    references: list[str] = []
+    found: dict[str, str] = {}
+    for flag, (name, files) in _sources(options).items():
+        if files is None:
+            revision = options.revision if flag == "--model" else None
+            anchor = "config.json" if flag == "--model" else "tokenizer_config.json"
+            hub = ModelFiles(name, revision)
+            snapshot = (hub.find(anchor) or hub.require("config.json")).parent
+            settings |= {flag: name, f"{flag}'s revision": snapshot.name}
+            references.append(str(snapshot.parent.parent / "refs" / (revision or "main")))
+        else:
+            with ThreadPoolExecutor(8) as pool:
+                pairs = list(pool.map(digest, files))
+            found.update(pairs)
+            settings[flag] = {path.name: pair[1] for path, pair in zip(files, pairs, strict=True)}
+    digests.clear()
+    digests.update(found)
+    return settings, references
+
+
+def quick_signature(options: Options, others: object, watched: list[str]) -> str:
+    """A hash that stays the same only if the job has. It needs no torch and reads no large file."""
+    chosen = {k: v for k, v in dataclasses.asdict(options).items() if k not in _BATCHING}
+    paths = [
+        *map(Path, watched),
+        *(p for _, files in _sources(options).values() for p in files or ()),
+    ]
+    if options.chat_template:
+        paths.append(Path(options.chat_template))
+    facts = [chosen, others, [(str(path), stamp(path)) for path in paths], _versions(), _machine()]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def _sources(options: Options) -> dict[str, tuple[str, list[Path] | None]]:
+    """For the model and any other tokenizer: its name, and if it is a folder the files in use."""
+    patterns = ["config.json", "generation_config.json", *(() if options.tokenizer else _TOKENIZER)]
+    if options.load_format != "dummy":
+        has_safetensors = any(Path(options.model).glob("model*.safetensors*"))
+        patterns.append("*.safetensors*" if has_safetensors else "pytorch_model*.bin*")
+    sources = {"--model": (options.model, _files(options.model, patterns))}
+    if options.tokenizer:
+        sources["--tokenizer"] = (options.tokenizer, _files(options.tokenizer, [*_TOKENIZER]))
+    return sources
+
+
+def _files(name: str, patterns: list[str]) -> list[Path] | None:
+    if not os.path.isdir(name):
+        return None
+    folder = Path(name).resolve()
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def _versions() -> dict[str, str]:
+    versions = {"batchgen": __version__}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def _machine() -> list[object]:
+    """Changes whenever the device might have."""
+    cards = sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))
+    visible = [os.environ.get(f"{vendor}_VISIBLE_DEVICES") for vendor in ("CUDA", "HIP", "NVIDIA")]
+    nodes = sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*"))
+    return [cpu_name(), [card.read_text() for card in cards], visible, nodes]

@@ -1,0 +1,155 @@
+"""The append-only record of finished requests. docs/resuming.md gives its format."""
+
+import errno
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import time
+from pathlib import Path
+
+from batchgen.errors import BatchgenError, RequestError
+from batchgen.job.disk import write_all, writing
+from batchgen.job.results import outcome_of, result_from
+from batchgen.job.scratch import scratch_table
+from batchgen.params import given
+from batchgen.request import Chat, Prompt, Request, Result, Several
+
+log = logging.getLogger("batchgen")
+
+SYNC_SECONDS = 2
+
+
+def key_of(request: Request) -> str | None:
+    """A hash of all that decides a request's result. Stored journals depend on every detail."""
+
+    def described(prompt: Prompt) -> object:
+        if isinstance(prompt, Several):
+            return {"prompts": [described(one) for one in prompt.prompts]}
+        return {"messages": prompt.messages} if isinstance(prompt, Chat) else prompt
+
+    if isinstance(request.prompt, RequestError):
+        return None
+    what = [described(request.prompt), given(request.params), request.endpoint]
+    text = json.dumps([str(request.id), request.occurrence, *what], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+class Journal:
+    """Opening one locks the job. The system drops the lock however the process ends.
+
+    Attributes:
+        entries: how many results it holds.
+    """
+
+    def __init__(self, path: Path, output: Path) -> None:
+        self.path, self.entries = path, 0
+        with writing(output):
+            self._file = path.open("ab+")
+        self._index = scratch_table("places (key TEXT PRIMARY KEY, start INTEGER, size INTEGER)")
+        self._unseen = scratch_table(
+            "ids (id TEXT, occurrence INTEGER, PRIMARY KEY (id, occurrence))"
+        )
+        self._unsynced_since: float | None = None
+        self._has_old = False
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.fstat(self._file.fileno()).st_nlink:  # Its last holder removed it.
+                raise BlockingIOError
+        except BlockingIOError:
+            self._file.close()
+            raise BatchgenError(f"another process is writing {output}") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            log.warning("%s cannot be locked: run only one job on this output.", path)
+
+    @property
+    def is_empty(self) -> bool:
+        return not os.fstat(self._file.fileno()).st_size
+
+    def load(self) -> None:
+        """Index the entries. A line that a crash has torn is passed over, so it runs again."""
+        self._file.seek(0)
+        start, line = 0, b"\n"
+        for line in self._file:
+            try:
+                entry = json.loads(line)
+                result_from(Request(0, ""), entry["outcome"])
+                place, identity = (
+                    (entry["key"], start, len(line)),
+                    (entry["id"], entry["occurrence"]),
+                )
+            except (ValueError, KeyError, TypeError):
+                log.debug("Passing over a torn line at byte %s of %s", start, self.path)
+            else:
+                self._index.execute("REPLACE INTO places VALUES (?, ?, ?)", place)
+                self._unseen.execute("REPLACE INTO ids VALUES (?, ?)", identity)
+                self.entries += 1
+            start += len(line)
+        self._has_old = self.entries > 0
+        if not line.endswith(b"\n"):
+            self._append(b"\n")
+
+    def clear(self) -> None:
+        with writing(self.path):
+            self._file.truncate(0)
+            os.fsync(self._file)
+
+    def survey(self, request: Request) -> bool:
+        """Note that the input has this request's id, and say whether its result is here."""
+        identity = (str(request.id), request.occurrence)
+        self._unseen.execute("DELETE FROM ids WHERE id = ? AND occurrence = ?", identity)
+        return self._place(request) is not None
+
+    def unsurveyed(self) -> tuple[int, str | None]:
+        """How many finished ids `survey` has not met, and one of them."""
+        count, example = self._unseen.execute("SELECT COUNT(*), MIN(id) FROM ids").fetchone()
+        return count, example
+
+    def recall(self, request: Request) -> Result | None:
+        place = self._place(request)
+        if place is None:
+            return None
+        start, size = place
+        return result_from(
+            request, json.loads(os.pread(self._file.fileno(), size, start))["outcome"]
+        )
+
+    def record(self, request: Request, result: Result) -> None:
+        """Keep what the engine made. Other failures cost nothing to find again, or may be cured."""
+        if result.error is None or result.error.code == "overflow":
+            identity = {
+                "key": key_of(request),
+                "id": str(request.id),
+                "occurrence": request.occurrence,
+            }
+            self._append(json.dumps(identity | {"outcome": outcome_of(result)}).encode() + b"\n")
+            self.entries += 1
+
+    def sync(self, now: bool = False) -> None:
+        """A written line survives the process. After this it survives the machine."""
+        since = self._unsynced_since
+        if since is not None and (now or time.monotonic() - since >= SYNC_SECONDS):
+            self._unsynced_since = None
+            with writing(self.path):
+                os.fsync(self._file)
+
+    def close(self, keep_empty: bool) -> None:
+        with self._file:
+            if self.is_empty and not keep_empty:
+                self.path.unlink(missing_ok=True)
+            self.sync(now=True)
+
+    def _place(self, request: Request) -> tuple[int, int] | None:
+        if not self._has_old:
+            return None
+        query = "SELECT start, size FROM places WHERE key = ?"
+        place: tuple[int, int] | None = self._index.execute(query, (key_of(request),)).fetchone()
+        return place
+
+    def _append(self, data: bytes) -> None:
+        with writing(self.path):
+            write_all(self._file.fileno(), data)
+        self._unsynced_since = self._unsynced_since or time.monotonic()

@@ -1,0 +1,135 @@
+"""OpenAI's Batch format: its request lines and its result lines."""
+
+import hashlib
+import json
+from typing import Any
+
+from batchgen.errors import RequestError, shown
+from batchgen.job.fields import sampling_params, typed
+from batchgen.params import SamplingParams
+from batchgen.request import Prompt, Request, Result, Several, prompt_of, usage_counts
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+KEYS = ("custom_id", "method", "url", "body")
+
+_DEFAULTS = {
+    CHAT: SamplingParams(temperature=1, max_tokens=2**62),  # up to the end of the context
+    COMPLETIONS: SamplingParams(temperature=1, max_tokens=16),
+}
+# These never change what is generated.
+_BOOKKEEPING = (
+    "model",
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "parallel_tool_calls",
+)
+# These are honoured only with a value that asks for nothing.
+_OFF: dict[str, tuple[Any, ...]] = {
+    "stream": (False,),
+    "echo": (False,),
+    "best_of": (1,),
+    "suffix": ("",),
+    "top_logprobs": (0,),
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none",),
+    "modalities": (["text"],),
+    "response_format": ({"type": "text"},),
+}
+
+
+def endpoint_of(line: dict[str, Any]) -> str:
+    """By the body, so that even a line with a wrong URL gets a result of this format."""
+    return COMPLETIONS if isinstance(line["body"], dict) and "prompt" in line["body"] else CHAT
+
+
+def parse(line: dict[str, Any]) -> tuple[Prompt, SamplingParams, SamplingParams]:
+    """The prompt, the line's own parameters, and OpenAI's defaults."""
+    endpoint = endpoint_of(line)
+    url = str(line.get("url") or endpoint).rstrip("/")
+    if url not in _DEFAULTS and "/v1" + url not in _DEFAULTS:
+        raise RequestError(f"the url {shown(url)} is not {CHAT} or {COMPLETIONS}", "unsupported")
+    if str(line.get("method") or "POST").upper() != "POST":
+        raise RequestError(f"method must be POST, not {shown(line['method'])}")
+    if not isinstance(line["body"], dict):
+        raise RequestError(f"body must be an object, not {shown(line['body'])}")
+    body = {name: value for name, value in line["body"].items() if name not in _BOOKKEEPING}
+    field = "messages" if "/chat/" in url else "prompt"
+    if body.get(field) is None:
+        raise RequestError(f"the body of a {url} request needs {field}")
+    given = body.pop(field)
+
+    body = {k: v for k, v in body.items() if v is not None and v not in _OFF.get(k, ())}
+    if body.get("logprobs") is False:  # 0 is not off: it asks for the chosen token's.
+        del body["logprobs"]
+    if "max_completion_tokens" in body:
+        body["max_tokens"] = body.pop("max_completion_tokens")
+    if "return_token_ids" in body:
+        raise RequestError("an OpenAI result has no place for return_token_ids", "unsupported")
+    prompt = _conversation(given) if field == "messages" else _completion_prompts(given)
+    return prompt, sampling_params(body), _DEFAULTS[endpoint]
+
+
+def _conversation(messages: Any) -> Prompt:
+    if isinstance(messages, list):  # Open models know OpenAI's developer role as system.
+        messages = [
+            m | {"role": "system"} if isinstance(m, dict) and m.get("role") == "developer" else m
+            for m in messages
+        ]
+    return prompt_of({"messages": messages})
+
+
+def _completion_prompts(given: Any) -> Several:
+    """Text, token ids, or a list of either."""
+    is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
+    return Several(
+        tuple(
+            prompt_of(
+                {"prompt_token_ids": typed(one)} if isinstance(one, list) else {"prompt": one}
+            )
+            for one in (given if is_many else [given])
+        )
+    )
+
+
+def result_object(request: Request, result: Result, model: str) -> dict[str, Any]:
+    tag = hashlib.sha256(json.dumps([str(request.id), request.occurrence]).encode()).hexdigest()[
+        :24
+    ]
+    if result.error or result.usage is None:
+        error = vars(result.error)
+        status = 400
+        details = {"message": error["message"], "type": "invalid_request_error", "param": None}
+        body: dict[str, Any] = {"error": details | {"code": error["code"]}}
+    else:
+        status, is_chat, usage = 200, request.endpoint == CHAT, result.usage
+        choices = [
+            {"index": index}
+            | (
+                {"message": {"role": "assistant", "content": o.text}}
+                if is_chat
+                else {"text": o.text}
+            )
+            | {"logprobs": None, "finish_reason": o.finish_reason}
+            for index, o in enumerate(result.outputs)
+        ]
+        body = {
+            "id": f"chatcmpl-{tag}" if is_chat else f"cmpl-{tag}",
+            "object": "chat.completion" if is_chat else "text_completion",
+            "created": 0,
+            "model": model,
+            "choices": choices,
+            "usage": usage_counts(usage)
+            | {"total_tokens": usage.prompt_tokens + usage.completion_tokens},
+        }
+    return {
+        "id": f"batch_req_{tag}",
+        "custom_id": str(request.id),
+        "response": {"status_code": status, "request_id": f"req_{tag}", "body": body},
+        "error": result.error and vars(result.error),
+    }

@@ -1,0 +1,124 @@
+"""An output file with its journal and manifest, and whether a run may go on from them."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from batchgen.errors import BatchgenError
+from batchgen.job.disk import Draft, digest_of, stamp
+from batchgen.job.journal import Journal
+from batchgen.job.manifest import Manifest, differences, load_manifest
+
+log = logging.getLogger("batchgen")
+
+_AFRESH = "Use another output, or pass --overwrite to run everything again."
+
+
+def companions(output: Path) -> tuple[Path, Path]:
+    """The journal and the manifest."""
+    target = output.resolve()
+    return target.with_name(target.name + ".journal"), target.with_name(target.name + ".manifest")
+
+
+class Store:
+    """Nothing that exists is changed before `begin`, so a refusal or a failed start loses nothing.
+
+    Attributes:
+        earlier: the manifest that was found.
+        resumes: whether `decide` has kept the journal's results.
+    """
+
+    def __init__(self, output: Path, overwrite: bool) -> None:
+        self.output, self._overwrite = output, overwrite
+        journal_path, self._manifest_path = companions(output)
+        self.journal = Journal(journal_path, output)
+        self.earlier: Manifest | None = None
+        self.resumes = False
+        self._replaceable: list[str] = []
+
+    def close(self) -> None:
+        self.journal.close(keep_empty=self._manifest_path.exists())
+
+    def inspect(self) -> None:
+        """Refuse files that are not this job's."""
+        try:
+            self.earlier = earlier = load_manifest(self._manifest_path)
+        except BatchgenError:
+            if not self._overwrite:
+                raise
+            earlier = None
+        if not (earlier or self.journal.is_empty or self._overwrite):
+            raise BatchgenError(f"{self.journal.path} has no manifest beside it. {_AFRESH}")
+        if not os.path.exists(self.output):
+            return
+        if earlier and earlier.finished and earlier.finished["output"] == stamp(self.output):
+            self._replaceable = earlier.outputs
+            return
+        refusal = "was changed after batchgen wrote it" if earlier and earlier.outputs else "exists"
+        if earlier or self._overwrite:
+            self._replaceable = [digest_of(self.output)]
+        if not self._overwrite and not (earlier and self._replaceable[0] in earlier.outputs):
+            raise BatchgenError(
+                f"{self.output} {refusal}: move it, or pass --overwrite to replace it"
+            )
+
+    def decide(self, now: Manifest) -> None:
+        """Resume, start afresh, or refuse."""
+        earlier = self.earlier
+        if earlier is None or (self.journal.is_empty and not earlier.outputs):
+            return
+        changes = differences(earlier.settings, now.settings)
+        moves = differences(earlier.environment, now.environment)
+        if "--truncate" not in earlier.settings:  # Adding it changes only lines that failed.
+            changes.pop("--truncate", None)
+        if list(moves) == ["attention"]:  # Nothing forced this, so the user chose it.
+            changes["attention"] = moves.pop("attention").replace(
+                "attention", "--attention-backend"
+            )
+
+        if self._overwrite and (changes or moves or earlier.finished):
+            return
+        if earlier.finished and not os.path.exists(self.output) and (changes or moves):
+            return  # The finished output was taken away, to make room for another run.
+        if changes:
+            listed = "; ".join(changes.values())
+            raise BatchgenError(f"{self.output} was begun with other settings: {listed}. {_AFRESH}")
+        if moves and earlier.finished:
+            listed = "; ".join(moves.values())
+            raise BatchgenError(f"{self.output} was finished elsewhere: {listed}. {_AFRESH}")
+        if moves:
+            listed = "; ".join(moves.values())
+            log.warning("Resuming, but the rest may differ from an unbroken run: %s.", listed)
+        self.journal.load()
+        self.resumes = self.journal.entries > 0
+
+    def refuse_dropping(self) -> None:
+        """Call this once the journal has surveyed the whole input."""
+        count, example = self.journal.unsurveyed()
+        if count and not self._overwrite:
+            remedy = (
+                _AFRESH
+                if self.earlier and self.earlier.finished
+                else "Pass --overwrite to drop them."
+            )
+            raise BatchgenError(
+                f"the input no longer has {count:,} of the ids finished for {self.output}, such as "
+                f"{example!r}. {remedy}"
+            )
+
+    def begin(self, now: Manifest) -> Draft:
+        if not self.resumes:
+            self.journal.clear()  # first, so that old results never lie under a new manifest
+        now.outputs = self._replaceable
+        now.save(self._manifest_path)
+        return Draft(self.output)
+
+    def finish(self, now: Manifest, draft: Draft, record: dict[str, Any]) -> None:
+        """In this order, a crash between any two steps leaves a job that resumes."""
+        self.journal.sync(now=True)
+        now.outputs = [*self._replaceable, draft.digest.hexdigest()]
+        now.save(self._manifest_path)
+        draft.publish()
+        now.outputs, now.finished = now.outputs[-1:], record | {"output": stamp(self.output)}
+        now.save(self._manifest_path)

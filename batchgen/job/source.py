@@ -1,0 +1,160 @@
+"""Where a job's records come from: a file, a pipe, or `--prompt`."""
+
+import contextlib
+import gzip
+import io
+import itertools
+import os
+import queue
+import stat
+import sys
+import tempfile
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from batchgen.config import one_of
+from batchgen.errors import BatchgenError, UsageError, brief
+from batchgen.job.formats.jsons import json_records
+from batchgen.job.formats.parquet import parquet_records
+from batchgen.job.formats.record import Record
+from batchgen.job.formats.tables import table_records
+from batchgen.job.formats.text import pieces, plain_records
+
+FORMATS = ("jsonl", "json", "csv", "tsv", "text", "parquet")
+_BY_SUFFIX = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".txt": "text"}
+_UNREADABLE = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh91AY": "compressed with bzip2",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input:
+    """If there are no `prompts`, the requests are in `file`, or else on stdin."""
+
+    prompts: tuple[str, ...] = ()
+    file: Path | None = None
+    format: str | None = None
+    limit: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.format:
+            one_of("--input-format", self.format, FORMATS)
+        if self.prompts and (self.file or self.format):
+            raise UsageError("give --prompt or --input-file, not both")
+        if not self.prompts and not self.file and (sys.stdin is None or sys.stdin.isatty()):
+            raise UsageError("no input: give --input-file or --prompt, or pipe JSON Lines in")
+
+
+class Source:
+    """Attributes:
+    status: of the file or pipe, as it was opened.
+    repeatable: whether `records` can be called more than once.
+    """
+
+    def __init__(self, given: Input, is_prompt: Callable[[str], bool]) -> None:
+        self._given, self._is_prompt = given, is_prompt
+        self._name = given.file or "stdin"
+        suffixes = Path(given.file.name.lower().removesuffix(".gz")) if given.file else Path()
+        fallback = "parquet" if suffixes.suffix == ".parquet" else "jsonl"
+        self._format = given.format or _BY_SUFFIX.get(suffixes.suffix, fallback)
+        self.status: os.stat_result | None = None
+        self.repeatable, self._descriptor, self._start = True, -1, 0
+        if not given.prompts:
+            with (
+                self._named_errors(),
+                open(given.file or os.dup(sys.stdin.fileno()), "rb", 0) as file,
+            ):
+                self._descriptor = os.dup(file.fileno())
+                self.status = os.fstat(self._descriptor)
+                self.repeatable = stat.S_ISREG(self.status.st_mode)
+                self._start = file.tell() if self.repeatable else 0
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+
+    def make_repeatable(self) -> None:
+        """Read a pipe to its end, into a temporary file."""
+        if self.repeatable:
+            return
+        with self._named_errors(), tempfile.TemporaryFile() as copy:
+            while chunk := os.read(self._descriptor, 2**20):
+                copy.write(chunk)
+            os.dup2(copy.fileno(), self._descriptor)
+        self.repeatable = True
+
+    def records(self) -> Iterator[Record]:
+        if self._format == "parquet":
+            self.make_repeatable()
+        return itertools.islice(self._all_records(), self._given.limit)
+
+    def records_as_they_come(self) -> Iterator[Record | None]:
+        """Like `records`, with None whenever a pipe has nothing yet, so that work can go on."""
+        records = self.records()
+        return records if self.repeatable else _read_ahead(records)
+
+    def _all_records(self) -> Iterator[Record]:
+        if self._given.prompts:
+            yield from (Record.holding(None, prompt, len(prompt)) for prompt in self._given.prompts)
+            return
+        with self._named_errors(), open(os.dup(self._descriptor), "rb") as file:
+            if self.repeatable:
+                file.seek(self._start)
+            start = file.peek(8)
+            if kind := next((k for mark, k in _UNREADABLE.items() if start.startswith(mark)), None):
+                raise BatchgenError(
+                    f"{self._name} is {kind}: save it as JSONL or CSV, plain or gzipped"
+                )
+            if self._format == "parquet":
+                yield from parquet_records(file)
+                return
+            if start.startswith(b"PAR1\x15"):
+                raise BatchgenError(f"{self._name} is Parquet: pass --input-format parquet")
+            zipped = start.startswith(b"\x1f\x8b")
+            text = pieces(cast(io.BufferedReader, gzip.GzipFile(fileobj=file)) if zipped else file)
+            if self._format in ("csv", "tsv"):
+                yield from table_records(
+                    text, "," if self._format == "csv" else "\t", self._is_prompt
+                )
+            else:
+                yield from plain_records(text) if self._format == "text" else json_records(text)
+
+    @contextlib.contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, zlib.error) as error:
+            cause = getattr(error, "strerror", None) or brief(error)
+            raise BatchgenError(f"cannot read {self._name}: {cause}") from None
+
+
+def _read_ahead(records: Iterator[Record]) -> Iterator[Record | None]:
+    ready: queue.Queue[Any] = queue.Queue(64)
+
+    def read() -> None:
+        try:
+            for record in records:
+                ready.put(record)
+            ready.put(StopIteration())
+        except Exception as error:  # It is raised again in the job's own thread.
+            ready.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    while True:
+        try:
+            item = ready.get(timeout=0.002)
+        except queue.Empty:
+            item = None
+        if isinstance(item, StopIteration):
+            return
+        if isinstance(item, Exception):
+            raise item
+        yield item
