@@ -93,7 +93,8 @@ def test_damage_inside_one_element_spares_the_others(cli, tmp_path, indent):
     rng = random.Random(0)
     elements = [json.dumps({"prompt": "a {b}", "x": [1, {"y": '"'}]}, indent=indent)] * 3
     for _ in range(200):
-        at = rng.randrange(2, len(elements[1]) - 1)
+        # Not at the start of a line, where a `{` is rightly taken for one more element.
+        at = rng.choice([i for i in range(2, len(elements[1]) - 1) if elements[1][i - 1] != "\n"])
         broken = elements[1][:at] + rng.choice(['"', "{", "[", "\\", "x", ""]) + elements[1][at:-1]
         (tmp_path / "in").write_text(f"[\n{elements[0]},\n{broken},\n{elements[2]}\n]")
         assert "Checked 3 requests: 1 would fail" in cli("check", tmp_path / "in")[2], broken
