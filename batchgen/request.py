@@ -112,8 +112,11 @@ def _message(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"a message must be an object with a role, not {shown(message)}")
     content = message.get("content")
+    message = {
+        k: v for k, v in message.items() if v is not None
+    }  # Parquet gives all the same keys.
     if content is None and message.get("tool_calls"):
-        return dict(message)
+        return {**message, "content": None}
     if isinstance(content, list):  # OpenAI's content parts
         for part in content:
             kind = part.get("type") if isinstance(part, Mapping) else part

@@ -122,6 +122,21 @@ def test_a_tables_columns_are_data(read):
     assert [r.prompt for r in mixed] == ['"Hi" there', (1, 2)]
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("a.tsv", 'id\tprompt\n1\t"Open\n2\t15"\n3\t"a\nb"', ['"Open', '15"', "a\nb"]),
+        ("a.csv", "Prompt,,\nid,prompt,answer\n1,hello,x", ["hello"]),
+        ("a.csv", 'prompt,"Expected\nanswer"\na,b', ["a"]),
+        ("a.csv", 'id,prompt,"City, State"\n1,  a,b', ["  a"]),
+        ("a.csv", 'prompt,x\n"Say:\nhe said "hi"\nmore\nend",1\nnext,2', [None] * 4 + ["next"]),
+        ("a.jsonl", '"a"\n{\n "stop": [\n  "END"\n ]}', ["a"] + [None] * 4),
+    ],
+)
+def test_nothing_is_misread_silently(read, name, content, prompts):
+    assert [r.prompt if isinstance(r.prompt, str) else None for r in read(name, content)] == prompts
+
+
 def test_numbers_typed_as_strings(read):
     line = dict(
         prompt_token_ids=["5", 6.0],
@@ -150,6 +165,9 @@ def test_parquet(read):
     (request,) = read("a.parquet", saved([data | dict(messages=chat, options={"n": 2})]))
     assert request.metadata == dict(n=3, day="2020-01-02", gap=None, raw="/w==")
     assert (request.prompt.messages, request.params.n) == (chat, 2)
+    odd = dict(prompt=b"hi", low=float("-inf"), when=pyarrow.scalar(1, pyarrow.timestamp("ns")))
+    (request,) = read("a.parquet", saved([odd]))
+    assert request.prompt == "hi" and request.metadata["when"].endswith(".000000001")
     with pytest.raises(BatchgenError, match="not valid Parquet"):
         read("a.parquet", saved(ROWS)[:-20])
 
@@ -166,6 +184,7 @@ def test_parquet(read):
         ("a.json", '[\n{"a": b}, {"id": 2, "prompt": "c"},\n"d"]', ["invalid_json", 2, 2], 2),
         ("a.json", '["a", 5, "b"]', [0, "invalid_request", 2], 1),
         ("a.json", SPREAD.replace('""\n}', '""'), ["1", "invalid_json", "3"], 6),
+        ("a.csv", 'prompt\n"one\ntwo', ["invalid_row", 1], 2),
         ("a.csv", 'id,prompt\n1,"open\n2,b\n3,"c"\n', ["invalid_row", "2", "3"], 2),
         ("a.csv", 'id,prompt\n1,"a\nb"\n2,b,c\n3,c\n', ["1", "invalid_row", "3"], 4),
     ],
@@ -227,6 +246,8 @@ def test_templates(read, caplog):
     assert "fields: 'id', 'q', 'a'" in str(
         read("a.json", json.dumps(rows), template="{x}")[0].prompt
     )
+    choices = read("a.json", '{"q": "Q", "options": ["a"]}', template="{q} {options}")
+    assert choices[0].prompt == 'Q ["a"]'
     assert read("a.csv", "T\nThe Text,n\nhi,1", template="<{the_text}>")[0].prompt == "<hi>"
 
 

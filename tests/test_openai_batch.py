@@ -93,3 +93,10 @@ def test_what_cannot_be_honoured_fails_by_name(run):
         )
         assert result["response"]["status_code"] == 400
         assert cause in inner.message and inner.message == result["error"]["message"]
+
+
+def test_broken_lines_keep_the_format_and_take_no_ones_id(run):
+    good = lines(dict(prompt="a"))[0] | {"custom_id": "0"}
+    _, results, _ = run(['{"custom_id": "cut', {"custom_id": "b", "method": "POST"}, "x", good])
+    assert [result["custom_id"] for result in results] == ["line-1", "b", "line-3", "0"]
+    assert [result["response"]["status_code"] for result in results] == [400, 400, 400, 200]

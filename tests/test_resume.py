@@ -77,7 +77,35 @@ def test_dropping_finished_ids_needs_overwrite(job, out):
         status, ran, err = job(lines, *flags)
         assert (status, ran) == (1, []) and "no longer has 1 of the ids" in err
     assert files_of(out) == before
-    assert len(job(LINES[1:], "--overwrite")[1]) == len(out.read_text().splitlines()) == 7
+    assert job(LINES[1:], "--overwrite")[1] == [] and len(out.read_text().splitlines()) == 7
+    assert job(LINES[1:])[:2] == (0, [])
+    assert "wholly different" in job([line | {"prompt": "c"} for line in LINES])[2]
+    Path(f"{out}.journal").unlink()
+    assert "its journal is gone" in job(LINES[:1])[2] and len(out.read_text().splitlines()) == 7
+
+
+def test_a_broken_line_takes_no_other_lines_id(job, run, out):
+    lines = [line | {"id": 4 - index} for index, line in enumerate(LINES[:5])]
+    job([lines[0], "{", *lines[2:]])
+    assert job(lines)[:2] == (0, [3])
+    assert_as_if_unbroken(run, out, lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("in.jsonl", "changed while"), ("out.jsonl", "something else")]
+)
+def test_a_file_that_changes_under_the_job(job, tmp_path, name, cause):
+    with mock.patch.object(Journal, "sync", lambda *args, **now: (tmp_path / name).write_text("")):
+        status, _, err = job(LINES)
+    assert status == 1 and cause in err and "8 finished results are kept" in err
+
+
+def test_an_endless_pipe_with_a_limit(job, run, out):
+    for limit, expected in ((2, [0, 1]), (3, [2])):
+        with subprocess.Popen(["yes", '"a"'], stdout=subprocess.PIPE) as yes:
+            assert (
+                job(None, "-i", f"/dev/fd/{yes.stdout.fileno()}", "--limit", limit)[1] == expected
+            )
 
 
 @pytest.mark.parametrize("stop_after", [3, None])
@@ -123,11 +151,12 @@ def test_a_model_on_the_hub_is_known_by_its_commit(job, out):
     ],
     ids=["device", "library"],
 )
-def test_another_device_or_library(job, elsewhere):
+def test_another_device_or_library(job, out, elsewhere):
     with elsewhere:
         job(LINES, stop_after=3)
-    status, ran, err = job(None)
+    status, ran, err = job(None, "--overwrite")
     assert (status, len(ran)) == (0, 5) and "may differ from an unbroken run" in err
+    assert len(json.loads(Path(f"{out}.manifest").read_text())["earlier_environments"]) == 1
     with elsewhere, mock.patch("batchgen.job.identity.cpu_name", lambda: "another CPU"):
         status, ran, err = job(None)
         assert (status, ran) == (1, []) and "was finished elsewhere" in err

@@ -34,7 +34,7 @@ _BATCHING = (
 
 
 def settings_of(setup: "Setup", flags: SamplingParams, rows: Rows) -> dict[str, Any]:
-    """Each under its flag's name. Defaults are resolved, so two spellings of one job agree."""
+    """Each under its flag's name. Stored jobs lack later flags, so leave one out at its default."""
     from batchgen.text.tokenizer import read_template
 
     options, dtype = setup.options, str(setup.ops.dtype).removeprefix("torch.")

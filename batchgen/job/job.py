@@ -127,7 +127,9 @@ class _Run:
         store.decide(manifest)
         needs_engine = total != 0
         if store.resumes:
-            total, needs_engine = self._survey(store, pipeline)
+            total, needs_engine = self._survey(store, pipeline) or (total, needs_engine)
+        if manifest.earlier_environments:
+            self.summary.settings["earlier_environments"] = manifest.earlier_environments
 
         self._started(pipeline, needs_engine)
         with contextlib.closing(store.begin(manifest)) as draft:
@@ -178,19 +180,22 @@ class _Run:
         records = self._source.records()
         return sum(1 for _ in records) if self._source.repeatable else None
 
-    def _survey(self, store: Store, pipeline: "Pipeline") -> tuple[int, bool]:
-        """How many requests the journal lacks, and whether any of them can run."""
-        lacking, runnable = 0, False
+    def _survey(self, store: Store, pipeline: "Pipeline") -> tuple[int, bool] | None:
+        """If the job resumes: how many requests the journal lacks, and whether any can run."""
+        found, lacking, runnable = 0, 0, False
         for request in map(self._parser(), self._source.records()):
             if store.journal.survey(request):
-                self.summary.resumed += 1
+                found += 1
                 continue
             lacking += 1
             with contextlib.suppress(RequestError):
                 runnable = runnable or bool(pipeline.translator.tasks(request))
-        store.refuse_dropping()
+        store.reconsider(found)
+        if not store.resumes:
+            return None
+        self.summary.resumed = found
         if runnable:
-            log.info("Resuming: %s done, %s to go", f"{self.summary.resumed:,}", f"{lacking:,}")
+            log.info("Resuming: %s done, %s to go", f"{found:,}", f"{lacking:,}")
         else:
             log.warning("Nothing was run: the journal has every result for %s.", store.output)
         return lacking, runnable
@@ -247,6 +252,7 @@ class _Run:
             if result.error and summary.totals.failed <= _FAILURES_SHOWN:
                 where = f"Line {result.error.line}" if result.error.line else "A prompt"
                 log.warning("%s failed: %s", where, result.error.message)
+        self._source.require_unchanged()
         summary.seconds = time.perf_counter() - began
         if summary.tally.output_tokens:
             scheduler = pipeline.engine.scheduler

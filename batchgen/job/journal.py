@@ -72,10 +72,14 @@ class Journal:
     def load(self) -> None:
         """Index the entries. A line that a crash has torn is passed over, so it runs again."""
         self._file.seek(0)
-        start, line = 0, b"\n"
+        end, line = 0, b"\n"
         for line in self._file:
+            start, end = end, end + len(line)
             try:
                 entry = json.loads(line)
+                if "dropped" in entry:
+                    self._forget(entry["dropped"], entry["occurrence"])
+                    continue
                 result_from(Request(0, ""), entry["outcome"])
                 place, identity = (
                     (entry["key"], start, len(line)),
@@ -87,7 +91,6 @@ class Journal:
                 self._index.execute("REPLACE INTO places VALUES (?, ?, ?)", place)
                 self._unseen.execute("REPLACE INTO ids VALUES (?, ?)", identity)
                 self.entries += 1
-            start += len(line)
         self._has_old = self.entries > 0
         if not line.endswith(b"\n"):
             self._append(b"\n")
@@ -96,17 +99,25 @@ class Journal:
         with writing(self.path):
             self._file.truncate(0)
             os.fsync(self._file)
+        self.entries, self._has_old = 0, False
 
     def survey(self, request: Request) -> bool:
         """Note that the input has this request's id, and say whether its result is here."""
-        identity = (str(request.id), request.occurrence)
-        self._unseen.execute("DELETE FROM ids WHERE id = ? AND occurrence = ?", identity)
+        self._forget(str(request.id), request.occurrence)
         return self._place(request) is not None
 
     def unsurveyed(self) -> tuple[int, str | None]:
         """How many finished ids `survey` has not met, and one of them."""
         count, example = self._unseen.execute("SELECT COUNT(*), MIN(id) FROM ids").fetchone()
         return count, example
+
+    def drop_unsurveyed(self) -> None:
+        """Note that the job no longer has these ids, so that later runs do not miss them."""
+        for name, occurrence in self._unseen.execute("SELECT id, occurrence FROM ids"):
+            self._append(json.dumps({"dropped": name, "occurrence": occurrence}).encode() + b"\n")
+
+    def _forget(self, name: str, occurrence: int) -> None:
+        self._unseen.execute("DELETE FROM ids WHERE id = ? AND occurrence = ?", (name, occurrence))
 
     def recall(self, request: Request) -> Result | None:
         place = self._place(request)

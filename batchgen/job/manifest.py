@@ -16,6 +16,7 @@ FORMAT_VERSION = 1  # of the manifest and its journal together
 class Manifest:
     settings: dict[str, Any]  # Results with different settings are never mixed.
     environment: dict[str, Any]  # the device and the libraries
+    earlier_environments: list[dict[str, Any]] = field(default_factory=list)  # if it moved
     file_digests: dict[str, str] = field(default_factory=dict)  # saves hashing a model again
     outputs: list[str] = field(default_factory=list)  # digests of output files that may be replaced
     finished: dict[str, Any] | None = None

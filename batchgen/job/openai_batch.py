@@ -45,7 +45,8 @@ _OFF: dict[str, tuple[Any, ...]] = {
 
 def endpoint_of(line: dict[str, Any]) -> str:
     """By the body, so that even a line with a wrong URL gets a result of this format."""
-    return COMPLETIONS if isinstance(line["body"], dict) and "prompt" in line["body"] else CHAT
+    body = line.get("body")
+    return COMPLETIONS if isinstance(body, dict) and "prompt" in body else CHAT
 
 
 def parse(line: dict[str, Any]) -> tuple[Prompt, SamplingParams, SamplingParams]:
@@ -56,8 +57,8 @@ def parse(line: dict[str, Any]) -> tuple[Prompt, SamplingParams, SamplingParams]
         raise RequestError(f"the url {shown(url)} is not {CHAT} or {COMPLETIONS}", "unsupported")
     if str(line.get("method") or "POST").upper() != "POST":
         raise RequestError(f"method must be POST, not {shown(line['method'])}")
-    if not isinstance(line["body"], dict):
-        raise RequestError(f"body must be an object, not {shown(line['body'])}")
+    if not isinstance(line.get("body"), dict):
+        raise RequestError(f"body must be an object, not {shown(line.get('body'))}")
     body = {name: value for name, value in line["body"].items() if name not in _BOOKKEEPING}
     field = "messages" if "/chat/" in url else "prompt"
     if body.get(field) is None:

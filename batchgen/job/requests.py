@@ -42,23 +42,34 @@ class RequestParser:
         self._endpoint: str | None = None  # the last line's, for a line too broken to show its own
 
     def __call__(self, record: Record) -> Request:
-        found: dict[str, Any] = {"id": self._position, "endpoint": self._endpoint}
+        position, found = self._position, dict[str, Any]()
         self._position += 1
         try:
-            self._parse(record.read(), found)
+            self._parse(record.read(), position, found)
         except RequestError as error:
             found["prompt"] = error.with_traceback(None)
+        if "endpoint" not in found:  # It is too broken to say, so go by its text or its neighbours.
+            found["endpoint"] = (
+                openai_batch.CHAT if '"custom_id"' in record.start else self._endpoint
+            )
         self._endpoint = found["endpoint"]
+        if "id" in found:
+            found["occurrence"] = self._count(found["id"])
+        else:  # A stand-in, which must not disturb a line that really has this id.
+            found["id"] = f"line-{record.line}" if found["endpoint"] else position
+        return Request(**found, line=record.line, size=record.size)
 
-        name = (str(found["id"]),)
+    def _count(self, identity: str | int) -> int:
+        """How often this id has come before."""
+        name = (str(identity),)
         earlier = self._ids.execute("SELECT count FROM ids WHERE id = ?", name).fetchone()
-        occurrence = earlier[0] if earlier else 0
+        occurrence: int = earlier[0] if earlier else 0
         self._ids.execute("REPLACE INTO ids VALUES (?, ?)", (*name, occurrence + 1))
         if occurrence:
-            self._warn("id", f"The id {shown(found['id'])} is repeated. Each such request runs.")
-        return Request(**found, occurrence=occurrence, line=record.line, size=record.size)
+            self._warn("id", f"The id {shown(identity)} is repeated. Each such request runs.")
+        return occurrence
 
-    def _parse(self, value: Any, found: dict[str, Any]) -> None:
+    def _parse(self, value: Any, position: int, found: dict[str, Any]) -> None:
         """Fill `found` with a request's fields as they are read, so that a failure keeps them."""
         rows = self._rows
         if isinstance(value, str):
@@ -66,7 +77,7 @@ class RequestParser:
         if not isinstance(value, dict):
             raise RequestError(f"a line must be a JSON object or string, not {shown(value)}")
         is_plain = not (isinstance(value, Row) or rows.prompt_field or rows.template)
-        if is_plain and "custom_id" in value and "body" in value:
+        if is_plain and "custom_id" in value and ("body" in value or value.get("method") == "POST"):
             self._parse_openai(value, found)
             return
 
@@ -78,17 +89,19 @@ class RequestParser:
         else:
             prompt_columns = {name: column(value, name) for name in PROMPT_FIELDS}
         id_column, options_column = column(value, rows.id_field or "id"), column(value, "options")
+        if not is_plain and ("options" in self._places or isinstance(value.get("options"), list)):
+            options_column = None  # It holds the choices of a multiple-choice question.
         options = {k: v for k, v in value.items() if is_plain and (k in FIELDS or k in _REFUSED)}
         taken = {*prompt_columns.values(), id_column, options_column, *options}
         data = {name: item for name, item in value.items() if name not in taken}
 
         try:
             identity = checked_id(value[id_column] if id_column else None)
-            found["id"] = found["id"] if identity is None else identity
+            if rows.id_field and identity is None:
+                raise missing(f"{shown(rows.id_field)} for --id-field", value, "")
+            found["id"] = position if identity is None else identity
         finally:
             found["metadata"] = _checked_data(data)
-        if rows.id_field and identity is None:
-            raise missing(f"{shown(rows.id_field)} for --id-field", value, "")
         self._warn_of_data(data, is_plain)
 
         nested = structured("options", value[options_column]) if options_column else None
@@ -121,7 +134,7 @@ class RequestParser:
             if given:
                 raise RequestError(f"{next(iter(given))} is null", "empty_prompt")
             raise missing(wanted, fields, "Name the prompt's with --prompt-field.")
-        if self._rows.prompt_field:
+        if self._rows.prompt_field and self._rows.prompt_field not in PROMPT_FIELDS[1:]:
             (value,) = given.values()
             first = value[0] if isinstance(value, list) and value else None
             return prompt_of({_KINDS.get(type(first), "prompt"): value})

@@ -36,6 +36,7 @@ class Store:
         self.earlier: Manifest | None = None
         self.resumes = False
         self._replaceable: list[str] = []
+        self._found = stamp(output)
 
     def close(self) -> None:
         self.journal.close(keep_empty=self._manifest_path.exists())
@@ -77,7 +78,7 @@ class Store:
                 "attention", "--attention-backend"
             )
 
-        if self._overwrite and (changes or moves or earlier.finished):
+        if self._overwrite and (changes or (moves and earlier.finished)):
             return
         if earlier.finished and not os.path.exists(self.output) and (changes or moves):
             return  # The finished output was taken away, to make room for another run.
@@ -92,24 +93,37 @@ class Store:
             log.warning("Resuming, but the rest may differ from an unbroken run: %s.", listed)
         self.journal.load()
         self.resumes = self.journal.entries > 0
+        if self.resumes:
+            now.earlier_environments = earlier.earlier_environments + [earlier.environment] * bool(
+                moves
+            )
+        elif earlier.finished and self._found and not self._overwrite:
+            totals = earlier.finished["totals"]
+            if totals["requests"] > totals["failed"]:
+                raise BatchgenError(
+                    f"{self.output} is finished, and its journal is gone. {_AFRESH}"
+                )
 
-    def refuse_dropping(self) -> None:
-        """Call this once the journal has surveyed the whole input."""
-        count, example = self.journal.unsurveyed()
-        if count and not self._overwrite:
-            remedy = (
-                _AFRESH
-                if self.earlier and self.earlier.finished
-                else "Pass --overwrite to drop them."
-            )
+    def reconsider(self, found: int) -> None:
+        """Call this once the journal has surveyed the input, and has `found` results for it."""
+        dropped, example = self.journal.unsurveyed()
+        if self._overwrite:  # The flag was given to drop those ids, or else to run the job again.
+            self.resumes = bool(found and (dropped or not (self.earlier and self.earlier.finished)))
+        elif dropped:
             raise BatchgenError(
-                f"the input no longer has {count:,} of the ids finished for {self.output}, such as "
-                f"{example!r}. {remedy}"
+                f"the input no longer has {dropped:,} of the ids finished for {self.output}, such "
+                f"as {example!r}. Pass --overwrite to drop them and keep the rest."
             )
+        elif not found and self.journal.entries > 1:
+            raise BatchgenError(f"{self.output} was made from wholly different requests. {_AFRESH}")
 
     def begin(self, now: Manifest) -> Draft:
-        if not self.resumes:
+        if self.resumes:
+            self.journal.drop_unsurveyed()
+        elif not self.journal.is_empty:
+            log.info("Starting afresh: the results in %s are discarded.", self.journal.path)
             self.journal.clear()  # first, so that old results never lie under a new manifest
+            now.earlier_environments.clear()
         now.outputs = self._replaceable
         now.save(self._manifest_path)
         return Draft(self.output)
@@ -117,6 +131,8 @@ class Store:
     def finish(self, now: Manifest, draft: Draft, record: dict[str, Any]) -> None:
         """In this order, a crash between any two steps leaves a job that resumes."""
         self.journal.sync(now=True)
+        if stamp(self.output) not in (None, self._found) and not self._overwrite:
+            raise BatchgenError(f"something else wrote {self.output} while the job ran: move it")
         now.outputs = [*self._replaceable, draft.digest.hexdigest()]
         now.save(self._manifest_path)
         draft.publish()

@@ -1,9 +1,18 @@
 """Tables with an entry for every line of a job, in bounded memory."""
 
 import sqlite3
+from typing import Any
+
+from batchgen.errors import BatchgenError
 
 
 class _Scratch(sqlite3.Connection):
+    def execute(self, *query: Any) -> sqlite3.Cursor:
+        try:
+            return super().execute(*query)
+        except sqlite3.OperationalError as error:
+            raise BatchgenError(f"cannot write a temporary file ({error}): set TMPDIR") from None
+
     def __del__(self) -> None:
         self.close()
 

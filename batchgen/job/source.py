@@ -18,6 +18,7 @@ from typing import Any, cast
 
 from batchgen.config import one_of
 from batchgen.errors import BatchgenError, UsageError, brief
+from batchgen.job.disk import stamp, write_all, writing
 from batchgen.job.formats.jsons import json_records
 from batchgen.job.formats.parquet import parquet_records
 from batchgen.job.formats.record import Record
@@ -82,14 +83,36 @@ class Source:
             os.close(self._descriptor)
 
     def make_repeatable(self) -> None:
-        """Read a pipe to its end, into a temporary file."""
+        """Read a pipe into a temporary file: to its end, or as far as `limit` needs."""
         if self.repeatable:
             return
-        with self._named_errors(), tempfile.TemporaryFile() as copy:
-            while chunk := os.read(self._descriptor, 2**20):
-                copy.write(chunk)
-            os.dup2(copy.fileno(), self._descriptor)
-        self.repeatable = True
+        pipe, look_at = self._descriptor, 1
+        with (
+            writing("a temporary copy of the input"),
+            tempfile.TemporaryFile() as copy,
+            open(pipe, "rb", 0) as source,
+        ):
+            self._descriptor, self.repeatable = os.dup(copy.fileno()), True
+            size = 0
+            while chunk := source.read(2**20):
+                os.lseek(self._descriptor, size, os.SEEK_SET)
+                write_all(self._descriptor, chunk)
+                size += len(chunk)
+                if self._given.limit is not None and size >= look_at:
+                    look_at = 2 * size
+                    with contextlib.suppress(BatchgenError):  # Part of a file may not be readable.
+                        if next(
+                            itertools.islice(self._all_records(), self._given.limit + 1, None), None
+                        ):
+                            return
+
+    def require_unchanged(self) -> None:
+        if (
+            self.status
+            and stat.S_ISREG(self.status.st_mode)
+            and stamp(self.status) != stamp(os.fstat(self._descriptor))
+        ):
+            raise BatchgenError(f"{self._name} changed while it was being read")
 
     def records(self) -> Iterator[Record]:
         if self._format == "parquet":

@@ -59,9 +59,12 @@ def _is_json(text: str) -> bool:
 def _record(line: int, text: str | None) -> Record:
     if text is None:
         return Record.too_large(line)
-    return Record(
-        line, functools.partial(parse_json, text.rstrip().removesuffix(","), line), len(text)
-    )
+    text = text.rstrip()
+    if text.lstrip().startswith('"') and (text[0].isspace() or text.endswith(",")):
+        message = "a piece of a JSON value that spans lines, in a file with a request on each line"
+        return Record.broken(line, message, "invalid_json")
+    read = functools.partial(parse_json, text.removesuffix(","), line)
+    return Record(line, read, len(text), text[:200])
 
 
 class _Scanner:
@@ -161,7 +164,7 @@ class _Scanner:
             value = parse_json(text.rstrip().removesuffix(","), self._line)
         except RequestError as error:
             self._after_broken = True
-            return Record.broken(self._line, str(error), error.code)
+            return Record.broken(self._line, str(error), error.code)._replace(start=text[:200])
         if self._after_broken and self._indent is None and not isinstance(value, dict):
             return Record.broken(self._line, "a piece of the broken JSON before it", "invalid_json")
         self._after_broken = False

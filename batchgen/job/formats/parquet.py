@@ -4,6 +4,7 @@ import base64
 import datetime
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -19,7 +20,11 @@ def parquet_records(file: BinaryIO) -> Iterator[Record]:
         raise BatchgenError("Parquet needs pyarrow: pip install 'batchgen[parquet]'") from None
     numbers = itertools.count(1)
     try:
-        for batch in pyarrow.parquet.ParquetFile(file).iter_batches(256):
+        table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
+        for batch in table.iter_batches(256):
+            for index, field in enumerate(batch.schema):
+                if getattr(field.type, "unit", None) == "ns":  # Python's own types are too coarse.
+                    batch = batch.set_column(index, field.name, batch[index].cast(pyarrow.string()))
             for index, number in zip(range(batch.num_rows), numbers, strict=False):
                 if batch.nbytes > LONGEST and batch.slice(index, 1).nbytes > LONGEST:
                     yield Record.too_large(number)
@@ -37,15 +42,18 @@ def _row(batch: Any, index: int) -> Row:
 
 
 def _as_json(value: Any) -> Any:
-    """Dates become ISO 8601, bytes base64, and decimals and the like their text."""
+    """Dates become ISO 8601, bytes text or else base64, and decimals and the like their text."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
-        return finite(value)
+        return str(value) if math.isinf(value) else finite(value)
     if isinstance(value, dict):
         return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_as_json(item) for item in value]
     if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return base64.b64encode(value).decode()
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)

@@ -13,6 +13,7 @@ class Record(NamedTuple):
     line: int | None  # where it starts, as an editor counts; in Parquet, its row
     read: Callable[[], Any]  # Gives its value or raises `RequestError`. Counting needs neither.
     size: int = 0
+    start: str = ""  # of a JSON record's text
 
     @classmethod
     def holding(cls, line: int | None, value: Any, size: int = 0) -> "Record":
