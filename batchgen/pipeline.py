@@ -20,8 +20,8 @@ from batchgen.translator import Task, Translator, failure_of, result_of
 # Reading pauses while the requests from the oldest unfinished one on hold about this much memory.
 WINDOW_BYTES = 2**27
 _ENTRY_BYTES = 2048
-# Requests are read and tokenised while a step runs on the GPU, but only for so long at a time.
-_READING_SECONDS = 0.25
+_BACKLOG = 16  # full batches to read ahead, for the planner to order
+_READING_SECONDS = 0.5  # at a time, when the engine is short of work
 
 
 class Memory(Protocol):
@@ -111,10 +111,9 @@ class Pipeline:
                     else:
                         self._submit(run, request)
                 else:
-                    if window:
-                        self._step(tally)
+                    seconds = self._step(tally) if window else _READING_SECONDS
                     on_progress(tally)
-                    read_until = time.monotonic() + _READING_SECONDS
+                    read_until = time.monotonic() + seconds
             on_progress(tally)
         finally:
             # The garbage collector may close a run in the middle of another's step.
@@ -122,7 +121,7 @@ class Pipeline:
             window.clear()
 
     def _has_room(self, run: _Run) -> bool:
-        return not run.window or (self.engine.hungry and run.held_bytes < WINDOW_BYTES)
+        return not run.window or (self.engine.backlog < _BACKLOG and run.held_bytes < WINDOW_BYTES)
 
     def _submit(self, run: _Run, request: Request) -> None:
         entry = _Entry(run, request)
@@ -141,10 +140,12 @@ class Pipeline:
             samples = self.engine.add(task.prompt, task.policy, task.seeds)
             entry.work.append((task, samples))
             entry.unfinished += len(samples)
+            entry.hold(4 * len(task.prompt) * (1 + len(samples)))
             self._entries.update(dict.fromkeys(samples, entry))
 
-    def _step(self, tally: Tally) -> None:
-        engine = self.engine
+    def _step(self, tally: Tally) -> float:
+        """Returns how long to read and tokenise now. A GPU is busy with the next step meanwhile."""
+        engine, began = self.engine, time.monotonic()
         while self._abandoned:
             sample = self._abandoned.pop()
             engine.cancel(sample)
@@ -166,3 +167,4 @@ class Pipeline:
             raise
         tally.prompt_tokens += engine.prompt_tokens - before[0]
         tally.output_tokens += engine.output_tokens - before[1]
+        return _READING_SECONDS if engine.backlog < 1 else (time.monotonic() - began) / 4

@@ -1,9 +1,13 @@
 """Between a user's request and the engine's samples, in both directions."""
 
+import contextlib
 import hashlib
 import json
 import logging
+from array import array
 from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from batchgen.engine.sample import Policy, Sample
 from batchgen.engine.setup import Setup
@@ -38,7 +42,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 
 
 class Task(NamedTuple):
-    prompt: tuple[int, ...]
+    prompt: "array[int]"
     policy: Policy
     seeds: list[int]
     stops: StopStrings | None  # None without a tokenizer
@@ -93,7 +97,7 @@ class Translator:
                 "min_tokens is {min_tokens}, over max_tokens {max_tokens}".format(**values)
             )
         for name in ("logit_bias", "stop_token_ids"):
-            _check_range(name, tuple(values[name]), self.vocabulary)
+            _checked_ids(name, tuple(values[name]), self.vocabulary)
         return values
 
     def _task(self, request: Request, text: Prompt, number: int, values: dict[str, Any]) -> Task:
@@ -130,7 +134,7 @@ class Translator:
                 log.warning("%s is set but temperature is not, so decoding is greedy.", name)
                 return
 
-    def _prompt_tokens(self, prompt: Prompt, max_tokens: int) -> tuple[tuple[int, ...], int]:
+    def _prompt_tokens(self, prompt: Prompt, max_tokens: int) -> "tuple[array[int], int]":
         """The tokens, and how many more were cut off."""
         context, side, frame = self._context, self._options.truncate, (0, 0)
         if isinstance(prompt, str | Chat):
@@ -143,9 +147,9 @@ class Translator:
             tokens = cast(tuple[int, ...], prompt)
         if not tokens:
             raise RequestError("the prompt has no tokens", "empty_prompt")
-        _check_range("the prompt", tokens, self._embeddings)
+        ids = _checked_ids("the prompt", tokens, self._embeddings)
         if len(tokens) < context:
-            return tokens, 0
+            return ids, 0
         if not side:
             raise RequestError(
                 f"the prompt has {len(tokens):,} tokens, which leaves no room for an output in a "
@@ -153,7 +157,7 @@ class Translator:
                 "prompt_too_long",
             )
         length = context - min(max_tokens, context // 2)
-        return truncated(tokens, length, side, frame), len(tokens) - length
+        return truncated(ids, length, side, frame), len(tokens) - length
 
     def _sample_seed(self, request: Request, index: int) -> int:
         own = request.params.seed
@@ -212,11 +216,14 @@ def _tokenizer(setup: Setup) -> Tokenizer | None:
     return Tokenizer(inner, template, options.chat_template_kwargs)
 
 
-def _check_range(name: str, tokens: tuple[int, ...], size: int) -> None:
-    for token in (min(tokens), max(tokens)) if tokens else ():
-        if not 0 <= token < size:
-            message = f"{name} has token id {token}, and ids run from 0 to {size - 1}"
-            raise RequestError(message, "invalid_token_id")
+def _checked_ids(name: str, tokens: tuple[int, ...], size: int) -> "array[int]":
+    with contextlib.suppress(OverflowError):
+        ids = array("i", tokens)
+        if not ids or np.frombuffer(ids, np.uint32).max() < size:  # A negative id reads as huge.
+            return ids
+    wrong = next(token for token in tokens if not 0 <= token < size)
+    message = f"{name} has token id {wrong}, and ids run from 0 to {size - 1}"
+    raise RequestError(message, "invalid_token_id")
 
 
 def _needs_tokenizer(what: str) -> RequestError:

@@ -38,7 +38,7 @@ def pretend(capability):
 
 def attention(heads, dtype, **features):
     backend = TritonBackend(heads, dtype, CPU)
-    arrays = backend.plan(Batch.of([1, 15], [9, 15], [[0], [0]]), 16).arrays
+    arrays = backend.plan(Batch.of([1] * 4 + [12], [600] * 5, [range(10)] * 5), 16).arrays
     q = torch.empty(16, heads.queries, heads.size, dtype=dtype)
     cache = torch.empty(2, 1, heads.keys, 64, heads.size, dtype=dtype)
     backend.attend(q, *cache, Plan(tuple(map(torch.from_numpy, arrays))), Rule(1.0, **features))

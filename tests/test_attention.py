@@ -1,6 +1,7 @@
 """Every backend against attention written out in float64."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -60,11 +61,14 @@ def sequences(step, heads, dtype, device):
     ]
 
 
-def attend(name, inputs, rule, unused_pages=0):
-    """Scatter the keys over the end of a pool that is otherwise NaN, and run the backend."""
+def attend(name, inputs, rule, unused_pages=0, shared_keys=()):
+    """Scatter the keys over the end of a pool that is otherwise NaN, and run the backend.
+
+    Each sequence reads its first `shared_keys` keys from the first sequence's pages.
+    """
     q = torch.cat([q for q, _, _ in inputs])
     heads = Heads(q.shape[1], *inputs[0][1].shape[1:])
-    backend = backend_class(name)(heads, q.dtype, q.device)
+    backend = backend_class(name, assisted=name == "assisted")(heads, q.dtype, q.device)
     page = backend.page_size
     needed = [math.ceil(len(k) / page) for _, k, _ in inputs]
     order = torch.randperm(sum(needed), generator=torch.Generator().manual_seed(0)) + unused_pages
@@ -74,6 +78,8 @@ def attend(name, inputs, rule, unused_pages=0):
         cache[0, own[position // page], :, position % page] = k
         cache[1, own[position // page], :, position % page] = v
 
+    for own, keys in zip(order.split(needed), shared_keys, strict=False):
+        own[: keys // page] = order[: keys // page].clone()
     counts, lengths = ([len(x[i]) for x in inputs] for i in (0, 1))
     plan = backend.plan(
         Batch.of(counts, lengths, [p.tolist() for p in order.split(needed)]), len(q)
@@ -170,6 +176,41 @@ def test_triton_bits(variant, dtype):
     )
 
 
+@pytest.mark.parametrize(
+    ("variant", "dtype"),
+    [("causal", torch.float32), ("all", torch.float32), ("causal", torch.bfloat16)],
+    ids=str,
+)
+def test_a_shared_prefix_gives_the_same_bits(kernel_device, variant, dtype, monkeypatch):
+    from batchgen_kernels import attention_work
+
+    on_gpu, span = kernel_device.type == "cuda", 1024 // dtype.itemsize
+    heads = Heads(12, 4, 128) if on_gpu else Heads(3, 1, 16)
+    prefixes = [2 * span] * 4 + [span + 64] * (40 if on_gpu else 1) + [64]  # one inside another
+    inputs = sequences(
+        [(1, p + 1 + 3 * i) for i, p in enumerate(prefixes)], heads, dtype, kernel_device
+    )
+    for (_, k, v), keys in zip(inputs, prefixes, strict=True):
+        k[:keys], v[:keys] = inputs[0][1][:keys].clone(), inputs[0][2][:keys].clone()
+    rule, share = rule_for(variant, heads, kernel_device), mock.Mock(wraps=attention_work._share)
+
+    monkeypatch.setattr(attention_work, "_share", share)
+    together = attend("triton", inputs, rule, shared_keys=prefixes)
+    assert len(share(*share.call_args.args)[2]) == 4 + len(prefixes) - 1
+    exactly = torch.cat([exact(*x, rule) for x in inputs])
+    assert distance(together, exactly) < (1e-6 if dtype == torch.float32 else 8e-3)
+    if on_gpu:  # The interpreter's products do not sum as tensor cores do.
+        assert torch.equal(together, attend("triton", inputs, rule))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("decoding", [0, 5])
+def test_flash_and_triton_in_one_step(decoding):
+    pytest.importorskip("flash_attn")
+    step = [(1, 700)] * decoding + [(3000, 3300), (1, 40), (1200, 1200)]
+    assert error("assisted", step, "causal", Heads(8, 2, 128), "cuda", torch.float16) < 1e-3
+
+
 def test_a_mask_of_ones_own(kernel_device, monkeypatch):
     """The first keys and the last few, as in StreamingLLM: the tiles between are wholly masked."""
     from batchgen_kernels import variants
@@ -178,6 +219,5 @@ def test_a_mask_of_ones_own(kernel_device, monkeypatch):
     monkeypatch.setattr(variants, "built_in", lambda *_: variants.Variant(ends_only, mask_arg=4))
     inputs = sequences([(1, 300), (7, 120)], Heads(2, 1, 32), torch.float32, kernel_device)
     wanted = [exact(*x, Rule(0.2), lambda key, behind: (key < 4) | (behind < 4)) for x in inputs]
-    for _, _, v in inputs:
-        v[16:96] = math.nan  # A tile that is skipped cannot spoil the result.
+    inputs[0][2][64:256] = math.nan  # A tile that is skipped cannot spoil the result.
     assert distance(attend("triton", inputs, Rule(0.2)), torch.cat(wanted)) < 1e-6

@@ -141,7 +141,7 @@ def test_a_stream_reads_lazily_and_can_be_left(checkpoint):
     llm, source = start(checkpoint(), max_num_seqs=4), itertools.count()
     stream = llm.stream(([5 + index % 100] for index in source), TEN)
     first = list(itertools.islice(stream, 6))
-    assert next(source) < 30
+    assert next(source) < 100
     assert tokens_of(generate(llm, [[5]], TEN)) == tokens_of(first[:1])  # while the stream is open
     assert tokens_of(itertools.islice(stream, 99))[-6:] == tokens_of(first)
     held = engine_of(llm).scheduler

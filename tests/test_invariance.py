@@ -27,9 +27,11 @@ def requests():
     shared = random_prompts([140], seed=1)[0]
     prompts = random_prompts([60, 1, 63, 64, 65, 127, 50, 250, 510])
     prompts += [shared + tail for tail in random_prompts([1, 30, 52], seed=2)]
+    long = random_prompts([520], seed=4)[0]  # Enough sequences share this to attend to it together.
+    prompts += [long + tail for tail in random_prompts([1, 2, 9, 20, 33], seed=5)]
     styles = [dict(), dict(temperature=0.9, top_p=0.9), dict(temperature=1.2, presence_penalty=1)]
     return [
-        (prompt, SamplingParams(max_tokens=24 - i, ignore_eos=True, seed=i, **styles[i % 3]))
+        (prompt, SamplingParams(max_tokens=28 - i, ignore_eos=True, seed=i, **styles[i % 3]))
         for i, prompt in enumerate(prompts)
     ]
 
@@ -65,6 +67,7 @@ def broken_factors(folder, where, **options):
 
     for name, changes in FACTORS.items():
         llm = start(folder, where, **options | changes)
+        engine_of(llm).scheduler.horizon = 0  # Admit rashly, or nothing would be pre-empted.
         found[name] = run(llm, pairs)
         assert (engine_of(llm).scheduler.preemptions > 0) == (name == "pre-emption")
 

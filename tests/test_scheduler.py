@@ -9,7 +9,8 @@ from array import array
 import pytest
 
 from batchgen.scheduling.pages import PagePool
-from batchgen.scheduling.scheduler import Scheduler, Sequence
+from batchgen.scheduling.scheduler import Scheduler
+from batchgen.scheduling.sequence import Sequence
 
 END = 0
 
@@ -52,6 +53,8 @@ def simulate(seed):
     most_sequences, most_tokens = rng.randint(1, 10), rng.randint(1, 40)
     pool = PagePool(pages, rng.choice([0, 2, pages]))
     scheduler, device = Scheduler(pool, page_size, most_sequences, most_tokens), Device(page_size)
+
+    scheduler.horizon = rng.choice([0, 0, 0, 256])
 
     stems = [[rng.randint(1, 3) for _ in range(pages * page_size)] for _ in range(3)]
     expected = {}
@@ -96,6 +99,51 @@ def test_no_leaked_page_lost_request_or_stall(seeds):
     schedulers = [simulate(seed) for seed in range(seeds)]
     assert sum(scheduler.preemptions > 0 for scheduler in schedulers) > seeds // 10
     assert sum(scheduler.cached_tokens > 0 for scheduler in schedulers) > seeds // 2
+
+
+def drain(scheduler, sequences, output_length=lambda sequence: None):
+    """Run to the end with no device, and return each step's chunks."""
+    steps = []
+    for sequence in sequences:
+        scheduler.add(sequence)
+    while chunks := scheduler.plan():
+        steps.append(chunks)
+        for sequence in (chunk.sequence for chunk in chunks if chunk.samples):
+            sequence.receive(1)
+            if len(sequence.tokens) in (sequence.limit, output_length(sequence)):
+                scheduler.remove(sequence)
+    return steps
+
+
+def test_each_prefix_is_computed_once_however_the_file_is_ordered():
+    rng = random.Random(0)
+    prompts = [[9] * 16 + [document] * 64 + [100 + q] for document in range(20) for q in range(10)]
+    rng.shuffle(prompts)
+    sequences = [Sequence(tokens=array("i", p), limit=82 + rng.randrange(5)) for p in prompts]
+    scheduler = Scheduler(PagePool(24, 24), 16, 8, 256)  # room for about three documents
+    drain(scheduler, sequences)
+    assert 200 * 80 - scheduler.cached_tokens == 16 + 20 * 64
+
+
+def test_the_longest_outputs_start_first():
+    sequences = [
+        Sequence(tokens=array("i", [i]), limit=1 + n) for i, n in enumerate([5] * 30 + [50])
+    ]
+    assert len(drain(Scheduler(PagePool(99, 99), 16, 4, 256), sequences)) == 50
+
+
+@pytest.mark.parametrize("limit", [400, 100_000])
+def test_preemption_is_rare_and_the_pool_is_used(limit):
+    """Whether or not the limit says anything of when outputs end."""
+    rng = random.Random(0)
+    ends = {
+        Sequence(tokens=array("i", [i] * 50), limit=limit): rng.randint(60, 400)
+        for i in range(1500)
+    }
+    scheduler = Scheduler(PagePool(400, 400), 16, 256, 2048)
+    steps = drain(scheduler, ends, ends.get)
+    assert scheduler.preemptions < 0.02 * len(ends)
+    assert sum(chunk.end for chunks in steps for chunk in chunks) / len(steps) > 0.7 * 400 * 16
 
 
 def test_idle_pages_are_reused_before_new_memory_is_touched():

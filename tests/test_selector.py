@@ -16,8 +16,9 @@ H100 = Situation("cuda", 90, "bfloat16", 128)
 @pytest.mark.parametrize(
     ("changes", "backend", "reason"),
     [
-        ({}, "flash", "first choice"),
-        (dict(features=frozenset({"window", "soft_cap"})), "flash", "first choice"),
+        ({}, "flash", "triton is faster at the rest"),
+        (dict(triton_problem="no compiler"), "flash", "first choice"),
+        (dict(features=frozenset({"window", "soft_cap"})), "flash", "prompts"),
         (dict(dtype="float32"), "triton", "fell back from flash: it has no float32"),
         (dict(features=frozenset({"sinks"})), "triton", "sinks"),
         (dict(flash_problem="undefined symbol"), "triton", "undefined symbol"),
@@ -36,6 +37,7 @@ def test_automatic_choice(changes, backend, reason):
 
 def test_an_explicit_choice_is_obeyed_or_refused():
     assert choose("sdpa", H100).backend == "sdpa"
+    assert choose("auto", H100).assisted and not choose("flash", H100).assisted
     with pytest.raises(
         BatchgenError, match=r"flash cannot be used: it has no float32\. Use triton"
     ):

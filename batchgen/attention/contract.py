@@ -5,6 +5,7 @@ values are always read from the cache, [pages, key heads, page size, size], wher
 already been written. A slot that was never written may hold anything, NaN included.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from typing import Generic, NamedTuple, TypeVar
 
@@ -12,6 +13,8 @@ import numpy as np
 import torch
 
 Array = TypeVar("Array")
+
+GRAPH_TOKENS = 4096  # Larger steps run long enough to hide their launches, and get no CUDA graph.
 
 
 class Heads(NamedTuple):
@@ -49,8 +52,16 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, counts: list[int], lengths: list[int], pages: list[list[int]]) -> "Batch":
         sizes = np.array([len(own) for own in pages])
-        table = np.array([page for own in pages for page in own], np.int32)
+        table = np.fromiter(itertools.chain.from_iterable(pages), np.int32, sizes.sum())
         return cls(np.array(counts), np.array(lengths), np.cumsum(sizes) - sizes, table)
+
+    @property
+    def decoding(self) -> int:
+        """How many of the leading sequences have one query."""
+        return int(np.argmax(np.append(self.counts, 2) > 1))
+
+    def part(self, which: slice) -> "Batch":
+        return Batch(self.counts[which], self.lengths[which], self.first_page[which], self.pages)
 
 
 class Plan(NamedTuple, Generic[Array]):

@@ -30,7 +30,7 @@ class FlashBackend(Backend):
         width = power_of_two(-(-int(lengths.max()) // self.page_size), 4)
         table = batch.pages.take(np.pad(first_page, padding)[:, None] + range(width), mode="clip")
 
-        single = int(np.argmax(np.append(counts, 2) > 1))
+        single = batch.decoding + padding[1]
         starts = (np.cumsum([0, *x[single:]]) for x in (counts, lengths))
         arrays = tuple(x.astype(np.int32) for x in (table, lengths[:single], *starts))
         return Plan(arrays, tuple(int(x[single:].max(initial=0)) for x in (counts, lengths)))

@@ -11,15 +11,36 @@ right, and a masked page adds exactly zero.
 
 import math
 from collections.abc import Iterator
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule, power_of_two, ranges
+from batchgen.attention.contract import (
+    Array,
+    Backend,
+    Batch,
+    Heads,
+    Plan,
+    Rule,
+    power_of_two,
+    ranges,
+)
 
 _PREFILL_ROWS = 64
-_ROUND_ELEMENTS = 2**21  # keys gathered at a time: this bounds the working memory
-_ROUND_ARRAYS = 6
+_ROUND_ELEMENTS = 2**19  # keys gathered at a time: few enough to stay in a CPU's cache
+
+
+class _Round(NamedTuple, Generic[Array]):
+    """Some tiles, with all their pairs."""
+
+    places: Array  # [tiles, key heads, rows]: each row's index among all tokens' heads
+    tile: Array  # [pairs]
+    pages: Array  # [pairs]
+    ahead: Array  # [pairs, rows]: a row's position, less that of the page's first key
+    diagonal: Array  # the pairs in which a row must not see a key
+    stale: Array  # the slots of all the pairs' pages that are not written yet
 
 
 class SdpaBackend(Backend):
@@ -29,6 +50,8 @@ class SdpaBackend(Backend):
         while device.type == "cpu" and rows < _PREFILL_ROWS and not self._sums_alike(rows):
             rows *= 2
         self._decode_rows = rows
+        self._round_elements = _ROUND_ELEMENTS * (1 if device.type == "cpu" else 16)
+        self._lanes = torch.arange(self.page_size, device=device)
 
     def _sums_alike(self, rows: int) -> bool:
         """Whether this CPU's BLAS gives a tile of `rows` the bits that it gives a full one."""
@@ -50,26 +73,32 @@ class SdpaBackend(Backend):
         ]
         return Plan(tuple(array.astype(np.int64) for arrays in rounds for array in arrays))
 
-    def _rounds(
-        self, batch: Batch, chosen: np.ndarray, rows: int
-    ) -> Iterator[tuple[np.ndarray, ...]]:
+    def _rounds(self, batch: Batch, chosen: np.ndarray, rows: int) -> Iterator[_Round[np.ndarray]]:
         """Cut the chosen sequences into tiles, and those into rounds of bounded size."""
-        group, page = self.heads.group, self.page_size
+        (heads, key_heads, size), group, page = self.heads, self.heads.group, self.page_size
         sequence, index = ranges(np.where(chosen, -(-batch.counts * group // rows), 0))
         counts, lengths = batch.counts[sequence, None], batch.lengths[sequence, None]
         # [tiles, rows]. A tile is filled up with copies of its last row.
         row = np.minimum(index[:, None] * rows + np.arange(rows), counts * group - 1)
         token = np.cumsum(batch.counts)[sequence, None] - counts + row // group
         position = lengths - counts + row // group
+        places = (token * heads + row % group)[:, None] + group * np.arange(key_heads)[:, None]
 
         pages_each = position[:, -1] // page + 1
-        pairs = max(1, _ROUND_ELEMENTS // (self.heads.keys * page * self.heads.size))
+        pairs = max(1, self._round_elements // (key_heads * page * size))
         _, round_sizes = np.unique(np.cumsum(pages_each) // pairs, return_counts=True)
-        for end, size in zip(np.cumsum(round_sizes), round_sizes, strict=True):
-            own = slice(end - size, end)
+        for end, count in zip(np.cumsum(round_sizes), round_sizes, strict=True):
+            own = slice(end - count, end)
             tile, number = ranges(pages_each[own])
             pages = batch.pages[batch.first_page[sequence[own]][tile] + number]
-            yield token[own], row[own] % group, position[own], tile, pages, number * page
+            ahead = position[own][tile] - number[:, None] * page
+            unwritten = np.arange(page) >= lengths[own][tile] - number[:, None] * page
+            stale = np.flatnonzero(
+                np.broadcast_to(unwritten[:, None], (len(tile), key_heads, page))
+            )
+            yield _Round(
+                places[own], tile, pages, ahead, np.flatnonzero(ahead[:, 0] < page - 1), stale
+            )
 
     def attend(
         self,
@@ -79,33 +108,40 @@ class SdpaBackend(Backend):
         plan: Plan[torch.Tensor],
         rule: Rule,
     ) -> torch.Tensor:
-        grouped = q.unflatten(1, (self.heads.keys, -1))  # [tokens, key heads, group, size]
-        out = torch.empty_like(grouped)
-        for start in range(0, len(plan.arrays), _ROUND_ARRAYS):
-            token, member, position, tile, pages, first_key = plan.arrays[start:][:_ROUND_ARRAYS]
-            key = first_key[:, None] + torch.arange(self.page_size, device=q.device)
-            distance = (position[tile][:, :, None] - key[:, None, :])[:, None]
-
+        size, fields = self.heads.size, len(_Round._fields)
+        out, rows = torch.empty_like(q), q.view(-1, size).float()
+        for start in range(0, len(plan.arrays), fields):
+            work = _Round(*plan.arrays[start : start + fields])
+            places = work.places.index_select(0, work.tile)
             # [pairs, key heads, rows or keys, size]
-            tiles = grouped[token, :, member].transpose(1, 2).float().contiguous()
-            k, v = keys.index_select(0, pages).float(), values.index_select(0, pages).float()
-            v.masked_fill_(distance[:, :, -1, :, None] < 0, 0)  # Unwritten slots may hold NaN.
+            tiles = rows.index_select(0, places.view(-1)).view(*places.shape, size)
+            k, v = (cache.index_select(0, work.pages).float() for cache in (keys, values))
+            v.view(-1, size).index_fill_(0, work.stale, 0)  # They may hold NaN.
 
-            scores = (tiles.index_select(0, tile) @ k.mT) * rule.scale
-            if rule.soft_cap:
-                scores = rule.soft_cap * torch.tanh(scores / rule.soft_cap)
+            scores = self._scores((tiles @ k.mT).mul_(rule.scale), places, work, rule)
+            sinks = None if rule.sinks is None else self._for_rows(rule.sinks, work.places)
+            result = _weighted_mean(scores, v, work.tile, len(work.places), sinks).to(q.dtype)
+            out.view(-1, size).index_copy_(0, work.places.view(-1), result.view(-1, size))
+        return out
+
+    def _scores(
+        self, scores: torch.Tensor, places: torch.Tensor, work: _Round[torch.Tensor], rule: Rule
+    ) -> torch.Tensor:
+        """Apply the rule. Plain causal attention touches only the pairs on the diagonal."""
+        if rule.soft_cap:
+            scores = rule.soft_cap * torch.tanh(scores / rule.soft_cap)
+        if rule.alibi is not None or rule.window:
+            distance = work.ahead[:, None, :, None] - self._lanes
             if rule.alibi is not None:
-                scores -= self._for_rows(rule.alibi, member)[tile] * distance
-            scores.masked_fill_((distance < 0) | (distance >= (rule.window or 2**62)), -math.inf)
+                scores -= self._for_rows(rule.alibi, places) * distance
+            if rule.window:
+                scores.masked_fill_(distance >= rule.window, -math.inf)
+        future = work.ahead.index_select(0, work.diagonal)[:, None, :, None] < self._lanes
+        masked = scores.index_select(0, work.diagonal).masked_fill_(future, -math.inf)
+        return scores.index_copy_(0, work.diagonal, masked)
 
-            sinks = None if rule.sinks is None else self._for_rows(rule.sinks, member)
-            result = _weighted_mean(scores, v, tile, len(token), sinks)
-            out[token, :, member] = result.transpose(1, 2).to(q.dtype)
-        return out.flatten(1, 2)
-
-    def _for_rows(self, by_head: torch.Tensor, member: torch.Tensor) -> torch.Tensor:
-        """[heads] -> [tiles, key heads, rows, 1]"""
-        return by_head.view(self.heads.keys, -1)[:, member].transpose(0, 1)[..., None]
+    def _for_rows(self, by_head: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        return by_head[places % self.heads.queries, None]
 
 
 def _weighted_mean(
@@ -118,10 +154,11 @@ def _weighted_mean(
     """softmax(scores) @ v, where the softmax runs over all the pairs of a tile."""
     tops = scores.amax(-1, keepdim=True)
     top = tops.new_full((tiles, *tops.shape[1:]), -math.inf) if sinks is None else sinks
-    top = top.scatter_reduce(0, tile[:, None, None, None].expand_as(tops), tops, "amax")
-    weights = torch.exp(scores - top[tile])
+    top = top.scatter_reduce(0, tile.view(-1, 1, 1, 1).expand_as(tops), tops, "amax")
+    # exp is slow where it underflows, so stop short of that. Such weights become exactly zero.
+    weights = scores.sub_(top.index_select(0, tile)).clamp_(min=-80).exp_()
+    F.threshold(weights, 1e-34, 0, inplace=True)
 
-    terms = torch.cat([weights @ v, weights.sum(-1, keepdim=True)], -1)
-    sums = terms.new_zeros((tiles, *terms.shape[1:])).index_add_(0, tile, terms)
-    total = sums[..., -1:] if sinks is None else sums[..., -1:] + torch.exp(sinks - top)
-    return sums[..., :-1] / total
+    totals = torch.zeros_like(top).index_add_(0, tile, weights.sum(-1, keepdim=True))
+    sums = v.new_zeros((*top.shape[:-1], v.shape[-1])).index_add_(0, tile, weights @ v)
+    return sums.div_(totals if sinks is None else totals + torch.exp(sinks - top))

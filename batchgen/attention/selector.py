@@ -20,6 +20,7 @@ class Situation(NamedTuple):
 class Choice(NamedTuple):
     backend: str
     reason: str
+    assisted: bool = False  # whether our kernel takes the parts of a step where it is faster
 
 
 def obstacle(backend: str, here: Situation) -> str | None:
@@ -66,6 +67,8 @@ def choose(requested: str | None, here: Situation) -> Choice:
         raise BatchgenError(f"no attention backend can be used ({why})")
     if here.device == "cpu":
         return Choice(usable[0], "the backend for CPUs")
-    return Choice(
-        usable[0], f"fell back from {why}" if why else "the first choice for 16-bit types"
-    )
+    if why:
+        return Choice(usable[0], f"fell back from {why}")
+    if "triton" not in usable:
+        return Choice("flash", "the first choice for 16-bit types")
+    return Choice("flash", "for large steps' prompts; triton is faster at the rest", assisted=True)

@@ -10,6 +10,10 @@ from batchgen_kernels.attention_work import Work, plan_work
 from batchgen_kernels.tiles import attention_tiles
 
 
+def _table_size(pages: int) -> int:
+    return 8192 if pages <= 8192 else power_of_two(pages, 65536)
+
+
 class TritonBackend(Backend):
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(heads, dtype, device)
@@ -19,9 +23,9 @@ class TritonBackend(Backend):
         return True
 
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
-        table = np.zeros(power_of_two(len(batch.pages), 8192), np.int32)
+        table = np.zeros(_table_size(len(batch.pages)), np.int32)
         table[: len(batch.pages)] = batch.pages
-        sequences = (batch.counts, batch.lengths, batch.first_page)
+        sequences = (batch.counts, batch.lengths, batch.first_page, table, self.page_size)
         return Plan((table, *plan_work(*sequences, self.heads.group, self._tiles, tokens)))
 
     def attend(

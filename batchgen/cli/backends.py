@@ -48,4 +48,5 @@ def backends(
         for backend in BACKENDS:
             obstacle = selector.obstacle(backend, here)
             print(f"  {backend:7}", f"not usable: {obstacle}" if obstacle else "usable")
-        print("Chosen: {} ({})".format(*selector.choose(options.attention_backend, here)))
+        choice = selector.choose(options.attention_backend, here)
+        print(f"Chosen: {choice.backend} ({choice.reason})")

@@ -39,23 +39,22 @@ class Engine:
         self._in_flight: Launched | None = None
 
     @property
-    def hungry(self) -> bool:
-        """Whether the next step might have room for more samples than are waiting."""
-        return len(self.scheduler.waiting) < self.limits.sequences
+    def backlog(self) -> float:
+        """The waiting samples, in full batches."""
+        return len(self.scheduler.waiting) / self.limits.sequences
 
     def require_room(self, prompt_length: int) -> None:
         if prompt_length > self.cache_tokens:
             raise self._too_large(f"the prompt has {prompt_length:,} tokens")
 
-    def add(self, prompt: Sequence[int], policy: Policy, seeds: Sequence[int]) -> list[Sample]:
+    def add(self, prompt: "array[int]", policy: Policy, seeds: Sequence[int]) -> list[Sample]:
         """Queue a sample for each seed. `step` works on them until each has an `outcome`."""
         self.require_room(len(prompt))
-        tokens = array("i", prompt)
         limit = min(len(prompt) + policy.max_tokens, self.cache_tokens + 1)
         salt = b"" if self.limits.prefix_caching else next(self._salts).to_bytes(8)
         samples = [
             Sample(
-                tokens=tokens[:],
+                tokens=prompt[:],
                 limit=limit,
                 salt=salt,
                 policy=policy,

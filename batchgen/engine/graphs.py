@@ -5,26 +5,29 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 import torch
 
+from batchgen.attention.contract import GRAPH_TOKENS
 from batchgen.engine.staging import Staged
 from batchgen.platforms.base import Platform
 
-MOST_TOKENS = 2048
+_UNITS = ((64, 16), (256, 32), (512, 64), (2048, 128), (GRAPH_TOKENS, 256))
+_QUIET_STEPS = 16  # A job as short as this is over before a graph would pay.
 
 
 def padded_size(tokens: int) -> int:
     """Round up, so that few graphs serve all steps, by less than the linear layers' tiles do."""
-    unit = 16 if tokens <= 64 else 32 if tokens <= 256 else 64 if tokens <= 512 else 128
+    unit = next(unit for most, unit in _UNITS if tokens <= most)
     return -(-tokens // unit) * unit
 
 
 class Graphs:
     """A graph for each set of input shapes, recorded when it comes for the second time.
 
-    The first time runs normally, which compiles the kernels. A short job thus records little.
+    The first time runs normally, which compiles the kernels.
     """
 
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
+        self._steps = 0
         self._seen: set[Hashable] = set()
         self.recorded: dict[Hashable, tuple[Staged, Callable[[], object]]] = {}
 
@@ -39,7 +42,8 @@ class Graphs:
             replay()
             return
         staged = Staged(self._platform, arrays)
-        if shapes in self._seen:
+        self._steps += 1
+        if shapes in self._seen and self._steps > _QUIET_STEPS:
             replay = self._platform.record(lambda: work(staged.tensors))
             self.recorded[shapes] = staged, replay
             replay()

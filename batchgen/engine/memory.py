@@ -2,8 +2,8 @@
 
 import math
 
+from batchgen.attention.contract import GRAPH_TOKENS
 from batchgen.engine.engine import Limits
-from batchgen.engine.graphs import MOST_TOKENS
 from batchgen.engine.setup import Setup
 from batchgen.errors import BatchgenError
 from batchgen.models.spec import Spec
@@ -54,5 +54,5 @@ def _working_bytes(spec: Spec, tokens: int, sequences: int, graphs: bool) -> int
     logits = 10 * sequences * spec.vocabulary  # with their 16-bit source and the penalties' counts
     if not graphs:
         return tokens * token + logits + _SLACK_BYTES
-    spans = 8192 * queries * size * 4  # the softmax states of long contexts
-    return (tokens + min(tokens, MOST_TOKENS)) * token + 2 * spans + logits + 4 * _SLACK_BYTES
+    spans = 16384 * queries * size * 4  # the softmax states of long contexts
+    return (tokens + min(tokens, GRAPH_TOKENS)) * token + 2 * spans + logits + 4 * _SLACK_BYTES

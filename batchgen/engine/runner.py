@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from batchgen.attention.contract import Backend, Batch, Plan, ranges
-from batchgen.engine.graphs import MOST_TOKENS, Graphs, padded_size
+from batchgen.attention.contract import GRAPH_TOKENS, Backend, Batch, Plan, ranges
+from batchgen.engine.graphs import Graphs, padded_size
 from batchgen.engine.sample import Sample
 from batchgen.engine.sampler import Sampler
 from batchgen.engine.staging import Staged, resolve
@@ -37,7 +37,7 @@ class Runner:
         self.graphs = Graphs(platform) if use_graphs else None
         # Graphs read and write fixed addresses: the last step's draws, and the hidden states.
         self._sampled = cache.new_zeros(max_sequences, dtype=torch.int32)
-        self._hidden = cache.new_empty(MOST_TOKENS if use_graphs else 0, decoder.spec.width)
+        self._hidden = cache.new_empty(GRAPH_TOKENS if use_graphs else 0, decoder.spec.width)
 
     def launch(self, chunks: list[Chunk[Sample]]) -> Launched:
         batch = Batch.of(
@@ -66,7 +66,7 @@ class Runner:
     ) -> torch.Tensor:
         """The hidden states of `rows`."""
         count = int(batch.counts.sum())
-        graphs = self.graphs if count <= MOST_TOKENS and self.attention.can_replay(batch) else None
+        graphs = self.graphs if count <= GRAPH_TOKENS and self.attention.can_replay(batch) else None
         size = padded_size(count) if graphs else count
         plan = self.attention.plan(batch, size)
         arrays = [*self._token_arrays(chunks, batch, size), *plan.arrays]

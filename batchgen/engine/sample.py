@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from batchgen.errors import RequestError
-from batchgen.scheduling.scheduler import Sequence
+from batchgen.scheduling.sequence import Sequence
 
 
 class Policy(NamedTuple):

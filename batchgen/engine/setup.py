@@ -65,7 +65,9 @@ def decide(options: Options) -> Setup:
         platform=platform,
         ops=ops,
         choice=choice,
-        attention=backend_class(choice.backend)(spec.heads, dtype, platform.device),
+        attention=backend_class(choice.backend, choice.assisted)(
+            spec.heads, dtype, platform.device
+        ),
         varies=ops.varies
         if steady
         else f"{choice.backend} attention varies with it on this device",
@@ -112,8 +114,12 @@ def with_flash_tried(
         )
 
 
-def backend_class(name: str) -> type[Backend]:
-    if name == "triton":  # Triton is imported only where it is used.
+def backend_class(name: str, assisted: bool = False) -> type[Backend]:
+    if assisted:  # Triton is imported only where it is used.
+        from batchgen.attention.assisted_backend import AssistedFlashBackend
+
+        return AssistedFlashBackend
+    if name == "triton":
         from batchgen.attention.triton_backend import TritonBackend
 
         return TritonBackend

@@ -23,7 +23,7 @@ def start_engine(setup: Setup, vocabulary: int, on_layer: Callable[[int, int], N
     """Only tokens below `vocabulary` are sampled. `on_layer(done, total)` reports progress."""
     options, platform, ops = setup.options, setup.platform, setup.ops
     log.info("Model: %s in %s on %s", options.model, dtype_name(ops.dtype), platform.describe())
-    log.info("Attention: %s (%s)", *setup.choice)
+    log.info("Attention: %s (%s)", setup.choice.backend, setup.choice.reason)
     log.info("Same bytes in any batch: %s", _promise(setup))
 
     with platform.active():

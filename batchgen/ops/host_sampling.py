@@ -1,6 +1,7 @@
 """Sampling on the host, one row at a time, with the same noise as the GPU's kernel."""
 
 import numpy as np
+import torch
 
 
 def gumbel_noise(seed: int, position: int, size: int) -> np.ndarray:
@@ -9,8 +10,9 @@ def gumbel_noise(seed: int, position: int, size: int) -> np.ndarray:
     words = np.random.Philox(key=seed % 2**64, counter=counter).random_raw((size + 1) // 2)
     bits = words.view(np.uint32)[:size].astype(np.float32)
     uniform = np.minimum((bits + np.float32(0.5)) * np.float32(2**-32), np.float32(1 - 2**-24))
-    noise: np.ndarray = -np.log(-np.log1p(-uniform))
-    return noise
+    return (
+        torch.from_numpy(uniform).neg_().log1p_().neg_().log_().neg_().numpy()
+    )  # NumPy is slower.
 
 
 def draw(logits: np.ndarray, knobs: np.ndarray, seed: int, position: int) -> int:
@@ -30,4 +32,6 @@ def draw(logits: np.ndarray, knobs: np.ndarray, seed: int, position: int) -> int
         mass = np.cumsum(np.exp((kept - top) / temperature))
         cutoff = kept[np.searchsorted(mass, top_p * mass[-1])]
     scores = logits + temperature * gumbel_noise(seed, position, len(logits))
-    return int(np.where(logits >= cutoff, scores, -np.inf).argmax())
+    if cutoff > -np.inf:
+        scores[logits < cutoff] = -np.inf
+    return int(scores.argmax())

@@ -12,7 +12,7 @@ from batchgen.ops.torch_linear import LibraryLinear, invariant_cpu_linear
 # PyTorch's fused activations round a tensor's last few elements differently from the rest, so a
 # row's bits would depend on where it lies. exp, erf and tanh treat all elements alike.
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "silu": lambda x: x / (1 + torch.exp(-x)),
+    "silu": lambda x: x / x.neg().exp_().add_(1),
     "gelu": lambda x: 0.5 * x * (1 + torch.erf(x * math.sqrt(0.5))),
     "gelu_tanh": lambda x: (
         0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
@@ -41,13 +41,13 @@ class TorchOps(Ops):
         if not gated:
             return _ACTIVATIONS[function](x.float()).to(self.dtype)
         gate, up = x.float().chunk(2, 1)
-        return (_ACTIVATIONS[function](gate.contiguous()) * up).to(self.dtype)
+        return (_ACTIVATIONS[function](gate) * up).to(self.dtype)
 
     def add_and_norm(
         self, update: torch.Tensor | None, stream: torch.Tensor, norm: Norm, to: Linear
     ) -> torch.Tensor:
-        for part in () if update is None else update:
-            stream += part
+        if update is not None:
+            stream += update[0]  # These linear layers give one part.
         out = _normalised(stream.float(), norm).to(self.dtype)
         if norm.replaces:
             stream.copy_(out)
@@ -66,13 +66,14 @@ class TorchOps(Ops):
         heads = qkv.float().view(len(qkv), -1, size)
         q, k, v = heads.tensor_split([-2 * kv_heads, -kv_heads], 1)
         if norms:
-            q, k = _normalised(q, norms[0]), _normalised(k, norms[1])
+            q.copy_(_normalised(q, norms[0]))
+            k.copy_(_normalised(k, norms[1]))
         if angles:
-            q, k = _rotated(q, angles), _rotated(k, angles)
-        finite = v.isfinite()
+            _rotate(heads[:, :-kv_heads], angles)
+        if not math.isfinite(v.sum()):
+            k, v = k.where(v.isfinite(), math.nan), v.nan_to_num(0, 0, 0)
         where = (slots // page, slice(None), slots % page)  # These steps are never padded.
-        keys[where] = k.where(finite, math.nan).to(self.dtype)
-        values[where] = v.where(finite, 0).to(self.dtype)
+        keys[where], values[where] = k.to(self.dtype), v.to(self.dtype)
         return q.to(self.dtype).contiguous()
 
     def sample(
@@ -86,12 +87,16 @@ class TorchOps(Ops):
 def _normalised(x: torch.Tensor, norm: Norm) -> torch.Tensor:
     if norm.centres:
         x = x - x.mean(-1, keepdim=True)
-    x = x / ((x * x).mean(-1, keepdim=True) + norm.eps).sqrt()
+    x = x / (x * x).mean(-1, keepdim=True).add_(norm.eps).sqrt_()
     if norm.weight is not None:
-        x = x * norm.weight
-    return x if norm.bias is None else x + norm.bias
+        x *= norm.weight
+    return x if norm.bias is None else x.add_(norm.bias)
 
 
-def _rotated(x: torch.Tensor, angles: Angles) -> torch.Tensor:
-    (cos, sin), (left, right) = (part[:, None] for part in angles), x.chunk(2, -1)
-    return torch.cat([left * cos - right * sin, right * cos + left * sin], -1)
+def _rotate(x: torch.Tensor, angles: Angles) -> None:
+    cos, sin = angles
+    pairs = x.unflatten(-1, (2, -1))
+    turned = pairs * sin[:, None, None]
+    pairs *= cos[:, None, None]
+    pairs[:, :, 0].sub_(turned[:, :, 1])
+    pairs[:, :, 1].add_(turned[:, :, 0])

@@ -8,36 +8,11 @@ A step is planned while the one before is still running, so the counts here desc
 after all planned steps. Steps run in order, which makes that safe.
 """
 
-import hashlib
-from array import array
-from collections import deque
-from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from batchgen.scheduling.pages import PagePool
-
-
-@dataclass(eq=False, kw_only=True)
-class Sequence:
-    tokens: "array[int]"  # the prompt, then the sampled tokens that have reached the host
-    limit: int  # No token is sampled beyond this length. All but the last must fit in the pool.
-    salt: bytes = b""  # Only sequences with equal salts share pages.
-    awaited: int = 0  # tokens that planned steps will sample
-    computed: int = 0
-    pages: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)  # one for each full page of `tokens`
-    published: int = 0  # leading pages that the prefix cache has been told of
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens) + self.awaited
-
-    def receive(self, token: int) -> None:
-        self.tokens.append(token)
-        self.awaited -= 1
-
-
-S = TypeVar("S", bound=Sequence)
+from batchgen.scheduling.planner import Planner
+from batchgen.scheduling.sequence import S
 
 
 class Chunk(NamedTuple, Generic[S]):
@@ -52,18 +27,23 @@ class Chunk(NamedTuple, Generic[S]):
 class Scheduler(Generic[S]):
     def __init__(self, pool: PagePool, page_size: int, max_sequences: int, max_tokens: int) -> None:
         self.pool = pool
-        self.waiting: deque[S] = deque()
+        self.waiting = Planner[S](page_size)
         self.running: list[S] = []  # oldest first
         self.preemptions = 0
         self.cached_tokens = 0
+        # How many more tokens to leave room for in each sequence. Outputs usually end long before
+        # their limit, so this is learnt: it shrinks as sequences end, and grows on a pre-emption.
+        self.horizon = 256.0
+        self._promised: int | None = None  # pages that running sequences are expected to take
         self._page_size = page_size
         self._max_sequences = min(max_sequences, max_tokens)
         self._max_tokens = max_tokens
 
     def add(self, sequence: S) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: S) -> None:
+        self.horizon *= 0.994
         (self.running if sequence.pages else self.waiting).remove(sequence)
         self.pool.release(sequence.pages)
         sequence.pages, sequence.computed, sequence.published = [], 0, 0
@@ -71,7 +51,7 @@ class Scheduler(Generic[S]):
     def plan(self) -> list[Chunk[S]]:
         """The next step. Call this only when no more than one step's tokens are awaited."""
         chunks, budget, preemptions = [], self._max_tokens, self.preemptions
-        index = 0
+        index, self._promised = 0, None
         # After a pre-emption the pool is full, so admitting a sequence would only cause another.
         while budget and (
             index < len(self.running) or (self.preemptions == preemptions and self._admit())
@@ -89,33 +69,42 @@ class Scheduler(Generic[S]):
         return chunks
 
     def _admit(self) -> bool:
-        """Start the first waiting sequence, if its whole prompt fits with room to spare."""
+        """Start the next waiting sequence, if there is room for it and all the others to grow."""
         if not self.waiting or len(self.running) >= self._max_sequences:
             return False
-        sequence = self.waiting[0]
-        # The last token is always computed, since its logits are needed.
-        cached = self.pool.find(self._digests(sequence, len(sequence.tokens) - 1))
-        needed = self._pages_for(sequence.length) - sum(map(self.pool.is_held, cached))
-        spare = min(len(self.running), self.pool.capacity // 16)
-        if needed + spare > self.pool.available:
+        sequence = self.waiting.first()
+        cached = self.pool.find(sequence.reusable_digests(self._page_size))
+        if self._promised is None:
+            self._promised = sum(self._forecast(s) - len(s.pages) for s in self.running)
+        needed = self._forecast(sequence) - sum(map(self.pool.is_held, cached))
+        if self.running and self._promised + needed > self.pool.available:
             return False
+        self._promised += self._forecast(sequence) - len(cached)
+        self.waiting.remove(sequence)
         self.pool.share(cached)
         sequence.pages, sequence.published = cached, len(cached)
         sequence.computed = len(cached) * self._page_size
         self.cached_tokens += sequence.computed
-        self.running.append(self.waiting.popleft())
+        sequence.horizon = self.horizon
+        self.running.append(sequence)
         return True
+
+    def _forecast(self, sequence: S) -> int:
+        """The pages that it will hold `horizon` tokens from now."""
+        return -(-min(sequence.length + int(self.horizon), sequence.limit - 1) // self._page_size)
 
     def _grow(self, sequence: S, length: int) -> bool:
         """Find pages for `length` tokens by pre-empting the youngest. False if that is this one."""
         while len(sequence.pages) * self._page_size < length:
             if self.pool.available:
                 sequence.pages.append(self.pool.take())
+                self._promised = self._promised and self._promised - 1
                 continue
             victim = self.running[-1]
             self.remove(victim)
-            self.waiting.appendleft(victim)
+            self.waiting.put_back(victim)
             self.preemptions += 1
+            self.horizon = max(self.horizon, 2 * victim.horizon + self._page_size)
             if victim is sequence:
                 return False
         return True
@@ -124,19 +113,7 @@ class Scheduler(Generic[S]):
         """Offer full pages at once: each layer writes all of a step's keys before it reads any."""
         known = min(sequence.computed, len(sequence.tokens))
         if known // self._page_size > sequence.published:
-            digests = self._digests(sequence, known)
+            digests = sequence.digests_to(known, self._page_size)
             for index in range(sequence.published, len(digests)):
                 self.pool.publish(sequence.pages[index], digests[index])
             sequence.published = len(digests)
-
-    def _digests(self, sequence: S, length: int) -> list[bytes]:
-        """A chained digest for each full page among the first `length` tokens."""
-        size, digests = self._page_size, sequence.digests
-        for start in range(len(digests) * size, length - size + 1, size):
-            before = digests[-1] if digests else sequence.salt
-            page = sequence.tokens[start : start + size].tobytes()
-            digests.append(hashlib.blake2b(before + page, digest_size=16).digest())
-        return digests[: length // size]
-
-    def _pages_for(self, length: int) -> int:
-        return -(-length // self._page_size)

@@ -1,5 +1,6 @@
 """Cut a prompt that is too long, without cutting what frames it."""
 
+from array import array
 from collections.abc import Sequence
 
 from batchgen.errors import RequestError
@@ -28,9 +29,7 @@ def frame_of(tokenizer: Tokenizer, prompt: str | Chat) -> tuple[int, int]:
     return _shared(one, other), _shared(one[::-1], other[::-1])
 
 
-def truncated(
-    tokens: tuple[int, ...], length: int, side: str, frame: tuple[int, int]
-) -> tuple[int, ...]:
+def truncated(tokens: "array[int]", length: int, side: str, frame: tuple[int, int]) -> "array[int]":
     head, tail = frame
     if head + tail >= length:
         raise RequestError(

@@ -12,7 +12,8 @@ Order of summation. Keys are cut into *spans*, and spans into *tiles*, at absolu
 row folds a span's tiles from left to right into a fresh softmax state, and merges the spans'
 states from left to right. A tile or span that is masked for a row leaves its state unchanged to
 the bit. So it does not matter which other rows share a tile, nor whether one program walks all
-the spans (prefill) or each span has a program and a second kernel merges them (decode).
+the spans (prefill) or each span has a program and a second kernel merges them (decode), nor
+whether that program serves one sequence or all that share the span (a shared prefix).
 """
 
 import torch
@@ -59,17 +60,47 @@ def _result(state: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def _fold(
+    state: tl.tuple, scores: tl.tensor, v_ptr: tl.tensor, written: tl.tensor, SIZE: tl.constexpr
+) -> tl.tuple:
+    """Add one or more tiles to a span's state, one by one. `written` of their keys exist."""
+    top, totals, values = state
+    KEYS: tl.constexpr = totals.shape[1]
+    if scores.shape[1] > KEYS:
+        HALF: tl.constexpr = scores.shape[1] // 2
+        left, right = tl.split(tl.permute(tl.reshape(scores, (scores.shape[0], 2, HALF)), 0, 2, 1))
+        state = _fold(state, left, v_ptr, written, SIZE)
+        state = _fold(state, right, v_ptr + HALF * SIZE, written - HALF, SIZE)
+    else:
+        lane, column = tl.arange(0, KEYS)[:, None], tl.arange(0, values.shape[1])[None, :]
+        v = tl.load(v_ptr + (lane * SIZE + column), (lane < written) & (column < SIZE), 0.0)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        decay = tl.exp(top - _finite(new_top))[:, None]
+        weights = tl.exp(scores - _finite(new_top)[:, None])
+        if v.dtype == tl.float32:
+            # The tensor core's accumulator truncates, so the running sum stays outside it.
+            values = tl.fma(values, decay, dot_pieces(three_bfloats(weights), three_bfloats(v)))
+        else:
+            values = dot(weights.to(v.dtype), v, values * decay)
+        state = new_top, tl.fma(totals, decay, weights), values
+    return state
+
+
+@triton.jit
 def _attend_span(
     q: tl.tensor, position: tl.tensor, head_arg: tl.tensor, begin: tl.tensor, end: tl.tensor,
     k_ptr: tl.tensor, v_ptr: tl.tensor, pages_ptr: tl.tensor, scale: tl.tensor,
     mask_arg: tl.tensor, score_arg: tl.tensor, MASK: tl.constexpr, PROBE: tl.constexpr,
     SCORE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
+    KEYS: tl.constexpr, REACH: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The softmax state of the rows `q` over keys `begin` to `end`, all in one span."""
+    """The softmax state of the rows `q` over keys `begin` to `end`, all in one span.
+
+    Scores are computed for `REACH` keys at a time, which changes none of their bits.
+    """
     ROWS: tl.constexpr = q.shape[0]
     WIDTH: tl.constexpr = q.shape[1]
-    lane, column = tl.arange(0, KEYS), tl.arange(0, WIDTH)
+    lane, column = tl.arange(0, REACH), tl.arange(0, WIDTH)
     top = tl.full((ROWS,), NOTHING, tl.float32)
     totals = tl.zeros((ROWS, KEYS), tl.float32)  # One sum for each lane, joined at the end.
     values = tl.zeros((ROWS, WIDTH), tl.float32)
@@ -78,9 +109,9 @@ def _attend_span(
 
     # A page's number is fetched one tile ahead, which lets the compiler prefetch the tiles too.
     page = tl.load(pages_ptr + tl.minimum(begin, end - 1) // PAGE)
-    for start in range(begin, end, KEYS):
+    for start in range(begin, end, REACH):
         tile = page.to(tl.int64) * PAGE_STRIDE + start % PAGE * SIZE
-        page = tl.load(pages_ptr + tl.minimum(start + KEYS, end - 1) // PAGE)
+        page = tl.load(pages_ptr + tl.minimum(start + REACH, end - 1) // PAGE)
         key = start + lane
         visible = key[None, :] <= position[:, None]
         if MASK is not None:
@@ -89,8 +120,6 @@ def _attend_span(
             within = lane[:, None] * SIZE + column[None, :]
             written = (key < end)[:, None] & (column < SIZE)[None, :]
             k = tl.trans(tl.load(k_ptr + tile + within, written, 0.0))
-            v = tl.load(v_ptr + tile + within, written, 0.0)
-
             if q.dtype == tl.float32:
                 scores = dot_pieces(q_pieces, three_bfloats(k)) * scale
             else:
@@ -100,33 +129,25 @@ def _attend_span(
                     scores, position[:, None], key[None, :], score_arg, head_arg[:, None]
                 )
             scores = tl.where(visible, scores, NOTHING)
-
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            decay = tl.exp(top - _finite(new_top))[:, None]
-            weights = tl.exp(scores - _finite(new_top)[:, None])
-            top = new_top
-            totals = tl.fma(totals, decay, weights)
-            if q.dtype == tl.float32:
-                # The tensor core's accumulator truncates, so the running sum stays outside it.
-                values = tl.fma(values, decay, dot_pieces(three_bfloats(weights), three_bfloats(v)))
-            else:
-                values = dot(weights.to(v.dtype), v, values * decay)
+            state = (top, totals, values)
+            top, totals, values = _fold(state, scores, v_ptr + tile, end - start, SIZE)
     return top, ordered_sum(totals), values
 
 
 @triton.jit(do_not_specialize=["mask_arg"])
 def _attention(
     q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, out_ptr: tl.tensor,
-    stats_ptr: tl.tensor, items_ptr: tl.tensor, count_ptr: tl.tensor, table_ptr: tl.tensor,
-    scale: tl.tensor, mask_arg: tl.tensor, score_arg: tl.tensor, head_args_ptr: tl.tensor,
-    sinks_ptr: tl.tensor, MASK: tl.constexpr, FIRST_KEY: tl.constexpr, SCORE: tl.constexpr,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    PAGE: tl.constexpr, SPAN: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    stats_ptr: tl.tensor, members_ptr: tl.tensor, items_ptr: tl.tensor, count_ptr: tl.tensor,
+    table_ptr: tl.tensor, scale: tl.tensor, mask_arg: tl.tensor, score_arg: tl.tensor,
+    head_args_ptr: tl.tensor, sinks_ptr: tl.tensor, MASK: tl.constexpr, FIRST_KEY: tl.constexpr,
+    SCORE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    WIDTH: tl.constexpr, PAGE: tl.constexpr, SPAN: tl.constexpr, KEYS: tl.constexpr,
+    REACH: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Run work items (see `attention_work`) for one key head.
 
-    With `stats_ptr`, an item is one span and its unmerged state is stored at the item's slot.
+    With `stats_ptr`, an item is one span, and its unmerged state is stored at a slot. With
+    `members_ptr` too, the span is shared, and its rows come from many sequences.
     """
     take_turn(OVERLAP)
     PROBE: tl.constexpr = MASK is not None and FIRST_KEY is None
@@ -146,15 +167,20 @@ def _attention(
         first_token, first_position = tl.load(item + 1), tl.load(item + 2)
         first_row, end_row = tl.load(item + 3), tl.load(item + 4)
         begin, end = tl.load(item + 5), tl.load(item + 6)
-        if FIRST_KEY is not None:
-            earliest = FIRST_KEY(first_position + first_row // GROUP, mask_arg)
-            begin = tl.maximum(begin, earliest) // KEYS * KEYS
-
         row = first_row + tl.arange(0, ROWS)
+        if members_ptr is None:
+            token, position = first_token + row // GROUP, first_position + row // GROUP
+            slot, first_position = tl.load(item + 7), first_position + first_row // GROUP
+        else:
+            member = members_ptr + (first_token + tl.minimum(row, end_row - 1) // GROUP) * 3
+            token, position, slot = tl.load(member), tl.load(member + 1), tl.load(member + 2)
+        if FIRST_KEY is not None:
+            begin = tl.maximum(begin, FIRST_KEY(first_position, mask_arg)) // REACH * REACH
+
         live = (row < end_row)[:, None] & (column < SIZE)[None, :]
         head = kv_head * GROUP + row % GROUP
-        position = tl.where(row < end_row, first_position + row // GROUP, -1)
-        place = (first_token + row // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + head
+        position = tl.where(row < end_row, position, -1)
+        place = token.to(tl.int64) * (KV_HEADS * GROUP) + head
         q = tl.load(q_ptr + place[:, None] * SIZE + column[None, :], live, 0.0)
         head_arg = head if head_args_ptr is None else tl.load(head_args_ptr + head)
 
@@ -164,7 +190,7 @@ def _attention(
                 part = _attend_span(
                     q, position, head_arg, tl.maximum(span, begin), tl.minimum(span + SPAN, end),
                     k_ptr, v_ptr, pages_ptr, scale, mask_arg, score_arg, MASK, PROBE, SCORE,
-                    PAGE, KV_HEADS * PAGE * SIZE, SIZE, KEYS,
+                    PAGE, KV_HEADS * PAGE * SIZE, SIZE, KEYS, REACH,
                 )  # fmt: skip
                 state = _merge(state, part)
             tl.store(out_ptr + place[:, None] * SIZE + column[None, :], _result(state), live)
@@ -172,12 +198,12 @@ def _attention(
             top, total, values = _attend_span(
                 q, position, head_arg, begin, end,
                 k_ptr, v_ptr, pages_ptr, scale, mask_arg, score_arg, MASK, PROBE, SCORE,
-                PAGE, KV_HEADS * PAGE * SIZE, SIZE, KEYS,
+                PAGE, KV_HEADS * PAGE * SIZE, SIZE, KEYS, REACH,
             )  # fmt: skip
-            slot = tl.load(item + 7) * (KV_HEADS * GROUP) + head
-            tl.store(stats_ptr + slot * 2, top, row < end_row)
-            tl.store(stats_ptr + slot * 2 + 1, total, row < end_row)
-            tl.store(out_ptr + slot[:, None] * SIZE + column[None, :], values, live)
+            at = slot * (KV_HEADS * GROUP) + head
+            tl.store(stats_ptr + at * 2, top, row < end_row)
+            tl.store(stats_ptr + at * 2 + 1, total, row < end_row)
+            tl.store(out_ptr + at[:, None] * SIZE + column[None, :], values, live)
 
 
 @triton.jit
@@ -225,18 +251,28 @@ def attention(
             q, keys, values, *tensors, page_table, scale,
             variant.mask_arg, variant.score_arg, variant.head_args, variant.sinks,
             variant.mask, variant.first_key, variant.score,
-            kv_heads, heads // kv_heads, size, width, page, tiles.span, tiles.keys, shape.rows,
+            kv_heads, heads // kv_heads, size, width, page, tiles.span, tiles.keys,
+            shape.reach, shape.rows,
             num_warps=shape.warps, num_stages=shape.stages, **options,
         )  # fmt: skip
 
     if len(work.blocks):
         programs = triton.cdiv(tokens * heads // kv_heads, tiles.prefill.rows) + 32
-        run(tiles.prefill, programs, out, None, work.blocks, work.block_count)
+        run(tiles.prefill, programs, out, None, None, work.blocks, work.block_count)
     if len(work.spans):
         partial = q.new_empty((len(work.spans), heads, size), dtype=torch.float32)
         stats = q.new_empty((len(work.spans), heads, 2), dtype=torch.float32)
         programs = min(len(work.spans), triton.cdiv(tiles.decode_programs, kv_heads))
-        run(tiles.decode, programs, partial, stats, work.spans, work.span_count)
+        run(tiles.decode, programs, partial, stats, None, work.spans, work.span_count)
+        if len(work.shared):
+            shared = (work.members, work.shared, work.shared_count)
+            run(
+                tiles.shared,
+                triton.cdiv(tiles.decode_programs, 3 * kv_heads),
+                partial,
+                stats,
+                *shared,
+            )
         _merge_spans[len(work.merges), triton.cdiv(heads, _MERGED_HEADS)](
             partial, stats, out, work.merges, variant.sinks, heads, size, width, _MERGED_HEADS,
             **options,

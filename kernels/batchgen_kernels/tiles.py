@@ -27,6 +27,7 @@ class LinearTiles(NamedTuple):
 
 class Launch(NamedTuple):
     rows: int
+    reach: int  # keys whose scores are computed together
     warps: int
     stages: int
 
@@ -36,6 +37,7 @@ class AttentionTiles(NamedTuple):
     keys: int
     prefill: Launch
     decode: Launch
+    shared: Launch
     decode_programs: int
 
 
@@ -76,15 +78,24 @@ def linear_tiles(
     return tiles._replace(stages=max(1, min(tiles.stages, room // stage_bytes)))
 
 
+# For prompts and for shared spans, by the bytes in an element.
+_HOPPER_BLOCKS = {
+    4: (Launch(128, 64, 8, 2), Launch(128, 64, 8, 2)),
+    2: (Launch(128, 64, 8, 3), Launch(64, 64, 4, 3)),
+}
+
+
 def attention_tiles(card: Card, element_bytes: int, head_size: int, group: int) -> AttentionTiles:
     wide = head_size > 128
     decode_rows = max(16, triton.next_power_of_2(group))
     if element_bytes == 4:
         span, keys = 256, 16
-        decode = Launch(decode_rows, 4 if wide else 2, 2 if wide else 3)
-        prefill = Launch(32, 4, 2) if wide else Launch(64, 4, 1)
+        decode = Launch(decode_rows, keys, 4 if wide else 2, 2 if wide else 3)
+        prefill = shared = Launch(32, keys, 4, 2) if wide else Launch(64, 32, 4, 1)
     else:
         span, keys = 512, 32 if wide else 64
-        decode = Launch(decode_rows, 4, 3)
-        prefill = Launch(64, 4, 3 if _hopper(card) else 2)
-    return AttentionTiles(span, keys, prefill, decode, 48 * card.processors)
+        decode = Launch(decode_rows, keys, 4, 3)
+        prefill = shared = Launch(64, keys, 4, 2)
+    if _hopper(card) and not wide:
+        prefill, shared = _HOPPER_BLOCKS[element_bytes]
+    return AttentionTiles(span, keys, prefill, decode, shared, 48 * card.processors)

@@ -1,0 +1,43 @@
+"""What the scheduler knows of one generation."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    tokens: "array[int]"  # the prompt, then the sampled tokens that have reached the host
+    limit: int  # No token is sampled beyond this length. All but the last must fit in the pool.
+    salt: bytes = b""  # Only sequences with equal salts share pages.
+    awaited: int = 0  # tokens that planned steps will sample
+    computed: int = 0
+    pages: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)  # one for each full page of `tokens`
+    horizon: float = 0  # the scheduler's, when this was admitted
+    published: int = 0  # leading pages that the prefix cache has been told of
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.awaited
+
+    def receive(self, token: int) -> None:
+        self.tokens.append(token)
+        self.awaited -= 1
+
+    def digests_to(self, length: int, page_size: int) -> list[bytes]:
+        """A chained digest for each full page among the first `length` tokens."""
+        digests = self.digests
+        for start in range(len(digests) * page_size, length - page_size + 1, page_size):
+            before = digests[-1] if digests else self.salt
+            page = self.tokens[start : start + page_size].tobytes()
+            digests.append(hashlib.blake2b(before + page, digest_size=16).digest())
+        return digests[: length // page_size]
+
+    def reusable_digests(self, page_size: int) -> list[bytes]:
+        """The last token is always computed, since its logits are needed."""
+        return self.digests_to(len(self.tokens) - 1, page_size)
+
+
+S = TypeVar("S", bound=Sequence)
