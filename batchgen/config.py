@@ -76,8 +76,13 @@ class Options:
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
-            flag = "--" + name.replace("_", "-")
-            raise UsageError(f"{flag} must be {wanted}, not {shown(getattr(self, name))}")
+            raise UsageError(
+                f"{flag_name(name)} must be {wanted}, not {shown(getattr(self, name))}"
+            )
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
 
 
 def one_of(name: str, value: str, choices: Collection[str]) -> str:

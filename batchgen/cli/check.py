@@ -10,6 +10,7 @@ from batchgen.cli import flags
 from batchgen.cli.display import counted, displayed
 from batchgen.cli.exits import SOME_LINES_FAILED, reported
 from batchgen.cli.flags import flag
+from batchgen.config import flag_name
 from batchgen.errors import RequestError, UsageError
 from batchgen.job.check import check_input
 from batchgen.request import Request
@@ -65,7 +66,7 @@ def check(
         values = context.params | {"input_file": file or input_file}
         for name in () if model else _NEED_A_MODEL:
             if values[name] is not None:
-                raise UsageError(f"--{name.replace('_', '-')} needs --model")
+                raise UsageError(f"{flag_name(name)} needs --model")
         anywhere = {"device": "cpu", "attention_backend": "auto"}
         options = flags.options_from(values | anywhere) if model else None
         given, rows = flags.input_from(values), flags.rows_from(values)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from batchgen.config import BACKEND_VARIABLE, Options
+from batchgen.config import BACKEND_VARIABLE, Options, flag_name
 from batchgen.errors import RequestError, UsageError
 from batchgen.job.rows import Rows, read_template
 from batchgen.job.source import FORMATS, Input
@@ -115,7 +115,7 @@ def sampling_from(values: dict[str, Any]) -> SamplingParams:
         )
     except RequestError as error:
         name, rest = str(error).split(" ", 1)
-        raise UsageError(f"--{name.replace('_', '-')} {rest}") from None
+        raise UsageError(f"{flag_name(name)} {rest}") from None
 
 
 def _fields_of(kind: Any, values: dict[str, Any]) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def check_input(
 
             setup = decide(options)
             translator, findings.context = Translator(setup, flags), setup.context
-            if rows.chat or rows.system is not None:
+            if rows.makes_chats:
                 translator.require_chat()
 
         for request in map(

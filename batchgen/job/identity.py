@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchgen import __version__
-from batchgen.config import Options
+from batchgen.config import Options, flag_name
 from batchgen.job.disk import digest_of, stamp
 from batchgen.job.rows import Rows
 from batchgen.machine import cpu_name
@@ -35,9 +35,10 @@ _BATCHING = (
 
 def settings_of(setup: "Setup", flags: SamplingParams, rows: Rows) -> dict[str, Any]:
     """Each under its flag's name. Stored jobs lack later flags, so leave one out at its default."""
+    from batchgen.engine.setup import dtype_name
     from batchgen.text.tokenizer import read_template
 
-    options, dtype = setup.options, str(setup.ops.dtype).removeprefix("torch.")
+    options, dtype = setup.options, dtype_name(setup.ops.dtype)
     values = {
         "dtype": dtype,
         "load_format": options.load_format,
@@ -51,9 +52,7 @@ def settings_of(setup: "Setup", flags: SamplingParams, rows: Rows) -> dict[str, 
         **given(flags),
         **dataclasses.asdict(rows),
     }
-    named = {
-        "--" + k.replace("_", "-"): v for k, v in values.items() if v is not None and v is not False
-    }
+    named = {flag_name(k): v for k, v in values.items() if v is not None and v is not False}
     settings: dict[str, Any] = json.loads(json.dumps(named))
     return settings
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-import stat
 import sys
 import time
 from collections.abc import Callable
@@ -77,8 +76,7 @@ def _check_paths(job: Job, source: Source) -> None:
     else:
         written.append(job.output or Path("/dev/stdout"))
     for path in filter(os.path.exists, written):
-        is_file = source.status and stat.S_ISREG(source.status.st_mode)
-        if source.status and is_file and os.path.samestat(source.status, path.stat()):
+        if source.status and os.path.samestat(source.status, path.stat()):
             raise BatchgenError(f"{path} is the input file: write somewhere else")
     if job.summary:
         check_summary_path(job.summary, job.overwrite)
@@ -169,7 +167,7 @@ class _Run:
     def _signature(self, watched: list[str]) -> str | None:
         """None for a pipe, whose content is known only by reading it."""
         job, status = self._job, self._source.status
-        if status and not stat.S_ISREG(status.st_mode):
+        if not (status or job.input.prompts):
             return None
         what = [job.input.prompts, job.input.format, job.input.limit, status and stamp(status)]
         others = [what, dataclasses.asdict(job.rows), given(job.flags)]
@@ -208,7 +206,7 @@ class _Run:
 
         job = self._job
         pipeline = Pipeline(job.options, job.flags, self._watcher.loading)
-        if job.rows.chat or job.rows.system is not None:
+        if job.rows.makes_chats:
             pipeline.translator.require_chat()
         self.summary.settings = {
             "--model": job.options.model,

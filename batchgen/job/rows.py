@@ -29,6 +29,10 @@ class Rows:
             raise UsageError("--template names no column: write one as {question}")
 
     @property
+    def makes_chats(self) -> bool:
+        return self.chat or self.system is not None
+
+    @property
     def places(self) -> list[str]:
         """Whatever the template has in braces. Those that name no column are text."""
         return _PLACE.findall(self.template or "")
@@ -48,7 +52,7 @@ class Rows:
 
     def dressed(self, prompt: Prompt) -> Prompt:
         """Apply `--chat` and `--system`. A conversation's own system message is kept."""
-        if isinstance(prompt, str) and (self.chat or self.system is not None):
+        if isinstance(prompt, str) and self.makes_chats:
             prompt = Chat([{"role": "user", "content": prompt}])
         if self.system is None:
             return prompt

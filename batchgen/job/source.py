@@ -56,7 +56,7 @@ class Input:
 
 class Source:
     """Attributes:
-    status: of the file or pipe, as it was opened.
+    status: of the file as it was opened, or None for a pipe or `--prompt`.
     repeatable: whether `records` can be called more than once.
     """
 
@@ -74,9 +74,10 @@ class Source:
                 open(given.file or os.dup(sys.stdin.fileno()), "rb", 0) as file,
             ):
                 self._descriptor = os.dup(file.fileno())
-                self.status = os.fstat(self._descriptor)
-                self.repeatable = stat.S_ISREG(self.status.st_mode)
-                self._start = file.tell() if self.repeatable else 0
+                status = os.fstat(self._descriptor)
+                self.repeatable = stat.S_ISREG(status.st_mode)
+                if self.repeatable:
+                    self.status, self._start = status, file.tell()
 
     def close(self) -> None:
         if self._descriptor >= 0:
@@ -107,11 +108,7 @@ class Source:
                             return
 
     def require_unchanged(self) -> None:
-        if (
-            self.status
-            and stat.S_ISREG(self.status.st_mode)
-            and stamp(self.status) != stamp(os.fstat(self._descriptor))
-        ):
+        if self.status and stamp(self.status) != stamp(os.fstat(self._descriptor)):
             raise BatchgenError(f"{self._name} changed while it was being read")
 
     def records(self) -> Iterator[Record]:
