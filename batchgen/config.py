@@ -56,11 +56,10 @@ class Options:
         one_of("--generation-config", self.generation_config, ("auto", "none"))
         if self.truncate is not None:
             one_of("--truncate", self.truncate, ("left", "right"))
-        source = "--attention-backend"
         if self.attention_backend is None:
-            source = BACKEND_VARIABLE
-            self.attention_backend = os.environ.get(source) or "auto"
-        one_of(source, self.attention_backend, ("auto", *BACKENDS))
+            self.attention_backend = os.environ.get(BACKEND_VARIABLE) or "auto"
+        is_name = isinstance(self.attention_backend, str)  # Plugins add names, so more comes later.
+        self._require("attention_backend", is_name, "a backend's name")
 
         for name in _SIZES:
             size = getattr(self, name)

@@ -53,13 +53,15 @@ class Task(NamedTuple):
 class Translator:
     def __init__(self, setup: Setup, flags: SamplingParams) -> None:
         """A value comes from the request, else `flags`, else the model, else a fallback."""
-        options, spec = setup.options, setup.spec
+        options, outline = setup.options, setup.outline
         self.tokenizer = tokenizer = _tokenizer(setup)
-        self.vocabulary = min(spec.vocabulary, tokenizer.size) if tokenizer else spec.vocabulary
-        self._embeddings, self._context, self._options = spec.vocabulary, setup.context, options
+        self.vocabulary = (
+            min(outline.vocabulary, tokenizer.size) if tokenizer else outline.vocabulary
+        )
+        self._embeddings, self._context, self._options = outline.vocabulary, setup.context, options
 
         config = defaults.read_generation_config(setup.files)
-        ends = config.get("eos_token_id", spec.end_tokens), tokenizer and tokenizer.end_token
+        ends = config.get("eos_token_id", outline.end_tokens), tokenizer and tokenizer.end_token
         self._ends = frozenset(t for t in defaults.end_tokens(*ends) if 0 <= t < self.vocabulary)
         model = defaults.model_defaults(config if options.generation_config == "auto" else {})
         self._model_defaults, self._flags, self._warned = given(model), given(flags), False

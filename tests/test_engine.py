@@ -30,7 +30,8 @@ def test_a_pool_full_of_nan_with_a_window_and_a_cached_prefix(checkpoint, tmp_pa
     folder = tiny.copy(checkpoint("mistral"), tmp_path, sliding_window=8)
     llm, reference = start(folder, where), harness.reference_model(folder)
     with torch.inference_mode():
-        engine_of(llm).runner.cache.fill_(math.nan)
+        for cache in engine_of(llm).runner.caches:
+            cache.fill_(math.nan)
     for _ in range(2):
         results, logits = harness.generate_with_logits(llm, random_prompts([40, 100]), TEN)
         for result, found in zip(results, logits, strict=True):

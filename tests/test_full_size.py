@@ -48,7 +48,7 @@ def test_an_8b_model_takes_under_17_gb_in_float32(tmp_path, record_property):
     llm = start(tmp_path, "cuda", load_format="dummy", kv_cache_tokens=64)
     held = torch.cuda.memory_allocated() - before
     record_property("bytes", held)
-    assert 16e9 < engine_of(llm).runner.decoder.nbytes <= held < 17e9
+    assert 16e9 < engine_of(llm).runner.model.nbytes <= held < 17e9
 
 
 def test_prompt_lengths_cause_no_new_compilations(checkpoint, monkeypatch):

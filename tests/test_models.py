@@ -74,5 +74,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 def test_rotary_settings_at_long_positions(checkpoint, tmp_path, settings):
     folder = tiny.copy(checkpoint("llama"), tmp_path, **settings)
     assert worst_error(folder, "cpu", [1000]) < 1e-5
-    changed, plain = (start(f)._pipeline.setup.spec.rope for f in (folder, checkpoint("llama")))
+    changed, plain = (
+        harness.engine_of(start(f)).runner.model.rope for f in (folder, checkpoint("llama"))
+    )
     assert not torch.equal(changed.frequencies, plain.frequencies)

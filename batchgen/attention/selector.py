@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from batchgen.config import BACKENDS
+from batchgen.config import BACKEND_VARIABLE, BACKENDS, one_of
 from batchgen.errors import BatchgenError
 
 
@@ -52,6 +52,7 @@ def is_invariant(backend: str, here: Situation) -> bool:
 
 def choose(requested: str | None, here: Situation) -> Choice:
     """Obey or refuse an explicit request. Otherwise take the first backend that can be used."""
+    one_of(f"--attention-backend or {BACKEND_VARIABLE}", requested or "auto", ("auto", *BACKENDS))
     obstacles = {backend: obstacle(backend, here) for backend in BACKENDS}
     usable = [backend for backend in BACKENDS if obstacles[backend] is None]
     if requested in BACKENDS:

@@ -30,15 +30,15 @@ def backends(
         from batchgen.attention import selector
         from batchgen.attention.contract import Heads
         from batchgen.engine import setup
-        from batchgen.models.families import read_spec
+        from batchgen.models.catalog import read_outline
         from batchgen.models.files import ModelFiles
         from batchgen.platforms import platform_for
 
         platform = platform_for(device)
         heads, features, stored = Heads(8, 8, 128), frozenset[str](), torch.bfloat16
         if model:
-            spec = read_spec(ModelFiles(model, revision))
-            heads, features, stored = spec.heads, spec.features, spec.stored_dtype
+            outline = read_outline(ModelFiles(model, revision))
+            heads, features, stored = outline.head_shapes[0], outline.features, outline.stored_dtype
         compute = setup.dtype_for(options.dtype, stored, platform)
         here = setup.situation(platform, compute, heads, features, deterministic)
         here = setup.with_flash_tried(here, platform, compute, heads)

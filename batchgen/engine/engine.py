@@ -131,6 +131,6 @@ class Engine:
         )
 
     def _overflow(self) -> RequestError:
-        narrow = self.runner.cache.dtype != torch.float32
+        narrow = self.runner.caches[0].dtype != torch.float32
         remedy = "use --dtype float32" if narrow else "check the checkpoint for such weights"
         return RequestError(f"the logits hold NaN or infinity: {remedy}", "overflow")

@@ -6,28 +6,28 @@ from batchgen.attention.contract import GRAPH_TOKENS
 from batchgen.engine.engine import Limits
 from batchgen.engine.setup import Setup
 from batchgen.errors import BatchgenError
-from batchgen.models.spec import Spec
+from batchgen.models.contract import Outline
 
 _IDLE_BYTES = 2**28  # what a CPU spends on prefixes that no running request uses
 _SLACK_BYTES = 2**28
 
 
-def cache_shape(setup: Setup, pages: int) -> tuple[int, ...]:
-    heads = setup.spec.heads
-    return (len(setup.spec.rules), 2, pages, heads.keys, setup.attention.page_size, heads.size)
+def cache_shapes(setup: Setup, pages: int) -> list[tuple[int, ...]]:
+    page_size = setup.attention.page_size
+    return [(2, pages, heads.keys, page_size, heads.size) for heads in setup.outline.caches]
 
 
 def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
     options, platform, page_size = setup.options, setup.platform, setup.attention.page_size
     step_tokens = options.max_num_batched_tokens or platform.max_num_batched_tokens
     sequences = min(options.max_num_seqs or platform.max_num_seqs, step_tokens)
-    page_bytes = math.prod(cache_shape(setup, 1)) * setup.ops.dtype.itemsize
+    page_bytes = sum(map(math.prod, cache_shapes(setup, 1))) * setup.ops.dtype.itemsize
 
     if options.kv_cache_tokens:
         pages = math.ceil(options.kv_cache_tokens / page_size)
     else:
         spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
-        working = _working_bytes(setup.spec, step_tokens, sequences, platform.has_graphs)
+        working = _working_bytes(setup.outline, step_tokens, sequences, platform.has_graphs)
         if spare - working < page_bytes:
             raise BatchgenError(
                 f"no memory is left for the KV cache: {max(spare, 0) / 1e9:.1f} GB is free "
@@ -47,11 +47,10 @@ def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
     )
 
 
-def _working_bytes(spec: Spec, tokens: int, sequences: int, graphs: bool) -> int:
+def _working_bytes(outline: Outline, tokens: int, sequences: int, graphs: bool) -> int:
     """An upper bound, with every activation in float32."""
-    queries, keys, size = spec.heads
-    token = 16 * (2 * spec.width + (queries + 2 * keys) * size + spec.mlp_width)
-    logits = 10 * sequences * spec.vocabulary  # with their 16-bit source and the penalties' counts
+    (queries, _, size), token = outline.head_shapes[0], outline.token_bytes
+    logits = 10 * sequences * outline.vocabulary  # with their 16-bit source and penalties' counts
     if not graphs:
         return tokens * token + logits + _SLACK_BYTES
     spans = 16384 * queries * size * 4  # the softmax states of long contexts

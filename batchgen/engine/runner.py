@@ -11,7 +11,7 @@ from batchgen.engine.graphs import Graphs, padded_size
 from batchgen.engine.sample import Sample
 from batchgen.engine.sampler import Sampler
 from batchgen.engine.staging import Staged, resolve
-from batchgen.models.decoder import Decoder
+from batchgen.models.contract import Model, Step
 from batchgen.platforms.base import Platform
 from batchgen.scheduling.scheduler import Chunk
 
@@ -25,19 +25,20 @@ class Runner:
     def __init__(
         self,
         platform: Platform,
-        decoder: Decoder,
+        model: Model,
+        width: int,
         attention: Backend,
         sampler: Sampler,
-        cache: torch.Tensor,
+        caches: list[torch.Tensor],
         max_sequences: int,
         use_graphs: bool,
     ) -> None:
-        self.platform, self.decoder, self.attention = platform, decoder, attention
-        self.sampler, self.cache = sampler, cache
+        self.platform, self.model, self.attention = platform, model, attention
+        self.sampler, self.caches = sampler, caches
         self.graphs = Graphs(platform) if use_graphs else None
         # Graphs read and write fixed addresses: the last step's draws, and the hidden states.
-        self._sampled = cache.new_zeros(max_sequences, dtype=torch.int32)
-        self._hidden = cache.new_empty(GRAPH_TOKENS if use_graphs else 0, decoder.spec.width)
+        self._sampled = caches[0].new_zeros(max_sequences, dtype=torch.int32)
+        self._hidden = caches[0].new_empty(GRAPH_TOKENS if use_graphs else 0, width)
 
     def launch(self, chunks: list[Chunk[Sample]]) -> Launched:
         batch = Batch.of(
@@ -55,7 +56,7 @@ class Runner:
             hidden = self._forward(chunks, batch, rows)
             if not samples:  # Still wait for this step, so that the host stays only one ahead.
                 return Launched([], self.platform.download(rows[:0]))
-            tokens = self.sampler.draw(self.decoder.logits(hidden), samples, self._sampled)
+            tokens = self.sampler.draw(self.model.logits(hidden), samples, self._sampled)
             self._sampled[: len(samples)] = tokens
             for row, sample in enumerate(samples):
                 sample.row = row
@@ -72,10 +73,10 @@ class Runner:
         arrays = [*self._token_arrays(chunks, batch, size), *plan.arrays]
 
         def hidden(tensors: list[torch.Tensor], rows: torch.Tensor | None = None) -> torch.Tensor:
-            references, positions, slots, *planned = tensors
-            inputs = (resolve(references, self._sampled), positions, slots)
+            references, positions, slots, adapters, *planned = tensors
+            inputs = (resolve(references, self._sampled), positions, slots, adapters)
             plan_there = Plan(tuple(planned), plan.constants)
-            return self.decoder.hidden(*inputs, self.cache, self.attention, plan_there, rows)
+            return self.model.hidden(Step(*inputs, self.caches, self.attention, plan_there), rows)
 
         if graphs is None:
             return hidden(Staged(self.platform, arrays).tensors, rows)
@@ -83,7 +84,7 @@ class Runner:
         return self._hidden.index_select(0, rows)
 
     def _token_arrays(self, chunks: list[Chunk[Sample]], batch: Batch, size: int) -> np.ndarray:
-        """int32 [3, size]: each token, its position and its slot in the cache."""
+        """int32 [4, size]: each token, its position, its slot in the cache and its adapter."""
         page_size = self.attention.page_size
         owner, index = ranges(batch.counts)
         positions = (batch.lengths - batch.counts)[owner] + index
@@ -92,7 +93,7 @@ class Runner:
             [chunk.sequence.references(chunk.start, chunk.end) for chunk in chunks]
         )
 
-        arrays = np.zeros((3, size), np.int32)
+        arrays = np.zeros((4, size), np.int32)
         arrays[0, : len(owner)] = np.frombuffer(references, np.int32)
         arrays[1, : len(owner)] = positions
         arrays[2, : len(owner)] = pages * page_size + positions % page_size

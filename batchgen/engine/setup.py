@@ -7,12 +7,13 @@ import torch
 from batchgen.attention import selector
 from batchgen.attention.contract import Backend, Heads
 from batchgen.attention.flash_backend import FlashBackend, flash_problem
+from batchgen.attention.mixed_backend import MixedBackend
 from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.config import Options
 from batchgen.errors import BatchgenError
-from batchgen.models.families import read_spec
+from batchgen.models.catalog import read_outline
+from batchgen.models.contract import Outline
 from batchgen.models.files import ModelFiles
-from batchgen.models.spec import Spec
 from batchgen.ops.contract import Ops
 from batchgen.ops.torch_ops import TorchOps
 from batchgen.platforms import platform_for
@@ -23,7 +24,7 @@ from batchgen.platforms.base import Platform
 class Setup:
     options: Options
     files: ModelFiles
-    spec: Spec
+    outline: Outline
     context: int
     platform: Platform
     ops: Ops
@@ -33,7 +34,9 @@ class Setup:
 
     def check_precision(self) -> None:
         """Our own kernels ignore PyTorch's global precision. Its matrix products do not."""
-        multiplies = isinstance(self.ops, TorchOps) or isinstance(self.attention, SdpaBackend)
+        multiplies = (
+            isinstance(self.ops, TorchOps) or self.choice.backend == "sdpa" or self.outline.route
+        )
         if multiplies and (self.ops.dtype == torch.float32 or self.options.deterministic):
             self.platform.require_true_float32()
 
@@ -41,36 +44,37 @@ class Setup:
 def decide(options: Options) -> Setup:
     platform = platform_for(options.device)
     files = ModelFiles(options.model, options.revision)
-    spec = read_spec(files)
-    if (options.max_model_len or 0) > max(spec.context, spec.longest_context):
+    outline = read_outline(files, options.max_model_len)
+    if (options.max_model_len or 0) > max(outline.context, outline.longest_context):
         raise BatchgenError(
             f"--max-model-len is {options.max_model_len:,}, but {files.name} has a context of "
-            f"{spec.context:,} tokens"
+            f"{outline.context:,} tokens"
         )
-    dtype = dtype_for(options.dtype, spec.stored_dtype, platform)
-    here = situation(platform, dtype, spec.heads, spec.features, options.deterministic)
+    dtype = dtype_for(options.dtype, outline.stored_dtype, platform)
+    shapes = outline.head_shapes
+    here = situation(platform, dtype, shapes[0], outline.features, options.deterministic)
     if options.attention_backend in ("auto", "flash"):
-        here = with_flash_tried(here, platform, dtype, spec.heads)
+        for heads in shapes:
+            here = with_flash_tried(here, platform, dtype, heads)
     choice = selector.choose(options.attention_backend, here)
 
     ops = _ops(platform, dtype, invariant=options.deterministic or dtype == torch.float32)
-    if options.deterministic and ops.varies:
-        raise BatchgenError(f"--deterministic cannot keep results from the batch: {ops.varies}")
+    varies = outline.varies or ops.varies
+    if options.deterministic and varies:
+        raise BatchgenError(f"--deterministic cannot keep results from the batch: {varies}")
+    kind = backend_class(choice.backend, choice.assisted)
+    backends = [kind(heads, dtype, platform.device) for heads in shapes]
     steady = selector.is_invariant(choice.backend, here)
     setup = Setup(
         options=options,
         files=files,
-        spec=spec,
-        context=options.max_model_len or spec.context,
+        outline=outline,
+        context=options.max_model_len or outline.context,
         platform=platform,
         ops=ops,
         choice=choice,
-        attention=backend_class(choice.backend, choice.assisted)(
-            spec.heads, dtype, platform.device
-        ),
-        varies=ops.varies
-        if steady
-        else f"{choice.backend} attention varies with it on this device",
+        attention=backends[0] if len(backends) == 1 else MixedBackend(backends),
+        varies=varies if steady else f"{choice.backend} attention varies with it on this device",
     )
     setup.check_precision()
     return setup

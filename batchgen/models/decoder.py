@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from batchgen.attention.contract import Backend, Plan, Rule
+from batchgen.attention.contract import Rule
+from batchgen.models.contract import Model, Step
 from batchgen.models.spec import Rope, Spec
 from batchgen.ops.contract import Angles, Linear, Norm, Ops
 
@@ -24,7 +25,7 @@ class Layer(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Decoder:
+class Decoder(Model):
     spec: Spec
     ops: Ops
     embedding: torch.Tensor  # in the checkpoint's type
@@ -37,20 +38,8 @@ class Decoder:
     head: Linear
     nbytes: int
 
-    def hidden(
-        self,
-        tokens: torch.Tensor,
-        positions: torch.Tensor,
-        slots: torch.Tensor,
-        cache: torch.Tensor,
-        attention: Backend,
-        plan: Plan[torch.Tensor],
-        rows: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Run a step's [tokens] through all layers, and return [tokens, width], or those `rows`.
-
-        `cache` is [layers, 2, pages, key heads, page size, head size].
-        """
+    def hidden(self, step: Step, rows: torch.Tensor | None = None) -> torch.Tensor:
+        tokens, positions, slots, adapters, cache, attention, plan = step
         ops, spec = self.ops, self.spec
         stream, angles = self._embed(tokens, positions), self._angles(positions)
         consumers = [layer.qkv for layer in self.layers] + [self.head]
@@ -61,16 +50,19 @@ class Decoder:
 
         gated = len(spec.names.mlp_in) == 2
         for layer, (keys, values), consumer in zip(self.layers, cache, consumers[1:], strict=True):
-            qkv = layer.qkv(x)
+            qkv = layer.qkv.for_tokens(adapters)(x)
             q = ops.rotate_and_cache(qkv, keys, values, slots, angles, layer.query_key_norms)
             attended = attention.attend(q, keys, values, plan, layer.rule).flatten(1)
             if rows is not None and layer is self.layers[-1]:  # The other tokens' work is done.
                 attended, stream = attended.index_select(0, rows), stream.index_select(0, rows)
-            update = layer.attention_out.in_parts(ops.operand(attended, to=layer.attention_out))
+                adapters = adapters.index_select(0, rows)
+            out = layer.attention_out.for_tokens(adapters)
+            update = out.in_parts(ops.operand(attended, to=out))
             x = ops.add_and_norm(update, stream, layer.middle_norm, to=layer.mlp_in)
 
-            x = ops.activate(layer.mlp_in(x), spec.activation, gated, to=layer.mlp_out)
-            x = ops.add_and_norm(layer.mlp_out.in_parts(x), stream, layer.end_norm, to=consumer)
+            mlp_in, out = layer.mlp_in.for_tokens(adapters), layer.mlp_out.for_tokens(adapters)
+            x = ops.activate(mlp_in(x), spec.activation, gated, to=out)
+            x = ops.add_and_norm(out.in_parts(x), stream, layer.end_norm, to=consumer)
         return stream  # The last norm has replaced it.
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

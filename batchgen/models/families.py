@@ -9,7 +9,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from batchgen.attention.contract import Heads, Rule
 from batchgen.errors import BatchgenError, brief
-from batchgen.models.files import ModelFiles, read_json
 from batchgen.models.spec import Names, Rope, Spec
 
 Config = Any  # A transformers config, whose attributes differ by family.
@@ -150,12 +149,8 @@ FAMILIES: dict[str, Callable[[Config], dict[str, Any]]] = {
 }
 
 
-def read_spec(files: ModelFiles) -> Spec:
-    stored = read_json(files.require("config.json"))
-    family = str(stored.get("model_type"))
-    if family not in FAMILIES:
-        known = ", ".join(FAMILIES)
-        raise BatchgenError(f"{files.name} is of model_type {family}; batchgen runs {known}")
+def read_spec(name: str, stored: dict[str, Any], max_model_len: int | None) -> Spec:
+    family = stored["model_type"]
     try:
         config = CONFIG_MAPPING[family].from_dict(stored)
         _refuse(config, "quantization_config")
@@ -173,7 +168,7 @@ def read_spec(files: ModelFiles) -> Spec:
         if spec.heads.queries % spec.heads.keys:
             raise BatchgenError("num_key_value_heads does not divide num_attention_heads")
     except Exception as error:  # transformers checks configs with many kinds of error.
-        raise BatchgenError(f"cannot use the config of {files.name}: {brief(error)}") from None
+        raise BatchgenError(f"cannot use the config of {name}: {brief(error)}") from None
     return spec
 
 

@@ -1,20 +1,25 @@
 """Assemble a decoder from a spec and a checkpoint."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from batchgen.models.checkpoint import Checkpoint
+from batchgen.models.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from batchgen.models.contract import Loading, Parts, Tuning
 from batchgen.models.decoder import Decoder, Layer
+from batchgen.models.files import ModelFiles
 from batchgen.models.spec import Rope, Spec
 from batchgen.ops.contract import Linear, Norm, Ops
 
 
-def load_decoder(
-    spec: Spec, checkpoint: Checkpoint, ops: Ops, on_layer: Callable[[int, int], None]
-) -> Decoder:
-    """`on_layer(done, total)` reports progress."""
-    loader, names, depth = _Loader(spec, checkpoint, ops), spec.names, len(spec.rules)
+def load_decoder(spec: Spec, files: ModelFiles, loading: Loading) -> Decoder:
+    ops, device, dummy, tuning, on_layer = loading
+    checkpoint: Checkpoint = (
+        RandomCheckpoint(spec.stored_dtype, device)
+        if dummy
+        else StoredCheckpoint(files, spec.names.base, device)
+    )
+    loader, names, depth = _Loader(spec, checkpoint, ops, tuning), spec.names, len(spec.rules)
     embedding, head = loader.embedding_and_head()
     positions = project_in = project_out = None
     if names.positions:
@@ -38,6 +43,8 @@ def load_decoder(
         layers.append(loader.layer(index, norms[2 * index], norms[2 * index + 1]))
         on_layer(index + 1, depth)
     checkpoint.finish()
+    if tuning:
+        tuning.finish()
     return Decoder(
         spec=spec,
         ops=ops,
@@ -54,8 +61,8 @@ def load_decoder(
 
 
 class _Loader:
-    def __init__(self, spec: Spec, checkpoint: Checkpoint, ops: Ops) -> None:
-        self._spec, self._checkpoint, self._ops = spec, checkpoint, ops
+    def __init__(self, spec: Spec, checkpoint: Checkpoint, ops: Ops, tuning: Tuning | None) -> None:
+        self._spec, self._checkpoint, self._ops, self._tuning = spec, checkpoint, ops, tuning
         self.sizes: list[int] = []  # bytes held on the device
 
     def embedding_and_head(self) -> tuple[torch.Tensor, Linear]:
@@ -78,7 +85,11 @@ class _Loader:
 
         def block(kind: str, parts: Sequence[str], outputs: list[int], inputs: int) -> Linear:
             own = [part.format(index) for part in parts]
-            return self.linear(own, outputs, inputs, kind in spec.biases, names.transposed)
+            layer = self.linear(own, outputs, inputs, kind in spec.biases, names.transposed)
+            if self._tuning:
+                layer = self._tuning.wrap(layer, Parts(own, outputs, inputs), [names.base])
+                self.sizes[-1] = layer.nbytes
+            return layer
 
         qkv = [queries * size, keys * size, keys * size]
         norms = [self.norm(name.format(index), size) for name in names.query_key_norms or ()]

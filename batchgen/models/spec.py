@@ -57,5 +57,14 @@ class Spec:
     end_tokens: int | list[int] | None = None
 
     @property
+    def caches(self) -> tuple[Heads, ...]:
+        return (self.heads,) * len(self.rules)
+
+    @property
+    def token_bytes(self) -> int:
+        queries, keys, size = self.heads
+        return 16 * (2 * self.width + (queries + 2 * keys) * size + self.mlp_width)
+
+    @property
     def features(self) -> frozenset[str]:
         return frozenset().union(*(rule.features for rule in self.rules))

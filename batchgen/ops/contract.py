@@ -18,6 +18,8 @@ class Norm(NamedTuple):
 
 
 class Linear(ABC):
+    """The operand of a layer that `Ops.linear` did not make is a plain tensor."""
+
     nbytes: int
 
     @abstractmethod
@@ -27,6 +29,10 @@ class Linear(ABC):
     def in_parts(self, x: Operand) -> torch.Tensor:
         """[parts, rows, outputs], to be summed by `Ops.add_and_norm`."""
         return self(x)[None]
+
+    def for_tokens(self, adapters: torch.Tensor) -> "Linear":
+        """This layer for rows that use these adapters. It takes the same operand."""
+        return self
 
 
 class Ops(ABC):

@@ -2,7 +2,7 @@
 
 import torch
 
-from batchgen.ops.contract import Angles, Linear, Norm, Ops
+from batchgen.ops.contract import Angles, Linear, Norm, Operand, Ops
 from batchgen.ops.torch_linear import LibraryLinear
 from batchgen_kernels import linear, operands, rotary, rowwise, sampling, tiles
 
@@ -19,13 +19,12 @@ class TritonLinear(Linear):
         return linear.linear(x, self.weight, self.bias, self._parts)
 
 
-class CublasLinear(LibraryLinear):
-    def __call__(self, x: operands.Operand) -> torch.Tensor:  # type: ignore[override]
-        return super().__call__(x.pieces[0])
-
-
 def _pieces(layer: Linear) -> int:
     return layer.weight.pieces if isinstance(layer, TritonLinear) else 1
+
+
+def _for(layer: Linear, operand: operands.Operand) -> Operand:
+    return operand if isinstance(layer, TritonLinear) else operand.pieces[0]
 
 
 class TritonOps(Ops):
@@ -40,20 +39,20 @@ class TritonOps(Ops):
 
     def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
         if self.varies:
-            return CublasLinear(weight.to(self.dtype), bias)
+            return LibraryLinear(weight.to(self.dtype), bias)
         if self.dtype == torch.float32:
             return TritonLinear(operands.exact_weight(weight), bias)
         return TritonLinear(operands.Weight(weight.to(self.dtype), None, 1), bias)
 
-    def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> operands.Operand:
+    def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> Operand:
         if function == "identity" and not gated and _pieces(to) == 1:
-            return operands.Operand(x[None], None)
-        return rowwise.activate(x, function, gated, _pieces(to))
+            return _for(to, operands.Operand(x[None], None))
+        return _for(to, rowwise.activate(x, function, gated, _pieces(to)))
 
     def add_and_norm(
         self, update: torch.Tensor | None, stream: torch.Tensor, norm: Norm, to: Linear
-    ) -> operands.Operand:
-        return rowwise.add_and_norm(update, stream, *norm, _pieces(to))
+    ) -> Operand:
+        return _for(to, rowwise.add_and_norm(update, stream, *norm, _pieces(to)))
 
     def rotate_and_cache(
         self,

@@ -1,0 +1,86 @@
+"""What the engine asks of a model, whether it is our decoder or transformers' own code."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+
+from batchgen.attention.contract import Backend, Heads, Plan
+from batchgen.ops.contract import Linear, Ops
+
+
+class Step(NamedTuple):
+    """One step's inputs, on the device. The first four are int32 [tokens]."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor  # see `Ops.rotate_and_cache`
+    adapters: torch.Tensor  # 0 is the base model, and i + 1 is adapter i
+    caches: Sequence[torch.Tensor]  # each [2, pages, key heads, page size, head size]
+    attention: Backend
+    plan: Plan[torch.Tensor]
+
+
+class Model(ABC):
+    nbytes: int
+
+    @abstractmethod
+    def hidden(self, step: Step, rows: torch.Tensor | None = None) -> torch.Tensor:
+        """Run the tokens through all layers, and return [tokens, width], or only those `rows`."""
+
+    @abstractmethod
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """float32 [rows, vocabulary], from rows of `hidden`."""
+
+
+class Parts(NamedTuple):
+    """The checkpoint's modules that one linear layer is made of, their outputs side by side."""
+
+    names: Sequence[str]  # without `Tuning.wrap`'s base
+    outputs: Sequence[int]
+    inputs: int
+    order: torch.Tensor | None = None  # If set, the layer's output i is their output `order[i]`.
+
+
+class Tuning(Protocol):
+    """Adapters, which change linear layers as they are loaded."""
+
+    def wrap(self, layer: Linear, parts: Parts, bases: Sequence[str]) -> Linear:
+        """`bases` are the prefixes that may stand before the parts' names."""
+
+    def finish(self) -> None:
+        """Raise if a tensor found no layer."""
+
+
+class Loading(NamedTuple):
+    ops: Ops
+    device: torch.device
+    dummy: bool  # whether to make the weights at random
+    tuning: Tuning | None
+    on_layer: Callable[[int, int], None]  # is told (done, total)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outline:
+    """What is known of a model before its weights are fetched."""
+
+    stored_dtype: torch.dtype
+    vocabulary: int
+    context: int
+    longest_context: int = 0  # how far --max-model-len may go past `context`
+    end_tokens: int | list[int] | None
+    width: int  # of `Model.hidden`
+    token_bytes: int  # a bound on the working memory for each token of a step
+    caches: tuple[Heads, ...]  # one for each layer that writes keys and values
+    features: frozenset[str]  # see `Rule.features`
+    load: Callable[[Loading], Model]
+    route: str | None = None  # what to tell the user, if the model is not run by our decoder
+    varies: str | None = None  # why its own code makes a row's bits depend on the batch
+    replayable: bool = True  # whether a step may be recorded as a graph
+
+    @property
+    def head_shapes(self) -> list[Heads]:
+        """The distinct ones, widest first."""
+        return sorted(set(self.caches), key=lambda heads: (-heads.size, heads))
