@@ -117,7 +117,9 @@ def test_sdpa_in_several_rounds():
     assert error("sdpa", LONG_STEPS["mixed"], "sinks", Heads(8, 8, 128), "cpu") < 1e-6
 
 
-@pytest.mark.parametrize("heads", [(9, 3, 80), (2, 2, 96), (2, 1, 256), (20, 1, 8)], ids=str)
+@pytest.mark.parametrize(
+    "heads", [(9, 3, 80), (2, 2, 96), (2, 1, 256), (8, 1, 512), (20, 1, 8)], ids=str
+)
 def test_triton_head_shapes(kernel_device, heads):
     assert error("triton", STEPS["mixed"], "causal", Heads(*heads), kernel_device) < 1e-6
 
@@ -200,6 +202,31 @@ def test_a_shared_prefix_gives_the_same_bits(kernel_device, variant, dtype, monk
     exactly = torch.cat([exact(*x, rule) for x in inputs])
     assert distance(together, exactly) < (1e-6 if dtype == torch.float32 else 8e-3)
     if on_gpu:  # The interpreter's products do not sum as tensor cores do.
+        assert torch.equal(together, attend("triton", inputs, rule))
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype"),
+    [("causal", torch.float32), ("all", torch.float32), ("causal", torch.bfloat16)],
+    ids=str,
+)
+def test_prompts_that_fill_blocks_together(kernel_device, variant, dtype, monkeypatch):
+    from batchgen_kernels import attention_work
+
+    on_gpu, prefix = kernel_device.type == "cuda", 512
+    heads = Heads(12, 4, 128) if on_gpu else Heads(3, 1, 16)
+    step = [(9, 521), (30, 560), (5, 517), (1, 530), (12, 524), (2, 514)] + [(70, 590)] * 9 * on_gpu
+    inputs = sequences(step, heads, dtype, kernel_device)
+    for _, k, v in inputs:
+        k[:prefix], v[:prefix] = inputs[0][1][:prefix].clone(), inputs[0][2][:prefix].clone()
+    rule, cut = rule_for(variant, heads, kernel_device), mock.Mock(wraps=attention_work._blocks)
+
+    monkeypatch.setattr(attention_work, "_blocks", cut)
+    together = attend("triton", inputs, rule, shared_keys=[prefix] * len(step))
+    assert len(cut(*cut.call_args.args)[1]) >= 4
+    exactly = torch.cat([exact(*x, rule) for x in inputs])
+    assert distance(together, exactly) < (1e-6 if dtype == torch.float32 else 8e-3)
+    if on_gpu:
         assert torch.equal(together, attend("triton", inputs, rule))
 
 

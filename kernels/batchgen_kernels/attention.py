@@ -134,15 +134,26 @@ def _attend_span(
     return top, ordered_sum(totals), values
 
 
+@triton.jit
+def _keys(
+    item: tl.tensor, mask_arg: tl.tensor, FIRST_KEY: tl.constexpr, REACH: tl.constexpr
+) -> tl.tuple:
+    """An item's range of keys, less the leading tiles that the mask hides from all its rows."""
+    begin = tl.load(item + 3)
+    if FIRST_KEY is not None:
+        begin = tl.maximum(begin, FIRST_KEY(tl.load(item + 5), mask_arg)) // REACH * REACH
+    return begin, tl.load(item + 4)
+
+
 @triton.jit(do_not_specialize=["mask_arg"])
 def _attention(
     q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, out_ptr: tl.tensor,
     stats_ptr: tl.tensor, members_ptr: tl.tensor, items_ptr: tl.tensor, count_ptr: tl.tensor,
-    table_ptr: tl.tensor, scale: tl.tensor, mask_arg: tl.tensor, score_arg: tl.tensor,
-    head_args_ptr: tl.tensor, sinks_ptr: tl.tensor, MASK: tl.constexpr, FIRST_KEY: tl.constexpr,
-    SCORE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    WIDTH: tl.constexpr, PAGE: tl.constexpr, SPAN: tl.constexpr, KEYS: tl.constexpr,
-    REACH: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
+    positions_ptr: tl.tensor, table_ptr: tl.tensor, scale: tl.tensor, mask_arg: tl.tensor,
+    score_arg: tl.tensor, head_args_ptr: tl.tensor, sinks_ptr: tl.tensor, MASK: tl.constexpr,
+    FIRST_KEY: tl.constexpr, SCORE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, SPAN: tl.constexpr,
+    KEYS: tl.constexpr, REACH: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Run work items (see `attention_work`) for one key head.
 
@@ -163,42 +174,37 @@ def _attention(
     first_item = program * each + tl.minimum(program, extra)
     for index in range(first_item, first_item + each + (program < extra)):
         item = items_ptr + index * 8
-        pages_ptr = table_ptr + tl.load(item)
-        first_token, first_position = tl.load(item + 1), tl.load(item + 2)
-        first_row, end_row = tl.load(item + 3), tl.load(item + 4)
-        begin, end = tl.load(item + 5), tl.load(item + 6)
-        row = first_row + tl.arange(0, ROWS)
-        if members_ptr is None:
-            token, position = first_token + row // GROUP, first_position + row // GROUP
-            slot, first_position = tl.load(item + 7), first_position + first_row // GROUP
-        else:
-            member = members_ptr + (first_token + tl.minimum(row, end_row - 1) // GROUP) * 3
-            token, position, slot = tl.load(member), tl.load(member + 1), tl.load(member + 2)
-        if FIRST_KEY is not None:
-            begin = tl.maximum(begin, FIRST_KEY(first_position, mask_arg)) // REACH * REACH
-
+        row, end_row = tl.load(item + 1) + tl.arange(0, ROWS), tl.load(item + 2)
+        token, slot = tl.minimum(row, end_row - 1) // GROUP, tl.load(item + 6)
+        if members_ptr is not None:
+            token, slot = tl.load(members_ptr + token * 2), tl.load(members_ptr + token * 2 + 1)
         live = (row < end_row)[:, None] & (column < SIZE)[None, :]
         head = kv_head * GROUP + row % GROUP
-        position = tl.where(row < end_row, position, -1)
+        position = tl.load(positions_ptr + token, row < end_row, -1)
         place = token.to(tl.int64) * (KV_HEADS * GROUP) + head
         q = tl.load(q_ptr + place[:, None] * SIZE + column[None, :], live, 0.0)
         head_arg = head if head_args_ptr is None else tl.load(head_args_ptr + head)
 
         if stats_ptr is None:
-            state = _first_state(sinks_ptr, head, WIDTH)
-            for span in range(begin // SPAN * SPAN, end, SPAN):
-                part = _attend_span(
-                    q, position, head_arg, tl.maximum(span, begin), tl.minimum(span + SPAN, end),
-                    k_ptr, v_ptr, pages_ptr, scale, mask_arg, score_arg, MASK, PROBE, SCORE,
-                    PAGE, KV_HEADS * PAGE * SIZE, SIZE, KEYS, REACH,
-                )  # fmt: skip
-                state = _merge(state, part)
+            state, first_tail = _first_state(sinks_ptr, head, WIDTH), tl.load(item + 6)
+            for tail in range(first_tail - 1, tl.load(item + 7)):  # The block itself goes first.
+                walk = items_ptr + tl.where(tail < first_tail, index, tail) * 8
+                own = tl.where((row >= tl.load(walk + 1)) & (row < tl.load(walk + 2)), position, -1)
+                begin, end = _keys(walk, mask_arg, FIRST_KEY, REACH)
+                for span in range(begin // SPAN * SPAN, end, SPAN):
+                    part = _attend_span(
+                        q, own, head_arg, tl.maximum(span, begin), tl.minimum(span + SPAN, end),
+                        k_ptr, v_ptr, table_ptr + tl.load(walk), scale, mask_arg, score_arg, MASK,
+                        PROBE, SCORE, PAGE, KV_HEADS * PAGE * SIZE, SIZE, KEYS, REACH,
+                    )  # fmt: skip
+                    state = _merge(state, part)
             tl.store(out_ptr + place[:, None] * SIZE + column[None, :], _result(state), live)
         else:
+            begin, end = _keys(item, mask_arg, FIRST_KEY, REACH)
             top, total, values = _attend_span(
                 q, position, head_arg, begin, end,
-                k_ptr, v_ptr, pages_ptr, scale, mask_arg, score_arg, MASK, PROBE, SCORE,
-                PAGE, KV_HEADS * PAGE * SIZE, SIZE, KEYS, REACH,
+                k_ptr, v_ptr, table_ptr + tl.load(item), scale, mask_arg, score_arg, MASK,
+                PROBE, SCORE, PAGE, KV_HEADS * PAGE * SIZE, SIZE, KEYS, REACH,
             )  # fmt: skip
             at = slot * (KV_HEADS * GROUP) + head
             tl.store(stats_ptr + at * 2, top, row < end_row)
@@ -248,7 +254,7 @@ def attention(
 
     def run(shape: Launch, programs: int, *tensors: torch.Tensor | None) -> None:
         _attention[kv_heads, programs](
-            q, keys, values, *tensors, page_table, scale,
+            q, keys, values, *tensors, work.positions, page_table, scale,
             variant.mask_arg, variant.score_arg, variant.head_args, variant.sinks,
             variant.mask, variant.first_key, variant.score,
             kv_heads, heads // kv_heads, size, width, page, tiles.span, tiles.keys,

@@ -1,22 +1,22 @@
 """Cut a step's attention into work items, on the host.
 
-An item is eight int32 numbers:
+A *row* is one query head of one token, among those that share a key head. An item is some rows
+and a range of one sequence's keys, as eight int32 numbers:
 
-    0  where the sequence's pages start in the page table
-    1  the index of its first query among the step's tokens
-    2  that query's position
-    3  the item's first row, counting (token, head of the group) pairs from that query
-    4  the row after its last
-    5  its first key
-    6  the key after its last
-    7  the slot that receives its softmax state (spans only)
+    0     where the sequence's pages start in the page table
+    1, 2  its first row, and the row after its last
+    3, 4  its first key, and the key after its last
+    5     a position that none of its rows is before
+    6     for a span, the slot that receives its softmax state
+    6, 7  for a block, its first tail, and the tail after its last
 
-A sequence with one query has too few rows to fill the chip, so each span of its keys is an item.
-Any other sequence is cut into blocks of rows, and each block walks all its keys.
+A sequence with one query has too few rows to fill the chip, so each *span* of its keys is an item.
+A span that several such sequences hold in the same pages is *shared*. Their queries are its
+*members*, and are the rows of one item, so its keys are read once and multiplied as a matrix.
 
-A span that several such sequences hold in the same pages is *shared*. Their queries become the
-rows of one block, so its keys are read once and multiplied as a matrix. For these items, 1 is the
-first of their *members*, and 2 the least position among those.
+Any other sequence is cut into *blocks* of rows, and each block walks all its keys. Neighbours with
+a long prefix in common fill blocks together. Such a block walks the prefix, and then a *tail* for
+each sequence in it: an item with that sequence's rows and the rest of its keys.
 """
 
 from typing import Generic, NamedTuple, TypeVar
@@ -35,13 +35,14 @@ LEAST_SHARERS = 4  # With fewer, reading a span for each costs less than a mostl
 class Work(NamedTuple, Generic[Array]):
     """Padded to a few sizes, so that steps of about the same size have the same shapes."""
 
-    blocks: Array  # [*, 8] items
+    positions: Array  # [tokens]
+    blocks: Array  # [*, 8] items, and after them their tails
     block_count: Array  # [1]
     spans: Array  # [*, 8] items, padded to at least the number of slots
     span_count: Array  # [1]
     shared: Array  # [*, 8] items
     shared_count: Array  # [1]
-    members: Array  # [*, 3]: a token, its position, the slot that receives its state
+    members: Array  # [*, 2]: a token, and the slot that receives its state
     merges: Array  # [*, 3]: a token, its first slot, the slot after its last
 
 
@@ -56,32 +57,41 @@ def plan_work(
     tokens: int,
 ) -> Work[np.ndarray]:
     """Plan for sequences with `counts` queries and `lengths` keys, in a step padded to `tokens`."""
-    first_token, first_position = np.cumsum(counts) - counts, lengths - counts
-    sequences = np.stack([first_page, first_token, first_position])
+    first_token = np.cumsum(counts) - counts
+    positions = np.zeros(tokens, np.int32)
+    owner, index = _expand(counts)
+    positions[: len(owner)] = (lengths - counts)[owner] + index
+
+    def prefix_name(owner: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """Sequences with the same page agree on every key up to its end."""
+        name: np.ndarray = table[first_page[owner] + (end - 1) // page_size]
+        return name
+
     spans_each = np.where(counts == 1, -(-lengths // tiles.span), 0)
     spans_each[np.cumsum(spans_each) > MAX_SPANS] = 0
-    split = spans_each > 0
-
-    owner, index = _expand(spans_each)
-    begin = index * tiles.span
-    end = np.minimum(begin + tiles.span, lengths[owner])
-    spans = _items(*sequences[:, owner], 0, group, begin, end, np.arange(len(owner)))
-    # Sequences with the same page agree on every key up to its end. A last span is never shared.
-    last_page = table[first_page[owner] + (end - 1) // page_size]
-    name = np.where(end < lengths[owner], last_page, -1 - np.arange(len(owner)))
-    spans, shared, members = _share(spans, name, group, tiles.shared.rows)
-    end_slot = np.cumsum(spans_each)
+    split, end_slot = spans_each > 0, np.cumsum(spans_each)
     merges = np.stack([first_token, end_slot - spans_each, end_slot], 1)[split]
-    slots = MAX_SPANS if len(owner) > MAX_SPANS // 8 else MAX_SPANS // 8
+    owner, index = _expand(spans_each)
+    slot, row, length = np.arange(len(owner)), first_token[owner] * group, lengths[owner]
+    begin = index * tiles.span
+    end = np.minimum(begin + tiles.span, length)
+    spans = _items(first_page[owner], row, row + group, begin, end, length - 1, slot, 0)
+    name = np.where(end < length, prefix_name(owner, end), -1 - slot)  # A last span is not shared.
+    spans, shared, members = _share(spans, name, group, tiles.shared.rows)
+    slots = MAX_SPANS if len(slot) > MAX_SPANS // 8 else MAX_SPANS // 8
 
-    rows = tiles.prefill.rows
-    owner, index = _expand(np.where(split, 0, -(-counts * group // rows)))
-    end_row = np.minimum((index + 1) * rows, counts[owner] * group)
-    end = first_position[owner] + (end_row - 1) // group + 1
-    blocks = _items(*sequences[:, owner], index * rows, end_row, 0, end, 0)
+    rows, blocks, tails = tiles.prefill.rows, spans[:0], spans[:0]
+    if not split.all():
+        # Sequences join if their tails would at most double a block's walk.
+        prefix = (lengths - counts) // tiles.span * tiles.span
+        willing = (counts > 1) & ((lengths - prefix) * rows <= prefix * counts * group)
+        own = np.arange(len(counts))
+        name = np.where(willing, prefix_name(own, prefix), -1 - own)
+        blocks, tails = _blocks(counts, first_page, prefix, name, split, positions, group, rows)
 
     return Work(
-        *_listed(blocks, tokens * group // rows + tokens),
+        positions,
+        *_listed(blocks, 2 * tokens * group // rows + tokens, tails),
         *_listed(spans, slots),
         *_listed(shared, slots // LEAST_SHARERS + slots * group // tiles.shared.rows),
         _padded(members, slots),
@@ -94,17 +104,58 @@ def _share(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Gather spans of equal `name`. Returns the other spans, the shared items and the members."""
     order = np.argsort(name, kind="stable")
-    sizes = np.diff(np.flatnonzero(np.diff(name[order], prepend=np.nan, append=np.nan)))
+    sizes = np.diff(_run_edges(name[order]))
     is_shared = np.repeat(sizes >= LEAST_SHARERS, sizes)
     members, sizes = spans[order[is_shared]], sizes[sizes >= LEAST_SHARERS]
     first = np.cumsum(sizes) - sizes
-    least_position = np.minimum.reduceat(members[:, 2], first)
+    least_position = np.minimum.reduceat(members[:, 5], first)
 
-    owner, index = _expand(-(-sizes * group // rows))
-    page, _, _, _, _, begin, end, _ = members[first[owner]].T
-    end_row = np.minimum((index + 1) * rows, sizes[owner] * group)
-    shared = _items(page, first[owner], least_position[owner], index * rows, end_row, begin, end, 0)
-    return spans[np.sort(order[~is_shared])], shared, members[:, [1, 2, 7]]
+    owner, first_row, end_row = _cut(first * group, (first + sizes) * group, rows)
+    page, _, _, begin, end, *_ = members[first[owner]].T
+    shared = _items(page, first_row, end_row, begin, end, least_position[owner], 0, 0)
+    return spans[np.sort(order[~is_shared])], shared, _items(members[:, 1] // group, members[:, 6])
+
+
+def _blocks(
+    counts: np.ndarray,
+    first_page: np.ndarray,
+    prefix: np.ndarray,
+    name: np.ndarray,
+    split: np.ndarray,
+    positions: np.ndarray,
+    group: int,
+    rows: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Blocks and tails for the sequences that are not `split`. Neighbours of equal `name` join."""
+    starts, edges = np.append(0, np.cumsum(counts)) * group, _run_edges(name)
+    kept = ~split[edges[:-1]]
+    _, first_row, end_row = _cut(starts[edges[:-1][kept]], starts[edges[1:][kept]], rows)
+    first, last = (np.searchsorted(starts, row, "right") - 1 for row in (first_row, end_row - 1))
+
+    def walk(owner: np.ndarray, a: np.ndarray, z: np.ndarray, begin: np.ndarray) -> np.ndarray:
+        end, least = positions[(z - 1) // group] + 1, positions[a // group]
+        return _items(first_page[owner], a, z, begin, end, least, 0, 0)
+
+    blocks, mixed = walk(first, first_row, end_row, 0 * first), first < last
+    tails_each = (last - first + 1) * mixed
+    end_tail = len(blocks) + np.cumsum(tails_each)
+    blocks[mixed, 4:] = _items(prefix[first], prefix[first], end_tail - tails_each, end_tail)[mixed]
+    block, index = _expand(tails_each)
+    owner = first[block] + index
+    own_rows = (np.clip(starts[owner + i], first_row[block], end_row[block]) for i in (0, 1))
+    return blocks, walk(owner, next(own_rows), next(own_rows), prefix[owner])
+
+
+def _run_edges(names: np.ndarray) -> np.ndarray:
+    """[7, 7, 3] -> [0, 2, 3]"""
+    return np.flatnonzero(np.diff(names, prepend=np.nan, append=np.nan))
+
+
+def _cut(begin: np.ndarray, end: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
+    """Cut ranges into pieces of at most `size`. Returns each piece's range, begin and end."""
+    owner, index = _expand(-((begin - end) // size))
+    start = begin[owner] + index * size
+    return owner, start, np.minimum(start + size, end[owner])
 
 
 def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,10 +168,10 @@ def _items(*fields: np.ndarray | int) -> np.ndarray:
     return np.stack(np.broadcast_arrays(*fields), 1)
 
 
-def _listed(items: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+def _listed(items: np.ndarray, size: int, *others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Items with the most keys first, so that the launch ends on short ones, and their count."""
-    order = np.argsort(items[:, 5] - items[:, 6], kind="stable")
-    return _padded(items[order], size), np.array([len(items)], np.int32)
+    order = np.argsort(items[:, 3] - items[:, 4], kind="stable")
+    return _padded(np.concatenate([items[order], *others]), size), np.array([len(items)], np.int32)
 
 
 def _padded(rows: np.ndarray, size: int) -> np.ndarray:

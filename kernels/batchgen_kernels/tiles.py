@@ -96,6 +96,10 @@ def attention_tiles(card: Card, element_bytes: int, head_size: int, group: int) 
         span, keys = 512, 32 if wide else 64
         decode = Launch(decode_rows, keys, 4, 3)
         prefill = shared = Launch(64, keys, 4, 2)
+    if head_size > 256:
+        keys, stages = 16, 2 if _hopper(card) else 1
+        prefill = shared = Launch(64 // element_bytes, keys, 8, stages)
+        decode = Launch(decode_rows, keys, 8, stages)
     if _hopper(card) and not wide:
         prefill, shared = _HOPPER_BLOCKS[element_bytes]
     return AttentionTiles(span, keys, prefill, decode, shared, 48 * card.processors)
