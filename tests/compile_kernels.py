@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from batchgen.attention.contract import Batch, Heads, Plan, Rule
 from batchgen.attention.triton_backend import TritonBackend
-from batchgen.ops.contract import Norm
+from batchgen.ops.contract import HeadNorms, Norm, Routing, Stack
 from batchgen.ops.triton_ops import TritonOps
 from batchgen_kernels import cards
 
@@ -52,13 +52,21 @@ def layer(stored, dtype, rows):
     ops.activate(qkv, "silu", True, to=linear)
     cache, angles = torch.empty(2, 1, 8, 64, 128, dtype=dtype), torch.empty(2, rows, 64)
     slots = torch.empty(rows, dtype=torch.int32)
-    ops.rotate_and_cache(qkv, *cache, slots, tuple(angles), (norm, norm))
+    ops.rotate_and_cache(qkv, *cache, slots, tuple(angles), HeadNorms(vector, vector, 1e-6, False))
+
+
+def experts(stored, dtype, rows):
+    weight = torch.rand(8, 1024, 512).to(stored)
+    stacks = Stack(weight, torch.ones(8, 1024)), Stack(weight[:, :512].clone(), None)
+    mixture = TritonOps(dtype, True).experts(*stacks, Routing(8, 2, True), "clamped_swiglu")
+    mixture(torch.empty(rows, 512, dtype=dtype), torch.empty(rows, 8, dtype=dtype))
 
 
 def everything(thorough):
     per_head = torch.ones(9)
     attention(Heads(16, 8, 128), torch.float32)
     layer(torch.bfloat16, torch.float32, 1024)
+    experts(torch.bfloat16, torch.float32, 1024)
     knobs, noise = torch.empty(4, 4), torch.empty(4, 2, dtype=torch.int64)
     TritonOps(torch.float32, True).sample(torch.zeros(4, 5000), knobs, noise, True)
     attention(
@@ -67,6 +75,8 @@ def everything(thorough):
     attention(Heads(2, 1, 256), torch.float32)
     if thorough:
         attention(Heads(2, 1, 256), torch.float16)
+        attention(Heads(8, 1, 512), torch.float32)
+        attention(Heads(8, 1, 512), torch.bfloat16)
         attention(Heads(64, 1, 128), torch.float32)
         attention(
             Heads(9, 3, 96), torch.float32, window=8, soft_cap=3.0, alibi=per_head, sinks=per_head
@@ -75,6 +85,9 @@ def everything(thorough):
             layer(torch.bfloat16, torch.float32, rows)
             layer(torch.float32, torch.float32, rows)
             layer(torch.bfloat16, torch.bfloat16, rows)
+        for rows in (1, 1024):
+            experts(torch.float32, torch.float32, rows)
+            experts(torch.bfloat16, torch.bfloat16, rows)
 
 
 if __name__ == "__main__":

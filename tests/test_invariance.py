@@ -82,7 +82,9 @@ def broken_factors(folder, where, **options):
 
 
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-@pytest.mark.parametrize("name", ["qwen3", "mistral", "gpt2", "gpt2-scaled", "opt-norm-after"])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "mistral", "gpt2", "opt-norm-after", "gemma4", "qwen3-moe", "gpt-oss"]
+)
 def test_float32(checkpoint, name, where):
     assert broken_factors(checkpoint(name), where) == []
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 
 import torch
 import transformers
@@ -31,6 +32,32 @@ _OPT = dict(
     num_attention_heads=2,
     max_position_embeddings=1024,
 )
+_MOE = _LLAMA | dict(num_local_experts=5, num_experts_per_tok=2, intermediate_size=96)
+_TYPES = ["sliding_attention", "full_attention"]
+_GEMMA = _LLAMA | dict(sliding_window=24, layer_types=_TYPES, final_logit_softcapping=3.0)
+_GEMMA3 = _GEMMA | dict(
+    query_pre_attn_scalar=48,
+    rope_parameters={
+        "sliding_attention": dict(rope_type="default", rope_theta=1e3),
+        "full_attention": dict(rope_type="linear", rope_theta=1e5, factor=8.0),
+    },
+)
+_GEMMA4 = _GEMMA | dict(
+    num_hidden_layers=4,
+    layer_types=_TYPES * 2,
+    global_head_dim=128,
+    num_kv_shared_layers=2,
+    use_double_wide_mlp=True,
+    vocab_size_per_layer_input=VOCABULARY,
+    hidden_size_per_layer_input=24,
+)
+_PHI3 = dict(
+    hidden_size=128,
+    intermediate_size=160,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    max_position_embeddings=1024,
+)
 # name: (family, the type that it is stored in, settings)
 MODELS = {
     "llama": ("llama", torch.bfloat16, _LLAMA | dict(tie_word_embeddings=True)),
@@ -54,19 +81,60 @@ MODELS = {
         torch.float16,
         _OPT | dict(do_layer_norm_before=False, word_embed_proj_dim=64),
     ),
+    "gemma2": (
+        "gemma2",
+        torch.bfloat16,
+        _GEMMA | dict(query_pre_attn_scalar=48, attn_logit_softcapping=2.0),
+    ),
+    "gemma3": ("gemma3_text", torch.bfloat16, _GEMMA3),
+    "gemma4": ("gemma4_text", torch.bfloat16, _GEMMA4),
+    "gemma4-wide": (
+        "gemma4_text",
+        torch.bfloat16,
+        _GEMMA
+        | dict(head_dim=256, attention_k_eq_v=True, num_global_key_value_heads=1)
+        | dict(hidden_size_per_layer_input=0),
+    ),
+    "phi3": (
+        "phi3",
+        torch.bfloat16,
+        _PHI3 | dict(num_key_value_heads=1, sliding_window=24, partial_rotary_factor=0.75),
+    ),
+    "gpt-neox": ("gpt_neox", torch.float16, _PHI3),
+    "gpt-neox-serial": ("gpt_neox", torch.float32, _PHI3 | dict(use_parallel_residual=False)),
+    "mixtral": ("mixtral", torch.bfloat16, _MOE | dict(sliding_window=24)),
+    "qwen3-moe": (
+        "qwen3_moe",
+        torch.float32,
+        _MOE | dict(moe_intermediate_size=72, num_hidden_layers=3, mlp_only_layers=[1]),
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        torch.bfloat16,
+        _MOE | dict(sliding_window=24, num_experts_per_tok=3, max_position_embeddings=131072),
+    ),
 }
 
 
 def model(name, **changes):
     family, dtype, settings = MODELS[name]
     ids = dict(vocab_size=VOCABULARY, bos_token_id=BOS, eos_token_id=EOS, pad_token_id=None)
-    config = transformers.AutoConfig.for_model(family, **ids | settings | changes)
-    made = transformers.AutoModelForCausalLM.from_config(config)
+    config = transformers.AutoConfig.for_model(family, **deepcopy(ids | settings | changes))
+    return randomised(transformers.AutoModelForCausalLM.from_config(config)).to(dtype)
+
+
+def randomised(made):
     generator = torch.Generator().manual_seed(0)
     for key, parameter in made.named_parameters():  # Large enough for each of them to matter.
-        is_scale = parameter.ndim == 1 and key.endswith("weight")
-        parameter.data.normal_(float(is_scale), 0.1, generator=generator)
-    return made.to(dtype)
+        mean = float(parameter.ndim == 1 and key.endswith("weight"))
+        if made.config.model_type.startswith("gemma4") and key.endswith("q_norm.weight"):
+            mean = 0.1  # This family leaves the scaling of scores to these weights.
+        spread = 4.0 if key.endswith("gate_up_proj_bias") else 0.1  # gpt-oss clamps at 7.
+        parameter.data.normal_(mean, spread, generator=generator)
+    for key, buffer in made.named_buffers():
+        if key.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5, generator=generator)
+    return made
 
 
 def save(name, folder, **changes):

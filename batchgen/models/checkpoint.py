@@ -4,7 +4,7 @@ import functools
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 _FORMATS = ("model.safetensors", "pytorch_model.bin")
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # Buffers that old versions of transformers saved. They follow from the config.
-_DERIVED = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+_DERIVED = (".attn.bias", ".attention.bias", ".masked_bias", ".rotary_emb.inv_freq")
 
 
 class Checkpoint(ABC):
@@ -27,8 +27,8 @@ class Checkpoint(ABC):
     def has(self, name: str) -> bool: ...
 
     @abstractmethod
-    def take(self, name: str, *shape: int) -> torch.Tensor:
-        """A tensor on the device, in the type that it is stored in."""
+    def take(self, name: str, *shape: int, packed: bool = False) -> torch.Tensor:
+        """A tensor on the device, in the type that it is stored in: floats, or `packed` bytes."""
 
     @abstractmethod
     def finish(self) -> None:
@@ -36,27 +36,35 @@ class Checkpoint(ABC):
 
 
 class StoredCheckpoint(Checkpoint):
-    def __init__(self, files: ModelFiles, base: str, device: torch.device) -> None:
+    """Tensors go by their names without the first of `bases` that they begin with.
+
+    Those that then begin with one of `unused` are passed over.
+    """
+
+    def __init__(
+        self, files: ModelFiles, bases: Sequence[str], unused: Sequence[str], device: torch.device
+    ) -> None:
         self._model, self._device = files.name, device
-        self._readers = {
-            name.removeprefix(base): (path, read)
-            for path in _weight_files(files)
-            for name, read in _reading(path, functools.partial(_index, path)).items()
-            if not name.endswith(_DERIVED)
-        }
+        self._readers: dict[str, tuple[Path, Callable[[], torch.Tensor]]] = {}
+        for path in _weight_files(files):
+            for stored, read in _reading(path, functools.partial(_index, path)).items():
+                name = stored.removeprefix(next(filter(stored.startswith, bases), ""))
+                if not (name.endswith(_DERIVED) or name.startswith(tuple(unused))):
+                    self._readers[name] = path, read
 
     def has(self, name: str) -> bool:
         return name in self._readers
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
+    def take(self, name: str, *shape: int, packed: bool = False) -> torch.Tensor:
         if name not in self._readers:
             raise BatchgenError(f"the checkpoint of {self._model} lacks the tensor {name}")
-        tensor: torch.Tensor = _reading(*self._readers.pop(name))
+        tensor = _reading(*self._readers.pop(name))
         if tensor.shape != shape:
             found = list(tensor.shape)
             raise BatchgenError(f"{name} has shape {found}, but config.json implies {list(shape)}")
-        if tensor.dtype not in _FLOATS:
-            raise BatchgenError(f"{name} is {tensor.dtype}: only 16- and 32-bit floats can be run")
+        if tensor.dtype not in ((torch.uint8,) if packed else _FLOATS):
+            wanted = "it should be bytes" if packed else "only 16- and 32-bit floats can be run"
+            raise BatchgenError(f"{name} is {tensor.dtype}: {wanted}")
         return tensor.detach().to(self._device, copy=True)  # Keep nothing mapped from the file.
 
     def finish(self) -> None:
@@ -76,9 +84,9 @@ class RandomCheckpoint(Checkpoint):
     def has(self, name: str) -> bool:
         return False
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
+    def take(self, name: str, *shape: int, packed: bool = False) -> torch.Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        mean = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0
+        mean = 1.0 if len(shape) == 1 and name.endswith((".weight", "_scalar")) else 0.0
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
         return tensor.normal_(mean, 0.02, generator=generator)
 

@@ -1,27 +1,32 @@
-"""The forward pass of every supported family."""
+"""The forward pass of every family: blocks that take turns to add to a stream."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from batchgen.attention.contract import Rule
+from batchgen.models.blocks import Attention, Block, Pass
 from batchgen.models.contract import Model, Step
 from batchgen.models.spec import Rope, Spec
 from batchgen.ops.contract import Angles, Linear, Norm, Ops
 
 
-class Layer(NamedTuple):
-    """Each norm is listed after the block whose update it is fused with."""
+class Stage(NamedTuple):
+    """A block, with what surrounds it. All that lies between two blocks runs as one kernel."""
 
-    qkv: Linear
-    query_key_norms: tuple[Norm, Norm] | None
-    rule: Rule
-    attention_out: Linear
-    middle_norm: Norm
-    mlp_in: Linear
-    mlp_out: Linear
-    end_norm: Norm
+    norm: Norm | None  # of the stream, as the block's input
+    block: Block
+    update_norm: Norm | None = None  # of the block's output
+    factor: float | None = None  # on the stream, after the update
+    waits: bool = False  # whether the update is added only together with the next one
+
+
+class LayerEmbeddings(NamedTuple):
+    """Gemma 4's input to each layer: one looked up, mixed with one made from the stream."""
+
+    table: torch.Tensor  # [vocabulary, layers * their width]
+    projection: Linear
+    norm: Norm
 
 
 @dataclass(kw_only=True)
@@ -30,59 +35,71 @@ class Decoder(Model):
     ops: Ops
     embedding: torch.Tensor  # in the checkpoint's type
     positions: torch.Tensor | None
-    rope: Rope | None
+    layer_embeddings: LayerEmbeddings | None
+    frequencies: dict[Rope, torch.Tensor]  # on the device
     project_in: Linear | None
-    first_norm: Norm | None
-    layers: list[Layer]
+    stages: list[Stage]
+    final_norm: Norm | None
     project_out: Linear | None
     head: Linear
     nbytes: int
 
     def hidden(self, step: Step, rows: torch.Tensor | None = None) -> torch.Tensor:
-        tokens, positions, slots, adapters, cache, attention, plan = step
-        ops, spec = self.ops, self.spec
-        stream, angles = self._embed(tokens, positions), self._angles(positions)
-        consumers = [layer.qkv for layer in self.layers] + [self.head]
-        if self.first_norm:
-            x = ops.add_and_norm(None, stream, self.first_norm, to=consumers[0])
-        else:
-            x = ops.operand(stream, to=consumers[0])
+        ops, stream = self.ops, self._embed(step)
+        layer_inputs = self._layer_inputs(step, stream)
+        now = Pass(ops, step, self._angles(step.positions), step.adapters, layer_inputs)
+        last_attention = next(s for s in reversed(self.stages) if isinstance(s.block, Attention))
 
-        gated = len(spec.names.mlp_in) == 2
-        for layer, (keys, values), consumer in zip(self.layers, cache, consumers[1:], strict=True):
-            qkv = layer.qkv.for_tokens(adapters)(x)
-            q = ops.rotate_and_cache(qkv, keys, values, slots, angles, layer.query_key_norms)
-            attended = attention.attend(q, keys, values, plan, layer.rule).flatten(1)
-            if rows is not None and layer is self.layers[-1]:  # The other tokens' work is done.
-                attended, stream = attended.index_select(0, rows), stream.index_select(0, rows)
-                adapters = adapters.index_select(0, rows)
-            out = layer.attention_out.for_tokens(adapters)
-            update = out.in_parts(ops.operand(attended, to=out))
-            x = ops.add_and_norm(update, stream, layer.middle_norm, to=layer.mlp_in)
-
-            mlp_in, out = layer.mlp_in.for_tokens(adapters), layer.mlp_out.for_tokens(adapters)
-            x = ops.activate(mlp_in(x), spec.activation, gated, to=out)
-            x = ops.add_and_norm(out.in_parts(x), stream, layer.end_norm, to=consumer)
+        update: torch.Tensor | None = None
+        update_norm, factor, waits = None, None, False
+        for stage in self.stages:
+            ready = None if waits else update
+            x = ops.add_and_norm(ready, stream, stage.norm, stage.block.first, update_norm, factor)
+            proposed = stage.block(x, now)
+            update = torch.cat([update, proposed]) if waits and update is not None else proposed
+            _, _, update_norm, factor, waits = stage
+            if rows is not None and stage is last_attention:  # The other tokens' work is done.
+                stream, update, now = stream[rows], update.index_select(1, rows), now.only(rows)
+        ops.add_and_norm(update, stream, self.final_norm, None, update_norm, factor)
         return stream  # The last norm has replaced it.
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """float32 [rows, vocabulary], from rows of `hidden`."""
-        return self._project(self.head, self._project(self.project_out, hidden)).float()
+        logits = self._project(self.head, self._project(self.project_out, hidden)).float()
+        cap = self.spec.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def _embed(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        dtype = self.ops.dtype
-        stream = self._project(self.project_in, self.embedding.index_select(0, tokens).to(dtype))
+    def _embed(self, step: Step) -> torch.Tensor:
+        stream = self._project(self.project_in, self._look_up(self.embedding, step.tokens))
+        if self.spec.embedding_scale:
+            stream *= self._rounded(self.spec.embedding_scale)
         if self.positions is not None:
-            stream += self.positions.index_select(0, positions).to(dtype)
+            stream += self._look_up(self.positions, step.positions)
         return stream
 
-    def _angles(self, positions: torch.Tensor) -> Angles | None:
-        if self.rope is None:
+    def _layer_inputs(self, step: Step, stream: torch.Tensor) -> torch.Tensor | None:
+        if self.layer_embeddings is None:
             return None
-        frequencies, amplitude = self.rope
-        angles = positions[:, None] * frequencies
-        cos, sin = angles.cos(), angles.sin()
-        return (cos, sin) if amplitude == 1 else (cos * amplitude, sin * amplitude)
+        (table, projection, norm), width = self.layer_embeddings, self.spec.layer_input_width
+        made = self._project(projection.for_tokens(step.adapters), stream) * self.spec.width**-0.5
+        made = self.ops.add_and_norm(None, made.view(-1, width), norm, None)
+        found = self._look_up(table, step.tokens).view(-1, width) * self._rounded(width**0.5)
+        mixed: torch.Tensor = (made + found) * 0.5**0.5
+        return mixed.view(len(stream), -1, width)
+
+    def _angles(self, positions: torch.Tensor) -> dict[Rope | None, Angles]:
+        found: dict[Rope | None, Angles] = {}
+        for rope, frequencies in self.frequencies.items():
+            angles, amplitude = positions[:, None] * frequencies, rope.amplitude
+            cos, sin = angles.cos(), angles.sin()
+            found[rope] = (cos, sin) if amplitude == 1 else (cos * amplitude, sin * amplitude)
+        return found
+
+    def _look_up(self, table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        return table.index_select(0, rows).to(self.ops.dtype)
+
+    def _rounded(self, scale: float) -> float:
+        """Gemma rounds an embedding's scale to the model's type."""
+        return torch.tensor(scale, dtype=self.ops.dtype, device="cpu").item()
 
     def _project(self, linear: Linear | None, x: torch.Tensor) -> torch.Tensor:
         return linear(self.ops.operand(x, to=linear)) if linear else x

@@ -4,145 +4,191 @@ from collections.abc import Sequence
 
 import torch
 
+from batchgen.models.blocks import Attention, Block, LayerInput, Mlp
 from batchgen.models.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
-from batchgen.models.contract import Loading, Parts, Tuning
-from batchgen.models.decoder import Decoder, Layer
+from batchgen.models.contract import Loading, Parts
+from batchgen.models.decoder import Decoder, LayerEmbeddings, Stage
 from batchgen.models.files import ModelFiles
-from batchgen.models.spec import Rope, Spec
-from batchgen.ops.contract import Linear, Norm, Ops
+from batchgen.models.mixtures import load_mixture
+from batchgen.models.spec import Spec
+from batchgen.models.weights import Weights
+from batchgen.ops.contract import HeadNorms, Linear
 
 
 def load_decoder(spec: Spec, files: ModelFiles, loading: Loading) -> Decoder:
-    ops, device, dummy, tuning, on_layer = loading
+    names, device = spec.names, loading.device
     checkpoint: Checkpoint = (
         RandomCheckpoint(spec.stored_dtype, device)
-        if dummy
-        else StoredCheckpoint(files, spec.names.base, device)
+        if loading.dummy
+        else StoredCheckpoint(files, names.bases, names.unused, device)
     )
-    loader, names, depth = _Loader(spec, checkpoint, ops, tuning), spec.names, len(spec.rules)
-    embedding, head = loader.embedding_and_head()
+    weights = Weights(spec, checkpoint, loading.ops, loading.tuning)
+    embedding, head = _embedding_and_head(weights)
+    layer_embeddings = _layer_embeddings(weights) if spec.layer_input_width else None
     positions = project_in = project_out = None
     if names.positions:
         rows = spec.context + spec.position_offset
-        positions = loader.table(names.positions, rows, spec.width)[spec.position_offset :]
+        positions = weights.table(names.positions, rows, spec.width)[spec.position_offset :]
     if names.projections:
-        project_in = loader.linear(names.projections[:1], [spec.width], spec.embedding_width)
-        project_out = loader.linear(names.projections[1:], [spec.embedding_width], spec.width)
+        (inward, outward), wide, narrow = names.projections, spec.width, spec.embedding_width
+        project_in = weights.linear(Parts([inward], [wide], narrow), tunable=False)
+        project_out = weights.linear(Parts([outward], [narrow], wide), tunable=False)
 
-    # The norms in the order in which they run: before each block and at the end, or after each.
-    order = [
-        name.format(i) for i in range(depth) for name in (names.attention_norm, names.mlp_norm)
-    ]
-    norms = [loader.norm(name, spec.width, replaces=spec.norm_after) for name in order]
-    first_norm = None
-    if not spec.norm_after:
-        first_norm, *norms = [*norms, loader.norm(names.final_norm, spec.width, replaces=True)]
+    stages: list[Stage] = []
+    for index in range(len(spec.layers)):
+        stages += _LayerLoader(weights, index).stages()
+        loading.on_layer(index + 1, len(spec.layers))
+    if spec.norm_after:  # A norm after one block is a norm before the next.
+        *norms, final_norm = [None, *(stage.norm for stage in stages)]
+        stages = [stage._replace(norm=norm) for stage, norm in zip(stages, norms, strict=True)]
+    else:
+        final_norm = weights.norm(names.final_norm, spec.width, replaces=True)
 
-    layers = []
-    for index in range(depth):
-        layers.append(loader.layer(index, norms[2 * index], norms[2 * index + 1]))
-        on_layer(index + 1, depth)
     checkpoint.finish()
-    if tuning:
-        tuning.finish()
+    if loading.tuning:
+        loading.tuning.finish()
+    ropes = {layer.rope for layer in spec.layers if layer.rope}
     return Decoder(
         spec=spec,
-        ops=ops,
+        ops=loading.ops,
         embedding=embedding,
         positions=positions,
-        rope=spec.rope and Rope(spec.rope.frequencies.to(embedding.device), spec.rope.amplitude),
+        layer_embeddings=layer_embeddings,
+        frequencies={rope: rope.frequencies.to(device) for rope in ropes},
         project_in=project_in,
-        first_norm=first_norm,
-        layers=layers,
+        stages=stages,
+        final_norm=final_norm,
         project_out=project_out,
         head=head,
-        nbytes=sum(loader.sizes),
+        nbytes=weights.nbytes,
     )
 
 
-class _Loader:
-    def __init__(self, spec: Spec, checkpoint: Checkpoint, ops: Ops, tuning: Tuning | None) -> None:
-        self._spec, self._checkpoint, self._ops, self._tuning = spec, checkpoint, ops, tuning
-        self.sizes: list[int] = []  # bytes held on the device
+def _embedding_and_head(weights: Weights) -> tuple[torch.Tensor, Linear]:
+    """A tied pair may be stored under either name. If both are stored, both are used."""
+    spec, checkpoint = weights.spec, weights.checkpoint
+    both = [spec.names.embedding, weights.stored(spec.names.heads)]
+    shape = (spec.vocabulary, spec.embedding_width)
+    if spec.tied and not all(checkpoint.has(name + ".weight") for name in both):
+        weight = embedding = weights.table(weights.stored(both), *shape)
+    else:
+        embedding = weights.table(both[0], *shape)
+        weight = checkpoint.take(both[1] + ".weight", *shape)
+    head = weights.ops.linear(weight, None)
+    if getattr(head, "weight", None) is not embedding:
+        weights.nbytes += head.nbytes
+    return embedding, head
 
-    def embedding_and_head(self) -> tuple[torch.Tensor, Linear]:
-        """A tied pair may be stored under either name. If both are stored, both are used."""
-        spec, names = self._spec, self._spec.names
-        stored = [n for n in (names.embedding, names.head) if self._checkpoint.has(n + ".weight")]
-        shape = (spec.vocabulary, spec.embedding_width)
-        if spec.tied and len(stored) < 2:
-            weight = embedding = self.table((*stored, names.embedding)[0], *shape)
-        else:
-            embedding = self.table(names.embedding, *shape)
-            weight = self._checkpoint.take(names.head + ".weight", *shape)
-        head = self._ops.linear(weight, None)
-        if getattr(head, "weight", None) is not embedding:
-            self.sizes.append(head.nbytes)
-        return embedding, head
 
-    def layer(self, index: int, middle_norm: Norm, end_norm: Norm) -> Layer:
-        spec, names, (queries, keys, size) = self._spec, self._spec.names, self._spec.heads
+def _layer_embeddings(weights: Weights) -> LayerEmbeddings:
+    spec = weights.spec
+    together = len(spec.layers) * spec.layer_input_width
+    return LayerEmbeddings(
+        weights.table("embed_tokens_per_layer", spec.vocabulary, together),
+        weights.linear(Parts(["per_layer_model_projection"], [together], spec.width)),
+        weights.norm("per_layer_projection_norm", spec.layer_input_width),
+    )
 
-        def block(kind: str, parts: Sequence[str], outputs: list[int], inputs: int) -> Linear:
-            own = [part.format(index) for part in parts]
-            layer = self.linear(own, outputs, inputs, kind in spec.biases, names.transposed)
-            if self._tuning:
-                layer = self._tuning.wrap(layer, Parts(own, outputs, inputs), [names.base])
-                self.sizes[-1] = layer.nbytes
-            return layer
 
-        qkv = [queries * size, keys * size, keys * size]
-        norms = [self.norm(name.format(index), size) for name in names.query_key_norms or ()]
-        return Layer(
-            qkv=block("qkv", names.qkv, qkv if len(names.qkv) == 3 else [sum(qkv)], spec.width),
-            query_key_norms=(norms[0], norms[1]) if norms else None,
-            rule=spec.rules[index],
-            attention_out=block("attention_out", [names.attention_out], [spec.width], qkv[0]),
-            middle_norm=middle_norm,
-            mlp_in=block("mlp", names.mlp_in, [spec.mlp_width] * len(names.mlp_in), spec.width),
-            mlp_out=block("mlp", [names.mlp_out], [spec.width], spec.mlp_width),
-            end_norm=end_norm,
+class _LayerLoader:
+    def __init__(self, weights: Weights, index: int) -> None:
+        self._weights, self._index = weights, index
+        self._spec, self._names = weights.spec, weights.spec.names
+        self._layer = weights.spec.layers[index]
+
+    def stages(self) -> list[Stage]:
+        spec, names = self._spec, self._names
+        after = names.update_norms or (None, None)
+        stages = [
+            self._stage(names.attention_norm, self._attention(), after[0], waits=spec.parallel),
+            self._stage(names.mlp_norm, self._mlp(), after[1]),
+        ]
+        if spec.layer_input_width:
+            norm = "layers.{}.post_per_layer_input_norm"
+            stages.append(self._stage(None, self._layer_input(), norm))
+        if names.layer_factor:
+            factor = self._weights.checkpoint.take(names.layer_factor.format(self._index), 1)
+            stages[-1] = stages[-1]._replace(factor=factor.item())
+        return stages
+
+    def _stage(
+        self, before: str | None, block: Block, after: str | None, waits: bool = False
+    ) -> Stage:
+        spec, load = self._spec, self._weights.norm
+        norm, update_norm = (
+            load(name.format(self._index), spec.width, spec.norm_after) if name else None
+            for name in (before, after)
+        )
+        return Stage(norm, block, update_norm, waits=waits)
+
+    def _attention(self) -> Attention:
+        spec, names, layer = self._spec, self._names, self._layer
+        (queries, keys, size), writes, rule = layer.heads, layer.reads is None, layer.rule
+        parts, outputs, order = names.qkv, [queries * size, keys * size, keys * size], None
+        if layer.values_from_keys:
+            parts = (parts[0], parts[1], parts[1])
+        if not writes:
+            parts, outputs = parts[:1], outputs[:1]
+        elif len(parts) == 1:
+            outputs = [sum(outputs)]
+        if names.qkv_by_head:
+            order = (
+                torch.arange(outputs[0], device="cpu").view(-1, 3, size).transpose(0, 1).flatten()
+            )
+        if names.sinks:
+            sinks = self._weights.vector(names.sinks.format(self._index), queries)
+            rule = rule._replace(sinks=sinks.float())
+
+        source = self._index if layer.reads is None else layer.reads
+        return Attention(
+            first=self._linear("qkv", parts, outputs, spec.width, order),
+            norms=self._head_norms(writes),
+            rope=layer.rope,
+            rule=rule,
+            cache=sum(earlier.reads is None for earlier in spec.layers[:source]),
+            writes=writes,
+            last=self._linear("attention_out", [names.attention_out], [spec.width], queries * size),
         )
 
-    def linear(
+    def _head_norms(self, writes: bool) -> HeadNorms | None:
+        if not self._names.query_key_norms:
+            return None
+        (query, key), size = self._names.query_key_norms, self._layer.heads.size
+        return HeadNorms(
+            self._weights.norm(query.format(self._index), size).weight,
+            self._weights.norm(key.format(self._index), size).weight if writes else None,
+            self._spec.norm_eps,
+            self._spec.norm_values,
+        )
+
+    def _mlp(self) -> Block:
+        spec, names, inner = self._spec, self._names, self._layer.mlp_width
+        if self._layer.routing:
+            return load_mixture(self._weights, self._index, self._layer.routing, inner)
+        outputs = [inner * (1 + spec.gated) // len(names.mlp_in)] * len(names.mlp_in)
+        return Mlp(
+            first=self._linear("mlp", names.mlp_in, outputs, spec.width),
+            activation=spec.activation,
+            gated=spec.gated,
+            last=self._linear("mlp", [names.mlp_out], [spec.width], inner),
+        )
+
+    def _layer_input(self) -> LayerInput:
+        spec, inner = self._spec, self._spec.layer_input_width
+        return LayerInput(
+            first=self._linear("mlp", ["layers.{}.per_layer_input_gate"], [inner], spec.width),
+            activation=spec.activation,
+            layer=self._index,
+            last=self._linear("mlp", ["layers.{}.per_layer_projection"], [spec.width], inner),
+        )
+
+    def _linear(
         self,
+        kind: str,
         names: Sequence[str],
         outputs: list[int],
         inputs: int,
-        biased: bool = False,
-        transposed: bool = False,
+        order: torch.Tensor | None = None,
     ) -> Linear:
-        """One layer whose outputs are those of the named layers, side by side."""
-        take, weights, biases = self._checkpoint.take, [], []
-        for name, size in zip(names, outputs, strict=True):
-            weight = name + ".weight"
-            weights.append(
-                take(weight, inputs, size).T if transposed else take(weight, size, inputs)
-            )
-            if biased:
-                biases.append(self._vector(name + ".bias", size))
-        layer = self._ops.linear(
-            torch.cat(weights).contiguous(), torch.cat(biases) if biased else None
-        )
-        self.sizes.append(layer.nbytes)
-        return layer
-
-    def norm(self, name: str, size: int, replaces: bool = False) -> Norm:
-        spec, weight, bias = self._spec, None, None
-        if spec.norm_weights:
-            weight = self._vector(name + ".weight", size)
-            bias = self._vector(name + ".bias", size) if "norm" in spec.biases else None
-        return Norm(weight, bias, spec.norm_eps, spec.layer_norm, replaces)
-
-    def table(self, name: str, rows: int, width: int) -> torch.Tensor:
-        """An embedding. A float32 run widens each row as it is looked up, and loses nothing."""
-        table = self._checkpoint.take(name + ".weight", rows, width)
-        if self._ops.dtype != torch.float32:
-            table = table.to(self._ops.dtype)
-        self.sizes.append(table.nbytes)
-        return table
-
-    def _vector(self, name: str, size: int) -> torch.Tensor:
-        vector = self._checkpoint.take(name, size).to(self._ops.dtype)
-        self.sizes.append(vector.nbytes)
-        return vector
+        parts = Parts([name.format(self._index) for name in names], outputs, inputs, order)
+        return self._weights.linear(parts, biased=kind in self._spec.biases)

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 
 from batchgen.attention.contract import Heads, Rule
+from batchgen.ops.contract import Routing
 
 
 class Names(NamedTuple):
     """Where a family keeps its tensors, without `.weight` or `.bias`. `{}` is the layer."""
 
-    base: str  # a prefix that checkpoints saved without their head leave out
+    bases: tuple[str, ...]  # prefixes that may stand before these names
     embedding: str
     attention_norm: str
     qkv: tuple[str, ...]  # one fused tensor, or three
@@ -20,21 +21,39 @@ class Names(NamedTuple):
     mlp_in: tuple[str, ...]  # one tensor, or a gate and what it gates
     mlp_out: str
     final_norm: str
+    heads: tuple[str, ...] = ("lm_head",)  # any one of these
     positions: str | None = None  # learned position embeddings
-    query_key_norms: tuple[str, str] | None = None
     projections: tuple[str, str] | None = None  # from the embedding's width, and back to it
-    head: str = "lm_head"
+    query_key_norms: tuple[str, str] | None = None
+    update_norms: tuple[str, str] | None = None  # on what attention and the MLP add to the stream
+    sinks: str | None = None
+    layer_factor: str | None = None  # multiplies the stream after a layer
+    mixtures: tuple[str, ...] = ()  # any one of these holds the router and `.experts`
+    router: str = "gate"
+    expert_parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    unused: tuple[str, ...] = ()  # prefixes of tensors that text does not need
     transposed: bool = False  # whether a layer's weights are stored as [inputs, outputs]
+    qkv_by_head: bool = False  # whether a fused tensor holds each head's q, k and v together
 
 
-class Rope(NamedTuple):
-    frequencies: torch.Tensor  # float32 [head size / 2]
+@dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: torch.Tensor  # float32, one for each pair of a head's elements that turns
     amplitude: float
+
+
+class LayerSpec(NamedTuple):
+    heads: Heads
+    rule: Rule
+    mlp_width: int  # of each expert, if it has those
+    rope: Rope | None = None
+    routing: Routing | None = None
+    reads: int | None = None  # an earlier layer, whose keys and values it uses for its own
+    values_from_keys: bool = False  # whether one projection makes both
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    family: str
     names: Names
     stored_dtype: torch.dtype
     vocabulary: int
@@ -42,29 +61,44 @@ class Spec:
     longest_context: int = 0  # how far --max-model-len may go past `context`
     width: int
     embedding_width: int
-    mlp_width: int
-    heads: Heads
-    rules: tuple[Rule, ...]  # one for each layer
+    layers: tuple[LayerSpec, ...]
     activation: str
+    gated: bool
     tied: bool
     biases: frozenset[str]  # among qkv, attention_out, mlp and norm
     norm_eps: float
     layer_norm: bool = False  # not RMS norm
     norm_weights: bool = True
+    norm_offset: float = 0  # added to every norm's stored weights
     norm_after: bool = False  # normalise the stream after each block, not a block's input
-    rope: Rope | None = None
+    norm_values: bool = False
+    parallel: bool = False  # whether a layer's MLP reads the same stream as its attention
     position_offset: int = 0
+    embedding_scale: float | None = None
+    logit_cap: float | None = None
+    layer_input_width: int = 0  # of the embeddings that Gemma 4 has for each layer
     end_tokens: int | list[int] | None = None
 
     @property
     def caches(self) -> tuple[Heads, ...]:
-        return (self.heads,) * len(self.rules)
-
-    @property
-    def token_bytes(self) -> int:
-        queries, keys, size = self.heads
-        return 16 * (2 * self.width + (queries + 2 * keys) * size + self.mlp_width)
+        return tuple(layer.heads for layer in self.layers if layer.reads is None)
 
     @property
     def features(self) -> frozenset[str]:
-        return frozenset().union(*(rule.features for rule in self.rules))
+        learnt = frozenset({"sinks"} if self.names.sinks else ())
+        return learnt.union(*(layer.rule.features for layer in self.layers))
+
+    @property
+    def token_bytes(self) -> int:
+        """Room for four float32 copies of the widest activations."""
+
+        def widths(layer: LayerSpec) -> int:
+            (queries, keys, size), chosen = (
+                layer.heads,
+                layer.routing.chosen if layer.routing else 1,
+            )
+            return (
+                self.width + (queries + 2 * keys) * size + chosen * (layer.mlp_width + self.width)
+            )
+
+        return 16 * (max(map(widths, self.layers)) + len(self.layers) * self.layer_input_width)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 Operand = Any  # A linear layer's input [rows, width], in the form that this layer wants.
-Angles = tuple[torch.Tensor, torch.Tensor]  # cosines and sines, float32 [tokens, head size / 2]
+Angles = tuple[torch.Tensor, torch.Tensor]  # cosines and sines, float32 [tokens, turning pairs]
 
 
 class Norm(NamedTuple):
@@ -15,6 +15,28 @@ class Norm(NamedTuple):
     eps: float
     centres: bool  # layer norm, not RMS norm
     replaces: bool = False  # whether its output also replaces the residual stream
+
+
+class HeadNorms(NamedTuple):
+    """RMS norms over each head."""
+
+    query_weight: torch.Tensor | None
+    key_weight: torch.Tensor | None
+    eps: float
+    values_too: bool  # with no weight
+
+
+class Routing(NamedTuple):
+    experts: int
+    chosen: int  # for each token
+    renormalise: bool  # whether the chosen experts' shares are made to add up to one
+
+
+class Stack(NamedTuple):
+    """One linear layer of every expert."""
+
+    weight: torch.Tensor  # [experts, outputs, inputs], of the checkpoint's own type
+    bias: torch.Tensor | None  # [experts, outputs]
 
 
 class Linear(ABC):
@@ -35,6 +57,16 @@ class Linear(ABC):
         return self
 
 
+class Experts(ABC):
+    """Gated MLPs, of which each token takes a few."""
+
+    nbytes: int
+
+    @abstractmethod
+    def __call__(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """[chosen, rows, width], to be summed by `Ops.add_and_norm`. `logits` are the router's."""
+
+
 class Ops(ABC):
     """Attributes:
     dtype: the type of activations and of the cache.
@@ -52,17 +84,33 @@ class Ops(ABC):
         """Prepare a layer from a [outputs, inputs] weight of the checkpoint's own type."""
 
     @abstractmethod
+    def experts(self, first: Stack, second: Stack, routing: Routing, activation: str) -> Experts:
+        """The outputs of `first` are a gate, and then what it gates."""
+
+    @abstractmethod
     def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> Operand:
-        """`function(x)`, or when gated `function(left half) * right half`."""
+        """`function(x)`, or when gated `function(left half) * right half`.
+
+        `clamped_swiglu` is gpt-oss's gate, which also clamps the right half and adds one to it.
+        """
 
     def operand(self, x: torch.Tensor, to: Linear) -> Operand:
         return self.activate(x, "identity", False, to)
 
     @abstractmethod
     def add_and_norm(
-        self, update: torch.Tensor | None, stream: torch.Tensor, norm: Norm, to: Linear
+        self,
+        update: torch.Tensor | None,
+        stream: torch.Tensor,
+        norm: Norm | None,
+        to: Linear | None,
+        update_norm: Norm | None = None,
+        factor: float | None = None,
     ) -> Operand:
-        """Add a result of `Linear.in_parts` to `stream` in place, and normalise the sum."""
+        """`stream = (stream + update_norm(update)) * factor`, in place. Returns `norm(stream)`.
+
+        `update` is [parts, rows, width], and is summed first. Whatever is None is left out.
+        """
 
     @abstractmethod
     def rotate_and_cache(
@@ -70,15 +118,17 @@ class Ops(ABC):
         qkv: torch.Tensor,
         keys: torch.Tensor,
         values: torch.Tensor,
-        slots: torch.Tensor,
+        slots: torch.Tensor | None,
         angles: Angles | None,
-        norms: tuple[Norm, Norm] | None,
+        norms: HeadNorms | None,
     ) -> torch.Tensor:
         """Normalise and rotate queries and keys, cache keys and values, and return the queries.
 
         A token's slot is `page * page size + offset`, or negative for padding. A value that has
         overflowed is cached as zero with NaN in its key. That spoils only the tokens that see it,
         where a weight of zero times infinity would spoil the earlier ones too.
+
+        With no `slots`, `qkv` holds only queries, and nothing is cached.
         """
 
     @abstractmethod

@@ -1,12 +1,14 @@
 """The operations in plain PyTorch, for CPUs and any device without our kernels."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import torch
 
-from batchgen.ops.contract import Angles, Linear, Norm, Ops
+from batchgen.ops.contract import Angles, Experts, HeadNorms, Linear, Norm, Ops, Routing, Stack
 from batchgen.ops.host_sampling import draw
+from batchgen.ops.torch_experts import TorchExperts
 from batchgen.ops.torch_linear import LibraryLinear, invariant_cpu_linear
 
 # PyTorch's fused activations round a tensor's last few elements differently from the rest, so a
@@ -17,6 +19,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": lambda x: (
         0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     ),
+    "clamped_swiglu": lambda x: x.clamp(max=7) / x.clamp(max=7).mul_(-1.702).exp_().add_(1),
     "relu": torch.relu,
     "identity": lambda x: x,
 }
@@ -37,17 +40,33 @@ class TorchOps(Ops):
     def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
         return self._linear(weight.to(self.dtype), bias)
 
+    def experts(self, first: Stack, second: Stack, routing: Routing, activation: str) -> Experts:
+        return TorchExperts(self, first, second, routing, activation)
+
     def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> torch.Tensor:
         if not gated:
             return _ACTIVATIONS[function](x.float()).to(self.dtype)
         gate, up = x.float().chunk(2, 1)
+        if function == "clamped_swiglu":
+            up = up.clamp(-7, 7).add_(1)
         return (_ACTIVATIONS[function](gate) * up).to(self.dtype)
 
     def add_and_norm(
-        self, update: torch.Tensor | None, stream: torch.Tensor, norm: Norm, to: Linear
+        self,
+        update: torch.Tensor | None,
+        stream: torch.Tensor,
+        norm: Norm | None,
+        to: Linear | None,
+        update_norm: Norm | None = None,
+        factor: float | None = None,
     ) -> torch.Tensor:
         if update is not None:
-            stream += update[0]  # These linear layers give one part.
+            whole = functools.reduce(torch.add, update.float())
+            stream += _normalised(whole, update_norm) if update_norm else whole
+        if factor is not None:
+            stream *= factor
+        if norm is None:
+            return stream.clone()
         out = _normalised(stream.float(), norm).to(self.dtype)
         if norm.replaces:
             stream.copy_(out)
@@ -58,18 +77,24 @@ class TorchOps(Ops):
         qkv: torch.Tensor,
         keys: torch.Tensor,
         values: torch.Tensor,
-        slots: torch.Tensor,
+        slots: torch.Tensor | None,
         angles: Angles | None,
-        norms: tuple[Norm, Norm] | None,
+        norms: HeadNorms | None,
     ) -> torch.Tensor:
         _, kv_heads, page, size = keys.shape
         heads = qkv.float().view(len(qkv), -1, size)
-        q, k, v = heads.tensor_split([-2 * kv_heads, -kv_heads], 1)
+        if slots is None:
+            kv_heads = 0
+        queries = heads.shape[1] - 2 * kv_heads
+        q, k, v = heads.tensor_split([queries, queries + kv_heads], 1)
         if norms:
-            q.copy_(_normalised(q, norms[0]))
-            k.copy_(_normalised(k, norms[1]))
+            weights = (norms.query_weight, norms.key_weight, None)
+            for x, weight in zip((q, k, v) if norms.values_too else (q, k), weights, strict=False):
+                x.copy_(_normalised(x, Norm(weight, None, norms.eps, centres=False)))
         if angles:
-            _rotate(heads[:, :-kv_heads], angles)
+            _rotate(heads[:, : queries + kv_heads, : 2 * angles[0].shape[1]], angles)
+        if slots is None:
+            return q.to(self.dtype)
         if not math.isfinite(v.sum()):
             k, v = k.where(v.isfinite(), math.nan), v.nan_to_num(0, 0, 0)
         where = (slots // page, slice(None), slots % page)  # These steps are never padded.

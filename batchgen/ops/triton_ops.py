@@ -2,9 +2,19 @@
 
 import torch
 
-from batchgen.ops.contract import Angles, Linear, Norm, Operand, Ops
+from batchgen.ops.contract import (
+    Angles,
+    Experts,
+    HeadNorms,
+    Linear,
+    Norm,
+    Operand,
+    Ops,
+    Routing,
+    Stack,
+)
 from batchgen.ops.torch_linear import LibraryLinear
-from batchgen_kernels import linear, operands, rotary, rowwise, sampling, tiles
+from batchgen_kernels import experts, linear, operands, rotary, rowwise, sampling, tiles
 
 
 class TritonLinear(Linear):
@@ -19,11 +29,32 @@ class TritonLinear(Linear):
         return linear.linear(x, self.weight, self.bias, self._parts)
 
 
-def _pieces(layer: Linear) -> int:
+class TritonExperts(Experts):
+    def __init__(
+        self,
+        layers: list[tuple[operands.Weight, torch.Tensor | None]],
+        routing: Routing,
+        activation: str,
+    ) -> None:
+        self._layers, self._routing, self._activation = layers, routing, activation
+        self.nbytes = sum(weight.values.nbytes for weight, _ in layers)
+
+    def __call__(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        (first, second), (_, chosen, renormalise) = self._layers, self._routing
+        routes = experts.route(logits, chosen, renormalise)
+        operand = rowwise.activate(x, "identity", False, first[0].pieces)
+        inner = experts.grouped_linear(operand, *first, routes, apply_shares=False)
+        operand = rowwise.activate(inner, self._activation, True, second[0].pieces)
+        return experts.grouped_linear(operand, *second, routes, apply_shares=True).view(
+            -1, *x.shape
+        )
+
+
+def _pieces(layer: Linear | None) -> int:
     return layer.weight.pieces if isinstance(layer, TritonLinear) else 1
 
 
-def _for(layer: Linear, operand: operands.Operand) -> Operand:
+def _for(layer: Linear | None, operand: operands.Operand) -> Operand:
     return operand if isinstance(layer, TritonLinear) else operand.pieces[0]
 
 
@@ -40,9 +71,16 @@ class TritonOps(Ops):
     def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
         if self.varies:
             return LibraryLinear(weight.to(self.dtype), bias)
+        return TritonLinear(self._held(weight), bias)
+
+    def experts(self, first: Stack, second: Stack, routing: Routing, activation: str) -> Experts:
+        layers = [(self._held(weight.flatten(0, 1)), bias) for weight, bias in (first, second)]
+        return TritonExperts(layers, routing, activation)
+
+    def _held(self, weight: torch.Tensor) -> operands.Weight:
         if self.dtype == torch.float32:
-            return TritonLinear(operands.exact_weight(weight), bias)
-        return TritonLinear(operands.Weight(weight.to(self.dtype), None, 1), bias)
+            return operands.exact_weight(weight)
+        return operands.Weight(weight.to(self.dtype), None, 1)
 
     def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> Operand:
         if function == "identity" and not gated and _pieces(to) == 1:
@@ -50,22 +88,27 @@ class TritonOps(Ops):
         return _for(to, rowwise.activate(x, function, gated, _pieces(to)))
 
     def add_and_norm(
-        self, update: torch.Tensor | None, stream: torch.Tensor, norm: Norm, to: Linear
+        self,
+        update: torch.Tensor | None,
+        stream: torch.Tensor,
+        norm: Norm | None,
+        to: Linear | None,
+        update_norm: Norm | None = None,
+        factor: float | None = None,
     ) -> Operand:
-        return _for(to, rowwise.add_and_norm(update, stream, *norm, _pieces(to)))
+        before = update_norm and (update_norm.weight, update_norm.eps)
+        return _for(to, rowwise.add_and_norm(update, stream, before, factor, norm, _pieces(to)))
 
     def rotate_and_cache(
         self,
         qkv: torch.Tensor,
         keys: torch.Tensor,
         values: torch.Tensor,
-        slots: torch.Tensor,
+        slots: torch.Tensor | None,
         angles: Angles | None,
-        norms: tuple[Norm, Norm] | None,
+        norms: HeadNorms | None,
     ) -> torch.Tensor:
-        weights = (norms[0].weight, norms[1].weight) if norms else (None, None)
-        eps = norms[0].eps if norms else 0.0
-        return rotary.rotate_and_cache(qkv, keys, values, slots, angles, weights, eps)
+        return rotary.rotate_and_cache(qkv, keys, values, slots, angles, norms)
 
     def sample(
         self, logits: torch.Tensor, knobs: torch.Tensor, noise: torch.Tensor, filtered: bool

@@ -26,18 +26,47 @@ from batchgen_kernels.tiles import SUM_TILE, linear_tiles
 
 @triton.jit
 def _tile(
-    source: tl.tensor, first_row: tl.tensor, last_row: tl.tensor, k: tl.tensor,
-    inputs: tl.tensor, ROWS: tl.constexpr, K: tl.constexpr, BULK: tl.constexpr,
+    source: tl.tensor, rows: tl.tensor, k: tl.tensor, inputs: tl.tensor, K: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A [ROWS, K] tile of a matrix. Rows past `last_row` hold anything; they are never stored."""
-    if BULK:
-        tile = source.load([first_row, k])
+    """`K` columns of a matrix. `rows` is a vector, or for a bulk copy only the first row."""
+    if len(rows.shape) == 0:
+        tile = source.load([rows, k])
     else:
-        row = tl.minimum(first_row + tl.arange(0, ROWS), last_row).to(tl.int64)
-        at = source + (row[:, None] * inputs + tl.arange(0, K)[None, :]) + k
+        at = source + (rows.to(tl.int64)[:, None] * inputs + tl.arange(0, K)[None, :]) + k
         tile = tl.load(at, k + tl.arange(0, K)[None, :] < inputs, 0.0) if RAGGED else tl.load(at)
     return tile
+
+
+@triton.jit
+def product(
+    x: tl.tensor, m: tl.tensor, rows: tl.tensor, w: tl.tensor, n: tl.tensor, start: tl.tensor,
+    terms: tl.tensor, inputs: tl.tensor, PIECES: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    K: tl.constexpr, RAGGED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[N, M]: `terms` terms of rows `n` of the weights times rows `m` of the input, unscaled."""
+    total = tl.zeros((N, M), tl.float32)
+    rest = tl.zeros((N, M), tl.float32)
+    for step in range(0, terms, K):
+        k = start + step
+        weights = _tile(w, n, k, inputs, K, RAGGED)
+        high = _tile(x, m, k, inputs, K, RAGGED).T
+        if PIECES > 1:
+            middle = _tile(x, rows + m, k, inputs, K, RAGGED).T
+        if PIECES > 2:
+            low = _tile(x, 2 * rows + m, k, inputs, K, RAGGED).T
+
+        if PIECES == 1:
+            rest = dot(weights, high, rest)
+        elif weights.dtype == tl.float32:
+            total += dot_pieces(three_bfloats(weights), (high, middle, low))
+        else:
+            largest = dot(weights, high)
+            if PIECES == 3:
+                rest = dot(weights, low, rest)
+            rest = dot(weights, middle, rest)
+            total = tl.fma(largest, 1.0, total)  # Triton would fold a plain `+` into the dot.
+    return total + rest
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -53,33 +82,13 @@ def _linear(
     band, index = tl.program_id(0) // band_size, tl.program_id(0) % band_size
     height = tl.minimum(tl.cdiv(rows, M) - band * 8, 8)
     m, n, part = (band * 8 + index % height) * M, index // height * N, tl.program_id(1)
-    last = PIECES * rows - 1
+    row, column = m + tl.arange(0, M), n + tl.arange(0, N)
+    if not BULK:  # Rows past the end may hold anything. They are never stored.
+        m, n = tl.minimum(row, rows - 1), tl.minimum(column, outputs - 1)
     take_turn(OVERLAP)
 
-    total = tl.zeros((N, M), tl.float32)
-    rest = tl.zeros((N, M), tl.float32)
-    for step in range(0, part_size, K):
-        k = part * part_size + step
-        weights = _tile(w, n, outputs - 1, k, inputs, N, K, BULK, RAGGED)
-        high = _tile(x, m, last, k, inputs, M, K, BULK, RAGGED).T
-        if PIECES > 1:
-            middle = _tile(x, rows + m, last, k, inputs, M, K, BULK, RAGGED).T
-        if PIECES > 2:
-            low = _tile(x, 2 * rows + m, last, k, inputs, M, K, BULK, RAGGED).T
-
-        if PIECES == 1:
-            rest = dot(weights, high, rest)
-        elif weights.dtype == tl.float32:
-            total += dot_pieces(three_bfloats(weights), (high, middle, low))
-        else:
-            product = dot(weights, high)
-            if PIECES == 3:
-                rest = dot(weights, low, rest)
-            rest = dot(weights, middle, rest)
-            total = tl.fma(product, 1.0, total)  # Triton would fold a plain `+` into the dot.
-
-    row, column = m + tl.arange(0, M)[None, :], n + tl.arange(0, N)[:, None]
-    total += rest
+    total = product(x, m, rows, w, n, part * part_size, part_size, inputs, PIECES, M, N, K, RAGGED)
+    row, column = row[None, :], column[:, None]
     if PIECES == 2:
         total *= tl.load(w_scale_ptr + column, column < outputs)
         total *= tl.load(x_scale_ptr + row, row < rows)

@@ -20,9 +20,15 @@ def _load(row_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _unit_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return x * tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(x * x), 1.0 * WIDTH) + eps))
+
+
+@triton.jit
 def _add_and_norm(
-    update_ptr: tl.tensor, residual_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor,
-    eps: tl.tensor, PARTS: tl.constexpr, CENTRE: tl.constexpr, REPLACE: tl.constexpr,
+    update_ptr: tl.tensor, residual_ptr: tl.tensor, update_weight_ptr: tl.tensor,
+    update_eps: tl.tensor, factor: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor,
+    eps: tl.tensor, CENTRE: tl.constexpr, REPLACE: tl.constexpr, PARTS: tl.constexpr,
     pieces_ptr: tl.tensor, scale_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     PIECES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -31,13 +37,18 @@ def _add_and_norm(
     x = tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):
         x += _load(update_ptr + (part * tl.num_programs(0) + row) * WIDTH, WIDTH, BLOCK)
+    if update_weight_ptr is not None:
+        x = _unit_rms(x, update_eps, WIDTH) * _load(update_weight_ptr, WIDTH, BLOCK)
     x += _load(residual_ptr + row * WIDTH, WIDTH, BLOCK)
+    if factor is not None:
+        x *= factor
     stream = x.to(residual_ptr.dtype.element_ty)
 
     x = stream.to(tl.float32)
     if CENTRE:
         x = tl.where(column < WIDTH, x - tl.div_rn(tl.sum(x), 1.0 * WIDTH), 0.0)
-    x *= tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(x * x), 1.0 * WIDTH) + eps))
+    if eps is not None:
+        x = _unit_rms(x, eps, WIDTH)
     if weight_ptr is not None:
         x *= _load(weight_ptr, WIDTH, BLOCK)
     if bias_ptr is not None:
@@ -57,6 +68,9 @@ def _activate(
     x = _load(x_ptr, WIDTH, BLOCK)
     if FUNCTION == "silu":
         x = x / (1.0 + tl.exp(-x))
+    elif FUNCTION == "clamped_swiglu":
+        x = tl.where(x > 7.0, 7.0, x)
+        x = x / (1.0 + tl.exp(-1.702 * x))
     elif FUNCTION == "gelu":
         x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     elif FUNCTION == "gelu_tanh":
@@ -66,7 +80,10 @@ def _activate(
     else:
         tl.static_assert(FUNCTION == "identity", "unknown activation")
     if GATED:
-        x *= _load(x_ptr + WIDTH, WIDTH, BLOCK)
+        up = _load(x_ptr + WIDTH, WIDTH, BLOCK)
+        if FUNCTION == "clamped_swiglu":
+            up = tl.where(up > 7.0, 7.0, tl.where(up < -7.0, -7.0, up)) + 1.0
+        x *= up
     store_operand(x, pieces_ptr, scale_ptr, WIDTH, PIECES)
 
 
@@ -85,20 +102,21 @@ def _launch(
 def add_and_norm(
     update: torch.Tensor | None,
     residual: torch.Tensor,
-    weight: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    eps: float,
-    centre: bool,
-    replace: bool,
+    update_norm: tuple[torch.Tensor | None, float] | None,
+    factor: float | None,
+    norm: tuple[torch.Tensor | None, torch.Tensor | None, float, bool, bool] | None,
     pieces: int,
 ) -> Operand:
-    """Add `update` [parts, rows, width] to `residual` in place, and normalise the sum.
+    """`residual = (residual + update_norm(update)) * factor`, in place. Returns `norm(residual)`.
 
-    `centre` chooses layer norm over RMS norm. With `replace`, the normalised rows also become the
-    residual.
+    Args:
+        update: [parts, rows, width], to be summed first.
+        update_norm: the weight and epsilon of an RMS norm.
+        norm: weight, bias, epsilon, whether it is a layer norm and not an RMS norm, and whether
+            the normalised rows also become the residual.
     """
-    parts = 0 if update is None else len(update)
-    args = (update, residual, weight, bias, eps, parts, centre, replace)
+    before, after = update_norm or (None, None), norm or (None, None, None, False, False)
+    args = (update, residual, *before, factor, *after, 0 if update is None else len(update))
     return _launch(_add_and_norm, residual, residual.shape[1], pieces, *args)
 
 

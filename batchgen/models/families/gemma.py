@@ -1,0 +1,102 @@
+"""Gemma: scaled embeddings, a norm on each side of every block, and two types of layer."""
+
+from collections.abc import Callable
+
+from batchgen.attention.contract import Heads, Rule
+from batchgen.errors import BatchgenError
+from batchgen.models.families import llama, settings
+from batchgen.models.families.settings import Config, Description
+from batchgen.models.spec import LayerSpec
+
+_NAMES = llama.NAMES._replace(
+    bases=("language_model.model.", "model.language_model.", "language_model.", "model."),
+    unused=(
+        "vision_tower.",
+        "audio_tower.",
+        "multi_modal_projector.",
+        "embed_vision.",
+        "embed_audio.",
+    ),
+    mlp_norm="layers.{}.pre_feedforward_layernorm",
+    update_norms=("layers.{}.post_attention_layernorm", "layers.{}.post_feedforward_layernorm"),
+)
+
+
+def _like_gemma(config: Config, layer_of: Callable[[str, int | None], LayerSpec]) -> Description:
+    """`layer_of(layer type, window)` is asked once for each type."""
+    if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
+        raise BatchgenError("use_bidirectional_attention is not supported")
+    windows = dict(zip(config.layer_types, settings.windows(config), strict=True))
+    layers = {kind: layer_of(kind, window) for kind, window in windows.items()}
+    return dict(
+        names=_NAMES,
+        layers=tuple(layers[kind] for kind in config.layer_types),
+        activation=settings.activation(config.hidden_activation),
+        gated=True,
+        biases=settings.attention_biases(config),
+        norm_eps=config.rms_norm_eps,
+        norm_offset=1,
+        embedding_scale=config.hidden_size**0.5,
+        logit_cap=config.final_logit_softcapping,
+    )
+
+
+def _heads(config: Config) -> Heads:
+    return Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+
+
+def gemma2(config: Config) -> Description:
+    rope = settings.rope(config, config.head_dim)
+
+    def layer(kind: str, window: int | None) -> LayerSpec:
+        rule = Rule(config.query_pre_attn_scalar**-0.5, window, config.attn_logit_softcapping)
+        return LayerSpec(_heads(config), rule, config.intermediate_size, rope)
+
+    return _like_gemma(config, layer) | settings.contexts(config)
+
+
+def gemma3(config: Config) -> Description:
+    settings.refuse(config, "attn_logit_softcapping")
+
+    def layer(kind: str, window: int | None) -> LayerSpec:
+        rule = Rule(config.query_pre_attn_scalar**-0.5, window)
+        rope = settings.rope(config, config.head_dim, kind)
+        return LayerSpec(_heads(config), rule, config.intermediate_size, rope)
+
+    names = _NAMES._replace(query_key_norms=llama.QUERY_KEY_NORMS)
+    return _like_gemma(config, layer) | dict(names=names)
+
+
+def gemma4(config: Config) -> Description:
+    """Its last layers have no keys or values, and read those of the last earlier one of a type."""
+    settings.refuse(config, "enable_moe_block")
+
+    def layer(kind: str, window: int | None) -> LayerSpec:
+        own = config.per_layer_config[kind]
+        rope = settings.rope(own, own.head_dim, kind)
+        plain = LayerSpec(_heads(own), Rule(1.0, window), own.intermediate_size, rope)
+        return plain._replace(values_from_keys=config.attention_k_eq_v and window is None)
+
+    described = _like_gemma(config, layer)
+    layers, unused = list(described["layers"]), list(_NAMES.unused)
+    writers = config.num_hidden_layers - config.num_kv_shared_layers
+    last_of_type = {kind: index for index, kind in enumerate(config.layer_types[:writers])}
+    for index, kind in list(enumerate(config.layer_types))[writers:]:
+        if kind not in last_of_type:
+            raise BatchgenError(f"num_kv_shared_layers leaves no {kind} layer with keys of its own")
+        width = layers[index].mlp_width * (2 if config.use_double_wide_mlp else 1)
+        layers[index] = layers[index]._replace(reads=last_of_type[kind], mlp_width=width)
+        unused += [f"layers.{index}.self_attn.{part}_" for part in "kv"]
+
+    names = _NAMES._replace(
+        query_key_norms=llama.QUERY_KEY_NORMS,
+        layer_factor="layers.{}.layer_scalar",
+        unused=tuple(unused),
+    )
+    return described | dict(
+        names=names,
+        layers=tuple(layers),
+        norm_offset=0,
+        norm_values=True,
+        layer_input_width=config.hidden_size_per_layer_input or 0,
+    )

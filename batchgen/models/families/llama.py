@@ -1,0 +1,109 @@
+"""Llama, and the families that differ from it in a few points."""
+
+from batchgen.attention.contract import Heads, Rule
+from batchgen.errors import BatchgenError
+from batchgen.models.families import settings
+from batchgen.models.families.settings import Config, Description
+from batchgen.models.spec import LayerSpec, Names
+
+_ATTENTION, _MLP = "layers.{}.self_attn.", "layers.{}.mlp."
+NAMES = Names(
+    bases=("model.",),
+    embedding="embed_tokens",
+    attention_norm="layers.{}.input_layernorm",
+    qkv=(_ATTENTION + "q_proj", _ATTENTION + "k_proj", _ATTENTION + "v_proj"),
+    attention_out=_ATTENTION + "o_proj",
+    mlp_norm="layers.{}.post_attention_layernorm",
+    mlp_in=(_MLP + "gate_proj", _MLP + "up_proj"),
+    mlp_out=_MLP + "down_proj",
+    final_norm="norm",
+    mixtures=("layers.{}.mlp", "layers.{}.block_sparse_moe"),
+)
+QUERY_KEY_NORMS = (_ATTENTION + "q_norm", _ATTENTION + "k_norm")
+
+
+def like_llama(
+    config: Config, windows: list[int | None], partial_rope: bool = False, **changes: object
+) -> Description:
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    heads = Heads(config.num_attention_heads, config.num_key_value_heads, size)
+    rope = settings.rope(config, size, partial=partial_rope)
+    rules = (Rule(size**-0.5, window) for window in windows)
+    plain = dict(
+        names=NAMES,
+        layers=tuple(LayerSpec(heads, rule, config.intermediate_size, rope) for rule in rules),
+        activation=settings.activation(config.hidden_act),
+        gated=True,
+        biases=frozenset(),
+        norm_eps=config.rms_norm_eps,
+    )
+    return plain | settings.contexts(config) | changes
+
+
+def _same_windows(config: Config) -> list[int | None]:
+    if len(set(getattr(config, "layer_types", None) or ())) > 1:
+        raise BatchgenError(f"{config.model_type} with mixed layer_types is not supported")
+    return [config.sliding_window] * int(config.num_hidden_layers)
+
+
+def _with_experts(dense: Description, **changes: object) -> Description:
+    return dense | dict(layers=tuple(layer._replace(**changes) for layer in dense["layers"]))
+
+
+def llama(config: Config) -> Description:
+    biases = settings.attention_biases(config) | ({"mlp"} if config.mlp_bias else set())
+    return like_llama(config, [None] * config.num_hidden_layers, biases=biases)
+
+
+def mistral(config: Config) -> Description:
+    return like_llama(config, _same_windows(config))
+
+
+def mixtral(config: Config) -> Description:
+    dense = mistral(config) | dict(names=NAMES._replace(expert_parts=("w1", "w3", "w2")))
+    return _with_experts(dense, routing=settings.routing(config))
+
+
+def qwen2(config: Config) -> Description:
+    return like_llama(config, settings.windows(config), biases=frozenset({"qkv"}))
+
+
+def qwen3(config: Config, windows: list[int | None] | None = None) -> Description:
+    names, biases = (
+        NAMES._replace(query_key_norms=QUERY_KEY_NORMS),
+        settings.attention_biases(config),
+    )
+    return like_llama(config, windows or settings.windows(config), names=names, biases=biases)
+
+
+def qwen3_moe(config: Config) -> Description:
+    dense, routing = (
+        qwen3(config, _same_windows(config)),
+        settings.routing(config, config.norm_topk_prob),
+    )
+    layers = [
+        layer
+        if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+        else layer._replace(routing=routing, mlp_width=config.moe_intermediate_size)
+        for index, layer in enumerate(dense["layers"])
+    ]
+    return dense | dict(layers=tuple(layers))
+
+
+def phi3(config: Config) -> Description:
+    names = NAMES._replace(qkv=(_ATTENTION + "qkv_proj",), mlp_in=(_MLP + "gate_up_proj",))
+    return like_llama(config, _same_windows(config), partial_rope=True, names=names)
+
+
+def gpt_oss(config: Config) -> Description:
+    for name, value in (("swiglu_limit", 7), ("swiglu_alpha", 1.702)):
+        if getattr(config, name, value) != value:
+            raise BatchgenError(f"a {name} other than {value} is not supported")
+    dense = like_llama(
+        config,
+        settings.windows(config),
+        names=NAMES._replace(sinks=_ATTENTION + "sinks", router="router"),
+        biases=settings.attention_biases(config) | {"mlp"},
+        activation="clamped_swiglu",
+    )
+    return _with_experts(dense, routing=settings.routing(config))

@@ -1,0 +1,95 @@
+"""Settings that many families' configs have in common."""
+
+import logging
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from batchgen.errors import BatchgenError
+from batchgen.models.spec import Rope
+from batchgen.ops.contract import Routing
+
+log = logging.getLogger("batchgen")
+
+Config = Any  # A transformers config, whose attributes differ by family.
+Description = dict[str, Any]  # Fields of `Spec`.
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+_ROPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+
+
+def activation(name: str) -> str:
+    if name not in _ACTIVATIONS:
+        raise BatchgenError(f"the activation {name} is not one of {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def refuse(config: Config, *settings: str) -> None:
+    for setting in settings:
+        if getattr(config, setting, None):
+            raise BatchgenError(f"{setting} is not supported")
+
+
+def attention_biases(config: Config) -> frozenset[str]:
+    return frozenset({"qkv", "attention_out"} if config.attention_bias else ())
+
+
+def windows(config: Config) -> list[int | None]:
+    """Each layer's, by `layer_types`."""
+    by_type = {"full_attention": None, "sliding_attention": config.sliding_window}
+    if unknown := set(config.layer_types) - by_type.keys():
+        raise BatchgenError(f"layers of type {min(unknown)} are not supported")
+    return [by_type[kind] for kind in config.layer_types]
+
+
+def routing(config: Config, renormalise: bool = True) -> Routing:
+    if not 0 < config.num_experts_per_tok <= config.num_local_experts:
+        raise BatchgenError("num_experts_per_tok is not between 1 and the number of experts")
+    return Routing(config.num_local_experts, config.num_experts_per_tok, renormalise)
+
+
+def rope(config: Config, size: int, layer_type: str | None = None, partial: bool = False) -> Rope:
+    """`partial` says whether the family can turn only a part of each head."""
+    settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind, share = settings["rope_type"], settings.get("partial_rotary_factor", 1)
+    if kind not in _ROPES:
+        raise BatchgenError(f"rope_type {kind} is not one of {', '.join(_ROPES)}")
+    if share != 1 and not partial and kind != "proportional":
+        raise BatchgenError("partial_rotary_factor is not supported")
+    with torch.device("cpu"):
+        if kind == "default":
+            exponents = torch.arange(0, int(size * share), 2, dtype=torch.float32) / int(
+                size * share
+            )
+            return Rope(1.0 / settings["rope_theta"] ** exponents, 1.0)
+        length = config.max_model_len if kind == "longrope" else None
+        made, amplitude = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer_type)
+    return Rope(made.float(), amplitude)
+
+
+def contexts(config: Config) -> Description:
+    """The context, and how far `--max-model-len` may go, given the rotary scaling."""
+    settings, context = config.rope_parameters, config.max_position_embeddings
+    kind, longest = settings["rope_type"], context
+    original = settings.get("original_max_position_embeddings", context)
+    if kind == "yarn" and settings.get("factor"):  # Users add YaRN to lengthen the context.
+        context = max(context, int(original * settings["factor"]))
+    elif kind == "linear":  # Such configs may state the context before scaling or after it.
+        longest = int(context * settings["factor"])
+    elif kind == "longrope":  # Cached keys cannot change their scaling when a sequence grows long.
+        context = original
+        if config.max_model_len is None and longest > context:
+            log.info(
+                "Context: %s tokens. A larger --max-model-len switches to LongRoPE's long scaling.",
+                f"{context:,}",
+            )
+    return dict(context=context, longest_context=longest)

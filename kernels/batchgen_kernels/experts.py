@@ -1,0 +1,132 @@
+"""A mixture of experts: choose each token's experts, then run all experts' layers in one launch.
+
+Layout. A *pair* is a token with its j-th choice, and has the number `j * tokens + token`. Each
+expert has a list of its pairs. The experts' weights are one `Weight`, an expert after another.
+The host never learns the lists' lengths, so a step can be a CUDA graph.
+
+Precision and order of summation. As in `linear`. A list's order is left to a race, which is
+harmless: a row's bits do not depend on its place in a tile.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from batchgen_kernels import cards
+from batchgen_kernels.cards import take_turn
+from batchgen_kernels.linear import product
+from batchgen_kernels.operands import Operand, Weight
+from batchgen_kernels.tiles import SUM_TILE, linear_tiles
+
+LEAST = tl.constexpr(-3e38)
+
+
+class Routes(NamedTuple):
+    lists: torch.Tensor  # int32 [experts, tokens]
+    lengths: torch.Tensor  # int32 [experts]
+    shares: torch.Tensor  # float32 [pairs]: how much of the expert's output the token takes
+
+
+@triton.jit
+def _route(
+    logits_ptr: tl.tensor, lists_ptr: tl.tensor, lengths_ptr: tl.tensor, shares_ptr: tl.tensor,
+    EXPERTS: tl.constexpr, BLOCK: tl.constexpr, CHOSEN: tl.constexpr, RENORMALISE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    take_turn(OVERLAP)
+    token, tokens, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
+    x = tl.load(logits_ptr + token * EXPERTS + expert, expert < EXPERTS).to(tl.float32)
+    weights = tl.exp(x - tl.max(tl.where(expert < EXPERTS, x, LEAST)))
+    # A token that has overflowed must still choose distinct experts, or a list would overrun.
+    left = tl.where(expert < EXPERTS, tl.where(x > LEAST, x, LEAST), float("-inf"))
+    rank = tl.full((BLOCK,), -1, tl.int32)
+    for choice in tl.static_range(CHOSEN):
+        best = expert == tl.argmax(left, 0)
+        rank, left = tl.where(best, choice, rank), tl.where(best, float("-inf"), left)
+
+    chosen, pair = rank >= 0, rank * tokens + token
+    total = tl.sum(tl.where(chosen if RENORMALISE else expert < EXPERTS, weights, 0.0))
+    tl.store(shares_ptr + pair, tl.div_rn(weights, total), chosen)
+    place = tl.atomic_add(lengths_ptr + expert, 1, chosen, sem="relaxed")
+    tl.store(lists_ptr + expert * tokens + place, pair, chosen)
+
+
+@triton.jit(do_not_specialize=["rows", "tokens"])
+def _grouped_linear(
+    x_ptr: tl.tensor, x_scale_ptr: tl.tensor, w: tl.tensor, w_scale_ptr: tl.tensor,
+    bias_ptr: tl.tensor, lists_ptr: tl.tensor, lengths_ptr: tl.tensor, shares_ptr: tl.tensor,
+    out_ptr: tl.tensor, rows: tl.tensor, tokens: tl.tensor, outputs: tl.tensor, inputs: tl.tensor,
+    EXPERTS: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr, M: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, BULK: tl.constexpr, RAGGED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each list is cut into tiles of `M` pairs. The launch has room for the most there can be."""
+    take_turn(OVERLAP)
+    tile, first_column, every = tl.program_id(1), tl.program_id(0) * N, tl.arange(0, BLOCK)
+    tiles_each = tl.cdiv(tl.load(lengths_ptr + every, every < EXPERTS, 0), M)
+    earlier = (tl.cumsum(tiles_each, 0) <= tile) & (every < EXPERTS)
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert < EXPERTS:
+        place = (tile - tl.sum(tl.where(earlier, tiles_each, 0))) * M + tl.arange(0, M)
+        length = tl.load(lengths_ptr + expert)
+        pair = tl.load(lists_ptr + expert * tokens + tl.minimum(place, length - 1))
+        row = pair % rows  # The input has a row for each token, or for each pair.
+        column = first_column + tl.arange(0, N)
+        own = expert * outputs + tl.minimum(column, outputs - 1)
+        n = expert * outputs + first_column if BULK else own
+
+        total = product(x_ptr, row, rows, w, n, 0, inputs, inputs, PIECES, M, N, K, RAGGED)
+        if PIECES == 2:
+            total *= tl.load(w_scale_ptr + own)[:, None]
+            total *= tl.load(x_scale_ptr + row)[None, :]
+        if bias_ptr is not None:
+            total += tl.load(bias_ptr + own).to(tl.float32)[:, None]
+        if shares_ptr is not None:
+            total *= tl.load(shares_ptr + pair)[None, :]
+        at = out_ptr + pair.to(tl.int64)[None, :] * outputs + column[:, None]
+        tl.store(at, total, (place < length)[None, :] & (column < outputs)[:, None])
+
+
+def route(logits: torch.Tensor, chosen: int, renormalise: bool) -> Routes:
+    """Shares are a softmax of `logits` [tokens, experts], over the chosen if `renormalise`."""
+    tokens, experts = logits.shape
+    routes = Routes(
+        logits.new_empty((experts, tokens), dtype=torch.int32),
+        logits.new_zeros(experts, dtype=torch.int32),
+        logits.new_empty(chosen * tokens, dtype=torch.float32),
+    )
+    _route[(tokens,)](
+        logits, *routes, experts, triton.next_power_of_2(experts), chosen, renormalise,
+        num_warps=1, **cards.launch_options(logits.device),
+    )  # fmt: skip
+    return routes
+
+
+def grouped_linear(
+    x: Operand, weight: Weight, bias: torch.Tensor | None, routes: Routes, apply_shares: bool
+) -> torch.Tensor:
+    """[pairs, outputs]: each pair's input through its own expert's layer."""
+    (pieces, rows, inputs), (experts, tokens) = x.pieces.shape, routes.lists.shape
+    pairs, outputs, device = len(routes.shares), len(weight.values) // experts, x.pieces.device
+    long_list = min(tokens, 3 * pairs // (2 * experts))
+    tiles = linear_tiles(
+        cards.of(device), long_list, outputs, experts, pieces, weight.values.itemsize
+    )
+    dtype = x.pieces.dtype if pieces == 1 else torch.float32
+    out = torch.empty((pairs, outputs), dtype=dtype, device=device)
+
+    right, bulk = weight.values, tiles.bulk_copy and inputs % 8 == 0
+    if bulk:
+        right = TensorDescriptor.from_tensor(right, [tiles.columns, SUM_TILE])
+    grid = (triton.cdiv(outputs, tiles.columns), pairs // tiles.rows + min(experts, pairs))
+    _grouped_linear[grid](
+        *x, right, weight.scale, bias, routes.lists, routes.lengths,
+        routes.shares if apply_shares else None, out, rows, tokens, outputs, inputs,
+        experts, triton.next_power_of_2(experts), pieces, tiles.rows, tiles.columns, SUM_TILE,
+        bulk, inputs % SUM_TILE != 0,
+        num_warps=tiles.warps, num_stages=tiles.stages, **cards.launch_options(device),
+    )  # fmt: skip
+    return out
