@@ -24,6 +24,7 @@ class InterpretedGpu(CpuPlatform):
     """The GPU's kernels, padding and replay from fixed buffers, in Triton's interpreter."""
 
     kind, capability, has_graphs = "cuda", 90, True
+    backends = ("flash", "triton", "sdpa")
 
     def triton_problem(self):
         return None

@@ -8,7 +8,7 @@ import torch
 from batchgen import LLM, BatchgenError
 from batchgen.attention.contract import Heads
 from batchgen.attention.flash_backend import flash_problem
-from batchgen.attention.selector import Situation, choose
+from batchgen.attention.selector import Offer, Situation, choose
 
 H100 = Situation("cuda", 90, "bfloat16", 128)
 
@@ -24,7 +24,11 @@ H100 = Situation("cuda", 90, "bfloat16", 128)
         (dict(flash_problem="undefined symbol"), "triton", "undefined symbol"),
         (dict(head_size=100), "triton", "multiples of 8"),
         (dict(deterministic=True), "triton", "--deterministic"),
-        (dict(head_size=512), "sdpa", "up to 256"),
+        (dict(head_size=512), "triton", "up to 256"),
+        (dict(head_size=576), "sdpa", "up to 512"),
+        (dict(backends=("triton", "sdpa")), "triton", "first choice on this device"),
+        (dict(backends=("gone", "sdpa")), "sdpa", "gone: it is not installed"),
+        (dict(plugins={"theirs": Offer("a 1", None)}), "flash", "prompts"),
         (dict(capability=75, triton_problem="old"), "sdpa", "Ampere (sm_80) or newer, not sm_75"),
         (dict(device="cpu", triton_problem="no GPU", deterministic=True), "sdpa", "CPUs"),
     ],
@@ -43,7 +47,15 @@ def test_an_explicit_choice_is_obeyed_or_refused():
     ):
         choose("flash", H100._replace(dtype="float32"))
     with pytest.raises(BatchgenError, match="no attention backend"):
-        choose("auto", H100._replace(head_size=512, deterministic=True))
+        choose("auto", H100._replace(head_size=576, deterministic=True))
+
+
+def test_a_plugin_keeps_the_deterministic_promise_or_is_refused():
+    offers = {"steady": Offer("a 1", None, invariant=True), "loose": Offer("a 1", None)}
+    here = H100._replace(plugins=offers, deterministic=True)
+    assert choose("steady", here).backend == "steady"
+    with pytest.raises(BatchgenError, match=r"loose cannot be used: .*--deterministic forbids"):
+        choose("loose", here)
 
 
 def test_sinks_are_refused_under_python_o():

@@ -1,1 +1,1 @@
-"""Internal: one attention contract, three backends, and the choice among them."""
+"""Internal: one attention contract, our backends and plugins', and the choice among them."""

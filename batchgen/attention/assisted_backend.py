@@ -14,9 +14,11 @@ from batchgen.attention.triton_backend import TritonBackend
 
 class AssistedFlashBackend(TritonBackend):
     page_size = FlashBackend.page_size
+    features = FlashBackend.features
 
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(heads, dtype, device)
+        self.invariant = False
         self._flash = FlashBackend(heads, dtype, device)
 
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:

@@ -3,11 +3,15 @@
 Queries are packed, [tokens, heads, size], one sequence after another and then padding. Keys and
 values are always read from the cache, [pages, key heads, page size, size], where this step's have
 already been written. A slot that was never written may hold anything, NaN included.
+
+Plugins see these records, so none is a tuple: a new field must not break code that unpacks one.
 """
 
 import itertools
 from abc import ABC, abstractmethod
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -15,9 +19,11 @@ import torch
 Array = TypeVar("Array")
 
 GRAPH_TOKENS = 4096  # Larger steps run long enough to hide their launches, and get no CUDA graph.
+FEATURES = frozenset({"window", "soft_cap", "alibi", "sinks"})  # the optional fields of a `Rule`
 
 
-class Heads(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Heads:
     queries: int
     keys: int
     size: int
@@ -26,8 +32,13 @@ class Heads(NamedTuple):
     def group(self) -> int:
         return self.queries // self.keys
 
+    def __iter__(self) -> Iterator[int]:
+        """Always these three, whatever fields are added."""
+        return iter((self.queries, self.keys, self.size))
 
-class Rule(NamedTuple):
+
+@dataclass(frozen=True)
+class Rule:
     """How one layer scores its keys. Attention is always causal."""
 
     scale: float
@@ -38,10 +49,11 @@ class Rule(NamedTuple):
 
     @property
     def features(self) -> frozenset[str]:
-        return frozenset(name for name in self._fields[1:] if getattr(self, name) is not None)
+        return frozenset(name for name in FEATURES if getattr(self, name) is not None)
 
 
-class Batch(NamedTuple):
+@dataclass(frozen=True)
+class Batch:
     """One step's sequences, as integer arrays on the host."""
 
     counts: np.ndarray  # [sequences]: queries
@@ -64,7 +76,8 @@ class Batch(NamedTuple):
         return Batch(self.counts[which], self.lengths[which], self.first_page[which], self.pages)
 
 
-class Plan(NamedTuple, Generic[Array]):
+@dataclass(frozen=True)
+class Plan(Generic[Array]):
     """A backend's own description of a step. The runner moves `arrays` to the device."""
 
     arrays: tuple[Array, ...]
@@ -72,14 +85,25 @@ class Plan(NamedTuple, Generic[Array]):
 
 
 class Backend(ABC):
+    """Attention for one shape of heads. Its constructor raises `BatchgenError` to refuse a case.
+
+    Attributes:
+        page_size: the tokens in a page of the cache.
+        features: the optional fields of `Rule` that it honours. It never meets the others.
+        invariant: whether a token's bits are the same in any step.
+    """
+
     page_size = 64
+    features: frozenset[str] = frozenset()
+    invariant = False
+    runs_our_kernel = False  # no part of the plugin interface
 
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         self.heads, self.dtype, self.device = heads, dtype, device
 
-    @abstractmethod
     def can_replay(self, batch: Batch) -> bool:
-        """Whether a CUDA graph of this step would serve any step with a plan of the same shapes."""
+        """Whether a graph of this step would serve any step with a plan of the same shapes."""
+        return False
 
     @abstractmethod
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 
 from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule, power_of_two
+from batchgen.attention.selector import FLASH_FEATURES
 from batchgen.errors import brief
 
 
 class FlashBackend(Backend):
     page_size = 256  # flash-attn takes no smaller page.
+    features = FLASH_FEATURES
 
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(heads, dtype, device)
@@ -72,8 +74,8 @@ def flash_problem(
         backend = FlashBackend(heads, dtype, device)
         q = torch.ones(3, heads.queries, heads.size, dtype=dtype, device=device)
         cache = q.new_ones(1, heads.keys, backend.page_size, heads.size)
-        arrays, constants = backend.plan(Batch.of([1, 2], [2, 2], [[0], [0]]), 3)
-        plan = Plan(tuple(torch.from_numpy(array).to(device) for array in arrays), constants)
+        host = backend.plan(Batch.of([1, 2], [2, 2], [[0], [0]]), 3)
+        plan = Plan(tuple(torch.from_numpy(x).to(device) for x in host.arrays), host.constants)
         rule = Rule(
             1.0,
             window=1 if "window" in features else None,

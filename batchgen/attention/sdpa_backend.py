@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 
 from batchgen.attention.contract import (
+    FEATURES,
     Array,
     Backend,
     Batch,
@@ -44,8 +45,11 @@ class _Round(NamedTuple, Generic[Array]):
 
 
 class SdpaBackend(Backend):
+    features = FEATURES
+
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(heads, dtype, device)
+        self.invariant = device.type == "cpu"
         rows = min(_PREFILL_ROWS, power_of_two(heads.group, 4))
         while device.type == "cpu" and rows < _PREFILL_ROWS and not self._sums_alike(rows):
             rows *= 2
@@ -61,9 +65,6 @@ class SdpaBackend(Backend):
         with torch.autocast("cpu", enabled=False):
             few, whole = ((x @ k.mT) @ k for x in (q[:, -rows:].contiguous(), q))
         return torch.equal(few, whole[:, -rows:])
-
-    def can_replay(self, batch: Batch) -> bool:
-        return False
 
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
         single = batch.counts == 1

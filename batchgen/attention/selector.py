@@ -1,9 +1,26 @@
 """Choose the attention backend. Everything here is a pure function of plain data."""
 
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from batchgen.config import BACKEND_VARIABLE, BACKENDS, one_of
 from batchgen.errors import BatchgenError
+
+_FEATURE_NAMES = {
+    "window": "sliding window",
+    "soft_cap": "soft cap",
+    "alibi": "ALiBi",
+    "sinks": "attention sinks",
+}
+FLASH_FEATURES = frozenset({"window", "soft_cap", "alibi"})
+
+
+class Offer(NamedTuple):
+    """What a plugin's backend can do for this model on this device."""
+
+    package: str
+    obstacle: str | None
+    invariant: bool = False
 
 
 class Situation(NamedTuple):
@@ -15,6 +32,8 @@ class Situation(NamedTuple):
     deterministic: bool = False
     triton_problem: str | None = None  # what stops our Triton kernels from running
     flash_problem: str | None = None  # what went wrong when flash-attn was tried
+    backends: tuple[str, ...] = BACKENDS  # the platform's, in order of preference
+    plugins: Mapping[str, Offer] = {}
 
 
 class Choice(NamedTuple):
@@ -25,51 +44,76 @@ class Choice(NamedTuple):
 
 def obstacle(backend: str, here: Situation) -> str | None:
     """Why `backend` cannot be used, or None if it can."""
-    too_wide = (here.head_size > 256, f"it takes heads of up to 256, not {here.head_size}")
-    checks = {
-        "flash": [
-            (here.device != "cuda", "it needs an NVIDIA GPU"),
-            (here.capability < 80, f"it needs Ampere (sm_80) or newer, not sm_{here.capability}"),
-            (here.dtype == "float32", "it has no float32"),
-            ("sinks" in here.features, "it has no attention sinks"),
-            too_wide,
-            (here.head_size % 8 != 0, f"it takes heads in multiples of 8, not {here.head_size}"),
-            (here.flash_problem is not None, here.flash_problem),
-        ],
-        "triton": [(here.triton_problem is not None, here.triton_problem), too_wide],
-        "sdpa": [],
-    }[backend]
-    reason = next((reason for fails, reason in checks if fails), None)
+    if backend in BACKENDS:
+        reason = _built_in_obstacle(backend, here)
+    else:
+        reason = (
+            here.plugins[backend].obstacle if backend in here.plugins else "it is not installed"
+        )
     if reason is None and here.deterministic and not is_invariant(backend, here):
         return "its results vary with the batch here, which --deterministic forbids"
     return reason
 
 
+def _built_in_obstacle(backend: str, here: Situation) -> str | None:
+    size, lacking = here.head_size, missing_feature(here.features, FLASH_FEATURES)
+    checks = {
+        "flash": [
+            (here.device != "cuda", "it needs an NVIDIA GPU"),
+            (here.capability < 80, f"it needs Ampere (sm_80) or newer, not sm_{here.capability}"),
+            (here.dtype == "float32", "it has no float32"),
+            (lacking is not None, lacking),
+            (size > 256, f"it takes heads of up to 256, not {size}"),
+            (size % 8 != 0, f"it takes heads in multiples of 8, not {size}"),
+            (here.flash_problem is not None, here.flash_problem),
+        ],
+        "triton": [
+            (here.triton_problem is not None, here.triton_problem),
+            (size > 512, f"it takes heads of up to 512, not {size}"),
+        ],
+        "sdpa": [],
+    }[backend]
+    unlisted = None if backend in here.backends else "this device does not have it"
+    return next((reason for fails, reason in checks if fails), unlisted)
+
+
+def missing_feature(needed: Set[str], offered: Set[str]) -> str | None:
+    names = [_FEATURE_NAMES.get(name, name) for name in sorted(needed - offered)]
+    return f"it has no {' or '.join(names)}" if names else None
+
+
 def is_invariant(backend: str, here: Situation) -> bool:
     """Whether a row's bits are the same in any batch."""
+    if backend in here.plugins:
+        return here.plugins[backend].invariant
     return backend == "triton" or (backend == "sdpa" and here.device == "cpu")
 
 
 def choose(requested: str | None, here: Situation) -> Choice:
-    """Obey or refuse an explicit request. Otherwise take the first backend that can be used."""
-    one_of(f"--attention-backend or {BACKEND_VARIABLE}", requested or "auto", ("auto", *BACKENDS))
-    obstacles = {backend: obstacle(backend, here) for backend in BACKENDS}
-    usable = [backend for backend in BACKENDS if obstacles[backend] is None]
-    if requested in BACKENDS:
-        if requested not in usable:
+    """Obey or refuse an explicit request. Otherwise take the platform's first usable backend.
+
+    A plugin's backend that the platform does not list is used only on request, as it may compute
+    something other than the model's own attention.
+    """
+    source = f"--attention-backend or {BACKEND_VARIABLE}"
+    requested = one_of(source, requested or "auto", ("auto", *BACKENDS, *here.plugins))
+    usable = [backend for backend in here.backends if obstacle(backend, here) is None]
+    if requested != "auto":
+        if why := obstacle(requested, here):
             remedy = f"Use {' or '.join(usable)}." if usable else "No backend can be used here."
-            why = obstacles[requested]
             raise BatchgenError(f"attention backend {requested} cannot be used: {why}. {remedy}")
         return Choice(requested, "as requested")
 
-    passed_over = BACKENDS[: BACKENDS.index(usable[0])] if usable else BACKENDS
-    why = "; ".join(f"{backend}: {obstacles[backend]}" for backend in passed_over)
+    passed_over = here.backends[: here.backends.index(usable[0])] if usable else here.backends
+    why = "; ".join(f"{backend}: {obstacle(backend, here)}" for backend in passed_over)
     if not usable:
         raise BatchgenError(f"no attention backend can be used ({why})")
     if here.device == "cpu":
         return Choice(usable[0], "the backend for CPUs")
     if why:
         return Choice(usable[0], f"fell back from {why}")
+    if usable[0] != "flash":
+        return Choice(usable[0], "the first choice on this device")
     if "triton" not in usable:
         return Choice("flash", "the first choice for 16-bit types")
     return Choice("flash", "for large steps' prompts; triton is faster at the rest", assisted=True)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule, power_of_two
+from batchgen.attention.contract import FEATURES, Backend, Batch, Heads, Plan, Rule, power_of_two
 from batchgen_kernels import cards, variants
 from batchgen_kernels.attention import attention
 from batchgen_kernels.attention_work import Work, plan_work
@@ -15,9 +15,16 @@ def _table_size(pages: int) -> int:
 
 
 class TritonBackend(Backend):
+    features = FEATURES
+    runs_our_kernel = True
+
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(heads, dtype, device)
+        self.invariant = device.type != "cpu"  # The interpreter does not sum as tensor cores do.
         self._tiles = attention_tiles(cards.of(device), dtype.itemsize, heads.size, heads.group)
+
+    def variant(self, rule: Rule) -> variants.Variant:
+        return variants.built_in(rule.window, rule.soft_cap, rule.alibi, rule.sinks)
 
     def can_replay(self, batch: Batch) -> bool:
         return True
@@ -37,5 +44,5 @@ class TritonBackend(Backend):
         rule: Rule,
     ) -> torch.Tensor:
         table, *work = plan.arrays
-        variant = variants.built_in(rule.window, rule.soft_cap, rule.alibi, rule.sinks)
+        variant = self.variant(rule)
         return attention(q, keys, values, table, Work(*work), self._tiles, rule.scale, variant)

@@ -29,24 +29,33 @@ def backends(
 
         from batchgen.attention import selector
         from batchgen.attention.contract import Heads
-        from batchgen.engine import setup
+        from batchgen.attention.survey import backend_plugins, survey
+        from batchgen.engine.setup import dtype_for
         from batchgen.models.catalog import read_outline
         from batchgen.models.files import ModelFiles
-        from batchgen.platforms import platform_for
+        from batchgen.platforms import platform_for, platform_plugins
 
         platform = platform_for(device)
-        heads, features, stored = Heads(8, 8, 128), frozenset[str](), torch.bfloat16
+        shapes, features, stored = [Heads(8, 8, 128)], frozenset[str](), torch.bfloat16
         if model:
             outline = read_outline(ModelFiles(model, revision))
-            heads, features, stored = outline.head_shapes[0], outline.features, outline.stored_dtype
-        compute = setup.dtype_for(options.dtype, stored, platform)
-        here = setup.situation(platform, compute, heads, features, deterministic)
-        here = setup.with_flash_tried(here, platform, compute, heads)
+            shapes, features, stored = outline.head_shapes, outline.features, outline.stored_dtype
+        compute = dtype_for(options.dtype, stored, platform)
+        plugins = backend_plugins()
+        names = list(dict.fromkeys([*BACKENDS, *platform.backends, *plugins]))
+        here = survey(platform, compute, shapes, features, deterministic, plugins, names)
 
-        needs = ", ".join([here.dtype, f"head size {heads.size}", *sorted(features)])
+        needs = ", ".join([here.dtype, f"head size {here.head_size}", *sorted(features)])
         print(f"For {needs} on {platform.describe()}:")
-        for backend in BACKENDS:
-            obstacle = selector.obstacle(backend, here)
-            print(f"  {backend:7}", f"not usable: {obstacle}" if obstacle else "usable")
+        width = 1 + max(map(len, names))
+        for name in names:
+            obstacle = selector.obstacle(name, here)
+            usable = "usable" if name in platform.backends else "usable on request"
+            origin = f" (from {plugins[name].package})" if name in plugins else ""
+            print(f"  {name:{width}}", (f"not usable: {obstacle}" if obstacle else usable) + origin)
+        for name, plugin in platform_plugins().items():
+            present = "present" if plugin.loaded and plugin.loaded.is_present() else "not present"
+            state = f"broken: {plugin.fault}" if plugin.fault else present
+            print(f"Plugin device {name}: {state} (from {plugin.package})")
         choice = selector.choose(options.attention_backend, here)
         print(f"Chosen: {choice.backend} ({choice.reason})")

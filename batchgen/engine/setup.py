@@ -1,14 +1,16 @@
 """Every decision that can be made, and every refusal, before weights are loaded."""
 
+import logging
 from dataclasses import dataclass
 
 import torch
 
 from batchgen.attention import selector
-from batchgen.attention.contract import Backend, Heads
-from batchgen.attention.flash_backend import FlashBackend, flash_problem
+from batchgen.attention.contract import Backend
+from batchgen.attention.flash_backend import FlashBackend
 from batchgen.attention.mixed_backend import MixedBackend
 from batchgen.attention.sdpa_backend import SdpaBackend
+from batchgen.attention.survey import backend_plugins, survey
 from batchgen.config import Options
 from batchgen.errors import BatchgenError
 from batchgen.models.catalog import read_outline
@@ -17,7 +19,11 @@ from batchgen.models.files import ModelFiles
 from batchgen.ops.contract import Ops
 from batchgen.ops.torch_ops import TorchOps
 from batchgen.platforms import platform_for
+from batchgen.platforms.adjusting import adjusted
 from batchgen.platforms.base import Platform
+from batchgen.platforms.base import dtype_name as dtype_name
+
+log = logging.getLogger("batchgen")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,21 +36,32 @@ class Setup:
     ops: Ops
     choice: selector.Choice
     attention: Backend
+    attention_package: str | None  # the plugin that it came from
     varies: str | None  # why results may depend on the batch, or None if they never do
 
     def check_precision(self) -> None:
         """Our own kernels ignore PyTorch's global precision. Its matrix products do not."""
-        multiplies = (
-            isinstance(self.ops, TorchOps) or self.choice.backend == "sdpa" or self.outline.route
-        )
+        fused = self.choice.backend in ("flash", "triton")
+        multiplies = isinstance(self.ops, TorchOps) or not fused or self.outline.route
         if multiplies and (self.ops.dtype == torch.float32 or self.options.deterministic):
             self.platform.require_true_float32()
+
+    def environment(self) -> dict[str, str]:
+        """The device and the backend. A plugin's version counts, as it can change the results."""
+        parts = {
+            "device": (self.platform.name(), self.platform.package),
+            "attention": (self.choice.backend, self.attention_package),
+        }
+        return {k: f"{name} ({origin})" if origin else name for k, (name, origin) in parts.items()}
 
 
 def decide(options: Options) -> Setup:
     platform = platform_for(options.device)
     files = ModelFiles(options.model, options.revision)
     outline = read_outline(files, options.max_model_len)
+    asked, options = options, adjusted(options, platform, outline.context)
+    if options.max_model_len != asked.max_model_len:
+        outline = read_outline(files, options.max_model_len)
     if (options.max_model_len or 0) > max(outline.context, outline.longest_context):
         raise BatchgenError(
             f"--max-model-len is {options.max_model_len:,}, but {files.name} has a context of "
@@ -52,17 +69,21 @@ def decide(options: Options) -> Setup:
         )
     dtype = dtype_for(options.dtype, outline.stored_dtype, platform)
     shapes = outline.head_shapes
-    here = situation(platform, dtype, shapes[0], outline.features, options.deterministic)
-    if options.attention_backend in ("auto", "flash"):
-        for heads in shapes:
-            here = with_flash_tried(here, platform, dtype, heads)
-    choice = selector.choose(options.attention_backend, here)
+    requested, plugins = options.attention_backend or "auto", backend_plugins()
+    candidates = platform.backends if requested == "auto" else [requested]
+    here = survey(
+        platform, dtype, shapes, outline.features, options.deterministic, plugins, candidates
+    )
+    choice = selector.choose(requested, here)
+    if platform.has_graphs and here.triton_problem and not options.enforce_eager:
+        log.info("Graphs: off, since only our Triton kernels can be recorded")
 
     ops = _ops(platform, dtype, invariant=options.deterministic or dtype == torch.float32)
     varies = outline.varies or ops.varies
     if options.deterministic and varies:
         raise BatchgenError(f"--deterministic cannot keep results from the batch: {varies}")
-    kind = backend_class(choice.backend, choice.assisted)
+    plugin = plugins.get(choice.backend)
+    kind = (plugin and plugin.loaded) or backend_class(choice.backend, choice.assisted)
     backends = [kind(heads, dtype, platform.device) for heads in shapes]
     steady = selector.is_invariant(choice.backend, here)
     setup = Setup(
@@ -74,6 +95,7 @@ def decide(options: Options) -> Setup:
         ops=ops,
         choice=choice,
         attention=backends[0] if len(backends) == 1 else MixedBackend(backends),
+        attention_package=plugin.package if plugin else None,
         varies=varies if steady else f"{choice.backend} attention varies with it on this device",
     )
     setup.check_precision()
@@ -81,41 +103,11 @@ def decide(options: Options) -> Setup:
 
 
 def dtype_for(name: str, stored: torch.dtype, platform: Platform) -> torch.dtype:
-    return platform.natural_dtype(stored) if name == "auto" else getattr(torch, name)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def situation(
-    platform: Platform,
-    dtype: torch.dtype,
-    heads: Heads,
-    features: frozenset[str],
-    deterministic: bool,
-) -> selector.Situation:
-    return selector.Situation(
-        platform.kind,
-        platform.capability,
-        dtype_name(dtype),
-        heads.size,
-        features,
-        deterministic,
-        platform.triton_problem(),
-    )
-
-
-def with_flash_tried(
-    here: selector.Situation, platform: Platform, dtype: torch.dtype, heads: Heads
-) -> selector.Situation:
-    """Try flash-attn, unless something else rules it out."""
-    if selector.obstacle("flash", here):
-        return here
-    with platform.active():
-        return here._replace(
-            flash_problem=flash_problem(heads, dtype, platform.device, here.features)
-        )
+    dtype = platform.natural_dtype(stored) if name == "auto" else getattr(torch, name)
+    if dtype not in platform.dtypes:
+        others = " or ".join(map(dtype_name, platform.dtypes))
+        raise BatchgenError(f"--dtype {name}: {platform.name()} does not have it. Use {others}.")
+    return dtype
 
 
 def backend_class(name: str, assisted: bool = False) -> type[Backend]:

@@ -1,46 +1,56 @@
 """The platform interface, with behaviour that suits any device that PyTorch supports."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
+from batchgen.entry_points import FAULTS, explained
 from batchgen.errors import BatchgenError
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Platform:
-    kind = "other"
-    capability = 0  # An NVIDIA GPU's compute capability: 90 for sm_90.
+    """A kind of device. Every method has a default, and so will any that is added.
+
+    Attributes:
+        device_type: what PyTorch calls the device.
+        backends: the attention backends that `auto` tries, in order.
+        dtypes: the types that it computes in.
+        has_graphs: whether `record` captures work.
+    """
+
+    device_type = ""
+    backends: tuple[str, ...] = ("sdpa",)
+    dtypes: tuple[torch.dtype, ...] = DTYPES
     has_graphs = False
-    commits_memory_lazily = False  # whether memory costs nothing until it is first written
-    max_num_seqs = 64
-    max_num_batched_tokens = 1024
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    @classmethod
+    def is_present(cls) -> bool:
+        """Whether this machine has such a device."""
+        return False
 
     def name(self) -> str:
         """The kind of device. Results may differ between two with different names."""
         return self.device.type
 
-    def describe(self) -> str:
-        return str(self.device)
+    def free_bytes(self) -> int:
+        """The memory that can be allocated now."""
+        raise BatchgenError("no platform measures it")
 
-    def natural_dtype(self, stored: torch.dtype) -> torch.dtype:
-        """What `--dtype auto` means for a checkpoint stored as `stored`."""
-        return torch.float32
+    def adjust(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        """New values for any of `settings` that do not suit this device."""
+        return {}
 
     def triton_problem(self) -> str | None:
         """Why our Triton kernels cannot run here, if they cannot."""
         return "it needs an NVIDIA GPU"
-
-    def require_true_float32(self) -> None:
-        """Raise if PyTorch has been told to round the inputs of float32 matrix products."""
-
-    def spare_bytes(self, utilization: float, weights: int) -> int:
-        """The memory left for the cache and for activations, once `weights` bytes are loaded."""
-        raise BatchgenError(f"cannot measure the memory of {self.device}: set --kv-cache-tokens")
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -59,6 +69,39 @@ class Platform:
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         """Return a cheaper way to repeat `work`, which has run before with the same shapes."""
         return work
+
+    # The rest is no part of the plugin interface.
+
+    kind = "other"
+    capability = 0  # An NVIDIA GPU's compute capability: 90 for sm_90.
+    commits_memory_lazily = False  # whether memory costs nothing until it is first written
+    max_num_seqs = 64
+    max_num_batched_tokens = 1024
+    package: str | None = None  # the plugin that it came from
+
+    def describe(self) -> str:
+        return f"{self.name()} ({self.package})" if self.package else str(self.device)
+
+    def natural_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """What `--dtype auto` means for a checkpoint stored as `stored`."""
+        return stored if stored in self.dtypes else self.dtypes[0]
+
+    def require_true_float32(self) -> None:
+        """Raise if PyTorch has been told to round the inputs of float32 matrix products."""
+
+    def spare_bytes(self, utilization: float, weights: int) -> int:
+        """The memory left for the cache and for activations, once `weights` bytes are loaded."""
+        try:
+            return int(self.free_bytes() * utilization)
+        except FAULTS as error:
+            raise BatchgenError(
+                f"cannot measure the memory of {self.describe()} ({explained(error)}): "
+                "set --kv-cache-tokens"
+            ) from None
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def refuse_lowered_precision(setting: str) -> None:

@@ -21,8 +21,15 @@ _CGROUP_V1 = (
 
 
 class CpuPlatform(Platform):
-    kind = "cpu"
+    device_type = kind = "cpu"
     commits_memory_lazily = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(torch.device("cpu"))  # Its tensors carry no index.
+
+    @classmethod
+    def is_present(cls) -> bool:
+        return True
 
     def name(self) -> str:
         return f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()})"
@@ -30,10 +37,13 @@ class CpuPlatform(Platform):
     def describe(self) -> str:
         return f"cpu ({torch.get_num_threads()} threads)"
 
+    def natural_dtype(self, stored: torch.dtype) -> torch.dtype:
+        return torch.float32
+
     def require_true_float32(self) -> None:
         refuse_lowered_precision(torch.backends.mkldnn.matmul.fp32_precision)  # type: ignore[attr-defined]
 
-    def spare_bytes(self, utilization: float, weights: int) -> int:
+    def free_bytes(self) -> int:
         rooms = [psutil.virtual_memory().available]
         if sys.platform == "linux":
             rooms += cgroup_rooms(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))
@@ -41,7 +51,7 @@ class CpuPlatform(Platform):
             addresses, _ = process.rlimit(psutil.RLIMIT_AS)
             if addresses != psutil.RLIM_INFINITY:
                 rooms.append((addresses - process.memory_info().vms) // 2)
-        return int(min(rooms) * utilization)
+        return min(rooms)
 
 
 def cgroup_rooms(root: Path, membership: Path) -> Iterator[int]:

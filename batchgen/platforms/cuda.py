@@ -1,9 +1,10 @@
-"""GPUs behind `torch.cuda`."""
+"""GPUs behind `torch.cuda`: NVIDIA's, and AMD's in a ROCm build of PyTorch."""
 
 import contextlib
 import functools
 import gc
 import importlib
+import logging
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -12,24 +13,29 @@ import torch
 from batchgen.errors import BatchgenError, brief
 from batchgen.platforms.base import Platform, refuse_lowered_precision
 
+log = logging.getLogger("batchgen")
+
 
 class CudaPlatform(Platform):
-    kind = "cuda"
+    device_type = kind = "cuda"
+    backends: tuple[str, ...] = ("flash", "triton", "sdpa")
     has_graphs = True
     max_num_seqs = 1024
     max_num_batched_tokens = 8192
 
     def __init__(self, device: torch.device) -> None:
-        found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        found = torch.cuda.device_count() if self.is_present() else 0
         if (device.index or 0) >= found:
             raise BatchgenError(f"--device {device}: PyTorch {torch.__version__} sees {found} GPUs")
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index))
-        if torch.version.hip:
-            self.kind = "other"
-        else:
+        if self.kind == "cuda":
             major, minor = torch.cuda.get_device_capability(index)
             self.capability = 10 * major + minor
+
+    @classmethod
+    def is_present(cls) -> bool:
+        return torch.cuda.is_available() and not torch.version.hip
 
     def name(self) -> str:
         return torch.cuda.get_device_name(self.device)
@@ -42,8 +48,6 @@ class CudaPlatform(Platform):
         return torch.float32 if lacking else stored
 
     def triton_problem(self) -> str | None:
-        if self.kind != "cuda":
-            return super().triton_problem()
         if self.capability < 80:
             return f"it needs Ampere (sm_80) or newer, and this GPU is sm_{self.capability}"
         try:  # The second step compiles Triton's C launcher, so it finds a missing compiler.
@@ -55,11 +59,14 @@ class CudaPlatform(Platform):
     def require_true_float32(self) -> None:
         refuse_lowered_precision(torch.backends.cuda.matmul.fp32_precision)
 
-    def spare_bytes(self, utilization: float, weights: int) -> int:
+    def free_bytes(self) -> int:
         gc.collect()
         torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(self.device)
-        return min(free, int(total * utilization) - weights)
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def spare_bytes(self, utilization: float, weights: int) -> int:
+        _, total = torch.cuda.mem_get_info(self.device)
+        return min(self.free_bytes(), int(total * utilization) - weights)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -104,3 +111,24 @@ class CudaPlatform(Platform):
     def _recorder(self) -> "tuple[torch.cuda.Stream, torch.cuda._POOL_HANDLE]":
         """Graphs never run at the same time, so they share one pool of working memory."""
         return torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()
+
+
+class RocmPlatform(CudaPlatform):
+    """Only PyTorch's own operators run here. Our kernels are built around NVIDIA's tensor cores."""
+
+    kind = "other"
+    backends = ("sdpa",)
+    has_graphs = False
+
+    def __init__(self, device: torch.device) -> None:
+        if not torch.version.hip:
+            raise BatchgenError(f"--device rocm: PyTorch {torch.__version__} is not a ROCm build")
+        super().__init__(device)
+        log.warning("batchgen is untested on ROCm. It uses PyTorch's operators, with no graphs.")
+
+    @classmethod
+    def is_present(cls) -> bool:
+        return torch.cuda.is_available() and bool(torch.version.hip)
+
+    def triton_problem(self) -> str | None:
+        return "it needs an NVIDIA GPU, and this one runs on ROCm"
