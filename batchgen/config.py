@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from batchgen.errors import UsageError, shown
 
 BACKEND_VARIABLE = "BATCHGEN_ATTENTION_BACKEND"
 BACKENDS = ("flash", "triton", "sdpa")  # in order of preference
+UNNAMED = ""  # the key of the adapter for requests that name none
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
 _DTYPES = {
     "auto": "auto",
     "float32": "float32",
@@ -35,6 +38,7 @@ class Options:
     device: str = "auto"
     load_format: str = "auto"
     trust_remote_code: bool = False
+    lora: dict[str, str] = field(default_factory=dict)  # each adapter's folder or hub name
     attention_backend: str | None = None
     deterministic: bool = False
     max_model_len: int | None = None
@@ -72,6 +76,11 @@ class Options:
         self._require("seed", type(self.seed) is int, "an integer")
         mapping = isinstance(self.chat_template_kwargs, Mapping | None)
         self._require("chat_template_kwargs", mapping, "a JSON object")
+        are_paths = all(
+            isinstance(k, str) and isinstance(v, str) and v for k, v in self.lora.items()
+        )
+        self._require("lora", are_paths, "a path, or names with their paths")
+        self.lora = dict(sorted(self.lora.items()))  # Their order decides the order of sums.
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
@@ -80,8 +89,8 @@ class Options:
             )
 
 
-def flag_name(field: str) -> str:
-    return "--" + field.replace("_", "-")
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def one_of(name: str, value: str, choices: Collection[str]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from batchgen.config import Options
+from batchgen.config import UNNAMED, Options
 from batchgen.errors import RequestError, UsageError, shown
 from batchgen.params import SamplingParams, plain
 from batchgen.pipeline import Pipeline
@@ -19,6 +19,7 @@ from batchgen.request import PROMPT_FIELDS, Prompt, Request, Result, Tally, prom
 
 log = logging.getLogger("batchgen")
 
+PathLike = str | os.PathLike[str]
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 ParamsLike = SamplingParams | Sequence[SamplingParams] | None
@@ -33,14 +34,15 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: PathLike,
         *,
         revision: str | None = None,
-        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer: PathLike | None = None,
         dtype: str | torch.dtype = "auto",
         device: str | torch.device = "auto",
         load_format: str = "auto",
         trust_remote_code: bool = False,
+        lora: PathLike | Mapping[str, PathLike] | None = None,
         attention_backend: str | None = None,
         deterministic: bool = False,
         max_model_len: int | None = None,
@@ -53,7 +55,7 @@ class LLM:
         seed: int = 0,
         truncate: str | None = None,
         generation_config: str = "auto",
-        chat_template: str | os.PathLike[str] | None = None,
+        chat_template: PathLike | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         options = Options(
@@ -64,6 +66,7 @@ class LLM:
             device=str(device),
             load_format=load_format,
             trust_remote_code=trust_remote_code,
+            lora=_adapters(lora),
             attention_backend=attention_backend,
             deterministic=deterministic,
             max_model_len=max_model_len,
@@ -149,6 +152,13 @@ class LLM:
                 if result.error:
                     log.warning("Request %s failed: %s", result.id, result.error.message)
                 yield result
+
+
+def _adapters(lora: Any) -> dict[str, Any]:
+    if lora is None:
+        return {}
+    named = lora if isinstance(lora, Mapping) else {UNNAMED: lora}
+    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in named.items()}
 
 
 def _each_prompt(prompts: Any) -> Iterable[Any]:

@@ -48,6 +48,7 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool | None = None
     return_token_ids: bool | None = None
+    lora: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in given(self).items():
@@ -94,6 +95,10 @@ def _checked(name: str, value: object) -> object:
         if "" in stops:
             raise RequestError("stop must not be an empty string")
         return tuple(checked_text(name, stop) for stop in stops)
+    if name == "lora":
+        if value == "":
+            raise RequestError("lora must not be an empty string")
+        return checked_text(name, value)
     if name == "stop_token_ids":
         return checked_token_ids(name, value)
     if name == "logit_bias":

@@ -11,7 +11,7 @@ from batchgen.config import Options
 from batchgen.engine.engine import Engine
 from batchgen.engine.sample import Sample
 from batchgen.engine.setup import decide
-from batchgen.engine.start import start_engine
+from batchgen.engine.start import read_adapters, start_engine
 from batchgen.errors import RequestError
 from batchgen.params import SamplingParams
 from batchgen.request import Request, Result, Tally
@@ -71,6 +71,7 @@ class Pipeline:
         on_layer: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
         self.setup = decide(options)
+        self._adapters = read_adapters(self.setup)
         self.translator = Translator(self.setup, flags)
         self._on_layer = on_layer
         self._entries: dict[Sample, _Entry] = {}  # of every unfinished sample, in any run
@@ -79,7 +80,7 @@ class Pipeline:
     @functools.cached_property
     def engine(self) -> Engine:
         """The weights are loaded when this is first used."""
-        return start_engine(self.setup, self.translator.vocabulary, self._on_layer)
+        return start_engine(self.setup, self._adapters, self.translator.vocabulary, self._on_layer)
 
     def run(
         self,

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from batchgen.config import UNNAMED
 from batchgen.engine.sample import Policy, Sample
 from batchgen.engine.setup import Setup
-from batchgen.errors import BatchgenError, RequestError
+from batchgen.errors import BatchgenError, RequestError, shown
 from batchgen.models import defaults
 from batchgen.params import MOST_SAMPLES, SamplingParams, given
 from batchgen.request import Chat, Failure, Output, Prompt, Request, Result, Several, Usage
@@ -100,7 +101,17 @@ class Translator:
             )
         for name in ("logit_bias", "stop_token_ids"):
             _checked_ids(name, tuple(values[name]), self.vocabulary)
-        return values
+        return values | {"adapter": self._adapter(values.get("lora"))}
+
+    def _adapter(self, name: str | None) -> int:
+        names = list(self._options.lora)
+        if (name or UNNAMED) in names:
+            return 1 + names.index(name or UNNAMED)
+        if name is None:
+            return 0
+        known = ", ".join(shown(other) for other in names if other != UNNAMED)
+        remedy = f"the adapters are {known}" if known else "give it with --lora NAME=PATH"
+        raise RequestError(f"no adapter is named {shown(name)}: {remedy}", "unknown_adapter")
 
     def _task(self, request: Request, text: Prompt, number: int, values: dict[str, Any]) -> Task:
         prompt, cut = self._prompt_tokens(text, values["max_tokens"])

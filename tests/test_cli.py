@@ -161,7 +161,7 @@ def test_output_files(run, tmp_path):
         (["--chat-template-kwargs", "{"], "not JSON"),
         (["--prompt", "a"], "not both"),
         (["--device", "abacus"], "--device"),
-        (["--lora", "x"], "--lora"),
+        (["--lora", "x="], "--lora must be PATH or NAME=PATH"),
         (["--template", "no column"], "--template names no column"),
         (["--truncate", "middle"], "--truncate must be"),
         (["--input-format", "xml"], "--input-format must be"),

@@ -20,6 +20,7 @@ log = logging.getLogger("batchgen")
 _NEED_A_MODEL = (
     "revision",
     "tokenizer",
+    "lora",
     "max_model_len",
     "truncate",
     "chat_template",
@@ -49,6 +50,7 @@ def check(
     tokenizer: flags.Tokenizer = None,
     trust_remote_code: flags.TrustRemoteCode = False,
     load_format: flags.LoadFormat = "auto",
+    lora: flags.Lora = None,
     max_model_len: flags.MaxModelLen = None,
     max_tokens: flags.MaxTokens = None,
     min_tokens: flags.MinTokens = None,
@@ -65,7 +67,7 @@ def check(
             raise UsageError("give the input file once")
         values = context.params | {"input_file": file or input_file}
         for name in () if model else _NEED_A_MODEL:
-            if values[name] is not None:
+            if values[name] not in (None, (), []):
                 raise UsageError(f"{flag_name(name)} needs --model")
         anywhere = {"device": "cpu", "attention_backend": "auto"}
         options = flags.options_from(values | anywhere) if model else None

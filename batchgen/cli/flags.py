@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from batchgen.config import BACKEND_VARIABLE, Options, flag_name
-from batchgen.errors import RequestError, UsageError
+from batchgen.config import BACKEND_VARIABLE, UNNAMED, Options, flag_name
+from batchgen.errors import RequestError, UsageError, shown
 from batchgen.job.rows import Rows, read_template
 from batchgen.job.source import FORMATS, Input
 from batchgen.params import SamplingParams
@@ -69,6 +70,14 @@ LoadFormat = Annotated[str, flag("auto, or dummy for random weights.")]
 TrustRemoteCode = Annotated[
     bool, flag("Let the tokenizer run code from the model's files.", "--trust-remote-code")
 ]
+Lora = Annotated[
+    list[str] | None,
+    flag(
+        "A PEFT adapter's folder or hub name. With a NAME it is for the lines whose lora field has "
+        "that name, and without for the rest. Repeatable.",
+        metavar="[NAME=]PATH",
+    ),
+]
 MaxModelLen = Annotated[int | None, flag("The context. Default: the model's.")]
 MaxTokens = Annotated[int | None, flag("Most tokens to generate. Default: 256.")]
 MinTokens = Annotated[int | None, flag("Tokens to generate before any stop.")]
@@ -86,7 +95,23 @@ def options_from(values: dict[str, Any]) -> Options:
         parsed = {"chat_template_kwargs": None if variables is None else json.loads(variables)}
     except ValueError as error:
         raise UsageError(f"--chat-template-kwargs is not JSON: {error}") from None
-    return Options(**_fields_of(Options, values | parsed))
+    adapters = {"lora": _adapters(values.get("lora") or [])}
+    return Options(**_fields_of(Options, values | parsed | adapters))
+
+
+def _adapters(given: list[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for text in given:
+        name, equals, path = text.partition("=")
+        if not equals or os.path.isdir(text):  # Training runs have folders like runs/lr=1e-4.
+            name, path = UNNAMED, text
+        elif not (name and path):
+            raise UsageError(f"--lora must be PATH or NAME=PATH, not {shown(text)}")
+        if name in adapters:
+            clash = f"the name {shown(name)}" if name else "no name"
+            raise UsageError(f"two adapters have {clash}: give each its own, as --lora NAME=PATH")
+        adapters[name] = os.path.expanduser(path)  # Shells may leave a ~ after = as it is.
+    return adapters
 
 
 def rows_from(values: dict[str, Any]) -> Rows:
@@ -108,7 +133,8 @@ def path_from(value: Path | str | None) -> Path | None:
 
 
 def sampling_from(values: dict[str, Any]) -> SamplingParams:
-    chosen = _fields_of(SamplingParams, values) | {"seed": None}  # --seed is the run's.
+    # --seed is the run's, and --lora loads adapters. Neither is a line's field of that name.
+    chosen = _fields_of(SamplingParams, values) | {"seed": None, "lora": None}
     try:  # A switch that is off, or a repeatable flag that is not given, is unset.
         return SamplingParams(
             **{k: v for k, v in chosen.items() if v is not False and v not in ((), [])}

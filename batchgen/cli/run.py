@@ -47,6 +47,7 @@ def run(
     device: flags.Device = "auto",
     load_format: flags.LoadFormat = "auto",
     trust_remote_code: flags.TrustRemoteCode = False,
+    lora: flags.Lora = None,
     # Engine
     attention_backend: flags.AttentionBackend = None,
     deterministic: flags.Deterministic = False,

@@ -51,12 +51,13 @@ class Engine:
         """Queue a sample for each seed. `step` works on them until each has an `outcome`."""
         self.require_room(len(prompt))
         limit = min(len(prompt) + policy.max_tokens, self.cache_tokens + 1)
-        salt = b"" if self.limits.prefix_caching else next(self._salts).to_bytes(8)
+        # An adapter changes the keys and values, so only its own samples may share them.
+        group = policy.adapter if self.limits.prefix_caching else next(self._salts)
         samples = [
             Sample(
                 tokens=prompt[:],
                 limit=limit,
-                salt=salt,
+                salt=group.to_bytes(8),
                 policy=policy,
                 prompt_length=len(prompt),
                 seed=seed,

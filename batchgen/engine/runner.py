@@ -98,4 +98,5 @@ class Runner:
         arrays[1, : len(owner)] = positions
         arrays[2, : len(owner)] = pages * page_size + positions % page_size
         arrays[2, len(owner) :] = -1
+        arrays[3, : len(owner)] = np.array([c.sequence.policy.adapter for c in chunks])[owner]
         return arrays

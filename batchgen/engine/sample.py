@@ -22,6 +22,7 @@ class Policy(NamedTuple):
     frequency_penalty: float
     presence_penalty: float
     logit_bias: dict[int, float]
+    adapter: int  # as in `Step.adapters`
     end_tokens: frozenset[int]
     # Whether the last of a sample's tokens has completed a stop string.
     completes_stop: Callable[["array[int]"], bool] | None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from batchgen.config import UNNAMED
 from batchgen.engine.engine import Engine
 from batchgen.engine.memory import cache_shapes, plan_memory
 from batchgen.engine.runner import Runner
@@ -13,21 +14,38 @@ from batchgen.engine.sampler import Sampler
 from batchgen.engine.setup import Setup, dtype_name
 from batchgen.errors import BatchgenError, brief
 from batchgen.models.contract import Loading, Model
+from batchgen.models.lora import Lora
+from batchgen.models.lora_files import Adapter, read_adapter
 
 log = logging.getLogger("batchgen")
 
 
-def start_engine(setup: Setup, vocabulary: int, on_layer: Callable[[int, int], None]) -> Engine:
+def read_adapters(setup: Setup) -> list[Adapter]:
+    """They are small, and most refusals need only them, so they are read before the model."""
+    options = setup.options
+    if options.lora and setup.outline.route:
+        raise BatchgenError(
+            f"--lora needs one of batchgen's own model families, and {options.model} runs through "
+            "transformers' code. Merge the adapter into it with peft's merge_and_unload."
+        )
+    return [read_adapter(source) for source in options.lora.values()]
+
+
+def start_engine(
+    setup: Setup, adapters: list[Adapter], vocabulary: int, on_layer: Callable[[int, int], None]
+) -> Engine:
     """Only tokens below `vocabulary` are sampled. `on_layer(done, total)` reports progress."""
     options, platform, ops = setup.options, setup.platform, setup.ops
     log.info("Model: %s in %s on %s", options.model, dtype_name(ops.dtype), platform.describe())
     if setup.outline.route:
         log.info("Code: %s", setup.outline.route)
+    if adapters:
+        log.info("Adapters: %s", _adapters_in_use(options.lora))
     log.info("Attention: %s (%s)", setup.choice.backend, setup.choice.reason)
     log.info("Same bytes in any batch: %s", _promise(setup))
 
     with platform.active():
-        model = _load(setup, on_layer)
+        model = _load(setup, adapters, on_layer)
         limits = plan_memory(setup, model.nbytes)
         shapes = cache_shapes(setup, limits.pages)
         try:
@@ -67,11 +85,12 @@ def start_engine(setup: Setup, vocabulary: int, on_layer: Callable[[int, int], N
     return engine
 
 
-def _load(setup: Setup, on_layer: Callable[[int, int], None]) -> Model:
+def _load(setup: Setup, adapters: list[Adapter], on_layer: Callable[[int, int], None]) -> Model:
     device, began = setup.platform.device, time.perf_counter()
     dummy = setup.options.load_format == "dummy"
+    tuning = Lora(adapters, setup.ops, device) if adapters else None
     try:
-        model = setup.outline.load(Loading(setup.ops, device, dummy, None, on_layer))
+        model = setup.outline.load(Loading(setup.ops, device, dummy, tuning, on_layer))
     except torch.OutOfMemoryError:
         raise BatchgenError(f"the weights do not fit in the free memory of {device}") from None
     log.info(
@@ -82,6 +101,12 @@ def _load(setup: Setup, on_layer: Callable[[int, int], None]) -> Model:
         "PyTorch" if setup.outline.route else setup.ops.describe(),
     )
     return model
+
+
+def _adapters_in_use(lora: dict[str, str]) -> str:
+    named = ", ".join(f"{name} ({source})" for name, source in lora.items() if name != UNNAMED)
+    usual = lora.get(UNNAMED, "the base model")
+    return f"{named}; {usual} for requests with no lora field" if named else f"{usual} for all"
 
 
 def _promise(setup: Setup) -> str:

@@ -36,16 +36,16 @@ def check_input(
     with contextlib.closing(Source(given, rows.is_prompt)) as source:
         if options:
             from batchgen.engine.setup import decide
+            from batchgen.engine.start import read_adapters
             from batchgen.translator import Translator
 
             setup = decide(options)
+            read_adapters(setup)
             translator, findings.context = Translator(setup, flags), setup.context
             if rows.makes_chats:
                 translator.require_chat()
 
-        for request in map(
-            RequestParser(rows, options.model if options else None), source.records()
-        ):
+        for request in map(RequestParser(rows, options), source.records()):
             findings.requests += 1
             try:
                 if isinstance(request.prompt, RequestError):

@@ -43,8 +43,8 @@ def structured(name: str, value: Any) -> Any:
 def sampling_params(*groups: Mapping[str, Any]) -> SamplingParams:
     values: dict[str, Any] = {}
     for name, raw in (pair for group in groups for pair in group.items()):
-        value = raw if name == "stop" else typed(raw)
-        if value is None:
+        value = raw if name in ("stop", "lora") else typed(raw)
+        if value is None or (name, value) == ("lora", ""):
             continue
         if name not in FIELDS:
             raise RequestError(f"the option {shown(name)} is not supported", "unsupported")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchgen import __version__
-from batchgen.config import Options, flag_name
+from batchgen.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Options, flag_name
 from batchgen.job.disk import digest_of, stamp
 from batchgen.job.rows import Rows
 from batchgen.machine import cpu_name
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _LIBRARIES = ("torch", "triton", "flash-attn", "transformers", "tokenizers")
 _TOKENIZER = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*")
+_ANCHORS = {"--model": "config.json", "--tokenizer": "tokenizer_config.json"}
 # These decide how requests are batched, and nothing about what is asked.
 _BATCHING = (
     "max_num_seqs",
@@ -57,12 +58,17 @@ def settings_of(setup: "Setup", flags: SamplingParams, rows: Rows) -> dict[str, 
     return settings
 
 
+def adapters_of(options: Options) -> dict[str, str]:
+    """Each adapter's folder or hub name, under the words that give it."""
+    return {f"--lora {name}" if name else "--lora": path for name, path in options.lora.items()}
+
+
 def environment_of(setup: "Setup") -> dict[str, Any]:
     return {"device": setup.platform.name(), "attention": setup.choice.backend, **_versions()}
 
 
 def model_identity(options: Options, digests: dict[str, str]) -> tuple[dict[str, Any], list[str]]:
-    """Settings for the model and tokenizer, and the hub's files that would change with them.
+    """Settings for the model, tokenizer and adapters, and the hub's files that change with them.
 
     A model on the hub is known by its commit. A folder is known by its files' contents, so it can
     move. `digests` remembers each file's by its name and `stamp`, and is brought up to date.
@@ -79,7 +85,7 @@ def model_identity(options: Options, digests: dict[str, str]) -> tuple[dict[str,
     for flag, (name, files) in _sources(options).items():
         if files is None:
             revision = options.revision if flag == "--model" else None
-            anchor = "config.json" if flag == "--model" else "tokenizer_config.json"
+            anchor = _ANCHORS.get(flag, ADAPTER_CONFIG)
             hub = ModelFiles(name, revision)
             snapshot = (hub.find(anchor) or hub.require("config.json")).parent
             settings |= {flag: name, f"{flag}'s revision": snapshot.name}
@@ -97,6 +103,8 @@ def model_identity(options: Options, digests: dict[str, str]) -> tuple[dict[str,
 def quick_signature(options: Options, others: object, watched: list[str]) -> str:
     """A hash that stays the same only if the job has. It needs no torch and reads no large file."""
     chosen = {k: v for k, v in dataclasses.asdict(options).items() if k not in _BATCHING}
+    if not options.lora:  # Stored signatures lack it.
+        del chosen["lora"]
     paths = [
         *map(Path, watched),
         *(p for _, files in _sources(options).values() for p in files or ()),
@@ -108,7 +116,7 @@ def quick_signature(options: Options, others: object, watched: list[str]) -> str
 
 
 def _sources(options: Options) -> dict[str, tuple[str, list[Path] | None]]:
-    """For the model and any other tokenizer: its name, and if it is a folder the files in use."""
+    """For the model, another tokenizer and each adapter: its name, and a folder's files in use."""
     patterns = ["config.json", "generation_config.json", *(() if options.tokenizer else _TOKENIZER)]
     if options.load_format != "dummy":
         has_safetensors = any(Path(options.model).glob("model*.safetensors*"))
@@ -116,6 +124,9 @@ def _sources(options: Options) -> dict[str, tuple[str, list[Path] | None]]:
     sources = {"--model": (options.model, _files(options.model, patterns))}
     if options.tokenizer:
         sources["--tokenizer"] = (options.tokenizer, _files(options.tokenizer, [*_TOKENIZER]))
+    for flag, path in adapters_of(options).items():
+        weights = [name for name in ADAPTER_WEIGHTS if Path(path, name).is_file()]
+        sources[flag] = (path, _files(path, [ADAPTER_CONFIG, *weights[:1]]))
     return sources
 
 

@@ -199,7 +199,7 @@ class _Run:
         return lacking, runnable
 
     def _parser(self) -> RequestParser:
-        return RequestParser(self._job.rows, self._job.options.model)
+        return RequestParser(self._job.rows, self._job.options)
 
     def _pipeline(self) -> "Pipeline":
         from batchgen.pipeline import Pipeline  # This imports torch, which takes seconds.
@@ -210,6 +210,7 @@ class _Run:
             pipeline.translator.require_chat()
         self.summary.settings = {
             "--model": job.options.model,
+            **identity.adapters_of(job.options),
             **identity.settings_of(pipeline.setup, job.flags, job.rows),
             "sampling": pipeline.translator.effective_defaults(),
             "environment": identity.environment_of(pipeline.setup),

@@ -6,6 +6,7 @@ import json
 import logging
 from typing import Any
 
+from batchgen.config import Options
 from batchgen.errors import RequestError, shown
 from batchgen.job import openai_batch
 from batchgen.job.fields import checked_id, sampling_params, structured, typed
@@ -19,7 +20,7 @@ log = logging.getLogger("batchgen")
 
 # Options that would change a result. Taking them for the user's data would ignore them silently.
 _REFUSED = frozenset(
-    """logprobs prompt_logprobs response_format structured_outputs lora score_continuation
+    """logprobs prompt_logprobs response_format structured_outputs score_continuation
     allowed_token_ids bad_words best_of do_sample early_stopping guided_choice guided_decoding
     guided_grammar guided_json guided_regex include_stop_str_in_output length_penalty
     logits_processors max_completion_tokens max_new_tokens min_new_tokens no_repeat_ngram_size
@@ -33,8 +34,8 @@ _KINDS: dict[type, str] = {dict: "messages", int: "prompt_token_ids"}  # by a li
 class RequestParser:
     """Parses one pass over a file, in order: ids and warnings depend on the earlier records."""
 
-    def __init__(self, rows: Rows, model: str | None = None) -> None:
-        self._rows, self._places, self._model = rows, rows.places, model
+    def __init__(self, rows: Rows, options: Options | None = None) -> None:
+        self._rows, self._places, self._options = rows, rows.places, options
         self._position = 0
         self._ids = scratch_table("ids (id TEXT PRIMARY KEY, count INTEGER)")
         self._warned: set[str] = set()
@@ -120,9 +121,7 @@ class RequestParser:
         found["metadata"] = _checked_data({k: line[k] for k in line if k not in openai_batch.KEYS})
         prompt, found["params"], found["fallback"] = openai_batch.parse(line)
         found["prompt"] = self._rows.dressed(prompt)
-        named = line["body"].get("model")
-        if named and self._model and named != self._model:
-            self._warn("model", f"A line names the model {shown(named)}, but --model chooses it.")
+        self._warn_of_model(line["body"].get("model"), found["params"].lora)
 
     def _prompt(self, fields: dict[str, Any], given: dict[str, Any]) -> Prompt:
         if self._rows.template:
@@ -158,6 +157,14 @@ class RequestParser:
         for name in data if is_plain else ():
             if meant := _misspelt(name):
                 self._warn(meant, f"The field {shown(name)} is kept as data. Did you mean {meant}?")
+
+    def _warn_of_model(self, named: object, lora: str | None) -> None:
+        if not (named and self._options) or named in (self._options.model, lora):
+            return
+        if isinstance(named, str) and named in self._options.lora:  # vLLM chooses one this way.
+            self._warn("lora", f"A line's model is {shown(named)}, but body.lora chooses adapters.")
+        else:
+            self._warn("model", f"A line names the model {shown(named)}, but --model chooses it.")
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -1,0 +1,134 @@
+"""LoRA, with any mix of adapters in a step.
+
+A linear layer gains two narrow ones: all its adapters' A matrices stacked, and all their B matrices
+side by side. Between the two, a token keeps only the columns of its own adapter. Nothing depends on
+which adapters a step holds, so graphs replay, and a row's bits are the same in any batch.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from batchgen.errors import BatchgenError
+from batchgen.models.contract import Parts
+from batchgen.models.lora_files import Adapter, Factors
+from batchgen.ops.contract import Linear, Ops
+
+_RANK_UNIT = 16  # Matrix kernels are fastest on rows of aligned length.
+
+
+@dataclass(kw_only=True)
+class LoraLinear(Linear):
+    ops: Ops
+    base: Linear
+    down: Linear
+    up: Linear
+    owners: torch.Tensor  # int32 [ranks]: the adapter of each column between `down` and `up`
+    adapters: torch.Tensor  # int32 [rows]: the adapter of each row
+    nbytes: int
+
+    def for_tokens(self, adapters: torch.Tensor) -> "LoraLinear":
+        return replace(self, adapters=adapters)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self._apply(self.base, x).add_(self._change(x))
+
+    def in_parts(self, x: torch.Tensor) -> torch.Tensor:
+        parts = self.base.in_parts(self.ops.operand(x, to=self.base))
+        parts[-1].add_(self._change(x))
+        return parts
+
+    def _change(self, x: torch.Tensor) -> torch.Tensor:
+        narrow = self._apply(self.down, x)
+        # Multiplying by a mask would let another adapter's overflow in, as NaN.
+        narrow.masked_fill_(self.adapters[:, None] != self.owners, 0)
+        return self._apply(self.up, narrow)
+
+    def _apply(self, layer: Linear, x: torch.Tensor) -> torch.Tensor:
+        return layer(self.ops.operand(x, to=layer))
+
+
+class _Block(NamedTuple):
+    """What one adapter does to one of the modules that a layer is made of."""
+
+    owner: int
+    outputs: slice
+    a: torch.Tensor
+    b: torch.Tensor  # already scaled
+
+
+class Lora:
+    """The `Tuning` that applies adapters. It takes their tensors from them, to free the memory."""
+
+    def __init__(self, adapters: Sequence[Adapter], ops: Ops, device: torch.device) -> None:
+        self._adapters, self._ops, self._device = adapters, ops, device
+        self._examples = [next(iter(adapter.factors)) for adapter in adapters]
+
+    def wrap(self, layer: Linear, parts: Parts, bases: Sequence[str]) -> Linear:
+        blocks = [
+            block for i in range(len(self._adapters)) for block in self._take(i, parts, bases)
+        ]
+        if not blocks:
+            return layer
+        ranks = -(-sum(len(block.a) for block in blocks) // _RANK_UNIT) * _RANK_UNIT
+        a = torch.zeros(ranks, parts.inputs, dtype=torch.float32, device=self._device)
+        b = a.new_zeros(sum(parts.outputs), ranks)
+        owners = a.new_full((ranks,), -1, dtype=torch.int32)
+        end = 0
+        for block in blocks:
+            start, end = end, end + len(block.a)
+            a[start:end], b[block.outputs, start:end] = block.a, block.b
+            owners[start:end] = block.owner
+        if parts.order is not None:
+            b = b[parts.order.to(self._device)]
+
+        down, up = self._ops.linear(a, None), self._ops.linear(b, None)
+        return LoraLinear(
+            ops=self._ops,
+            base=layer,
+            down=down,
+            up=up,
+            owners=owners,
+            adapters=owners.new_zeros(1),  # the base model, until `for_tokens` says otherwise
+            nbytes=layer.nbytes + down.nbytes + up.nbytes,
+        )
+
+    def finish(self) -> None:
+        for adapter in self._adapters:
+            if adapter.factors:
+                raise BatchgenError(
+                    f"the adapter {adapter.source} changes {min(adapter.factors)}, which is not "
+                    "one of this model's attention or MLP layers"
+                )
+
+    def _take(self, index: int, parts: Parts, bases: Sequence[str]) -> list[_Block]:
+        adapter, blocks, end = self._adapters[index], [], 0
+        base = max(filter(self._examples[index].startswith, bases), key=len, default="")
+        for name, size in zip(parts.names, parts.outputs, strict=True):
+            module, start, end = base + name, end, end + size
+            if factors := adapter.factors.pop(module, None):
+                where = f"{module} of the adapter {adapter.source}"
+                a, b = self._checked(factors, parts.inputs, size, where)
+                blocks.append(_Block(index + 1, slice(start, end), a, b))
+            elif adapter.config.targets(module):
+                raise BatchgenError(
+                    f"the adapter {adapter.source} targets {module} but has no tensors for it: "
+                    "was it trained on this model?"
+                )
+        return blocks
+
+    def _checked(
+        self, factors: Factors, inputs: int, outputs: int, where: str
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        a, b = factors.a, factors.b.float() * factors.scale
+        if (a.shape[1], len(b)) != (inputs, outputs):
+            raise BatchgenError(
+                f"{where} maps {a.shape[1]} values to {len(b)}, and the model's maps {inputs} to "
+                f"{outputs}: was it trained on this model?"
+            )
+        # Zero times infinity is NaN, so one such weight would spoil every adapter's tokens.
+        if not all(matrix.to(self._ops.dtype).isfinite().all() for matrix in (a, b)):
+            raise BatchgenError(f"{where} has weights that are not finite in {self._ops.dtype}")
+        return a, b

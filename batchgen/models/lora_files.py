@@ -1,0 +1,116 @@
+"""Read a PEFT adapter from a folder or the hub. All that its own files can show is refused here."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file
+
+from batchgen.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from batchgen.errors import BatchgenError, brief
+from batchgen.models.files import ModelFiles, read_json
+from batchgen.models.lora_config import MERGE, LoraConfig
+
+log = logging.getLogger("batchgen")
+
+_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
+_UNSUPPORTED = {
+    "an embedding": re.compile(r"(^|\.)(embed_(tokens\w*|in|positions)|wte|wpe)\."),
+    "the output head": re.compile(r"(^|\.)(lm_head|embed_out)\."),
+    "a mixture of experts": re.compile(r"\.(experts|router|gate)\."),
+}
+_OTHER_SENSES = re.compile(
+    r"(^|\.)((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+)
+
+
+class Factors(NamedTuple):
+    """A module's output gains `scale * x @ a^T @ b^T`."""
+
+    a: torch.Tensor  # [rank, inputs]
+    b: torch.Tensor  # [outputs, rank]
+    scale: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    source: str
+    config: LoraConfig
+    factors: dict[str, Factors]  # by module
+
+
+def read_adapter(source: str) -> Adapter:
+    if Path(source).is_file():
+        raise BatchgenError(f"{source} is a file: give --lora the folder with {ADAPTER_CONFIG}")
+    files = ModelFiles(source)
+    config = LoraConfig(read_json(files.require(ADAPTER_CONFIG)), source)
+    path = next(filter(None, map(files.find, ADAPTER_WEIGHTS)), None)
+    if path is None:
+        raise BatchgenError(f"cannot find {' or '.join(ADAPTER_WEIGHTS)} of {source}")
+
+    sides = _by_module(_tensors(path), source)
+    if not sides:
+        raise BatchgenError(f"the adapter {source} has no tensors for a text model")
+    factors = {module: _factors(module, pair, config, source) for module, pair in sides.items()}
+    return Adapter(source, config, factors)
+
+
+def _tensors(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        with torch.device("cpu"):
+            is_safetensors = path.suffix == ".safetensors"
+            found = (
+                load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+            )
+        return {name.removeprefix("base_model.model."): x.detach() for name, x in found.items()}
+    except Exception as error:  # Damaged archives and pickles fail in many ways.
+        raise BatchgenError(
+            f"cannot read {path}, which may be truncated or hold more than tensors: {brief(error)}"
+        ) from None
+
+
+def _by_module(tensors: dict[str, torch.Tensor], source: str) -> dict[str, dict[str, torch.Tensor]]:
+    """Each module's A and B."""
+    text = sorted(name for name in tensors if not _OTHER_SENSES.search(name))
+    if skipped := len(tensors) - len(text):
+        log.info("Leaving out %s tensors of %s that are for images or sound.", skipped, source)
+    sides: dict[str, dict[str, torch.Tensor]] = {}
+    for name in text:
+        for what, pattern in _UNSUPPORTED.items():
+            if pattern.search(name):
+                raise BatchgenError(
+                    f"the adapter {source} changes {what} ({name}), which is not supported. {MERGE}"
+                )
+        found = _FACTOR.fullmatch(name)
+        if found is None:
+            raise BatchgenError(f"the adapter {source} has {name}, which is no LoRA A or B matrix")
+        sides.setdefault(found["module"], {})[found["side"]] = tensors[name]
+    return sides
+
+
+def _factors(
+    module: str, pair: dict[str, torch.Tensor], config: LoraConfig, source: str
+) -> Factors:
+    if not config.targets(module):
+        raise BatchgenError(
+            f"the adapter {source} has tensors for {module}, which its config does not target"
+        )
+    rank = config.rank(module)
+    for side, axis in (("A", 0), ("B", 1)):
+        name, tensor = f"{module}.lora_{side}.weight", pair.get(side)
+        if tensor is None:
+            raise BatchgenError(f"the adapter {source} lacks the tensor {name}")
+        if tensor.ndim != 2 or tensor.shape[axis] != rank:
+            raise BatchgenError(
+                f"{name} of the adapter {source} has shape {list(tensor.shape)}, but its config "
+                f"gives a rank of {rank}"
+            )
+        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise BatchgenError(
+                f"{name} of the adapter {source} is {tensor.dtype}: only 16- and 32-bit floats "
+                "can be run"
+            )
+    return Factors(pair["A"], pair["B"], config.scale(module))
