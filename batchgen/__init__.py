@@ -1,7 +1,7 @@
 """Offline batch inference for language models.
 
-The names in `__all__` are the whole Python interface. Every submodule is internal, and may change
-in any release.
+The names in `__all__` and in `batchgen.plugins` are the whole Python interface. Every other
+submodule is internal, and may change in any release.
 """
 
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from batchgen.llm import LLM
 
 __all__ = ["LLM", "BatchgenError", "Result", "SamplingParams"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> object:

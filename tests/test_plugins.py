@@ -247,6 +247,15 @@ def test_a_plugins_version_is_part_of_the_environment(install, checkpoint):
     assert decide(Options(model=checkpoint(), device="cpu")).environment()["attention"] == "sdpa"
 
 
+def test_a_finished_job_notices_a_new_version_of_its_plugin(install, run, tmp_path):
+    flags = ["--attention-backend", "theirs", "-o", tmp_path / "out.jsonl"]
+    install("attention_backends", "theirs", SdpaBackend)
+    assert run(LINES[:1], *flags)[0] == run(None, *flags)[0] == 0
+    install("attention_backends", "theirs", SdpaBackend, version="2.0")
+    status, _, err = run(None, *flags)
+    assert status == 1 and "is now 'theirs (vendor 2.0)'" in err
+
+
 def test_an_unchanged_rerun_imports_no_plugin(examples, run, checkpoint, tmp_path):
     flags = [*ON_TOY, "-o", tmp_path / "out.jsonl"]
     assert run(LINES[:1], *flags)[0] == 0

@@ -29,6 +29,13 @@ def _qwen3(width: int, mlp_width: int, layers: int, heads: int, tied: bool) -> d
 SHAPES = {  # These run with random weights.
     "qwen3-0.6b": _qwen3(1024, 3072, 28, 16, tied=True),
     "qwen3-8b": _qwen3(4096, 12288, 36, 32, tied=False),
+    "gpt-oss-20b": {  # transformers' defaults for the family are those of the larger model.
+        "model_type": "gpt_oss",
+        "architectures": ["GptOssForCausalLM"],
+        "dtype": "bfloat16",
+        "num_hidden_layers": 24,
+        "num_local_experts": 32,
+    },
 }
 
 

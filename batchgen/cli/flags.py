@@ -28,10 +28,15 @@ Dtype = Annotated[
         metavar="TYPE",
     ),
 ]
-Device = Annotated[str, flag("auto, cpu, cuda, cuda:1 or another torch device.", metavar="NAME")]
+Device = Annotated[
+    str, flag("auto, cpu, cuda, cuda:1, a plugin's or another torch device.", metavar="NAME")
+]
 AttentionBackend = Annotated[
     str | None,
-    flag(f"auto, flash, triton or sdpa. Default: ${BACKEND_VARIABLE}, or auto.", metavar="NAME"),
+    flag(
+        f"auto, flash, triton, sdpa or a plugin's. Default: ${BACKEND_VARIABLE}, or auto.",
+        metavar="NAME",
+    ),
 ]
 Deterministic = Annotated[
     bool, flag("Give the same bytes in any batch, or refuse to run.", "--deterministic")

@@ -53,5 +53,7 @@ def _working_bytes(outline: Outline, tokens: int, sequences: int, graphs: bool) 
     logits = 10 * sequences * outline.vocabulary  # with their 16-bit source and penalties' counts
     if not graphs:
         return tokens * token + logits + _SLACK_BYTES
-    spans = 16384 * queries * size * 4  # the softmax states of long contexts
+    from batchgen_kernels.attention_work import MAX_SPANS  # With graphs, Triton is there.
+
+    spans = MAX_SPANS * queries * size * 4  # the softmax states of long contexts
     return (tokens + min(tokens, GRAPH_TOKENS)) * token + 2 * spans + logits + 4 * _SLACK_BYTES

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from batchgen import __version__
+from batchgen import __version__, entry_points
 from batchgen.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Options, flag_name
 from batchgen.job.disk import digest_of, stamp
 from batchgen.job.rows import Rows
@@ -64,7 +64,7 @@ def adapters_of(options: Options) -> dict[str, str]:
 
 
 def environment_of(setup: "Setup") -> dict[str, Any]:
-    return {"device": setup.platform.name(), "attention": setup.choice.backend, **_versions()}
+    return setup.environment() | _versions()
 
 
 def model_identity(options: Options, digests: dict[str, str]) -> tuple[dict[str, Any], list[str]]:
@@ -112,6 +112,7 @@ def quick_signature(options: Options, others: object, watched: list[str]) -> str
     if options.chat_template:
         paths.append(Path(options.chat_template))
     facts = [chosen, others, [(str(path), stamp(path)) for path in paths], _versions(), _machine()]
+    facts += map(dataclasses.astuple, entry_points.installed())  # With none, old hashes still hold.
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 

@@ -1,6 +1,7 @@
 """Assemble a decoder from a spec and a checkpoint."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -137,7 +138,7 @@ class _LayerLoader:
             )
         if names.sinks:
             sinks = self._weights.vector(names.sinks.format(self._index), queries)
-            rule = rule._replace(sinks=sinks.float())
+            rule = replace(rule, sinks=sinks.float())
 
         source = self._index if layer.reads is None else layer.reads
         return Attention(

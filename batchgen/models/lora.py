@@ -108,7 +108,7 @@ class Lora:
         base = max(filter(self._examples[index].startswith, bases), key=len, default="")
         for name, size in zip(parts.names, parts.outputs, strict=True):
             module, start, end = base + name, end, end + size
-            if factors := adapter.factors.pop(module, None):
+            if factors := adapter.factors.get(module):
                 where = f"{module} of the adapter {adapter.source}"
                 a, b = self._checked(factors, parts.inputs, size, where)
                 blocks.append(_Block(index + 1, slice(start, end), a, b))
@@ -117,6 +117,8 @@ class Lora:
                     f"the adapter {adapter.source} targets {module} but has no tensors for it: "
                     "was it trained on this model?"
                 )
+        for name in parts.names:  # only now, since a layer may hold one module twice
+            adapter.factors.pop(base + name, None)
         return blocks
 
     def _checked(

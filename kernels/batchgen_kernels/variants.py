@@ -4,7 +4,7 @@ They see logical positions, never pages. `query` is a column and `key` a row of 
 their results broadcast to a tile.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -13,7 +13,8 @@ import triton.language as tl
 from batchgen_kernels.arithmetic import tanh
 
 
-class Variant(NamedTuple):
+@dataclass(frozen=True)
+class Variant:
     """A change to causal attention. `Variant()` is causal attention itself.
 
     Attributes:
