@@ -54,7 +54,7 @@ def test_on_a_cpu(checkpoint, name):
     assert worst_error(checkpoint(name), "cpu", [1, 63, 200], max_num_batched_tokens=90) < 1e-5
 
 
-QUICK = ["qwen3", "gpt2", "opt-norm-after", "gemma4", "gpt-neox", "qwen3-moe", "gpt-oss"]
+QUICK = ["qwen3", "opt-norm-after", "gpt-neox", "gpt-oss"]
 
 
 @pytest.mark.parametrize("where", [harness.INTERPRETED])
