@@ -1,9 +1,7 @@
 """Decide how a model is run, from its config alone."""
 
 import functools
-from typing import Any
 
-from batchgen.errors import BatchgenError
 from batchgen.models.contract import Outline
 from batchgen.models.families import FAMILIES, read_spec
 from batchgen.models.files import ModelFiles, read_json
@@ -12,8 +10,12 @@ from batchgen.models.loader import load_decoder
 
 def read_outline(files: ModelFiles, max_model_len: int | None = None) -> Outline:
     stored = read_json(files.require("config.json"))
-    if str(stored.get("model_type")) not in FAMILIES:
-        return _other(files, stored, max_model_len)
+    family = str(stored.get("model_type"))
+    if family not in FAMILIES:
+        # This imports transformers' model code, which takes seconds.
+        from batchgen.models.borrowed.outline import borrowed_outline
+
+        return borrowed_outline(files, family, max_model_len)
     spec = read_spec(files.name, stored, max_model_len)
     return Outline(
         stored_dtype=spec.stored_dtype,
@@ -27,8 +29,3 @@ def read_outline(files: ModelFiles, max_model_len: int | None = None) -> Outline
         features=spec.features,
         load=functools.partial(load_decoder, spec, files),
     )
-
-
-def _other(files: ModelFiles, stored: dict[str, Any], max_model_len: int | None) -> Outline:
-    family, known = stored.get("model_type"), ", ".join(FAMILIES)
-    raise BatchgenError(f"{files.name} is of model_type {family}; batchgen runs {known}")
