@@ -16,6 +16,7 @@ import tiny
 from batchgen import SamplingParams
 from batchgen.errors import BatchgenError
 from batchgen.models.catalog import read_outline
+from batchgen.models.contract import Loading
 from batchgen.models.files import ModelFiles
 from harness import distance, generate, generate_with_logits, random_prompts, start, tokens_of
 
@@ -50,7 +51,7 @@ ARCHITECTURES = {
     "glm4": dict(head_dim=32),
     "smollm3": dict(no_rope_layers=[1, 0]),
     "gpt_bigcode": dict(num_key_value_heads=1, pad_token_id=5),
-    "diffllama": {},  # two calls of attention in a layer, or values twice the size of keys
+    "diffllama": {},
     "qwen2_moe": EXPERTS | dict(moe_intermediate_size=32, shared_expert_intermediate_size=32),
     "olmoe": EXPERTS | dict(output_router_logits=True),
     "minicpm3": LATENT | dict(qk_nope_head_dim=48, v_head_dim=32),
@@ -324,7 +325,8 @@ def test_global_state_is_neither_read_nor_changed(saved):
     expected, random_state = sampled(folder), torch.get_rng_state()
     torch.set_default_dtype(torch.float64)
     try:
-        assert sampled(folder) == expected
+        with torch.device("meta"):
+            assert sampled(folder) == expected
         assert torch.get_default_dtype() == torch.float64
     finally:
         torch.set_default_dtype(torch.float32)
@@ -339,6 +341,13 @@ def test_the_start_up_lines_name_the_route_and_promise_nothing(saved, caplog):
     assert "Same bytes in any batch: no, transformers' layers" in caplog.text
     with pytest.raises(BatchgenError, match="--deterministic"):
         start(saved("olmo2"), deterministic=True)
+
+
+def test_adapters_are_refused_before_the_weights_are_read(tmp_path):
+    config_of("olmo2").save_pretrained(tmp_path)
+    loading = Loading(None, torch.device("cpu"), False, mock.Mock(), None)
+    with pytest.raises(BatchgenError, match="--lora is only for"):
+        read_outline(ModelFiles(str(tmp_path))).load(loading)
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ and ours knows where each request starts.
 """
 
 import copy
+import dataclasses
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ class _PagedAttention:
     ) -> torch.Tensor:
         step, ((heads, rule), (keys, values)) = self._step, next(self._pending)
         if s_aux is not None:
-            rule = rule._replace(sinks=s_aux.float())
+            rule = dataclasses.replace(rule, sinks=s_aux.float())
         parts = [_padded(x[0].transpose(0, 1), heads.size) for x in (q, k, v)]
         qkv = torch.cat(parts, 1).flatten(1).to(self._ops.dtype)
         queries = self._ops.rotate_and_cache(qkv, keys, values, step.slots, None, None)

@@ -42,7 +42,8 @@ def check_route(inner: Any, model: Model, shapes: list[Heads], loading: Loading)
 
 def _eager_logits(inner: Any, tokens: torch.Tensor) -> torch.Tensor:
     plugged, inner.config._attn_implementation = inner.config._attn_implementation, "eager"
-    logits: torch.Tensor = inner(input_ids=tokens).logits
+    with tokens.device:  # Its cache makes tensors on the default device.
+        logits: torch.Tensor = inner(input_ids=tokens).logits
     inner.config._attn_implementation = plugged
     return logits.float()
 
@@ -61,8 +62,9 @@ def _paged_logits(
         positions = (lengths - counts)[owner] + index
         arrays = (tokens[owner, positions], positions, owner * page + positions)
         ids, places, slots = (torch.tensor(x, dtype=torch.int32, device=device) for x in arrays)
-        planned, constants = backend.plan(Batch.of(list(counts), list(lengths), pages), len(ids))
-        plan = Plan(tuple(torch.from_numpy(array).to(device) for array in planned), constants)
+        planned = backend.plan(Batch.of(list(counts), list(lengths), pages), len(ids))
+        there = tuple(torch.from_numpy(array).to(device) for array in planned.arrays)
+        plan = Plan(there, planned.constants)
         step = Step(ids, places, slots, torch.zeros_like(ids), caches, backend, plan)
         pieces.append(model.logits(model.hidden(step)).split(counts.tolist()))
     return torch.stack([torch.cat(own) for own in zip(*pieces, strict=True)])
