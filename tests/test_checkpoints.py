@@ -108,7 +108,7 @@ def test_a_truncated_file(checkpoint, tmp_path, name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (dict(model_type="t5"), "model_type t5; batchgen runs llama"),
+        (dict(model_type="t5"), "encoder-decoder"),
         (dict(rope_parameters=dict(rope_type="spiral", rope_theta=1e4)), "spiral"),
         (dict(rope_parameters=dict(rope_type="dynamic", rope_theta=1e4, factor=2.0)), "dynamic"),
         (dict(quantization_config=dict(quant_method="awq")), "quantization_config"),

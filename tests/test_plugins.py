@@ -332,12 +332,19 @@ def test_sdpa_conforms():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["flash", "triton", "sdpa"])
+@pytest.mark.parametrize("name", ["triton", "sdpa"])
 def test_our_backends_conform_on_a_gpu(name):
-    if name == "flash":
-        pytest.importorskip("flash_attn")
-    dtype = torch.float16 if name == "flash" else torch.float32
-    assert check_backend(backend_class(name), "cuda", dtypes=[dtype])
+    assert check_backend(backend_class(name), "cuda", dtypes=[torch.float32])
+
+
+@pytest.mark.gpu
+def test_flash_conforms_in_what_its_build_has():
+    pytest.importorskip("flash_attn")
+    try:
+        assert check_backend(backend_class("flash"), "cuda", dtypes=[torch.float16])
+    except BatchgenError as error:  # flash-attn can be built without some features and head sizes.
+        faults = str(error).splitlines()[1:]
+        assert [line for line in faults if not re.search("flash.att\\w+ build", line)] == []
 
 
 def with_attend(change):

@@ -46,8 +46,8 @@ class StoredCheckpoint(Checkpoint):
     ) -> None:
         self._model, self._device = files.name, device
         self._readers: dict[str, tuple[Path, Callable[[], torch.Tensor]]] = {}
-        for path in _weight_files(files):
-            for stored, read in _reading(path, functools.partial(_index, path)).items():
+        for path in weight_files(files):
+            for stored, read in reading(path, functools.partial(_index, path)).items():
                 name = stored.removeprefix(next(filter(stored.startswith, bases), ""))
                 if not (name.endswith(_DERIVED) or name.startswith(tuple(unused))):
                     self._readers[name] = path, read
@@ -58,7 +58,7 @@ class StoredCheckpoint(Checkpoint):
     def take(self, name: str, *shape: int, packed: bool = False) -> torch.Tensor:
         if name not in self._readers:
             raise BatchgenError(f"the checkpoint of {self._model} lacks the tensor {name}")
-        tensor = _reading(*self._readers.pop(name))
+        tensor = reading(*self._readers.pop(name))
         if tensor.shape != shape:
             found = list(tensor.shape)
             raise BatchgenError(f"{name} has shape {found}, but config.json implies {list(shape)}")
@@ -94,7 +94,7 @@ class RandomCheckpoint(Checkpoint):
         """There is nothing to leave over."""
 
 
-def _weight_files(files: ModelFiles) -> list[Path]:
+def weight_files(files: ModelFiles) -> list[Path]:
     for name in _FORMATS:
         if whole := files.find(name):
             return [whole]
@@ -125,7 +125,7 @@ def _read_safetensor(path: Path, name: str) -> torch.Tensor:
     return tensor
 
 
-def _reading(path: Path, read: Callable[[], T]) -> T:
+def reading(path: Path, read: Callable[[], T]) -> T:
     try:
         return read()
     except Exception as error:  # Damaged archives and pickles fail in many ways.

@@ -9,7 +9,7 @@ from transformers.modeling_utils import load_state_dict
 from batchgen.errors import BatchgenError
 from batchgen.models.borrowed.config import Config, model_class
 from batchgen.models.borrowed.library import PLUGGED
-from batchgen.models.checkpoint import RandomCheckpoint, _reading, _weight_files
+from batchgen.models.checkpoint import RandomCheckpoint, reading, weight_files
 from batchgen.models.contract import Loading
 from batchgen.models.files import ModelFiles
 
@@ -51,8 +51,8 @@ def load_weights(
 
 def _read(files: ModelFiles) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
-    for path in _weight_files(files):
-        tensors |= _reading(path, functools.partial(load_state_dict, path, weights_only=True))
+    for path in weight_files(files):
+        tensors |= reading(path, functools.partial(load_state_dict, path, weights_only=True))
     for name, tensor in tensors.items():
         if name.endswith(".weight") and tensor.dtype not in _FLOATS:
             raise BatchgenError(f"{name} is {tensor.dtype}: only 16- and 32-bit floats can be run")
