@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from batchgen.constraints import checked_response_format, checked_structured_outputs
 from batchgen.errors import RequestError, shown
 
 MOST_SAMPLES = 16384  # for one request
 
 # The type, least value and greatest value of each numeric field.
 _RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (int, 1, 2**63),
+    "max_tokens": (int, 0, 2**63),
     "min_tokens": (int, 0, 2**63),
     "temperature": (float, 0, 1e6),
     "top_p": (float, 0, 1),
@@ -22,6 +23,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (float, 1e-6, 1e6),
     "frequency_penalty": (float, -2, 2),
     "presence_penalty": (float, -2, 2),
+    "logprobs": (int, 0, 100),
+    "prompt_logprobs": (int, 0, 100),
 }
 
 
@@ -49,10 +52,17 @@ class SamplingParams:
     ignore_eos: bool | None = None
     return_token_ids: bool | None = None
     lora: str | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    score_continuation: str | Sequence[int] | None = None
+    response_format: Mapping[str, Any] | None = None
+    structured_outputs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, value in given(self).items():
             object.__setattr__(self, name, _checked(name, plain(value)))
+        if self.structured_outputs and self.response_format not in (None, {"type": "text"}):
+            raise RequestError("structured_outputs cannot be combined with response_format")
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
@@ -99,6 +109,14 @@ def _checked(name: str, value: object) -> object:
         if value == "":
             raise RequestError("lora must not be an empty string")
         return checked_text(name, value)
+    if name == "response_format":
+        return checked_response_format(value)
+    if name == "structured_outputs":
+        return checked_structured_outputs(value)
+    if name == "score_continuation":
+        if not isinstance(value, str | list | tuple) or not value:
+            raise RequestError(f"{name} must be some text or token ids, not {shown(value)}")
+        return (checked_text if isinstance(value, str) else checked_token_ids)(name, value)
     if name == "stop_token_ids":
         return checked_token_ids(name, value)
     if name == "logit_bias":

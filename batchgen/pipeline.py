@@ -14,8 +14,9 @@ from batchgen.engine.setup import decide
 from batchgen.engine.start import read_adapters, start_engine
 from batchgen.errors import RequestError
 from batchgen.params import SamplingParams
+from batchgen.readout import failure_of, result_of
 from batchgen.request import Request, Result, Tally
-from batchgen.translator import Task, Translator, failure_of, result_of
+from batchgen.translator import Task, Translator
 
 # Reading pauses while the requests from the oldest unfinished one on hold about this much memory.
 WINDOW_BYTES = 2**27

@@ -1,5 +1,6 @@
 """Requests and results, as plain data."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -35,6 +36,26 @@ class Request:
     size: int = 0  # of its text in the file
     fallback: SamplingParams | None = None  # for what neither a flag nor the model sets
     endpoint: str | None = None  # set if it is an OpenAI Batch request
+    echo: bool = False  # whether its outputs begin with the prompt, as OpenAI's completions can
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Logprob:
+    """A token's log-probability. `top` has the likeliest tokens there, and is None in those."""
+
+    token_id: int
+    token: str | None  # None with no tokenizer
+    logprob: float | None  # None only for the first token of an echoed prompt
+    top: "list[Logprob] | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """A continuation's summed log-probability, and whether greedy decoding would write it."""
+
+    logprob: float
+    tokens: int
+    is_greedy: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +65,7 @@ class Output:
     text: str | None
     finish_reason: Literal["stop", "length"]
     token_ids: list[int] | None
+    logprobs: list[Logprob] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +96,8 @@ class Result:
     error: Failure | None = None
     prompt_token_ids: list[int] | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    prompt_logprobs: list[Logprob | None] | None = None
+    score: Score | None = None
 
 
 @dataclass
@@ -88,6 +112,19 @@ class Tally:
 
 def usage_counts(usage: Usage) -> dict[str, int]:
     return {name: n for name, n in vars(usage).items() if n or name != "truncated_tokens"}
+
+
+def token_text(data: bytes) -> str:
+    """A token that holds only part of a character is spelt out, in the way that OpenAI does it."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def token_bytes(text: str) -> bytes:
+    spelt = re.fullmatch(r"bytes:((?:\\x[0-9a-f]{2})+)", text)
+    return bytes.fromhex(spelt[1].replace("\\x", "")) if spelt else text.encode()
 
 
 def prompt_of(fields: Mapping[str, Any]) -> Prompt:

@@ -1,24 +1,27 @@
-"""Between a user's request and the engine's samples, in both directions."""
+"""From a user's request to the engine's tasks: defaults, tokens and seeds."""
 
-import contextlib
+import functools
 import hashlib
 import json
 import logging
 from array import array
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
+from batchgen import constraints
 from batchgen.config import UNNAMED
-from batchgen.engine.sample import Policy, Sample
+from batchgen.engine.sample import Policy
 from batchgen.engine.setup import Setup
-from batchgen.errors import BatchgenError, RequestError, shown
+from batchgen.errors import BatchgenError, RequestError, UsageError, shown
 from batchgen.models import defaults
 from batchgen.params import MOST_SAMPLES, SamplingParams, given
-from batchgen.request import Chat, Failure, Output, Prompt, Request, Result, Several, Usage
+from batchgen.request import Prompt, Request, Several
+from batchgen.text.prompts import PromptEncoder, checked_ids, needs_tokenizer
 from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import Tokenizer, load_pretrained, read_template
-from batchgen.text.truncation import frame_of, truncated
+
+if TYPE_CHECKING:
+    from batchgen.text.grammars import Grammar, Grammars
 
 log = logging.getLogger("batchgen")
 
@@ -49,6 +52,10 @@ class Task(NamedTuple):
     stops: StopStrings | None  # None without a tokenizer
     returns_token_ids: bool
     truncated_tokens: int
+    continuation: int  # how many of the prompt's last tokens are a continuation to score
+    prompt_logprobs: int | None
+    echo: str | None  # what each output begins with
+    spell: Callable[[int], str | None]
 
 
 class Translator:
@@ -59,13 +66,20 @@ class Translator:
         self.vocabulary = (
             min(outline.vocabulary, tokenizer.size) if tokenizer else outline.vocabulary
         )
-        self._embeddings, self._context, self._options = outline.vocabulary, setup.context, options
+        self._encoder = PromptEncoder(
+            tokenizer, outline.vocabulary, setup.context, options.truncate
+        )
+        self._options = options
 
         config = defaults.read_generation_config(setup.files)
         ends = config.get("eos_token_id", outline.end_tokens), tokenizer and tokenizer.end_token
         self._ends = frozenset(t for t in defaults.end_tokens(*ends) if 0 <= t < self.vocabulary)
         model = defaults.model_defaults(config if options.generation_config == "auto" else {})
         self._model_defaults, self._flags, self._warned = given(model), given(flags), False
+        try:  # A grammar that every line would fail on is the command's fault.
+            self._grammar(self.effective_defaults())
+        except RequestError as error:
+            raise UsageError(str(error)) from None
 
     def effective_defaults(self) -> dict[str, Any]:
         return given(_LAST_RESORT) | self._model_defaults | self._flags
@@ -79,7 +93,7 @@ class Translator:
         if isinstance(request.prompt, RequestError):
             raise request.prompt
         if request.endpoint and not self.tokenizer:
-            raise _needs_tokenizer("an OpenAI result")
+            raise needs_tokenizer("an OpenAI result")
         values = self._values(request)
         prompts = (
             request.prompt.prompts if isinstance(request.prompt, Several) else [request.prompt]
@@ -89,19 +103,29 @@ class Translator:
         return [self._task(request, prompt, index, values) for index, prompt in enumerate(prompts)]
 
     def _values(self, request: Request) -> dict[str, Any]:
-        chosen = self._flags | given(request.params)
+        own, flags = given(request.params), self._flags
+        if own.keys() & constraints.FIELDS:  # Either field of a line overrides both flags.
+            flags = {name: value for name, value in flags.items() if name not in constraints.FIELDS}
+        chosen = flags | own
         fallback = given(request.fallback) if request.fallback else {}
         values = given(_LAST_RESORT) | fallback | self._model_defaults | chosen
         self._warn_if_greedy(chosen, values)
         if "max_tokens" not in chosen:
             values["max_tokens"] = max(values["max_tokens"], values["min_tokens"])
+        if "score_continuation" in values:
+            values |= {"max_tokens": 0, "min_tokens": 0, "n": 1}
+        elif not values["max_tokens"] and not (request.endpoint or "prompt_logprobs" in values):
+            raise RequestError("max_tokens must be at least 1, unless prompt_logprobs is set")
         if values["min_tokens"] > values["max_tokens"]:
             raise RequestError(
                 "min_tokens is {min_tokens}, over max_tokens {max_tokens}".format(**values)
             )
         for name in ("logit_bias", "stop_token_ids"):
-            _checked_ids(name, tuple(values[name]), self.vocabulary)
-        return values | {"adapter": self._adapter(values.get("lora"))}
+            checked_ids(name, tuple(values[name]), self.vocabulary)
+        return values | {
+            "adapter": self._adapter(values.get("lora")),
+            "grammar": self._grammar(values),
+        }
 
     def _adapter(self, name: str | None) -> int:
         names = list(self._options.lora)
@@ -114,29 +138,80 @@ class Translator:
         raise RequestError(f"no adapter is named {shown(name)}: {remedy}", "unknown_adapter")
 
     def _task(self, request: Request, text: Prompt, number: int, values: dict[str, Any]) -> Task:
-        prompt, cut = self._prompt_tokens(text, values["max_tokens"])
-        ends = set(values["stop_token_ids"]) | (frozenset() if values["ignore_eos"] else self._ends)
-        stops, strings = None, []
-        if self.tokenizer:
-            special = self.tokenizer.special  # These never show in the text, so match their ids.
-            ends |= {special[s] for s in values["stop"] if special.get(s, 2**31) < self.vocabulary}
-            strings = [string for string in values["stop"] if string not in special]
-            if hidden := [token for string in strings for token in special if token in string]:
-                message = f"a stop string can be the special token {hidden[0]}, but not contain it"
-                raise RequestError(message, "unsupported")
-            stops = StopStrings(self.tokenizer, strings, len(prompt), values["min_tokens"])
-        elif values["stop"]:
-            raise _needs_tokenizer("stop")
+        if continuation := values.get("score_continuation"):
+            prompt, scored, cut = self._encoder.for_scoring(text, continuation)
+        else:
+            prompt, scored, cut = self._encoder.for_generating(text, values["max_tokens"])
+        ends, stops, strings = self._endings(values, len(prompt))
+        asked = None if request.endpoint else values.get("prompt_logprobs")
+        reported = values.get("logprobs") if request.echo else asked
 
         values = values | {
-            "max_tokens": min(values["max_tokens"], self._context - len(prompt)),
-            "end_tokens": frozenset(ends),
+            "max_tokens": max(0, min(values["max_tokens"], self._encoder.context - len(prompt))),
+            "end_tokens": ends,
             "completes_stop": stops.completed_by_last if stops and strings else None,
+            "logprobs": values.get("logprobs") if values["max_tokens"] or request.echo else None,
+            "scored_from": 1 if reported is not None else len(prompt) - scored if scored else None,
+            "prompt_logprobs": max(reported or 0, 1 if scored else 0),  # 1 tells what is greedy.
         }
-        policy = Policy(*(values[name] for name in Policy._fields))
         indices = range(number * values["n"], (number + 1) * values["n"])
-        seeds = [self._sample_seed(request, index) for index in indices]
-        return Task(prompt, policy, seeds, stops, values["return_token_ids"], cut)
+        return Task(
+            prompt=prompt,
+            policy=Policy(*(values[name] for name in Policy._fields)),
+            seeds=[self._sample_seed(request, index) for index in indices],
+            stops=stops,
+            returns_token_ids=values["return_token_ids"],
+            truncated_tokens=cut,
+            continuation=scored,
+            prompt_logprobs=asked,
+            echo=self._echo(text, prompt, cut) if request.echo else None,
+            spell=self.tokenizer.spell if self.tokenizer else lambda token: None,
+        )
+
+    def _endings(
+        self, values: dict[str, Any], prompt_length: int
+    ) -> tuple[frozenset[int], StopStrings | None, list[str]]:
+        """The end tokens, and the stop strings that must be looked for in the text."""
+        ends = frozenset(values["stop_token_ids"]) | (set() if values["ignore_eos"] else self._ends)
+        if not self.tokenizer:
+            if values["stop"]:
+                raise needs_tokenizer("stop")
+            return ends, None, []
+        special = self.tokenizer.special  # These never show in the text, so match their ids.
+        ends |= {special[s] for s in values["stop"] if special.get(s, 2**31) < self.vocabulary}
+        strings = [string for string in values["stop"] if string not in special]
+        if hidden := [token for string in strings for token in special if token in string]:
+            message = f"a stop string can be the special token {hidden[0]}, but not contain it"
+            raise RequestError(message, "unsupported")
+        return (
+            ends,
+            StopStrings(self.tokenizer, strings, prompt_length, values["min_tokens"]),
+            strings,
+        )
+
+    def _echo(self, text: Prompt, prompt: "array[int]", cut: int) -> str | None:
+        if isinstance(text, str) and not cut:
+            return text
+        return self.tokenizer.continuation(prompt, 0, len(prompt)) if self.tokenizer else None
+
+    def _grammar(self, values: dict[str, Any]) -> "Grammar | None":
+        constraint = constraints.constraint_of(values)
+        if constraint is None or not values["max_tokens"]:
+            return None
+        if clash := [name for name in ("ignore_eos", "min_tokens") if values[name]]:
+            message = (
+                f"{clash[0]} cannot be combined with structured output, which ends when it must"
+            )
+            raise RequestError(message, "unsupported")
+        return self._grammars.grammar(constraint)
+
+    @functools.cached_property
+    def _grammars(self) -> "Grammars":
+        from batchgen.text.grammars import Grammars
+
+        if not self.tokenizer:
+            raise needs_tokenizer("structured output")
+        return Grammars(self.tokenizer, self.vocabulary, self._ends)
 
     def _warn_if_greedy(self, chosen: dict[str, Any], values: dict[str, Any]) -> None:
         if self._warned or values["temperature"] or "temperature" in chosen:
@@ -147,72 +222,11 @@ class Translator:
                 log.warning("%s is set but temperature is not, so decoding is greedy.", name)
                 return
 
-    def _prompt_tokens(self, prompt: Prompt, max_tokens: int) -> "tuple[array[int], int]":
-        """The tokens, and how many more were cut off."""
-        context, side, frame = self._context, self._options.truncate, (0, 0)
-        if isinstance(prompt, str | Chat):
-            if self.tokenizer is None:
-                raise _needs_tokenizer("a text prompt")
-            tokens = tuple(self.tokenizer.encode(prompt, give_up_past=None if side else context))
-            if side and len(tokens) >= context:
-                frame = frame_of(self.tokenizer, prompt)
-        else:
-            tokens = cast(tuple[int, ...], prompt)
-        if not tokens:
-            raise RequestError("the prompt has no tokens", "empty_prompt")
-        ids = _checked_ids("the prompt", tokens, self._embeddings)
-        if len(tokens) < context:
-            return ids, 0
-        if not side:
-            raise RequestError(
-                f"the prompt has {len(tokens):,} tokens, which leaves no room for an output in a "
-                f"context of {context:,}: shorten it, or pass --truncate",
-                "prompt_too_long",
-            )
-        length = context - min(max_tokens, context // 2)
-        return truncated(ids, length, side, frame), len(tokens) - length
-
     def _sample_seed(self, request: Request, index: int) -> int:
         own = request.params.seed
         source = [self._options.seed, str(request.id), request.occurrence] if own is None else [own]
         digest = hashlib.blake2b(json.dumps([*source, index]).encode(), digest_size=8).digest()
         return int.from_bytes(digest, "little", signed=True)
-
-
-def result_of(request: Request, work: list[tuple[Task, list[Sample]]]) -> Result:
-    outputs, made = [], 0
-    for task, sample in ((task, sample) for task, samples in work for sample in samples):
-        if sample.outcome is None or isinstance(sample.outcome, RequestError):
-            return failure_of(request, sample.outcome or RequestError("unfinished", "cancelled"))
-        tokens = sample.tokens.tolist()
-        shown = tokens[:-1] if tokens[-1] in task.policy.end_tokens else tokens
-        wanted = task.returns_token_ids or task.stops is None
-        output = Output(
-            text=task.stops.text(shown)[0] if task.stops else None,
-            finish_reason=sample.outcome,
-            token_ids=tokens[len(task.prompt) :] if wanted else None,
-        )
-        outputs.append(output)
-        made += len(tokens) - len(task.prompt)
-    tasks = [task for task, _ in work]
-    usage = Usage(
-        prompt_tokens=sum(len(task.prompt) for task in tasks),
-        completion_tokens=made,
-        truncated_tokens=sum(task.truncated_tokens for task in tasks),
-    )
-    prompt = list(tasks[0].prompt) if tasks[0].returns_token_ids else None
-    return Result(
-        id=request.id,
-        outputs=outputs,
-        usage=usage,
-        prompt_token_ids=prompt,
-        metadata=request.metadata,
-    )
-
-
-def failure_of(request: Request, error: RequestError) -> Result:
-    failure = Failure(code=error.code, message=str(error), line=request.line)
-    return Result(id=request.id, error=failure, metadata=request.metadata)
 
 
 def _tokenizer(setup: Setup) -> Tokenizer | None:
@@ -227,17 +241,3 @@ def _tokenizer(setup: Setup) -> Tokenizer | None:
     else:
         raise BatchgenError(f"{options.model} has no tokenizer files: name others with --tokenizer")
     return Tokenizer(inner, template, options.chat_template_kwargs)
-
-
-def _checked_ids(name: str, tokens: tuple[int, ...], size: int) -> "array[int]":
-    with contextlib.suppress(OverflowError):
-        ids = array("i", tokens)
-        if not ids or np.frombuffer(ids, np.uint32).max() < size:  # A negative id reads as huge.
-            return ids
-    wrong = next(token for token in tokens if not 0 <= token < size)
-    message = f"{name} has token id {wrong}, and ids run from 0 to {size - 1}"
-    raise RequestError(message, "invalid_token_id")
-
-
-def _needs_tokenizer(what: str) -> RequestError:
-    return RequestError(f"{what} needs a tokenizer: name one with --tokenizer", "unsupported")

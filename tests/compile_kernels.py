@@ -68,7 +68,11 @@ def everything(thorough):
     layer(torch.bfloat16, torch.float32, 1024)
     experts(torch.bfloat16, torch.float32, 1024)
     knobs, noise = torch.empty(4, 4), torch.empty(4, 2, dtype=torch.int64)
-    TritonOps(torch.float32, True).sample(torch.zeros(4, 5000), knobs, noise, True)
+    ops, logits = TritonOps(torch.float32, True), torch.zeros(4, 5000)
+    ops.sample(logits, knobs, noise, True)
+    ops.normaliser(logits)
+    ops.likeliest(logits, 3)
+    ops.mask(logits, torch.zeros(4, dtype=torch.int32), torch.zeros(4, 157, dtype=torch.int32))
     attention(
         Heads(9, 3, 80), torch.bfloat16, window=8, soft_cap=3.0, alibi=per_head, sinks=per_head
     )

@@ -54,7 +54,7 @@ BAD = [
     ({"prompt": "a", "n": 1, "options": {"n": 2}}, "invalid_request", "another in its options"),
     ({"prompt": "a", "options": {"colour": 1}}, "unsupported", "colour"),
     ({"prompt": "a", "best_of": 3}, "unsupported", "best_of"),
-    ({"prompt": "a", "logprobs": 0}, "unsupported", "logprobs"),
+    ({"prompt": "a", "logprobs": 101}, "invalid_request", "logprobs"),
     ({"prompt": "a", "n": 16385}, "invalid_request", "at most 16384"),
     ({"prompt": "a", "temperature": "0,7"}, "invalid_request", "'0,7'"),
     ({"prompt": "a " * 10**6}, "prompt_too_long", "2,000,000 characters"),

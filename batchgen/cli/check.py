@@ -28,6 +28,10 @@ _NEED_A_MODEL = (
     "max_tokens",
     "min_tokens",
     "n",
+    "prompt_logprobs",
+    "response_format",
+    "structured_outputs",
+    "json_schema",
 )
 
 
@@ -55,6 +59,10 @@ def check(
     max_tokens: flags.MaxTokens = None,
     min_tokens: flags.MinTokens = None,
     n: flags.Samples = None,
+    prompt_logprobs: flags.PromptLogprobs = None,
+    response_format: flags.ResponseFormat = None,
+    structured_outputs: flags.StructuredOutputs = None,
+    json_schema: flags.JsonSchema = None,
     generation_config: flags.GenerationConfig = "auto",
     quiet: flags.Quiet = False,
 ) -> None:

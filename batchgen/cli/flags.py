@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from batchgen import constraints
 from batchgen.config import BACKEND_VARIABLE, UNNAMED, Options, flag_name
-from batchgen.errors import RequestError, UsageError, shown
+from batchgen.errors import RequestError, UsageError, brief, shown
 from batchgen.job.rows import Rows, read_template
 from batchgen.job.source import FORMATS, Input
 from batchgen.params import SamplingParams
@@ -87,6 +88,17 @@ MaxModelLen = Annotated[int | None, flag("The context. Default: the model's.")]
 MaxTokens = Annotated[int | None, flag("Most tokens to generate. Default: 256.")]
 MinTokens = Annotated[int | None, flag("Tokens to generate before any stop.")]
 Samples = Annotated[int | None, flag("Samples for each request.", "--n", "-n")]
+Logprobs = Annotated[
+    int | None, flag("Report each output token's logprob, and the K likeliest.", metavar="K")
+]
+PromptLogprobs = Annotated[int | None, flag("The same for the prompt's tokens.", metavar="K")]
+ResponseFormat = Annotated[str | None, flag("OpenAI's response_format, or @file.", metavar="JSON")]
+StructuredOutputs = Annotated[
+    str | None, flag("An object with one of json, regex and choice, or @file.", metavar="JSON")
+]
+JsonSchema = Annotated[
+    str | None, flag("A schema that every output follows, or @file.", metavar="JSON")
+]
 GenerationConfig = Annotated[
     str, flag("auto takes sampling defaults from the model, and none does not.")
 ]
@@ -140,13 +152,28 @@ def path_from(value: Path | str | None) -> Path | None:
 def sampling_from(values: dict[str, Any]) -> SamplingParams:
     # --seed is the run's, and --lora loads adapters. Neither is a line's field of that name.
     chosen = _fields_of(SamplingParams, values) | {"seed": None, "lora": None}
+    forms = {name: values.get(name) for name in (*constraints.FIELDS, "json_schema")}
+    forms = {name: _text_or_file(name, text) for name, text in forms.items() if text is not None}
+    if len(forms) > 1:
+        raise UsageError(f"give only one of {' and '.join(map(flag_name, forms))}")
+    schema = forms.get("json_schema")
+    chosen |= forms if schema is None else {"structured_outputs": {"json": schema}}
+    if chosen.get("max_tokens") == 0 and chosen.get("prompt_logprobs") is None:
+        raise UsageError("--max-tokens must be at least 1, unless --prompt-logprobs is given")
     try:  # A switch that is off, or a repeatable flag that is not given, is unset.
         return SamplingParams(
             **{k: v for k, v in chosen.items() if v is not False and v not in ((), [])}
         )
     except RequestError as error:
-        name, rest = str(error).split(" ", 1)
+        name, rest = str(error).replace("structured_outputs' json", "json_schema").split(" ", 1)
         raise UsageError(f"{flag_name(name)} {rest}") from None
+
+
+def _text_or_file(name: str, text: str) -> str:
+    try:
+        return Path(text[1:]).read_text(encoding="utf-8-sig") if text.startswith("@") else text
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {flag_name(name)} {text}: {brief(error)}") from None
 
 
 def _fields_of(kind: Any, values: dict[str, Any]) -> dict[str, Any]:

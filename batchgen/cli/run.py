@@ -75,6 +75,11 @@ def run(
     stop: Annotated[list[str] | None, flag("End an output at this text. Repeatable.")] = None,
     ignore_eos: Annotated[bool, flag("Go on past the model's end tokens.", "--ignore-eos")] = False,
     return_token_ids: Annotated[bool, flag("Write token ids too.", "--return-token-ids")] = False,
+    logprobs: flags.Logprobs = None,
+    prompt_logprobs: flags.PromptLogprobs = None,
+    response_format: flags.ResponseFormat = None,
+    structured_outputs: flags.StructuredOutputs = None,
+    json_schema: flags.JsonSchema = None,
     seed: Annotated[int, flag("The run's seed, for lines that have none.")] = 0,
     generation_config: flags.GenerationConfig = "auto",
     # Display

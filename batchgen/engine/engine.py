@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from batchgen.engine.runner import Launched, Runner
@@ -50,21 +51,26 @@ class Engine:
     def add(self, prompt: "array[int]", policy: Policy, seeds: Sequence[int]) -> list[Sample]:
         """Queue a sample for each seed. `step` works on them until each has an `outcome`."""
         self.require_room(len(prompt))
-        limit = min(len(prompt) + policy.max_tokens, self.cache_tokens + 1)
+        # A prompt that is only scored ends like any other: with a draw, in place of its last token.
+        run = prompt if policy.max_tokens else prompt[: max(1, len(prompt) - 1)]
+        limit = min(len(run) + max(1, policy.max_tokens), self.cache_tokens + 1)
         # An adapter changes the keys and values, so only its own samples may share them.
         group = policy.adapter if self.limits.prefix_caching else next(self._salts)
         samples = [
             Sample(
-                tokens=prompt[:],
+                tokens=run[:],
                 limit=limit,
                 salt=group.to_bytes(8),
                 policy=policy,
-                prompt_length=len(prompt),
+                prompt_length=len(run),
+                scored=prompt,
                 seed=seed,
                 is_first=index == 0,
             )
             for index, seed in enumerate(seeds)
         ]
+        if policy.scored_from is not None and policy.scored_from < len(prompt):
+            samples[0].needed_from = policy.scored_from - 1
         for sample in samples:
             self.scheduler.add(sample)
         return samples
@@ -82,37 +88,49 @@ class Engine:
 
     def step(self) -> list[Sample]:
         """Advance, and return the samples that have just ended. If this raises, call `reset`."""
-        chunks = self.scheduler.plan()
+        chunks, before, finished = self.scheduler.plan(), self._in_flight, []
+        self._in_flight = None
         try:
-            before, self._in_flight = (
-                self._in_flight,
-                self.runner.launch(chunks) if chunks else None,
-            )
+            if chunks:
+                forwarded = self.runner.forward(chunks)
+                if before and any(sample.policy.grammar for sample in forwarded.samples):
+                    # Masks depend on the last tokens. They are computed while the model runs.
+                    finished, before = self._collect(before), None
+                self._in_flight = self.runner.sample(forwarded)
         except torch.OutOfMemoryError:
             raise BatchgenError(
                 "the device ran out of memory during a step: lower --gpu-memory-utilization "
                 "or --max-num-batched-tokens"
             ) from None
-        return self._collect(before) if before else []
+        return self._collect(before) if before else finished
 
     def _collect(self, step: Launched) -> list[Sample]:
         finished: list[Sample] = []
+        for deliver in step.deliveries:
+            deliver()
         for sample, token in zip(step.samples, step.tokens(), strict=True):
             if sample.outcome is None:  # Otherwise it ended while this step was in flight.
                 if sample.is_first and len(sample.tokens) == sample.prompt_length:
                     self.prompt_tokens += sample.prompt_length
                 sample.receive(token)
-                self.output_tokens += 1
+                self.output_tokens += sample.policy.max_tokens > 0
                 self._judge(sample, token)
                 if sample.outcome is not None:
                     self.scheduler.remove(sample)
+                    sample.guide = None
                     finished.append(sample)
         return finished
 
     def _judge(self, sample: Sample, token: int) -> None:
         policy, generated = sample.policy, len(sample.tokens) - sample.prompt_length
-        if token < 0:
+        reports = sample.prompt_reports if generated == 1 else ()
+        if sample.guide and (problem := sample.guide.problem):
+            message = f"the grammar cannot be followed: {problem}"
+            sample.outcome = RequestError(message, "invalid_grammar")
+        elif token < 0 or any(np.isnan(report.logprobs).any() for report in reports):
             sample.outcome = self._overflow()
+        elif not policy.max_tokens:
+            sample.outcome = "length"
         elif token in policy.end_tokens or (
             policy.completes_stop
             and generated > policy.min_tokens

@@ -4,6 +4,7 @@ import math
 
 from batchgen.attention.contract import GRAPH_TOKENS
 from batchgen.engine.engine import Limits
+from batchgen.engine.reporter import LEAST_SLICE
 from batchgen.engine.setup import Setup
 from batchgen.errors import BatchgenError
 from batchgen.models.contract import Outline
@@ -50,7 +51,8 @@ def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
 def _working_bytes(outline: Outline, tokens: int, sequences: int, graphs: bool) -> int:
     """An upper bound, with every activation in float32."""
     (queries, _, size), token = outline.head_shapes[0], outline.token_bytes
-    logits = 10 * sequences * outline.vocabulary  # with their 16-bit source and penalties' counts
+    # Logits, a raw copy for logprobs, the penalties' counts, and a 16-bit source.
+    logits = 14 * max(sequences, LEAST_SLICE) * outline.vocabulary
     if not graphs:
         return tokens * token + logits + _SLACK_BYTES
     from batchgen_kernels.attention_work import MAX_SPANS  # With graphs, Triton is there.

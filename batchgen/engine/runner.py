@@ -8,6 +8,7 @@ import torch
 
 from batchgen.attention.contract import GRAPH_TOKENS, Backend, Batch, Plan, ranges
 from batchgen.engine.graphs import Graphs, padded_size
+from batchgen.engine.reporter import Delivery, Reporter, claim_stretches
 from batchgen.engine.sample import Sample
 from batchgen.engine.sampler import Sampler
 from batchgen.engine.staging import Staged, resolve
@@ -16,9 +17,18 @@ from batchgen.platforms.base import Platform
 from batchgen.scheduling.scheduler import Chunk
 
 
+class Forwarded(NamedTuple):
+    """A step whose model has been launched, and whose sampler has not."""
+
+    samples: list[Sample]
+    hidden: torch.Tensor  # [samples, width]
+    deliveries: list[Delivery]
+
+
 class Launched(NamedTuple):
     samples: list[Sample]
     tokens: Callable[[], list[int]]  # waits for the step, and gives each sample's token
+    deliveries: list[Delivery]
 
 
 class Runner:
@@ -29,43 +39,55 @@ class Runner:
         width: int,
         attention: Backend,
         sampler: Sampler,
+        reporter: Reporter,
         caches: list[torch.Tensor],
         max_sequences: int,
         use_graphs: bool,
     ) -> None:
         self.platform, self.model, self.attention = platform, model, attention
-        self.sampler, self.caches = sampler, caches
+        self.sampler, self._reporter, self.caches = sampler, reporter, caches
         self.graphs = Graphs(platform) if use_graphs else None
         # Graphs read and write fixed addresses: the last step's draws, and the hidden states.
         self._sampled = caches[0].new_zeros(max_sequences, dtype=torch.int32)
         self._hidden = caches[0].new_empty(GRAPH_TOKENS if use_graphs else 0, width)
 
-    def launch(self, chunks: list[Chunk[Sample]]) -> Launched:
+    def forward(self, chunks: list[Chunk[Sample]]) -> Forwarded:
         batch = Batch.of(
             [chunk.end - chunk.start for chunk in chunks],
             [chunk.end for chunk in chunks],
             [chunk.sequence.pages for chunk in chunks],
         )
         samples = [chunk.sequence for chunk in chunks if chunk.samples]
-        # A step that samples nothing keeps one row all the same, so no tensor is empty.
+        stretches = claim_stretches(chunks)
         last_rows = (np.cumsum(batch.counts) - 1)[[chunk.samples for chunk in chunks]]
+        scoring = (s.first_row + np.arange(s.end - s.start) for s in stretches)
+        wanted = np.concatenate([last_rows, *scoring])
         with self.platform.active():
+            # A step that needs no row keeps one all the same, so no tensor is empty.
             (rows,) = Staged(
-                self.platform, [last_rows if samples else batch.counts[:1] - 1]
+                self.platform, [wanted if len(wanted) else batch.counts[:1] - 1]
             ).tensors
-            hidden = self._forward(chunks, batch, rows)
+            last, scored = self._hidden_rows(chunks, batch, rows).tensor_split([len(samples)])
+            deliveries = [self._reporter.on_prompts(scored, stretches)] if stretches else []
+        return Forwarded(samples, last, deliveries)
+
+    def sample(self, step: Forwarded) -> Launched:
+        samples, hidden, deliveries = step
+        with self.platform.active():
             if not samples:  # Still wait for this step, so that the host stays only one ahead.
-                return Launched([], self.platform.download(rows[:0]))
-            tokens = self.sampler.draw(self.model.logits(hidden), samples, self._sampled)
+                return Launched([], self.platform.download(self._sampled[:0]), deliveries)
+            logits = self.model.logits(hidden)
+            report = self._reporter.on_outputs(logits, samples)
+            tokens = self.sampler.draw(logits, samples, self._sampled)
             self._sampled[: len(samples)] = tokens
             for row, sample in enumerate(samples):
                 sample.row = row
-            return Launched(samples, self.platform.download(tokens))
+            deliveries = [*deliveries, report(tokens)] if report else deliveries
+            return Launched(samples, self.platform.download(tokens), deliveries)
 
-    def _forward(
+    def _hidden_rows(
         self, chunks: list[Chunk[Sample]], batch: Batch, rows: torch.Tensor
     ) -> torch.Tensor:
-        """The hidden states of `rows`."""
         count = int(batch.counts.sum())
         graphs = self.graphs if count <= GRAPH_TOKENS and self.attention.can_replay(batch) else None
         size = padded_size(count) if graphs else count

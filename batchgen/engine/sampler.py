@@ -28,14 +28,30 @@ class Sampler:
         self, logits: torch.Tensor, samples: Sequence[Sample], previous: torch.Tensor
     ) -> torch.Tensor:
         """Draw the token that each sample awaits last. `previous` holds the last step's draws."""
+        real = logits[:, : self._vocabulary]  # Models pad their embeddings past the last token.
         self._add_biases(logits, samples)
         self._penalise(logits, samples, previous)
         knobs = np.array([_knobs(sample.policy) for sample in samples], np.float32)
         noise = np.array([(sample.seed, sample.generated - 1) for sample in samples], np.int64)
         filtered = bool((knobs[:, 1:] != _GREEDY[1:]).any())
         knobs_there, noise_there = Staged(self._platform, [knobs, noise]).tensors
-        real = logits[:, : self._vocabulary]  # Models pad their embeddings past the last token.
+        self._follow_grammars(real, samples)
         return self._ops.sample(real, knobs_there, noise_there, filtered)
+
+    def _follow_grammars(self, logits: torch.Tensor, samples: Sequence[Sample]) -> None:
+        """Every earlier token of such a sample must have reached the host."""
+        rows, guides, last_tokens = [], [], []
+        for row, sample in enumerate(samples):
+            if sample.policy.grammar and sample.outcome is None:
+                last_tokens.append(sample.tokens[-1] if sample.guide else None)
+                sample.guide = sample.guide or sample.policy.grammar.guide()
+                guides.append(sample.guide)
+                rows.append(row)
+        if rows:
+            from batchgen.text.grammars import next_masks
+
+            arrays = [np.array(rows, np.int32), next_masks(guides, last_tokens)]
+            self._ops.mask(logits, *Staged(self._platform, arrays).tensors)
 
     def _add_biases(self, logits: torch.Tensor, samples: Sequence[Sample]) -> None:
         biases: dict[tuple[int, int], float] = {}

@@ -9,6 +9,7 @@ import torch
 from batchgen.config import UNNAMED
 from batchgen.engine.engine import Engine
 from batchgen.engine.memory import cache_shapes, plan_memory
+from batchgen.engine.reporter import Reporter
 from batchgen.engine.runner import Runner
 from batchgen.engine.sampler import Sampler
 from batchgen.engine.setup import Setup, dtype_name
@@ -63,6 +64,7 @@ def start_engine(
             setup.outline.width,
             setup.attention,
             sampler,
+            Reporter(platform, ops, model, limits.sequences),
             caches,
             limits.sequences,
             graphs,

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from batchgen import constraints
 from batchgen.errors import RequestError, shown
 from batchgen.job.formats.jsons import parse_json
 from batchgen.params import FIELDS, SamplingParams, checked_text
@@ -12,6 +13,7 @@ from batchgen.params import FIELDS, SamplingParams, checked_text
 # A leading zero or a comma could mean more than one thing, so neither is read as a number.
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 _TRUTHS = {"true": True, "false": False}
+_VERBATIM = ("stop", "lora", "score_continuation", *constraints.FIELDS)  # Their "7" is text.
 
 
 def typed(value: Any) -> Any:
@@ -43,8 +45,8 @@ def structured(name: str, value: Any) -> Any:
 def sampling_params(*groups: Mapping[str, Any]) -> SamplingParams:
     values: dict[str, Any] = {}
     for name, raw in (pair for group in groups for pair in group.items()):
-        value = raw if name in ("stop", "lora") else typed(raw)
-        if value is None or (name, value) == ("lora", ""):
+        value = raw if name in _VERBATIM else typed(raw)
+        if value is None or (value == "" and name in ("lora", *constraints.FIELDS)):
             continue
         if name not in FIELDS:
             raise RequestError(f"the option {shown(name)} is not supported", "unsupported")

@@ -5,9 +5,10 @@ import json
 from typing import Any
 
 from batchgen.errors import RequestError, shown
+from batchgen.job import openai_logprobs
 from batchgen.job.fields import sampling_params, typed
 from batchgen.params import SamplingParams
-from batchgen.request import Prompt, Request, Result, Several, prompt_of, usage_counts
+from batchgen.request import Output, Prompt, Request, Result, Several, prompt_of, usage_counts
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 KEYS = ("custom_id", "method", "url", "body")
@@ -49,8 +50,8 @@ def endpoint_of(line: dict[str, Any]) -> str:
     return COMPLETIONS if isinstance(body, dict) and "prompt" in body else CHAT
 
 
-def parse(line: dict[str, Any]) -> tuple[Prompt, SamplingParams, SamplingParams]:
-    """The prompt, the line's own parameters, and OpenAI's defaults."""
+def parse(line: dict[str, Any]) -> tuple[Prompt, SamplingParams, SamplingParams, bool]:
+    """The prompt, the line's own parameters, OpenAI's defaults, and whether to echo the prompt."""
     endpoint = endpoint_of(line)
     url = str(line.get("url") or endpoint).rstrip("/")
     if url not in _DEFAULTS and "/v1" + url not in _DEFAULTS:
@@ -66,14 +67,22 @@ def parse(line: dict[str, Any]) -> tuple[Prompt, SamplingParams, SamplingParams]
     given = body.pop(field)
 
     body = {k: v for k, v in body.items() if v is not None and v not in _OFF.get(k, ())}
-    if body.get("logprobs") is False:  # 0 is not off: it asks for the chosen token's.
+    if typed(body.get("logprobs")) is False:  # 0 is not off: it asks for the chosen token's.
         del body["logprobs"]
+    if field == "messages" and typed(body.get("logprobs")) is True:
+        body["logprobs"] = body.pop("top_logprobs", 0)
+    if "top_logprobs" in body:
+        raise RequestError("top_logprobs needs a chat request with logprobs set to true")
+    echo = typed(body.pop("echo", False)) if field == "prompt" else False
+    if not isinstance(echo, bool):
+        raise RequestError(f"echo must be true or false, not {shown(echo)}")
     if "max_completion_tokens" in body:
         body["max_tokens"] = body.pop("max_completion_tokens")
-    if "return_token_ids" in body:
-        raise RequestError("an OpenAI result has no place for return_token_ids", "unsupported")
+    for name in ("return_token_ids", "prompt_logprobs", "score_continuation"):
+        if name in body:
+            raise RequestError(f"an OpenAI result has no place for {name}", "unsupported")
     prompt = _conversation(given) if field == "messages" else _completion_prompts(given)
-    return prompt, sampling_params(body), _DEFAULTS[endpoint]
+    return prompt, sampling_params(body), _DEFAULTS[endpoint], echo
 
 
 def _conversation(messages: Any) -> Prompt:
@@ -98,6 +107,18 @@ def _completion_prompts(given: Any) -> Several:
     )
 
 
+def _choice(index: int, output: Output, is_chat: bool) -> dict[str, Any]:
+    text, logprobs = output.text or "", None
+    if output.logprobs is not None:
+        logprobs = (
+            openai_logprobs.for_chat(output.logprobs)
+            if is_chat
+            else openai_logprobs.for_completion(output.logprobs, text)
+        )
+    content = {"message": {"role": "assistant", "content": text}} if is_chat else {"text": text}
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": output.finish_reason}
+
+
 def result_object(request: Request, result: Result, model: str) -> dict[str, Any]:
     tag = hashlib.sha256(json.dumps([str(request.id), request.occurrence]).encode()).hexdigest()[
         :24
@@ -109,16 +130,7 @@ def result_object(request: Request, result: Result, model: str) -> dict[str, Any
         body: dict[str, Any] = {"error": details | {"code": error["code"]}}
     else:
         status, is_chat, usage = 200, request.endpoint == CHAT, result.usage
-        choices = [
-            {"index": index}
-            | (
-                {"message": {"role": "assistant", "content": o.text}}
-                if is_chat
-                else {"text": o.text}
-            )
-            | {"logprobs": None, "finish_reason": o.finish_reason}
-            for index, o in enumerate(result.outputs)
-        ]
+        choices = [_choice(index, output, is_chat) for index, output in enumerate(result.outputs)]
         body = {
             "id": f"chatcmpl-{tag}" if is_chat else f"cmpl-{tag}",
             "object": "chat.completion" if is_chat else "text_completion",

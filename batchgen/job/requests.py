@@ -20,8 +20,7 @@ log = logging.getLogger("batchgen")
 
 # Options that would change a result. Taking them for the user's data would ignore them silently.
 _REFUSED = frozenset(
-    """logprobs prompt_logprobs response_format structured_outputs score_continuation
-    allowed_token_ids bad_words best_of do_sample early_stopping guided_choice guided_decoding
+    """allowed_token_ids bad_words best_of do_sample early_stopping guided_choice guided_decoding
     guided_grammar guided_json guided_regex include_stop_str_in_output length_penalty
     logits_processors max_completion_tokens max_new_tokens min_new_tokens no_repeat_ngram_size
     num_beams num_return_sequences sampling_params skip_special_tokens stop_sequences tool_choice
@@ -119,7 +118,7 @@ class RequestParser:
             raise RequestError("custom_id is empty")
         found["id"] = identity
         found["metadata"] = _checked_data({k: line[k] for k in line if k not in openai_batch.KEYS})
-        prompt, found["params"], found["fallback"] = openai_batch.parse(line)
+        prompt, found["params"], found["fallback"], found["echo"] = openai_batch.parse(line)
         found["prompt"] = self._rows.dressed(prompt)
         self._warn_of_model(line["body"].get("model"), found["params"].lora)
 

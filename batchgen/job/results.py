@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from batchgen.job import openai_batch
-from batchgen.request import Failure, Output, Request, Result, Usage, usage_counts
+from batchgen.request import Failure, Logprob, Output, Request, Result, Score, Usage, usage_counts
 
 # JSON allows these raw, but some programs take them for the end of a line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -26,25 +26,53 @@ def result_line(request: Request, result: Result, model: str) -> bytes:
 def outcome_of(result: Result) -> dict[str, Any]:
     """All of a result but what it copies from its request. The journal stores this."""
     outcome: dict[str, Any] = {
-        "outputs": [
-            {name: value for name, value in vars(output).items() if value or name != "token_ids"}
-            for output in result.outputs
-        ],
+        "outputs": [_output_object(output) for output in result.outputs],
         "usage": result.usage and usage_counts(result.usage),
         "error": result.error and vars(result.error),
     }
     if result.prompt_token_ids:
         outcome["prompt_token_ids"] = result.prompt_token_ids
+    if result.prompt_logprobs is not None:
+        outcome["prompt_logprobs"] = [
+            one and _logprob_object(one) for one in result.prompt_logprobs
+        ]
+    if result.score:
+        outcome["score"] = vars(result.score)
     return outcome
+
+
+def _output_object(output: Output) -> dict[str, Any]:
+    found: dict[str, Any] = {"text": output.text, "finish_reason": output.finish_reason}
+    if output.token_ids is not None:
+        found["token_ids"] = output.token_ids
+    if output.logprobs is not None:
+        found["logprobs"] = [_logprob_object(one) for one in output.logprobs]
+    return found
+
+
+def _logprob_object(one: Logprob) -> dict[str, Any]:
+    found = {"token_id": one.token_id, "token": one.token, "logprob": one.logprob}
+    return found if one.top is None else {**found, "top": [*map(_logprob_object, one.top)]}
+
+
+def _logprobs_from(entries: list[dict[str, Any]] | None) -> Any:
+    if entries is None:
+        return None
+    return [one and Logprob(**one | {"top": _logprobs_from(one.get("top"))}) for one in entries]
 
 
 def result_from(request: Request, outcome: dict[str, Any]) -> Result:
     usage, error = outcome["usage"], outcome["error"]
     return Result(
         id=request.id,
-        outputs=[Output(**{"token_ids": None} | output) for output in outcome["outputs"]],
+        outputs=[
+            Output(**{"token_ids": None} | one | {"logprobs": _logprobs_from(one.get("logprobs"))})
+            for one in outcome["outputs"]
+        ],
         usage=usage and Usage(**usage),
         error=error and Failure(**error | {"line": request.line}),
         prompt_token_ids=outcome.get("prompt_token_ids"),
         metadata=request.metadata,
+        prompt_logprobs=_logprobs_from(outcome.get("prompt_logprobs")),
+        score=Score(**outcome["score"]) if "score" in outcome else None,
     )

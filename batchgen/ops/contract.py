@@ -132,6 +132,18 @@ class Ops(ABC):
         """
 
     @abstractmethod
+    def normaliser(self, logits: torch.Tensor) -> torch.Tensor:
+        """[rows, 2]: two numbers that, subtracted in turn, make a row's logits its logprobs."""
+
+    @abstractmethod
+    def likeliest(self, logits: torch.Tensor, count: int) -> torch.Tensor:
+        """[rows, count] tokens, the likeliest first. Of two that are equal, the lower is first."""
+
+    @abstractmethod
+    def mask(self, logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
+        """In these rows, set to -inf each logit whose bit in int32 `masks` [rows, *] is zero."""
+
+    @abstractmethod
     def sample(
         self, logits: torch.Tensor, knobs: torch.Tensor, noise: torch.Tensor, filtered: bool
     ) -> torch.Tensor:

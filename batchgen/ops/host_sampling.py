@@ -15,6 +15,12 @@ def gumbel_noise(seed: int, position: int, size: int) -> np.ndarray:
     )  # NumPy is slower.
 
 
+def likeliest(logits: np.ndarray, count: int) -> np.ndarray:
+    least = logits.max() if count == 1 else np.partition(logits, -count)[-count]
+    tokens = np.flatnonzero(~(logits < least))  # NaN counts, so that there are always enough.
+    return tokens[np.argsort(-logits[tokens], kind="stable")[:count]]
+
+
 def draw(logits: np.ndarray, knobs: np.ndarray, seed: int, position: int) -> int:
     """The kept token with the largest `logit + temperature * noise`, or -1 after an overflow."""
     top = logits.max()

@@ -4,10 +4,11 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from batchgen.ops.contract import Angles, Experts, HeadNorms, Linear, Norm, Ops, Routing, Stack
-from batchgen.ops.host_sampling import draw
+from batchgen.ops.host_sampling import draw, likeliest
 from batchgen.ops.torch_experts import TorchExperts
 from batchgen.ops.torch_linear import LibraryLinear, invariant_cpu_linear
 
@@ -100,6 +101,21 @@ class TorchOps(Ops):
         where = (slots // page, slice(None), slots % page)  # These steps are never padded.
         keys[where], values[where] = k.to(self.dtype), v.to(self.dtype)
         return q.to(self.dtype).contiguous()
+
+    def normaliser(self, logits: torch.Tensor) -> torch.Tensor:
+        top = logits.amax(1, keepdim=True)
+        # PyTorch shares a long sum among threads as the batch allows. NumPy has one order.
+        totals = [row.sum() for row in (logits - top).clamp_(min=-80).exp_().cpu().numpy()]
+        return torch.cat([top, top.new_tensor([[math.log(total)] for total in totals])], 1)
+
+    def likeliest(self, logits: torch.Tensor, count: int) -> torch.Tensor:
+        tokens = np.stack([likeliest(row, count) for row in logits.cpu().numpy()])
+        return torch.from_numpy(tokens).to(logits.device)
+
+    def mask(self, logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
+        for row, words in zip(rows.tolist(), masks.cpu().numpy(), strict=True):
+            bits = np.unpackbits(words.view(np.uint8), count=logits.shape[1], bitorder="little")
+            logits[row].masked_fill_(torch.from_numpy(bits == 0).to(logits.device), -math.inf)
 
     def sample(
         self, logits: torch.Tensor, knobs: torch.Tensor, noise: torch.Tensor, filtered: bool

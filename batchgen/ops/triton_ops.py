@@ -14,7 +14,7 @@ from batchgen.ops.contract import (
     Stack,
 )
 from batchgen.ops.torch_linear import LibraryLinear
-from batchgen_kernels import experts, linear, operands, rotary, rowwise, sampling, tiles
+from batchgen_kernels import experts, linear, logprobs, operands, rotary, rowwise, sampling, tiles
 
 
 class TritonLinear(Linear):
@@ -109,6 +109,15 @@ class TritonOps(Ops):
         norms: HeadNorms | None,
     ) -> torch.Tensor:
         return rotary.rotate_and_cache(qkv, keys, values, slots, angles, norms)
+
+    def normaliser(self, logits: torch.Tensor) -> torch.Tensor:
+        return logprobs.normaliser(logits.contiguous())
+
+    def likeliest(self, logits: torch.Tensor, count: int) -> torch.Tensor:
+        return logprobs.likeliest(logits.contiguous(), count)
+
+    def mask(self, logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
+        sampling.mask(logits, rows, masks)
 
     def sample(
         self, logits: torch.Tensor, knobs: torch.Tensor, noise: torch.Tensor, filtered: bool

@@ -16,6 +16,7 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # one for each full page of `tokens`
     horizon: float = 0  # the scheduler's, when this was admitted
+    needed_from: int | None = None  # a position before the last whose logits are still needed
     published: int = 0  # leading pages that the prefix cache has been told of
 
     @property
@@ -36,8 +37,9 @@ class Sequence:
         return digests[: length // page_size]
 
     def reusable_digests(self, page_size: int) -> list[bytes]:
-        """The last token is always computed, since its logits are needed."""
-        return self.digests_to(len(self.tokens) - 1, page_size)
+        """A token whose logits are needed must be computed. The last one's always are."""
+        length = len(self.tokens) - 1 if self.needed_from is None else self.needed_from
+        return self.digests_to(length, page_size)
 
 
 S = TypeVar("S", bound=Sequence)

@@ -1,5 +1,6 @@
 """A transformers tokenizer, with the few operations that generation needs."""
 
+import functools
 import itertools
 import logging
 import os
@@ -9,7 +10,7 @@ from typing import Any
 
 from batchgen.errors import BatchgenError, RequestError, UsageError, brief
 from batchgen.params import checked_text
-from batchgen.request import Chat
+from batchgen.request import Chat, token_text
 
 log = logging.getLogger("batchgen")
 
@@ -37,26 +38,58 @@ class Tokenizer:
         added = inner.added_tokens_decoder.items()
         self.special: dict[str, int] = {t.content: index for index, t in added if t.special}
         self.silent = frozenset(self.special.values())
+        self.spell = functools.cache(self._spelling)
 
     @property
     def can_chat(self) -> bool:
         return bool(self._template or self._inner.chat_template)
 
     def encode(self, prompt: str | Chat, give_up_past: int | None = None) -> list[int]:
-        """Tokenising megabytes is slow, so a huge text is first tried for `give_up_past` tokens."""
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
-        probe = 2**17 + 16 * (give_up_past or 0)
-        if give_up_past and len(text) > probe and len(self.encode(text[:probe])) > 2 * give_up_past:
+        """A chat template writes all the special tokens that it wants, BOS included."""
+        return self._encode(self._text(prompt), isinstance(prompt, str), give_up_past)
+
+    def encode_bare(self, text: str) -> list[int]:
+        return self._encode(text, False, None)
+
+    def encode_pair(
+        self, prompt: str | Chat, continuation: str, give_up_past: int | None
+    ) -> tuple[list[int], list[int]]:
+        """As lm-evaluation-harness has it: whitespace at the prompt's end goes to the continuation,
+        which gets the tokens of the joined text that lie past the length of the prompt's own.
+        """
+        text, special = self._text(prompt), isinstance(prompt, str)
+        context = self._encode(text.rstrip(), special, give_up_past)
+        return context, self._encode(text + continuation, special, give_up_past)[len(context) :]
+
+    def _encode(self, text: str, special: bool, limit: int | None) -> list[int]:
+        """Tokenising megabytes is slow, so a huge text is first tried for `limit` tokens."""
+        probe = 2**17 + 16 * (limit or 0)
+        if limit and len(text) > probe and len(self.encode(text[:probe])) > 2 * limit:
             raise RequestError(
                 f"the prompt has {len(text):,} characters, far more than a context of "
-                f"{give_up_past:,} tokens holds: shorten it, or pass --truncate",
+                f"{limit:,} tokens holds: shorten it, or pass --truncate",
                 "prompt_too_long",
             )
-        # A chat template writes all the special tokens that it wants, BOS included.
-        tokens: list[int] = self._inner.encode(
-            text, add_special_tokens=isinstance(prompt, str), verbose=False
-        )
+        tokens: list[int] = self._inner.encode(text, add_special_tokens=special, verbose=False)
         return tokens
+
+    def as_json(self) -> str:
+        return str(self._inner.backend_tokenizer.to_str())
+
+    def _spelling(self, token: int) -> str:
+        """A token's text in the middle of other text. Special tokens show."""
+        if token >= self.size:
+            return ""
+        if token in self._byte_of:
+            return token_text(bytes([self._byte_of[token]]))
+        piece = self._inner.convert_ids_to_tokens(token) or ""
+        if token in self.silent:
+            return piece
+        before = self.encode_bare("a")
+        text = self.continuation([*before, token], len(before), len(before) + 1)
+        if "\ufffd" in text and (alphabet := _byte_alphabet()).keys() >= set(piece):
+            return token_text(bytes(alphabet[letter] for letter in piece))
+        return text
 
     def continuation(self, tokens: Sequence[int], start: int, end: int) -> str:
         """What tokens `start` to `end` add to the text of those before them.
@@ -85,6 +118,9 @@ class Tokenizer:
         text: str = self._inner.decode(mended, clean_up_tokenization_spaces=False)
         return text
 
+    def _text(self, prompt: str | Chat) -> str:
+        return prompt if isinstance(prompt, str) else self._render(prompt)
+
     def _render(self, chat: Chat) -> str:
         if not self.can_chat:
             raise RequestError(
@@ -105,6 +141,14 @@ class Tokenizer:
         except Exception as error:  # A template can raise anything.
             raise RequestError(f"the chat template failed: {brief(error)}") from None
         return checked_text("the conversation", text)
+
+
+@functools.cache
+def _byte_alphabet() -> dict[str, int]:
+    """The letters in which GPT-2's kind of vocabulary writes bytes."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
 def load_pretrained(name: str, revision: str | None, trust_remote_code: bool) -> Any:

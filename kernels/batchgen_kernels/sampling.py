@@ -113,6 +113,28 @@ def _draw(
     tl.store(tokens_ptr + at, tl.where(tl.abs(best) < INFINITY, start + index, -1))
 
 
+@triton.jit
+def _mask(
+    logits_ptr: tl.tensor, stride: tl.tensor, vocab: tl.tensor, rows_ptr: tl.tensor,
+    masks_ptr: tl.tensor, words: tl.tensor, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    take_turn(OVERLAP)
+    token = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    at = logits_ptr + tl.load(rows_ptr + tl.program_id(0)).to(tl.int64) * stride + token
+    word = tl.load(masks_ptr + tl.program_id(0) * words + token // 32, token < vocab)
+    x = tl.load(at, token < vocab)
+    tl.store(at, tl.where((word >> (token % 32)) & 1 == 1, x, -INFINITY), token < vocab)
+
+
+def mask(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
+    """In these rows, set to -inf each logit whose bit in int32 `masks` [rows, *] is zero."""
+    vocab = logits.shape[1]
+    _mask[len(rows), triton.cdiv(vocab, _CHUNK)](
+        logits, logits.stride(0), vocab, rows, masks, masks.shape[1], _CHUNK,
+        num_warps=8, **launch_options(logits.device),
+    )  # fmt: skip
+
+
 def sample(
     logits: torch.Tensor, knobs: torch.Tensor, noise: torch.Tensor, filtered: bool
 ) -> torch.Tensor:
