@@ -23,7 +23,7 @@ INTERPRETED = pytest.param(
 class InterpretedGpu(CpuPlatform):
     """The GPU's kernels, padding and replay from fixed buffers, in Triton's interpreter."""
 
-    kind, capability, has_graphs = "cuda", 90, True
+    built_in_kind, nvidia_capability, has_graphs = "cuda", 90, True
     backends = ("flash", "triton", "sdpa")
 
     def triton_problem(self):

@@ -155,7 +155,7 @@ def test_a_stream_reads_lazily_and_can_be_left(checkpoint):
 
 def test_an_interrupted_step_leaves_no_false_prefix(checkpoint):
     llm, prompts = start(checkpoint()), random_prompts([200])
-    interrupt = mock.patch.object(engine_of(llm).runner, "launch", side_effect=KeyboardInterrupt)
+    interrupt = mock.patch.object(engine_of(llm).runner, "forward", side_effect=KeyboardInterrupt)
     with interrupt, pytest.raises(KeyboardInterrupt):
         generate(llm, prompts, TEN)
     fresh = generate(start(checkpoint()), prompts, TEN)
@@ -188,3 +188,14 @@ def test_a_containers_memory_limit(tmp_path, membership, folder, names):
     (tmp_path / folder / names[1]).write_text("700\n")
     (tmp_path / folder / "memory.stat").write_text(f"anon 500\n{names[2]} 200\n")
     assert list(cgroup_rooms(tmp_path, tmp_path / "self")) == [500]
+
+
+def test_steps_shrink_to_leave_room_for_a_cache(checkpoint, monkeypatch):
+    def limits(spare, **options):
+        monkeypatch.setattr("batchgen.platforms.cpu.CpuPlatform.spare_bytes", lambda *_: spare)
+        llm = start(checkpoint(), **dict(kv_cache_tokens=None, max_num_seqs=None) | options)
+        return engine_of(llm).limits.step_tokens, engine_of(llm).limits.sequences
+
+    assert limits(2**32) == (1024, 64)
+    assert limits(2**29) == (128, 8)
+    assert limits(2**29, max_num_batched_tokens=500) == (500, 8)

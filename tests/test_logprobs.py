@@ -6,8 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-from openai.types import Completion
-from openai.types.chat import ChatCompletion
 
 import harness
 import tiny
@@ -196,6 +194,8 @@ def test_a_hopeless_token_is_floored(tmp_path):
 
 
 def test_openai_forms(run):
+    types = pytest.importorskip("openai").types
+
     def line(name, **body):
         url = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
         return {"custom_id": name, "method": "POST", "url": url, "body": body}
@@ -211,14 +211,14 @@ def test_openai_forms(run):
         ]
     )
     chat, echo, both, text, wrong = (result["response"]["body"] for result in results)
-    (choice,) = ChatCompletion.model_validate(chat).choices
+    (choice,) = types.chat.ChatCompletion.model_validate(chat).choices
     content = choice.logprobs.content
     assert [len(entry.top_logprobs) for entry in content] == [3] * 4
     written = b"".join(bytes(entry.bytes) for entry in content)
     assert written.decode(errors="replace") == choice.message.content
 
     # The `openai` types have no room for the nulls that OpenAI itself gives an echo's first token.
-    Completion.model_validate(text)
+    types.Completion.model_validate(text)
     first, second = echo["choices"]
     assert (first["text"], second["text"], echo["usage"]["completion_tokens"]) == ("ab é", "cd", 0)
     assert first["logprobs"]["tokens"] == ["<s>", " ", "ab", " ", "bytes:\\xc3", "bytes:\\xa9"]

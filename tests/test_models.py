@@ -121,13 +121,25 @@ def test_rotary_settings_at_long_positions(checkpoint, tmp_path, settings):
     assert not torch.equal(*changed.frequencies.values(), *plain.frequencies.values())
 
 
-def test_longrope_follows_the_context(checkpoint, tmp_path):
+def test_longrope_follows_the_context(checkpoint, tmp_path, caplog):
     factors = dict(short_factor=[1.0 + i / 50 for i in range(24)], long_factor=[*range(1, 25)])
     scaling = dict(rope_type="longrope", rope_theta=1e4, partial_rotary_factor=0.75) | factors
     folder = tiny.copy(checkpoint("phi3"), tmp_path, rope_parameters=scaling, **ORIGINAL)
     assert start(folder)._pipeline.setup.context == 128
     assert worst_error(folder, "cpu", [120]) < 1e-5
     assert worst_error(folder, "cpu", [500], max_model_len=1024) < 1e-5
+    assert "shorter ones will differ" in caplog.text
+
+
+@pytest.mark.parametrize("types", [["full_attention"] * 2, ["full_attention", "sliding_attention"]])
+def test_mistral_with_layer_types(checkpoint, tmp_path, types):
+    folder = tiny.copy(checkpoint("mistral"), tmp_path, layer_types=types)
+    assert worst_error(folder, "cpu", [100]) < 1e-5
+
+
+def test_a_setting_that_only_transformers_has(checkpoint, tmp_path, caplog):
+    assert worst_error(tiny.copy(checkpoint(), tmp_path, hidden_act="mish"), "cpu", [100]) < 1e-5
+    assert "Running transformers' code" in caplog.text and "mish" in caplog.text
 
 
 def test_layers_that_share_keys_have_no_cache(checkpoint):

@@ -141,11 +141,11 @@ def test_backends_lists_plugins(examples, cli):
 
 def test_auto_takes_a_device_that_is_present(install, no_gpu):
     install("platforms", "away", derived(Chip, is_present=classmethod(lambda _: False)), "a")
-    assert platform_for("auto").package is None
+    assert platform_for("auto").plugin_package is None
     with pytest.raises(BatchgenError, match=r"--device away \(from a 1.0\) is not present"):
         platform_for("away")
     install("platforms", "chip", Chip, "b")
-    assert platform_for("auto").package == "b 1.0"
+    assert platform_for("auto").plugin_package == "b 1.0"
     assert platform_for("chip:1").device.index == 1
     install("platforms", "rival", Chip, "c")
     with pytest.raises(BatchgenError, match="chip and rival are present"):

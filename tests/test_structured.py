@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-from openai.types.chat import ChatCompletion
 
 import harness
 import tiny
@@ -158,7 +157,8 @@ def test_flags(run, tmp_path):
         {"custom_id": "c", "body": hello | {"response_format": form}},
     ]
     _, (one, two, three), _ = run(lines, "--json-schema", f"@{tmp_path}/schema.json")
-    (choice,) = ChatCompletion.model_validate(three["response"]["body"]).choices
+    kind = pytest.importorskip("openai").types.chat.ChatCompletion
+    (choice,) = kind.model_validate(three["response"]["body"]).choices
     texts = [one["outputs"][0]["text"], two["outputs"][0]["text"], choice.message.content]
     assert texts == ["1", "2", "3"]
     for flags, word in [

@@ -17,6 +17,7 @@ Step = list[tuple[int, int, int]]  # For each sequence: which text, its queries,
 
 _BOUNDS = {torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}  # relative L2 error
 _SHAPES = (Heads(4, 2, 64), Heads(3, 1, 80), Heads(1, 1, 128), Heads(2, 1, 256))
+_LONG = 1100  # keys: enough for a kernel to split them, or to share a prefix
 
 
 def check_backend(
@@ -91,13 +92,13 @@ class _Trial:
         self.backend, self.change = backend, change
         self._random = torch.Generator().manual_seed(0)
         heads, page = backend.heads, backend.page_size
-        self.length = 2 * max(page, 64) + 7
+        self.length, most = 2 * max(page, 64) + 7, max(_LONG, 2 * page + 7)
         self.q, self.k, self.v = (
-            self._normal(3, self.length, count, heads.size).to(backend.dtype)
+            self._normal(3, most, count, heads.size).to(backend.dtype)
             for count in (heads.queries, heads.keys, heads.keys)
         )
         # Page 0 belongs to no text. Sequences of one text share its pages.
-        order = torch.randperm(3 * -(-self.length // page), generator=self._random)
+        order = torch.randperm(3 * -(-most // page), generator=self._random)
         self.pages = order.view(3, -1) + 1
 
     def cases(self, thorough: bool) -> Iterator[tuple[str, Callable[[], float]]]:
@@ -109,6 +110,8 @@ class _Trial:
         decoding = [(0, 1, 1), (1, 1, page), (2, 1, page + 1)]
         yield "prompts", lambda: self._error([(0, 70, 70), (1, 19, longest)], plain)
         yield "decoding", lambda: self._error(decoding, plain)
+        long = [(0, 1, _LONG - 9 * i) for i in range(4)] + [(0, 3, _LONG - 50)]
+        yield "a long shared prefix", lambda: self._error(long, plain)
         features = sorted(self.backend.features)
         for chosen in [[name] for name in features] + [features] * (len(features) > 1):
             yield " and ".join(chosen), partial(self._error, mixed, self._rule(chosen))

@@ -22,6 +22,8 @@ def backend_plugins() -> dict[str, Plugin[Backend]]:
 def _probe(backend: type[Backend]) -> None:
     if type(backend.page_size) is not int or backend.page_size < 1:
         raise TypeError(f"its page_size must be 1 or more, not {shown(backend.page_size)}")
+    if backend.runs_our_kernel and backend.page_size % 64:  # A tile must lie within a page.
+        raise TypeError(f"its page_size must be a multiple of 64, not {backend.page_size}")
     if not isinstance(backend.features, set | frozenset):
         raise TypeError(f"its features must be a set of names, not {shown(backend.features)}")
 
@@ -39,8 +41,8 @@ def survey(
     does not list are tried only if they are among the `candidates`.
     """
     here = Situation(
-        platform.kind,
-        platform.capability,
+        platform.built_in_kind,
+        platform.nvidia_capability,
         dtype_name(dtype),
         max(heads.size for heads in shapes),
         features,

@@ -21,7 +21,12 @@ log = logging.getLogger("batchgen")
 
 
 def run_bench(
-    name: str, options: Options, peer_names: list[str], repeats: int, limit: int | None
+    name: str,
+    options: Options,
+    peer_names: list[str],
+    repeats: int,
+    limit: int | None,
+    schema: bool,
 ) -> dict[str, Any]:
     """`options.model` may be one of `SHAPES`. The report is what `--json` prints."""
     workload, model = WORKLOADS[name], options.model
@@ -44,7 +49,7 @@ def run_bench(
             entry = peers.Entry(peer, options.model, dummy, dtype, device, repeats, items)
             theirs[peer] = peers.measure_peer(entry)
         log.info("Running %s in batchgen", name)
-        ours = measure(Batchgen(options), items, dtype, repeats)
+        ours = measure(Batchgen(options, schema), items, dtype, repeats)
 
     made = sum(item.output_tokens for item in items)
     modelled = model == workload.model and model in SHAPES and limit is None
@@ -63,6 +68,7 @@ def run_bench(
         "format_version": 1,
         "workload": name,
         "model": model,
+        "schema": schema,
         "dtype": dtype,
         "device": platform.describe(),
         "torch": torch.__version__,

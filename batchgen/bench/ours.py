@@ -1,11 +1,13 @@
 """batchgen as a contender."""
 
+import math
+
 import torch
 
 from batchgen import __version__
 from batchgen.attention.contract import Batch, Heads, Plan, Rule
 from batchgen.bench.contender import Contender
-from batchgen.bench.workloads import TEMPERATURE, Item
+from batchgen.bench.workloads import SCHEMA, TEMPERATURE, Item
 from batchgen.config import Options
 from batchgen.engine.staging import Staged
 from batchgen.errors import BatchgenError
@@ -15,13 +17,27 @@ from batchgen.request import Request, Tally
 
 
 class Batchgen(Contender):
-    def __init__(self, options: Options) -> None:
-        self.pipeline = Pipeline(options, SamplingParams(temperature=TEMPERATURE, ignore_eos=True))
+    def __init__(self, options: Options, schema: bool = False) -> None:
+        form = {"json": SCHEMA} if schema else None
+        flags = SamplingParams(
+            temperature=TEMPERATURE, ignore_eos=not schema, structured_outputs=form
+        )
+        self.pipeline, self._bias = Pipeline(options, flags), None
+        tokenizer = self.pipeline.translator.tokenizer
+        if schema and tokenizer and options.load_format == "dummy":
+            # Random weights would stay inside one string. This closes it after some ten tokens.
+            self._bias = {
+                tokenizer.encode_bare('"')[-1]: TEMPERATURE * math.log(tokenizer.size / 6)
+            }
         self.version, self.device = f"batchgen {__version__}", self.pipeline.setup.platform.device
 
     def generate(self, items: list[Item]) -> list[int]:
         requests = (
-            Request(index, tuple(item.prompt), SamplingParams(max_tokens=item.output_tokens))
+            Request(
+                index,
+                tuple(item.prompt),
+                SamplingParams(max_tokens=item.output_tokens, logit_bias=self._bias),
+            )
             for index, item in enumerate(items)
         )
         made = []

@@ -39,6 +39,26 @@ SHAPES = {  # These run with random weights.
 }
 
 
+# For `--schema`. The list is too long to end, so each request makes its full count of tokens.
+_RECORD = {
+    "name": {"type": "string"},
+    "city": {"type": "string"},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["engineer", "teacher", "nurse", "other"]},
+    "active": {"type": "boolean"},
+}
+SCHEMA = {
+    "type": "array",
+    "minItems": 1000,
+    "items": {
+        "type": "object",
+        "properties": _RECORD,
+        "required": list(_RECORD),
+        "additionalProperties": False,
+    },
+}
+
+
 class Item(NamedTuple):
     prompt: list[int]
     output_tokens: int

@@ -8,12 +8,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from batchgen.bench.workloads import WORKLOADS
+from batchgen.bench.workloads import SHAPES, WORKLOADS
 from batchgen.cli import flags
 from batchgen.cli.display import displayed
 from batchgen.cli.exits import reported
 from batchgen.cli.flags import flag
 from batchgen.config import one_of
+from batchgen.errors import UsageError
 
 _PEERS = ("vllm", "vllm-tf32", "transformers")
 _COLUMNS = {
@@ -35,8 +36,12 @@ def bench(
     limit: Annotated[int | None, flag("Run only the first N requests.", metavar="N", min=1)] = None,
     as_json: Annotated[bool, flag("Print the report as JSON.", "--json")] = False,
     model: Annotated[
-        str | None, flag("Use this model, not the workload's.", metavar="NAME")
+        str | None, flag(f"Another model, or a shape: {', '.join(SHAPES)}.", metavar="NAME")
     ] = None,
+    schema: Annotated[
+        bool, flag("Give every request a JSON schema. It needs a tokenizer.", "--schema")
+    ] = False,
+    tokenizer: flags.Tokenizer = None,
     load_format: flags.LoadFormat = "auto",
     dtype: flags.Dtype = "auto",
     device: flags.Device = "auto",
@@ -58,12 +63,14 @@ def bench(
     with reported(), displayed(quiet, verbose):
         own_model = WORKLOADS[one_of("the workload", workload, WORKLOADS)].model
         peers = [one_of("--peer", name, _PEERS) for name in peer or ()]
+        if peers and (schema or tokenizer):
+            raise UsageError("--peer cannot be combined with --schema or --tokenizer")
         settings = {"model": model or own_model, "generation_config": "none"}
         options = flags.options_from(context.params | settings)
 
         from batchgen.bench.bench import run_bench
 
-        report = run_bench(workload, options, peers, repeats, limit)
+        report = run_bench(workload, options, peers, repeats, limit, schema)
         if as_json:
             print(json.dumps(report))
         else:

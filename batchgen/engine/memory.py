@@ -11,6 +11,7 @@ from batchgen.models.contract import Outline
 
 _IDLE_BYTES = 2**28  # what a CPU spends on prefixes that no running request uses
 _SLACK_BYTES = 2**28
+_MOST_HALVINGS = 3  # of the limits that the user has not set
 
 
 def cache_shapes(setup: Setup, pages: int) -> list[tuple[int, ...]]:
@@ -28,7 +29,15 @@ def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
         pages = math.ceil(options.kv_cache_tokens / page_size)
     else:
         spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
-        working = _working_bytes(setup.outline, step_tokens, sequences, platform.has_graphs)
+        graphs = platform.has_graphs and not platform.triton_problem()
+        working = _working_bytes(setup.outline, step_tokens, sequences, graphs)
+        # Beside large weights, full-size steps would leave too little cache to fill them.
+        for _ in range(_MOST_HALVINGS):
+            if working <= spare // 3:
+                break
+            step_tokens = options.max_num_batched_tokens or max(1, step_tokens // 2)
+            sequences = min(options.max_num_seqs or max(1, sequences // 2), step_tokens)
+            working = _working_bytes(setup.outline, step_tokens, sequences, graphs)
         if spare - working < page_bytes:
             raise BatchgenError(
                 f"no memory is left for the KV cache: {max(spare, 0) / 1e9:.1f} GB is free "
@@ -55,7 +64,7 @@ def _working_bytes(outline: Outline, tokens: int, sequences: int, graphs: bool) 
     logits = 14 * max(sequences, LEAST_SLICE) * outline.vocabulary
     if not graphs:
         return tokens * token + logits + _SLACK_BYTES
-    from batchgen_kernels.attention_work import MAX_SPANS  # With graphs, Triton is there.
+    from batchgen_kernels.attention_work import MAX_SPANS  # It imports Triton.
 
     spans = MAX_SPANS * queries * size * 4  # the softmax states of long contexts
     return (tokens + min(tokens, GRAPH_TOKENS)) * token + 2 * spans + logits + 4 * _SLACK_BYTES

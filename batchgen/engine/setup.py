@@ -49,7 +49,7 @@ class Setup:
     def environment(self) -> dict[str, str]:
         """The device and the backend. A plugin's version counts, as it can change the results."""
         parts = {
-            "device": (self.platform.name(), self.platform.package),
+            "device": (self.platform.name(), self.platform.plugin_package),
             "attention": (self.choice.backend, self.attention_package),
         }
         return {k: f"{name} ({origin})" if origin else name for k, (name, origin) in parts.items()}

@@ -17,6 +17,7 @@ from batchgen.models.files import ModelFiles, read_json
 T = TypeVar("T")
 
 _FORMATS = ("model.safetensors", "pytorch_model.bin")
+_MAPPED_BYTES = 2**28  # What has been read counts as our memory until its file is closed.
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # Buffers that old versions of transformers saved. They follow from the config.
 _DERIVED = (".attn.bias", ".attention.bias", ".masked_bias", ".rotary_emb.inv_freq")
@@ -111,18 +112,30 @@ def weight_files(files: ModelFiles) -> list[Path]:
 
 def _index(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
     if path.suffix == ".safetensors":
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-        return {name: functools.partial(_read_safetensor, path, name) for name in names}
+        shard = _Shard(path)
+        return {name: functools.partial(shard.read, name) for name in shard.names}
     # Files from before PyTorch 1.6 are not archives, and can only be read whole.
     tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     return {name: tensor.detach for name, tensor in tensors.items()}
 
 
-def _read_safetensor(path: Path, name: str) -> torch.Tensor:
-    with safe_open(path, "pt") as file, torch.device("cpu"):
-        tensor: torch.Tensor = file.get_tensor(name)
-    return tensor
+class _Shard:
+    """A safetensors file. Opening one parses its whole header, which can list 20,000 tensors."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._bytes_read = path, 0
+        self._file: safe_open | None = None
+        with safe_open(path, "pt") as file:
+            self.names = file.keys()
+
+    def read(self, name: str) -> torch.Tensor:
+        self._file = file = self._file or safe_open(self._path, "pt")
+        with torch.device("cpu"):
+            tensor: torch.Tensor = file.get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _MAPPED_BYTES:
+            self._file, self._bytes_read = None, 0
+        return tensor
 
 
 def reading(path: Path, read: Callable[[], T]) -> T:

@@ -50,8 +50,8 @@ class Tuning(Protocol):
     def wrap(self, layer: Linear, parts: Parts, bases: Sequence[str]) -> Linear:
         """`bases` are the prefixes that may stand before the parts' names."""
 
-    def finish(self) -> None:
-        """Raise if a tensor found no layer."""
+    def finish(self, unused: Sequence[str]) -> None:
+        """Raise if a tensor found no layer, unless it is for a module that the model never runs."""
 
 
 class Loading(NamedTuple):

@@ -47,7 +47,7 @@ def load_decoder(spec: Spec, files: ModelFiles, loading: Loading) -> Decoder:
 
     checkpoint.finish()
     if loading.tuning:
-        loading.tuning.finish()
+        loading.tuning.finish(names.unused)
     ropes = {layer.rope for layer in spec.layers if layer.rope}
     return Decoder(
         spec=spec,

@@ -95,11 +95,12 @@ class Lora:
             nbytes=layer.nbytes + down.nbytes + up.nbytes,
         )
 
-    def finish(self) -> None:
+    def finish(self, unused: Sequence[str]) -> None:
         for adapter in self._adapters:
-            if adapter.factors:
+            left = [name for name in adapter.factors if not any(f".{u}" in name for u in unused)]
+            if left:
                 raise BatchgenError(
-                    f"the adapter {adapter.source} changes {min(adapter.factors)}, which is not "
+                    f"the adapter {adapter.source} changes {min(left)}, which is not "
                     "one of this model's attention or MLP layers"
                 )
 

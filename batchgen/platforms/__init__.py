@@ -1,5 +1,6 @@
 """Internal: what a device can do. No other package calls a device's own API."""
 
+import logging
 import re
 
 import torch
@@ -11,6 +12,8 @@ from batchgen.platforms.base import DTYPES, Platform
 from batchgen.platforms.cpu import CpuPlatform
 from batchgen.platforms.cuda import CudaPlatform, RocmPlatform
 from batchgen.platforms.plain import PlainPlatform
+
+log = logging.getLogger("batchgen")
 
 _BUILT_IN: dict[str, type[Platform]] = {
     "cpu": CpuPlatform,
@@ -32,7 +35,13 @@ def platform_for(device: str) -> Platform:
         name = "rocm"
 
     if name in plugins:
-        return _started(name, colon + index, plugins[name])
+        try:
+            return _started(name, colon + index, plugins[name])
+        except BatchgenError as error:
+            if device != "auto":
+                raise
+            log.warning("Skipping a plugin for the CPU: %s", error)
+            name = "cpu"
     if name in _BUILT_IN:
         return _BUILT_IN[name](torch.device(_BUILT_IN[name].device_type + colon + index))
     try:
@@ -86,5 +95,5 @@ def _started(name: str, suffix: str, plugin: Plugin[Platform]) -> Platform:
     except FAULTS as error:
         why = explained(error)
         raise BatchgenError(f"{subject} cannot start: {why}. Choose another --device.") from None
-    platform.package = plugin.package
+    platform.plugin_package = plugin.package
     return platform

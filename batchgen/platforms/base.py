@@ -21,12 +21,15 @@ class Platform:
         backends: the attention backends that `auto` tries, in order.
         dtypes: the types that it computes in.
         has_graphs: whether `record` captures work.
+        max_num_seqs, max_num_batched_tokens: the defaults of those flags.
     """
 
     device_type = ""
     backends: tuple[str, ...] = ("sdpa",)
     dtypes: tuple[torch.dtype, ...] = DTYPES
     has_graphs = False
+    max_num_seqs = 64
+    max_num_batched_tokens = 1024
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -72,15 +75,13 @@ class Platform:
 
     # The rest is no part of the plugin interface.
 
-    kind = "other"
-    capability = 0  # An NVIDIA GPU's compute capability: 90 for sm_90.
+    built_in_kind = "other"
+    nvidia_capability = 0  # 90 for sm_90
     commits_memory_lazily = False  # whether memory costs nothing until it is first written
-    max_num_seqs = 64
-    max_num_batched_tokens = 1024
-    package: str | None = None  # the plugin that it came from
+    plugin_package: str | None = None  # the plugin that it came from
 
     def describe(self) -> str:
-        return f"{self.name()} ({self.package})" if self.package else str(self.device)
+        return f"{self.name()} ({self.plugin_package})" if self.plugin_package else str(self.device)
 
     def natural_dtype(self, stored: torch.dtype) -> torch.dtype:
         """What `--dtype auto` means for a checkpoint stored as `stored`."""

@@ -21,7 +21,7 @@ _CGROUP_V1 = (
 
 
 class CpuPlatform(Platform):
-    device_type = kind = "cpu"
+    device_type = built_in_kind = "cpu"
     commits_memory_lazily = True
 
     def __init__(self, device: torch.device) -> None:

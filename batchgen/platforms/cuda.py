@@ -17,7 +17,7 @@ log = logging.getLogger("batchgen")
 
 
 class CudaPlatform(Platform):
-    device_type = kind = "cuda"
+    device_type = built_in_kind = "cuda"
     backends: tuple[str, ...] = ("flash", "triton", "sdpa")
     has_graphs = True
     max_num_seqs = 1024
@@ -29,9 +29,9 @@ class CudaPlatform(Platform):
             raise BatchgenError(f"--device {device}: PyTorch {torch.__version__} sees {found} GPUs")
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index))
-        if self.kind == "cuda":
+        if self.built_in_kind == "cuda":
             major, minor = torch.cuda.get_device_capability(index)
-            self.capability = 10 * major + minor
+            self.nvidia_capability = 10 * major + minor
 
     @classmethod
     def is_present(cls) -> bool:
@@ -44,12 +44,12 @@ class CudaPlatform(Platform):
         return f"{self.device} ({self.name()})"
 
     def natural_dtype(self, stored: torch.dtype) -> torch.dtype:
-        lacking = stored == torch.bfloat16 and 0 < self.capability < 80
+        lacking = stored == torch.bfloat16 and 0 < self.nvidia_capability < 80
         return torch.float32 if lacking else stored
 
     def triton_problem(self) -> str | None:
-        if self.capability < 80:
-            return f"it needs Ampere (sm_80) or newer, and this GPU is sm_{self.capability}"
+        if self.nvidia_capability < 80:
+            return f"it needs Ampere (sm_80) or newer, and this GPU is sm_{self.nvidia_capability}"
         try:  # The second step compiles Triton's C launcher, so it finds a missing compiler.
             importlib.import_module("triton").runtime.driver.active.get_current_target()
         except Exception as error:
@@ -116,7 +116,7 @@ class CudaPlatform(Platform):
 class RocmPlatform(CudaPlatform):
     """Only PyTorch's own operators run here. Our kernels are built around NVIDIA's tensor cores."""
 
-    kind = "other"
+    built_in_kind = "other"
     backends = ("sdpa",)
     has_graphs = False
 

@@ -41,8 +41,6 @@ def like_llama(
 
 
 def _same_windows(config: Config) -> list[int | None]:
-    if len(set(getattr(config, "layer_types", None) or ())) > 1:
-        raise BatchgenError(f"{config.model_type} with mixed layer_types is not supported")
     return [config.sliding_window] * int(config.num_hidden_layers)
 
 
@@ -56,11 +54,13 @@ def llama(config: Config) -> Description:
 
 
 def mistral(config: Config) -> Description:
-    return like_llama(config, _same_windows(config))
+    by_layer = getattr(config, "layer_types", None)  # transformers runs these as Ministral.
+    return like_llama(config, settings.windows(config) if by_layer else _same_windows(config))
 
 
 def mixtral(config: Config) -> Description:
-    dense = mistral(config) | dict(names=NAMES._replace(expert_parts=("w1", "w3", "w2")))
+    names = NAMES._replace(expert_parts=("w1", "w3", "w2"))
+    dense = like_llama(config, _same_windows(config), names=names)
     return _with_experts(dense, routing=settings.routing(config))
 
 

@@ -92,4 +92,10 @@ def contexts(config: Config) -> Description:
                 "Context: %s tokens. A larger --max-model-len switches to LongRoPE's long scaling.",
                 f"{context:,}",
             )
+        elif (config.max_model_len or 0) > context:
+            log.warning(
+                "With --max-model-len over %s, every request gets LongRoPE's long scaling. "
+                "transformers gives it only to longer sequences, so shorter ones will differ.",
+                f"{context:,}",
+            )
     return dict(context=context, longest_context=longest)
