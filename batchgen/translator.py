@@ -6,7 +6,7 @@ import json
 import logging
 from array import array
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from batchgen import constraints
 from batchgen.config import UNNAMED
@@ -16,12 +16,10 @@ from batchgen.errors import BatchgenError, RequestError, UsageError, shown
 from batchgen.models import defaults
 from batchgen.params import MOST_SAMPLES, SamplingParams, given
 from batchgen.request import Prompt, Request, Several
+from batchgen.text.grammars import Grammar, Grammars
 from batchgen.text.prompts import PromptEncoder, checked_ids, needs_tokenizer
 from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import Tokenizer, load_pretrained, read_template
-
-if TYPE_CHECKING:
-    from batchgen.text.grammars import Grammar, Grammars
 
 log = logging.getLogger("batchgen")
 
@@ -194,7 +192,7 @@ class Translator:
             return text
         return self.tokenizer.continuation(prompt, 0, len(prompt)) if self.tokenizer else None
 
-    def _grammar(self, values: dict[str, Any]) -> "Grammar | None":
+    def _grammar(self, values: dict[str, Any]) -> Grammar | None:
         constraint = constraints.constraint_of(values)
         if constraint is None or not values["max_tokens"]:
             return None
@@ -206,12 +204,10 @@ class Translator:
         return self._grammars.grammar(constraint)
 
     @functools.cached_property
-    def _grammars(self) -> "Grammars":
-        from batchgen.text.grammars import Grammars
-
+    def _grammars(self) -> Grammars:
         if not self.tokenizer:
             raise needs_tokenizer("structured output")
-        return Grammars(self.tokenizer, self.vocabulary, self._ends)
+        return Grammars(self.tokenizer, self._ends)
 
     def _warn_if_greedy(self, chosen: dict[str, Any], values: dict[str, Any]) -> None:
         if self._warned or values["temperature"] or "temperature" in chosen:

@@ -155,7 +155,7 @@ def test_a_stream_reads_lazily_and_can_be_left(checkpoint):
 
 def test_an_interrupted_step_leaves_no_false_prefix(checkpoint):
     llm, prompts = start(checkpoint()), random_prompts([200])
-    interrupt = mock.patch.object(engine_of(llm).runner, "forward", side_effect=KeyboardInterrupt)
+    interrupt = mock.patch.object(engine_of(llm).runner, "launch", side_effect=KeyboardInterrupt)
     with interrupt, pytest.raises(KeyboardInterrupt):
         generate(llm, prompts, TEN)
     fresh = generate(start(checkpoint()), prompts, TEN)

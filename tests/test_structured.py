@@ -147,6 +147,18 @@ def test_a_bad_grammar_fails_only_its_line(run):
         assert result["error"]["code"] == code and word in result["error"]["message"], result
 
 
+def test_a_grammar_that_fails_midway_fails_only_its_line(checkpoint, monkeypatch):
+    from batchgen.text import grammars
+
+    monkeypatch.setattr(
+        grammars, "_LIMITS", grammars.llguidance.LLParserLimits(max_lexer_states=30)
+    )
+    forms = [{"regex": "[a-c]{200}"}, {"regex": "a"}]
+    params = [SamplingParams(structured_outputs=form) for form in forms]
+    failed, fine = generate(start(checkpoint()), ["a", "a"], params)
+    assert "the grammar cannot be followed" in failed.error.message and fine.outputs[0].text == "a"
+
+
 def test_flags(run, tmp_path):
     (tmp_path / "schema.json").write_text('{"const": 1}')
     hello = {"messages": [{"role": "user", "content": "hi"}]}

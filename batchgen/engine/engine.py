@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from batchgen.engine.runner import Launched, Runner
-from batchgen.engine.sample import Policy, Sample
+from batchgen.engine.sample import Policy, Report, Sample
 from batchgen.errors import BatchgenError, RequestError
 from batchgen.scheduling.pages import PagePool
 from batchgen.scheduling.scheduler import Scheduler
@@ -88,21 +88,15 @@ class Engine:
 
     def step(self) -> list[Sample]:
         """Advance, and return the samples that have just ended. If this raises, call `reset`."""
-        chunks, before, finished = self.scheduler.plan(), self._in_flight, []
-        self._in_flight = None
+        chunks, before = self.scheduler.plan(), self._in_flight
         try:
-            if chunks:
-                forwarded = self.runner.forward(chunks)
-                if before and any(sample.policy.grammar for sample in forwarded.samples):
-                    # Masks depend on the last tokens. They are computed while the model runs.
-                    finished, before = self._collect(before), None
-                self._in_flight = self.runner.sample(forwarded)
+            self._in_flight = self.runner.launch(chunks) if chunks else None
         except torch.OutOfMemoryError:
             raise BatchgenError(
                 "the device ran out of memory during a step: lower --gpu-memory-utilization "
                 "or --max-num-batched-tokens"
             ) from None
-        return self._collect(before) if before else finished
+        return self._collect(before) if before else []
 
     def _collect(self, step: Launched) -> list[Sample]:
         finished: list[Sample] = []
@@ -123,11 +117,11 @@ class Engine:
 
     def _judge(self, sample: Sample, token: int) -> None:
         policy, generated = sample.policy, len(sample.tokens) - sample.prompt_length
-        reports = sample.prompt_reports if generated == 1 else ()
-        if sample.guide and (problem := sample.guide.problem):
-            message = f"the grammar cannot be followed: {problem}"
+        guide = sample.guide  # It may be further on than this token.
+        if guide and guide.problem and guide.taken < generated:
+            message = f"the grammar cannot be followed: {guide.problem}"
             sample.outcome = RequestError(message, "invalid_grammar")
-        elif token < 0 or any(np.isnan(report.logprobs).any() for report in reports):
+        elif token < 0 or (generated == 1 and any(map(_is_spoilt, sample.prompt_reports))):
             sample.outcome = self._overflow()
         elif not policy.max_tokens:
             sample.outcome = "length"
@@ -153,3 +147,7 @@ class Engine:
         narrow = self.runner.caches[0].dtype != torch.float32
         remedy = "use --dtype float32" if narrow else "check the checkpoint for such weights"
         return RequestError(f"the logits hold NaN or infinity: {remedy}", "overflow")
+
+
+def _is_spoilt(report: Report) -> bool:
+    return bool(np.isnan(report.logprobs).any())

@@ -17,14 +17,6 @@ from batchgen.platforms.base import Platform
 from batchgen.scheduling.scheduler import Chunk
 
 
-class Forwarded(NamedTuple):
-    """A step whose model has been launched, and whose sampler has not."""
-
-    samples: list[Sample]
-    hidden: torch.Tensor  # [samples, width]
-    deliveries: list[Delivery]
-
-
 class Launched(NamedTuple):
     samples: list[Sample]
     tokens: Callable[[], list[int]]  # waits for the step, and gives each sample's token
@@ -51,7 +43,7 @@ class Runner:
         self._sampled = caches[0].new_zeros(max_sequences, dtype=torch.int32)
         self._hidden = caches[0].new_empty(GRAPH_TOKENS if use_graphs else 0, width)
 
-    def forward(self, chunks: list[Chunk[Sample]]) -> Forwarded:
+    def launch(self, chunks: list[Chunk[Sample]]) -> Launched:
         batch = Batch.of(
             [chunk.end - chunk.start for chunk in chunks],
             [chunk.end for chunk in chunks],
@@ -69,20 +61,15 @@ class Runner:
             ).tensors
             last, scored = self._hidden_rows(chunks, batch, rows).tensor_split([len(samples)])
             deliveries = [self._reporter.on_prompts(scored, stretches)] if stretches else []
-        return Forwarded(samples, last, deliveries)
-
-    def sample(self, step: Forwarded) -> Launched:
-        samples, hidden, deliveries = step
-        with self.platform.active():
             if not samples:  # Still wait for this step, so that the host stays only one ahead.
-                return Launched([], self.platform.download(self._sampled[:0]), deliveries)
-            logits = self.model.logits(hidden)
+                return Launched([], self.platform.download(rows[:0]), deliveries)
+            logits = self.model.logits(last)
             report = self._reporter.on_outputs(logits, samples)
             tokens = self.sampler.draw(logits, samples, self._sampled)
             self._sampled[: len(samples)] = tokens
             for row, sample in enumerate(samples):
                 sample.row = row
-            deliveries = [*deliveries, report(tokens)] if report else deliveries
+            deliveries += [report(tokens)] if report else []
             return Launched(samples, self.platform.download(tokens), deliveries)
 
     def _hidden_rows(

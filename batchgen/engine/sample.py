@@ -3,15 +3,13 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from batchgen.errors import RequestError
 from batchgen.scheduling.sequence import Sequence
-
-if TYPE_CHECKING:
-    from batchgen.text.grammars import Grammar, Guide
+from batchgen.text.grammars import Grammar, Guide
 
 
 class Report(NamedTuple):
@@ -38,7 +36,7 @@ class Policy(NamedTuple):
     end_tokens: frozenset[int]
     # Whether the last of a sample's tokens has completed a stop string.
     completes_stop: Callable[["array[int]"], bool] | None
-    grammar: "Grammar | None"
+    grammar: Grammar | None
     logprobs: int | None  # K for the output's tokens, or None for no reports
     scored_from: int | None  # the first token of the prompt to report on
     prompt_logprobs: int  # K for those
@@ -52,7 +50,7 @@ class Sample(Sequence):
     is_first: bool = True  # among its request's samples
     row: int = 0  # where its awaited token lies among those that the last step sampled
     outcome: Literal["stop", "length"] | RequestError | None = None
-    guide: "Guide | None" = None  # made when its first token is drawn
+    guide: Guide | None = None  # made when its first token is drawn
     scored: "array[int]"  # the whole prompt, even if its last token is not run
     prompt_reports: list[Report] = field(default_factory=list)
     output_reports: list[Report] = field(default_factory=list)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from batchgen.attention.contract import ranges
+from batchgen.engine.masker import Masker
 from batchgen.engine.sample import Policy, Sample
 from batchgen.engine.staging import Staged, resolve
 from batchgen.ops.contract import Ops
@@ -23,6 +24,7 @@ _COLDEST = 1e-30  # A lower temperature changes no float32 logit.
 class Sampler:
     def __init__(self, platform: Platform, ops: Ops, vocabulary: int) -> None:
         self._platform, self._ops, self._vocabulary = platform, ops, vocabulary
+        self._masker = Masker(platform, ops)
 
     def draw(
         self, logits: torch.Tensor, samples: Sequence[Sample], previous: torch.Tensor
@@ -35,30 +37,19 @@ class Sampler:
         noise = np.array([(sample.seed, sample.generated - 1) for sample in samples], np.int64)
         filtered = bool((knobs[:, 1:] != _GREEDY[1:]).any())
         knobs_there, noise_there = Staged(self._platform, [knobs, noise]).tensors
-        self._follow_grammars(real, samples)
-        return self._ops.sample(real, knobs_there, noise_there, filtered)
-
-    def _follow_grammars(self, logits: torch.Tensor, samples: Sequence[Sample]) -> None:
-        """Every earlier token of such a sample must have reached the host."""
-        rows, guides, last_tokens = [], [], []
-        for row, sample in enumerate(samples):
-            if sample.policy.grammar and sample.outcome is None:
-                last_tokens.append(sample.tokens[-1] if sample.guide else None)
-                sample.guide = sample.guide or sample.policy.grammar.guide()
-                guides.append(sample.guide)
-                rows.append(row)
-        if rows:
-            from batchgen.text.grammars import next_masks
-
-            arrays = [np.array(rows, np.int32), next_masks(guides, last_tokens)]
-            self._ops.mask(logits, *Staged(self._platform, arrays).tensors)
+        if not any(sample.policy.grammar for sample in samples):
+            return self._ops.sample(real, knobs_there, noise_there, filtered)
+        self._masker.apply(real, samples)
+        drawn = self._ops.sample(real, knobs_there, noise_there, filtered)
+        self._masker.follow(samples, drawn)
+        return drawn
 
     def _add_biases(self, logits: torch.Tensor, samples: Sequence[Sample]) -> None:
         biases: dict[tuple[int, int], float] = {}
         for row, sample in enumerate(samples):
             policy = sample.policy
-            if policy.logit_bias:
-                biases.update(((row, token), bias) for token, bias in policy.logit_bias.items())
+            for token, bias in policy.logit_bias.items():
+                biases[row, token] = bias
             if policy.min_tokens and sample.generated <= policy.min_tokens:
                 biases.update(((row, token), -math.inf) for token in policy.end_tokens)
         if biases:

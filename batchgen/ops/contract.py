@@ -141,7 +141,7 @@ class Ops(ABC):
 
     @abstractmethod
     def mask(self, logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
-        """In these rows, set to -inf each logit whose bit in int32 `masks` [rows, *] is zero."""
+        """Set to -inf each logit whose bit in int32 `masks` is zero. Their `rows` may be -1."""
 
     @abstractmethod
     def sample(

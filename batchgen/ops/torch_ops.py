@@ -114,6 +114,8 @@ class TorchOps(Ops):
 
     def mask(self, logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
         for row, words in zip(rows.tolist(), masks.cpu().numpy(), strict=True):
+            if row < 0:
+                continue
             bits = np.unpackbits(words.view(np.uint8), count=logits.shape[1], bitorder="little")
             logits[row].masked_fill_(torch.from_numpy(bits == 0).to(logits.device), -math.inf)
 

@@ -75,7 +75,9 @@ class CudaPlatform(Platform):
 
     def upload(self, host: np.ndarray, into: torch.Tensor) -> None:
         # PyTorch recycles a pinned buffer only after the copies from it have finished.
-        into.copy_(torch.from_numpy(host).pin_memory(), non_blocking=True)
+        pinned = torch.empty_like(into, device="cpu", pin_memory=True)
+        pinned.numpy()[...] = host  # PyTorch's own copy would leave threads spinning on every core.
+        into.copy_(pinned, non_blocking=True)
 
     def download(self, tensor: torch.Tensor) -> Callable[[], list[int]]:
         host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()

@@ -3,8 +3,8 @@
 import functools
 import json
 import re
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import llguidance
 import llguidance.numpy
@@ -22,13 +22,11 @@ _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 class Grammars:
     """Compiles each distinct constraint once."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, ends: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, ends: Collection[int]) -> None:
         if not ends:
             raise RequestError("structured output needs a model with an end token", "unsupported")
         try:
-            self._tokens = llguidance.LLTokenizer(
-                tokenizer.as_json(), max(vocabulary, tokenizer.size), sorted(ends)
-            )
+            self._tokens = llguidance.LLTokenizer(tokenizer.as_json(), tokenizer.size, sorted(ends))
         except (AttributeError, ValueError) as error:
             message = f"structured output cannot use this tokenizer: {brief(error)}"
             raise RequestError(message, "unsupported") from None
@@ -56,45 +54,47 @@ class Grammars:
         except ValueError as error:
             return brief(error)
         start = llguidance.LLMatcher(self._tokens, source, log_level=0, limits=_LIMITS)
-        return _problem(start) or Grammar(start, self._tokens.vocab_size)
+        return _problem(start) or Grammar(start, -(-self._tokens.vocab_size // 32))
 
 
-class Grammar:
-    def __init__(self, start: llguidance.LLMatcher, vocabulary: int) -> None:
-        self.start, self.vocabulary = start, vocabulary
-
-    def guide(self) -> "Guide":
-        return Guide(self.start.deep_copy(), self.vocabulary)
+class Grammar(NamedTuple):
+    start: llguidance.LLMatcher
+    mask_words: int  # int32 numbers in a mask, which has a bit for each token
 
 
 class Guide:
-    """One output's place in its grammar."""
+    """One output's place in its grammar.
 
-    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: int) -> None:
-        self.matcher, self.vocabulary = matcher, vocabulary
+    Attributes:
+        taken: how many tokens it has moved past.
+        problem: why it could give no mask after those, if it could not.
+    """
 
-    @property
-    def problem(self) -> str | None:
-        """Why the grammar could not be followed, if it could not."""
-        return _problem(self.matcher)
+    def __init__(self, grammar: Grammar) -> None:
+        self.matcher, self.mask_words = grammar.start.deep_copy(), grammar.mask_words
+        self.taken = 0
+        self.problem: str | None = None
 
 
-def next_masks(guides: Sequence[Guide], tokens: Sequence[int | None]) -> np.ndarray:
-    """Move each guide past its token. Returns int32 [guides, *], with a bit for each token."""
-    pairs = zip(guides, tokens, strict=True)
-    if moves := [(guide.matcher, token) for guide, token in pairs if token is not None]:
-        _threads().consume_token_par(moves)
-    masks = np.empty(
-        llguidance.numpy.get_bitmask_shape(len(guides), guides[0].vocabulary), np.int32
-    )
-    rows = [(guide.matcher, row) for row, guide in enumerate(guides)]
-    llguidance.numpy.fill_next_token_bitmask_par(_threads(), rows, masks)
-    return masks
+def advance(moves: Mapping[Guide, int]) -> None:
+    sound = [guide for guide in moves if not guide.problem]
+    for guide in sound:
+        guide.taken += 1
+    if sound:
+        _threads().consume_token_par([(guide.matcher, moves[guide]) for guide in sound])
+
+
+def fill_masks(masks: np.ndarray, guides: Sequence[Guide]) -> None:
+    if guides:
+        rows = [(guide.matcher, row) for row, guide in enumerate(guides)]
+        llguidance.numpy.fill_next_token_bitmask_par(_threads(), rows, masks)
+    for guide in guides:
+        guide.problem = _problem(guide.matcher)
 
 
 @functools.cache
 def _threads() -> llguidance.LLExecutor:
-    return llguidance.LLExecutor()
+    return llguidance.LLExecutor(4)  # A mask takes microseconds, so more threads only cost time.
 
 
 def _problem(matcher: llguidance.LLMatcher) -> str | None:

@@ -120,14 +120,14 @@ def _mask(
 ) -> None:  # fmt: skip
     take_turn(OVERLAP)
     token = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    at = logits_ptr + tl.load(rows_ptr + tl.program_id(0)).to(tl.int64) * stride + token
-    word = tl.load(masks_ptr + tl.program_id(0) * words + token // 32, token < vocab)
-    x = tl.load(at, token < vocab)
-    tl.store(at, tl.where((word >> (token % 32)) & 1 == 1, x, -INFINITY), token < vocab)
+    row = tl.load(rows_ptr + tl.program_id(0)).to(tl.int64)
+    at, live = logits_ptr + row * stride + token, (token < vocab) & (row >= 0)
+    word = tl.load(masks_ptr + tl.program_id(0) * words + token // 32, live)
+    tl.store(at, tl.where((word >> (token % 32)) & 1 == 1, tl.load(at, live), -INFINITY), live)
 
 
 def mask(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
-    """In these rows, set to -inf each logit whose bit in int32 `masks` [rows, *] is zero."""
+    """Set to -inf each logit whose bit in int32 `masks` is zero. Their `rows` may be -1."""
     vocab = logits.shape[1]
     _mask[len(rows), triton.cdiv(vocab, _CHUNK)](
         logits, logits.stride(0), vocab, rows, masks, masks.shape[1], _CHUNK,
