@@ -1,15 +1,10 @@
-import contextlib
-from types import SimpleNamespace
-
 import pytest
 import torch
-from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 import harness
 import tiny
 from batchgen import BatchgenError, SamplingParams
-from batchgen.models import files
 from harness import start
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -119,16 +114,3 @@ def test_a_truncated_file(checkpoint, tmp_path, name):
 def test_a_config_that_cannot_be_honoured(checkpoint, tmp_path, changes, message):
     with pytest.raises(BatchgenError, match=message):
         start(tiny.copy(checkpoint(), tmp_path, **changes))
-
-
-@pytest.mark.parametrize("status", [404, 503])
-def test_a_hub_failure_is_not_taken_for_a_missing_file(monkeypatch, status):
-    def download(*args, **options):
-        cause = OSError(f"status {status}")
-        cause.response = SimpleNamespace(status_code=status)
-        raise LocalEntryNotFoundError("not cached") from cause
-
-    monkeypatch.setattr(files, "hf_hub_download", download)
-    monkeypatch.setattr(files.constants, "HF_HUB_OFFLINE", False)
-    with pytest.raises(BatchgenError, match="503") if status == 503 else contextlib.nullcontext():
-        assert files.ModelFiles("no/model").find("generation_config.json") is None

@@ -12,7 +12,8 @@ import batchgen
 import harness
 import tiny
 from batchgen import LLM, BatchgenError, SamplingParams
-from batchgen.platforms.cpu import CpuPlatform, cgroup_rooms
+from batchgen.platforms.cpu import CpuPlatform
+from batchgen.platforms.host_memory import cgroup_rooms
 from harness import engine_of, generate, random_prompts, start, tokens_of
 
 EVERYWHERE = pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])

@@ -11,6 +11,7 @@ import torch
 from batchgen.engine.runner import Launched, Runner
 from batchgen.engine.sample import Policy, Report, Sample
 from batchgen.errors import BatchgenError, RequestError
+from batchgen.platforms.host_memory import exhausted
 from batchgen.scheduling.pages import PagePool
 from batchgen.scheduling.scheduler import Scheduler
 
@@ -91,10 +92,12 @@ class Engine:
         chunks, before = self.scheduler.plan(), self._in_flight
         try:
             self._in_flight = self.runner.launch(chunks) if chunks else None
-        except torch.OutOfMemoryError:
+        except (MemoryError, RuntimeError) as error:
+            if not (whose := exhausted(error, self.runner.platform.device)):
+                raise
             raise BatchgenError(
-                "the device ran out of memory during a step: lower --gpu-memory-utilization "
-                "or --max-num-batched-tokens"
+                f"{whose} ran out of memory during a step: lower --gpu-memory-utilization or "
+                "--max-num-batched-tokens"
             ) from None
         return self._collect(before) if before else []
 

@@ -17,6 +17,7 @@ from batchgen.errors import BatchgenError, brief
 from batchgen.models.contract import Loading, Model
 from batchgen.models.lora import Lora
 from batchgen.models.lora_files import Adapter, read_adapter
+from batchgen.platforms.host_memory import GrowthWatch, exhausted
 
 log = logging.getLogger("batchgen")
 
@@ -91,10 +92,23 @@ def _load(setup: Setup, adapters: list[Adapter], on_layer: Callable[[int, int], 
     device, began = setup.platform.device, time.perf_counter()
     dummy = setup.options.load_format == "dummy"
     tuning = Lora(adapters, setup.ops, device) if adapters else None
+    watch = GrowthWatch()
+
+    def loaded(done: int, total: int) -> None:
+        if done < total:
+            watch.check()
+        on_layer(done, total)
+
     try:
-        model = setup.outline.load(Loading(setup.ops, device, dummy, tuning, on_layer))
-    except torch.OutOfMemoryError:
-        raise BatchgenError(f"the weights do not fit in the free memory of {device}") from None
+        model = setup.outline.load(Loading(setup.ops, device, dummy, tuning, loaded))
+    except (MemoryError, RuntimeError) as error:
+        if not (whose := exhausted(error, device)):
+            raise
+        narrower = "--dtype bfloat16, " if setup.ops.dtype == torch.float32 else ""
+        raise BatchgenError(
+            f"the weights do not fit in the free memory of {whose}: free some, or try "
+            f"{narrower}another --device or a smaller model"
+        ) from None
     log.info(
         "Weights: %.2f GB, %s in %.1f s; linear layers: %s",
         model.nbytes / 1e9,

@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hugging Face Hub. Only files asked for are downloaded."""
 
+import errno
 import json
 import logging
 from dataclasses import dataclass
@@ -7,9 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 
-from batchgen.errors import BatchgenError, UsageError, brief
+from batchgen.errors import BatchgenError, UsageError, brief, shown
 
 log = logging.getLogger("batchgen")
 
@@ -40,31 +48,61 @@ class ModelFiles:
             return None
         except EntryNotFoundError:
             return None
-        except GatedRepoError:
-            raise BatchgenError(
-                f"{self.name} is gated: accept its licence on the hub and set HF_TOKEN"
-            ) from None
         except Exception as error:  # The hub's client lets its HTTP library's errors through.
-            raise BatchgenError(f"cannot fetch {file} of {self.name}: {brief(error)}") from None
+            raise self._failure(file, error) from None
+
+    def require(self, file: str) -> Path:
+        if constants.HF_HUB_OFFLINE and not self.is_folder and self._is_unknown(file):
+            raise BatchgenError(
+                f"HF_HUB_OFFLINE is set, and {file} of {self.name} is not in the cache: unset it "
+                f"once, or run `hf download {self.name}` where there is a network"
+            )
+        path = self.find(file)
+        if path is None:
+            hint = "" if self.is_folder else ": check the name and the revision"
+            raise BatchgenError(f"cannot find {file} of {self.name}{hint}")
+        return path
 
     def _require_absence(self, file: str, error: LocalEntryNotFoundError) -> None:
         """The client raises this both when a file is missing and when it could not ask."""
-        response = getattr(error.__cause__, "response", None)
-        if getattr(response, "status_code", None) == 404:
+        if _status(error.__cause__) == 404 or not self._is_unknown(file):
             return
-        if try_to_load_from_cache(self.name, file, revision=self.revision) is not None:
-            return  # The hub has said before that there is no such file.
         if not constants.HF_HUB_OFFLINE:
-            cause = brief(error.__cause__ or error)
-            raise BatchgenError(f"cannot ask the hub for {file} of {self.name}: {cause}") from None
+            raise self._failure(file, error.__cause__ or error) from None
         log.warning("Offline, and %s of %s is not cached: taking it to be absent.", file, self.name)
 
-    def require(self, file: str) -> Path:
-        path = self.find(file)
-        if path is None:
-            hint = "" if self.is_folder else ": check the name, the revision and the network"
-            raise BatchgenError(f"cannot find {file} of {self.name}{hint}")
-        return path
+    def _is_unknown(self, file: str) -> bool:
+        """Whether the cache holds neither the file nor the hub's word that there is none."""
+        try:
+            return try_to_load_from_cache(self.name, file, revision=self.revision) is None
+        except HFValidationError as error:
+            raise self._failure(file, error) from None
+
+    def _failure(self, file: str, error: BaseException) -> BatchgenError:
+        name = self.name
+        if isinstance(error, HFValidationError):
+            message = f"{shown(name)} is neither a folder nor a hub name such as owner/model"
+        elif isinstance(error, GatedRepoError):
+            message = f"{name} is gated: accept its licence on the hub, and set HF_TOKEN"
+        elif isinstance(error, RevisionNotFoundError):
+            message = f"{name} has no revision {shown(self.revision)}: check --revision"
+        elif isinstance(error, RepositoryNotFoundError) or _status(error) in (401, 403):
+            message = (
+                f"{name} is not a folder, and the hub does not offer it: check the spelling, and "
+                "set HF_TOKEN if it is private"
+            )
+        elif isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            message = f"the disk has no room for {file} of {name}: free some, or set HF_HOME"
+        else:
+            message = (
+                f"cannot fetch {file} of {name} ({brief(error)}): check the network, or set "
+                "HF_HUB_OFFLINE=1 to use only the cache"
+            )
+        return BatchgenError(message)
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def read_json(path: Path) -> dict[str, Any]:

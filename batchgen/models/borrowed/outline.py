@@ -15,6 +15,7 @@ from batchgen.models.borrowed.selfcheck import check_route
 from batchgen.models.borrowed.weights import load_weights
 from batchgen.models.contract import Loading, Model, Outline
 from batchgen.models.files import ModelFiles
+from batchgen.platforms.host_memory import exhausted
 
 
 def borrowed_outline(files: ModelFiles, family: str, max_model_len: int | None) -> Outline:
@@ -67,8 +68,8 @@ def _token_bytes(found: Probe) -> int:
 def _refusing(subject: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # Our own reasons, and the many ways in which transformers fails.
+        if exhausted(error, torch.device("cpu")):
+            raise
         reason = str(error) if isinstance(error, BatchgenError) else brief(error)
         raise BatchgenError(f"cannot run {subject}: {reason}") from None
