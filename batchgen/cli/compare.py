@@ -1,0 +1,60 @@
+"""`batchgen compare`."""
+
+import contextlib
+import json
+import traceback
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from batchgen.cli.exits import reported
+from batchgen.cli.flags import flag
+from batchgen.compare.comparison import compare_files
+from batchgen.compare.report import report_lines
+from batchgen.errors import BatchgenError, UsageError, brief
+
+_DIFFERENT, _TROUBLE = 1, 2
+
+
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", help="A file of results, or - for stdin.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
+    tolerance: Annotated[
+        float, flag("The largest gap between two logprobs that counts as none.", metavar="GAP")
+    ] = 0,
+    allow_near_ties: Annotated[
+        bool,
+        flag(
+            "Pass outputs that part at two tokens which both runs put within the tolerance.",
+            "--allow-near-ties",
+        ),
+    ] = False,
+    show: Annotated[int, flag("How many differing results to list.", metavar="N", min=0)] = 10,
+    as_json: Annotated[bool, flag("Print the report as one JSON object.", "--json")] = False,
+) -> None:
+    """Show where two outputs differ, joining their results by id.
+
+    The exit status is 0 for no difference, 1 for a difference and 2 for any trouble.
+    """
+    with reported(), _any_failure_as_trouble():
+        comparison = compare_files(a, b, tolerance, allow_near_ties, show)
+        lines = [json.dumps(comparison.as_json())] if as_json else report_lines(comparison)
+        print(*lines, sep="\n", flush=True)
+    raise typer.Exit(_DIFFERENT if comparison.different else 0)
+
+
+@contextlib.contextmanager
+def _any_failure_as_trouble() -> Iterator[None]:
+    """Other commands fail with status 1, which a script would here take for a difference."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except BatchgenError as error:
+        raise UsageError(str(error)) from None
+    except OSError as error:
+        raise UsageError(f"cannot write the report: {error.strerror or brief(error)}") from None
+    except Exception:
+        traceback.print_exc()
+        raise typer.Exit(_TROUBLE) from None
