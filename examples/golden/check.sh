@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Fail if a model's output has moved from a golden file. --update writes that file instead.
+# Usage: [MODEL=name] [GOLDEN=file] check.sh [--update]
+set -euo pipefail
+here=$(dirname "$0")
+golden=${GOLDEN:-$here/golden.jsonl}
+if [[ $# -gt 0 && $* != --update ]]; then
+  echo "Usage: $0 [--update]" >&2
+  exit 2
+fi
+out=$(mktemp -d)
+trap 'rm -rf "$out"' EXIT
+
+batchgen run --model "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --dtype float32 \
+  --temperature 0 --logprobs 2 -i "$here/prompts.jsonl" -o "$out/now.jsonl"
+
+if [[ $# -gt 0 ]]; then
+  cp "$out/now.jsonl" "$golden"
+  echo "Wrote $golden."
+else
+  # Another processor rounds differently, so the last digits of a logprob may move.
+  batchgen compare "$golden" "$out/now.jsonl" --tolerance 1e-3 --allow-near-ties
+fi

@@ -1,0 +1,108 @@
+"""The examples, run as their users run them. test_plugins.py has the two plugins."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def script(checkpoint, tmp_path):
+    """script(name, *arguments, **environment) runs it elsewhere, with this checkout's batchgen."""
+    command = tmp_path / "batchgen"
+    command.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m batchgen "$@"\n')
+    command.chmod(0o755)
+
+    def call(name, *arguments, **variables):
+        environment = os.environ | {
+            "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "MODEL": str(checkpoint()),
+        }
+        options = dict(env=environment | variables, cwd=tmp_path, capture_output=True, text=True)
+        return subprocess.run([EXAMPLES / name, *arguments], **options)
+
+    return call
+
+
+def few_shot(model, monkeypatch, capsys):
+    monkeypatch.setenv("MODEL", str(model))
+    runpy.run_path(str(EXAMPLES / "few-shot/evaluate.py"))
+    *mistakes, last = capsys.readouterr().out.splitlines()
+    right = int(re.fullmatch(r"Accuracy: (\d+) of 24 \(\d+%\)", last)[1])
+    assert right + len(mistakes) == 24
+    return right
+
+
+def test_few_shot_evaluation(checkpoint, monkeypatch, capsys):
+    assert few_shot(checkpoint(), monkeypatch, capsys) < 10  # The weights are random.
+
+
+def extracted(done):
+    assert done.returncode == 0, done.stderr
+    objects = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [found.pop("id") for found in objects] == [f"A-{n}" for n in range(101, 107)]
+    for found in objects:
+        jsonschema.validate(found, json.loads((EXAMPLES / "extract/schema.json").read_text()))
+    return objects
+
+
+def test_extraction(script):
+    extracted(script("extract/extract.sh"))
+
+
+def test_extraction_names_an_output_that_was_cut_off():
+    line = {"id": "x", "error": None, "outputs": [{"text": '{"it', "finish_reason": "length"}]}
+    command = [sys.executable, EXAMPLES / "extract/objects.py"]
+    done = subprocess.run(command, input=json.dumps(line), capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (3, "") and "x: cut off" in done.stderr
+
+
+def test_the_golden_job_fails_on_the_result_that_moved(script, tmp_path):
+    golden = tmp_path / "golden.jsonl"
+    assert script("golden/check.sh", "--update", GOLDEN=str(golden)).returncode == 0
+    lines = [json.loads(line) for line in golden.read_text().splitlines()]
+    lines[0]["outputs"][0]["logprobs"][0]["logprob"] -= 1e-4
+    lines[-1]["score"]["logprob"] -= 1e-2
+    golden.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    done = script("golden/check.sh", GOLDEN=str(golden))
+    assert done.returncode == 1 and done.stdout.startswith("id 'score'")
+    assert "Different: 1 of 4" in done.stdout
+    assert script("golden/check.sh", "--updat").returncode == 2
+
+
+def test_bfloat16_is_near_float32_but_not_the_same(script):
+    done = script("check-bfloat16.sh")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert 1e-4 < float(re.search(r"logprob gap: (?:at least )?([\d.]+)", done.stdout)[1]) < 0.5
+
+
+def test_the_workflow_and_the_list_name_what_exists():
+    command = (EXAMPLES / "golden/workflow.yml").read_text().split()[-1]
+    assert os.access(EXAMPLES.parent / command, os.X_OK)
+    linked = set(re.findall(r"\]\(([^)/.][^)/]*)", (EXAMPLES / "README.md").read_text()))
+    assert linked == {path.name for path in EXAMPLES.glob("[!._]*")} - {"README.md"}
+
+
+@pytest.mark.slow
+def test_the_smoke_job(script):
+    assert "The smoke job passed." in script("smoke.sh").stdout
+
+
+@pytest.mark.slow
+def test_the_examples_on_a_real_model(script, monkeypatch, capsys):
+    assert few_shot(SMOL, monkeypatch, capsys) >= 10  # Guessing gets 6.
+    objects = extracted(script("extract/extract.sh", MODEL=SMOL))
+    assert objects[0] == {"item": "lamps", "quantity": 3, "city": "Lisbon"}
+    done = script("golden/check.sh", MODEL=SMOL)
+    assert done.returncode == 0, done.stdout + done.stderr
