@@ -58,6 +58,9 @@ class Display(logging.Handler):
     def loading(self, done: int, total: int) -> None:
         self._show("Loading", done, total, f"{done}/{total} layers")
 
+    def gathering(self, ready: int, workers: int) -> None:
+        self._show("Loading", ready, workers, f"{ready}/{workers} workers")
+
     def begin(self, total: int | None) -> None:
         self._began = self._reported = self._clock()
         self._total = total

@@ -9,8 +9,10 @@ from batchgen.cli import flags
 from batchgen.cli.display import displayed
 from batchgen.cli.exits import SOME_LINES_FAILED, reported
 from batchgen.cli.flags import flag
+from batchgen.cluster.placement import Workers
 from batchgen.errors import UsageError
 from batchgen.job.job import Job, run_job
+from batchgen.job.shards import shard_from
 
 
 def run(
@@ -31,6 +33,9 @@ def run(
     ] = False,
     summary: Annotated[Path | None, flag("Write counts, speed and settings here, as JSON.")] = None,
     limit: flags.Limit = None,
+    shard: Annotated[
+        str | None, flag("Run the requests whose position mod N is I. See merge.", metavar="I/N")
+    ] = None,
     # Rows
     prompt_field: flags.PromptField = None,
     id_field: flags.IdField = None,
@@ -58,6 +63,14 @@ def run(
     kv_cache_tokens: flags.KvCacheTokens = None,
     enforce_eager: flags.EnforceEager = False,
     enable_prefix_caching: flags.PrefixCaching = True,
+    data_parallel_size: Annotated[
+        int,
+        flag("Engines to run under Ray, one for each GPU.", "--data-parallel-size", "-dp", min=1),
+    ] = 1,
+    ray_address: Annotated[
+        str | None,
+        flag("A running Ray cluster, or auto. Default: start Ray here.", metavar="HOST:PORT"),
+    ] = None,
     tensor_parallel_size: Annotated[
         int, flag("Only 1.", "--tensor-parallel-size", "-tp", min=1, hidden=True)
     ] = 1,
@@ -95,10 +108,10 @@ def run(
     with reported(), displayed(quiet, verbose) as display:
         if tensor_parallel_size > 1:
             raise UsageError(
-                "--tensor-parallel-size above 1 is not supported. Several GPUs are for data "
-                "parallelism (--data-parallel-size, not in this version): split the input, and run "
-                "one job on each --device."
+                "--tensor-parallel-size above 1 is not supported: the model must fit on one GPU. "
+                f"For a copy on each GPU, pass --data-parallel-size {tensor_parallel_size}."
             )
+        uses_ray = data_parallel_size > 1 or ray_address is not None
         job = Job(
             input=flags.input_from(context.params),
             rows=flags.rows_from(context.params),
@@ -107,7 +120,11 @@ def run(
             output=flags.path_from(output_file),
             overwrite=overwrite,
             summary=summary and (flags.path_from(summary) or Path("/dev/stdout")),
+            shard=None if shard is None else shard_from(shard),
+            workers=Workers(data_parallel_size, ray_address) if uses_ray else None,
         )
+        if job.workers:
+            job.workers.check(job.options)
         outcome = run_job(job, display)
         display.finish(outcome)
     raise typer.Exit(SOME_LINES_FAILED if outcome.totals.failed else 0)

@@ -3,7 +3,8 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from batchgen.errors import BatchgenError
@@ -23,6 +24,21 @@ def write_all(descriptor: int, data: bytes) -> None:
     rest = memoryview(data)
     while rest:
         rest = rest[os.write(descriptor, rest) :]
+
+
+@contextlib.contextmanager
+def streaming(path: Path | None) -> Iterator[Callable[[bytes], None]]:
+    """An unbuffered writer to a device or a FIFO, or else to stdout."""
+    name = path or "to stdout"
+    with contextlib.ExitStack() as stack:
+        with writing(name):
+            descriptor = (stack.enter_context(open(path, "ab")) if path else sys.stdout).fileno()
+
+        def write(data: bytes) -> None:
+            with writing(name):
+                write_all(descriptor, data)
+
+        yield write
 
 
 def is_stream(path: Path) -> bool:

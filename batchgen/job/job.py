@@ -4,38 +4,41 @@ import contextlib
 import dataclasses
 import logging
 import os
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from batchgen.cluster.contract import Description, Executor
+from batchgen.cluster.placement import Workers
 from batchgen.config import Options
-from batchgen.errors import BatchgenError, RequestError
+from batchgen.errors import BatchgenError
 from batchgen.job import identity
-from batchgen.job.disk import is_stream, stamp, write_all, writing
+from batchgen.job.disk import is_stream, stamp, streaming
+from batchgen.job.executors import LocalEngine, cluster_of
+from batchgen.job.formats.record import Record
 from batchgen.job.journal import Journal
 from batchgen.job.manifest import Manifest
 from batchgen.job.requests import RequestParser
 from batchgen.job.results import result_line
 from batchgen.job.resume import Store, companions
 from batchgen.job.rows import Rows
+from batchgen.job.shards import Shard, WholeInput
 from batchgen.job.source import Input, Source
 from batchgen.job.summary import Summary, Totals, check_summary_path
 from batchgen.params import SamplingParams, given
-from batchgen.request import Tally
-
-if TYPE_CHECKING:
-    from batchgen.pipeline import Pipeline
+from batchgen.request import Request, Tally
 
 log = logging.getLogger("batchgen")
 
 _FAILURES_SHOWN = 5
+_TRIED_AGAIN = {"out_of_memory", "worker_died"}  # A job with such lines is never "unchanged".
 
 
 class Watcher(Protocol):
     def loading(self, done: int, total: int) -> None: ...
+    def gathering(self, ready: int, workers: int) -> None: ...
     def begin(self, total: int | None) -> None: ...
     def generating(self, tally: Tally) -> None: ...
     def make_way(self) -> None:
@@ -51,12 +54,15 @@ class Job:
     output: Path | None  # None is stdout.
     overwrite: bool
     summary: Path | None
+    shard: Shard | None = None
+    workers: Workers | None = None  # None is one engine, in this process.
 
 
 def run_job(job: Job, watcher: Watcher) -> Summary:
-    with contextlib.closing(Source(job.input, job.rows.is_prompt)) as source:
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(contextlib.closing(Source(job.input, job.rows.is_prompt)))
         _check_paths(job, source)
-        run = _Run(job, source, watcher)
+        run = _Run(job, source, watcher, stack)
         if job.output is None or is_stream(job.output):
             run.to_stream()
         else:
@@ -83,29 +89,30 @@ def _check_paths(job: Job, source: Source) -> None:
 
 
 class _Run:
-    def __init__(self, job: Job, source: Source, watcher: Watcher) -> None:
-        self._job, self._source, self._watcher = job, source, watcher
+    def __init__(
+        self, job: Job, source: Source, watcher: Watcher, cleanup: contextlib.ExitStack
+    ) -> None:
+        self._job, self._source, self._watcher, self._cleanup = job, source, watcher, cleanup
+        self._whole: WholeInput | None = None  # of a shard's latest pass over the input
         self.summary = Summary()
 
     def to_stream(self) -> None:
         """Nothing is stored, so nothing can be resumed."""
-        path, name = self._job.output, self._job.output or "to stdout"
-        with contextlib.ExitStack() as stack:
-            with writing(name):
-                descriptor = (
-                    stack.enter_context(open(path, "ab")) if path else sys.stdout
-                ).fileno()
+        if self._job.shard:
+            log.info("Only a shard that is written to a file can be given to `batchgen merge`.")
+        with streaming(self._job.output) as send:
 
             def write(line: bytes) -> None:
                 self._watcher.make_way()
-                with writing(name):
-                    write_all(descriptor, line)
+                send(line)
 
             total = self._count()
-            self._generate(self._started(self._pipeline(), total != 0), total, write, None)
+            executor, _ = self._executor(None)
+            if total != 0:
+                self.summary.settings |= executor.start()
+            self._generate(executor, total, write, None)
 
     def to_file(self, store: Store) -> None:
-        job = self._job
         store.inspect()
         if self._is_unchanged(store):
             return
@@ -113,34 +120,34 @@ class _Run:
             self._source.make_repeatable()
         total = self._count()
 
-        pipeline = self._pipeline()
-        digests = dict(store.earlier.file_digests) if store.earlier else {}
-        model, references = identity.model_identity(job.options, digests)
-        signature = self._signature(references)  # now, in case a file changes while the job runs
+        executor, found = self._executor(store.earlier.file_digests if store.earlier else {})
+        signature = self._signature(found.references)  # now, in case a file changes later
         manifest = Manifest(
-            settings=model | identity.settings_of(pipeline.setup, job.flags, job.rows),
-            environment=identity.environment_of(pipeline.setup),
-            file_digests=digests,
+            settings=found.model | found.settings,
+            environment=found.environment,
+            file_digests=found.file_digests,
         )
         store.decide(manifest)
         needs_engine = total != 0
         if store.resumes:
-            total, needs_engine = self._survey(store, pipeline) or (total, needs_engine)
+            total, needs_engine = self._survey(store, executor) or (total, needs_engine)
         if manifest.earlier_environments:
             self.summary.settings["earlier_environments"] = manifest.earlier_environments
 
-        self._started(pipeline, needs_engine)
+        if needs_engine:
+            self.summary.settings |= executor.start()
         with contextlib.closing(store.begin(manifest)) as draft:
             try:
-                self._generate(pipeline, total, draft.write, store.journal)
+                self._generate(executor, total, draft.write, store.journal)
                 totals = self.summary.totals
                 record = {
-                    # A line that lacked memory is tried again, so such a job is never "unchanged".
-                    "signature": None if "out_of_memory" in totals.errors else signature,
-                    "watched": references,
+                    "signature": None if _TRIED_AGAIN & totals.errors.keys() else signature,
+                    "watched": found.references,
                     "totals": dataclasses.asdict(totals),
                     "summary_settings": self.summary.settings,
                 }
+                if self._whole:
+                    record["whole_input"] = self._whole.record(self._job.options.model)
                 store.finish(manifest, draft, record)
             except (BatchgenError, KeyboardInterrupt):
                 kept = (
@@ -165,29 +172,32 @@ class _Run:
         return True
 
     def _signature(self, watched: list[str]) -> str | None:
-        """None for a pipe, whose content is known only by reading it."""
+        """None for a pipe, whose content is known only by reading it, and for other machines."""
         job, status = self._job, self._source.status
-        if not (status or job.input.prompts):
+        if not (status or job.input.prompts) or (job.workers and job.workers.address):
             return None
         what = [job.input.prompts, job.input.format, job.input.limit, status and stamp(status)]
+        what += [str(job.shard)] if job.shard else []
         others = [what, dataclasses.asdict(job.rows), given(job.flags)]
         return identity.quick_signature(job.options, others, watched)
 
     def _count(self) -> int | None:
         """This pass also finds a file that cannot be read at all."""
         records = self._source.records()
-        return sum(1 for _ in records) if self._source.repeatable else None
+        if not self._source.repeatable:
+            return None
+        count = sum(1 for _ in records)
+        return self._job.shard.share_of(count) if self._job.shard else count
 
-    def _survey(self, store: Store, pipeline: "Pipeline") -> tuple[int, bool] | None:
+    def _survey(self, store: Store, executor: Executor) -> tuple[int, bool] | None:
         """If the job resumes: how many requests the journal lacks, and whether any can run."""
         found, lacking, runnable = 0, 0, False
-        for request in map(self._parser(), self._source.records()):
+        for request in filter(None, self._requests(self._source.records())):
             if store.journal.survey(request):
                 found += 1
                 continue
             lacking += 1
-            with contextlib.suppress(RequestError):
-                runnable = runnable or bool(pipeline.translator.tasks(request))
+            runnable = runnable or executor.can_run(request)
         store.reconsider(found)
         if not store.resumes:
             return None
@@ -198,44 +208,39 @@ class _Run:
             log.warning("Nothing was run: the journal has every result for %s.", store.output)
         return lacking, runnable
 
-    def _parser(self) -> RequestParser:
-        return RequestParser(self._job.rows, self._job.options)
+    def _requests(self, records: Iterable[Record | None]) -> Iterator[Request | None]:
+        parse = RequestParser(self._job.rows, self._job.options)
+        requests = (record and parse(record) for record in records)
+        self._whole = WholeInput(self._job.shard) if self._job.shard else None
+        return self._whole.pick(requests) if self._whole else requests
 
-    def _pipeline(self) -> "Pipeline":
-        from batchgen.pipeline import Pipeline  # This imports torch, which takes seconds.
-
-        job = self._job
-        pipeline = Pipeline(job.options, job.flags, self._watcher.loading)
-        if job.rows.makes_chats:
-            pipeline.translator.require_chat()
+    def _executor(self, file_digests: dict[str, str] | None) -> tuple[Executor, Description]:
+        job, watcher = self._job, self._watcher
+        if job.workers:
+            cluster = cluster_of(job.workers, job.options, job.flags, job.rows, watcher.gathering)
+            executor = self._cleanup.enter_context(cluster)
+        else:
+            executor = LocalEngine(job.options, job.flags, job.rows, watcher.loading)
+        found = executor.describe(file_digests)
+        if job.shard:
+            found.settings["--shard"] = str(job.shard)
         self.summary.settings = {
             "--model": job.options.model,
             **identity.adapters_of(job.options),
-            **identity.settings_of(pipeline.setup, job.flags, job.rows),
-            "sampling": pipeline.translator.effective_defaults(),
-            "environment": identity.environment_of(pipeline.setup),
-            "same_bytes_in_any_batch": pipeline.setup.varies is None,
+            **found.settings,
+            **found.summary,
+            "environment": found.environment,
         }
-        return pipeline
-
-    def _started(self, pipeline: "Pipeline", needs_engine: bool) -> "Pipeline":
-        if needs_engine:
-            engine = pipeline.engine
-            self.summary.settings |= {
-                "--max-num-seqs": engine.limits.sequences,
-                "--max-num-batched-tokens": engine.limits.step_tokens,
-                "--kv-cache-tokens": engine.cache_tokens,
-            }
-        return pipeline
+        return executor, found
 
     def _generate(
         self,
-        pipeline: "Pipeline",
+        executor: Executor,
         total: int | None,
         write: Callable[[bytes], Any],
         journal: Journal | None,
     ) -> None:
-        summary, parse = self.summary, self._parser()
+        summary = self.summary
 
         def on_progress(tally: Tally) -> None:
             self._watcher.generating(tally)
@@ -244,8 +249,8 @@ class _Run:
 
         self._watcher.begin(total)
         began = time.perf_counter()
-        requests = (record and parse(record) for record in self._source.records_as_they_come())
-        for request, result in pipeline.run(requests, summary.tally, on_progress, journal):
+        requests = self._requests(self._source.records_as_they_come())
+        for request, result in executor.run(requests, summary.tally, on_progress, journal):
             write(result_line(request, result, self._job.options.model))
             summary.totals.add(result)
             if result.error and summary.totals.failed <= _FAILURES_SHOWN:
@@ -253,11 +258,8 @@ class _Run:
                 log.warning("%s failed: %s", where, result.error.message)
         self._source.require_unchanged()
         summary.seconds = time.perf_counter() - began
-        if summary.tally.output_tokens:
-            scheduler = pipeline.engine.scheduler
-            summary.cached_tokens, summary.preemptions = (
-                scheduler.cached_tokens,
-                scheduler.preemptions,
-            )
+        counts = executor.counts()
+        summary.cached_tokens, summary.preemptions = counts["cached_tokens"], counts["preemptions"]
         if not summary.totals.requests:
-            log.warning("The input has no requests, so the output is empty.")
+            subject = "shard" if self._job.shard else "input"
+            log.warning("The %s has no requests, so the output is empty.", subject)

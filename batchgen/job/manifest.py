@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from batchgen.errors import BatchgenError, brief, shown
+from batchgen.errors import BatchgenError, brief
 from batchgen.job.disk import replace_file
 
 FORMAT_VERSION = 1  # of the manifest and its journal together
@@ -26,34 +26,19 @@ class Manifest:
         replace_file(path, json.dumps(content, indent=2).encode() + b"\n")
 
 
-def load_manifest(path: Path) -> Manifest | None:
+def load_manifest(path: Path, remedy: str) -> Manifest | None:
     try:
         content = json.loads(path.read_bytes())
         version = content.pop("batchgen_manifest")
         if version != FORMAT_VERSION:
             raise BatchgenError(
                 f"{path} has format version {version}, and this batchgen reads {FORMAT_VERSION}: "
-                "upgrade batchgen, or pass --overwrite to start again"
+                f"upgrade batchgen, or {remedy}"
             )
         return Manifest(**content)
     except FileNotFoundError:
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise BatchgenError(
-            f"{path} is not a batchgen manifest ({brief(error)}): move it, or pass --overwrite"
+            f"{path} is not a batchgen manifest ({brief(error)}): {remedy}"
         ) from None
-
-
-def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
-    """For each name whose value has changed, a phrase that says how. Absent means null."""
-    changed = {}
-    for name in {**old, **new}:
-        before, after = old.get(name), new.get(name)
-        if before == after:
-            continue
-        if isinstance(before, dict) and isinstance(after, dict):
-            changed[name] = f"{name} differs in {', '.join(list(differences(before, after))[:5])}"
-        else:
-            was, now = ("unset" if x is None else shown(x) for x in (before, after))
-            changed[name] = f"{name} was {was} and is now {now}"
-    return changed

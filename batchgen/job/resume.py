@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from batchgen.cluster.differences import differences
 from batchgen.errors import BatchgenError
 from batchgen.job.disk import Draft, digest_of, stamp
 from batchgen.job.journal import Journal
-from batchgen.job.manifest import Manifest, differences, load_manifest
+from batchgen.job.manifest import Manifest, load_manifest
 
 log = logging.getLogger("batchgen")
 
@@ -44,7 +45,8 @@ class Store:
     def inspect(self) -> None:
         """Refuse files that are not this job's."""
         try:
-            self.earlier = earlier = load_manifest(self._manifest_path)
+            remedy = "pass --overwrite to start again"
+            self.earlier = earlier = load_manifest(self._manifest_path, remedy)
         except BatchgenError:
             if not self._overwrite:
                 raise

@@ -1,0 +1,41 @@
+"""`batchgen merge`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from batchgen.cli import flags
+from batchgen.cli.display import counted, displayed
+from batchgen.cli.exits import SOME_LINES_FAILED, reported
+from batchgen.cli.flags import flag
+from batchgen.job.merge import merge_shards
+
+log = logging.getLogger("batchgen")
+
+
+def merge(
+    shards: Annotated[
+        list[Path], typer.Argument(help="Every shard's output, in any order.", metavar="SHARD...")
+    ],
+    output_file: Annotated[
+        Path | None, flag("Where the results go. Default: stdout.", "--output-file", "-o")
+    ] = None,
+    overwrite: Annotated[bool, flag("Replace an output that differs.", "--overwrite")] = False,
+    quiet: flags.Quiet = False,
+) -> None:
+    """Join the outputs of `run --shard`, in input order.
+
+    Each needs its .manifest file beside it.
+    The exit status is 0 if every request succeeded, 3 if some failed, and 1 if nothing was merged.
+    """
+    with reported(), displayed(quiet):
+        merged = merge_shards(shards, flags.path_from(output_file), overwrite)
+        log.info(
+            "Merged %s: %s, %s failed",
+            counted(merged.shards, "shard"),
+            counted(merged.requests, "request"),
+            f"{merged.failed:,}",
+        )
+    raise typer.Exit(SOME_LINES_FAILED if merged.failed else 0)

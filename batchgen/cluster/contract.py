@@ -1,0 +1,93 @@
+"""What a job asks of its engines, and what passes between the driver and its workers."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from batchgen.request import Request, Result, Tally
+
+if TYPE_CHECKING:
+    from batchgen.pipeline import Memory
+
+REPORT_SECONDS = 0.25  # A worker reports this often, and at once when it has run out of work.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What decides an engine's results. It is known before the weights load."""
+
+    settings: dict[str, Any]
+    environment: dict[str, Any]
+    summary: dict[str, Any]  # what follows from those, for `--summary`
+    model: dict[str, Any] = field(default_factory=dict)  # its commit, or its files' digests
+    references: list[str] = field(default_factory=list)  # the hub's files that change with it
+    file_digests: dict[str, str] = field(default_factory=dict)
+
+
+class Executor(Protocol):
+    """One engine in this process, or a cluster whose workers each hold one."""
+
+    def describe(self, file_digests: dict[str, str] | None) -> Description:
+        """Called first. With None, the model need not be identified, which can take long."""
+
+    def can_run(self, request: Request) -> bool: ...
+
+    def start(self) -> dict[str, int]:
+        """Load the weights. Returns an engine's limits, each under its flag."""
+
+    def run(
+        self,
+        requests: Iterable[Request | None],
+        tally: Tally,
+        on_progress: Callable[[Tally], object],
+        memory: "Memory | None",
+    ) -> Iterator[tuple[Request, Result]]:
+        """As `Pipeline.run`."""
+
+    def counts(self) -> Counter[str]:
+        """`cached_tokens` and `preemptions` so far."""
+
+
+class Engine(Executor, Protocol):
+    """What a worker holds."""
+
+    def samples(self) -> tuple[int, int]:
+        """How many are running, and how many are waiting."""
+
+
+class Finished(NamedTuple):
+    number: int  # the driver's, for the request
+    result: Result
+    size: int  # in bytes, pickled
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    finished: list[Finished]  # since the last report
+    counts: Counter[str]  # likewise: tokens, and those of `Executor.counts`
+    running: int  # requests in progress
+    is_full: bool  # whether others are waiting for room
+
+
+class Lost(NamedTuple):
+    """In place of an answer: the worker is dead, or cannot be trusted again."""
+
+    cause: str
+
+
+class Answer(NamedTuple):
+    value: Any  # what the method returned, a `BatchgenError` that it raised, or `Lost`
+    log: tuple[tuple[int, str], ...] = ()  # levels and messages
+
+
+class Transport(Protocol):
+    """Workers in numbered seats. A seat has at most one unanswered call."""
+
+    def spawn(self, seat: int) -> None: ...
+    def kill(self, seat: int) -> None: ...
+    def call(self, seat: int, method: str, *arguments: Any) -> None: ...
+    def answers(self, seconds: float) -> list[tuple[int, Answer]]:
+        """Those that have come, waiting up to `seconds` for the first."""
+
+    def now(self) -> float: ...

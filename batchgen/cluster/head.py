@@ -1,0 +1,85 @@
+"""A Ray for one job, kept by a process of its own.
+
+Started from the driver, some of Ray's processes would outlive a SIGKILL of it. The keeper's stdin
+closes however the driver ends, and it then kills all that it started.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from batchgen.errors import BatchgenError, brief
+
+_OBJECT_STORE_BYTES = 2**28  # Only batches pass through it. Ray would take 30% of the memory.
+_DYING_SECONDS = 30
+
+
+@contextlib.contextmanager
+def local_ray() -> Iterator[str]:
+    """Its address."""
+    # Despite its name, this keeps Ray to the loopback address on any system.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    with subprocess.Popen(
+        [sys.executable, "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C is for the driver alone.
+    ) as keeper:
+        line = keeper.stdout and keeper.stdout.readline()
+        said = json.loads(line) if line else {"error": "its process ended"}
+        if "error" in said:
+            raise BatchgenError(f"cannot start Ray: {said['error']}")
+        yield said["address"]
+
+
+def _start() -> dict[str, str]:
+    try:
+        import ray
+
+        context = ray.init(
+            "local",
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+    except Exception as error:  # Ray has no one type for these.
+        return {"error": brief(error)}
+    return {"address": context.address_info["gcs_address"]}
+
+
+def _keep() -> None:
+    reply = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Ray may print.
+    try:
+        os.write(reply, json.dumps(_start()).encode() + b"\n")
+        sys.stdin.read()
+    finally:
+        started = psutil.Process().children(recursive=True)
+        for process in started:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        _await_deaths(started)
+        os.killpg(0, signal.SIGKILL)  # for any that began since the list was made
+
+
+def _await_deaths(processes: list[psutil.Process]) -> None:
+    """The next job may need their GPUs. An orphan stays a zombie where nothing reaps it."""
+    deadline = time.monotonic() + _DYING_SECONDS
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    _keep()

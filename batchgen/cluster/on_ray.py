@@ -1,0 +1,139 @@
+"""Workers as Ray actors. Ray places them, carries calls, and says when one has died."""
+
+import contextlib
+import functools
+import importlib.util
+import io
+import logging
+import os
+import queue
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from batchgen.cluster.contract import Answer, Engine, Lost
+from batchgen.cluster.head import local_ray
+from batchgen.cluster.placement import Node, Place
+from batchgen.cluster.worker import Worker
+from batchgen.errors import BatchgenError, brief
+
+log = logging.getLogger("batchgen")
+
+_CONNECT_SECONDS = 10
+
+
+def require_ray() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise BatchgenError(
+            "--data-parallel-size and --ray-address need Ray: pip install 'batchgen[ray]'"
+        )
+
+
+@contextlib.contextmanager
+def connected(address: str | None) -> Iterator[list[Node]]:
+    """Join a cluster, or start one. Ray ends our actors when this process leaves it, or dies."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Under `uv run`, Ray would copy the working directory, inputs and all, to every worker.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    with contextlib.ExitStack() as stack:
+        if address is None:
+            address = stack.enter_context(local_ray())
+        elif address != "auto":
+            _require_listener(address)
+        import ray
+
+        stack.enter_context(contextlib.redirect_stdout(_Notices()))
+        stack.callback(ray.shutdown)
+        ours = signal.getsignal(signal.SIGTERM)
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:  # Ray has no one type for these.
+            cause = brief(error)
+            raise BatchgenError(f"cannot join the Ray cluster at {address}: {cause}") from None
+        finally:
+            signal.signal(signal.SIGTERM, ours)  # Ray's would exit with no word of resuming.
+        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        yield [Node(int(each.get("CPU", 0)), int(each.get("GPU", 0))) for each in resources]
+
+
+class _Notices(io.StringIO):
+    """Ray prints of a worker's death on stdout, where the results may be going."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            log.debug("Ray: %s", text.strip())
+        return len(text)
+
+
+def _require_listener(address: str) -> None:
+    """Ray would go on trying for many minutes."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise BatchgenError(
+            f"cannot reach a Ray cluster at {address} ({error.strerror or error}): give the "
+            "address that `ray start --head` printed"
+        ) from None
+
+
+class _Actor:
+    def __init__(self, make_engine: Callable[[], Engine], cores: int) -> None:
+        if cores:  # torch reads this when it is imported, which is later.
+            allowed = os.environ.get("OMP_NUM_THREADS", "")
+            threads = min(cores, int(allowed)) if allowed.isdecimal() else cores
+            os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
+        self._worker = Worker(make_engine)
+
+    def call(self, method: str, *arguments: Any) -> Answer:
+        return self._worker.call(method, *arguments)
+
+
+class RayTransport:
+    def __init__(self, make_engine: Callable[[], Engine], place: Place) -> None:
+        import ray
+
+        self._ray, self._actors = ray, dict[int, Any]()
+        # The driver restarts a worker itself, since it must check the new one and find the cause.
+        kind = ray.remote(num_cpus=place.cores, num_gpus=place.gpus, max_restarts=0)(_Actor)
+        self._new_actor = functools.partial(kind.remote, make_engine, place.cores)
+        self._done = queue.SimpleQueue[tuple[int, Future[Answer]]]()
+
+    def spawn(self, seat: int) -> None:
+        self._actors[seat] = self._new_actor()
+
+    def kill(self, seat: int) -> None:
+        self._ray.kill(self._actors.pop(seat))
+
+    def call(self, seat: int, method: str, *arguments: Any) -> None:
+        future = self._actors[seat].call.remote(method, *arguments).future()
+        future.add_done_callback(lambda done: self._done.put((seat, done)))
+
+    def answers(self, seconds: float) -> list[tuple[int, Answer]]:
+        try:
+            done = [self._done.get(timeout=seconds)]
+        except queue.Empty:
+            return []
+        done += [self._done.get() for _ in range(self._done.qsize())]
+        return [(seat, _answer_of(future)) for seat, future in done]
+
+    def now(self) -> float:
+        return time.monotonic()
+
+
+def _answer_of(future: Future[Answer]) -> Answer:
+    error = future.exception()
+    if error is None:
+        return future.result()
+    # Ray's account runs to a page, and holds addresses and process ids that have no place in a
+    # result. One cause has a remedy that is worth picking out.
+    missing = [line for line in str(error).splitlines() if line.startswith("ModuleNotFoundError")]
+    cause = "its process ended"
+    if missing:
+        cause = f"{missing[-1]}. Install batchgen on every machine"
+    elif type(error).__name__ == "OutOfMemoryError":
+        cause = "its machine ran out of memory"
+    return Answer(Lost(cause), ((logging.DEBUG, str(error)),))

@@ -1,0 +1,81 @@
+"""The requests from the oldest unwritten one on. This is all that the driver holds of a job."""
+
+import dataclasses
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from batchgen.request import Request, Result, Tally
+
+if TYPE_CHECKING:
+    from batchgen.pipeline import Memory
+
+BYTES_PER_WORKER = 2**27  # Reading pauses at about this much memory, as it does in one process.
+_ENTRY_BYTES = 2048
+_UNPICKLED = 4  # about how much larger a result is in memory
+
+
+@dataclass(slots=True)
+class _Entry:
+    request: Request
+    size: int
+    result: Result | None = None
+
+
+class Window:
+    """Requests are numbered as they come."""
+
+    def __init__(self, tally: Tally, memory: "Memory | None", workers: int) -> None:
+        self._tally, self._memory = tally, memory
+        self._entries: dict[int, _Entry] = {}
+        self._oldest, self._spare_bytes = 0, workers * BYTES_PER_WORKER
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    @property
+    def has_room(self) -> bool:
+        return self._spare_bytes > 0
+
+    @property
+    def has_next(self) -> bool:
+        return bool(self._entries) and self._entries[self._oldest].result is not None
+
+    def add(self, request: Request) -> int | None:
+        """Its number, or None if its result is known from an earlier run."""
+        number = self._oldest + len(self._entries)
+        known = self._memory.recall(request) if self._memory else None
+        size = _ENTRY_BYTES + 2 * request.size
+        size += _UNPICKLED * len(pickle.dumps(known.outputs)) if known else 0
+        self._entries[number] = _Entry(request, size, known)
+        self._spare_bytes -= size
+        return None if known else number
+
+    def lend(self, number: int) -> Request:
+        """The request as a worker needs it. The user's data, which may be large, stays here."""
+        request = self._entries[number].request
+        return dataclasses.replace(request, metadata={}) if request.metadata else request
+
+    def finish(self, number: int, result: Result, pickled_bytes: int) -> None:
+        entry = self._entries[number]
+        if entry.request.metadata:
+            result = dataclasses.replace(result, metadata=entry.request.metadata)
+        entry.result = result
+        entry.size += _UNPICKLED * pickled_bytes
+        self._spare_bytes -= _UNPICKLED * pickled_bytes
+        self._tally.done += 1
+        self._tally.failed += result.error is not None
+        if self._memory:
+            self._memory.record(entry.request, result)
+
+    def take(self, most: int) -> Iterator[tuple[Request, Result]]:
+        """The results that are next in order."""
+        for _ in range(most):
+            entry = self._entries.get(self._oldest)
+            if entry is None or entry.result is None:
+                return
+            del self._entries[self._oldest]
+            self._oldest += 1
+            self._spare_bytes += entry.size
+            yield entry.request, entry.result

@@ -1,0 +1,198 @@
+"""Join the outputs of shards. Whatever can be refused is, before a line is written."""
+
+import contextlib
+import itertools
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from batchgen.cluster.differences import differences
+from batchgen.errors import BatchgenError, UsageError
+from batchgen.job.disk import Draft, digest_of, is_stream, stamp, streaming
+from batchgen.job.manifest import Manifest, load_manifest
+from batchgen.job.resume import companions
+from batchgen.job.shards import Shard, shard_from
+
+log = logging.getLogger("batchgen")
+
+_READ_BYTES = 2**16
+_MISSING_SHOWN = 10
+
+
+class Merged(NamedTuple):
+    shards: int
+    requests: int
+    failed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Part:
+    path: Path
+    stamp: list[int] | None
+    shard: Shard
+    settings: dict[str, Any]  # all but --shard
+    environments: list[dict[str, Any]]
+    requests: int  # This and the next two are of the whole input.
+    fingerprint: str
+    model_name: str | None
+    failed: int
+
+
+def merge_shards(paths: list[Path], output: Path | None, overwrite: bool) -> Merged:
+    """An `output` of None is stdout."""
+    beside = {companion for path in paths for companion in companions(path)}
+    target = output or Path("/dev/stdout")
+    for path in (*paths, *beside):
+        if path.is_file() and target.exists() and path.samefile(target):
+            raise BatchgenError(f"{target} is one of the shards' files: write somewhere else")
+
+    # A pattern such as part-* also names the shards' journals and manifests.
+    parts = [_read_part(path) for path in paths if path.resolve() not in beside]
+    parts.sort(key=lambda part: part.shard.index)
+    for part in parts[1:]:
+        _require_same_job(parts[0], part)
+    _require_each_once(parts)
+    _warn_of_environments(parts)
+
+    if output is None or is_stream(output):
+        with streaming(output) as write:
+            for piece in _in_input_order(parts):
+                write(piece)
+    else:
+        _to_file(_in_input_order(parts), output, overwrite)
+    return Merged(len(parts), parts[0].requests, sum(part.failed for part in parts))
+
+
+def _read_part(path: Path) -> _Part:
+    manifest, before = _finished_manifest(path), stamp(path)
+    # By content, since a copy has another time and inode.
+    if digest_of(path) not in manifest.outputs:
+        raise BatchgenError(
+            f"{path} was changed after batchgen wrote it, or is not whole: copy it again, or "
+            "delete it and run its command again"
+        )
+    try:
+        settings, finished = dict(manifest.settings), manifest.finished or {}
+        return _Part(
+            path=path,
+            stamp=before,
+            shard=shard_from(settings.pop("--shard")),
+            settings=settings,
+            environments=[manifest.environment, *manifest.earlier_environments],
+            requests=finished["whole_input"]["requests"],
+            fingerprint=finished["whole_input"]["fingerprint"],
+            model_name=finished["whole_input"]["model_name"],
+            failed=finished["totals"]["failed"],
+        )
+    except (KeyError, TypeError, UsageError):
+        raise BatchgenError(f"the manifest of {path} is damaged: copy it again") from None
+
+
+def _finished_manifest(path: Path) -> Manifest:
+    if path.is_dir():
+        raise BatchgenError(f"{path} is a folder: name the shards' output files")
+    # A pattern finds only the journal and manifest of a shard that has no output yet.
+    owner = path.with_suffix("") if path.suffix in (".journal", ".manifest") else path
+    place = companions(owner)[1]
+    manifest = load_manifest(place, remedy="copy it again")
+    if manifest is None and not path.exists():
+        raise BatchgenError(f"{path} does not exist")
+    if manifest is None:
+        raise BatchgenError(
+            f"{path} has no {place.name} beside it: a shard is written with --shard and "
+            "--output-file, and is copied together with its manifest"
+        )
+    if not isinstance(manifest.settings, dict) or "--shard" not in manifest.settings:
+        raise BatchgenError(f"{owner} is not a shard: it was made without --shard")
+    if not manifest.finished:
+        shard = manifest.settings["--shard"]
+        raise BatchgenError(f"{owner} (shard {shard}) is unfinished: run its command again")
+    if owner != path:
+        raise BatchgenError(f"{path} is not a shard's output: name {owner}")
+    return manifest
+
+
+def _require_same_job(first: _Part, other: _Part) -> None:
+    both = f"{first.path} and {other.path}"
+    if first.shard.count != other.shard.count:
+        raise BatchgenError(f"{both} are of different splits: {first.shard} and {other.shard}")
+    if changes := differences(first.settings, other.settings, "is {} in one and {} in the other"):
+        raise BatchgenError(f"{both} have different settings: {'; '.join(changes.values())}")
+    if first.fingerprint != other.fingerprint:
+        sizes = f" ({first.requests:,} and {other.requests:,} requests)"
+        raise BatchgenError(
+            f"{both} were made from different input{sizes * (first.requests != other.requests)}: "
+            "run every shard again on the same file and --limit. Finished results are reused."
+        )
+    if first.model_name != other.model_name:
+        raise BatchgenError(
+            f"{both} hold OpenAI results that name the model {first.model_name!r} and "
+            f"{other.model_name!r}: run one again with the other's --model. Finished results are "
+            "reused."
+        )
+
+
+def _require_each_once(parts: list[_Part]) -> None:
+    for one, other in itertools.pairwise(parts):
+        if one.shard == other.shard:
+            raise BatchgenError(f"shard {one.shard} is given twice: {one.path} and {other.path}")
+    count, present = parts[0].shard.count, {part.shard.index for part in parts}
+    if lacking := count - len(parts):
+        absent = (f"{index}/{count}" for index in range(count) if index not in present)
+        listed = ", ".join(itertools.islice(absent, _MISSING_SHOWN))
+        if lacking > _MISSING_SHOWN:
+            listed += f" and {lacking - _MISSING_SHOWN:,} more"
+        subject = f"shard {listed} is" if lacking == 1 else f"shards {listed} are"
+        raise BatchgenError(f"{subject} missing: name the outputs of all {count:,}")
+
+
+def _warn_of_environments(parts: list[_Part]) -> None:
+    """As with a job that resumes elsewhere, the results are sound but may differ in rounding."""
+    seen = parts[0].environments[:1]
+    for part in parts:
+        for environment in (e for e in part.environments if e not in seen):
+            seen.append(environment)
+            moves = "; ".join(differences(seen[0], environment, "is {} and {}").values())
+            log.warning(
+                "%s and %s did not run alike, so the whole may differ from a single run: %s.",
+                parts[0].path,
+                part.path,
+                moves,
+            )
+
+
+def _in_input_order(parts: list[_Part]) -> Iterator[bytes]:
+    """Results are never parsed, so every format passes through byte for byte."""
+    readers = [_lines_of(part.path) for part in parts]
+    for lines in itertools.zip_longest(*readers, fillvalue=b""):
+        yield b"".join(lines)
+    for part in parts:
+        if stamp(part.path) != part.stamp:
+            raise BatchgenError(f"{part.path} changed while it was being read")
+
+
+def _lines_of(path: Path) -> Iterator[bytes]:
+    """The file is closed between reads, since there may be more shards than descriptors."""
+    offset = 0
+    while True:
+        try:
+            with path.open("rb") as file:
+                file.seek(offset)
+                lines, offset = file.readlines(_READ_BYTES), file.tell()
+        except OSError as error:
+            raise BatchgenError(f"cannot read {path}: {error.strerror}") from None
+        if not lines:
+            return
+        yield from lines
+
+
+def _to_file(pieces: Iterator[bytes], path: Path, overwrite: bool) -> None:
+    with contextlib.closing(Draft(path)) as draft:
+        for piece in pieces:
+            draft.write(piece)
+        if os.path.exists(path) and not overwrite and digest_of(path) != draft.digest.hexdigest():
+            raise BatchgenError(f"{path} exists: move it, or pass --overwrite to replace it")
+        draft.publish()
