@@ -11,6 +11,7 @@ from batchgen.cli.backends import backends
 from batchgen.cli.bench import bench
 from batchgen.cli.check import check
 from batchgen.cli.compare import compare
+from batchgen.cli.merge import merge
 from batchgen.cli.run import run
 
 app = typer.Typer(
@@ -20,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (run, check, compare, backends, bench):
+for command in (run, check, compare, merge, backends, bench):
     app.command()(command)
 
 
