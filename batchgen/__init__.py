@@ -1,7 +1,7 @@
 """Offline batch inference for language models.
 
-The names in `__all__` and in `batchgen.plugins` are the whole Python interface. Every other
-submodule is internal, and may change in any release.
+The names in `__all__`, `batchgen.plugins` and `batchgen.lm_eval` are the whole Python interface.
+Every other submodule is internal, and may change in any release.
 """
 
 from typing import TYPE_CHECKING

@@ -21,6 +21,7 @@ from batchgen.translator import Task, Translator
 # Reading pauses while the requests from the oldest unfinished one on hold about this much memory.
 WINDOW_BYTES = 2**27
 _ENTRY_BYTES = 2048
+_LOGPROB_BYTES = 120
 _BACKLOG = 16  # full batches to read ahead, for the planner to order
 _READING_SECONDS = 0.5  # at a time, when the engine is short of work
 
@@ -49,14 +50,21 @@ class _Entry:
     unfinished: int = 0
     result: Result | None = None
     held_bytes: int = 0
+    logprobs: int = 0
 
     def hold(self, size: int) -> None:
         self.held_bytes += size
         self.run.held_bytes += size
 
+    def reserve(self, logprobs: int) -> None:
+        """Logprobs can outweigh all else, so they count before they are made."""
+        self.logprobs += logprobs
+        self.hold(_LOGPROB_BYTES * logprobs)
+
     def finish(self, result: Result, recalled: bool = False) -> None:
         self.result, self.work = result, []
         self.hold(8 * result.usage.completion_tokens if result.usage else 0)
+        self.reserve(_count_logprobs(result) - self.logprobs)
         if not recalled:
             self.run.tally.done += 1
             self.run.tally.failed += result.error is not None
@@ -134,7 +142,8 @@ class Pipeline:
             return
         try:
             tasks = self.translator.tasks(request)
-            self.engine.require_room(max(len(task.prompt) for task in tasks))
+            for task in tasks:
+                self.engine.require_room(task.prompt, task.policy)
         except RequestError as error:
             entry.finish(failure_of(request, error))
             return
@@ -143,6 +152,7 @@ class Pipeline:
             entry.work.append((task, samples))
             entry.unfinished += len(samples)
             entry.hold(4 * len(task.prompt) * (1 + len(samples)))
+            entry.reserve(_expected_logprobs(task))
             self._entries.update(dict.fromkeys(samples, entry))
 
     def _step(self, tally: Tally) -> float:
@@ -170,3 +180,16 @@ class Pipeline:
         tally.prompt_tokens += engine.prompt_tokens - before[0]
         tally.output_tokens += engine.output_tokens - before[1]
         return _READING_SECONDS if engine.backlog < 1 else (time.monotonic() - began) / 4
+
+
+def _expected_logprobs(task: Task) -> int:
+    """Outputs mostly end well before their limit. A batch of them must fit the window."""
+    policy = task.policy
+    scored = 0 if policy.scored_from is None else len(task.prompt) - policy.scored_from
+    made = 0 if policy.logprobs is None else len(task.seeds) * min(policy.max_tokens, 32)
+    return scored * (1 + policy.prompt_logprobs) + made * (1 + (policy.logprobs or 0))
+
+
+def _count_logprobs(result: Result) -> int:
+    lists = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
+    return sum(1 + len(one.top or ()) for entries in lists for one in entries or () if one)

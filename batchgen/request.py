@@ -37,6 +37,7 @@ class Request:
     fallback: SamplingParams | None = None  # for what neither a flag nor the model sets
     endpoint: str | None = None  # set if it is an OpenAI Batch request
     echo: bool = False  # whether its outputs begin with the prompt, as OpenAI's completions can
+    declined: frozenset[str] = frozenset()  # fields that it turns off, whatever the flags say
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

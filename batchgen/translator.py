@@ -101,17 +101,20 @@ class Translator:
         return [self._task(request, prompt, index, values) for index, prompt in enumerate(prompts)]
 
     def _values(self, request: Request) -> dict[str, Any]:
-        own, flags = given(request.params), self._flags
-        if own.keys() & constraints.FIELDS:  # Either field of a line overrides both flags.
-            flags = {name: value for name, value in flags.items() if name not in constraints.FIELDS}
-        chosen = flags | own
+        own, declined = given(request.params), request.declined
+        if (own.keys() | declined) & set(constraints.FIELDS):  # Either field overrides both flags.
+            declined |= set(constraints.FIELDS)
+        chosen = {name: value for name, value in self._flags.items() if name not in declined} | own
         fallback = given(request.fallback) if request.fallback else {}
         values = given(_LAST_RESORT) | fallback | self._model_defaults | chosen
         self._warn_if_greedy(chosen, values)
         if "max_tokens" not in chosen:
             values["max_tokens"] = max(values["max_tokens"], values["min_tokens"])
         if "score_continuation" in values:
-            values |= {"max_tokens": 0, "min_tokens": 0, "n": 1}
+            values |= given(_LAST_RESORT) | {
+                "max_tokens": 0,
+                "return_token_ids": values["return_token_ids"],
+            }
         elif not values["max_tokens"] and not (request.endpoint or "prompt_logprobs" in values):
             raise RequestError("max_tokens must be at least 1, unless prompt_logprobs is set")
         if values["min_tokens"] > values["max_tokens"]:

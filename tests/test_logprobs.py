@@ -193,6 +193,29 @@ def test_a_hopeless_token_is_floored(tmp_path):
     assert result.prompt_logprobs[1].logprob == -9999.0
 
 
+def test_an_overflow_that_the_sampler_does_not_see(tmp_path):
+    model = tiny.model("qwen3")
+    model.lm_head.weight.data[-1] = 1e6  # a row past the tokenizer's last token
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    params = [SamplingParams(logprobs=1), SamplingParams(score_continuation=[5])]
+    results = generate(start(tmp_path, dtype="float16"), [[5, 6]] * 2, params)
+    assert [result.error.code for result in results] == ["overflow"] * 2
+
+
+def test_scoring_can_fill_the_cache_and_ignores_sampling(checkpoint):
+    params = SamplingParams(score_continuation=[5] * 5, stop="a<|end|>", n=3)
+    (result,) = generate(start(checkpoint(), kv_cache_tokens=64), [[6] * 60], params)
+    assert result.score.tokens == 5
+
+
+def test_logprobs_count_towards_the_window(checkpoint, monkeypatch):
+    monkeypatch.setattr("batchgen.pipeline.WINDOW_BYTES", 2**20)
+    prompts = iter(random_prompts([30] * 100))
+    next(start(checkpoint()).stream(prompts, SamplingParams(prompt_logprobs=100, max_tokens=1)))
+    assert len(list(prompts)) > 90
+
+
 def test_openai_forms(run):
     types = pytest.importorskip("openai").types
 

@@ -147,7 +147,7 @@ def test_a_model_on_the_hub_is_known_by_its_commit(job, out):
     "elsewhere",
     [
         mock.patch.object(CpuPlatform, "name", lambda self: "another CPU"),
-        mock.patch("batchgen.job.identity.__version__", "99"),
+        mock.patch("importlib.metadata.version", lambda name: "99"),
     ],
     ids=["device", "library"],
 )
@@ -402,3 +402,11 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         return usage.ru_maxrss * 1024
 
     assert peak_bytes(1_000_000) - peak_bytes(100_000) < 150e6
+
+
+def test_a_later_release_opens_a_finished_job(job, out):
+    with mock.patch("batchgen.job.identity.__version__", "0.1.0"):
+        job(LINES)
+    written = out.read_bytes()
+    status, ran, err = job(None)
+    assert (status, ran, out.read_bytes()) == (0, [], written) and "Nothing was run" in err

@@ -74,11 +74,27 @@ def test_on_a_real_model(record_property):
 
 
 def test_choices_and_regexes(checkpoint):
-    llm, choices = start(checkpoint()), ["7", "a", "ab", 'a "b"\n', "é|😀\\", ""]
+    llm, choices = (
+        start(checkpoint()),
+        ["7", "a", "ab", 'a "b"\n', "é|😀\\", "", "▁a\x7f", "a</s>b"],
+    )
     result = ask(llm, structured_outputs={"choice": choices}, temperature=3, n=300)
     assert {output.text for output in result.outputs} == set(choices)
     result = ask(llm, structured_outputs={"regex": r"[0-9]{3}-(x|yz)"}, temperature=1, n=20)
     assert all(re.fullmatch(r"[0-9]{3}-(x|yz)", output.text) for output in result.outputs)
+
+
+def test_thousands_of_choices(checkpoint):
+    labels = [f"label {number}" for number in range(2500)]
+    assert ask(start(checkpoint()), structured_outputs={"choice": labels}).outputs[0].text in labels
+
+
+def test_a_schema_in_parquet_must_be_text(run, tmp_path):
+    pyarrow, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
+    for schema, status in (({"const": 1}, 3), ('{"const": 1}', 0)):
+        rows = [{"prompt": "a", "options": {"structured_outputs": {"json": schema}}}]
+        parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "in.parquet")
+        assert run(None, name="in.parquet")[0] == status
 
 
 def test_a_model_that_loves_whitespace(checkpoint):
@@ -123,12 +139,16 @@ def test_a_grammar_is_compiled_once(checkpoint):
     assert spy.call_count == 1
 
 
+LENIENT = {"not": DIGIT, "x-guidance": {"lenient": True}}
 BAD = [
     ({"structured_outputs": {"json": {"type": "banana"}}}, "invalid_grammar", "banana"),
     ({"structured_outputs": {"json": {"$ref": "#/nowhere"}}}, "invalid_grammar", "nowhere"),
     ({"structured_outputs": {"json": {"not": DIGIT}}}, "invalid_grammar", "not"),
     ({"structured_outputs": {"json": DIGIT | {"minimum": 10}}}, "invalid_grammar", "minimum"),
     ({"structured_outputs": {"json": "{"}}, "invalid_request", "not JSON"),
+    ({"structured_outputs": {"json": {"const": 2**60 + 1}}}, "invalid_grammar", "too large"),
+    ({"structured_outputs": {"json": LENIENT}}, "invalid_grammar", "not"),
+    ({"structured_outputs": {"json": {"$ref": "#"}}}, "invalid_grammar", "cannot be used"),
     ({"structured_outputs": {"regex": "(a"}}, "invalid_grammar", "regex"),
     ({"structured_outputs": {"choice": []}}, "invalid_request", "list of strings"),
     ({"structured_outputs": {"grammar": "a"}}, "unsupported", "grammar"),
@@ -167,8 +187,16 @@ def test_flags(run, tmp_path):
         {"prompt": "a"},
         {"prompt": "a", "structured_outputs": {"regex": "2"}},
         {"custom_id": "c", "body": hello | {"response_format": form}},
+        {
+            "custom_id": "d",
+            "body": hello | {"response_format": {"type": "text"}, "logprobs": False},
+        },
     ]
-    _, (one, two, three), _ = run(lines, "--json-schema", f"@{tmp_path}/schema.json")
+    _, (one, two, three, free), _ = run(
+        lines, "--json-schema", f"@{tmp_path}/schema.json", "--logprobs", 0
+    )
+    (free,) = free["response"]["body"]["choices"]
+    assert free["finish_reason"] == "length" and free["logprobs"] is None
     kind = pytest.importorskip("openai").types.chat.ChatCompletion
     (choice,) = kind.model_validate(three["response"]["body"]).choices
     texts = [one["outputs"][0]["text"], two["outputs"][0]["text"], choice.message.content]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchgen.cluster.contract import Answer, Description, Lost, Transport
-from batchgen.cluster.differences import differences
+from batchgen.differences import differences
 from batchgen.errors import BatchgenError
 
 log = logging.getLogger("batchgen")

@@ -47,7 +47,9 @@ class Window:
         number = self._oldest + len(self._entries)
         known = self._memory.recall(request) if self._memory else None
         size = _ENTRY_BYTES + 2 * request.size
-        size += _UNPICKLED * len(pickle.dumps(known.outputs)) if known else 0
+        size += (
+            _UNPICKLED * len(pickle.dumps([known.outputs, known.prompt_logprobs])) if known else 0
+        )
         self._entries[number] = _Entry(request, size, known)
         self._spare_bytes -= size
         return None if known else number

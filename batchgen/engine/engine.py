@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from batchgen.engine.runner import Launched, Runner
-from batchgen.engine.sample import Policy, Report, Sample
+from batchgen.engine.sample import Policy, Sample
 from batchgen.errors import BatchgenError, RequestError
 from batchgen.platforms.host_memory import exhausted
 from batchgen.scheduling.pages import PagePool
@@ -45,15 +45,14 @@ class Engine:
         """The waiting samples, in full batches."""
         return len(self.scheduler.waiting) / self.limits.sequences
 
-    def require_room(self, prompt_length: int) -> None:
-        if prompt_length > self.cache_tokens:
-            raise self._too_large(f"the prompt has {prompt_length:,} tokens")
+    def require_room(self, prompt: "array[int]", policy: Policy) -> None:
+        if len(_inputs(prompt, policy)) > self.cache_tokens:
+            raise self._too_large(f"the prompt has {len(prompt):,} tokens")
 
     def add(self, prompt: "array[int]", policy: Policy, seeds: Sequence[int]) -> list[Sample]:
         """Queue a sample for each seed. `step` works on them until each has an `outcome`."""
-        self.require_room(len(prompt))
-        # A prompt that is only scored ends like any other: with a draw, in place of its last token.
-        run = prompt if policy.max_tokens else prompt[: max(1, len(prompt) - 1)]
+        self.require_room(prompt, policy)
+        run = _inputs(prompt, policy)
         limit = min(len(run) + max(1, policy.max_tokens), self.cache_tokens + 1)
         # An adapter changes the keys and values, so only its own samples may share them.
         group = policy.adapter if self.limits.prefix_caching else next(self._salts)
@@ -124,7 +123,7 @@ class Engine:
         if guide and guide.problem and guide.taken < generated:
             message = f"the grammar cannot be followed: {guide.problem}"
             sample.outcome = RequestError(message, "invalid_grammar")
-        elif token < 0 or (generated == 1 and any(map(_is_spoilt, sample.prompt_reports))):
+        elif token < 0 or _has_spoilt_report(sample, generated):
             sample.outcome = self._overflow()
         elif not policy.max_tokens:
             sample.outcome = "length"
@@ -152,5 +151,12 @@ class Engine:
         return RequestError(f"the logits hold NaN or infinity: {remedy}", "overflow")
 
 
-def _is_spoilt(report: Report) -> bool:
-    return bool(np.isnan(report.logprobs).any())
+def _inputs(prompt: "array[int]", policy: Policy) -> "array[int]":
+    """A prompt that is only scored ends like any other: with a draw, in place of its last token."""
+    return prompt if policy.max_tokens else prompt[: max(1, len(prompt) - 1)]
+
+
+def _has_spoilt_report(sample: Sample, generated: int) -> bool:
+    """A mask can hide an overflow from the sampler, and a prompt's logits never reach it."""
+    fresh = sample.output_reports[-1:] + (sample.prompt_reports if generated == 1 else [])
+    return any(np.isnan(report.logprobs).any() for report in fresh)

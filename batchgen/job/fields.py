@@ -57,6 +57,16 @@ def sampling_params(*groups: Mapping[str, Any]) -> SamplingParams:
     return SamplingParams(**values)
 
 
+def refuse_struct_schema(options: Mapping[str, Any]) -> None:
+    """Parquet gives a struct every key that any row has, as null. That would change a schema."""
+    for path in (("structured_outputs", "json"), ("response_format", "json_schema", "schema")):
+        value: Any = options
+        for key in path:
+            value = value.get(key) if isinstance(value, Mapping) else None
+        if isinstance(value, Mapping):
+            raise RequestError(f"in a table, {'.'.join(path)} must be JSON text, not a struct")
+
+
 def checked_id(value: object) -> str | int | None:
     if isinstance(value, str):
         return checked_text("id", value) or None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from batchgen.cluster.differences import differences
+from batchgen.differences import differences
 from batchgen.errors import BatchgenError, UsageError
 from batchgen.job.disk import Draft, digest_of, is_stream, stamp, streaming
 from batchgen.job.manifest import Manifest, load_manifest

@@ -50,8 +50,8 @@ def endpoint_of(line: dict[str, Any]) -> str:
     return COMPLETIONS if isinstance(body, dict) and "prompt" in body else CHAT
 
 
-def parse(line: dict[str, Any]) -> tuple[Prompt, SamplingParams, SamplingParams, bool]:
-    """The prompt, the line's own parameters, OpenAI's defaults, and whether to echo the prompt."""
+def parse(line: dict[str, Any]) -> dict[str, Any]:
+    """Fields of a `Request`."""
     endpoint = endpoint_of(line)
     url = str(line.get("url") or endpoint).rstrip("/")
     if url not in _DEFAULTS and "/v1" + url not in _DEFAULTS:
@@ -66,9 +66,10 @@ def parse(line: dict[str, Any]) -> tuple[Prompt, SamplingParams, SamplingParams,
         raise RequestError(f"the body of a {url} request needs {field}")
     given = body.pop(field)
 
-    body = {k: v for k, v in body.items() if v is not None and v not in _OFF.get(k, ())}
+    declined = {name for name, value in body.items() if value in _OFF.get(name, ())}
     if typed(body.get("logprobs")) is False:  # 0 is not off: it asks for the chosen token's.
-        del body["logprobs"]
+        declined.add("logprobs")
+    body = {k: v for k, v in body.items() if v is not None and k not in declined}
     if field == "messages" and typed(body.get("logprobs")) is True:
         body["logprobs"] = body.pop("top_logprobs", 0)
     if "top_logprobs" in body:
@@ -82,7 +83,13 @@ def parse(line: dict[str, Any]) -> tuple[Prompt, SamplingParams, SamplingParams,
         if name in body:
             raise RequestError(f"an OpenAI result has no place for {name}", "unsupported")
     prompt = _conversation(given) if field == "messages" else _completion_prompts(given)
-    return prompt, sampling_params(body), _DEFAULTS[endpoint], echo
+    return {
+        "prompt": prompt,
+        "params": sampling_params(body),
+        "fallback": _DEFAULTS[endpoint],
+        "echo": echo,
+        "declined": frozenset(declined),
+    }
 
 
 def _conversation(messages: Any) -> Prompt:

@@ -9,7 +9,7 @@ from typing import Any
 from batchgen.config import Options
 from batchgen.errors import RequestError, shown
 from batchgen.job import openai_batch
-from batchgen.job.fields import checked_id, sampling_params, structured, typed
+from batchgen.job.fields import checked_id, refuse_struct_schema, sampling_params, structured, typed
 from batchgen.job.formats.record import Record, Row
 from batchgen.job.rows import Rows, column, missing
 from batchgen.job.scratch import scratch_table
@@ -107,6 +107,8 @@ class RequestParser:
         nested = structured("options", value[options_column]) if options_column else None
         if not isinstance(nested, dict | None):
             raise RequestError(f"options must be an object, not {shown(nested)}")
+        if nested and isinstance(value, Row) and nested is value[str(options_column)]:
+            refuse_struct_schema(nested)
         found["params"] = sampling_params(options, nested or {})
         given = {name: value[key] for name, key in prompt_columns.items() if key}
         found["prompt"] = rows.dressed(self._prompt(value, given))
@@ -118,8 +120,8 @@ class RequestParser:
             raise RequestError("custom_id is empty")
         found["id"] = identity
         found["metadata"] = _checked_data({k: line[k] for k in line if k not in openai_batch.KEYS})
-        prompt, found["params"], found["fallback"], found["echo"] = openai_batch.parse(line)
-        found["prompt"] = self._rows.dressed(prompt)
+        found |= openai_batch.parse(line)
+        found["prompt"] = self._rows.dressed(found["prompt"])
         self._warn_of_model(line["body"].get("model"), found["params"].lora)
 
     def _prompt(self, fields: dict[str, Any], given: dict[str, Any]) -> Prompt:

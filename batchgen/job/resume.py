@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from batchgen.cluster.differences import differences
+from batchgen.differences import differences
 from batchgen.errors import BatchgenError
 from batchgen.job.disk import Draft, digest_of, stamp
 from batchgen.job.journal import Journal
@@ -87,7 +87,7 @@ class Store:
         if changes:
             listed = "; ".join(changes.values())
             raise BatchgenError(f"{self.output} was begun with other settings: {listed}. {_AFRESH}")
-        if moves and earlier.finished:
+        if moves.keys() - {"batchgen"} and earlier.finished:  # A later release opens any job.
             listed = "; ".join(moves.values())
             raise BatchgenError(f"{self.output} was finished elsewhere: {listed}. {_AFRESH}")
         if moves:

@@ -15,7 +15,11 @@ from batchgen.errors import RequestError, brief
 from batchgen.text.tokenizer import Tokenizer
 
 # Enough for indented JSON. With no cap, a model that likes whitespace never closes its object.
-_JSON_OPTIONS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
+_WHITESPACE = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
+_STRICT = {"lenient": False, "coerce_one_of": False}
+# Text with only one continuation would otherwise be forced as its usual tokens. If it spells an
+# added token or the end token, those do not fit the grammar.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
@@ -42,19 +46,36 @@ class Grammars:
 
     def _compile(self, constraint: Constraint) -> "Grammar | str":
         """Returns what is wrong, if anything is, so that this is remembered too."""
-        kind, text = constraint
         try:
-            if kind == "json":
-                source = llguidance.LLMatcher.grammar_from_json_schema(text, _JSON_OPTIONS)
-            elif kind == "regex":
-                source = llguidance.LLMatcher.grammar_from_regex(text)
-            else:
-                choices = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
-                source = llguidance.LLMatcher.grammar_from_lark("start: " + " | ".join(choices))
+            source = _NO_FORCING + _as_lark(constraint)
         except ValueError as error:
             return brief(error)
         start = llguidance.LLMatcher(self._tokens, source, log_level=0, limits=_LIMITS)
-        return _problem(start) or Grammar(start, -(-self._tokens.vocab_size // 32))
+        trial = start.deep_copy()
+        trial.compute_bitmask()  # This finds a grammar that nothing fits.
+        return _problem(trial) or Grammar(start, -(-self._tokens.vocab_size // 32))
+
+
+def _as_lark(constraint: Constraint) -> str:
+    kind, text = constraint
+    if kind == "regex":
+        return f"start: /{llguidance.regex_to_lark(text)}/"
+    if kind == "choice":  # One terminal, since a rule may have only 2,000 alternatives.
+        choices = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
+        return "start: CHOICE\nCHOICE: " + " | ".join(choices).replace("\x7f", "\\u007f")
+    schema = json.loads(text, object_hook=_exact_constants)
+    own = schema.get("x-guidance")
+    options = _WHITESPACE | (own if isinstance(own, dict) else {}) | _STRICT
+    return "start: %json " + json.dumps(schema | {"x-guidance": options})
+
+
+def _exact_constants(node: dict[str, Any]) -> dict[str, Any]:
+    """llguidance holds numbers as float64."""
+    listed = node.get("enum")
+    for value in [node.get("const"), *(listed if isinstance(listed, list) else ())]:
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise ValueError(f"the constant {value} is too large to be exact. Make it a string.")
+    return node
 
 
 class Grammar(NamedTuple):
@@ -98,4 +119,7 @@ def _threads() -> llguidance.LLExecutor:
 
 
 def _problem(matcher: llguidance.LLMatcher) -> str | None:
-    return re.sub(r"\s+", " ", matcher.get_error()).strip()[:300] if matcher.is_error() else None
+    if not matcher.is_error():
+        return None
+    message = re.sub(r"\s+", " ", matcher.get_error()).removesuffix("<non-verbose/>").strip()
+    return "no token fits it" if message.startswith("NoExtension") else message[:300]
