@@ -14,7 +14,7 @@ test: setup
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
-	$(PYTHON) -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 $(ARGS)
 
 test-slow: setup
 	$(PYTHON) -m pytest -m slow $(ARGS)

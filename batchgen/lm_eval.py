@@ -14,13 +14,13 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 from batchgen import __version__
 from batchgen.errors import BatchgenError, UsageError, brief, shown
 from batchgen.llm import LLM
 from batchgen.params import SamplingParams
+from batchgen.platforms.cuda import CudaPlatform, RocmPlatform
 from batchgen.request import Result
 
 try:
@@ -77,7 +77,7 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
         _set_once(options, "max_model_len", "max_length", max_length)
         _set_once(options, "max_num_seqs", "batch_size", _most_samples(batch_size))
         _set_once(options, "max_num_seqs", "max_batch_size", max_batch_size)
-        if device == "cuda:0" and not torch.cuda.is_available():
+        if device == "cuda:0" and not (CudaPlatform.is_present() or RocmPlatform.is_present()):
             log.warning("The harness's default device, cuda:0, is absent, so batchgen chooses one.")
             device = "auto"
 

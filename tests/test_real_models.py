@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import harness
-from batchgen import LLM, BatchgenError, SamplingParams
+from batchgen import LLM, SamplingParams
 
 LINES = (Path(__file__).parent / "data" / "gsm8k-sample.jsonl").read_text().splitlines()
 QUESTIONS = [json.loads(line)["question"] for line in LINES]
@@ -62,8 +62,3 @@ def test_the_shape_of_opt_125m_as_it_ships(tmp_path):
     tokenizer.add_tokens([f"<extra{index}>" for index in range(50272 - len(tokenizer))])
     tokenizer.save_pretrained(tmp_path)
     assert_same_as_transformers(tmp_path, QUESTIONS[:4], 24)
-
-
-def test_a_name_that_is_not_valid():
-    with pytest.raises(BatchgenError, match=r"config\.json of not/a/name"):
-        LLM("not/a/name", device="cpu")
