@@ -15,13 +15,11 @@ from batchgen.engine.start import read_adapters, start_engine
 from batchgen.errors import RequestError
 from batchgen.params import SamplingParams
 from batchgen.readout import failure_of, result_of
-from batchgen.request import Request, Result, Tally
+from batchgen.request import LOGPROB_BYTES, REQUEST_BYTES, Request, Result, Tally
 from batchgen.translator import Task, Translator
 
 # Reading pauses while the requests from the oldest unfinished one on hold about this much memory.
 WINDOW_BYTES = 2**27
-_ENTRY_BYTES = 2048
-_LOGPROB_BYTES = 120
 _BACKLOG = 16  # full batches to read ahead, for the planner to order
 _READING_SECONDS = 0.5  # at a time, when the engine is short of work
 
@@ -59,7 +57,7 @@ class _Entry:
     def reserve(self, logprobs: int) -> None:
         """Logprobs can outweigh all else, so they count before they are made."""
         self.logprobs += logprobs
-        self.hold(_LOGPROB_BYTES * logprobs)
+        self.hold(LOGPROB_BYTES * logprobs)
 
     def finish(self, result: Result, recalled: bool = False) -> None:
         self.result, self.work = result, []
@@ -135,7 +133,7 @@ class Pipeline:
 
     def _submit(self, run: _Run, request: Request) -> None:
         entry = _Entry(run, request)
-        entry.hold(_ENTRY_BYTES + 2 * request.size)
+        entry.hold(REQUEST_BYTES + 2 * request.size)
         run.window.append(entry)
         if run.memory and (known := run.memory.recall(request)):
             entry.finish(known, recalled=True)

@@ -9,6 +9,7 @@ from batchgen.errors import RequestError, shown
 from batchgen.params import SamplingParams, checked_text, checked_token_ids
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+REQUEST_BYTES, LOGPROB_BYTES = 2048, 120  # about what each takes in memory, beside any text
 
 
 class Chat(NamedTuple):

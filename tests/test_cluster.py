@@ -16,6 +16,7 @@ from batchgen.cluster.backlog import Backlog
 from batchgen.cluster.contract import Lost
 from batchgen.cluster.driver import Cluster
 from batchgen.cluster.placement import Node, Place, Workers, options_at, place_for
+from batchgen.cluster.window import Window
 from batchgen.cluster.worker import Worker
 from batchgen.config import Options
 from batchgen.errors import BatchgenError, RequestError
@@ -169,6 +170,21 @@ def test_only_the_request_that_kills_fails(workers, count, poison):
     }
     assert failed == {i: ("worker_died", i + 1) for i in poison}
     assert simulation.kills <= 6 * len(poison)
+
+
+def test_a_fault_that_hits_every_request_stops_the_job():
+    simulation = Simulation()
+    simulation.fault = lambda seat, method, *arguments: DIED if method == "exchange" else None
+    with pytest.raises(BatchgenError, match="every request kills"):
+        simulate(simulation, 4, requests_of(1000))
+    assert simulation.kills < 200
+
+
+def test_logprobs_count_before_they_arrive():
+    window, added = Window(Tally(), None, 2, SamplingParams(prompt_logprobs=5)), 0
+    while window.has_room:
+        added += window.add(Request(added, "a", size=4000)) is not None
+    assert 2**28 // 1_500_000 < added < 2**28 // 500_000  # Such a result takes about 1 MB.
 
 
 def test_a_faulty_device_convicts_nobody():

@@ -253,6 +253,14 @@ def test_openai_forms(run):
     assert "top_logprobs" in wrong["error"]["message"]
 
 
+def test_a_line_that_turns_a_flag_off_runs_again(run, tmp_path):
+    for body in ({}, {"logprobs": False}):
+        line = {"custom_id": "a", "body": {"messages": [{"role": "user", "content": "a"}], **body}}
+        run([line], "--logprobs", 0, "-o", tmp_path / "out.jsonl")
+        (choice,) = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]["choices"]
+        assert (choice["logprobs"] is None) == bool(body)
+
+
 def test_prompt_logits_come_in_slices(checkpoint):
     llm = start(checkpoint(), max_num_seqs=4)
     model = engine_of(llm).runner.model

@@ -160,7 +160,7 @@ def test_merge_replaces_only_its_own_output(cli, parts, tmp_path):
     assert cli("merge", *parts, "-o", out)[0] == 1 and out.read_text() == "someone else's"
     assert cli("merge", *parts, "-o", out, "--overwrite")[0] == 3
     status, _, err = cli("merge", *parts, "-o", parts[0], "--overwrite")
-    assert status == 1 and "one of the shards' files" in err and parts[0].read_bytes() == before
+    assert status == 1 and "is also named as a shard" in err and parts[0].read_bytes() == before
 
 
 def test_merge_needs_no_torch_and_few_descriptors(shard, tmp_path):

@@ -14,6 +14,7 @@ from batchgen.cluster.crew import Crew
 from batchgen.cluster.suspects import Suspects
 from batchgen.cluster.window import Window
 from batchgen.errors import BatchgenError
+from batchgen.params import SamplingParams
 from batchgen.request import Failure, Request, Result, Tally
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _TURN = 1024  # requests to read, and to write, between two looks at the workers
 _LEAST_AHEAD = 4096  # requests to sort at a time
+_MOST_GUILTY = 8  # With so many convicted and none through, the fault is not the requests'.
 _DRY_SECONDS = 0.02  # to wait for workers, when a pipe may have more at any moment
 
 
@@ -28,8 +30,13 @@ class Cluster:
     """An `Executor` made of workers. It loads no model and touches no device itself."""
 
     def __init__(
-        self, transport: Transport, size: int, on_ready: Callable[[int, int], None]
+        self,
+        transport: Transport,
+        size: int,
+        on_ready: Callable[[int, int], None],
+        flags: SamplingParams | None = None,
     ) -> None:
+        self._flags = flags or SamplingParams()
         self._transport, self._on_ready = transport, on_ready
         self._crew, self._counts = Crew(transport, size), Counter[str]()
         self._slots = 1  # samples that an engine runs at once
@@ -67,7 +74,7 @@ class Cluster:
     ) -> Iterator[tuple[Request, Result]]:
         crew, source = self._crew, iter(requests)
         crew.is_working = True
-        window = Window(tally, memory, len(crew))
+        window = Window(tally, memory, len(crew), self._flags)
         dealer = _Dealer(self._transport, crew, window, self._slots)
         ahead, exhausted = max(_LEAST_AHEAD, 2 * self._slots * len(crew)), False
         while window or not exhausted:
@@ -119,6 +126,7 @@ class _Dealer:
         self._transport, self._crew, self._window, self._slots = transport, crew, window, slots
         self._hands: dict[int, _Hand] = {}
         self._suspects = Suspects()
+        self._convicted = 0
         self.backlog = Backlog()
 
     @property
@@ -167,6 +175,11 @@ class _Dealer:
     def recover(self, seat: int, cause: str) -> None:
         hand = self._hands.pop(seat)
         usual, guilty = self._suspects.judge(sorted(hand.held), seat, hand.on_trial)
+        self._convicted += len(guilty)
+        if self._convicted >= _MOST_GUILTY and not self._window.has_succeeded:
+            raise BatchgenError(
+                f"every request kills the worker that runs it ({cause}): --verbose shows more"
+            )
         self.backlog.put_back({number: self._window.lend(number) for number in usual})
         for number in guilty:
             request = self._window.lend(number)

@@ -28,7 +28,7 @@ def local_ray() -> Iterator[str]:
     # Despite its name, this keeps Ray to the loopback address on any system.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     with subprocess.Popen(
-        [sys.executable, "-m", __name__],
+        [sys.executable, "-P", "-m", __name__],  # -P: a user's files must not shadow modules.
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
@@ -41,12 +41,19 @@ def local_ray() -> Iterator[str]:
         yield said["address"]
 
 
+def _cores() -> int | None:
+    """Ray heeds a container's quota, but not the cores that Slurm or taskset allow."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else None
+    return None if allowed == os.cpu_count() else allowed
+
+
 def _start() -> dict[str, str]:
     try:
         import ray
 
         context = ray.init(
             "local",
+            num_cpus=_cores(),
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
             log_to_driver=False,

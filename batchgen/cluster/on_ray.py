@@ -49,7 +49,9 @@ def connected(address: str | None) -> Iterator[list[Node]]:
         stack.callback(ray.shutdown)
         ours = signal.getsignal(signal.SIGTERM)
         try:
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            # Ray puts the working folder on the workers' path, where files could shadow modules.
+            with contextlib.chdir("/"):
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:  # Ray has no one type for these.
             cause = brief(error)
             raise BatchgenError(f"cannot join the Ray cluster at {address}: {cause}") from None

@@ -6,28 +6,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from batchgen.request import Request, Result, Tally
+from batchgen.params import SamplingParams, given
+from batchgen.request import LOGPROB_BYTES, REQUEST_BYTES, Request, Result, Tally
 
 if TYPE_CHECKING:
     from batchgen.pipeline import Memory
 
 BYTES_PER_WORKER = 2**27  # Reading pauses at about this much memory, as it does in one process.
-_ENTRY_BYTES = 2048
 _UNPICKLED = 4  # about how much larger a result is in memory
 
 
 @dataclass(slots=True)
 class _Entry:
     request: Request
-    size: int
+    size: int  # of its result, or of the result that is expected
     result: Result | None = None
 
 
 class Window:
     """Requests are numbered as they come."""
 
-    def __init__(self, tally: Tally, memory: "Memory | None", workers: int) -> None:
-        self._tally, self._memory = tally, memory
+    def __init__(
+        self, tally: Tally, memory: "Memory | None", workers: int, flags: SamplingParams
+    ) -> None:
+        self._tally, self._memory, self._flags = tally, memory, given(flags)
+        self.has_succeeded = False  # with any request, in this run or an earlier one
         self._entries: dict[int, _Entry] = {}
         self._oldest, self._spare_bytes = 0, workers * BYTES_PER_WORKER
 
@@ -46,12 +49,10 @@ class Window:
         """Its number, or None if its result is known from an earlier run."""
         number = self._oldest + len(self._entries)
         known = self._memory.recall(request) if self._memory else None
-        size = _ENTRY_BYTES + 2 * request.size
-        size += (
-            _UNPICKLED * len(pickle.dumps([known.outputs, known.prompt_logprobs])) if known else 0
-        )
+        self.has_succeeded |= known is not None
+        size = _UNPICKLED * len(pickle.dumps(known)) if known else self._expected_size(request)
         self._entries[number] = _Entry(request, size, known)
-        self._spare_bytes -= size
+        self._spare_bytes -= size + _size_of(request)
         return None if known else number
 
     def lend(self, number: int) -> Request:
@@ -64,8 +65,9 @@ class Window:
         if entry.request.metadata:
             result = dataclasses.replace(result, metadata=entry.request.metadata)
         entry.result = result
-        entry.size += _UNPICKLED * pickled_bytes
-        self._spare_bytes -= _UNPICKLED * pickled_bytes
+        self._spare_bytes += entry.size - _UNPICKLED * pickled_bytes
+        entry.size = _UNPICKLED * pickled_bytes
+        self.has_succeeded |= result.error is None
         self._tally.done += 1
         self._tally.failed += result.error is not None
         if self._memory:
@@ -79,5 +81,16 @@ class Window:
                 return
             del self._entries[self._oldest]
             self._oldest += 1
-            self._spare_bytes += entry.size
+            self._spare_bytes += entry.size + _size_of(entry.request)
             yield entry.request, entry.result
+
+    def _expected_size(self, request: Request) -> int:
+        """Only logprobs can be large. The driver has no tokenizer, so it guesses at the tokens."""
+        values = self._flags | given(request.params)
+        prompt = values.get("logprobs" if request.echo else "prompt_logprobs", -1) + 1
+        output = values.get("n", 1) * (values.get("logprobs", -1) + 1)
+        return int(LOGPROB_BYTES * (prompt * request.size // 4 + output * 32))
+
+
+def _size_of(request: Request) -> int:
+    return REQUEST_BYTES + 2 * request.size

@@ -10,6 +10,7 @@ from batchgen.job.requests import RequestParser
 from batchgen.job.rows import Rows
 from batchgen.job.source import Input, Source
 from batchgen.params import SamplingParams
+from batchgen.params import given as given_fields
 from batchgen.request import Request
 
 
@@ -45,7 +46,7 @@ def check_input(
             if rows.makes_chats:
                 translator.require_chat()
 
-        for request in map(RequestParser(rows, options), source.records()):
+        for request in map(RequestParser(rows, options, given_fields(flags)), source.records()):
             findings.requests += 1
             try:
                 if isinstance(request.prompt, RequestError):

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from batchgen.errors import BatchgenError
 
+DRAFT_SUFFIX = ".batchgen-draft"
+
 
 @contextlib.contextmanager
 def writing(name: Path | str) -> Iterator[None]:
@@ -70,7 +72,7 @@ class Draft:
 
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
-        self._draft = self._path.with_name(self._path.name + ".batchgen-draft")
+        self._draft = self._path.with_name(self._path.name + DRAFT_SUFFIX)
         self.digest = hashlib.sha256()
         with writing(path):
             self._file = self._draft.open("wb")

@@ -108,4 +108,4 @@ def cluster_of(
         where = f"the Ray cluster at {workers.address}" if workers.address else "this machine"
         log.info("Workers: %s on %s, each with %s", workers.count, where, each)
         make_engine = functools.partial(LocalEngine, options_at(place, options), flags, rows)
-        yield Cluster(on_ray.RayTransport(make_engine, place), workers.count, on_ready)
+        yield Cluster(on_ray.RayTransport(make_engine, place), workers.count, on_ready, flags)

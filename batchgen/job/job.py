@@ -209,7 +209,7 @@ class _Run:
         return lacking, runnable
 
     def _requests(self, records: Iterable[Record | None]) -> Iterator[Request | None]:
-        parse = RequestParser(self._job.rows, self._job.options)
+        parse = RequestParser(self._job.rows, self._job.options, given(self._job.flags))
         requests = (record and parse(record) for record in records)
         self._whole = WholeInput(self._job.shard) if self._job.shard else None
         return self._whole.pick(requests) if self._whole else requests

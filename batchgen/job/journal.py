@@ -32,7 +32,7 @@ def key_of(request: Request) -> str | None:
     if isinstance(request.prompt, RequestError):
         return None
     what = [described(request.prompt), given(request.params), request.endpoint]
-    what += ["echo"] if request.echo else []
+    what += ["echo"] * request.echo + sorted(request.declined)
     text = json.dumps([str(request.id), request.occurrence, *what], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 

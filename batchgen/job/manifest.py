@@ -26,15 +26,24 @@ class Manifest:
         replace_file(path, json.dumps(content, indent=2).encode() + b"\n")
 
 
+_KINDS: dict[str, Any] = {
+    **dict.fromkeys(("settings", "environment", "file_digests"), dict),
+    **dict.fromkeys(("earlier_environments", "outputs"), list),
+    "finished": dict | None,
+}
+
+
 def load_manifest(path: Path, remedy: str) -> Manifest | None:
     try:
         content = json.loads(path.read_bytes())
         version = content.pop("batchgen_manifest")
         if version != FORMAT_VERSION:
             raise BatchgenError(
-                f"{path} has format version {version}, and this batchgen reads {FORMAT_VERSION}: "
+                f"{path} has format version {version!r}, and this batchgen reads {FORMAT_VERSION}: "
                 f"upgrade batchgen, or {remedy}"
             )
+        if wrong := [name for name in content if not isinstance(content[name], _KINDS[name])]:
+            raise TypeError(f"{wrong[0]} has the wrong type")
         return Manifest(**content)
     except FileNotFoundError:
         return None

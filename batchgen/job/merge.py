@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from batchgen.differences import differences
 from batchgen.errors import BatchgenError, UsageError
-from batchgen.job.disk import Draft, digest_of, is_stream, stamp, streaming
+from batchgen.job.disk import DRAFT_SUFFIX, Draft, digest_of, is_stream, stamp, streaming
 from batchgen.job.manifest import Manifest, load_manifest
 from batchgen.job.resume import companions
 from batchgen.job.shards import Shard, shard_from
@@ -43,11 +43,14 @@ class _Part:
 
 def merge_shards(paths: list[Path], output: Path | None, overwrite: bool) -> Merged:
     """An `output` of None is stdout."""
+    paths = [path for path in paths if path.suffix != DRAFT_SUFFIX] or paths
     beside = {companion for path in paths for companion in companions(path)}
     target = output or Path("/dev/stdout")
     for path in (*paths, *beside):
         if path.is_file() and target.exists() and path.samefile(target):
-            raise BatchgenError(f"{target} is one of the shards' files: write somewhere else")
+            raise BatchgenError(
+                f"{target} is also named as a shard, or belongs to one: write somewhere else"
+            )
 
     # A pattern such as part-* also names the shards' journals and manifests.
     parts = [_read_part(path) for path in paths if path.resolve() not in beside]
@@ -105,7 +108,7 @@ def _finished_manifest(path: Path) -> Manifest:
             f"{path} has no {place.name} beside it: a shard is written with --shard and "
             "--output-file, and is copied together with its manifest"
         )
-    if not isinstance(manifest.settings, dict) or "--shard" not in manifest.settings:
+    if "--shard" not in manifest.settings:
         raise BatchgenError(f"{owner} is not a shard: it was made without --shard")
     if not manifest.finished:
         shard = manifest.settings["--shard"]
@@ -125,7 +128,7 @@ def _require_same_job(first: _Part, other: _Part) -> None:
         sizes = f" ({first.requests:,} and {other.requests:,} requests)"
         raise BatchgenError(
             f"{both} were made from different input{sizes * (first.requests != other.requests)}: "
-            "run every shard again on the same file and --limit. Finished results are reused."
+            "run every shard again on the same file and --limit."
         )
     if first.model_name != other.model_name:
         raise BatchgenError(

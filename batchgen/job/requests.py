@@ -4,8 +4,10 @@ import difflib
 import functools
 import json
 import logging
+from collections.abc import Collection
 from typing import Any
 
+from batchgen import constraints
 from batchgen.config import Options
 from batchgen.errors import RequestError, shown
 from batchgen.job import openai_batch
@@ -33,7 +35,13 @@ _KINDS: dict[type, str] = {dict: "messages", int: "prompt_token_ids"}  # by a li
 class RequestParser:
     """Parses one pass over a file, in order: ids and warnings depend on the earlier records."""
 
-    def __init__(self, rows: Rows, options: Options | None = None) -> None:
+    def __init__(
+        self, rows: Rows, options: Options | None = None, flagged: Collection[str] = ()
+    ) -> None:
+        """`flagged` are the sampling fields that flags have set."""
+        self._flagged = set(flagged)
+        if self._flagged & set(constraints.FIELDS):
+            self._flagged |= set(constraints.FIELDS)
         self._rows, self._places, self._options = rows, rows.places, options
         self._position = 0
         self._ids = scratch_table("ids (id TEXT PRIMARY KEY, count INTEGER)")
@@ -121,6 +129,7 @@ class RequestParser:
         found["id"] = identity
         found["metadata"] = _checked_data({k: line[k] for k in line if k not in openai_batch.KEYS})
         found |= openai_batch.parse(line)
+        found["declined"] &= self._flagged  # Otherwise it changes nothing, and is not in the key.
         found["prompt"] = self._rows.dressed(found["prompt"])
         self._warn_of_model(line["body"].get("model"), found["params"].lora)
 

@@ -112,8 +112,10 @@ class Store:
         if self._overwrite:  # The flag was given to drop those ids, or else to run the job again.
             self.resumes = bool(found and (dropped or not (self.earlier and self.earlier.finished)))
         elif dropped:
+            is_shard = self.earlier and "--shard" in self.earlier.settings
+            part = "this shard of the input" if is_shard else "the input"
             raise BatchgenError(
-                f"the input no longer has {dropped:,} of the ids finished for {self.output}, such "
+                f"{part} no longer has {dropped:,} of the ids finished for {self.output}, such "
                 f"as {example!r}. Pass --overwrite to drop them and keep the rest."
             )
         elif not found and self.journal.entries > 1:
