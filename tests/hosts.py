@@ -5,6 +5,7 @@ Ray asks cloud metadata addresses where it is when it starts, so it is only ever
 
 import contextlib
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,8 @@ import time
 import psutil
 
 from batchgen.errors import brief
+
+_TOKEN = secrets.token_hex(32)  # Ray asks every node of a cluster for the same one.
 
 
 class NoNamespace(Exception):
@@ -40,7 +43,7 @@ class Host:
         self._enter = ["nsenter", f"--target={self._keeper.pid}", "--net", "--mount", "--uts"]
         self._enter += [] if is_root else ["--user", "--preserve-credentials"]
         self._folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp")  # Socket paths must be short.
-        self._children = []
+        self._children, self._credentials = [], {}
         try:
             self.do("ip", "link", "set", "lo", "up")
         except subprocess.CalledProcessError as error:
@@ -64,6 +67,7 @@ class Host:
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "RAY_TMPDIR": self._folder,
             "RAY_USAGE_STATS_ENABLED": "0",
+            **self._credentials,
         }
         command = [*self._enter, "env", f"--chdir={folder}", sys.executable, *map(str, arguments)]
         pipes = dict(stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
@@ -72,6 +76,7 @@ class Host:
         return child
 
     def start_ray(self, *flags):
+        self._credentials = {"RAY_AUTH_TOKEN": _TOKEN}
         flags += ("--disable-usage-stats", f"--object-store-memory={2**27}")
         flags += ("--include-dashboard=false",) * ("--head" in flags)
         child = self.python("-m", "ray.scripts.scripts", "start", *flags)

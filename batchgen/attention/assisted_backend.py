@@ -1,7 +1,8 @@
 """flash-attn with our kernel beside it, on one cache. Only `auto` chooses this.
 
 Ours decodes faster, reads a shared prefix once, and replays mixed steps as graphs. flash-attn is
-faster on prompts, so it takes those of the steps that are too large for a graph.
+faster on prompts, so it takes those of the steps that are too large for a graph, unless
+they mostly attend to cached prefixes.
 """
 
 import numpy as np
@@ -23,7 +24,8 @@ class AssistedFlashBackend(TritonBackend):
 
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
         decoding = batch.decoding
-        if tokens <= GRAPH_TOKENS or decoding == tokens:
+        cached = int((batch.lengths - batch.counts)[decoding:].sum())
+        if tokens <= GRAPH_TOKENS or decoding == tokens or cached > 4 * tokens:
             return super().plan(batch, tokens)
         ours = super().plan(batch.part(slice(decoding)), decoding).arrays if decoding else ()
         theirs = self._flash.plan(batch.part(slice(decoding, None)), tokens - decoding)
