@@ -30,7 +30,10 @@ try:
     from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f"{error}: install batchgen's extra, lm-eval") from None
+    _remedy = f"{error}: pip install 'batchgen[lm-eval]'"
+    if __name__ == "__main__":
+        sys.exit(f"Error: {_remedy}")
+    raise ModuleNotFoundError(_remedy) from None
 
 __all__ = ["BatchgenLM"]
 
