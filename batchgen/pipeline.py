@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from batchgen.config import Options
 from batchgen.engine.engine import Engine
@@ -13,23 +12,14 @@ from batchgen.engine.sample import Sample
 from batchgen.engine.setup import decide
 from batchgen.engine.start import read_adapters, start_engine
 from batchgen.errors import RequestError
+from batchgen.footprint import EXPECTED_OUTPUT_TOKENS, LOGPROB_BYTES, WINDOW_BYTES, request_bytes
 from batchgen.params import SamplingParams
 from batchgen.readout import failure_of, result_of
-from batchgen.request import LOGPROB_BYTES, REQUEST_BYTES, Request, Result, Tally
+from batchgen.request import Memory, Request, Result, Tally
 from batchgen.translator import Task, Translator
 
-# Reading pauses while the requests from the oldest unfinished one on hold about this much memory.
-WINDOW_BYTES = 2**27
 _BACKLOG = 16  # full batches to read ahead, for the planner to order
 _READING_SECONDS = 0.5  # at a time, when the engine is short of work
-
-
-class Memory(Protocol):
-    """Where results are kept from one run to the next."""
-
-    def recall(self, request: Request) -> Result | None: ...
-    def record(self, request: Request, result: Result) -> None:
-        """Called as soon as a request ends, in any order."""
 
 
 @dataclass
@@ -133,7 +123,7 @@ class Pipeline:
 
     def _submit(self, run: _Run, request: Request) -> None:
         entry = _Entry(run, request)
-        entry.hold(REQUEST_BYTES + 2 * request.size)
+        entry.hold(request_bytes(request))
         run.window.append(entry)
         if run.memory and (known := run.memory.recall(request)):
             entry.finish(known, recalled=True)
@@ -181,10 +171,10 @@ class Pipeline:
 
 
 def _expected_logprobs(task: Task) -> int:
-    """Outputs mostly end well before their limit. A batch of them must fit the window."""
     policy = task.policy
     scored = 0 if policy.scored_from is None else len(task.prompt) - policy.scored_from
-    made = 0 if policy.logprobs is None else len(task.seeds) * min(policy.max_tokens, 32)
+    each = 0 if policy.logprobs is None else min(policy.max_tokens, EXPECTED_OUTPUT_TOKENS)
+    made = len(task.seeds) * each
     return scored * (1 + policy.prompt_logprobs) + made * (1 + (policy.logprobs or 0))
 
 

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from batchgen.errors import RequestError, shown
 from batchgen.params import SamplingParams, checked_text, checked_token_ids
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
-REQUEST_BYTES, LOGPROB_BYTES = 2048, 120  # about what each takes in memory, beside any text
 
 
 class Chat(NamedTuple):
@@ -110,6 +109,14 @@ class Tally:
     failed: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
+
+
+class Memory(Protocol):
+    """Where results are kept from one run to the next."""
+
+    def recall(self, request: Request) -> Result | None: ...
+    def record(self, request: Request, result: Result) -> None:
+        """Called as soon as a request ends, in any order."""
 
 
 def usage_counts(usage: Usage) -> dict[str, int]:

@@ -130,7 +130,7 @@ def test_adapters_do_not_share_a_group():
 
 
 def test_reading_waits_for_the_oldest_request(monkeypatch):
-    monkeypatch.setattr(window, "BYTES_PER_WORKER", 100 * 2048)
+    monkeypatch.setattr(window, "WINDOW_BYTES", 100 * 2048)
     source = iter([Request(-1, "slow", SamplingParams(max_tokens=20_000)), *requests_of(1000)])
     results = started(Simulation(), 2).run(source, Tally(), lambda tally: None, None)
     assert next(results)[1].id == -1

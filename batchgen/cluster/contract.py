@@ -3,12 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from batchgen.request import Request, Result, Tally
-
-if TYPE_CHECKING:
-    from batchgen.pipeline import Memory
+from batchgen.request import Memory, Request, Result, Tally
 
 REPORT_SECONDS = 0.25  # A worker reports this often, and at once when it has run out of work.
 
@@ -41,7 +38,7 @@ class Executor(Protocol):
         requests: Iterable[Request | None],
         tally: Tally,
         on_progress: Callable[[Tally], object],
-        memory: "Memory | None",
+        memory: Memory | None,
     ) -> Iterator[tuple[Request, Result]]:
         """As `Pipeline.run`."""
 

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from batchgen import __version__
 from batchgen.cluster.backlog import Backlog
@@ -15,10 +14,7 @@ from batchgen.cluster.suspects import Suspects
 from batchgen.cluster.window import Window
 from batchgen.errors import BatchgenError
 from batchgen.params import SamplingParams
-from batchgen.request import Failure, Request, Result, Tally
-
-if TYPE_CHECKING:
-    from batchgen.pipeline import Memory
+from batchgen.request import Failure, Memory, Request, Result, Tally
 
 _TURN = 1024  # requests to read, and to write, between two looks at the workers
 _LEAST_AHEAD = 4096  # requests to sort at a time
@@ -70,7 +66,7 @@ class Cluster:
         requests: Iterable[Request | None],
         tally: Tally,
         on_progress: Callable[[Tally], object],
-        memory: "Memory | None",
+        memory: Memory | None,
     ) -> Iterator[tuple[Request, Result]]:
         crew, source = self._crew, iter(requests)
         crew.is_working = True

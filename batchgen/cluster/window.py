@@ -4,15 +4,11 @@ import dataclasses
 import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from batchgen.footprint import EXPECTED_OUTPUT_TOKENS, LOGPROB_BYTES, WINDOW_BYTES, request_bytes
 from batchgen.params import SamplingParams, given
-from batchgen.request import LOGPROB_BYTES, REQUEST_BYTES, Request, Result, Tally
+from batchgen.request import Memory, Request, Result, Tally
 
-if TYPE_CHECKING:
-    from batchgen.pipeline import Memory
-
-BYTES_PER_WORKER = 2**27  # Reading pauses at about this much memory, as it does in one process.
 _UNPICKLED = 4  # about how much larger a result is in memory
 
 
@@ -27,12 +23,12 @@ class Window:
     """Requests are numbered as they come."""
 
     def __init__(
-        self, tally: Tally, memory: "Memory | None", workers: int, flags: SamplingParams
+        self, tally: Tally, memory: Memory | None, workers: int, flags: SamplingParams
     ) -> None:
         self._tally, self._memory, self._flags = tally, memory, given(flags)
         self.has_succeeded = False  # with any request, in this run or an earlier one
         self._entries: dict[int, _Entry] = {}
-        self._oldest, self._spare_bytes = 0, workers * BYTES_PER_WORKER
+        self._oldest, self._spare_bytes = 0, workers * WINDOW_BYTES
 
     def __bool__(self) -> bool:
         return bool(self._entries)
@@ -52,7 +48,7 @@ class Window:
         self.has_succeeded |= known is not None
         size = _UNPICKLED * len(pickle.dumps(known)) if known else self._expected_size(request)
         self._entries[number] = _Entry(request, size, known)
-        self._spare_bytes -= size + _size_of(request)
+        self._spare_bytes -= size + request_bytes(request)
         return None if known else number
 
     def lend(self, number: int) -> Request:
@@ -81,7 +77,7 @@ class Window:
                 return
             del self._entries[self._oldest]
             self._oldest += 1
-            self._spare_bytes += entry.size + _size_of(entry.request)
+            self._spare_bytes += entry.size + request_bytes(entry.request)
             yield entry.request, entry.result
 
     def _expected_size(self, request: Request) -> int:
@@ -89,8 +85,4 @@ class Window:
         values = self._flags | given(request.params)
         prompt = values.get("logprobs" if request.echo else "prompt_logprobs", -1) + 1
         output = values.get("n", 1) * (values.get("logprobs", -1) + 1)
-        return int(LOGPROB_BYTES * (prompt * request.size // 4 + output * 32))
-
-
-def _size_of(request: Request) -> int:
-    return REQUEST_BYTES + 2 * request.size
+        return int(LOGPROB_BYTES * (prompt * request.size // 4 + output * EXPECTED_OUTPUT_TOKENS))

@@ -6,7 +6,6 @@ import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from batchgen.cluster import on_ray
 from batchgen.cluster.contract import Description, Executor
@@ -17,10 +16,7 @@ from batchgen.errors import RequestError
 from batchgen.job import identity
 from batchgen.job.rows import Rows
 from batchgen.params import SamplingParams
-from batchgen.request import Request, Result, Tally
-
-if TYPE_CHECKING:
-    from batchgen.pipeline import Memory
+from batchgen.request import Memory, Request, Result, Tally
 
 log = logging.getLogger("batchgen")
 
@@ -76,7 +72,7 @@ class LocalEngine:
         requests: Iterable[Request | None],
         tally: Tally,
         on_progress: Callable[[Tally], object],
-        memory: "Memory | None",
+        memory: Memory | None,
     ) -> Iterator[tuple[Request, Result]]:
         return self._pipeline.run(requests, tally, on_progress, memory)
 
