@@ -17,7 +17,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from batchgen import __version__
-from batchgen.errors import BatchgenError, UsageError, brief, shown
+from batchgen.errors import BatchgenError, UsageError, shown
 from batchgen.llm import LLM
 from batchgen.params import SamplingParams
 from batchgen.platforms.cuda import CudaPlatform, RocmPlatform
@@ -88,10 +88,8 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
         self._setup, text = self._llm._pipeline.setup, self._llm._pipeline.translator.tokenizer
         if text is None:
             raise UsageError(f"{pretrained} has no tokenizer: name one with tokenizer=NAME")
-        self.tokenizer: Any = text._inner
-        self.tokenizer.chat_template = text._template or self.tokenizer.chat_template
+        self.tokenizer, self._chat = text.inner, text.chat
         self.max_length = self._setup.context
-        self._variables = dict(self._setup.options.chat_template_kwargs or {})
         self._adds_special_tokens = add_bos_token is None or bool(add_bos_token)
         self._think_end_token = think_end_token
 
@@ -109,7 +107,7 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
     @property
     def tokenizer_name(self) -> str:
         """The harness keys its cache of rendered prompts by this."""
-        rendering = repr((self.tokenizer.chat_template, self._variables)).encode()
+        rendering = repr((self.tokenizer.chat_template, self._chat.variables)).encode()
         name = self.tokenizer.name_or_path.replace("/", "__")
         return f"{name}-{hashlib.sha256(rendering).hexdigest()[:8]}"
 
@@ -125,17 +123,11 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        ending = {
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": not add_generation_prompt,
-        }
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                chat_history, tokenize=False, **self._variables | ending
-            )
-        except Exception as error:  # A template can raise anything.
-            raise BatchgenError(f"the chat template failed: {brief(error)}") from None
-        return text
+        return self._chat.render(
+            chat_history,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, Tokens, Tokens]], disable_tqdm: bool = False

@@ -16,10 +16,11 @@ from batchgen.errors import BatchgenError, RequestError, UsageError, shown
 from batchgen.models import defaults
 from batchgen.params import MOST_SAMPLES, SamplingParams, given
 from batchgen.request import Prompt, Request, Several
+from batchgen.text.chat import read_chat_template
 from batchgen.text.grammars import Grammar, Grammars
 from batchgen.text.prompts import PromptEncoder, checked_ids, needs_tokenizer
 from batchgen.text.stops import StopStrings
-from batchgen.text.tokenizer import Tokenizer, load_pretrained, read_template
+from batchgen.text.tokenizer import Tokenizer, load_pretrained
 
 log = logging.getLogger("batchgen")
 
@@ -83,7 +84,7 @@ class Translator:
         return given(_LAST_RESORT) | self._model_defaults | self._flags
 
     def require_chat(self) -> None:
-        if not (self.tokenizer and self.tokenizer.can_chat):
+        if not (self.tokenizer and self.tokenizer.chat.exists):
             raise BatchgenError(f"{self._options.model} has no chat template: give --chat-template")
 
     def tasks(self, request: Request) -> list[Task]:
@@ -230,7 +231,7 @@ class Translator:
 
 def _tokenizer(setup: Setup) -> Tokenizer | None:
     options = setup.options
-    template = read_template(options.chat_template) if options.chat_template else None
+    template = read_chat_template(options.chat_template) if options.chat_template else None
     if options.tokenizer:
         inner = load_pretrained(options.tokenizer, None, options.trust_remote_code)
     elif any(setup.files.find(name) for name in _TOKENIZER_FILES):

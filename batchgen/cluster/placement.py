@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from batchgen.config import Options
 from batchgen.errors import BatchgenError, UsageError, shown
+from batchgen.text.chat import read_chat_template
 
 _DEVICES = ("auto", "cpu", "cuda", "rocm")
 
@@ -60,7 +61,6 @@ def place_for(workers: Workers, device: str, nodes: list[Node]) -> Place:
 
 def options_at(place: Place, options: Options) -> Options:
     """The job's options as a worker needs them. It may have another working directory."""
-    from batchgen.text.tokenizer import read_template
 
     def absolute(name: str) -> str:
         return os.path.abspath(name) if os.path.isdir(name) else name
@@ -71,7 +71,7 @@ def options_at(place: Place, options: Options) -> Options:
         model=absolute(options.model),
         tokenizer=options.tokenizer and absolute(options.tokenizer),
         lora={name: absolute(path) for name, path in options.lora.items()},
-        chat_template=options.chat_template and read_template(options.chat_template),
+        chat_template=options.chat_template and read_chat_template(options.chat_template),
         device=automatic if options.device == "auto" else options.device,
         gpu_memory_utilization=options.gpu_memory_utilization / place.neighbours,
     )

@@ -16,6 +16,7 @@ from batchgen.job.disk import digest_of, stamp
 from batchgen.job.rows import Rows
 from batchgen.machine import cpu_name
 from batchgen.params import SamplingParams, given
+from batchgen.text.chat import read_chat_template
 
 if TYPE_CHECKING:
     from batchgen.engine.setup import Setup
@@ -37,7 +38,6 @@ _BATCHING = (
 def settings_of(setup: "Setup", flags: SamplingParams, rows: Rows) -> dict[str, Any]:
     """Each under its flag's name. Stored jobs lack later flags, so leave one out at its default."""
     from batchgen.engine.setup import dtype_name
-    from batchgen.text.tokenizer import read_template
 
     options, dtype = setup.options, dtype_name(setup.ops.dtype)
     values = {
@@ -48,7 +48,7 @@ def settings_of(setup: "Setup", flags: SamplingParams, rows: Rows) -> dict[str, 
         "truncate": options.truncate,
         "seed": options.seed,
         "generation_config": options.generation_config,
-        "chat_template": options.chat_template and read_template(options.chat_template),
+        "chat_template": options.chat_template and read_chat_template(options.chat_template),
         "chat_template_kwargs": options.chat_template_kwargs,
         **given(flags),
         **dataclasses.asdict(rows),

@@ -2,31 +2,20 @@
 
 import functools
 import itertools
-import logging
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from batchgen.errors import BatchgenError, RequestError, UsageError, brief
-from batchgen.params import checked_text
+from batchgen.errors import BatchgenError, RequestError, brief
 from batchgen.request import Chat, token_text
-
-log = logging.getLogger("batchgen")
-
-# Arguments of `apply_chat_template` that change its result's form, not the template's text.
-_RESERVED = ("conversation", "tokenize", "chat_template", "return_dict", "return_tensors")
+from batchgen.text.chat import ChatTemplate
 
 
 class Tokenizer:
     def __init__(
         self, inner: Any, template: str | None = None, variables: Mapping[str, Any] | None = None
     ) -> None:
-        self._inner, self._template = inner, template
-        self._variables = dict(variables or {})
-        self._dated = "strftime_now" in str(template or inner.chat_template)
-        if reserved := self._variables.keys() & _RESERVED:
-            raise UsageError(f"--chat-template-kwargs cannot set {min(reserved)}")
+        self.inner, self.chat = inner, ChatTemplate(inner, template, variables)
         vocabulary = inner.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         # SentencePiece spells a character that it has no token for as one token for each byte.
@@ -39,10 +28,6 @@ class Tokenizer:
         self.special: dict[str, int] = {t.content: index for index, t in added if t.special}
         self.silent = frozenset(self.special.values())
         self.spell = functools.cache(self._spelling)
-
-    @property
-    def can_chat(self) -> bool:
-        return bool(self._template or self._inner.chat_template)
 
     def encode(self, prompt: str | Chat, give_up_past: int | None = None) -> list[int]:
         """A chat template writes all the special tokens that it wants, BOS included."""
@@ -70,11 +55,11 @@ class Tokenizer:
                 f"{limit:,} tokens holds: shorten it, or pass --truncate",
                 "prompt_too_long",
             )
-        tokens: list[int] = self._inner.encode(text, add_special_tokens=special, verbose=False)
+        tokens: list[int] = self.inner.encode(text, add_special_tokens=special, verbose=False)
         return tokens
 
     def as_json(self) -> str:
-        return str(self._inner.backend_tokenizer.to_str())
+        return str(self.inner.backend_tokenizer.to_str())
 
     def _spelling(self, token: int) -> str:
         """A token's text in the middle of other text. Special tokens show."""
@@ -82,7 +67,7 @@ class Tokenizer:
             return ""
         if token in self._byte_of:
             return token_text(bytes([self._byte_of[token]]))
-        piece = self._inner.convert_ids_to_tokens(token) or ""
+        piece = self.inner.convert_ids_to_tokens(token) or ""
         if token in self.silent:
             return piece
         before = self.encode_bare("a")
@@ -115,32 +100,11 @@ class Tokenizer:
                 mended += (self._byte_tokens[byte] for byte in valid.encode())
             else:
                 mended += run
-        text: str = self._inner.decode(mended, clean_up_tokenization_spaces=False)
+        text: str = self.inner.decode(mended, clean_up_tokenization_spaces=False)
         return text
 
     def _text(self, prompt: str | Chat) -> str:
-        return prompt if isinstance(prompt, str) else self._render(prompt)
-
-    def _render(self, chat: Chat) -> str:
-        if not self.can_chat:
-            raise RequestError(
-                "the model has no chat template: give --chat-template", "unsupported"
-            )
-        if self._dated and "date_string" not in self._variables:
-            self._dated = False
-            log.warning(
-                "The chat template may write today's date, so results can differ tomorrow. Llama's "
-                'takes a fixed one: --chat-template-kwargs \'{"date_string": "26 Jul 2024"}\''
-            )
-        continuing = self._variables.get("continue_final_message", False)
-        variables = {"add_generation_prompt": not continuing, **self._variables}
-        try:
-            text = self._inner.apply_chat_template(
-                chat.messages, chat_template=self._template, tokenize=False, **variables
-            )
-        except Exception as error:  # A template can raise anything.
-            raise RequestError(f"the chat template failed: {brief(error)}") from None
-        return checked_text("the conversation", text)
+        return prompt if isinstance(prompt, str) else self.chat.render(prompt.messages)
 
 
 @functools.cache
@@ -164,21 +128,3 @@ def load_pretrained(name: str, revision: str | None, trust_remote_code: bool) ->
     if len(inner) <= len(inner.added_tokens_decoder) + 1:  # transformers makes up an empty one.
         raise BatchgenError(f"{name} has no tokenizer files: name others with --tokenizer")
     return inner
-
-
-def read_template(source: str) -> str:
-    """`--chat-template` is a Jinja template, or the path of one."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    if "{{" not in source and "{%" not in source:
-        try:
-            source = Path(source).read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise UsageError(
-                f"--chat-template is no template and no file: {brief(error)}"
-            ) from None
-    try:
-        render_jinja_template([], chat_template=source)
-    except Exception as error:
-        raise UsageError(f"--chat-template is not valid Jinja: {brief(error)}") from None
-    return source
