@@ -7,6 +7,7 @@ import typer
 from batchgen.cli import flags
 from batchgen.cli.display import displayed
 from batchgen.cli.exits import reported
+from batchgen.cli.values import options_from
 from batchgen.config import BACKENDS
 
 
@@ -23,7 +24,7 @@ def backends(
 ) -> None:
     """List each attention backend as usable here or not, and why."""
     with reported(), displayed():
-        options = flags.options_from(context.params | {"model": model or ""})
+        options = options_from(context.params | {"model": model or ""})
 
         import torch
 

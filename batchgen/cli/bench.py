@@ -13,6 +13,7 @@ from batchgen.cli import flags
 from batchgen.cli.display import displayed
 from batchgen.cli.exits import reported
 from batchgen.cli.flags import flag
+from batchgen.cli.values import options_from
 from batchgen.config import one_of
 from batchgen.errors import UsageError
 
@@ -66,7 +67,7 @@ def bench(
         if peers and (schema or tokenizer):
             raise UsageError("--peer cannot be combined with --schema or --tokenizer")
         settings = {"model": model or own_model, "generation_config": "none"}
-        options = flags.options_from(context.params | settings)
+        options = options_from(context.params | settings)
 
         from batchgen.bench.bench import run_bench
 

@@ -10,6 +10,7 @@ from batchgen.cli import flags
 from batchgen.cli.display import counted, displayed
 from batchgen.cli.exits import SOME_LINES_FAILED, reported
 from batchgen.cli.flags import flag
+from batchgen.cli.values import input_from, options_from, rows_from, sampling_from
 from batchgen.config import flag_name
 from batchgen.errors import RequestError, UsageError
 from batchgen.job.check import check_input
@@ -78,9 +79,9 @@ def check(
             if values[name] not in (None, (), []):
                 raise UsageError(f"{flag_name(name)} needs --model")
         anywhere = {"device": "cpu", "attention_backend": "auto"}
-        options = flags.options_from(values | anywhere) if model else None
-        given, rows = flags.input_from(values), flags.rows_from(values)
-        found = check_input(given, rows, options, flags.sampling_from(values), _report)
+        options = options_from(values | anywhere) if model else None
+        requests, rows = input_from(values), rows_from(values)
+        found = check_input(requests, rows, options, sampling_from(values), _report)
 
         log.info(
             "Checked %s: %s would fail.", counted(found.requests, "request"), f"{found.failing:,}"

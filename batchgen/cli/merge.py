@@ -10,6 +10,7 @@ from batchgen.cli import flags
 from batchgen.cli.display import counted, displayed
 from batchgen.cli.exits import SOME_LINES_FAILED, reported
 from batchgen.cli.flags import flag
+from batchgen.cli.values import path_from
 from batchgen.job.merge import merge_shards
 
 log = logging.getLogger("batchgen")
@@ -31,7 +32,7 @@ def merge(
     The exit status is 0 if every request succeeded, 3 if some failed, and 1 if nothing was merged.
     """
     with reported(), displayed(quiet):
-        merged = merge_shards(shards, flags.path_from(output_file), overwrite)
+        merged = merge_shards(shards, path_from(output_file), overwrite)
         log.info(
             "Merged %s: %s, %s failed",
             counted(merged.shards, "shard"),

@@ -9,6 +9,7 @@ from batchgen.cli import flags
 from batchgen.cli.display import displayed
 from batchgen.cli.exits import SOME_LINES_FAILED, reported
 from batchgen.cli.flags import flag
+from batchgen.cli.values import input_from, options_from, path_from, rows_from, sampling_from
 from batchgen.cluster.placement import Workers
 from batchgen.errors import UsageError
 from batchgen.job.job import Job, run_job
@@ -113,13 +114,13 @@ def run(
             )
         uses_ray = data_parallel_size > 1 or ray_address is not None
         job = Job(
-            input=flags.input_from(context.params),
-            rows=flags.rows_from(context.params),
-            options=flags.options_from(context.params),
-            flags=flags.sampling_from(context.params),
-            output=flags.path_from(output_file),
+            input=input_from(context.params),
+            rows=rows_from(context.params),
+            options=options_from(context.params),
+            flags=sampling_from(context.params),
+            output=path_from(output_file),
             overwrite=overwrite,
-            summary=summary and (flags.path_from(summary) or Path("/dev/stdout")),
+            summary=summary and (path_from(summary) or Path("/dev/stdout")),
             shard=None if shard is None else shard_from(shard),
             workers=Workers(data_parallel_size, ray_address) if uses_ray else None,
         )

@@ -9,8 +9,7 @@ from batchgen.errors import RequestError
 from batchgen.job.requests import RequestParser
 from batchgen.job.rows import Rows
 from batchgen.job.source import Input, Source
-from batchgen.params import SamplingParams
-from batchgen.params import given as given_fields
+from batchgen.params import SamplingParams, given
 from batchgen.request import Request
 
 
@@ -27,14 +26,14 @@ class Findings:
 
 
 def check_input(
-    given: Input,
+    requests: Input,
     rows: Rows,
     options: Options | None,
     flags: SamplingParams,
     report: Callable[[Request, RequestError], None],
 ) -> Findings:
     findings, translator = Findings(), None
-    with contextlib.closing(Source(given, rows.is_prompt)) as source:
+    with contextlib.closing(Source(requests, rows.is_prompt)) as source:
         if options:
             from batchgen.engine.setup import decide
             from batchgen.engine.start import read_adapters
@@ -46,7 +45,7 @@ def check_input(
             if rows.makes_chats:
                 translator.require_chat()
 
-        for request in map(RequestParser(rows, options, given_fields(flags)), source.records()):
+        for request in map(RequestParser(rows, options, given(flags)), source.records()):
             findings.requests += 1
             try:
                 if isinstance(request.prompt, RequestError):

@@ -4,10 +4,9 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from batchgen.errors import RequestError, UsageError, brief, shown
+from batchgen.errors import RequestError, UsageError, shown
 from batchgen.job.formats.record import Row
 from batchgen.request import PROMPT_FIELDS, Chat, Prompt
 
@@ -81,13 +80,3 @@ def column(fields: Mapping[str, Any], name: str) -> str | None:
 def missing(wanted: str, fields: Mapping[str, Any], remedy: str) -> RequestError:
     found = ", ".join(map(shown, list(fields)[:20])) or "none"
     return RequestError(f"the line has no {wanted}. Its fields: {found}. {remedy}".rstrip())
-
-
-def read_template(source: str | None) -> str | None:
-    """`@file` is that file's text, without the last newline that editors add."""
-    if source is None or not source.startswith("@"):
-        return source
-    try:
-        return Path(source[1:]).read_text(encoding="utf-8-sig").removesuffix("\n")
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read --template {source}: {brief(error)}") from None
