@@ -10,7 +10,7 @@ from typing import Any
 from batchgen import constraints
 from batchgen.config import Options
 from batchgen.errors import RequestError, shown
-from batchgen.job import openai_batch
+from batchgen.job import openai_requests
 from batchgen.job.fields import checked_id, refuse_struct_schema, sampling_params, structured, typed
 from batchgen.job.formats.record import Record, Row
 from batchgen.job.rows import Rows, column, missing
@@ -58,7 +58,7 @@ class RequestParser:
             found["prompt"] = error.with_traceback(None)
         if "endpoint" not in found:  # It is too broken to say, so go by its text or its neighbours.
             found["endpoint"] = (
-                openai_batch.CHAT if '"custom_id"' in record.start else self._endpoint
+                openai_requests.CHAT if '"custom_id"' in record.start else self._endpoint
             )
         self._endpoint = found["endpoint"]
         if "id" in found:
@@ -122,13 +122,15 @@ class RequestParser:
         found["prompt"] = rows.dressed(self._prompt(value, given))
 
     def _parse_openai(self, line: dict[str, Any], found: dict[str, Any]) -> None:
-        found["endpoint"] = openai_batch.endpoint_of(line)
+        found["endpoint"] = openai_requests.endpoint_of(line)
         identity = checked_id(line["custom_id"])
         if identity is None:
             raise RequestError("custom_id is empty")
         found["id"] = identity
-        found["metadata"] = _checked_data({k: line[k] for k in line if k not in openai_batch.KEYS})
-        found |= openai_batch.parse(line)
+        found["metadata"] = _checked_data(
+            {k: line[k] for k in line if k not in openai_requests.KEYS}
+        )
+        found |= openai_requests.parse(line)
         found["declined"] &= self._flagged  # Otherwise it changes nothing, and is not in the key.
         found["prompt"] = self._rows.dressed(found["prompt"])
         self._warn_of_model(line["body"].get("model"), found["params"].lora)

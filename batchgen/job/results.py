@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from batchgen.job import openai_batch
+from batchgen.job import openai_results
 from batchgen.request import Failure, Logprob, Output, Request, Result, Score, Usage, usage_counts
 
 # JSON allows these raw, but some programs take them for the end of a line.
@@ -12,7 +12,7 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 def result_line(request: Request, result: Result, model: str) -> bytes:
     if request.endpoint:
-        line = openai_batch.result_object(request, result, model)
+        line = openai_results.result_object(request, result, model)
     else:
         line = {"id": result.id, **outcome_of(result)}
     if result.metadata:

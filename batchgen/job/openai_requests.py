@@ -1,14 +1,11 @@
-"""OpenAI's Batch format: its request lines and its result lines."""
+"""The request lines of OpenAI's Batch format."""
 
-import hashlib
-import json
 from typing import Any
 
 from batchgen.errors import RequestError, shown
-from batchgen.job import openai_logprobs
 from batchgen.job.fields import sampling_params, typed
 from batchgen.params import SamplingParams
-from batchgen.request import Output, Prompt, Request, Result, Several, prompt_of, usage_counts
+from batchgen.request import Prompt, Several, prompt_of
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 KEYS = ("custom_id", "method", "url", "body")
@@ -112,44 +109,3 @@ def _completion_prompts(given: Any) -> Several:
             for one in (given if is_many else [given])
         )
     )
-
-
-def _choice(index: int, output: Output, is_chat: bool) -> dict[str, Any]:
-    text, logprobs = output.text or "", None
-    if output.logprobs is not None:
-        logprobs = (
-            openai_logprobs.for_chat(output.logprobs)
-            if is_chat
-            else openai_logprobs.for_completion(output.logprobs, text)
-        )
-    content = {"message": {"role": "assistant", "content": text}} if is_chat else {"text": text}
-    return {"index": index, **content, "logprobs": logprobs, "finish_reason": output.finish_reason}
-
-
-def result_object(request: Request, result: Result, model: str) -> dict[str, Any]:
-    tag = hashlib.sha256(json.dumps([str(request.id), request.occurrence]).encode()).hexdigest()[
-        :24
-    ]
-    if result.error or result.usage is None:
-        error = vars(result.error)
-        status = 400
-        details = {"message": error["message"], "type": "invalid_request_error", "param": None}
-        body: dict[str, Any] = {"error": details | {"code": error["code"]}}
-    else:
-        status, is_chat, usage = 200, request.endpoint == CHAT, result.usage
-        choices = [_choice(index, output, is_chat) for index, output in enumerate(result.outputs)]
-        body = {
-            "id": f"chatcmpl-{tag}" if is_chat else f"cmpl-{tag}",
-            "object": "chat.completion" if is_chat else "text_completion",
-            "created": 0,
-            "model": model,
-            "choices": choices,
-            "usage": usage_counts(usage)
-            | {"total_tokens": usage.prompt_tokens + usage.completion_tokens},
-        }
-    return {
-        "id": f"batch_req_{tag}",
-        "custom_id": str(request.id),
-        "response": {"status_code": status, "request_id": f"req_{tag}", "body": body},
-        "error": result.error and vars(result.error),
-    }
