@@ -7,7 +7,7 @@ from typing import Any
 
 from batchgen import constraints
 from batchgen.errors import RequestError, shown
-from batchgen.job.formats.jsons import parse_json
+from batchgen.job.formats.json_value import parse_json
 from batchgen.params import FIELDS, SamplingParams, checked_text
 
 # A leading zero or a comma could mean more than one thing, so neither is read as a number.

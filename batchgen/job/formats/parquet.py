@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from batchgen.errors import BatchgenError, RequestError, brief
-from batchgen.job.formats.jsons import finite
+from batchgen.job.formats.json_value import finite
 from batchgen.job.formats.record import LONGEST, Record, Row
 
 
