@@ -15,7 +15,8 @@ from batchgen.config import UNNAMED, Options
 from batchgen.errors import RequestError, UsageError, shown
 from batchgen.params import SamplingParams, plain
 from batchgen.pipeline import Pipeline
-from batchgen.request import PROMPT_FIELDS, Prompt, Request, Result, Tally, prompt_of
+from batchgen.prompt import PROMPT_FIELDS, Prompt, prompt_of
+from batchgen.request import Request, Result, Tally
 
 log = logging.getLogger("batchgen")
 

@@ -15,7 +15,8 @@ from batchgen.engine.setup import Setup
 from batchgen.errors import BatchgenError, RequestError, UsageError, shown
 from batchgen.models import defaults
 from batchgen.params import MOST_SAMPLES, SamplingParams, given
-from batchgen.request import Prompt, Request, Several
+from batchgen.prompt import Prompt, Several
+from batchgen.request import Request
 from batchgen.text.chat import read_chat_template
 from batchgen.text.grammars import Grammar, Grammars
 from batchgen.text.prompts import PromptEncoder, checked_ids, needs_tokenizer

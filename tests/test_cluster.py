@@ -23,7 +23,8 @@ from batchgen.errors import BatchgenError, RequestError
 from batchgen.job.executors import LocalEngine
 from batchgen.job.rows import Rows
 from batchgen.params import SamplingParams
-from batchgen.request import Chat, Request, Tally
+from batchgen.prompt import Chat
+from batchgen.request import Request, Tally
 from standins import Simulation, description, result_for
 
 LENGTHS = [SamplingParams(max_tokens=tokens) for tokens in range(32, 225)]

@@ -14,7 +14,8 @@ from batchgen.job.disk import write_all, writing
 from batchgen.job.results import outcome_of, result_from
 from batchgen.job.scratch import scratch_table
 from batchgen.params import given
-from batchgen.request import Chat, Prompt, Request, Result, Several
+from batchgen.prompt import Chat, Prompt, Several
+from batchgen.request import Request, Result
 
 log = logging.getLogger("batchgen")
 

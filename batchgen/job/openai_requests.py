@@ -5,7 +5,7 @@ from typing import Any
 from batchgen.errors import RequestError, shown
 from batchgen.job.fields import sampling_params, typed
 from batchgen.params import SamplingParams
-from batchgen.request import Prompt, Several, prompt_of
+from batchgen.prompt import Prompt, Several, prompt_of
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 KEYS = ("custom_id", "method", "url", "body")

@@ -6,7 +6,8 @@ import json
 from typing import Any
 
 from batchgen.job.openai_requests import CHAT
-from batchgen.request import Logprob, Output, Request, Result, token_bytes, usage_counts
+from batchgen.request import Logprob, Output, Request, Result, usage_counts
+from batchgen.text.spelling import token_bytes
 
 
 def result_object(request: Request, result: Result, model: str) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from batchgen.job.formats.record import Record, Row
 from batchgen.job.rows import Rows, column, missing
 from batchgen.job.scratch import scratch_table
 from batchgen.params import FIELDS, checked_text
-from batchgen.request import PROMPT_FIELDS, Prompt, Request, prompt_of
+from batchgen.prompt import PROMPT_FIELDS, Prompt, prompt_of
+from batchgen.request import Request
 
 log = logging.getLogger("batchgen")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from batchgen.errors import RequestError, UsageError, shown
 from batchgen.job.formats.record import Row
-from batchgen.request import PROMPT_FIELDS, Chat, Prompt
+from batchgen.prompt import PROMPT_FIELDS, Chat, Prompt
 
 _PLACE = re.compile(r"\{([^{}\n]{1,200})\}")
 

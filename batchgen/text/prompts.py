@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from batchgen.errors import RequestError
-from batchgen.request import Chat, Prompt
+from batchgen.prompt import Chat, Prompt
 from batchgen.text.tokenizer import Tokenizer
 from batchgen.text.truncation import frame_of, truncated
 

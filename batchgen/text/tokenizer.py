@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from batchgen.errors import BatchgenError, RequestError, brief
-from batchgen.request import Chat, token_text
+from batchgen.prompt import Chat
 from batchgen.text.chat import ChatTemplate
+from batchgen.text.spelling import byte_alphabet, token_text
 
 
 class Tokenizer:
@@ -72,7 +73,7 @@ class Tokenizer:
             return piece
         before = self.encode_bare("a")
         text = self.continuation([*before, token], len(before), len(before) + 1)
-        if "\ufffd" in text and (alphabet := _byte_alphabet()).keys() >= set(piece):
+        if "\ufffd" in text and (alphabet := byte_alphabet()).keys() >= set(piece):
             return token_text(bytes(alphabet[letter] for letter in piece))
         return text
 
@@ -105,14 +106,6 @@ class Tokenizer:
 
     def _text(self, prompt: str | Chat) -> str:
         return prompt if isinstance(prompt, str) else self.chat.render(prompt.messages)
-
-
-@functools.cache
-def _byte_alphabet() -> dict[str, int]:
-    """The letters in which GPT-2's kind of vocabulary writes bytes."""
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-    return {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
 def load_pretrained(name: str, revision: str | None, trust_remote_code: bool) -> Any:

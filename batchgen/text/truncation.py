@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 
 from batchgen.errors import RequestError
-from batchgen.request import Chat
+from batchgen.prompt import Chat
 from batchgen.text.tokenizer import Tokenizer
 
 

@@ -1,0 +1,25 @@
+"""One token's bytes as text, and back."""
+
+import functools
+import re
+
+
+def token_text(data: bytes) -> str:
+    """A token that holds only part of a character is spelt out, in the way that OpenAI does it."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def token_bytes(text: str) -> bytes:
+    spelt = re.fullmatch(r"bytes:((?:\\x[0-9a-f]{2})+)", text)
+    return bytes.fromhex(spelt[1].replace("\\x", "")) if spelt else text.encode()
+
+
+@functools.cache
+def byte_alphabet() -> dict[str, int]:
+    """The letters in which GPT-2's kind of vocabulary writes bytes."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {letter: byte for byte, letter in bytes_to_unicode().items()}
