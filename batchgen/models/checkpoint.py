@@ -6,19 +6,16 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from safetensors import safe_open
 
-from batchgen.errors import BatchgenError, brief
+from batchgen.errors import BatchgenError
 from batchgen.models.files import ModelFiles, read_json
-
-T = TypeVar("T")
+from batchgen.models.tensor_faults import absent, left_over, misshapen, reading, require_floats
 
 _FORMATS = ("model.safetensors", "pytorch_model.bin")
 _MAPPED_BYTES = 2**28  # What has been read counts as our memory until its file is closed.
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # Buffers that old versions of transformers saved. They follow from the config.
 _DERIVED = (".attn.bias", ".attention.bias", ".masked_bias", ".rotary_emb.inv_freq")
 
@@ -45,7 +42,7 @@ class StoredCheckpoint(Checkpoint):
     def __init__(
         self, files: ModelFiles, bases: Sequence[str], unused: Sequence[str], device: torch.device
     ) -> None:
-        self._model, self._device = files.name, device
+        self._owner, self._device = f"the checkpoint of {files.name}", device
         self._readers: dict[str, tuple[Path, Callable[[], torch.Tensor]]] = {}
         for path in weight_files(files):
             for stored, read in reading(path, functools.partial(_index, path)).items():
@@ -58,22 +55,19 @@ class StoredCheckpoint(Checkpoint):
 
     def take(self, name: str, *shape: int, packed: bool = False) -> torch.Tensor:
         if name not in self._readers:
-            raise BatchgenError(f"the checkpoint of {self._model} lacks the tensor {name}")
+            raise absent(self._owner, name)
         tensor = reading(*self._readers.pop(name))
         if tensor.shape != shape:
-            found = list(tensor.shape)
-            raise BatchgenError(f"{name} has shape {found}, but config.json implies {list(shape)}")
-        if tensor.dtype not in ((torch.uint8,) if packed else _FLOATS):
-            wanted = "it should be bytes" if packed else "only 16- and 32-bit floats can be run"
-            raise BatchgenError(f"{name} is {tensor.dtype}: {wanted}")
+            raise misshapen(name, tensor.shape, shape)
+        if not packed:
+            require_floats(name, tensor)
+        elif tensor.dtype != torch.uint8:
+            raise BatchgenError(f"{name} is {tensor.dtype}: it should be bytes")
         return tensor.detach().to(self._device, copy=True)  # Keep nothing mapped from the file.
 
     def finish(self) -> None:
         if self._readers:
-            raise BatchgenError(
-                f"the checkpoint of {self._model} has {len(self._readers)} tensors that its config "
-                f"has no place for, such as {min(self._readers)}"
-            )
+            raise left_over(self._owner, self._readers)
 
 
 class RandomCheckpoint(Checkpoint):
@@ -136,12 +130,3 @@ class _Shard:
         if self._bytes_read > _MAPPED_BYTES:
             self._file, self._bytes_read = None, 0
         return tensor
-
-
-def reading(path: Path, read: Callable[[], T]) -> T:
-    try:
-        return read()
-    except Exception as error:  # Damaged archives and pickles fail in many ways.
-        raise BatchgenError(
-            f"cannot read {path}, which may be truncated or hold more than tensors: {brief(error)}"
-        ) from None

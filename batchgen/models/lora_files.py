@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 from batchgen.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from batchgen.errors import BatchgenError, brief
+from batchgen.errors import BatchgenError
 from batchgen.models.files import ModelFiles, read_json
 from batchgen.models.lora_config import MERGE, LoraConfig
+from batchgen.models.tensor_faults import absent, reading, require_floats
 
 log = logging.getLogger("batchgen")
 
@@ -51,7 +52,7 @@ def read_adapter(source: str) -> Adapter:
     if path is None:
         raise BatchgenError(f"cannot find {' or '.join(ADAPTER_WEIGHTS)} of {source}")
 
-    sides = _by_module(_tensors(path), source)
+    sides = _by_module(reading(path, lambda: _tensors(path)), source)
     if not sides:
         raise BatchgenError(f"the adapter {source} has no tensors for a text model")
     factors = {module: _factors(module, pair, config, source) for module, pair in sides.items()}
@@ -59,17 +60,10 @@ def read_adapter(source: str) -> Adapter:
 
 
 def _tensors(path: Path) -> dict[str, torch.Tensor]:
-    try:
-        with torch.device("cpu"):
-            is_safetensors = path.suffix == ".safetensors"
-            found = (
-                load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-            )
-        return {name.removeprefix("base_model.model."): x.detach() for name, x in found.items()}
-    except Exception as error:  # Damaged archives and pickles fail in many ways.
-        raise BatchgenError(
-            f"cannot read {path}, which may be truncated or hold more than tensors: {brief(error)}"
-        ) from None
+    with torch.device("cpu"):
+        is_safetensors = path.suffix == ".safetensors"
+        found = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+    return {name.removeprefix("base_model.model."): x.detach() for name, x in found.items()}
 
 
 def _by_module(tensors: dict[str, torch.Tensor], source: str) -> dict[str, dict[str, torch.Tensor]]:
@@ -102,15 +96,11 @@ def _factors(
     for side, axis in (("A", 0), ("B", 1)):
         name, tensor = f"{module}.lora_{side}.weight", pair.get(side)
         if tensor is None:
-            raise BatchgenError(f"the adapter {source} lacks the tensor {name}")
+            raise absent(f"the adapter {source}", name)
         if tensor.ndim != 2 or tensor.shape[axis] != rank:
             raise BatchgenError(
                 f"{name} of the adapter {source} has shape {list(tensor.shape)}, but its config "
                 f"gives a rank of {rank}"
             )
-        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise BatchgenError(
-                f"{name} of the adapter {source} is {tensor.dtype}: only 16- and 32-bit floats "
-                "can be run"
-            )
+        require_floats(f"{name} of the adapter {source}", tensor)
     return Factors(pair["A"], pair["B"], config.scale(module))

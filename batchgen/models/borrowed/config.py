@@ -6,9 +6,8 @@ from typing import Any
 import transformers
 
 from batchgen.errors import BatchgenError
+from batchgen.models.families.settings import Config, yarn_context
 from batchgen.models.files import read_json
-
-Config = Any  # A transformers config, whose attributes differ by architecture.
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
@@ -85,9 +84,8 @@ def context_of(config: Config, wanted: int | None) -> int:
         raise BatchgenError("its config gives no max_position_embeddings")
     ropes = rotary_settings(config)
     for rope in ropes:
-        if rope["rope_type"] == "yarn" and rope.get("factor") and len(ropes) == 1:
-            original = rope.get("original_max_position_embeddings", context)
-            context = max(context, int(original * rope["factor"]))
+        if rope["rope_type"] == "yarn" and len(ropes) == 1:
+            context = yarn_context(rope, context)
         if rope["rope_type"] == "longrope":
             context = min(context, rope["original_max_position_embeddings"])
             if (wanted or 0) > context:

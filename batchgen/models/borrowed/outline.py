@@ -14,6 +14,7 @@ from batchgen.models.borrowed.probe import Probe, probe
 from batchgen.models.borrowed.selfcheck import check_route
 from batchgen.models.borrowed.weights import load_weights
 from batchgen.models.contract import Loading, Model, Outline
+from batchgen.models.families.settings import stored_dtype
 from batchgen.models.files import ModelFiles
 from batchgen.platforms.host_memory import exhausted
 
@@ -25,7 +26,7 @@ def borrowed_outline(files: ModelFiles, family: str, max_model_len: int | None) 
         context = context_of(config, max_model_len)
         found = probe(config, context)
     caches = [call.heads for call in found.calls]
-    dtype = config.dtype if config.dtype in (torch.float16, torch.bfloat16) else torch.float32
+    dtype = stored_dtype(config.dtype)
 
     def load(loading: Loading) -> Model:
         with _refusing(subject), contained(loading.on_layer):

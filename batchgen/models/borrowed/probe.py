@@ -13,8 +13,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from batchgen.attention.contract import Heads, Rule
 from batchgen.errors import BatchgenError, brief
-from batchgen.models.borrowed.config import Config, model_class, rotary_settings
+from batchgen.models.borrowed.config import model_class, rotary_settings
 from batchgen.models.borrowed.library import call_plugged, plug
+from batchgen.models.families.settings import Config
 
 _PROBING = "batchgen_probe"
 _TOKENS = 7

@@ -7,13 +7,14 @@ import torch
 from transformers.modeling_utils import load_state_dict
 
 from batchgen.errors import BatchgenError
-from batchgen.models.borrowed.config import Config, model_class
+from batchgen.models.borrowed.config import model_class
 from batchgen.models.borrowed.library import PLUGGED
-from batchgen.models.checkpoint import RandomCheckpoint, reading, weight_files
+from batchgen.models.checkpoint import RandomCheckpoint, weight_files
 from batchgen.models.contract import Loading
+from batchgen.models.families.settings import Config
 from batchgen.models.files import ModelFiles
+from batchgen.models.tensor_faults import absent, left_over, misshapen, reading, require_floats
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # Masks that old versions of transformers saved.
 _DERIVED = (".attn.bias", ".attn.masked_bias", ".attn.causal_mask")
 
@@ -54,8 +55,8 @@ def _read(files: ModelFiles) -> dict[str, torch.Tensor]:
     for path in weight_files(files):
         tensors |= reading(path, functools.partial(load_state_dict, path, weights_only=True))
     for name, tensor in tensors.items():
-        if name.endswith(".weight") and tensor.dtype not in _FLOATS:
-            raise BatchgenError(f"{name} is {tensor.dtype}: only 16- and 32-bit floats can be run")
+        if name.endswith(".weight"):
+            require_floats(name, tensor)
     return tensors
 
 
@@ -70,14 +71,8 @@ def _made_up(skeleton: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
 
 def _account_for(report: dict[str, Any]) -> None:
     if missing := report["missing_keys"]:
-        raise BatchgenError(f"its checkpoint lacks the tensor {min(missing)}")
+        raise absent("its checkpoint", min(missing))
     if extra := [name for name in report["unexpected_keys"] if not name.endswith(_DERIVED)]:
-        raise BatchgenError(
-            f"its checkpoint has {len(extra)} tensors that its config has no place for, such as "
-            f"{min(extra)}"
-        )
+        raise left_over("its checkpoint", extra)
     if misfits := report["mismatched_keys"]:
-        name, found, implied = min(misfits)
-        raise BatchgenError(
-            f"{name} has shape {list(found)}, but config.json implies {list(implied)}"
-        )
+        raise misshapen(*min(misfits))

@@ -8,7 +8,7 @@ from transformers import CONFIG_MAPPING
 
 from batchgen.errors import BatchgenError, brief
 from batchgen.models.families import gemma, gpt, llama
-from batchgen.models.families.settings import Config, Description
+from batchgen.models.families.settings import Config, Description, stored_dtype
 from batchgen.models.spec import Spec
 
 FAMILIES: dict[str, Callable[[Config], Description]] = {
@@ -39,7 +39,7 @@ def read_spec(name: str, stored: dict[str, Any], max_model_len: int | None) -> S
         config.max_model_len = max_model_len  # LongRoPE depends on it.
         dtype = torch.bfloat16 if _is_mxfp4(family, stored) else whole.dtype or config.dtype
         common = dict(
-            stored_dtype=dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32,
+            stored_dtype=stored_dtype(dtype),
             vocabulary=config.vocab_size,
             context=config.max_position_embeddings,
             width=config.hidden_size,

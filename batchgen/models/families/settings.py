@@ -9,6 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from batchgen.errors import BatchgenError
 from batchgen.models.spec import Rope
 from batchgen.ops.contract import Routing
+from batchgen.platforms.base import DTYPES
 
 log = logging.getLogger("batchgen")
 
@@ -67,26 +68,34 @@ def rope(config: Config, size: int, layer_type: str | None = None, partial: bool
         raise BatchgenError("partial_rotary_factor is not supported")
     with torch.device("cpu"):
         if kind == "default":
-            exponents = torch.arange(0, int(size * share), 2, dtype=torch.float32) / int(
-                size * share
-            )
+            turning = int(size * share)
+            exponents = torch.arange(0, turning, 2, dtype=torch.float32) / turning
             return Rope(1.0 / settings["rope_theta"] ** exponents, 1.0)
         length = config.max_model_len if kind == "longrope" else None
         made, amplitude = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer_type)
     return Rope(made.float(), amplitude)
 
 
+def yarn_context(settings: dict[str, Any], stated: int) -> int:
+    """Users add YaRN to lengthen the context, and often leave the `stated` one as it was."""
+    original = settings.get("original_max_position_embeddings", stated)
+    return max(stated, int(original * (settings.get("factor") or 0)))
+
+
+def stored_dtype(named: torch.dtype | None) -> torch.dtype:
+    return named if named is not None and named in DTYPES else torch.float32
+
+
 def contexts(config: Config) -> Description:
     """The context, and how far `--max-model-len` may go, given the rotary scaling."""
     settings, context = config.rope_parameters, config.max_position_embeddings
     kind, longest = settings["rope_type"], context
-    original = settings.get("original_max_position_embeddings", context)
-    if kind == "yarn" and settings.get("factor"):  # Users add YaRN to lengthen the context.
-        context = max(context, int(original * settings["factor"]))
+    if kind == "yarn":
+        context = yarn_context(settings, context)
     elif kind == "linear":  # Such configs may state the context before scaling or after it.
         longest = int(context * settings["factor"])
     elif kind == "longrope":  # Cached keys cannot change their scaling when a sequence grows long.
-        context = original
+        context = settings.get("original_max_position_embeddings", context)
         if config.max_model_len is None and longest > context:
             log.info(
                 "Context: %s tokens. A larger --max-model-len switches to LongRoPE's long scaling.",
