@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule
+from batchgen.attention.contract import Backend, Batch, Heads, Rule, plan_on
 from batchgen.entry_points import explained
 from batchgen.errors import BatchgenError
 from batchgen.platforms import platform_for
@@ -163,8 +163,7 @@ class _Trial:
         plan = backend.plan(self._batch(step), len(q))
         kinds = {array.dtype.name for array in plan.arrays} - {"int32", "int64", "float32"}
         _require(not kinds, f"a plan's arrays must be int32, int64 or float32, not {kinds}")
-        arrays = tuple(torch.tensor(array.copy(), device=backend.device) for array in plan.arrays)
-        out = backend.attend(q, cache[0], cache[1], Plan(arrays, plan.constants), rule)
+        out = backend.attend(q, cache[0], cache[1], plan_on(backend.device, plan), rule)
 
         like_q = (out.shape, out.dtype, out.device) == (q.shape, q.dtype, q.device)
         _require(like_q and out.is_contiguous(), "the result must be contiguous, and like q")

@@ -121,11 +121,11 @@ class Backend(ABC):
         """A contiguous result, shaped like `q`."""
 
 
+def plan_on(device: torch.device, plan: Plan[np.ndarray]) -> Plan[torch.Tensor]:
+    """A plain copy, for checks that run a backend with no runner."""
+    arrays = tuple(torch.from_numpy(array.copy()).to(device) for array in plan.arrays)
+    return Plan(arrays, plan.constants)
+
+
 def power_of_two(size: int, least: int) -> int:
     return max(least, 1 << (size - 1).bit_length())
-
-
-def ranges(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[2, 0, 3] -> owners [0, 0, 2, 2, 2] and indices [0, 1, 0, 1, 2]."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule, power_of_two
+from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule, plan_on, power_of_two
 from batchgen.attention.selector import FLASH_FEATURES
 from batchgen.errors import brief
 
@@ -74,8 +74,7 @@ def flash_problem(
         backend = FlashBackend(heads, dtype, device)
         q = torch.ones(3, heads.queries, heads.size, dtype=dtype, device=device)
         cache = q.new_ones(1, heads.keys, backend.page_size, heads.size)
-        host = backend.plan(Batch.of([1, 2], [2, 2], [[0], [0]]), 3)
-        plan = Plan(tuple(torch.from_numpy(x).to(device) for x in host.arrays), host.constants)
+        plan = plan_on(device, backend.plan(Batch.of([1, 2], [2, 2], [[0], [0]]), 3))
         rule = Rule(
             1.0,
             window=1 if "window" in features else None,

@@ -26,8 +26,8 @@ from batchgen.attention.contract import (
     Plan,
     Rule,
     power_of_two,
-    ranges,
 )
+from batchgen_kernels.ragged import ranges
 
 _PREFILL_ROWS = 64
 _ROUND_ELEMENTS = 2**19  # keys gathered at a time: few enough to stay in a CPU's cache

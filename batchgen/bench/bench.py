@@ -15,7 +15,8 @@ from batchgen.bench.ours import Batchgen
 from batchgen.bench.roofline import roofline_seconds
 from batchgen.bench.workloads import SHAPES, WORKLOADS
 from batchgen.config import Options
-from batchgen.engine.setup import decide, dtype_name
+from batchgen.engine.setup import decide
+from batchgen.platforms.base import dtype_name
 
 log = logging.getLogger("batchgen")
 

@@ -5,11 +5,10 @@ import math
 import torch
 
 from batchgen import __version__
-from batchgen.attention.contract import Batch, Heads, Plan, Rule
+from batchgen.attention.contract import Batch, Heads, Rule, plan_on
 from batchgen.bench.contender import Contender
 from batchgen.bench.workloads import SCHEMA, TEMPERATURE, Item
 from batchgen.config import Options
-from batchgen.engine.staging import Staged
 from batchgen.errors import BatchgenError
 from batchgen.params import SamplingParams
 from batchgen.pipeline import Pipeline
@@ -62,5 +61,4 @@ class Batchgen(Contender):
         )
         plan = backend.plan(Batch.of([tokens], [tokens], [list(range(len(k)))]), tokens)
         with setup.platform.active():
-            arrays = tuple(Staged(setup.platform, plan.arrays).tensors)
-            return backend.attend(q, k, v, Plan(arrays, plan.constants), Rule(size**-0.5))
+            return backend.attend(q, k, v, plan_on(q.device, plan), Rule(size**-0.5))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from batchgen.attention.contract import GRAPH_TOKENS, Backend, Batch, Plan, ranges
+from batchgen.attention.contract import GRAPH_TOKENS, Backend, Batch, Plan
 from batchgen.engine.graphs import Graphs, padded_size
 from batchgen.engine.reporter import Delivery, Reporter, claim_stretches
 from batchgen.engine.sample import Sample
@@ -15,6 +15,7 @@ from batchgen.engine.staging import Staged, resolve
 from batchgen.models.contract import Model, Step
 from batchgen.platforms.base import Platform
 from batchgen.scheduling.scheduler import Chunk
+from batchgen_kernels.ragged import ranges
 
 
 class Launched(NamedTuple):

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from batchgen.attention.contract import ranges
 from batchgen.engine.masker import Masker
 from batchgen.engine.sample import Policy, Sample
 from batchgen.engine.staging import Staged, resolve
 from batchgen.ops.contract import Ops
 from batchgen.platforms.base import Platform
+from batchgen_kernels.ragged import ranges
 
 _GREEDY = (0.0, -math.inf, 0.0, 1.0)
 _COLDEST = 1e-30  # A lower temperature changes no float32 logit.

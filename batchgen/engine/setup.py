@@ -20,8 +20,7 @@ from batchgen.ops.contract import Ops
 from batchgen.ops.torch_ops import TorchOps
 from batchgen.platforms import platform_for
 from batchgen.platforms.adjusting import adjusted
-from batchgen.platforms.base import Platform
-from batchgen.platforms.base import dtype_name as dtype_name
+from batchgen.platforms.base import Platform, dtype_name
 
 log = logging.getLogger("batchgen")
 
@@ -37,6 +36,7 @@ class Setup:
     choice: selector.Choice
     attention: Backend
     attention_package: str | None  # the plugin that it came from
+    uses_graphs: bool
     varies: str | None  # why results may depend on the batch, or None if they never do
 
     def check_precision(self) -> None:
@@ -75,7 +75,8 @@ def decide(options: Options) -> Setup:
         platform, dtype, shapes, outline.features, options.deterministic, plugins, candidates
     )
     choice = selector.choose(requested, here)
-    if platform.has_graphs and here.triton_problem and not options.enforce_eager:
+    wants_graphs = platform.has_graphs and not options.enforce_eager
+    if wants_graphs and here.triton_problem:
         log.info("Graphs: off, since only our Triton kernels can be recorded")
 
     ops = _ops(platform, dtype, invariant=options.deterministic or dtype == torch.float32)
@@ -96,6 +97,7 @@ def decide(options: Options) -> Setup:
         choice=choice,
         attention=backends[0] if len(backends) == 1 else MixedBackend(backends),
         attention_package=plugin.package if plugin else None,
+        uses_graphs=wants_graphs and not here.triton_problem and outline.replayable,
         varies=varies if steady else f"{choice.backend} attention varies with it on this device",
     )
     setup.check_precision()

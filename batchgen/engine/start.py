@@ -12,11 +12,12 @@ from batchgen.engine.memory import cache_shapes, plan_memory
 from batchgen.engine.reporter import Reporter
 from batchgen.engine.runner import Runner
 from batchgen.engine.sampler import Sampler
-from batchgen.engine.setup import Setup, dtype_name
+from batchgen.engine.setup import Setup
 from batchgen.errors import BatchgenError, brief
 from batchgen.models.contract import Loading, Model
 from batchgen.models.lora import Lora
 from batchgen.models.lora_files import Adapter, read_adapter
+from batchgen.platforms.base import dtype_name
 from batchgen.platforms.host_memory import GrowthWatch, exhausted
 
 log = logging.getLogger("batchgen")
@@ -56,8 +57,6 @@ def start_engine(
             raise BatchgenError(
                 f"cannot allocate the KV cache: lower --kv-cache-tokens. {brief(error)}"
             ) from None
-        graphs = platform.has_graphs and not options.enforce_eager and not platform.triton_problem()
-        graphs &= setup.outline.replayable
         sampler = Sampler(platform, ops, vocabulary)
         runner = Runner(
             platform,
@@ -68,7 +67,7 @@ def start_engine(
             Reporter(platform, ops, model, limits.sequences),
             caches,
             limits.sequences,
-            graphs,
+            setup.uses_graphs,
         )
 
     engine = Engine(runner, limits)
@@ -84,7 +83,7 @@ def start_engine(
         engine.cache_tokens / limits.context,
         f"{limits.context:,}",
     )
-    log.debug("%s, CUDA graphs %s", limits, "on" if graphs else "off")
+    log.debug("%s, CUDA graphs %s", limits, "on" if setup.uses_graphs else "off")
     return engine
 
 

@@ -37,7 +37,7 @@ _BATCHING = (
 
 def settings_of(setup: "Setup", flags: SamplingParams, rows: Rows) -> dict[str, Any]:
     """Each under its flag's name. Stored jobs lack later flags, so leave one out at its default."""
-    from batchgen.engine.setup import dtype_name
+    from batchgen.platforms.base import dtype_name
 
     options, dtype = setup.options, dtype_name(setup.ops.dtype)
     values = {

@@ -23,6 +23,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from batchgen_kernels.ragged import ranges
 from batchgen_kernels.tiles import AttentionTiles
 
 Array = TypeVar("Array")
@@ -59,7 +60,7 @@ def plan_work(
     """Plan for sequences with `counts` queries and `lengths` keys, in a step padded to `tokens`."""
     first_token = np.cumsum(counts) - counts
     positions = np.zeros(tokens, np.int32)
-    owner, index = _expand(counts)
+    owner, index = ranges(counts)
     positions[: len(owner)] = (lengths - counts)[owner] + index
 
     def prefix_name(owner: np.ndarray, end: np.ndarray) -> np.ndarray:
@@ -71,7 +72,7 @@ def plan_work(
     spans_each[np.cumsum(spans_each) > MAX_SPANS] = 0
     split, end_slot = spans_each > 0, np.cumsum(spans_each)
     merges = np.stack([first_token, end_slot - spans_each, end_slot], 1)[split]
-    owner, index = _expand(spans_each)
+    owner, index = ranges(spans_each)
     slot, row, length = np.arange(len(owner)), first_token[owner] * group, lengths[owner]
     begin = index * tiles.span
     end = np.minimum(begin + tiles.span, length)
@@ -140,7 +141,7 @@ def _blocks(
     tails_each = (last - first + 1) * mixed
     end_tail = len(blocks) + np.cumsum(tails_each)
     blocks[mixed, 4:] = _items(prefix[first], prefix[first], end_tail - tails_each, end_tail)[mixed]
-    block, index = _expand(tails_each)
+    block, index = ranges(tails_each)
     owner = first[block] + index
     own_rows = (np.clip(starts[owner + i], first_row[block], end_row[block]) for i in (0, 1))
     return blocks, walk(owner, next(own_rows), next(own_rows), prefix[owner])
@@ -153,15 +154,9 @@ def _run_edges(names: np.ndarray) -> np.ndarray:
 
 def _cut(begin: np.ndarray, end: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
     """Cut ranges into pieces of at most `size`. Returns each piece's range, begin and end."""
-    owner, index = _expand(-((begin - end) // size))
+    owner, index = ranges(-((begin - end) // size))
     start = begin[owner] + index * size
     return owner, start, np.minimum(start + size, end[owner])
-
-
-def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[2, 0, 3] -> owners [0, 0, 2, 2, 2] and indices [0, 1, 0, 1, 2]."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
 
 def _items(*fields: np.ndarray | int) -> np.ndarray:

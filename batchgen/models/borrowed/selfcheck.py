@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchgen.attention.contract import Batch, Heads, Plan, ranges
+from batchgen.attention.contract import Batch, Heads, plan_on
 from batchgen.attention.mixed_backend import MixedBackend
 from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.errors import BatchgenError
 from batchgen.models.contract import Loading, Model, Step
+from batchgen_kernels.ragged import ranges
 
 _LENGTH = 8
 # For each step, how many tokens it takes from each sequence.
@@ -62,9 +63,7 @@ def _paged_logits(
         positions = (lengths - counts)[owner] + index
         arrays = (tokens[owner, positions], positions, owner * page + positions)
         ids, places, slots = (torch.tensor(x, dtype=torch.int32, device=device) for x in arrays)
-        planned = backend.plan(Batch.of(list(counts), list(lengths), pages), len(ids))
-        there = tuple(torch.from_numpy(array).to(device) for array in planned.arrays)
-        plan = Plan(there, planned.constants)
+        plan = plan_on(device, backend.plan(Batch.of(list(counts), list(lengths), pages), len(ids)))
         step = Step(ids, places, slots, torch.zeros_like(ids), caches, backend, plan)
         pieces.append(model.logits(model.hidden(step)).split(counts.tolist()))
     return torch.stack([torch.cat(own) for own in zip(*pieces, strict=True)])
