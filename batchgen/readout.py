@@ -8,7 +8,7 @@ import numpy as np
 
 from batchgen.engine.sample import Report, Sample
 from batchgen.errors import RequestError
-from batchgen.request import Failure, Logprob, Output, Request, Result, Score, Usage
+from batchgen.request import Failure, FinishReason, Logprob, Output, Request, Result, Score, Usage
 from batchgen.translator import Task
 
 LEAST_LOGPROB = -9999.0  # JSON has no -inf.
@@ -58,9 +58,9 @@ def _outputs(task: Task, samples: list[Sample]) -> list[Output]:
             text = (task.echo or "") + task.stops.text([*task.prompt, *shown])[0]
         if count is not None:  # A step that was in flight may have reported one token more.
             logprobs = echoed + _logprobs(task, sample.output_reports[: len(made)], count)
-        reason = "stop" if sample.outcome == "stop" else "length"
+        reason: FinishReason = "stop" if sample.outcome == "stop" else "length"
         ids = made if task.returns_token_ids or text is None else None
-        outputs.append(Output(text=text, finish_reason=reason, token_ids=ids, logprobs=logprobs))  # type: ignore[arg-type]
+        outputs.append(Output(text=text, finish_reason=reason, token_ids=ids, logprobs=logprobs))
     return outputs
 
 

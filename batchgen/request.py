@@ -7,6 +7,8 @@ from batchgen.errors import RequestError
 from batchgen.params import SamplingParams
 from batchgen.prompt import Prompt
 
+FinishReason = Literal["stop", "length"]
+
 
 @dataclass(frozen=True)
 class Request:
@@ -47,7 +49,7 @@ class Output:
     """One generation. `text` is None when the model has no tokenizer."""
 
     text: str | None
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     token_ids: list[int] | None
     logprobs: list[Logprob] | None = None
 

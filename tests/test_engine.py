@@ -14,6 +14,7 @@ import tiny
 from batchgen import LLM, BatchgenError, SamplingParams
 from batchgen.platforms.cpu import CpuPlatform
 from batchgen.platforms.host_memory import cgroup_rooms
+from books import assert_balanced
 from harness import engine_of, generate, random_prompts, start, tokens_of
 
 EVERYWHERE = pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
@@ -151,7 +152,7 @@ def test_a_stream_reads_lazily_and_can_be_left(checkpoint):
     stream.close()  # The collector can do this at any moment, so it must not touch the scheduler.
     assert [*held.running, *held.waiting] == unfinished != []
     generate(llm, [[5]], TEN)
-    assert engine_of(llm).scheduler.pool.is_consistent([])
+    assert_balanced(engine_of(llm).scheduler.pool, [])
 
 
 def test_an_interrupted_step_leaves_no_false_prefix(checkpoint):

@@ -11,6 +11,7 @@ import pytest
 from batchgen.scheduling.pages import PagePool
 from batchgen.scheduling.scheduler import Scheduler
 from batchgen.scheduling.sequence import Sequence
+from books import assert_balanced
 
 END = 0
 
@@ -86,7 +87,7 @@ def simulate(seed):
                     scheduler.remove(sequence)
                     live.remove(sequence)
         assert sorted(map(id, [*scheduler.running, *scheduler.waiting])) == sorted(map(id, live))
-        assert pool.is_consistent(sequence.pages for sequence in expected)
+        assert_balanced(pool, [sequence.pages for sequence in expected])
         if not live and not unsent:
             break
     assert [list(sequence.tokens) for sequence in expected] == list(expected.values())

@@ -85,10 +85,8 @@ class Transformers(Contender):
     def __init__(self, entry: Entry) -> None:
         import transformers
 
-        self.version, self.device = (
-            f"transformers {transformers.__version__}",
-            torch.device(entry.device),
-        )
+        self.version = f"transformers {transformers.__version__}"
+        self.device = torch.device(entry.device)
         maker, dtype = transformers.AutoModelForCausalLM, getattr(torch, entry.dtype)
         if entry.random_weights:
             with self.device:

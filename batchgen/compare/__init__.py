@@ -1,1 +1,1 @@
-"""Where two files of results differ. It needs no model and no torch."""
+"""Internal: where two files of results differ. It needs no model and no torch."""

@@ -55,11 +55,10 @@ class Runner:
         last_rows = (np.cumsum(batch.counts) - 1)[[chunk.samples for chunk in chunks]]
         scoring = (s.first_row + np.arange(s.end - s.start) for s in stretches)
         wanted = np.concatenate([last_rows, *scoring])
+        if not len(wanted):  # Keep a row all the same, so that no tensor is empty.
+            wanted = batch.counts[:1] - 1
         with self.platform.active():
-            # A step that needs no row keeps one all the same, so no tensor is empty.
-            (rows,) = Staged(
-                self.platform, [wanted if len(wanted) else batch.counts[:1] - 1]
-            ).tensors
+            (rows,) = Staged(self.platform, [wanted]).tensors
             last, scored = self._hidden_rows(chunks, batch, rows).tensor_split([len(samples)])
             deliveries = [self._reporter.on_prompts(scored, stretches)] if stretches else []
             if not samples:  # Still wait for this step, so that the host stays only one ahead.

@@ -3,11 +3,12 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from batchgen.errors import RequestError
+from batchgen.request import FinishReason
 from batchgen.scheduling.sequence import Sequence
 from batchgen.text.grammars import Grammar, Guide
 
@@ -49,7 +50,7 @@ class Sample(Sequence):
     seed: int  # a signed 64-bit key for its noise
     is_first: bool = True  # among its request's samples
     row: int = 0  # where its awaited token lies among those that the last step sampled
-    outcome: Literal["stop", "length"] | RequestError | None = None
+    outcome: FinishReason | RequestError | None = None
     guide: Guide | None = None  # made when its first token is drawn
     scored: "array[int]"  # the whole prompt, even if its last token is not run
     prompt_reports: list[Report] = field(default_factory=list)

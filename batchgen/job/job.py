@@ -160,9 +160,8 @@ class _Run:
         finished = store.earlier and store.earlier.finished
         if not finished or self._job.overwrite or finished["output"] != stamp(store.output):
             return False
-        if not finished["signature"] or finished["signature"] != self._signature(
-            finished["watched"]
-        ):
+        signature = finished["signature"]
+        if not signature or signature != self._signature(finished["watched"]):
             return False
         totals = Totals(**finished["totals"])
         self.summary = Summary(

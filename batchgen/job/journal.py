@@ -83,10 +83,8 @@ class Journal:
                     self._forget(entry["dropped"], entry["occurrence"])
                     continue
                 result_from(Request(0, ""), entry["outcome"])
-                place, identity = (
-                    (entry["key"], start, len(line)),
-                    (entry["id"], entry["occurrence"]),
-                )
+                place = entry["key"], start, len(line)
+                identity = entry["id"], entry["occurrence"]
             except (ValueError, KeyError, TypeError):
                 log.debug("Passing over a torn line at byte %s of %s", start, self.path)
             else:

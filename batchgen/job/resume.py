@@ -96,9 +96,8 @@ class Store:
         self.journal.load()
         self.resumes = self.journal.entries > 0
         if self.resumes:
-            now.earlier_environments = earlier.earlier_environments + [earlier.environment] * bool(
-                moves
-            )
+            left = [earlier.environment] if moves else []
+            now.earlier_environments = earlier.earlier_environments + left
         elif earlier.finished and self._found and not self._overwrite:
             totals = earlier.finished["totals"]
             if totals["requests"] > totals["failed"]:

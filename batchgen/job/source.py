@@ -102,9 +102,8 @@ class Source:
                 if self._given.limit is not None and size >= look_at:
                     look_at = 2 * size
                     with contextlib.suppress(BatchgenError):  # Part of a file may not be readable.
-                        if next(
-                            itertools.islice(self._all_records(), self._given.limit + 1, None), None
-                        ):
+                        past = itertools.islice(self._all_records(), self._given.limit + 1, None)
+                        if next(past, None):
                             return
 
     def require_unchanged(self) -> None:

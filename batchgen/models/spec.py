@@ -93,12 +93,9 @@ class Spec:
         """Room for four float32 copies of the widest activations."""
 
         def widths(layer: LayerSpec) -> int:
-            (queries, keys, size), chosen = (
-                layer.heads,
-                layer.routing.chosen if layer.routing else 1,
-            )
-            return (
-                self.width + (queries + 2 * keys) * size + chosen * (layer.mlp_width + self.width)
-            )
+            queries, keys, size = layer.heads
+            chosen = layer.routing.chosen if layer.routing else 1
+            mlp = chosen * (layer.mlp_width + self.width)
+            return self.width + (queries + 2 * keys) * size + mlp
 
         return 16 * (max(map(widths, self.layers)) + len(self.layers) * self.layer_input_width)

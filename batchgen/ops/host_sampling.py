@@ -10,9 +10,8 @@ def gumbel_noise(seed: int, position: int, size: int) -> np.ndarray:
     words = np.random.Philox(key=seed % 2**64, counter=counter).random_raw((size + 1) // 2)
     bits = words.view(np.uint32)[:size].astype(np.float32)
     uniform = np.minimum((bits + np.float32(0.5)) * np.float32(2**-32), np.float32(1 - 2**-24))
-    return (
-        torch.from_numpy(uniform).neg_().log1p_().neg_().log_().neg_().numpy()
-    )  # NumPy is slower.
+    noise = torch.from_numpy(uniform).neg_().log1p_().neg_().log_().neg_()  # NumPy is slower.
+    return noise.numpy()
 
 
 def likeliest(logits: np.ndarray, count: int) -> np.ndarray:

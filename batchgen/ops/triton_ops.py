@@ -45,9 +45,8 @@ class TritonExperts(Experts):
         operand = rowwise.activate(x, "identity", False, first[0].pieces)
         inner = experts.grouped_linear(operand, *first, routes, apply_shares=False)
         operand = rowwise.activate(inner, self._activation, True, second[0].pieces)
-        return experts.grouped_linear(operand, *second, routes, apply_shares=True).view(
-            -1, *x.shape
-        )
+        out = experts.grouped_linear(operand, *second, routes, apply_shares=True)
+        return out.view(-1, *x.shape)
 
 
 def _pieces(layer: Linear | None) -> int:

@@ -63,9 +63,8 @@ class PagePool:
             self._holders[page] += 1
 
     def release(self, pages: list[int]) -> None:
-        for page in reversed(
-            pages
-        ):  # A prefix's end is of no use without its start: it goes first.
+        # A prefix's end is of no use without its start, so it goes first.
+        for page in reversed(pages):
             self._holders[page] -= 1
             if not self._holders[page]:
                 del self._holders[page]
@@ -73,12 +72,3 @@ class PagePool:
                     self._idle[page] = None
                 else:
                     self._free.append(page)
-
-    def is_consistent(self, holdings: Iterable[list[int]]) -> bool:
-        """Whether the books balance, given the pages of every sequence."""
-        return (
-            self._holders == Counter(page for pages in holdings for page in pages)
-            and sorted([*self._holders, *self._free, *self._idle]) == list(range(self.touched))
-            and self._page_of == {digest: page for page, digest in self._digest_of.items()}
-            and self._idle.keys() <= self._digest_of.keys()
-        )

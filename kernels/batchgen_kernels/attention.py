@@ -272,13 +272,8 @@ def attention(
         run(tiles.decode, programs, partial, stats, None, work.spans, work.span_count)
         if len(work.shared):
             shared = (work.members, work.shared, work.shared_count)
-            run(
-                tiles.shared,
-                triton.cdiv(tiles.decode_programs, 3 * kv_heads),
-                partial,
-                stats,
-                *shared,
-            )
+            programs = triton.cdiv(tiles.decode_programs, 3 * kv_heads)
+            run(tiles.shared, programs, partial, stats, *shared)
         _merge_spans[len(work.merges), triton.cdiv(heads, _MERGED_HEADS)](
             partial, stats, out, work.merges, variant.sinks, heads, size, width, _MERGED_HEADS,
             **options,

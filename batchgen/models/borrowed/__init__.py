@@ -1,1 +1,1 @@
-"""Models that our decoder does not describe, run by transformers' code with our attention."""
+"""Internal: models that our decoder lacks, run by transformers' code with our attention."""

@@ -69,18 +69,14 @@ def qwen2(config: Config) -> Description:
 
 
 def qwen3(config: Config, windows: list[int | None] | None = None) -> Description:
-    names, biases = (
-        NAMES._replace(query_key_norms=QUERY_KEY_NORMS),
-        settings.attention_biases(config),
-    )
+    names = NAMES._replace(query_key_norms=QUERY_KEY_NORMS)
+    biases = settings.attention_biases(config)
     return like_llama(config, windows or settings.windows(config), names=names, biases=biases)
 
 
 def qwen3_moe(config: Config) -> Description:
-    dense, routing = (
-        qwen3(config, _same_windows(config)),
-        settings.routing(config, config.norm_topk_prob),
-    )
+    dense = qwen3(config, _same_windows(config))
+    routing = settings.routing(config, config.norm_topk_prob)
     layers = [
         layer
         if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
