@@ -130,6 +130,10 @@ class Simulation:
         del self._engines[seat]
         self.kills += 1
 
+    def die(self, seat):
+        """Its unanswered call ends now."""
+        self._due[seat] = (self._now, Lost("its process ended"))
+
     def call(self, seat, method, *arguments):
         assert seat not in self._due
         arrival = self._now + self._latency

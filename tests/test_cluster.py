@@ -13,7 +13,7 @@ import pytest
 
 from batchgen.cluster import window
 from batchgen.cluster.backlog import Backlog
-from batchgen.cluster.contract import Lost
+from batchgen.cluster.contract import Lost, Report
 from batchgen.cluster.driver import Cluster
 from batchgen.cluster.placement import Node, Place, Workers, options_at, place_for
 from batchgen.cluster.window import Window
@@ -171,6 +171,34 @@ def test_only_the_request_that_kills_fails(workers, count, poison):
     }
     assert failed == {i: ("worker_died", i + 1) for i in poison}
     assert simulation.kills <= 6 * len(poison)
+
+
+@pytest.mark.parametrize("hang", ["frozen process", "stuck device", "none"])
+def test_a_worker_that_hangs_is_named(caplog, hang):
+    """The stand-in for the user kills it on reading the warning."""
+    simulation, killed = Simulation(step_seconds=1 if hang == "none" else 0.02), []
+    nothing = Report(finished=[], counts=Counter(), running=1, is_full=False)
+
+    def fault(seat, method, *arguments):
+        if (seat, method) == (1, "exchange") and hang != "none" and not killed:
+            return "silence" if hang == "frozen process" else nothing
+        return None
+
+    def on_progress(tally):
+        if "No progress" in caplog.text and not killed:
+            killed.append(simulation.now() - began)
+            simulation.die(1)
+
+    simulation.fault = fault
+    cluster, began = started(simulation, 2), simulation.now()
+    requests = requests_of(100)
+    results = [result for _, result in cluster.run(requests, Tally(), on_progress, None)]
+    assert results == [result_for(request) for request in requests]
+    if hang == "none":
+        assert simulation.now() - began > 600 and not caplog.text
+    else:
+        assert 300 < killed[0] < 301
+        assert caplog.text.count("No progress") == caplog.text.count("from worker 1 (here)") == 1
 
 
 def test_a_fault_that_hits_every_request_stops_the_job():

@@ -73,7 +73,7 @@ class Crew:
             if isinstance(answer.value, BatchgenError):
                 raise self._named(seat, answer.value)
             if isinstance(answer.value, Lost):
-                log.warning("Lost %s: %s. Starting another.", self._name(seat), answer.value.cause)
+                log.warning("Lost %s: %s. Starting another.", self.name(seat), answer.value.cause)
                 self.ready.remove(seat)
                 self._transport.kill(seat)
                 self._spawn(seat)
@@ -90,7 +90,7 @@ class Crew:
         if isinstance(value, Description):
             value = self._mismatch(seat, value) or value
         if isinstance(value, Lost) and state.failed_starts + 1 < _STARTS:
-            log.warning("Lost %s as it started: %s. Trying again.", self._name(seat), value.cause)
+            log.warning("Lost %s as it started: %s. Trying again.", self.name(seat), value.cause)
             self._transport.kill(seat)
             self._spawn(seat, state.failed_starts + 1)
         elif isinstance(value, Lost):
@@ -104,11 +104,11 @@ class Crew:
             if len(state.answers) < len(self._steps):
                 self._transport.call(seat, *self._steps[len(state.answers)])
             else:
-                log.debug("Ready: %s", self._name(seat))
+                log.debug("Ready: %s", self.name(seat))
                 self.ready.add(seat)
 
     def _mismatch(self, seat: int, found: Description) -> BatchgenError | None:
-        name, first = self._first = self._first or (self._name(seat), found)
+        name, first = self._first = self._first or (self.name(seat), found)
         here, there = (d.model | d.settings | d.environment for d in (found, first))
         if changes := differences(here, there, "is {} here and {} there"):
             return BatchgenError(
@@ -147,9 +147,9 @@ class Crew:
         if step:
             self._told.add(step)
 
-    def _name(self, seat: int) -> str:
+    def name(self, seat: int) -> str:
         answers = self._seats[seat].answers
         return f"worker {seat} ({answers[0]})" if answers else f"worker {seat}"
 
     def _named(self, seat: int, error: BatchgenError) -> BatchgenError:
-        return type(error)(f"{self._name(seat)}: {error}")
+        return type(error)(f"{self.name(seat)}: {error}")

@@ -1,6 +1,7 @@
 """Deal requests to workers as they have room, and put their results back in order."""
 
 import dataclasses
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -16,10 +17,12 @@ from batchgen.errors import BatchgenError
 from batchgen.params import SamplingParams
 from batchgen.request import Failure, Memory, Request, Result, Tally
 
+log = logging.getLogger("batchgen")
 _TURN = 1024  # requests to read, and to write, between two looks at the workers
 _LEAST_AHEAD = 4096  # requests to sort at a time
 _MOST_GUILTY = 8  # With so many convicted and none through, the fault is not the requests'.
 _DRY_SECONDS = 0.02  # to wait for workers, when a pipe may have more at any moment
+_STALL_SECONDS = 300
 
 
 class Cluster:
@@ -99,6 +102,7 @@ class Cluster:
                 else:
                     dealer.collect(seat, answer)
                     self._counts += answer.counts
+            dealer.warn_of_stalls()
             dealer.deal()
 
             tally.prompt_tokens = self._counts["prompt_tokens"]
@@ -114,6 +118,7 @@ class _Hand:
     appetite: int  # how many requests it should hold
     held: set[int] = field(default_factory=set)
     is_called: bool = False
+    quiet_since: float | None = None  # None while it is empty, or once the user has been told
     on_trial: bool = False  # whether it holds suspects, and so gets nothing else
 
 
@@ -141,6 +146,8 @@ class _Dealer:
             if hand.is_called:
                 continue
             numbers = self._batch_for(seat, hand, min(hand.appetite, share))
+            if numbers and not hand.held:
+                hand.quiet_since = self._transport.now()
             hand.held.update(numbers)
             if hand.held:
                 hand.is_called = True
@@ -163,10 +170,25 @@ class _Dealer:
             hand.held.remove(number)
             self._suspects.forget(number)
             self._window.finish(number, result, size)
+        if report.finished or report.counts:
+            hand.quiet_since = self._transport.now() if hand.held else None
         # A batch running and a batch waiting, and what it will finish before two more reports.
         # A full engine shows how many requests really fit, which memory or `n` may limit.
         batches = max(2 * report.running, 1 if report.is_full else self._slots)
         hand.appetite, hand.is_called = batches + 2 * len(report.finished), False
+
+    def warn_of_stalls(self) -> None:
+        """A hung device looks like a slow one, so it is for the user to kill the worker."""
+        now = self._transport.now()
+        for seat, hand in self._hands.items():
+            if hand.quiet_since is not None and now - hand.quiet_since > _STALL_SECONDS:
+                hand.quiet_since = None
+                log.warning(
+                    "No progress in %s s from %s. If it hangs, kill -9 that process, and its "
+                    "requests will run again.",
+                    _STALL_SECONDS,
+                    self._crew.name(seat),
+                )
 
     def recover(self, seat: int, cause: str) -> None:
         hand = self._hands.pop(seat)

@@ -1,4 +1,4 @@
-"""What can be wrong with stored tensors, whoever reads them: our loader, transformers' or LoRA's."""
+"""What can be wrong with stored tensors, for our loader, transformers' and the adapters'."""
 
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
