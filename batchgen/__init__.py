@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from batchgen.llm import LLM
 
 __all__ = ["LLM", "BatchgenError", "Result", "SamplingParams"]
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 
 
 def __getattr__(name: str) -> object:

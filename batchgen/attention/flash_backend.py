@@ -9,6 +9,8 @@ from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule, plan_
 from batchgen.attention.selector import FLASH_FEATURES
 from batchgen.errors import brief
 
+_INSTALL = "pip install --no-build-isolation 'batchgen[flash]', as docs/attention.md describes"
+
 
 class FlashBackend(Backend):
     page_size = 256  # flash-attn takes no smaller page.
@@ -85,6 +87,6 @@ def flash_problem(
             return "flash-attn is broken: it gave a wrong result"
     except Exception as error:  # A build for another PyTorch can fail in any way.
         if isinstance(error, ModuleNotFoundError) and error.name == "flash_attn":
-            return "flash-attn is not installed (pip install 'batchgen[flash]')"
+            return f"flash-attn is not installed ({_INSTALL})"
         return f"flash-attn is installed but fails: {brief(error)}"
     return None

@@ -10,7 +10,7 @@ from rich.table import Table
 
 from batchgen.bench.workloads import SHAPES, WORKLOADS
 from batchgen.cli import flags
-from batchgen.cli.display import displayed
+from batchgen.cli.display import counted, displayed
 from batchgen.cli.exits import reported
 from batchgen.cli.flags import flag
 from batchgen.cli.values import options_from
@@ -80,8 +80,8 @@ def bench(
 
 def _print(report: dict[str, Any]) -> None:
     print(
-        "{workload}: {model} in {dtype} on {device}; {requests:,} requests, "
-        "{prompt_tokens:,} tokens in, {output_tokens:,} out".format(**report)
+        "{workload}: {model} in {dtype} on {device}; {count}, {prompt_tokens:,} tokens in, "
+        "{output_tokens:,} out".format(**report, count=counted(report["requests"], "request"))
     )
     rows = report["engines"]
     columns = {key: form for key, form in _COLUMNS.items() if rows[0][key] is not None}
