@@ -410,3 +410,22 @@ def test_a_later_release_opens_a_finished_job(job, out):
     written = out.read_bytes()
     status, ran, err = job(None)
     assert (status, ran, out.read_bytes()) == (0, [], written) and "Nothing was run" in err
+
+
+def test_a_later_release_keeps_a_finished_jobs_work(job, run, out):
+    with mock.patch("batchgen.job.identity.__version__", "0.1.0"):
+        job(LINES)
+    earlier = files_of(out)
+
+    def restore():
+        for name, content in earlier.items():
+            out.with_name(name).write_bytes(content)
+
+    out.unlink()
+    assert job(LINES)[:2] == (0, []) and out.read_bytes() == earlier[out.name]
+    restore()
+    assert job(LINES[1:], "--overwrite")[:2] == (0, [])
+    assert_as_if_unbroken(run, out, LINES[1:])
+    restore()
+    status, ran, err = job(LINES, "--overwrite")
+    assert (status, len(ran)) == (0, len(LINES)) and "Resuming" not in err

@@ -37,6 +37,7 @@ class Store:
         self.earlier: Manifest | None = None
         self.resumes = False
         self._replaceable: list[str] = []
+        self._moves = ""  # how the device or the libraries have changed
         self._found = stamp(output)
 
     def close(self) -> None:
@@ -80,19 +81,16 @@ class Store:
                 "attention", "--attention-backend"
             )
 
-        if self._overwrite and (changes or (moves and earlier.finished)):
-            return
-        if earlier.finished and not os.path.exists(self.output) and (changes or moves):
-            return  # The finished output was taken away, to make room for another run.
-        if changes:
-            listed = "; ".join(changes.values())
-            raise BatchgenError(f"{self.output} was begun with other settings: {listed}. {_AFRESH}")
-        if moves.keys() - {"batchgen"} and earlier.finished:  # A later release opens any job.
-            listed = "; ".join(moves.values())
-            raise BatchgenError(f"{self.output} was finished elsewhere: {listed}. {_AFRESH}")
-        if moves:
-            listed = "; ".join(moves.values())
-            log.warning("Resuming, but the rest may differ from an unbroken run: %s.", listed)
+        # A later release is no reason to refuse a finished job, or to discard its results.
+        was_finished_elsewhere = earlier.finished and moves.keys() - {"batchgen"}
+        if changes or was_finished_elsewhere:
+            # A finished output that was taken away has made room for another run.
+            if self._overwrite or (earlier.finished and not os.path.exists(self.output)):
+                return
+            what = "begun with other settings" if changes else "finished elsewhere"
+            listed = "; ".join((changes or moves).values())
+            raise BatchgenError(f"{self.output} was {what}: {listed}. {_AFRESH}")
+        self._moves = "; ".join(moves.values())
         self.journal.load()
         self.resumes = self.journal.entries > 0
         if self.resumes:
@@ -122,6 +120,10 @@ class Store:
 
     def begin(self, now: Manifest) -> Draft:
         if self.resumes:
+            if self._moves:
+                log.warning(
+                    "Resuming, but the rest may differ from an unbroken run: %s.", self._moves
+                )
             self.journal.drop_unsurveyed()
         elif not self.journal.is_empty:
             log.info("Starting afresh: the results in %s are discarded.", self.journal.path)
