@@ -130,6 +130,9 @@ class Simulation:
         del self._engines[seat]
         self.kills += 1
 
+    def pause(self, seconds):
+        self._now += seconds
+
     def die(self, seat):
         """Its unanswered call ends now."""
         self._due[seat] = (self._now, Lost("its process ended"))

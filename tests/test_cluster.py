@@ -201,6 +201,18 @@ def test_a_worker_that_hangs_is_named(caplog, hang):
         assert caplog.text.count("No progress") == caplog.text.count("from worker 1 (here)") == 1
 
 
+def test_a_driver_that_was_held_up_blames_no_worker(caplog):
+    """As when the reader of its output pauses. The next report is from before the pause."""
+    simulation = Simulation()
+    nothing = Report(finished=[], counts=Counter(), running=1, is_full=False)
+    cluster, requests = started(simulation, 1), requests_of(4)
+    slow_step = iter([nothing] * 2)
+    simulation.fault = lambda seat, method, batch: None if batch else next(slow_step, None)
+    pauses = iter([400])
+    run = cluster.run(requests, Tally(), lambda tally: simulation.pause(next(pauses, 0)), None)
+    assert len(list(run)) == len(requests) and not caplog.text
+
+
 def test_a_fault_that_hits_every_request_stops_the_job():
     simulation = Simulation()
     simulation.fault = lambda seat, method, *arguments: DIED if method == "exchange" else None

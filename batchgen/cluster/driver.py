@@ -118,7 +118,7 @@ class _Hand:
     appetite: int  # how many requests it should hold
     held: set[int] = field(default_factory=set)
     is_called: bool = False
-    quiet_since: float | None = None  # None while it is empty, or once the user has been told
+    quiet_seconds: float = 0  # for which it has held requests and made no progress
     on_trial: bool = False  # whether it holds suspects, and so gets nothing else
 
 
@@ -128,6 +128,7 @@ class _Dealer:
         self._hands: dict[int, _Hand] = {}
         self._suspects = Suspects()
         self._convicted = 0
+        self._last_look = transport.now()
         self.backlog = Backlog()
 
     @property
@@ -146,8 +147,6 @@ class _Dealer:
             if hand.is_called:
                 continue
             numbers = self._batch_for(seat, hand, min(hand.appetite, share))
-            if numbers and not hand.held:
-                hand.quiet_since = self._transport.now()
             hand.held.update(numbers)
             if hand.held:
                 hand.is_called = True
@@ -171,7 +170,7 @@ class _Dealer:
             self._suspects.forget(number)
             self._window.finish(number, result, size)
         if report.finished or report.counts:
-            hand.quiet_since = self._transport.now() if hand.held else None
+            hand.quiet_seconds = 0
         # A batch running and a batch waiting, and what it will finish before two more reports.
         # A full engine shows how many requests really fit, which memory or `n` may limit.
         batches = max(2 * report.running, 1 if report.is_full else self._slots)
@@ -179,10 +178,13 @@ class _Dealer:
 
     def warn_of_stalls(self) -> None:
         """A hung device looks like a slow one, so it is for the user to kill the worker."""
-        now = self._transport.now()
+        before, self._last_look = self._last_look, self._transport.now()
+        # Time in which the driver itself was held up, as by a full pipe, does not count.
+        watched = min(self._last_look - before, 4 * REPORT_SECONDS)
         for seat, hand in self._hands.items():
-            if hand.quiet_since is not None and now - hand.quiet_since > _STALL_SECONDS:
-                hand.quiet_since = None
+            earlier = hand.quiet_seconds
+            hand.quiet_seconds += watched if hand.held else 0
+            if earlier <= _STALL_SECONDS < hand.quiet_seconds:
                 log.warning(
                     "No progress in %s s from %s. If it hangs, kill -9 that process, and its "
                     "requests will run again.",
