@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from batchgen.engine.sample import Sample
-from batchgen.engine.staging import Staged
 from batchgen.ops.contract import Ops
 from batchgen.platforms.base import Platform
 from batchgen.text.grammars import Guide, advance, fill_masks
@@ -33,15 +32,19 @@ class Masker:
         ready = ahead.result() if ahead else []
         known = set(ready)
         guides = ready + [guide for guide in row_of if guide not in known]
-        if len(self._masks) < len(guides):
-            self._masks = np.resize(self._masks, (2 * len(guides), guides[0].mask_words))
-        masks = self._masks[: len(guides)]
-        fill_masks(masks[len(ready) :], guides[len(ready) :])
+        count, words = len(guides), guides[0].mask_words
+        if len(self._masks) < 2 * count:
+            before, self._masks = self._masks, self._platform.lasting_array(4 * count, words)
+            if ready:
+                self._masks[: len(ready)] = before[: len(ready)]
+        fill_masks(self._masks[len(ready) : count], guides[len(ready) :])
 
-        there = logits.new_empty(masks.shape, dtype=torch.int32)
-        self._platform.upload(masks, there)
-        rows = np.array([row_of.get(guide, -1) for guide in guides], np.int32)
-        self._ops.mask(logits, Staged(self._platform, [rows]).tensors[0], there)
+        # One copy takes the masks and, after them, the row that each is for. The array is next
+        # written once this step's draws have arrived, and by then the copy is over.
+        both = self._masks.reshape(-1)[: count * (words + 1)]
+        both[-count:] = [row_of.get(guide, -1) for guide in guides]
+        there = self._platform.upload_lasting(both)
+        self._ops.mask(logits, there[-count:], there[:-count].view(count, words))
 
     def follow(self, samples: Sequence[Sample], drawn: torch.Tensor) -> None:
         """Start on the masks that come after these draws."""

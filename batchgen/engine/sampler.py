@@ -4,6 +4,7 @@ The order is: masks and bias; the penalties; then, in `Ops.sample`, temperature,
 top-p. The first two touch only the logits that they name, all rows at once.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -45,20 +46,19 @@ class Sampler:
         return drawn
 
     def _add_biases(self, logits: torch.Tensor, samples: Sequence[Sample]) -> None:
-        biases: dict[tuple[int, int], float] = {}
-        for row, sample in enumerate(samples):
+        biases: dict[int, float] = {}  # by their places among all the rows' logits
+        for start, sample in zip(itertools.count(0, logits.shape[1]), samples):
             policy = sample.policy
             for token, bias in policy.logit_bias.items():
-                biases[row, token] = bias
+                biases[start + token] = bias
             if policy.min_tokens and sample.generated <= policy.min_tokens:
-                biases.update(((row, token), -math.inf) for token in policy.end_tokens)
+                biases.update((start + token, -math.inf) for token in policy.end_tokens)
         if biases:
-            arrays: list[np.ndarray] = [
-                np.array(list(biases), np.int64),
-                np.array([*biases.values()], np.float32),
-            ]
-            places, amounts = Staged(self._platform, arrays).tensors
-            logits[places.unbind(1)] += amounts
+            places, amounts = (
+                np.fromiter(biases, np.int64),
+                np.fromiter(biases.values(), np.float32),
+            )
+            logits.view(-1).index_add_(0, *Staged(self._platform, [places, amounts]).tensors)
 
     def _penalise(
         self, logits: torch.Tensor, samples: Sequence[Sample], previous: torch.Tensor

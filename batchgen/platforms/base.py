@@ -83,6 +83,16 @@ class Platform:
     def describe(self) -> str:
         return f"{self.name()} ({self.plugin_package})" if self.plugin_package else str(self.device)
 
+    def lasting_array(self, *shape: int) -> np.ndarray:
+        """int32 host memory that is filled and uploaded again and again."""
+        return np.empty(shape, np.int32)
+
+    def upload_lasting(self, part: np.ndarray) -> torch.Tensor:
+        """Copy part of a `lasting_array`. It must not change until later work has finished."""
+        there = torch.empty(part.shape, dtype=torch.int32, device=self.device)
+        self.upload(part, there)
+        return there
+
     def natural_dtype(self, stored: torch.dtype) -> torch.dtype:
         """What `--dtype auto` means for a checkpoint stored as `stored`."""
         return stored if stored in self.dtypes else self.dtypes[0]

@@ -79,6 +79,12 @@ class CudaPlatform(Platform):
         pinned.numpy()[...] = host  # PyTorch's own copy would leave threads spinning on every core.
         into.copy_(pinned, non_blocking=True)
 
+    def lasting_array(self, *shape: int) -> np.ndarray:
+        return torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=True).numpy()
+
+    def upload_lasting(self, part: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(part).to(self.device, non_blocking=True)
+
     def download(self, tensor: torch.Tensor) -> Callable[[], list[int]]:
         host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
         copied.record()
