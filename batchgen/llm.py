@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from batchgen.config import UNNAMED, Options
-from batchgen.errors import RequestError, UsageError, shown
-from batchgen.params import SamplingParams, plain
-from batchgen.pipeline import Pipeline
-from batchgen.prompt import PROMPT_FIELDS, Prompt, prompt_of
-from batchgen.request import Request, Result, Tally
+from batchgen.data.errors import RequestError, UsageError, shown
+from batchgen.data.options import UNNAMED, Options
+from batchgen.data.prompt import PROMPT_FIELDS, Prompt, prompt_of
+from batchgen.data.request import Request, Result, Tally
+from batchgen.data.sampling_params import SamplingParams, plain
+from batchgen.engine.llm_engine import LLMEngine
 
 log = logging.getLogger("batchgen")
 
@@ -83,8 +83,8 @@ class LLM:
             chat_template=None if chat_template is None else os.fspath(chat_template),
             chat_template_kwargs=chat_template_kwargs,
         )
-        self._pipeline = Pipeline(options, SamplingParams(return_token_ids=True))
-        self._engine = self._pipeline.engine  # Load the weights now.
+        self._llm_engine = LLMEngine(options, SamplingParams(return_token_ids=True))
+        self._core = self._llm_engine.core  # Load the weights now.
         self._ids = itertools.count()
 
     def generate(
@@ -148,7 +148,7 @@ class LLM:
         requests: Iterable[Request],
         on_progress: Callable[[Tally], object] = lambda tally: None,
     ) -> Generator[Result, None, None]:
-        with contextlib.closing(self._pipeline.run(requests, Tally(), on_progress)) as results:
+        with contextlib.closing(self._llm_engine.run(requests, Tally(), on_progress)) as results:
             for _, result in results:
                 if result.error:
                     log.warning("Request %s failed: %s", result.id, result.error.message)

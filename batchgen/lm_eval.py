@@ -17,11 +17,11 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from batchgen import __version__
-from batchgen.errors import BatchgenError, UsageError, shown
+from batchgen.data.errors import BatchgenError, UsageError, shown
+from batchgen.data.request import Result
+from batchgen.data.sampling_params import SamplingParams
 from batchgen.llm import LLM
-from batchgen.params import SamplingParams
 from batchgen.platforms.cuda import CudaPlatform, RocmPlatform
-from batchgen.request import Result
 
 try:
     from lm_eval.__main__ import cli_evaluate
@@ -85,7 +85,10 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
             device = "auto"
 
         self._llm = LLM(pretrained, device=device, **options)
-        self._setup, text = self._llm._pipeline.setup, self._llm._pipeline.translator.tokenizer
+        self._setup, text = (
+            self._llm._llm_engine.setup,
+            self._llm._llm_engine.input_processor.tokenizer,
+        )
         if text is None:
             raise UsageError(f"{pretrained} has no tokenizer: name one with tokenizer=NAME")
         self.tokenizer, self._chat = text.inner, text.chat

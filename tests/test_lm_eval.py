@@ -9,12 +9,12 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 import tiny
 from batchgen import BatchgenError
+from harness import DATA
 
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # `datasets` would report each local file's load.
 pytest.importorskip("lm_eval")
@@ -27,7 +27,7 @@ from lm_eval.tasks import TaskManager
 
 from batchgen.lm_eval import BatchgenLM
 
-LINES = (Path(__file__).parent / "data" / "gsm8k-sample.jsonl").read_text().splitlines()
+LINES = (DATA / "gsm8k-sample.jsonl").read_text().splitlines()
 QUESTIONS = [json.loads(line)["question"] for line in LINES]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASKS = {

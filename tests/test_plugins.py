@@ -17,9 +17,9 @@ import torch
 import harness
 from batchgen import LLM, BatchgenError, SamplingParams, plugins
 from batchgen.attention.sdpa_backend import SdpaBackend
-from batchgen.config import Options
+from batchgen.data.options import Options
 from batchgen.engine.setup import backend_class, decide
-from batchgen.platforms import platform_for
+from batchgen.platforms.registry import platform_for
 from batchgen.plugins import Backend, Plan, Platform, check_backend
 
 ROOT = Path(__file__).parent.parent

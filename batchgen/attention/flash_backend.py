@@ -7,7 +7,7 @@ import torch
 
 from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule, plan_on, power_of_two
 from batchgen.attention.selector import FLASH_FEATURES
-from batchgen.errors import brief
+from batchgen.data.errors import brief
 
 _INSTALL = "pip install --no-build-isolation 'batchgen[flash]', as docs/attention.md describes"
 

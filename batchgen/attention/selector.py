@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
-from batchgen.config import BACKEND_VARIABLE, BACKENDS, one_of
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
+from batchgen.data.options import BACKEND_VARIABLE, BACKENDS, one_of
 
 _FEATURE_NAMES = {
     "window": "sliding window",

@@ -4,14 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from batchgen import entry_points
 from batchgen.attention.contract import Backend, Heads
 from batchgen.attention.flash_backend import flash_problem
 from batchgen.attention.selector import Offer, Situation, missing_feature, obstacle
-from batchgen.config import BACKENDS
-from batchgen.entry_points import FAULTS, Plugin, explained
-from batchgen.errors import BatchgenError, shown
+from batchgen.data.errors import BatchgenError, shown
+from batchgen.data.options import BACKENDS
+from batchgen.platforms import entry_points
 from batchgen.platforms.base import Platform, dtype_name
+from batchgen.platforms.entry_points import FAULTS, Plugin, explained
 
 
 def backend_plugins() -> dict[str, Plugin[Backend]]:

@@ -14,7 +14,7 @@ from batchgen.bench.contender import Measurement, measure
 from batchgen.bench.ours import Batchgen
 from batchgen.bench.roofline import roofline_seconds
 from batchgen.bench.workloads import SHAPES, WORKLOADS
-from batchgen.config import Options
+from batchgen.data.options import Options
 from batchgen.engine.setup import decide
 from batchgen.platforms.base import dtype_name
 

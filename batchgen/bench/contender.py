@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from batchgen.bench.workloads import Item
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 
 HEADS, KEY_HEADS, HEAD_SIZE, LENGTH = 32, 8, 128, 1024
 

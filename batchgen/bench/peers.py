@@ -13,7 +13,7 @@ import torch
 
 from batchgen.bench.contender import Contender, Measurement, measure
 from batchgen.bench.workloads import TEMPERATURE, Item
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 
 _CONTEXT = 4096
 _BATCH = 64  # for transformers, which has no scheduler

@@ -8,7 +8,7 @@ from batchgen.cli import flags
 from batchgen.cli.display import displayed
 from batchgen.cli.exits import reported
 from batchgen.cli.values import options_from
-from batchgen.config import BACKENDS
+from batchgen.data.options import BACKENDS
 
 
 def backends(
@@ -34,7 +34,7 @@ def backends(
         from batchgen.engine.setup import dtype_for
         from batchgen.models.catalog import read_outline
         from batchgen.models.files import ModelFiles
-        from batchgen.platforms import platform_for, platform_plugins
+        from batchgen.platforms.registry import platform_for, platform_plugins
 
         platform = platform_for(device)
         shapes, features, stored = [Heads(8, 8, 128)], frozenset[str](), torch.bfloat16

@@ -14,8 +14,8 @@ from batchgen.cli.display import counted, displayed
 from batchgen.cli.exits import reported
 from batchgen.cli.flags import flag
 from batchgen.cli.values import options_from
-from batchgen.config import one_of
-from batchgen.errors import UsageError
+from batchgen.data.errors import UsageError
+from batchgen.data.options import one_of
 
 _PEERS = ("vllm", "vllm-tf32", "transformers")
 _COLUMNS = {

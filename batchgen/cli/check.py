@@ -11,10 +11,10 @@ from batchgen.cli.display import counted, displayed
 from batchgen.cli.exits import SOME_LINES_FAILED, reported
 from batchgen.cli.flags import flag
 from batchgen.cli.values import input_from, options_from, rows_from, sampling_from
-from batchgen.config import flag_name
-from batchgen.errors import RequestError, UsageError
+from batchgen.data.errors import RequestError, UsageError
+from batchgen.data.options import flag_name
+from batchgen.data.request import Request
 from batchgen.job.check import check_input
-from batchgen.request import Request
 
 log = logging.getLogger("batchgen")
 

@@ -12,7 +12,7 @@ from batchgen.cli.exits import reported
 from batchgen.cli.flags import flag
 from batchgen.compare.comparison import compare_files
 from batchgen.compare.report import report_lines
-from batchgen.errors import BatchgenError, UsageError, brief
+from batchgen.data.errors import BatchgenError, UsageError, brief
 
 _DIFFERENT, _TROUBLE = 1, 2
 

@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from batchgen.data.request import Tally
 from batchgen.job.summary import Summary
-from batchgen.request import Tally
 
 log = logging.getLogger("batchgen")
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from batchgen.errors import BatchgenError, UsageError
+from batchgen.data.errors import BatchgenError, UsageError
 
 FAILED, WRONG_USAGE, SOME_LINES_FAILED = 1, 2, 3
 

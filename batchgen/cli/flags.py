@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from batchgen.config import BACKEND_VARIABLE
+from batchgen.data.options import BACKEND_VARIABLE
 from batchgen.job.source import FORMATS
 
 

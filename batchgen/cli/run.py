@@ -11,7 +11,7 @@ from batchgen.cli.exits import SOME_LINES_FAILED, reported
 from batchgen.cli.flags import flag
 from batchgen.cli.values import input_from, options_from, path_from, rows_from, sampling_from
 from batchgen.cluster.placement import Workers
-from batchgen.errors import UsageError
+from batchgen.data.errors import UsageError
 from batchgen.job.job import Job, run_job
 from batchgen.job.shards import shard_from
 

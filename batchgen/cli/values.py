@@ -6,12 +6,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from batchgen import constraints
-from batchgen.config import UNNAMED, Options, flag_name
-from batchgen.errors import RequestError, UsageError, brief, shown
+from batchgen.data import constraints
+from batchgen.data.errors import RequestError, UsageError, brief, shown
+from batchgen.data.options import UNNAMED, Options, flag_name
+from batchgen.data.sampling_params import SamplingParams
 from batchgen.job.rows import Rows
 from batchgen.job.source import Input
-from batchgen.params import SamplingParams
 
 
 def options_from(values: dict[str, Any]) -> Options:

@@ -8,8 +8,8 @@ import itertools
 from collections import deque
 from typing import NamedTuple
 
-from batchgen.prompt import Chat, Prompt, Several
-from batchgen.request import Request
+from batchgen.data.prompt import Chat, Prompt, Several
+from batchgen.data.request import Request
 
 _BLOCK = 64  # characters: about a page of the cache, and less than a page is never shared
 

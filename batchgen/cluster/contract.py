@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from batchgen.request import Memory, Request, Result, Tally
+from batchgen.data.request import Memory, Request, Result, Tally
 
 REPORT_SECONDS = 0.25  # A worker reports this often, and at once when it has run out of work.
 
@@ -40,7 +40,7 @@ class Executor(Protocol):
         on_progress: Callable[[Tally], object],
         memory: Memory | None,
     ) -> Iterator[tuple[Request, Result]]:
-        """As `Pipeline.run`."""
+        """As `LLMEngine.run`."""
 
     def counts(self) -> Counter[str]:
         """`cached_tokens` and `preemptions` so far."""

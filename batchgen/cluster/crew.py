@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchgen.cluster.contract import Answer, Description, Lost, Transport
-from batchgen.differences import differences
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError, differences
 
 log = logging.getLogger("batchgen")
 

@@ -13,9 +13,9 @@ from batchgen.cluster.contract import REPORT_SECONDS, Description, Lost, Report,
 from batchgen.cluster.crew import Crew
 from batchgen.cluster.suspects import Suspects
 from batchgen.cluster.window import Window
-from batchgen.errors import BatchgenError
-from batchgen.params import SamplingParams
-from batchgen.request import Failure, Memory, Request, Result, Tally
+from batchgen.data.errors import BatchgenError
+from batchgen.data.request import Failure, Memory, Request, Result, Tally
+from batchgen.data.sampling_params import SamplingParams
 
 log = logging.getLogger("batchgen")
 _TURN = 1024  # requests to read, and to write, between two looks at the workers

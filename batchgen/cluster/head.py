@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from batchgen.errors import BatchgenError, brief
+from batchgen.data.errors import BatchgenError, brief
 
 _OBJECT_STORE_BYTES = 2**28  # Only batches pass through it. Ray would take 30% of the memory.
 _DYING_SECONDS = 30

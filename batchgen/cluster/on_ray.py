@@ -18,7 +18,7 @@ from batchgen.cluster.contract import Answer, Engine, Lost
 from batchgen.cluster.head import local_ray
 from batchgen.cluster.placement import Node, Place
 from batchgen.cluster.worker import Worker
-from batchgen.errors import BatchgenError, brief
+from batchgen.data.errors import BatchgenError, brief
 
 log = logging.getLogger("batchgen")
 

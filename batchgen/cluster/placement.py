@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from batchgen.config import Options
-from batchgen.errors import BatchgenError, UsageError, shown
+from batchgen.data.errors import BatchgenError, UsageError, shown
+from batchgen.data.options import Options
 from batchgen.text.chat import read_chat_template
 
 _DEVICES = ("auto", "cpu", "cuda", "rocm")

@@ -5,9 +5,17 @@ import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from batchgen.footprint import EXPECTED_OUTPUT_TOKENS, LOGPROB_BYTES, WINDOW_BYTES, request_bytes
-from batchgen.params import SamplingParams, given
-from batchgen.request import Memory, Request, Result, Tally
+from batchgen.data.request import (
+    EXPECTED_OUTPUT_TOKENS,
+    LOGPROB_BYTES,
+    WINDOW_BYTES,
+    Memory,
+    Request,
+    Result,
+    Tally,
+    request_bytes,
+)
+from batchgen.data.sampling_params import SamplingParams, given
 
 _UNPICKLED = 4  # about how much larger a result is in memory
 

@@ -20,9 +20,9 @@ from batchgen.cluster.contract import (
     Lost,
     Report,
 )
-from batchgen.errors import BatchgenError, brief
-from batchgen.params import SamplingParams
-from batchgen.request import Request, Result, Tally
+from batchgen.data.errors import BatchgenError, brief
+from batchgen.data.request import Request, Result, Tally
+from batchgen.data.sampling_params import SamplingParams
 
 log = logging.getLogger("batchgen")
 

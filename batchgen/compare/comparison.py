@@ -10,7 +10,7 @@ from batchgen.compare.differences import Difference, examine
 from batchgen.compare.join import joined
 from batchgen.compare.logprobs import Gap
 from batchgen.compare.outcomes import STDIN, Outcome, read_outcomes
-from batchgen.errors import UsageError
+from batchgen.data.errors import UsageError
 
 FORMAT = 1
 

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from batchgen.errors import BatchgenError, RequestError, shown
+from batchgen.data.errors import BatchgenError, RequestError, shown
 from batchgen.job.source import Input, Source
 
 STDIN = "-"

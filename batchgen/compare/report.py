@@ -7,7 +7,7 @@ from rich.cells import cell_len
 from batchgen.compare.comparison import Comparison, Entry
 from batchgen.compare.differences import Difference
 from batchgen.compare.logprobs import Choice, Gap, Key
-from batchgen.errors import shown
+from batchgen.data.errors import shown
 
 _KINDS = {
     "only_in_a": "only in A",

@@ -1,1 +1,1 @@
-"""Internal: token ids in, token ids out."""
+"""Internal: requests in, results out."""

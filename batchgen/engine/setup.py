@@ -11,16 +11,16 @@ from batchgen.attention.flash_backend import FlashBackend
 from batchgen.attention.mixed_backend import MixedBackend
 from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.attention.survey import backend_plugins, survey
-from batchgen.config import Options
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
+from batchgen.data.options import Options
 from batchgen.models.catalog import read_outline
 from batchgen.models.contract import Outline
 from batchgen.models.files import ModelFiles
 from batchgen.ops.contract import Ops
 from batchgen.ops.torch_ops import TorchOps
-from batchgen.platforms import platform_for
 from batchgen.platforms.adjusting import adjusted
 from batchgen.platforms.base import Platform, dtype_name
+from batchgen.platforms.registry import platform_for
 
 log = logging.getLogger("batchgen")
 

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from batchgen.config import Options
-from batchgen.errors import RequestError
+from batchgen.data.errors import RequestError
+from batchgen.data.options import Options
+from batchgen.data.request import Request
+from batchgen.data.sampling_params import SamplingParams, given
 from batchgen.job.requests import RequestParser
 from batchgen.job.rows import Rows
 from batchgen.job.source import Input, Source
-from batchgen.params import SamplingParams, given
-from batchgen.request import Request
 
 
 @dataclass
@@ -32,25 +32,25 @@ def check_input(
     flags: SamplingParams,
     report: Callable[[Request, RequestError], None],
 ) -> Findings:
-    findings, translator = Findings(), None
+    findings, input_processor = Findings(), None
     with contextlib.closing(Source(requests, rows.is_prompt)) as source:
         if options:
+            from batchgen.engine.input_processor import InputProcessor
             from batchgen.engine.setup import decide
-            from batchgen.engine.start import read_adapters
-            from batchgen.translator import Translator
+            from batchgen.engine.startup import read_adapters
 
             setup = decide(options)
             read_adapters(setup)
-            translator, findings.context = Translator(setup, flags), setup.context
+            input_processor, findings.context = InputProcessor(setup, flags), setup.context
             if rows.makes_chats:
-                translator.require_chat()
+                input_processor.require_chat()
 
         for request in map(RequestParser(rows, options, given(flags)), source.records()):
             findings.requests += 1
             try:
                 if isinstance(request.prompt, RequestError):
                     raise request.prompt
-                tasks = translator.tasks(request) if translator else []
+                tasks = input_processor.tasks(request) if input_processor else []
             except RequestError as error:
                 findings.failing += 1
                 report(request, error)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 
 DRAFT_SUFFIX = ".batchgen-draft"
 

@@ -11,12 +11,12 @@ from batchgen.cluster import on_ray
 from batchgen.cluster.contract import Description, Executor
 from batchgen.cluster.driver import Cluster
 from batchgen.cluster.placement import Workers, options_at, place_for
-from batchgen.config import Options
-from batchgen.errors import RequestError
+from batchgen.data.errors import RequestError
+from batchgen.data.options import Options
+from batchgen.data.request import Memory, Request, Result, Tally
+from batchgen.data.sampling_params import SamplingParams
 from batchgen.job import identity
 from batchgen.job.rows import Rows
-from batchgen.params import SamplingParams
-from batchgen.request import Memory, Request, Result, Tally
 
 log = logging.getLogger("batchgen")
 
@@ -29,21 +29,21 @@ class LocalEngine:
         rows: Rows,
         on_layer: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
-        from batchgen.pipeline import Pipeline  # This imports torch, which takes seconds.
+        from batchgen.engine.llm_engine import LLMEngine  # This imports torch, which takes seconds.
 
         self._options, self._flags, self._rows = options, flags, rows
-        self._pipeline = Pipeline(options, flags, on_layer)
+        self._llm_engine = LLMEngine(options, flags, on_layer)
         self._is_started = False
         if rows.makes_chats:
-            self._pipeline.translator.require_chat()
+            self._llm_engine.input_processor.require_chat()
 
     def describe(self, file_digests: dict[str, str] | None) -> Description:
-        setup = self._pipeline.setup
+        setup = self._llm_engine.setup
         found = Description(
             settings=identity.settings_of(setup, self._flags, self._rows),
             environment=identity.environment_of(setup),
             summary={
-                "sampling": self._pipeline.translator.effective_defaults(),
+                "sampling": self._llm_engine.input_processor.effective_defaults(),
                 "same_bytes_in_any_batch": setup.varies is None,
             },
         )
@@ -55,12 +55,12 @@ class LocalEngine:
 
     def can_run(self, request: Request) -> bool:
         try:
-            return bool(self._pipeline.translator.tasks(request))
+            return bool(self._llm_engine.input_processor.tasks(request))
         except RequestError:
             return False
 
     def start(self) -> dict[str, int]:
-        engine, self._is_started = self._pipeline.engine, True
+        engine, self._is_started = self._llm_engine.core, True
         return {
             "--max-num-seqs": engine.limits.sequences,
             "--max-num-batched-tokens": engine.limits.step_tokens,
@@ -74,18 +74,18 @@ class LocalEngine:
         on_progress: Callable[[Tally], object],
         memory: Memory | None,
     ) -> Iterator[tuple[Request, Result]]:
-        return self._pipeline.run(requests, tally, on_progress, memory)
+        return self._llm_engine.run(requests, tally, on_progress, memory)
 
     def counts(self) -> Counter[str]:
         if not self._is_started:
             return Counter()
-        scheduler = self._pipeline.engine.scheduler
+        scheduler = self._llm_engine.core.scheduler
         return Counter(cached_tokens=scheduler.cached_tokens, preemptions=scheduler.preemptions)
 
     def samples(self) -> tuple[int, int]:
         if not self._is_started:
             return 0, 0
-        scheduler = self._pipeline.engine.scheduler
+        scheduler = self._llm_engine.core.scheduler
         return len(scheduler.running), len(scheduler.waiting)
 
 

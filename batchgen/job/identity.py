@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchgen import __version__, entry_points
-from batchgen.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Options, flag_name
+from batchgen.data.options import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Options, flag_name
+from batchgen.data.sampling_params import SamplingParams, given
 from batchgen.job.disk import digest_of, stamp
 from batchgen.job.rows import Rows
-from batchgen.machine import cpu_name
-from batchgen.params import SamplingParams, given
+from batchgen.platforms.machine import cpu_name
 from batchgen.text.chat import read_chat_template
 
 if TYPE_CHECKING:

@@ -12,8 +12,10 @@ from typing import Any, Protocol
 
 from batchgen.cluster.contract import Description, Executor
 from batchgen.cluster.placement import Workers
-from batchgen.config import Options
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
+from batchgen.data.options import Options
+from batchgen.data.request import Request, Tally
+from batchgen.data.sampling_params import SamplingParams, given
 from batchgen.job import identity
 from batchgen.job.disk import is_stream, stamp, streaming
 from batchgen.job.executors import LocalEngine, cluster_of
@@ -27,8 +29,6 @@ from batchgen.job.rows import Rows
 from batchgen.job.shards import Shard, WholeInput
 from batchgen.job.source import Input, Source
 from batchgen.job.summary import Summary, Totals, check_summary_path
-from batchgen.params import SamplingParams, given
-from batchgen.request import Request, Tally
 
 log = logging.getLogger("batchgen")
 

@@ -9,13 +9,13 @@ import os
 import time
 from pathlib import Path
 
-from batchgen.errors import BatchgenError, RequestError
+from batchgen.data.errors import BatchgenError, RequestError
+from batchgen.data.prompt import Chat, Prompt, Several
+from batchgen.data.request import Request, Result
+from batchgen.data.sampling_params import given
 from batchgen.job.disk import write_all, writing
 from batchgen.job.results import outcome_of, result_from
 from batchgen.job.scratch import scratch_table
-from batchgen.params import given
-from batchgen.prompt import Chat, Prompt, Several
-from batchgen.request import Request, Result
 
 log = logging.getLogger("batchgen")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from batchgen.errors import BatchgenError, brief
+from batchgen.data.errors import BatchgenError, brief
 from batchgen.job.disk import replace_file
 
 FORMAT_VERSION = 1  # of the manifest and its journal together

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from batchgen.differences import differences
-from batchgen.errors import BatchgenError, UsageError
+from batchgen.data.errors import BatchgenError, UsageError, differences
 from batchgen.job.disk import DRAFT_SUFFIX, Draft, digest_of, is_stream, stamp, streaming
 from batchgen.job.manifest import Manifest, load_manifest
 from batchgen.job.resume import companions

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from batchgen.errors import RequestError, shown
+from batchgen.data.errors import RequestError, shown
+from batchgen.data.prompt import Prompt, Several, prompt_of
+from batchgen.data.sampling_params import SamplingParams
 from batchgen.job.fields import sampling_params, typed
-from batchgen.params import SamplingParams
-from batchgen.prompt import Prompt, Several, prompt_of
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 KEYS = ("custom_id", "method", "url", "body")

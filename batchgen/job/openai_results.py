@@ -5,9 +5,9 @@ import hashlib
 import json
 from typing import Any
 
+from batchgen.data.request import Logprob, Output, Request, Result, usage_counts
 from batchgen.job.openai_requests import CHAT
-from batchgen.request import Logprob, Output, Request, Result, usage_counts
-from batchgen.text.spelling import token_bytes
+from batchgen.text.tokenizer import token_bytes
 
 
 def result_object(request: Request, result: Result, model: str) -> dict[str, Any]:

@@ -7,17 +7,17 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
-from batchgen import constraints
-from batchgen.config import Options
-from batchgen.errors import RequestError, shown
+from batchgen.data import constraints
+from batchgen.data.errors import RequestError, shown
+from batchgen.data.options import Options
+from batchgen.data.prompt import PROMPT_FIELDS, Prompt, prompt_of
+from batchgen.data.request import Request
+from batchgen.data.sampling_params import FIELDS, checked_text
 from batchgen.job import openai_requests
 from batchgen.job.fields import checked_id, refuse_struct_schema, sampling_params, structured, typed
 from batchgen.job.formats.record import Record, Row
 from batchgen.job.rows import Rows, column, missing
 from batchgen.job.scratch import scratch_table
-from batchgen.params import FIELDS, checked_text
-from batchgen.prompt import PROMPT_FIELDS, Prompt, prompt_of
-from batchgen.request import Request
 
 log = logging.getLogger("batchgen")
 

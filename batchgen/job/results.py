@@ -3,8 +3,17 @@
 import json
 from typing import Any
 
+from batchgen.data.request import (
+    Failure,
+    Logprob,
+    Output,
+    Request,
+    Result,
+    Score,
+    Usage,
+    usage_counts,
+)
 from batchgen.job import openai_results
-from batchgen.request import Failure, Logprob, Output, Request, Result, Score, Usage, usage_counts
 
 # JSON allows these raw, but some programs take them for the end of a line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}

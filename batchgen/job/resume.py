@@ -5,8 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from batchgen.differences import differences
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError, differences
 from batchgen.job.disk import Draft, digest_of, stamp
 from batchgen.job.journal import Journal
 from batchgen.job.manifest import Manifest, load_manifest

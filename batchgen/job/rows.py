@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from batchgen.errors import RequestError, UsageError, shown
+from batchgen.data.errors import RequestError, UsageError, shown
+from batchgen.data.prompt import PROMPT_FIELDS, Chat, Prompt
 from batchgen.job.formats.record import Row
-from batchgen.prompt import PROMPT_FIELDS, Chat, Prompt
 
 _PLACE = re.compile(r"\{([^{}\n]{1,200})\}")
 

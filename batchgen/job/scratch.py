@@ -3,7 +3,7 @@
 import sqlite3
 from typing import Any
 
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 
 
 class _Scratch(sqlite3.Connection):

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from batchgen.errors import UsageError, shown
+from batchgen.data.errors import UsageError, shown
+from batchgen.data.request import Request
 from batchgen.job.journal import key_of
-from batchgen.request import Request
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from batchgen.config import one_of
-from batchgen.errors import BatchgenError, UsageError, brief
+from batchgen.data.errors import BatchgenError, UsageError, brief
+from batchgen.data.options import one_of
 from batchgen.job.disk import stamp, write_all, writing
 from batchgen.job.formats.jsons import json_records
 from batchgen.job.formats.parquet import parquet_records

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
+from batchgen.data.request import Result, Tally
 from batchgen.job.disk import Draft, is_stream, replace_file, writing
-from batchgen.request import Result, Tally
 
 FORMAT_VERSION = 1
 

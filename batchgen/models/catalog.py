@@ -3,7 +3,7 @@
 import functools
 import logging
 
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 from batchgen.models.contract import Outline
 from batchgen.models.families import FAMILIES, read_spec
 from batchgen.models.files import ModelFiles, read_json

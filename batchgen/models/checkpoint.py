@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 from batchgen.models.files import ModelFiles, read_json
 from batchgen.models.tensor_faults import absent, left_over, misshapen, reading, require_floats
 

@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
-from batchgen.errors import BatchgenError, RequestError
+from batchgen.data.errors import BatchgenError, RequestError
+from batchgen.data.sampling_params import SamplingParams, given
 from batchgen.models.files import ModelFiles, read_json
-from batchgen.params import SamplingParams, given
 
 log = logging.getLogger("batchgen")
 

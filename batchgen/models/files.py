@@ -17,7 +17,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from batchgen.errors import BatchgenError, UsageError, brief, shown
+from batchgen.data.errors import BatchgenError, UsageError, brief, shown
 
 log = logging.getLogger("batchgen")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 from batchgen.models.contract import Parts
 from batchgen.models.lora_files import Adapter, Factors
 from batchgen.ops.contract import Linear, Ops

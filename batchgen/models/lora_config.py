@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from batchgen.errors import BatchgenError, shown
+from batchgen.data.errors import BatchgenError, shown
 
 # These change nothing once training is over, or only qualify something that is refused.
 _HARMLESS = (

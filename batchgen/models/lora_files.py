@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file
 
-from batchgen.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
+from batchgen.data.options import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from batchgen.models.files import ModelFiles, read_json
 from batchgen.models.lora_config import MERGE, LoraConfig
 from batchgen.models.tensor_faults import absent, reading, require_floats

@@ -2,7 +2,7 @@
 
 import torch
 
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 from batchgen.models.blocks import Mixture
 from batchgen.models.contract import Parts
 from batchgen.models.weights import Weights

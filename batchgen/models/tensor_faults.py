@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from batchgen.errors import BatchgenError, brief
+from batchgen.data.errors import BatchgenError, brief
 from batchgen.platforms.base import DTYPES
 
 T = TypeVar("T")

@@ -4,10 +4,10 @@ import dataclasses
 import logging
 from types import MappingProxyType
 
-from batchgen.config import Options, flag_name
-from batchgen.entry_points import FAULTS, explained
-from batchgen.errors import BatchgenError, UsageError
+from batchgen.data.errors import BatchgenError, UsageError
+from batchgen.data.options import Options, flag_name
 from batchgen.platforms.base import Platform
+from batchgen.platforms.entry_points import FAULTS, explained
 
 log = logging.getLogger("batchgen")
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchgen.entry_points import FAULTS, explained
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
+from batchgen.platforms.entry_points import FAULTS, explained
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from batchgen.machine import cpu_name
 from batchgen.platforms import host_memory
 from batchgen.platforms.base import Platform, refuse_lowered_precision
+from batchgen.platforms.machine import cpu_name
 
 
 class CpuPlatform(Platform):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from batchgen.errors import BatchgenError, brief
+from batchgen.data.errors import BatchgenError, brief
 from batchgen.platforms.base import Platform, refuse_lowered_precision
 
 log = logging.getLogger("batchgen")

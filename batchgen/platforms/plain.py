@@ -2,7 +2,7 @@
 
 import torch
 
-from batchgen.errors import BatchgenError, brief
+from batchgen.data.errors import BatchgenError, brief
 from batchgen.platforms.base import Platform
 
 

@@ -10,7 +10,7 @@ after all planned steps. Steps run in order, which makes that safe.
 
 from typing import Generic, NamedTuple
 
-from batchgen.scheduling.pages import PagePool
+from batchgen.scheduling.kv_cache_manager import PagePool
 from batchgen.scheduling.planner import Planner
 from batchgen.scheduling.sequence import S
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from batchgen.errors import RequestError, UsageError, brief
-from batchgen.params import checked_text
+from batchgen.data.errors import RequestError, UsageError, brief
+from batchgen.data.sampling_params import checked_text
 
 log = logging.getLogger("batchgen")
 # Arguments of `apply_chat_template` that change its result's form, not the template's text.

@@ -10,8 +10,8 @@ import llguidance
 import llguidance.numpy
 import numpy as np
 
-from batchgen.constraints import Constraint
-from batchgen.errors import RequestError, brief
+from batchgen.data.constraints import Constraint
+from batchgen.data.errors import RequestError, brief
 from batchgen.text.tokenizer import Tokenizer
 
 # Enough for indented JSON. With no cap, a model that likes whitespace never closes its object.
@@ -83,7 +83,7 @@ class Grammar(NamedTuple):
     mask_words: int  # int32 numbers in a mask, which has a bit for each token
 
 
-class Guide:
+class Matcher:
     """One output's place in its grammar.
 
     Attributes:
@@ -97,7 +97,7 @@ class Guide:
         self.problem: str | None = None
 
 
-def advance(moves: Mapping[Guide, int]) -> None:
+def advance(moves: Mapping[Matcher, int]) -> None:
     sound = [guide for guide in moves if not guide.problem]
     for guide in sound:
         guide.taken += 1
@@ -105,7 +105,7 @@ def advance(moves: Mapping[Guide, int]) -> None:
         _threads().consume_token_par([(guide.matcher, moves[guide]) for guide in sound])
 
 
-def fill_masks(masks: np.ndarray, guides: Sequence[Guide]) -> None:
+def fill_masks(masks: np.ndarray, guides: Sequence[Matcher]) -> None:
     if guides:
         rows = [(guide.matcher, row) for row, guide in enumerate(guides)]
         llguidance.numpy.fill_next_token_bitmask_par(_threads(), rows, masks)

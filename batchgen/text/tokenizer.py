@@ -3,13 +3,13 @@
 import functools
 import itertools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from batchgen.errors import BatchgenError, RequestError, brief
-from batchgen.prompt import Chat
+from batchgen.data.errors import BatchgenError, RequestError, brief
+from batchgen.data.prompt import Chat
 from batchgen.text.chat import ChatTemplate
-from batchgen.text.spelling import byte_alphabet, token_text
 
 
 class Tokenizer:
@@ -121,3 +121,24 @@ def load_pretrained(name: str, revision: str | None, trust_remote_code: bool) ->
     if len(inner) <= len(inner.added_tokens_decoder) + 1:  # transformers makes up an empty one.
         raise BatchgenError(f"{name} has no tokenizer files: name others with --tokenizer")
     return inner
+
+
+def token_text(data: bytes) -> str:
+    """A token that holds only part of a character is spelt out, in the way that OpenAI does it."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def token_bytes(text: str) -> bytes:
+    spelt = re.fullmatch(r"bytes:((?:\\x[0-9a-f]{2})+)", text)
+    return bytes.fromhex(spelt[1].replace("\\x", "")) if spelt else text.encode()
+
+
+@functools.cache
+def byte_alphabet() -> dict[str, int]:
+    """The letters in which GPT-2's kind of vocabulary writes bytes."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {letter: byte for byte, letter in bytes_to_unicode().items()}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from batchgen.errors import RequestError
+from batchgen.data.errors import RequestError
 from batchgen.job.formats.json_value import parse_json
 from batchgen.job.formats.record import Record
 from batchgen.job.formats.text import Gathered, Piece

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from batchgen.errors import RequestError, brief
+from batchgen.data.errors import RequestError, brief
 from batchgen.job.formats.record import DEEPEST
 from batchgen.job.formats.text import decoded
 

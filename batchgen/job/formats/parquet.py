@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from batchgen.errors import BatchgenError, RequestError, brief
+from batchgen.data.errors import BatchgenError, RequestError, brief
 from batchgen.job.formats.json_value import finite
 from batchgen.job.formats.record import LONGEST, Record, Row
 

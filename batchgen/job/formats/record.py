@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from batchgen.errors import RequestError
+from batchgen.data.errors import RequestError
 
 LONGEST = 64 * 2**20  # characters
 DEEPEST = 100  # levels of nesting

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from batchgen.errors import BatchgenError, RequestError, shown
+from batchgen.data.errors import BatchgenError, RequestError, shown
 from batchgen.job.formats.record import LONGEST, Record, Row
 from batchgen.job.formats.text import Piece, decoded, lines, with_windows_1252
 

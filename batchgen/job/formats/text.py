@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from batchgen.errors import RequestError
+from batchgen.data.errors import RequestError
 from batchgen.job.formats.record import LONGEST, Record
 
 log = logging.getLogger("batchgen")

@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 from batchgen.models.families.settings import Config, yarn_context
 from batchgen.models.files import read_json
 

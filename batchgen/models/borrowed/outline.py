@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 import transformers
 
-from batchgen.errors import BatchgenError, brief
+from batchgen.data.errors import BatchgenError, brief
 from batchgen.models.borrowed.config import context_of, read_config
 from batchgen.models.borrowed.library import contained
 from batchgen.models.borrowed.model import BorrowedModel

@@ -12,7 +12,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from batchgen.attention.contract import Heads, Rule
-from batchgen.errors import BatchgenError, brief
+from batchgen.data.errors import BatchgenError, brief
 from batchgen.models.borrowed.config import model_class, rotary_settings
 from batchgen.models.borrowed.library import call_plugged, plug
 from batchgen.models.families.settings import Config

@@ -9,7 +9,7 @@ import torch
 from batchgen.attention.contract import Batch, Heads, plan_on
 from batchgen.attention.mixed_backend import MixedBackend
 from batchgen.attention.sdpa_backend import SdpaBackend
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 from batchgen.models.contract import Loading, Model, Step
 from batchgen_kernels.ragged import ranges
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.modeling_utils import load_state_dict
 
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 from batchgen.models.borrowed.config import model_class
 from batchgen.models.borrowed.library import PLUGGED
 from batchgen.models.checkpoint import RandomCheckpoint, weight_files

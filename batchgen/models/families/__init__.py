@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING
 
-from batchgen.errors import BatchgenError, brief
+from batchgen.data.errors import BatchgenError, brief
 from batchgen.models.families import gemma, gpt, llama
 from batchgen.models.families.settings import Config, Description, stored_dtype
 from batchgen.models.spec import Spec

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from batchgen.attention.contract import Heads, Rule
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 from batchgen.models.families import llama, settings
 from batchgen.models.families.settings import Config, Description
 from batchgen.models.spec import LayerSpec

@@ -1,7 +1,7 @@
 """Llama, and the families that differ from it in a few points."""
 
 from batchgen.attention.contract import Heads, Rule
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 from batchgen.models.families import settings
 from batchgen.models.families.settings import Config, Description
 from batchgen.models.spec import LayerSpec, Names

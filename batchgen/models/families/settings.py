@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from batchgen.errors import BatchgenError
+from batchgen.data.errors import BatchgenError
 from batchgen.models.spec import Rope
 from batchgen.ops.contract import Routing
 from batchgen.platforms.base import DTYPES

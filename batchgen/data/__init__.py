@@ -1,0 +1,1 @@
+"""Internal: options, sampling parameters, requests, results and errors. No torch."""

@@ -1,0 +1,99 @@
+"""What a user can choose about the model and the engine, as plain data."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchgen.data.errors import UsageError, shown
+
+BACKEND_VARIABLE = "BATCHGEN_ATTENTION_BACKEND"
+BACKENDS = ("flash", "triton", "sdpa")  # in order of preference
+UNNAMED = ""  # the key of the adapter for requests that name none
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
+_DTYPES = {
+    "auto": "auto",
+    "float32": "float32",
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+    "fp32": "float32",
+    "float": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+}
+_SIZES = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+_SWITCHES = ("trust_remote_code", "deterministic", "enforce_eager", "enable_prefix_caching")
+
+
+@dataclass(kw_only=True)
+class Options:
+    """Each field is the flag of the same name. `None` means the model's or the device's default."""
+
+    model: str
+    revision: str | None = None
+    tokenizer: str | None = None
+    dtype: str = "auto"
+    device: str = "auto"
+    load_format: str = "auto"
+    trust_remote_code: bool = False
+    lora: dict[str, str] = field(default_factory=dict)  # each adapter's folder or hub name
+    attention_backend: str | None = None
+    deterministic: bool = False
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    kv_cache_tokens: int | None = None
+    enforce_eager: bool = False
+    enable_prefix_caching: bool = True
+    seed: int = 0
+    truncate: str | None = None
+    generation_config: str = "auto"
+    chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.dtype = _DTYPES[one_of("--dtype", str(self.dtype).removeprefix("torch."), _DTYPES)]
+        one_of("--load-format", self.load_format, ("auto", "dummy"))
+        one_of("--generation-config", self.generation_config, ("auto", "none"))
+        if self.truncate is not None:
+            one_of("--truncate", self.truncate, ("left", "right"))
+        if self.attention_backend is None:
+            self.attention_backend = os.environ.get(BACKEND_VARIABLE) or "auto"
+        is_name = isinstance(self.attention_backend, str)  # Plugins add names, so more comes later.
+        self._require("attention_backend", is_name, "a backend's name")
+
+        for name in _SIZES:
+            size = getattr(self, name)
+            self._require(name, size is None or (type(size) is int and size > 0), "1 or more")
+        for name in _SWITCHES:
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        share = self.gpu_memory_utilization
+        fits = isinstance(share, int | float) and 0 < share <= 1
+        self._require("gpu_memory_utilization", fits, "above 0 and at most 1")
+        self._require("seed", type(self.seed) is int, "an integer")
+        mapping = isinstance(self.chat_template_kwargs, Mapping | None)
+        self._require("chat_template_kwargs", mapping, "a JSON object")
+        are_paths = all(
+            isinstance(k, str) and isinstance(v, str) and v for k, v in self.lora.items()
+        )
+        self._require("lora", are_paths, "a path, or names with their paths")
+        self.lora = dict(sorted(self.lora.items()))  # Their order decides the order of sums.
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise UsageError(
+                f"{flag_name(name)} must be {wanted}, not {shown(getattr(self, name))}"
+            )
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def one_of(name: str, value: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(choices)}; not {shown(value)}")
+    return value

@@ -1,0 +1,119 @@
+"""Requests and results, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from batchgen.data.errors import RequestError
+from batchgen.data.prompt import Prompt
+from batchgen.data.sampling_params import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str | int
+    prompt: Prompt | RequestError  # the error, if the request could not be read
+    params: SamplingParams = field(default_factory=SamplingParams)
+    occurrence: int = 0  # how many earlier requests had this id
+    metadata: dict[str, Any] = field(default_factory=dict)
+    line: int | None = None
+    size: int = 0  # of its text in the file
+    fallback: SamplingParams | None = None  # for what neither a flag nor the model sets
+    endpoint: str | None = None  # set if it is an OpenAI Batch request
+    echo: bool = False  # whether its outputs begin with the prompt, as OpenAI's completions can
+    declined: frozenset[str] = frozenset()  # fields that it turns off, whatever the flags say
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Logprob:
+    """A token's log-probability. `top` has the likeliest tokens there, and is None in those."""
+
+    token_id: int
+    token: str | None  # None with no tokenizer
+    logprob: float | None  # None only for the first token of an echoed prompt
+    top: "list[Logprob] | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """A continuation's summed log-probability, and whether greedy decoding would write it."""
+
+    logprob: float
+    tokens: int
+    is_greedy: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """One generation. `text` is None when the model has no tokenizer."""
+
+    text: str | None
+    finish_reason: FinishReason
+    token_ids: list[int] | None
+    logprobs: list[Logprob] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """Token counts. The prompt counts once, and the completions of all outputs are summed."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    truncated_tokens: int = 0  # cut from the prompt, and not among `prompt_tokens`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """Why a request failed. `line` is its line in the input file, if it came from one."""
+
+    code: str
+    message: str
+    line: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What came of one request: `outputs` and `usage`, or else `error`."""
+
+    id: str | int
+    outputs: list[Output] = field(default_factory=list)
+    usage: Usage | None = None
+    error: Failure | None = None
+    prompt_token_ids: list[int] | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    prompt_logprobs: list[Logprob | None] | None = None
+    score: Score | None = None
+
+
+@dataclass
+class Tally:
+    """How far a run has come."""
+
+    done: int = 0  # requests, the failed ones included
+    failed: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Memory(Protocol):
+    """Where results are kept from one run to the next."""
+
+    def recall(self, request: Request) -> Result | None: ...
+    def record(self, request: Request, result: Result) -> None:
+        """Called as soon as a request ends, in any order."""
+
+
+def usage_counts(usage: Usage) -> dict[str, int]:
+    return {name: n for name, n in vars(usage).items() if n or name != "truncated_tokens"}
+
+
+# About how much of the host's memory requests hold, so that reading can pause in time.
+WINDOW_BYTES = 2**27  # for each engine, from its oldest unfinished request on
+LOGPROB_BYTES = 120
+# Outputs mostly end well before their limit. Counting the limit would leave a batch half empty.
+EXPECTED_OUTPUT_TOKENS = 32
+
+
+def request_bytes(request: Request) -> int:
+    return 2048 + 2 * request.size

@@ -1,0 +1,244 @@
+"""From a user's request to the engine's tasks: defaults, tokens and seeds."""
+
+import functools
+import hashlib
+import json
+import logging
+from array import array
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from batchgen.data import constraints
+from batchgen.data.errors import BatchgenError, RequestError, UsageError, shown
+from batchgen.data.options import UNNAMED
+from batchgen.data.prompt import Prompt, Several
+from batchgen.data.request import Request
+from batchgen.data.sampling_params import MOST_SAMPLES, SamplingParams, given
+from batchgen.engine.setup import Setup
+from batchgen.models import defaults
+from batchgen.runner.sequence import SamplingMetadata
+from batchgen.text.chat import read_chat_template
+from batchgen.text.grammars import Grammar, Grammars
+from batchgen.text.prompts import PromptEncoder, checked_ids, needs_tokenizer
+from batchgen.text.stops import StopStrings
+from batchgen.text.tokenizer import Tokenizer, load_pretrained
+
+log = logging.getLogger("batchgen")
+
+_LAST_RESORT = SamplingParams(
+    max_tokens=256,
+    min_tokens=0,
+    temperature=0,
+    top_p=1,
+    top_k=0,
+    min_p=0,
+    n=1,
+    repetition_penalty=1,
+    frequency_penalty=0,
+    presence_penalty=0,
+    logit_bias={},
+    stop=[],
+    stop_token_ids=[],
+    ignore_eos=False,
+    return_token_ids=False,
+)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+class Task(NamedTuple):
+    prompt: "array[int]"
+    policy: SamplingMetadata
+    seeds: list[int]
+    stops: StopStrings | None  # None without a tokenizer
+    returns_token_ids: bool
+    truncated_tokens: int
+    continuation: int  # how many of the prompt's last tokens are a continuation to score
+    prompt_logprobs: int | None
+    echo: str | None  # what each output begins with
+    spell: Callable[[int], str | None]
+
+
+class InputProcessor:
+    def __init__(self, setup: Setup, flags: SamplingParams) -> None:
+        """A value comes from the request, else `flags`, else the model, else a fallback."""
+        options, outline = setup.options, setup.outline
+        self.tokenizer = tokenizer = _tokenizer(setup)
+        self.vocabulary = (
+            min(outline.vocabulary, tokenizer.size) if tokenizer else outline.vocabulary
+        )
+        self._encoder = PromptEncoder(
+            tokenizer, outline.vocabulary, setup.context, options.truncate
+        )
+        self._options = options
+
+        config = defaults.read_generation_config(setup.files)
+        ends = config.get("eos_token_id", outline.end_tokens), tokenizer and tokenizer.end_token
+        self._ends = frozenset(t for t in defaults.end_tokens(*ends) if 0 <= t < self.vocabulary)
+        model = defaults.model_defaults(config if options.generation_config == "auto" else {})
+        self._model_defaults, self._flags, self._warned = given(model), given(flags), False
+        try:  # A grammar that every line would fail on is the command's fault.
+            self._grammar(self.effective_defaults())
+        except RequestError as error:
+            raise UsageError(str(error)) from None
+
+    def effective_defaults(self) -> dict[str, Any]:
+        return given(_LAST_RESORT) | self._model_defaults | self._flags
+
+    def require_chat(self) -> None:
+        if not (self.tokenizer and self.tokenizer.chat.exists):
+            raise BatchgenError(f"{self._options.model} has no chat template: give --chat-template")
+
+    def tasks(self, request: Request) -> list[Task]:
+        """One for each of its prompts. Raises `RequestError` if the request cannot run."""
+        if isinstance(request.prompt, RequestError):
+            raise request.prompt
+        if request.endpoint and not self.tokenizer:
+            raise needs_tokenizer("an OpenAI result")
+        values = self._values(request)
+        prompts = (
+            request.prompt.prompts if isinstance(request.prompt, Several) else [request.prompt]
+        )
+        if len(prompts) * values["n"] > MOST_SAMPLES:
+            raise RequestError(f"a request may have {MOST_SAMPLES:,} outputs, over all its prompts")
+        return [self._task(request, prompt, index, values) for index, prompt in enumerate(prompts)]
+
+    def _values(self, request: Request) -> dict[str, Any]:
+        own, declined = given(request.params), request.declined
+        if (own.keys() | declined) & set(constraints.FIELDS):  # Either field overrides both flags.
+            declined |= set(constraints.FIELDS)
+        chosen = {name: value for name, value in self._flags.items() if name not in declined} | own
+        fallback = given(request.fallback) if request.fallback else {}
+        values = given(_LAST_RESORT) | fallback | self._model_defaults | chosen
+        self._warn_if_greedy(chosen, values)
+        if "max_tokens" not in chosen:
+            values["max_tokens"] = max(values["max_tokens"], values["min_tokens"])
+        if "score_continuation" in values:
+            values |= given(_LAST_RESORT) | {
+                "max_tokens": 0,
+                "return_token_ids": values["return_token_ids"],
+            }
+        elif not values["max_tokens"] and not (request.endpoint or "prompt_logprobs" in values):
+            raise RequestError("max_tokens must be at least 1, unless prompt_logprobs is set")
+        if values["min_tokens"] > values["max_tokens"]:
+            raise RequestError(
+                "min_tokens is {min_tokens}, over max_tokens {max_tokens}".format(**values)
+            )
+        for name in ("logit_bias", "stop_token_ids"):
+            checked_ids(name, tuple(values[name]), self.vocabulary)
+        return values | {
+            "adapter": self._adapter(values.get("lora")),
+            "grammar": self._grammar(values),
+        }
+
+    def _adapter(self, name: str | None) -> int:
+        names = list(self._options.lora)
+        if (name or UNNAMED) in names:
+            return 1 + names.index(name or UNNAMED)
+        if name is None:
+            return 0
+        known = ", ".join(shown(other) for other in names if other != UNNAMED)
+        remedy = f"the adapters are {known}" if known else "give it with --lora NAME=PATH"
+        raise RequestError(f"no adapter is named {shown(name)}: {remedy}", "unknown_adapter")
+
+    def _task(self, request: Request, text: Prompt, number: int, values: dict[str, Any]) -> Task:
+        if continuation := values.get("score_continuation"):
+            prompt, scored, cut = self._encoder.for_scoring(text, continuation)
+        else:
+            prompt, scored, cut = self._encoder.for_generating(text, values["max_tokens"])
+        ends, stops, strings = self._endings(values, len(prompt))
+        asked = None if request.endpoint else values.get("prompt_logprobs")
+        reported = values.get("logprobs") if request.echo else asked
+
+        values = values | {
+            "max_tokens": max(0, min(values["max_tokens"], self._encoder.context - len(prompt))),
+            "end_tokens": ends,
+            "completes_stop": stops.completed_by_last if stops and strings else None,
+            "logprobs": values.get("logprobs") if values["max_tokens"] or request.echo else None,
+            "scored_from": 1 if reported is not None else len(prompt) - scored if scored else None,
+            "prompt_logprobs": max(reported or 0, 1 if scored else 0),  # 1 tells what is greedy.
+        }
+        indices = range(number * values["n"], (number + 1) * values["n"])
+        return Task(
+            prompt=prompt,
+            policy=SamplingMetadata(*(values[name] for name in SamplingMetadata._fields)),
+            seeds=[self._sample_seed(request, index) for index in indices],
+            stops=stops,
+            returns_token_ids=values["return_token_ids"],
+            truncated_tokens=cut,
+            continuation=scored,
+            prompt_logprobs=asked,
+            echo=self._echo(text, prompt, cut) if request.echo else None,
+            spell=self.tokenizer.spell if self.tokenizer else lambda token: None,
+        )
+
+    def _endings(
+        self, values: dict[str, Any], prompt_length: int
+    ) -> tuple[frozenset[int], StopStrings | None, list[str]]:
+        """The end tokens, and the stop strings that must be looked for in the text."""
+        ends = frozenset(values["stop_token_ids"]) | (set() if values["ignore_eos"] else self._ends)
+        if not self.tokenizer:
+            if values["stop"]:
+                raise needs_tokenizer("stop")
+            return ends, None, []
+        special = self.tokenizer.special  # These never show in the text, so match their ids.
+        ends |= {special[s] for s in values["stop"] if special.get(s, 2**31) < self.vocabulary}
+        strings = [string for string in values["stop"] if string not in special]
+        if hidden := [token for string in strings for token in special if token in string]:
+            message = f"a stop string can be the special token {hidden[0]}, but not contain it"
+            raise RequestError(message, "unsupported")
+        return (
+            ends,
+            StopStrings(self.tokenizer, strings, prompt_length, values["min_tokens"]),
+            strings,
+        )
+
+    def _echo(self, text: Prompt, prompt: "array[int]", cut: int) -> str | None:
+        if isinstance(text, str) and not cut:
+            return text
+        return self.tokenizer.continuation(prompt, 0, len(prompt)) if self.tokenizer else None
+
+    def _grammar(self, values: dict[str, Any]) -> Grammar | None:
+        constraint = constraints.constraint_of(values)
+        if constraint is None or not values["max_tokens"]:
+            return None
+        if clash := [name for name in ("ignore_eos", "min_tokens") if values[name]]:
+            message = (
+                f"{clash[0]} cannot be combined with structured output, which ends when it must"
+            )
+            raise RequestError(message, "unsupported")
+        return self._grammars.grammar(constraint)
+
+    @functools.cached_property
+    def _grammars(self) -> Grammars:
+        if not self.tokenizer:
+            raise needs_tokenizer("structured output")
+        return Grammars(self.tokenizer, self._ends)
+
+    def _warn_if_greedy(self, chosen: dict[str, Any], values: dict[str, Any]) -> None:
+        if self._warned or values["temperature"] or "temperature" in chosen:
+            return
+        for name in ("n", "top_p", "top_k", "min_p"):
+            if chosen.get(name, -1) not in (-1, getattr(_LAST_RESORT, name)):
+                self._warned = True
+                log.warning("%s is set but temperature is not, so decoding is greedy.", name)
+                return
+
+    def _sample_seed(self, request: Request, index: int) -> int:
+        own = request.params.seed
+        source = [self._options.seed, str(request.id), request.occurrence] if own is None else [own]
+        digest = hashlib.blake2b(json.dumps([*source, index]).encode(), digest_size=8).digest()
+        return int.from_bytes(digest, "little", signed=True)
+
+
+def _tokenizer(setup: Setup) -> Tokenizer | None:
+    options = setup.options
+    template = read_chat_template(options.chat_template) if options.chat_template else None
+    if options.tokenizer:
+        inner = load_pretrained(options.tokenizer, None, options.trust_remote_code)
+    elif any(setup.files.find(name) for name in _TOKENIZER_FILES):
+        inner = load_pretrained(options.model, options.revision, options.trust_remote_code)
+    elif options.load_format == "dummy":
+        return None
+    else:
+        raise BatchgenError(f"{options.model} has no tokenizer files: name others with --tokenizer")
+    return Tokenizer(inner, template, options.chat_template_kwargs)

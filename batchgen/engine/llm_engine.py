@@ -1,0 +1,193 @@
+"""Requests in, results out, in order and in bounded memory."""
+
+import functools
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, field
+
+from batchgen.data.errors import RequestError
+from batchgen.data.options import Options
+from batchgen.data.request import (
+    EXPECTED_OUTPUT_TOKENS,
+    LOGPROB_BYTES,
+    WINDOW_BYTES,
+    Memory,
+    Request,
+    Result,
+    Tally,
+    request_bytes,
+)
+from batchgen.data.sampling_params import SamplingParams
+from batchgen.engine.core import EngineCore
+from batchgen.engine.input_processor import InputProcessor, Task
+from batchgen.engine.output_processor import failure_of, result_of
+from batchgen.engine.setup import decide
+from batchgen.engine.startup import read_adapters, start_engine
+from batchgen.runner.sequence import Sample
+
+_BACKLOG = 16  # full batches to read ahead, for the planner to order
+_READING_SECONDS = 0.5  # at a time, when the engine is short of work
+
+
+@dataclass
+class _Run:
+    tally: Tally
+    memory: Memory | None
+    window: "deque[_Entry]" = field(default_factory=deque)
+    held_bytes: int = 0
+
+
+@dataclass
+class _Entry:
+    run: _Run
+    request: Request
+    work: list[tuple[Task, list[Sample]]] = field(default_factory=list)
+    unfinished: int = 0
+    result: Result | None = None
+    held_bytes: int = 0
+    logprobs: int = 0
+
+    def hold(self, size: int) -> None:
+        self.held_bytes += size
+        self.run.held_bytes += size
+
+    def reserve(self, logprobs: int) -> None:
+        """Logprobs can outweigh all else, so they count before they are made."""
+        self.logprobs += logprobs
+        self.hold(LOGPROB_BYTES * logprobs)
+
+    def finish(self, result: Result, recalled: bool = False) -> None:
+        self.result, self.work = result, []
+        self.hold(8 * result.usage.completion_tokens if result.usage else 0)
+        self.reserve(_count_logprobs(result) - self.logprobs)
+        if not recalled:
+            self.run.tally.done += 1
+            self.run.tally.failed += result.error is not None
+            if self.run.memory:
+                self.run.memory.record(self.request, result)
+
+
+class LLMEngine:
+    def __init__(
+        self,
+        options: Options,
+        flags: SamplingParams,
+        on_layer: Callable[[int, int], None] = lambda done, total: None,
+    ) -> None:
+        self.setup = decide(options)
+        self._adapters = read_adapters(self.setup)
+        self.input_processor = InputProcessor(self.setup, flags)
+        self._on_layer = on_layer
+        self._entries: dict[Sample, _Entry] = {}  # of every unfinished sample, in any run
+        self._abandoned: list[Sample] = []
+
+    @functools.cached_property
+    def core(self) -> EngineCore:
+        """The weights are loaded when this is first used."""
+        return start_engine(
+            self.setup, self._adapters, self.input_processor.vocabulary, self._on_layer
+        )
+
+    def run(
+        self,
+        requests: Iterable[Request | None],
+        tally: Tally,
+        on_progress: Callable[[Tally], object] = lambda tally: None,
+        memory: Memory | None = None,
+    ) -> Generator[tuple[Request, Result], None, None]:
+        """Keeps `tally` up to date. Runs may be interleaved: each step advances them all.
+
+        A `None` among the requests means that the next one has not arrived yet.
+        """
+        self.setup.check_precision()
+        run, source = _Run(tally, memory), iter(requests)
+        window, exhausted, read_until = run.window, False, time.monotonic() + _READING_SECONDS
+        try:
+            while window or not exhausted:
+                if window and (result := window[0].result):
+                    run.held_bytes -= window[0].held_bytes
+                    yield window.popleft().request, result
+                elif not exhausted and time.monotonic() < read_until and self._has_room(run):
+                    try:
+                        request = next(source)
+                    except StopIteration:
+                        exhausted = True
+                        continue
+                    if request is None:
+                        read_until = 0
+                    else:
+                        self._submit(run, request)
+                else:
+                    seconds = self._step(tally) if window else _READING_SECONDS
+                    on_progress(tally)
+                    read_until = time.monotonic() + seconds
+            on_progress(tally)
+        finally:
+            # The garbage collector may close a run in the middle of another's step.
+            self._abandoned += (s for entry in window for _, samples in entry.work for s in samples)
+            window.clear()
+
+    def _has_room(self, run: _Run) -> bool:
+        return not run.window or (self.core.backlog < _BACKLOG and run.held_bytes < WINDOW_BYTES)
+
+    def _submit(self, run: _Run, request: Request) -> None:
+        entry = _Entry(run, request)
+        entry.hold(request_bytes(request))
+        run.window.append(entry)
+        if run.memory and (known := run.memory.recall(request)):
+            entry.finish(known, recalled=True)
+            return
+        try:
+            tasks = self.input_processor.tasks(request)
+            for task in tasks:
+                self.core.require_room(task.prompt, task.policy)
+        except RequestError as error:
+            entry.finish(failure_of(request, error))
+            return
+        for task in tasks:
+            samples = self.core.add(task.prompt, task.policy, task.seeds)
+            entry.work.append((task, samples))
+            entry.unfinished += len(samples)
+            entry.hold(4 * len(task.prompt) * (1 + len(samples)))
+            entry.reserve(_expected_logprobs(task))
+            self._entries.update(dict.fromkeys(samples, entry))
+
+    def _step(self, tally: Tally) -> float:
+        """Returns how long to read and tokenise now. A GPU is busy with the next step meanwhile."""
+        engine, began = self.core, time.monotonic()
+        while self._abandoned:
+            sample = self._abandoned.pop()
+            engine.cancel(sample)
+            self._entries.pop(sample, None)
+        before = engine.prompt_tokens, engine.output_tokens
+        try:
+            for sample in engine.step():
+                entry = self._entries[sample]
+                entry.unfinished -= 1
+                if not entry.unfinished:
+                    entry.finish(result_of(entry.request, entry.work))
+                del self._entries[sample]
+        except BaseException:
+            engine.reset()  # Its books may count on work that never ran.
+            interrupted = RequestError("the engine was interrupted", "cancelled")
+            for entry in self._entries.values():
+                entry.result = entry.result or failure_of(entry.request, interrupted)
+            self._entries.clear()
+            raise
+        tally.prompt_tokens += engine.prompt_tokens - before[0]
+        tally.output_tokens += engine.output_tokens - before[1]
+        return _READING_SECONDS if engine.backlog < 1 else (time.monotonic() - began) / 4
+
+
+def _expected_logprobs(task: Task) -> int:
+    policy = task.policy
+    scored = 0 if policy.scored_from is None else len(task.prompt) - policy.scored_from
+    each = 0 if policy.logprobs is None else min(policy.max_tokens, EXPECTED_OUTPUT_TOKENS)
+    made = len(task.seeds) * each
+    return scored * (1 + policy.prompt_logprobs) + made * (1 + (policy.logprobs or 0))
+
+
+def _count_logprobs(result: Result) -> int:
+    lists = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
+    return sum(1 + len(one.top or ()) for entries in lists for one in entries or () if one)

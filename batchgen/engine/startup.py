@@ -1,0 +1,194 @@
+"""Load the weights, allocate the cache, and say what was decided."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+import torch
+
+from batchgen.attention.contract import GRAPH_TOKENS
+from batchgen.data.errors import BatchgenError, brief
+from batchgen.data.options import UNNAMED
+from batchgen.engine.core import EngineCore, Limits
+from batchgen.engine.setup import Setup
+from batchgen.models.contract import Loading, Model, Outline
+from batchgen.models.lora import Lora
+from batchgen.models.lora_files import Adapter, read_adapter
+from batchgen.platforms.base import dtype_name
+from batchgen.platforms.host_memory import GrowthWatch, exhausted
+from batchgen.runner.logprobs import LEAST_SLICE, LogprobsProcessor
+from batchgen.runner.model_runner import ModelRunner
+from batchgen.runner.sampler import Sampler
+
+log = logging.getLogger("batchgen")
+
+_IDLE_BYTES = 2**28  # what a CPU spends on prefixes that no running request uses
+_SLACK_BYTES = 2**28
+_MOST_HALVINGS = 3  # of the limits that the user has not set
+
+
+def read_adapters(setup: Setup) -> list[Adapter]:
+    """They are small, and most refusals need only them, so they are read before the model."""
+    options = setup.options
+    if options.lora and setup.outline.route:
+        raise BatchgenError(
+            f"--lora needs one of batchgen's own model families, and {options.model} runs through "
+            "transformers' code. Merge the adapter into it with peft's merge_and_unload."
+        )
+    return [read_adapter(source) for source in options.lora.values()]
+
+
+def start_engine(
+    setup: Setup, adapters: list[Adapter], vocabulary: int, on_layer: Callable[[int, int], None]
+) -> EngineCore:
+    """Only tokens below `vocabulary` are sampled. `on_layer(done, total)` reports progress."""
+    options, platform, ops = setup.options, setup.platform, setup.ops
+    log.info("Model: %s in %s on %s", options.model, dtype_name(ops.dtype), platform.describe())
+    if setup.outline.route:
+        log.info("Code: %s", setup.outline.route)
+    if adapters:
+        log.info("Adapters: %s", _adapters_in_use(options.lora))
+    log.info("Attention: %s (%s)", setup.choice.backend, setup.choice.reason)
+    log.info("Same bytes in any batch: %s", _promise(setup))
+
+    with platform.active():
+        model = _load(setup, adapters, on_layer)
+        limits = plan_memory(setup, model.nbytes)
+        shapes = cache_shapes(setup, limits.pages)
+        try:
+            caches = [torch.empty(s, dtype=ops.dtype, device=platform.device) for s in shapes]
+        except RuntimeError as error:
+            raise BatchgenError(
+                f"cannot allocate the KV cache: lower --kv-cache-tokens. {brief(error)}"
+            ) from None
+        sampler = Sampler(platform, ops, vocabulary)
+        runner = ModelRunner(
+            platform,
+            model,
+            setup.outline.width,
+            setup.attention,
+            sampler,
+            LogprobsProcessor(platform, ops, model, limits.sequences),
+            caches,
+            limits.sequences,
+            setup.uses_graphs,
+        )
+
+    engine = EngineCore(runner, limits)
+    log.info(
+        "KV cache: %s%s tokens, %.2f GB",
+        "grows to " if platform.commits_memory_lazily else "",
+        f"{engine.cache_tokens:,}",
+        sum(cache.nbytes for cache in caches) / 1e9,
+    )
+    log.info(
+        "Concurrency: up to %s requests; the cache holds %.1f of the full %s tokens",
+        f"{limits.sequences:,}",
+        engine.cache_tokens / limits.context,
+        f"{limits.context:,}",
+    )
+    log.debug("%s, CUDA graphs %s", limits, "on" if setup.uses_graphs else "off")
+    return engine
+
+
+def _load(setup: Setup, adapters: list[Adapter], on_layer: Callable[[int, int], None]) -> Model:
+    device, began = setup.platform.device, time.perf_counter()
+    dummy = setup.options.load_format == "dummy"
+    tuning = Lora(adapters, setup.ops, device) if adapters else None
+    watch = GrowthWatch()
+
+    def loaded(done: int, total: int) -> None:
+        if done < total:
+            watch.check()
+        on_layer(done, total)
+
+    try:
+        model = setup.outline.load(Loading(setup.ops, device, dummy, tuning, loaded))
+    except (MemoryError, RuntimeError) as error:
+        if not (whose := exhausted(error, device)):
+            raise
+        narrower = "--dtype bfloat16, " if setup.ops.dtype == torch.float32 else ""
+        raise BatchgenError(
+            f"the weights do not fit in the free memory of {whose}: free some, or try "
+            f"{narrower}another --device or a smaller model"
+        ) from None
+    log.info(
+        "Weights: %.2f GB, %s in %.1f s; linear layers: %s",
+        model.nbytes / 1e9,
+        "made at random" if dummy else "loaded",
+        time.perf_counter() - began,
+        "PyTorch" if setup.outline.route else setup.ops.describe(),
+    )
+    return model
+
+
+def _adapters_in_use(lora: dict[str, str]) -> str:
+    named = ", ".join(f"{name} ({source})" for name, source in lora.items() if name != UNNAMED)
+    usual = lora.get(UNNAMED, "the base model")
+    return f"{named}; {usual} for requests with no lora field" if named else f"{usual} for all"
+
+
+def _promise(setup: Setup) -> str:
+    if setup.varies is None:
+        return "yes"
+    if setup.ops.dtype == torch.float32 or setup.options.deterministic or setup.outline.varies:
+        return f"no, {setup.varies}"
+    return "no, that needs --dtype float32 or --deterministic"
+
+
+def cache_shapes(setup: Setup, pages: int) -> list[tuple[int, ...]]:
+    page_size = setup.attention.page_size
+    return [(2, pages, heads.keys, page_size, heads.size) for heads in setup.outline.caches]
+
+
+def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
+    """Set aside what a step can need, and give the rest to the KV cache."""
+    options, platform, page_size = setup.options, setup.platform, setup.attention.page_size
+    step_tokens = options.max_num_batched_tokens or platform.max_num_batched_tokens
+    sequences = min(options.max_num_seqs or platform.max_num_seqs, step_tokens)
+    page_bytes = sum(map(math.prod, cache_shapes(setup, 1))) * setup.ops.dtype.itemsize
+
+    if options.kv_cache_tokens:
+        pages = math.ceil(options.kv_cache_tokens / page_size)
+    else:
+        spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
+        graphs = platform.has_graphs and not platform.triton_problem()
+        working = _working_bytes(setup.outline, step_tokens, sequences, graphs)
+        # Beside large weights, full-size steps would leave too little cache to fill them.
+        for _ in range(_MOST_HALVINGS):
+            if working <= spare // 3:
+                break
+            step_tokens = options.max_num_batched_tokens or max(1, step_tokens // 2)
+            sequences = min(options.max_num_seqs or max(1, sequences // 2), step_tokens)
+            working = _working_bytes(setup.outline, step_tokens, sequences, graphs)
+        if spare - working < page_bytes:
+            raise BatchgenError(
+                f"no memory is left for the KV cache: {max(spare, 0) / 1e9:.1f} GB is free "
+                f"after the weights, and a step may need {working / 1e9:.1f} GB. Raise "
+                "--gpu-memory-utilization, or lower --max-num-batched-tokens and --max-num-seqs."
+            )
+        useful = max(sequences, platform.max_num_seqs) * math.ceil(setup.context / page_size)
+        pages = min((spare - working) // page_bytes, useful)
+
+    return Limits(
+        context=setup.context,
+        sequences=sequences,
+        step_tokens=step_tokens,
+        pages=pages,
+        idle_pages=_IDLE_BYTES // page_bytes if platform.commits_memory_lazily else pages,
+        prefix_caching=options.enable_prefix_caching,
+    )
+
+
+def _working_bytes(outline: Outline, tokens: int, sequences: int, graphs: bool) -> int:
+    """An upper bound, with every activation in float32."""
+    (queries, _, size), token = outline.head_shapes[0], outline.token_bytes
+    # Logits, a raw copy for logprobs, the penalties' counts, and a 16-bit source.
+    logits = 14 * max(sequences, LEAST_SLICE) * outline.vocabulary
+    if not graphs:
+        return tokens * token + logits + _SLACK_BYTES
+    from batchgen_kernels.attention_work import MAX_SPANS  # It imports Triton.
+
+    spans = MAX_SPANS * queries * size * 4  # the softmax states of long contexts
+    return (tokens + min(tokens, GRAPH_TOKENS)) * token + 2 * spans + logits + 4 * _SLACK_BYTES

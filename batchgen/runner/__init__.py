@@ -1,0 +1,1 @@
+"""Internal: one step on the device, from a scheduled batch to its sampled tokens."""

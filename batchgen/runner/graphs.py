@@ -1,0 +1,52 @@
+"""Replay small steps as CUDA graphs, since their kernels take longer to launch than to run."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+import torch
+
+from batchgen.attention.contract import GRAPH_TOKENS
+from batchgen.platforms.base import Platform
+from batchgen.runner.input_buffers import InputBuffers
+
+_UNITS = ((64, 16), (256, 32), (512, 64), (2048, 128), (GRAPH_TOKENS, 256))
+_QUIET_STEPS = 16  # A job as short as this is over before a graph would pay.
+
+
+def padded_size(tokens: int) -> int:
+    """Round up, so that few graphs serve all steps, by less than the linear layers' tiles do."""
+    unit = next(unit for most, unit in _UNITS if tokens <= most)
+    return -(-tokens // unit) * unit
+
+
+class Graphs:
+    """A graph for each set of input shapes, recorded when it comes for the second time.
+
+    The first time runs normally, which compiles the kernels.
+    """
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._steps = 0
+        self._seen: set[Hashable] = set()
+        self.recorded: dict[Hashable, tuple[InputBuffers, Callable[[], object]]] = {}
+
+    def run(
+        self, work: Callable[[list[torch.Tensor]], object], arrays: Sequence[np.ndarray]
+    ) -> None:
+        """Call `work` on device copies of `arrays`. It must leave its result in a fixed place."""
+        shapes = tuple(array.shape for array in arrays)
+        if shapes in self.recorded:
+            staged, replay = self.recorded[shapes]
+            staged.refill(arrays)
+            replay()
+            return
+        staged = InputBuffers(self._platform, arrays)
+        self._steps += 1
+        if shapes in self._seen and self._steps > _QUIET_STEPS:
+            replay = self._platform.record(lambda: work(staged.tensors))
+            self.recorded[shapes] = staged, replay
+            replay()
+        else:
+            work(staged.tensors)
+            self._seen.add(shapes)

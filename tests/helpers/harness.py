@@ -1,0 +1,112 @@
+"""Ways to start an engine anywhere, to watch its logits, and to get independent ones."""
+
+import os
+import random
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from batchgen import LLM
+from batchgen.platforms.cpu import CpuPlatform
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
+ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+INTERPRETED = pytest.param(
+    "interpreted",
+    marks=pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels"),
+)
+
+
+class InterpretedGpu(CpuPlatform):
+    """The GPU's kernels, padding and replay from fixed buffers, in Triton's interpreter."""
+
+    built_in_kind, nvidia_capability, has_graphs = "cuda", 90, True
+    backends = ("flash", "triton", "sdpa")
+
+    def triton_problem(self):
+        return None
+
+
+def start(folder, where="cpu", **options):
+    options = dict(dtype="float32", kv_cache_tokens=8192, max_num_seqs=64) | options
+    if where != "interpreted":
+        return LLM(folder, device=where, **options)
+    pytest.importorskip("triton")
+    platform = InterpretedGpu(torch.device("cpu"))
+    with mock.patch("batchgen.engine.setup.platform_for", return_value=platform):
+        return LLM(folder, **options)
+
+
+def engine_of(llm):
+    return llm._core
+
+
+def generate(llm, prompts, params):
+    return llm.generate(prompts, params, use_tqdm=False)
+
+
+def tokens_of(results):
+    return [[output.token_ids for output in result.outputs] for result in results]
+
+
+def generate_with_logits(llm, prompts, params):
+    """The results, and for each of these distinct prompts the logits [outputs, vocabulary]."""
+    sampler, seen = engine_of(llm).runner.sampler, {}
+    draw = sampler.draw
+
+    def spy(logits, samples, previous):
+        for row, sample in zip(logits.cpu().clone(), samples, strict=True):
+            prompt = tuple(sample.tokens[: sample.prompt_length])
+            seen.setdefault(prompt, {})[sample.generated - 1] = row
+        return draw(logits, samples, previous)
+
+    with mock.patch.object(sampler, "draw", spy):
+        results = generate(llm, prompts, params)
+    return results, [
+        torch.stack([seen[tuple(r.prompt_token_ids)][i] for i in range(r.usage.completion_tokens)])
+        for r in results
+    ]
+
+
+def reference_model(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+@torch.inference_mode()
+def reference_logits(model, result):
+    """What transformers gives at each position where `result` sampled a token."""
+    output = result.outputs[0].token_ids
+    tokens = torch.tensor([result.prompt_token_ids + output[:-1]], device=model.device)
+    return model(tokens, logits_to_keep=len(output)).logits[0, -len(output) :].cpu()
+
+
+def distance(found, exact):
+    """Relative L2 error."""
+    return float((found.double() - exact.double()).norm() / exact.double().norm())
+
+
+def random_prompts(lengths, seed=0, vocabulary=280):
+    generator = random.Random(seed)
+    return [[generator.randrange(3, vocabulary) for _ in range(length)] for length in lengths]
+
+
+def program(*arguments, **options):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "batchgen", *map(str, arguments)]
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    return subprocess.Popen(command, env=environment, text=True, **pipes | options)
+
+
+def assert_balanced(pool, holdings):
+    """Each page is held, idle or free, given the pages of every sequence."""
+    assert pool._holders == Counter(page for pages in holdings for page in pages)
+    assert sorted([*pool._holders, *pool._free, *pool._idle]) == list(range(pool.touched))
+    assert pool._page_of == {digest: page for page, digest in pool._digest_of.items()}
+    assert pool._idle.keys() <= pool._digest_of.keys()

@@ -1,0 +1,63 @@
+"""Jobs that tests run as real processes."""
+
+import json
+import random
+import time
+
+
+def files_of(out):
+    return {path.name: path.read_bytes() for path in out.parent.glob(out.name + "*")}
+
+
+class Sampled:
+    """A job with sampling, and what an unbroken run makes of it."""
+
+    def __init__(self, cli, model, folder, count):
+        rng, self.out = random.Random(0), folder / "out.jsonl"
+        self.journal, self.input = folder / "out.jsonl.journal", folder / "in.jsonl"
+        rows = (
+            {
+                "prompt": "".join(rng.choices("abc ", k=rng.randint(1, 150))),
+                "max_tokens": rng.randint(1, 24),
+                "n": rng.choice([1, 1, 2]),
+            }
+            for _ in range(count)
+        )
+        self.input.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        self.flags = [
+            "run",
+            "--model",
+            model,
+            "--device",
+            "cpu",
+            "--temperature",
+            1,
+            "--top-p",
+            0.9,
+        ]
+        self.expected = cli(*self.flags, "-i", self.input)[1].encode()
+        self.flags += ["-o", self.out]
+        self._cli, self._count = cli, count
+
+    def journalled(self):
+        return self.journal.read_bytes().count(b"\n") if self.journal.exists() else 0
+
+    def wait_for(self, lines, child):
+        while self.journalled() < lines:
+            assert child.poll() is None, child.stderr.read()
+            time.sleep(0.005)
+
+    def assert_resumes(self):
+        assert not self.out.exists()
+        kept = self.journal.read_bytes()
+        assert self._cli(*self.flags, "-i", self.input)[0] == 0
+        assert self.out.read_bytes() == self.expected and self.journal.read_bytes().startswith(kept)
+        whole = [
+            line for line in self.journal.read_bytes().splitlines() if line.endswith(b"null}}")
+        ]
+        assert len(whole) == len(set(whole)) == self._count  # A line that ran twice shows twice.
+        assert sorted(files_of(self.out)) == [
+            "out.jsonl",
+            "out.jsonl.journal",
+            "out.jsonl.manifest",
+        ]

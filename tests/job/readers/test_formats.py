@@ -1,0 +1,260 @@
+"""Reading the files that people have. No model is needed."""
+
+import codecs
+import contextlib
+import csv
+import datetime
+import gzip
+import io
+import json
+import tracemalloc
+
+import pytest
+
+from batchgen import BatchgenError
+from batchgen.data.errors import RequestError
+from batchgen.data.sampling_params import given
+from batchgen.job.formats import text
+from batchgen.job.requests import RequestParser
+from batchgen.job.rows import Rows
+from batchgen.job.source import Input, Source
+
+ROWS = [
+    {"id": "1", "prompt": 'Café, "au lait"; {x} [y] \\', "answer": "€5"},
+    {"id": "2", "prompt": "two\nlines", "answer": ""},
+    {"id": "3", "prompt": "plain", "answer": "007"},
+]
+CLEAN = [(row["id"], row["prompt"], {"answer": row["answer"]}) for row in ROWS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+ARRAY = json.dumps(ROWS, indent=2, ensure_ascii=False)
+SPREAD = "\n".join(json.dumps(row, indent=4) for row in ROWS)
+
+
+def table(delimiter=",", header=("id", "prompt", "answer"), before=(), between=(), **options):
+    out = io.StringIO()
+    rows = [line for row in ROWS for line in (row.values(), *between)]
+    csv.writer(out, delimiter=delimiter, **options).writerows([*before, header, *rows])
+    return out.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def requests(name, content, **settings):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        rows = Rows(**settings)
+        with contextlib.closing(Source(Input(file=tmp_path / name), rows.is_prompt)) as source:
+            return list(map(RequestParser(rows), source.records()))
+
+    return requests
+
+
+def essence(requests):
+    return [(request.id, request.prompt, request.metadata) for request in requests]
+
+
+def outcomes(requests):
+    return [r.prompt.code if isinstance(r.prompt, RequestError) else r.id for r in requests]
+
+
+LAYOUTS = {
+    "lines": ("a.jsonl", JSONL),
+    "lines called json": ("a.json", JSONL),
+    "lines with commas": ("a.jsonl", JSONL.replace("}\n", "},\n")),
+    "array": ("a.json", ARRAY),
+    "array on one line": ("a.jsonl", json.dumps(ROWS) + "\n"),
+    "array with no indent": ("a.json", json.dumps(ROWS, indent=0)),
+    "spread objects": ("a", SPREAD),
+    "csv": ("a.csv", table(lineterminator="\n")),
+    "tsv": ("a.TSV", table("\t", lineterminator="\n")),
+    "semicolons": ("a.csv", "sep=;\n" + table(";", lineterminator="\n", quoting=csv.QUOTE_ALL)),
+    "title": ("a.csv", table(before=[["Questions, May", "", ""], []], lineterminator="\n")),
+    "empty rows": ("a.csv", table(between=[[], ["", "", ""]], lineterminator="\n")),
+    "header case": ("a.csv", table(header=("ID", "Prompt ", "answer"), lineterminator="\n")),
+}
+SAVINGS = {
+    "plain": str.encode,
+    "mark": lambda content: content.encode("utf-8-sig"),
+    "utf-16": lambda content: content.encode("utf-16"),
+    "utf-16-be": lambda content: codecs.BOM_UTF16_BE + content.encode("utf-16-be"),
+    "crlf": lambda content: content.replace("\n", "\r\n").encode(),
+    "cr": lambda content: content.replace("\n", "\r").encode(),
+    "blank ends": lambda content: f"\n\n{content}\n \n".encode(),
+    "no last newline": lambda content: content.rstrip("\n").encode(),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_ways_of_saving(read, layout, monkeypatch):
+    name, content = LAYOUTS[layout]
+    for saving, save in SAVINGS.items():
+        assert essence(read(name, save(content))) == CLEAN, saving
+    assert essence(read(name + ".gz", gzip.compress(content.encode("utf-16")))) == CLEAN
+    for size in (2, 3, 7) if "spread" not in layout else (30,):  # as if its lines were very long
+        monkeypatch.setattr(text, "_PIECE", size)
+        assert essence(read(name, content)) == CLEAN, size
+
+
+def test_windows_1252(read, caplog):
+    assert essence(read("a.csv", table(";").encode("cp1252"))) == CLEAN
+    assert "Windows-1252" in caplog.text
+    assert outcomes(read("a.txt", "é\n".encode() + b"\xe9\nb")) == [0, "invalid_encoding", 2]
+
+
+def test_plain_text(read):
+    found = read("a.txt", ' one, "two" \r\n\r\n{"not": "json"}\u2028same')
+    assert [(r.line, r.prompt) for r in found] == [
+        (1, ' one, "two" '),
+        (3, '{"not": "json"}\u2028same'),
+    ]
+
+
+def test_a_tables_columns_are_data(read):
+    options = '"{""n"": ""2""}"'
+    (row,) = read("a.csv", f"prompt,n,seed,options,,n\nHi,3,wheat,{options},,4\n")
+    assert row.metadata == {"n": "3", "seed": "wheat", "n (column 6)": "4"}
+    assert given(row.params) == {"n": 2}
+    assert [r.prompt for r in read("a.csv", 'prompt\na, b\n"c, d"\n"e" f')] == [
+        "a, b",
+        "c, d",
+        '"e" f',
+    ]
+    mixed = read("a.tsv", 'prompt\tprompt_token_ids\n"Hi" there\t\n\t[1, 2]\n')
+    assert [r.prompt for r in mixed] == ['"Hi" there', (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("a.tsv", 'id\tprompt\n1\t"Open\n2\t15"\n3\t"a\nb"', ['"Open', '15"', "a\nb"]),
+        ("a.csv", "Prompt,,\nid,prompt,answer\n1,hello,x", ["hello"]),
+        ("a.csv", 'prompt,"Expected\nanswer"\na,b', ["a"]),
+        ("a.csv", 'id,prompt,"City, State"\n1,  a,b', ["  a"]),
+        ("a.csv", 'prompt,x\n"Say:\nhe said "hi"\nmore\nend",1\nnext,2', [None] * 4 + ["next"]),
+        ("a.jsonl", '"a"\n{\n "stop": [\n  "END"\n ]}', ["a"] + [None] * 4),
+    ],
+)
+def test_nothing_is_misread_silently(read, name, content, prompts):
+    assert [r.prompt if isinstance(r.prompt, str) else None for r in read(name, content)] == prompts
+
+
+def test_numbers_typed_as_strings(read):
+    line = dict(
+        prompt_token_ids=["5", 6.0],
+        max_tokens="16",
+        top_p=" .5",
+        ignore_eos="TRUE",
+        stop="7",
+        seed="",
+    )
+    (request,) = read("a.jsonl", json.dumps(line | {"id": 3.0}))
+    assert (request.id, request.prompt) == (3, (5, 6))
+    assert given(request.params) == dict(max_tokens=16, top_p=0.5, ignore_eos=True, stop=("7",))
+
+
+def test_parquet(read):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+
+    def saved(rows):
+        out = io.BytesIO()
+        parquet.write_table(pyarrow.Table.from_pylist(rows), out)
+        return out.getvalue()
+
+    assert essence(read("a.parquet", saved(ROWS))) == CLEAN
+    data = dict(n=3, day=datetime.date(2020, 1, 2), gap=float("nan"), raw=b"\xff")
+    chat = [{"role": "user", "content": "Hi"}]
+    (request,) = read("a.parquet", saved([data | dict(messages=chat, options={"n": 2})]))
+    assert request.metadata == dict(n=3, day="2020-01-02", gap=None, raw="/w==")
+    assert (request.prompt.messages, request.params.n) == (chat, 2)
+    odd = dict(prompt=b"hi", low=float("-inf"), when=pyarrow.scalar(1, pyarrow.timestamp("ns")))
+    (request,) = read("a.parquet", saved([odd]))
+    assert request.prompt == "hi" and request.metadata["when"].endswith(".000000001")
+    with pytest.raises(BatchgenError, match="not valid Parquet"):
+        read("a.parquet", saved(ROWS)[:-20])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected", "line"),
+    [
+        ("a.jsonl", '{"id": "1",\n' + JSONL, ["invalid_json", "1", "2", "3"], 1),
+        ("a.jsonl", "[1]\n" + JSONL, ["invalid_request", "1", "2", "3"], 1),
+        ("a.json", ARRAY.replace('"two', "two"), ["1", "invalid_json", "3"], 7),
+        ("a.json", ARRAY.replace('""\n  },', '""'), ["1", "invalid_json", "3"], 7),
+        ("a.json", ARRAY[:-30], ["1", "2", "invalid_json"], 12),
+        ("a.json", ARRAY[:-2], ["1", "2", "3", "invalid_json"], 16),
+        ("a.json", '[\n{"a": b}, {"id": 2, "prompt": "c"},\n"d"]', ["invalid_json", 2, 2], 2),
+        ("a.json", '["a", 5, "b"]', [0, "invalid_request", 2], 1),
+        ("a.json", SPREAD.replace('""\n}', '""'), ["1", "invalid_json", "3"], 6),
+        ("a.csv", 'prompt\n"one\ntwo', ["invalid_row", 1], 2),
+        ("a.csv", 'id,prompt\n1,"open\n2,b\n3,"c"\n', ["invalid_row", "2", "3"], 2),
+        ("a.csv", 'id,prompt\n1,"a\nb"\n2,b,c\n3,c\n', ["1", "invalid_row", "3"], 4),
+    ],
+)
+def test_a_broken_record_fails_alone(read, name, content, expected, line):
+    found = read(name, content)
+    assert outcomes(found) == expected
+    assert [r.line for r in found if isinstance(r.prompt, RequestError)] == [line]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "Title\nquestion;answer\na;b", "columns seem to be 'question', 'answer'"),
+        ("a.csv", "prompt,Prompt\na,b", "two columns"),
+        ("a.csv", table().encode("utf-16-le"), "zero bytes"),
+        ("a.xlsx", b"PK\x03\x04....", "Excel"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cannot read"),
+    ],
+)
+def test_a_file_that_cannot_be_read(read, name, content, cause):
+    with pytest.raises(BatchgenError, match=cause):
+        read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("a.jsonl", '"a"\n"', '"\n"b"'),
+        ("a.json", '["a", "', '", "b"]'),
+        ("a.csv", "prompt\na\n", "\nb"),
+    ],
+)
+def test_a_huge_record_is_never_held_whole(tmp_path, name, before, after):
+    with gzip.open(tmp_path / f"{name}.gz", "wt", compresslevel=1) as file:
+        file.writelines([before, *["x" * 2**20] * 160, after])
+    tracemalloc.start()
+    with contextlib.closing(
+        Source(Input(file=tmp_path / f"{name}.gz"), Rows().is_prompt)
+    ) as source:
+        found = list(map(RequestParser(Rows()), source.records()))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert outcomes(found) == [0, "line_too_long", 2] and peak < 80 * 2**20
+
+
+def test_the_limit_on_nesting(read):
+    lines = (f'{{"prompt": "a", "x": {"[" * depth}{"]" * depth}}}' for depth in (99, 100, 10**6))
+    assert outcomes(read("a.jsonl", "\n".join(lines))) == [0, "invalid_json", "invalid_json"]
+
+
+def test_templates(read, caplog):
+    rows = [{"id": 5, "q": "{a} [b]", "a": [1, 2]}, {"q": "x", "a": None}, {"q": "y"}]
+    template = '{id}. {q} {a} \\boxed{} {"k": 1} {{a}} {z}'
+    found = read("a.json", json.dumps(rows), template=template)
+    assert found[0].prompt == '5. {a} [b] [1, 2] \\boxed{} {"k": 1} {[1, 2]} {z}'
+    assert found[0].metadata == {"q": "{a} [b]", "a": [1, 2]} and caplog.text.count("{z}") == 1
+    assert all("no value for {" in str(request.prompt) for request in found[1:])
+    assert "fields: 'id', 'q', 'a'" in str(
+        read("a.json", json.dumps(rows), template="{x}")[0].prompt
+    )
+    choices = read("a.json", '{"q": "Q", "options": ["a"]}', template="{q} {options}")
+    assert choices[0].prompt == 'Q ["a"]'
+    assert read("a.csv", "T\nThe Text,n\nhi,1", template="<{the_text}>")[0].prompt == "<hi>"
+
+
+def test_id_field_and_system(read):
+    own = [{"role": "system", "content": "Mine"}]
+    rows = [{"key": "k", "id": 1, "prompt": "a"}, {"key": 2, "messages": own}, {"prompt": "b"}]
+    first, second, third = read("a.json", json.dumps(rows), id_field="key", system="Be brief")
+    assert (first.id, first.metadata) == ("k", {"id": 1})
+    assert [message["content"] for message in first.prompt.messages] == ["Be brief", "a"]
+    assert second.prompt.messages == own and "--id-field" in str(third.prompt)

@@ -1,0 +1,27 @@
+"""Every kernel compiles for each card, fits its shared memory, and never uses TF32."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from harness import ROOT
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
+QUICK = [(capability, []) for capability in (80, 86, 90)]
+THOROUGH = [pytest.param(c, ["--thorough"], marks=pytest.mark.slow) for c in SHARED_KIB]
+
+
+@pytest.mark.parametrize(("capability", "flags"), QUICK + THOROUGH, ids=str)
+def test_compiles(capability, flags):
+    pytest.importorskip("triton")
+    script = ROOT / "tests" / "helpers" / "compile_kernels.py"
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, script, str(capability), *flags]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr[-3000:]
+    kernels = json.loads(process.stdout)
+    assert len({name for name, _, _ in kernels}) == 13
+    assert [k for k in kernels if k[1] > SHARED_KIB[capability] * 1024 or k[2]] == []
