@@ -1,5 +1,6 @@
 """What a user can choose about the model and the engine, as plain data."""
 
+import dataclasses
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,9 @@ _DTYPES = {
     "half": "float16",
     "bf16": "bfloat16",
 }
+# Marks an option that decides only how the work is done. A job refuses to resume when any other
+# option has changed, so one that nobody has thought about cannot mix results.
+HARMLESS = {"harmless": True}
 _SIZES = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
 _SWITCHES = ("trust_remote_code", "deterministic", "enforce_eager", "enable_prefix_caching")
 
@@ -42,12 +46,12 @@ class Options:
     attention_backend: str | None = None
     deterministic: bool = False
     max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    gpu_memory_utilization: float = 0.9
-    kv_cache_tokens: int | None = None
-    enforce_eager: bool = False
-    enable_prefix_caching: bool = True
+    max_num_seqs: int | None = field(default=None, metadata=HARMLESS)
+    max_num_batched_tokens: int | None = field(default=None, metadata=HARMLESS)
+    gpu_memory_utilization: float = field(default=0.9, metadata=HARMLESS)
+    kv_cache_tokens: int | None = field(default=None, metadata=HARMLESS)
+    enforce_eager: bool = field(default=False, metadata=HARMLESS)
+    enable_prefix_caching: bool = field(default=True, metadata=HARMLESS)
     seed: int = 0
     truncate: str | None = None
     generation_config: str = "auto"
@@ -87,6 +91,20 @@ class Options:
             raise UsageError(
                 f"{flag_name(name)} must be {wanted}, not {shown(getattr(self, name))}"
             )
+
+
+def non_defaults(instance: Any, but: Collection[str] = ()) -> dict[str, Any]:
+    """A dataclass's fields that are off their default, and are neither `HARMLESS` nor in `but`.
+
+    What is stored of a job is made from these, so it does not change when a field is added.
+    """
+    found = {}
+    for one in dataclasses.fields(instance):
+        if one.name not in but and one.metadata != HARMLESS:
+            factory, value = one.default_factory, getattr(instance, one.name)
+            if value != (one.default if factory is dataclasses.MISSING else factory()):
+                found[one.name] = value
+    return found
 
 
 def flag_name(name: str) -> str:

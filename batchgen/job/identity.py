@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchgen import __version__, entry_points
-from batchgen.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Options, flag_name
+from batchgen.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Options, flag_name, non_defaults
 from batchgen.job.disk import digest_of, stamp
 from batchgen.job.rows import Rows
 from batchgen.machine import cpu_name
@@ -24,36 +24,35 @@ if TYPE_CHECKING:
 _LIBRARIES = ("torch", "triton", "flash-attn", "transformers", "tokenizers")
 _TOKENIZER = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*")
 _ANCHORS = {"--model": "config.json", "--tokenizer": "tokenizer_config.json"}
-# These decide how requests are batched, and nothing about what is asked.
-_BATCHING = (
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "gpu_memory_utilization",
-    "kv_cache_tokens",
-    "enforce_eager",
-    "enable_prefix_caching",
+# These count by what they lead to: the files in `model_identity`, or the environment.
+_KNOWN_BY_EFFECT = (
+    "model",
+    "revision",
+    "tokenizer",
+    "trust_remote_code",
+    "lora",
+    "device",
+    "attention_backend",
 )
 
 
 def settings_of(setup: "Setup", flags: SamplingParams, rows: Rows) -> dict[str, Any]:
-    """Each under its flag's name. Stored jobs lack later flags, so leave one out at its default."""
+    """Every option that can change a result, under its flag's name."""
     from batchgen.platforms.base import dtype_name
 
     options, dtype = setup.options, dtype_name(setup.ops.dtype)
-    values = {
+    resolved = {  # These are stored even at their default, or in another form than was given.
         "dtype": dtype,
         "load_format": options.load_format,
-        "deterministic": options.deterministic and dtype != "float32",
+        "deterministic": (options.deterministic and dtype != "float32") or None,
         "max_model_len": setup.context,
-        "truncate": options.truncate,
         "seed": options.seed,
         "generation_config": options.generation_config,
         "chat_template": options.chat_template and read_chat_template(options.chat_template),
-        "chat_template_kwargs": options.chat_template_kwargs,
-        **given(flags),
-        **dataclasses.asdict(rows),
     }
-    named = {flag_name(k): v for k, v in values.items() if v is not None and v is not False}
+    others = non_defaults(options, but=(*_KNOWN_BY_EFFECT, *resolved))
+    values = resolved | others | given(flags) | non_defaults(rows)
+    named = {flag_name(name): value for name, value in values.items() if value is not None}
     settings: dict[str, Any] = json.loads(json.dumps(named))
     return settings
 
@@ -102,9 +101,7 @@ def model_identity(options: Options, digests: dict[str, str]) -> tuple[dict[str,
 
 def quick_signature(options: Options, others: object, watched: list[str]) -> str:
     """A hash that stays the same only if the job has. It needs no torch and reads no large file."""
-    chosen = {k: v for k, v in dataclasses.asdict(options).items() if k not in _BATCHING}
-    if not options.lora:  # Stored signatures lack it.
-        del chosen["lora"]
+    chosen = non_defaults(options)
     paths = [
         *map(Path, watched),
         *(p for _, files in _sources(options).values() for p in files or ()),
@@ -112,7 +109,7 @@ def quick_signature(options: Options, others: object, watched: list[str]) -> str
     if options.chat_template:
         paths.append(Path(options.chat_template))
     facts = [chosen, others, [(str(path), stamp(path)) for path in paths], _versions(), _machine()]
-    facts += map(dataclasses.astuple, entry_points.installed())  # With none, old hashes still hold.
+    facts += map(dataclasses.astuple, entry_points.installed())
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from batchgen.cluster.contract import Description, Executor
 from batchgen.cluster.placement import Workers
-from batchgen.config import Options
+from batchgen.config import Options, non_defaults
 from batchgen.errors import BatchgenError
 from batchgen.job import identity
 from batchgen.job.disk import is_stream, stamp, streaming
@@ -175,9 +175,8 @@ class _Run:
         job, status = self._job, self._source.status
         if not (status or job.input.prompts) or (job.workers and job.workers.address):
             return None
-        what = [job.input.prompts, job.input.format, job.input.limit, status and stamp(status)]
-        what += [str(job.shard)] if job.shard else []
-        others = [what, dataclasses.asdict(job.rows), given(job.flags)]
+        what = [non_defaults(job.input, but=["file"]), status and stamp(status), str(job.shard)]
+        others = [what, non_defaults(job.rows), given(job.flags)]
         return identity.quick_signature(job.options, others, watched)
 
     def _count(self) -> int | None:

@@ -9,6 +9,7 @@ import os
 import time
 from pathlib import Path
 
+from batchgen.config import non_defaults
 from batchgen.errors import BatchgenError, RequestError
 from batchgen.job.disk import write_all, writing
 from batchgen.job.results import outcome_of, result_from
@@ -20,6 +21,9 @@ from batchgen.request import Request, Result
 log = logging.getLogger("batchgen")
 
 SYNC_SECONDS = 2
+# A request's fields. Any that is in neither list joins the key when it is off its default.
+_IN_EVERY_KEY = ("id", "occurrence", "prompt", "params", "endpoint", "echo", "declined")
+_NOT_IN_KEY = ("metadata", "line", "size", "fallback")  # `fallback` follows from `endpoint`.
 
 
 def key_of(request: Request) -> str | None:
@@ -34,6 +38,8 @@ def key_of(request: Request) -> str | None:
         return None
     what = [described(request.prompt), given(request.params), request.endpoint]
     what += ["echo"] * request.echo + sorted(request.declined)
+    if others := non_defaults(request, but=_IN_EVERY_KEY + _NOT_IN_KEY):
+        what.append(others)
     text = json.dumps([str(request.id), request.occurrence, *what], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 

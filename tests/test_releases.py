@@ -1,0 +1,99 @@
+"""What was written against a release, or by one, keeps working."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+import pytest
+
+import released_surface
+from batchgen.config import HARMLESS, Options
+from batchgen.job.journal import key_of
+from batchgen.request import Request
+
+# The command of the jobs in data/release-0.2.1, which must never be regenerated. `whole.jsonl` is
+# of an unbroken run, and the run into `killed.jsonl` met SIGKILL after its eighth result.
+COMMAND = """run --model model --load-format dummy --device cpu --max-tokens 6 --temperature 0.8
+    --stop zz --seed 5 --truncate left --chat-template-kwargs {"a":1} -i in.jsonl""".split()  # noqa: SIM905
+
+
+def test_the_released_surface_is_all_here():
+    assert released_surface.breaks(released_surface.stored_facts(), released_surface.facts()) == []
+
+
+@pytest.mark.parametrize(
+    ("later", "is_break"),
+    [
+        (lambda a, b=1, c=2: 0, False),
+        (lambda a=0, b=1: 0, False),
+        (lambda a: 0, True),
+        (lambda a, b=2: 0, True),
+        (lambda a, *, b=1: 0, True),
+        (lambda a, c=2, b=1: 0, True),
+        (lambda a, b=1, *, c: 0, True),
+    ],
+)
+def test_which_changes_to_a_signature_are_breaks(later, is_break):
+    then, now = (set(released_surface.object_facts("f", f)) for f in (lambda a, b=1: 0, later))
+    assert bool(released_surface.breaks(then, now)) == is_break
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    source = Path(__file__).parent / "data" / "release-0.2.1"
+    monkeypatch.chdir(shutil.copytree(source, tmp_path / "job"))
+
+
+def test_a_job_killed_under_0_2_1_resumes(cli, stored):
+    kept = Path("killed.jsonl.journal").read_bytes()
+    status, _, err = cli(*COMMAND, "-o", "killed.jsonl")
+    assert status == 3 and "Resuming: 8 done, 4 to go" in err
+    journal = Path("killed.jsonl.journal").read_bytes()
+    assert journal.startswith(kept) and journal.count(b"\n") == 11  # One line is a bad request.
+
+    # Another machine may round otherwise, so what ran here is compared with a run here.
+    then = Path("whole.jsonl").read_bytes().splitlines()
+    here = cli(*COMMAND)[1].encode().splitlines()
+    ran_here = (0, 4, 10, 11)
+    expected = [(here if i in ran_here else then)[i] for i in range(12)]
+    assert Path("killed.jsonl").read_bytes().splitlines() == expected
+    assert not Path("killed.jsonl.batchgen-draft").exists()
+
+
+def test_shards_of_0_2_1_merge(cli, stored):
+    status, _, err = cli("merge", "part-1.jsonl", "part-0.jsonl", "-o", "merged.jsonl")
+    assert status == 3 and "Merged 2 shards: 12 requests, 1 failed" in err
+    assert Path("merged.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
+
+
+def test_a_shard_of_0_2_1_merges_with_one_of_today(cli, stored):
+    assert cli(*COMMAND, "--shard", "1/2", "-o", "today.jsonl")[0] == 3
+    status, out, _ = cli("merge", "part-0.jsonl", "today.jsonl")
+    assert status == 3
+    assert out.encode().splitlines()[::2] == Path("part-0.jsonl").read_bytes().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("value", "marks", "counts"), [(True, {}, False), (False, {}, True), (False, HARMLESS, False)]
+)
+def test_a_new_option_counts_unless_harmless(cli, stored, monkeypatch, value, marks, counts):
+    @dataclasses.dataclass(kw_only=True)
+    class Later(Options):
+        novelty: bool = dataclasses.field(default=True, metadata=marks)
+
+        def __post_init__(self):
+            super().__post_init__()
+            self.novelty = value
+
+    monkeypatch.setattr("batchgen.cli.values.Options", Later)
+    status, _, err = cli(*COMMAND, "-o", "killed.jsonl")
+    assert status == (1 if counts else 3)
+    assert ("--novelty was unset and is now False" in err) == counts
+
+
+def test_a_new_field_of_a_request_joins_its_key_when_set():
+    @dataclasses.dataclass(frozen=True)
+    class Later(Request):
+        novelty: int = 0
+
+    assert key_of(Request(0, "a")) == key_of(Later(0, "a")) != key_of(Later(0, "a", novelty=1))
