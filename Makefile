@@ -2,7 +2,11 @@
 PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
 
-.PHONY: demo setup test test-slow test-gpu
+OLDEST_TRITON := $(shell sed -n 's/.*"triton>=\([0-9.]*\).*/\1/p' pyproject.toml)
+COMPILE_TESTS := tests/test_compile.py
+UNPINNED ?= build/unpinned
+
+.PHONY: demo setup test test-tritons test-unpinned test-slow test-gpu
 
 demo: setup
 	$(PYTHON) -m batchgen run --model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 \
@@ -16,8 +20,26 @@ test: setup
 	$(PYTHON) -m mypy
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 $(ARGS)
 
+# Compile the kernels with the oldest Triton that pyproject.toml admits, and with the newest.
+test-tritons: setup
+	$(PYTHON) -m pip install -qU --no-deps --target build/triton-oldest 'triton==$(OLDEST_TRITON)'
+	$(PYTHON) -m pip install -qU --no-deps --target build/triton-newest triton
+	PYTHONPATH=build/triton-oldest $(PYTHON) -m pytest -n 2 $(COMPILE_TESTS) $(ARGS)
+	PYTHONPATH=build/triton-newest $(PYTHON) -m pytest -n 2 $(COMPILE_TESTS) $(ARGS)
+
+# The quick tests, with the versions that `pip install .` brings today. The tools follow, unpinned.
+test-unpinned:
+	python3 -m venv $(UNPINNED)
+	$(UNPINNED)/bin/pip install -qU --upgrade-strategy eager -e .
+	sed 's/==[^;]*//' requirements-dev.txt > $(UNPINNED)/tools.txt
+	$(UNPINNED)/bin/pip install -q -r $(UNPINNED)/tools.txt -e .
+	OMP_NUM_THREADS=1 $(UNPINNED)/bin/python -m pytest -n 2 $(ARGS)
+
 test-slow: setup
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist worksteal -m slow $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist worksteal -m slow \
+		--ignore $(COMPILE_TESTS) $(ARGS)
+	$(MAKE) test-tritons ARGS='--dist worksteal -m slow'
+	$(MAKE) test-unpinned ARGS=
 
 test-gpu: setup
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'

@@ -1,4 +1,7 @@
-"""Every kernel compiles for each card, fits its shared memory, and never uses TF32."""
+"""Every kernel compiles for each GPU, fits its shared memory, and never uses TF32.
+
+`make test-tritons` runs this with the oldest Triton and with the newest.
+"""
 
 import json
 import os
@@ -8,9 +11,12 @@ from pathlib import Path
 
 import pytest
 
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
-QUICK = [(capability, []) for capability in (80, 86, 90)]
-THOROUGH = [pytest.param(c, ["--thorough"], marks=pytest.mark.slow) for c in SHARED_KIB]
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+QUICK = [(89, []), (90, [])]
+# sm_80 and sm_86 get the tiles and the instructions of sm_89, so every kernel once is enough.
+THOROUGH = [
+    pytest.param(c, [] if c < 89 else ["--thorough"], marks=pytest.mark.slow) for c in SHARED_KIB
+]
 
 
 @pytest.mark.parametrize(("capability", "flags"), QUICK + THOROUGH, ids=str)
@@ -18,6 +24,7 @@ def test_compiles(capability, flags):
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_kernels.py")
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["DISABLE_PTXAS_OPT"] = "1"  # Nothing runs, and the shared memory is the same.
     command = [sys.executable, script, str(capability), *flags]
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-3000:]

@@ -95,8 +95,8 @@ class TritonOps(Ops):
         update_norm: Norm | None = None,
         factor: float | None = None,
     ) -> Operand:
-        before = update_norm and (update_norm.weight, update_norm.eps)
-        return _for(to, rowwise.add_and_norm(update, stream, before, factor, norm, _pieces(to)))
+        operand = rowwise.add_and_norm(update, stream, update_norm, factor, norm, _pieces(to))
+        return _for(to, operand)
 
     def rotate_and_cache(
         self,

@@ -36,8 +36,9 @@ def three_bfloats(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
         middle = rest.to(tl.bfloat16)
         low = (rest - middle.to(tl.float32)).to(tl.bfloat16)
     else:
-        types: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16)
-        high, middle, low = tl.inline_asm_elementwise(_CUT, "=r,=r,=r,r,r", [x], types, True, 2)
+        high, middle, low = tl.inline_asm_elementwise(
+            _CUT, "=r,=r,=r,r,r", [x], (tl.bfloat16, tl.bfloat16, tl.bfloat16), True, 2
+        )
     return high, middle, low
 
 

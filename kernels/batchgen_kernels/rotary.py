@@ -25,10 +25,12 @@ def _prepare(
     partner = tl.where(column < PAIRS, column + PAIRS, column - PAIRS)
     x = tl.load(heads_ptr + column, live, 0.0).to(tl.float32)
     other = tl.load(heads_ptr + partner, live, 0.0).to(tl.float32)
-    if norm_ptr is not None:
+    if eps is not None:
         factor = _inverse_rms(x, eps, SIZE)
-        x = x * factor * tl.load(norm_ptr + column, column < SIZE).to(tl.float32)
-        other = other * factor * tl.load(norm_ptr + partner, column < SIZE).to(tl.float32)
+        x, other = x * factor, other * factor
+    if norm_ptr is not None:
+        x *= tl.load(norm_ptr + column, column < SIZE).to(tl.float32)
+        other *= tl.load(norm_ptr + partner, column < SIZE).to(tl.float32)
     if cos_ptr is not None:
         angle = tl.program_id(0) * PAIRS + tl.where(column < PAIRS, column, partner)
         turns = column < 2 * PAIRS
@@ -92,7 +94,7 @@ def rotate_and_cache(
     q = qkv.new_empty((len(qkv), heads, size))
     _rotate_and_cache[len(qkv), kv_heads](
         qkv, q, keys, values, slots, *(angles or (None, None)),
-        *(norms or (None, None, 0.0, False)), kv_heads, group, size, pairs, page, rows, width,
+        *(norms or (None, None, None, False)), kv_heads, group, size, pairs, page, rows, width,
         num_warps=min(8, max(1, rows * width // 1024)), **launch_options(qkv.device),
     )  # fmt: skip
     return q

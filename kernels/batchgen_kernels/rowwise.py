@@ -12,6 +12,10 @@ from batchgen_kernels.arithmetic import tanh
 from batchgen_kernels.cards import launch_options, take_turn
 from batchgen_kernels.operands import Operand, empty_operand, store_operand
 
+# Weight, bias, epsilon, whether it is a layer norm, and whether its output becomes the residual.
+Norm = tuple[torch.Tensor | None, torch.Tensor | None, float, bool, bool]
+_NO_NORM = (None, None, None, False, False)
+
 
 @triton.jit
 def _load(row_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
@@ -20,39 +24,45 @@ def _load(row_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _unit_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return x * tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(x * x), 1.0 * WIDTH) + eps))
+def _normalise(
+    x: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, eps: tl.tensor,
+    CENTRE: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """An RMS norm, or with `CENTRE` a layer norm. With no `eps` there is no norm."""
+    BLOCK: tl.constexpr = x.shape[0]
+    if CENTRE:
+        x = tl.where(tl.arange(0, BLOCK) < WIDTH, x - tl.div_rn(tl.sum(x), 1.0 * WIDTH), 0.0)
+    if eps is not None:
+        x *= tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(x * x), 1.0 * WIDTH) + eps))
+    if weight_ptr is not None:
+        x *= _load(weight_ptr, WIDTH, BLOCK)
+    if bias_ptr is not None:
+        x += _load(bias_ptr, WIDTH, BLOCK)
+    return x
 
 
 @triton.jit
 def _add_and_norm(
     update_ptr: tl.tensor, residual_ptr: tl.tensor, update_weight_ptr: tl.tensor,
-    update_eps: tl.tensor, factor: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor,
-    eps: tl.tensor, CENTRE: tl.constexpr, REPLACE: tl.constexpr, PARTS: tl.constexpr,
-    pieces_ptr: tl.tensor, scale_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    PIECES: tl.constexpr, OVERLAP: tl.constexpr,
+    update_bias_ptr: tl.tensor, update_eps: tl.tensor, CENTRE_UPDATE: tl.constexpr,
+    factor: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, eps: tl.tensor,
+    CENTRE: tl.constexpr, REPLACE: tl.constexpr, PARTS: tl.constexpr, pieces_ptr: tl.tensor,
+    scale_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     take_turn(OVERLAP)
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     x = tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):
         x += _load(update_ptr + (part * tl.num_programs(0) + row) * WIDTH, WIDTH, BLOCK)
-    if update_weight_ptr is not None:
-        x = _unit_rms(x, update_eps, WIDTH) * _load(update_weight_ptr, WIDTH, BLOCK)
+    if PARTS > 0:
+        x = _normalise(x, update_weight_ptr, update_bias_ptr, update_eps, CENTRE_UPDATE, WIDTH)
     x += _load(residual_ptr + row * WIDTH, WIDTH, BLOCK)
     if factor is not None:
         x *= factor
     stream = x.to(residual_ptr.dtype.element_ty)
 
-    x = stream.to(tl.float32)
-    if CENTRE:
-        x = tl.where(column < WIDTH, x - tl.div_rn(tl.sum(x), 1.0 * WIDTH), 0.0)
-    if eps is not None:
-        x = _unit_rms(x, eps, WIDTH)
-    if weight_ptr is not None:
-        x *= _load(weight_ptr, WIDTH, BLOCK)
-    if bias_ptr is not None:
-        x += _load(bias_ptr, WIDTH, BLOCK)
+    x = _normalise(stream.to(tl.float32), weight_ptr, bias_ptr, eps, CENTRE, WIDTH)
     tl.store(residual_ptr + row * WIDTH + column, x if REPLACE else stream, column < WIDTH)
     store_operand(x, pieces_ptr, scale_ptr, WIDTH, PIECES)
 
@@ -102,20 +112,16 @@ def _launch(
 def add_and_norm(
     update: torch.Tensor | None,
     residual: torch.Tensor,
-    update_norm: tuple[torch.Tensor | None, float] | None,
+    update_norm: Norm | None,
     factor: float | None,
-    norm: tuple[torch.Tensor | None, torch.Tensor | None, float, bool, bool] | None,
+    norm: Norm | None,
     pieces: int,
 ) -> Operand:
     """`residual = (residual + update_norm(update)) * factor`, in place. Returns `norm(residual)`.
 
-    Args:
-        update: [parts, rows, width], to be summed first.
-        update_norm: the weight and epsilon of an RMS norm.
-        norm: weight, bias, epsilon, whether it is a layer norm and not an RMS norm, and whether
-            the normalised rows also become the residual.
+    `update` is [parts, rows, width], and is summed first.
     """
-    before, after = update_norm or (None, None), norm or (None, None, None, False, False)
+    before, after = (update_norm or _NO_NORM)[:4], norm or _NO_NORM
     args = (update, residual, *before, factor, *after, 0 if update is None else len(update))
     return _launch(_add_and_norm, residual, residual.shape[1], pieces, *args)
 

@@ -91,7 +91,9 @@ def attention_tiles(card: Card, element_bytes: int, head_size: int, group: int) 
     if element_bytes == 4:
         span, keys = 256, 16
         decode = Launch(decode_rows, keys, 4 if wide else 2, 2 if wide else 3)
-        prefill = shared = Launch(32, keys, 4, 2) if wide else Launch(64, 32, 4, 1)
+        prefill = shared = (
+            Launch(32, keys, 4, 2 if _hopper(card) else 1) if wide else Launch(64, 32, 4, 1)
+        )
     else:
         span, keys = 512, 32 if wide else 64
         decode = Launch(decode_rows, keys, 4, 3)

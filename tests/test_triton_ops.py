@@ -1,0 +1,41 @@
+"""Triton's fused operations against PyTorch's plain ones."""
+
+import pytest
+import torch
+
+from batchgen.ops.contract import HeadNorms, Norm
+from batchgen.ops.torch_ops import TorchOps
+
+
+@pytest.fixture
+def normal(kernel_device):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: 3 * torch.randn(shape, generator=generator).to(kernel_device) + 1
+
+
+@pytest.fixture
+def both(kernel_device):
+    from batchgen.ops.triton_ops import TritonOps
+
+    return TritonOps(torch.float32, True), TorchOps(torch.float32, kernel_device, False)
+
+
+@pytest.mark.parametrize("centres", [False, True])
+@pytest.mark.parametrize("parameters", [0, 1, 2], ids=["no weight", "weight", "weight and bias"])
+def test_norms_of_the_residual_and_its_update(both, normal, parameters, centres):
+    weight, bias = [normal(40) if i < parameters else None for i in range(2)]
+    norm, update, residual = Norm(weight, bias, 1e-5, centres), normal(2, 3, 40), normal(3, 40)
+    found = [ops.add_and_norm(update.clone(), residual.clone(), norm, None, norm) for ops in both]
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("weighted", [(False, False), (True, False), (True, True)], ids=str)
+def test_norms_of_heads(both, normal, weighted):
+    norms = HeadNorms(*(normal(24) if has else None for has in weighted), 1e-5, True)
+    qkv, angles, found = normal(3, 8 * 24), normal(3, 8), []
+    slots = torch.tensor([5, 0, 70], dtype=torch.int32, device=qkv.device)
+    for ops in both:
+        cache = qkv.new_zeros(2, 2, 2, 64, 24)
+        q = ops.rotate_and_cache(qkv.clone(), *cache, slots, (angles.cos(), angles.sin()), norms)
+        found.append((q, cache))
+    torch.testing.assert_close(*found)
