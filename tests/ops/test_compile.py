@@ -1,4 +1,7 @@
-"""Every kernel compiles for each card, fits its shared memory, and never uses TF32."""
+"""Every kernel compiles for each GPU, fits its shared memory, and never uses TF32.
+
+`make test-tritons` runs this with the oldest Triton and with the newest.
+"""
 
 import json
 import os
@@ -19,6 +22,7 @@ def test_compiles(capability, flags):
     pytest.importorskip("triton")
     script = ROOT / "tests" / "helpers" / "compile_kernels.py"
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["DISABLE_PTXAS_OPT"] = "1"  # Nothing runs, and the shared memory is the same.
     command = [sys.executable, script, str(capability), *flags]
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-3000:]
