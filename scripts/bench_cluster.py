@@ -16,14 +16,14 @@ from pathlib import Path
 from unittest import mock
 
 from batchgen.cli.display import Display
-from batchgen.cluster import on_ray
+from batchgen.cluster import ray_transport
 from batchgen.cluster.driver import Cluster
 from batchgen.cluster.placement import Place, Workers
 from batchgen.data.options import Options
 from batchgen.data.sampling_params import SamplingParams
-from batchgen.job.job import Job, run_job
+from batchgen.job.readers.source import Input
 from batchgen.job.rows import Rows
-from batchgen.job.source import Input
+from batchgen.job.run import Job, run_job
 from hosts import Host
 from standins import TimedEngine
 
@@ -50,8 +50,8 @@ def measure(given, folder):
     @contextlib.contextmanager
     def stand_ins(workers, options, flags, rows, on_ready):
         engine = functools.partial(TimedEngine, given.slots, given.step_ms / 1000)
-        with on_ray.connected(None):
-            transport = on_ray.RayTransport(engine, Place(cores=0, gpus=0))
+        with ray_transport.connected(None):
+            transport = ray_transport.RayTransport(engine, Place(cores=0, gpus=0))
             yield Cluster(transport, workers.count, on_ready)
 
     write_requests(folder / "in.jsonl", given.requests)
@@ -66,7 +66,7 @@ def measure(given, folder):
         workers=Workers(given.workers),
     )
     watch = Stopwatch(bars=False)
-    with mock.patch("batchgen.job.job.cluster_of", stand_ins):
+    with mock.patch("batchgen.job.run.cluster_of", stand_ins):
         summary = run_job(job, watch)
     count, seconds = summary.totals.requests, summary.seconds
     print(f"{count:,} requests on {given.workers} workers in {seconds:.1f} s")

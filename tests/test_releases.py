@@ -9,7 +9,7 @@ import pytest
 import released_surface
 from batchgen.data.options import HARMLESS, Options
 from batchgen.data.request import Request
-from batchgen.job.journal import key_of
+from batchgen.job.resume.journal import key_of
 
 # The command of the jobs in data/release-0.2.1, which must never be regenerated. `whole.jsonl` is
 # of an unbroken run, and the run into `killed.jsonl` met SIGKILL after its eighth result.
@@ -85,7 +85,7 @@ def test_a_new_option_counts_unless_harmless(cli, stored, monkeypatch, value, ma
             super().__post_init__()
             self.novelty = value
 
-    monkeypatch.setattr("batchgen.cli.values.Options", Later)
+    monkeypatch.setattr("batchgen.cli.flags.Options", Later)
     status, _, err = cli(*COMMAND, "-o", "killed.jsonl")
     assert status == (1 if counts else 3)
     assert ("--novelty was unset and is now False" in err) == counts

@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 from batchgen.cli import flags
-from batchgen.cli.display import displayed
-from batchgen.cli.exits import reported
-from batchgen.cli.values import options_from
+from batchgen.cli.display import displayed, reported
+from batchgen.cli.flags import options_from
 from batchgen.data.options import BACKENDS
 
 

@@ -10,10 +10,8 @@ from rich.table import Table
 
 from batchgen.bench.workloads import SHAPES, WORKLOADS
 from batchgen.cli import flags
-from batchgen.cli.display import counted, displayed
-from batchgen.cli.exits import reported
-from batchgen.cli.flags import flag
-from batchgen.cli.values import options_from
+from batchgen.cli.display import counted, displayed, reported
+from batchgen.cli.flags import flag, options_from
 from batchgen.data.errors import UsageError
 from batchgen.data.options import one_of
 

@@ -7,10 +7,8 @@ from typing import Annotated
 import typer
 
 from batchgen.cli import flags
-from batchgen.cli.display import counted, displayed
-from batchgen.cli.exits import SOME_LINES_FAILED, reported
-from batchgen.cli.flags import flag
-from batchgen.cli.values import input_from, options_from, rows_from, sampling_from
+from batchgen.cli.display import SOME_LINES_FAILED, counted, displayed, reported
+from batchgen.cli.flags import flag, input_from, options_from, rows_from, sampling_from
 from batchgen.data.errors import RequestError, UsageError
 from batchgen.data.options import flag_name
 from batchgen.data.request import Request

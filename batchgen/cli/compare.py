@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from batchgen.cli.exits import reported
+from batchgen.cli.display import reported
 from batchgen.cli.flags import flag
 from batchgen.compare.comparison import compare_files
 from batchgen.compare.report import report_lines

@@ -1,23 +1,28 @@
-"""Everything on stderr: progress bars on a terminal, and plain lines in a log."""
+"""How a command speaks on stderr, with bars on a terminal or lines in a log, and how it ends."""
 
 import contextlib
 import datetime
 import logging
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
+import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from batchgen.data.errors import BatchgenError, UsageError
 from batchgen.data.request import Tally
-from batchgen.job.summary import Summary
+from batchgen.job.writers.summary import Summary
 
 log = logging.getLogger("batchgen")
 
 LOG_SECONDS = 30
+FAILED, WRONG_USAGE, SOME_LINES_FAILED = 1, 2, 3
 
 
 class Display(logging.Handler):
@@ -135,3 +140,30 @@ def displayed(quiet: bool = False, verbose: bool = False) -> Iterator[Display]:
         display.stop()
         log.removeHandler(display)
         log.setLevel(level)
+
+
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    raise _Terminated
+
+
+@contextlib.contextmanager
+def reported() -> Iterator[None]:
+    """Turn expected failures into their exit status. Anything else is a bug, with a traceback."""
+    before = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        yield
+    except BatchgenError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILED) from None
+    except BrokenPipeError:  # The reader has what it wanted, as with `| head`.
+        raise typer.Exit(128 + signal.SIGPIPE) from None
+    except KeyboardInterrupt as error:
+        number = signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT
+        print(f"Stopped by {number.name}.", file=sys.stderr)
+        raise typer.Exit(128 + number) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -7,10 +7,8 @@ from typing import Annotated
 import typer
 
 from batchgen.cli import flags
-from batchgen.cli.display import counted, displayed
-from batchgen.cli.exits import SOME_LINES_FAILED, reported
-from batchgen.cli.flags import flag
-from batchgen.cli.values import path_from
+from batchgen.cli.display import SOME_LINES_FAILED, counted, displayed, reported
+from batchgen.cli.flags import flag, path_from
 from batchgen.job.merge import merge_shards
 
 log = logging.getLogger("batchgen")

@@ -6,13 +6,11 @@ from typing import Annotated
 import typer
 
 from batchgen.cli import flags
-from batchgen.cli.display import displayed
-from batchgen.cli.exits import SOME_LINES_FAILED, reported
-from batchgen.cli.flags import flag
-from batchgen.cli.values import input_from, options_from, path_from, rows_from, sampling_from
+from batchgen.cli.display import SOME_LINES_FAILED, displayed, reported
+from batchgen.cli.flags import flag, input_from, options_from, path_from, rows_from, sampling_from
 from batchgen.cluster.placement import Workers
 from batchgen.data.errors import UsageError
-from batchgen.job.job import Job, run_job
+from batchgen.job.run import Job, run_job
 from batchgen.job.shards import shard_from
 
 

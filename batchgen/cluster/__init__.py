@@ -1,1 +1,1 @@
-"""Internal: one job on several engines. Only `on_ray` and `head` know of Ray."""
+"""Internal: one job on several engines. Only `ray_transport` and `ray_head` know of Ray."""

@@ -9,9 +9,9 @@ from batchgen.data.request import (
     EXPECTED_OUTPUT_TOKENS,
     LOGPROB_BYTES,
     WINDOW_BYTES,
-    Memory,
     Request,
     Result,
+    ResultStore,
     Tally,
     request_bytes,
 )
@@ -21,7 +21,7 @@ _UNPICKLED = 4  # about how much larger a result is in memory
 
 
 @dataclass(slots=True)
-class _Entry:
+class _PendingRequest:
     request: Request
     size: int  # of its result, or of the result that is expected
     result: Result | None = None
@@ -31,11 +31,11 @@ class Window:
     """Requests are numbered as they come."""
 
     def __init__(
-        self, tally: Tally, memory: Memory | None, workers: int, flags: SamplingParams
+        self, tally: Tally, result_store: ResultStore | None, workers: int, flags: SamplingParams
     ) -> None:
-        self._tally, self._memory, self._flags = tally, memory, given(flags)
+        self._tally, self._result_store, self._flags = tally, result_store, given(flags)
         self.has_succeeded = False  # with any request, in this run or an earlier one
-        self._entries: dict[int, _Entry] = {}
+        self._entries: dict[int, _PendingRequest] = {}
         self._oldest, self._spare_bytes = 0, workers * WINDOW_BYTES
 
     def __bool__(self) -> bool:
@@ -52,10 +52,10 @@ class Window:
     def add(self, request: Request) -> int | None:
         """Its number, or None if its result is known from an earlier run."""
         number = self._oldest + len(self._entries)
-        known = self._memory.recall(request) if self._memory else None
+        known = self._result_store.recall(request) if self._result_store else None
         self.has_succeeded |= known is not None
         size = _UNPICKLED * len(pickle.dumps(known)) if known else self._expected_size(request)
-        self._entries[number] = _Entry(request, size, known)
+        self._entries[number] = _PendingRequest(request, size, known)
         self._spare_bytes -= size + request_bytes(request)
         return None if known else number
 
@@ -74,8 +74,8 @@ class Window:
         self.has_succeeded |= result.error is None
         self._tally.done += 1
         self._tally.failed += result.error is not None
-        if self._memory:
-            self._memory.record(entry.request, result)
+        if self._result_store:
+            self._result_store.record(entry.request, result)
 
     def take(self, most: int) -> Iterator[tuple[Request, Result]]:
         """The results that are next in order."""

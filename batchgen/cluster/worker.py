@@ -11,14 +11,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from batchgen.cluster.contract import (
+from batchgen.cluster.protocol import (
     REPORT_SECONDS,
     Answer,
     Description,
-    Engine,
     Finished,
     Lost,
-    Report,
+    WorkerEngine,
+    WorkerReport,
 )
 from batchgen.data.errors import BatchgenError, brief
 from batchgen.data.request import Request, Result, Tally
@@ -26,12 +26,12 @@ from batchgen.data.sampling_params import SamplingParams
 
 log = logging.getLogger("batchgen")
 
-_TRIAL = Request("trial", (0,), SamplingParams(max_tokens=2, min_tokens=0, n=1, temperature=0))
+_WARM_UP = Request("trial", (0,), SamplingParams(max_tokens=2, min_tokens=0, n=1, temperature=0))
 
 
 class Worker:
-    def __init__(self, make_engine: Callable[[], Engine]) -> None:
-        self._make_engine, self._log = make_engine, _Kept()
+    def __init__(self, make_engine: Callable[[], WorkerEngine]) -> None:
+        self._make_engine, self._log = make_engine, _LogBuffer()
         self._loop: _Loop | None = None
         log.addHandler(self._log)
         log.setLevel(logging.DEBUG)
@@ -60,18 +60,18 @@ class Worker:
     def start(self) -> dict[str, int]:
         limits = self._engine.start()
         # A worker that can run nothing must fail now, or the job's requests would take the blame.
-        list(self._engine.run([_TRIAL], Tally(), lambda tally: None, None))
+        list(self._engine.run([_WARM_UP], Tally(), lambda tally: None, None))
         return limits
 
-    def exchange(self, batch: list[tuple[int, Request]]) -> Report:
+    def exchange(self, batch: list[tuple[int, Request]]) -> WorkerReport:
         self._loop = self._loop or _Loop(self._engine)
         return self._loop.exchange(batch)
 
 
 class _Loop:
-    """One endless run of an engine. It poses as the run's memory, to get results in any order."""
+    """One endless run of an engine. It poses as the result store, to get results in any order."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: WorkerEngine) -> None:
         self._engine = engine
         self._inbox = queue.SimpleQueue[tuple[int, Request]]()
         # The engine's thread alone uses these.
@@ -85,7 +85,7 @@ class _Loop:
         self._failure: BaseException | None = None
         threading.Thread(target=self._run, daemon=True).start()
 
-    def exchange(self, batch: list[tuple[int, Request]]) -> Report:
+    def exchange(self, batch: list[tuple[int, Request]]) -> WorkerReport:
         with self._changed:
             self._held += len(batch)
             for item in batch:
@@ -93,7 +93,7 @@ class _Loop:
             self._changed.wait_for(lambda: self._failure or not self._held, REPORT_SECONDS)
             if self._failure and not self._finished:
                 raise self._failure
-            report = Report(
+            report = WorkerReport(
                 finished=self._finished,
                 counts=self._counts - self._reported,
                 running=self._running,
@@ -141,7 +141,7 @@ class _Loop:
         self._fresh = []
 
 
-class _Kept(logging.Handler):
+class _LogBuffer(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._records = queue.SimpleQueue[tuple[int, str]]()

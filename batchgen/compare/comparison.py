@@ -1,22 +1,24 @@
-"""The counts over two whole files, with the first few results that differ."""
+"""Join two files by id, and count what differs, keeping the first few such results."""
 
 import contextlib
+import json
 import math
+import pickle
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from batchgen.compare.differences import Difference, examine
-from batchgen.compare.join import joined
-from batchgen.compare.logprobs import Gap
+from batchgen.compare.differences import Difference, Gap, examine
 from batchgen.compare.outcomes import STDIN, Outcome, read_outcomes
 from batchgen.data.errors import UsageError
+from batchgen.job.disk import scratch_table
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Entry:
+class DifferingResult:
     """A result that differs, by its first difference."""
 
     id: str | int
@@ -40,7 +42,7 @@ class Comparison:
     kinds: Counter[str] = field(default_factory=Counter)
     not_compared: Counter[str] = field(default_factory=Counter)
     largest_gap: tuple[str | int, Gap] | None = None
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[DifferingResult] = field(default_factory=list)
 
     @property
     def different(self) -> int:
@@ -51,9 +53,9 @@ class Comparison:
         if a and b:
             self._add_pair(a, b)
         elif a:
-            self._record(Entry(a.id, a.line, None, Difference(kind="only_in_a")))
+            self._record(DifferingResult(a.id, a.line, None, Difference(kind="only_in_a")))
         elif b:
-            self._record(Entry(b.id, None, b.line, Difference(kind="only_in_b")))
+            self._record(DifferingResult(b.id, None, b.line, Difference(kind="only_in_b")))
 
     def _add_pair(self, a: Outcome, b: Outcome) -> None:
         found = examine(a, b, self.tolerance)
@@ -73,9 +75,11 @@ class Comparison:
             if self.allow_near_ties:
                 return
         if differences:
-            self._record(Entry(a.id, a.line, b.line, differences[0], len(differences) - 1, gap))
+            self._record(
+                DifferingResult(a.id, a.line, b.line, differences[0], len(differences) - 1, gap)
+            )
 
-    def _record(self, entry: Entry) -> None:
+    def _record(self, entry: DifferingResult) -> None:
         self.kinds[entry.difference.kind] += 1
         if len(self.entries) < self.show:
             self.entries.append(entry)
@@ -110,3 +114,53 @@ def compare_files(a: str, b: str, tolerance: float, allow_near_ties: bool, show:
         for pair in joined(x, y):
             comparison.add(*pair)
     return comparison
+
+
+def joined(
+    a: Iterator[Outcome], b: Iterator[Outcome]
+) -> Iterator[tuple[Outcome | None, Outcome | None]]:
+    """In A's order, and then what only B has. A repeated id is paired first with first.
+
+    B is read just as far as the next partner, so files in the same order set nothing aside.
+    """
+    passed = _Passed()
+    for outcome in a:
+        partner = passed.take(outcome)
+        while partner is None and (other := next(b, None)):
+            if _key(other) == _key(outcome):
+                partner = other
+            else:
+                passed.add(other)
+        yield outcome, partner
+    yield from ((None, other) for other in passed.rest())
+    yield from ((None, other) for other in b)
+
+
+class _Passed:
+    """B's results that came before their partners."""
+
+    def __init__(self) -> None:
+        self._table = scratch_table("passed (id, number, outcome, PRIMARY KEY (id, number))")
+        self._added = 0
+
+    def add(self, outcome: Outcome) -> None:
+        row = _key(outcome), self._added, pickle.dumps(outcome)
+        self._table.execute("INSERT INTO passed VALUES (?, ?, ?)", row)
+        self._added += 1
+
+    def take(self, like: Outcome) -> Outcome | None:
+        query = "SELECT number, outcome FROM passed WHERE id = ? ORDER BY number LIMIT 1"
+        row = self._table.execute(query, (_key(like),)).fetchone()
+        if row is None:
+            return None
+        self._table.execute("DELETE FROM passed WHERE id = ? AND number = ?", (_key(like), row[0]))
+        outcome: Outcome = pickle.loads(row[1])
+        return outcome
+
+    def rest(self) -> Iterator[Outcome]:
+        rows = self._table.execute("SELECT outcome FROM passed ORDER BY number")
+        return (pickle.loads(outcome) for (outcome,) in rows)
+
+
+def _key(outcome: Outcome) -> str:
+    return json.dumps(str(outcome.id))  # Escaped, because SQLite refuses a lone surrogate.

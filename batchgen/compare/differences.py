@@ -1,13 +1,94 @@
-"""What differs between two results of one request."""
+"""What differs between two results of one request: their texts, tokens and logprobs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchgen.compare.logprobs import Choice, Gap, choice_of, first_parting, largest_gap
-from batchgen.compare.outcomes import Generation, Outcome, Steps
+from batchgen.compare.outcomes import Generation, Outcome, Position, Positions, Token
 
+Key = int | str | None
 _BEFORE, _AFTER = 30, 40  # characters of text to keep on each side of a divergence
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How far two logprobs of one token are apart. If one is None, `size` is a lower bound."""
+
+    size: float
+    of: str  # output, prompt or score
+    output: int | None
+    position: int | None
+    token: Key
+    a: float | None
+    b: float | None
+
+
+@dataclass(frozen=True)
+class Parting:
+    """How one run saw the position where the two part."""
+
+    token: Key
+    logprob: float
+    other_logprob: float | None  # of the other run's token, if it is among the top
+    top_two_margin: float | None
+
+    def is_tied(self, tolerance: float) -> bool:
+        other = self.other_logprob
+        return other is not None and abs(self.logprob - other) <= tolerance
+
+
+def first_parting(a: Positions, b: Positions) -> int | None:
+    for position, (x, y) in enumerate(zip(a, b, strict=False)):
+        if not (_is_same(x.chosen, y.chosen) if x and y else x is y):
+            return position
+    return None if len(a) == len(b) else min(len(a), len(b))
+
+
+def largest_gap(
+    a: Positions, b: Positions, last: int | None, of: str, output: int | None
+) -> Gap | None:
+    """Up to position `last`. Past a parting the contexts differ, so a gap would mean nothing."""
+    largest, shared = None, a if last is None else a[: last + 1]
+    for position, (x, y) in enumerate(zip(shared, b, strict=False)):
+        for size, token, in_a, in_b in _gaps(x, y) if x and y else ():
+            if largest is None or size > largest.size:
+                largest = Gap(size, of, output, position, _name(token), in_a, in_b)
+    return largest
+
+
+def parting_of(own: Position, other: Position) -> Parting:
+    rival = next((token for token in own.top if _is_same(token, other.chosen)), None)
+    margin = own.top[0].logprob - own.top[1].logprob if len(own.top) > 1 else None
+    return Parting(_name(own.chosen), own.chosen.logprob, rival and rival.logprob, margin)
+
+
+def _gaps(a: Position, b: Position) -> Iterator[tuple[float, Token, float | None, float | None]]:
+    by_id = a.chosen.id is not None and b.chosen.id is not None
+    in_a, in_b = _listed(a, by_id), _listed(b, by_id)
+    for key, token in (in_b | in_a).items():
+        x, y = in_a.get(key), in_b.get(key)
+        if x and y:
+            yield abs(x.logprob - y.logprob), token, x.logprob, y.logprob
+        elif (excess := token.logprob - _ceiling(b if x else a)) > 0:
+            yield excess, token, x and x.logprob, y and y.logprob
+
+
+def _listed(step: Position, by_id: bool) -> dict[Key, Token]:
+    # Parts of characters can share a text. The chosen token then wins, or else the likeliest.
+    return {t.id if by_id else t.text: t for t in [*reversed(step.top), step.chosen]}
+
+
+def _ceiling(step: Position) -> float:
+    """No unlisted token is likelier than this. OpenAI may list the chosen one at any rank."""
+    return min((token.logprob for token in step.top if token != step.chosen), default=0)
+
+
+def _is_same(a: Token, b: Token) -> bool:
+    return a.text == b.text if a.id is None or b.id is None else a.id == b.id
+
+
+def _name(token: Token) -> Key:
+    return token.text if token.text or token.id is None else token.id
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +102,8 @@ class Difference:
     position: int | None = None  # of the first token that differs
     character: int | None = None
     before: str | None = None  # the end of the text that both share
-    choice_a: Choice | None = None
-    choice_b: Choice | None = None
+    choice_a: Parting | None = None
+    choice_b: Parting | None = None
     near_tie: bool = False
 
 
@@ -42,7 +123,9 @@ class Findings:
             self.one_sided.add(name)
         return None if a is None or b is None else (a, b)
 
-    def measure(self, steps: tuple[Steps, Steps], last: int | None, output: int | None) -> None:
+    def measure(
+        self, steps: tuple[Positions, Positions], last: int | None, output: int | None
+    ) -> None:
         if gap := largest_gap(*steps, last, "prompt" if output is None else "output", output):
             self.gaps.append(gap)
 
@@ -113,13 +196,13 @@ def _generations(
     if steps and position is not None and position < min(map(len, steps)):
         x, y = (side[position] for side in steps)
         if x and y:
-            choices = facts["choice_a"], facts["choice_b"] = choice_of(x, y), choice_of(y, x)
+            choices = facts["choice_a"], facts["choice_b"] = parting_of(x, y), parting_of(y, x)
             facts["near_tie"] = all(choice.is_tied(tolerance) for choice in choices)
     found.differences.append(Difference(kind="output", **facts))
 
 
 def _parting(
-    ids: tuple[list[int], list[int]] | None, steps: tuple[Steps, Steps] | None
+    ids: tuple[list[int], list[int]] | None, steps: tuple[Positions, Positions] | None
 ) -> int | None:
     places = ids and _first_difference(*ids), steps and first_parting(*steps)
     return min((place for place in places if isinstance(place, int)), default=None)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchgen.data.errors import BatchgenError, RequestError, shown
-from batchgen.job.source import Input, Source
+from batchgen.job.readers.source import Input, Source
 
 STDIN = "-"
 _KINDS = {
@@ -25,24 +25,24 @@ class Token(NamedTuple):
     logprob: float
 
 
-class Step(NamedTuple):
+class Position(NamedTuple):
     """One position: the token that stands there, and the likeliest ones, in order."""
 
     chosen: Token
     top: list[Token]
 
 
-Steps = list[Step | None]  # A prompt's first token has no logprob.
+Positions = list[Position | None]  # A prompt's first token has no logprob.
 
 
 class Generation(NamedTuple):
     text: str | None
     finish_reason: str | None
     token_ids: list[int] | None
-    logprobs: Steps | None
+    logprobs: Positions | None
 
 
-class Score(NamedTuple):
+class ContinuationScore(NamedTuple):
     logprob: float
     tokens: int
     is_greedy: bool
@@ -58,8 +58,8 @@ class Outcome(NamedTuple):
     prompt_tokens: int | None
     completion_tokens: int | None
     prompt_token_ids: list[int] | None
-    prompt_logprobs: Steps | None
-    score: Score | None
+    prompt_logprobs: Positions | None
+    score: ContinuationScore | None
 
 
 def read_outcomes(name: str) -> Generator[Outcome, None, None]:
@@ -107,9 +107,11 @@ def _outcome(value: Any, line: int | None) -> Outcome:
     )
 
 
-def _score(score: dict[str, Any]) -> Score:
-    kinds = zip(Score._fields, (float, int, bool), strict=True)
-    return Score(*(_checked(f"score.{name}", score.get(name), kind) for name, kind in kinds))
+def _score(score: dict[str, Any]) -> ContinuationScore:
+    kinds = zip(ContinuationScore._fields, (float, int, bool), strict=True)
+    return ContinuationScore(
+        *(_checked(f"score.{name}", score.get(name), kind) for name, kind in kinds)
+    )
 
 
 def _output(output: dict[str, Any]) -> Generation:
@@ -131,7 +133,7 @@ def _choice(choice: dict[str, Any]) -> Generation:
     return Generation(text, _get(choice, "finish_reason", str), None, steps)
 
 
-def _steps(owner: dict[str, Any], name: str, top: str) -> Steps | None:
+def _steps(owner: dict[str, Any], name: str, top: str) -> Positions | None:
     entries = _get(owner, name, list)
     if entries is None:
         return None
@@ -141,7 +143,7 @@ def _steps(owner: dict[str, Any], name: str, top: str) -> Steps | None:
     ]
 
 
-def _completion_steps(logprobs: dict[str, Any]) -> Steps:
+def _completion_steps(logprobs: dict[str, Any]) -> Positions:
     """OpenAI's completions have parallel lists, and a map from text to logprob for the top."""
     texts = _items(logprobs, "tokens", str) or []
     values = _get(logprobs, "token_logprobs", list) or []
@@ -152,15 +154,15 @@ def _completion_steps(logprobs: dict[str, Any]) -> Steps:
     def token(text: str, value: Any) -> Token:
         return Token(None, text, _checked("a logprob", value, float))
 
-    steps: Steps = []
+    steps: Positions = []
     for text, value, top in zip(texts, values, tops, strict=True):
         others = [token(*pair) for pair in _checked("top_logprobs", top or {}, dict).items()]
         steps.append(None if value is None else _step(token(text, value), others))
     return steps
 
 
-def _step(chosen: Token, top: list[Token]) -> Step:
-    return Step(chosen, sorted(top, key=lambda token: -token.logprob))
+def _step(chosen: Token, top: list[Token]) -> Position:
+    return Position(chosen, sorted(top, key=lambda token: -token.logprob))
 
 
 def _token(entry: Any) -> Token:

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from rich.cells import cell_len
 
-from batchgen.compare.comparison import Comparison, Entry
-from batchgen.compare.differences import Difference
-from batchgen.compare.logprobs import Choice, Gap, Key
+from batchgen.compare.comparison import Comparison, DifferingResult
+from batchgen.compare.differences import Difference, Gap, Key, Parting
 from batchgen.data.errors import shown
 
 _KINDS = {
@@ -50,7 +49,7 @@ def report_lines(comparison: Comparison) -> Iterator[str]:
         yield "No logprobs were compared. To tell a near tie from a bug, run with --logprobs 2."
 
 
-def _entry(entry: Entry) -> Iterator[str]:
+def _entry(entry: DifferingResult) -> Iterator[str]:
     found, gap = entry.difference, entry.gap
     lines = {"A": entry.line_a, "B": entry.line_b}
     where = ", ".join(f"{side} line {line}" for side, line in lines.items() if line)
@@ -81,7 +80,7 @@ def _sides(found: Difference) -> Iterator[str]:
         yield f"  B: {'none' if found.b is None else _escaped(str(found.b))}"
 
 
-def _choice(side: str, own: Choice, other: Choice) -> str:
+def _choice(side: str, own: Parting, other: Parting) -> str:
     rival = "not in its top" if own.other_logprob is None else f"{own.other_logprob:.6g}"
     margin = own.top_two_margin
     return (

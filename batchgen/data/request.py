@@ -96,7 +96,7 @@ class Tally:
     output_tokens: int = 0
 
 
-class Memory(Protocol):
+class ResultStore(Protocol):
     """Where results are kept from one run to the next."""
 
     def recall(self, request: Request) -> Result | None: ...

@@ -12,9 +12,9 @@ from batchgen.data.request import (
     EXPECTED_OUTPUT_TOKENS,
     LOGPROB_BYTES,
     WINDOW_BYTES,
-    Memory,
     Request,
     Result,
+    ResultStore,
     Tally,
     request_bytes,
 )
@@ -33,7 +33,7 @@ _READING_SECONDS = 0.5  # at a time, when the engine is short of work
 @dataclass
 class _Run:
     tally: Tally
-    memory: Memory | None
+    memory: ResultStore | None
     window: "deque[_Entry]" = field(default_factory=deque)
     held_bytes: int = 0
 
@@ -94,7 +94,7 @@ class LLMEngine:
         requests: Iterable[Request | None],
         tally: Tally,
         on_progress: Callable[[Tally], object] = lambda tally: None,
-        memory: Memory | None = None,
+        memory: ResultStore | None = None,
     ) -> Generator[tuple[Request, Result], None, None]:
         """Keeps `tally` up to date. Runs may be interleaved: each step advances them all.
 

@@ -8,13 +8,13 @@ from batchgen.data.errors import RequestError
 from batchgen.data.options import Options
 from batchgen.data.request import Request
 from batchgen.data.sampling_params import SamplingParams, given
-from batchgen.job.requests import RequestParser
+from batchgen.job.readers.source import Input, Source
+from batchgen.job.request_parser import RequestParser
 from batchgen.job.rows import Rows
-from batchgen.job.source import Input, Source
 
 
 @dataclass
-class Findings:
+class CheckReport:
     requests: int = 0
     failing: int = 0
     # The rest needs a model.
@@ -31,8 +31,8 @@ def check_input(
     options: Options | None,
     flags: SamplingParams,
     report: Callable[[Request, RequestError], None],
-) -> Findings:
-    findings, input_processor = Findings(), None
+) -> CheckReport:
+    findings, input_processor = CheckReport(), None
     with contextlib.closing(Source(requests, rows.is_prompt)) as source:
         if options:
             from batchgen.engine.input_processor import InputProcessor

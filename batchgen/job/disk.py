@@ -1,11 +1,13 @@
-"""Writing that survives a crash, with errors that name the file."""
+"""A job's use of the disk: writes that survive a crash, and tables too large for memory."""
 
 import contextlib
 import hashlib
 import os
+import sqlite3
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from batchgen.data.errors import BatchgenError
 
@@ -107,3 +109,23 @@ def replace_file(path: Path, data: bytes) -> None:
     with contextlib.closing(Draft(path)) as draft:
         draft.write(data)
         draft.publish()
+
+
+class _Scratch(sqlite3.Connection):
+    def execute(self, *query: Any) -> sqlite3.Cursor:
+        try:
+            return super().execute(*query)
+        except sqlite3.OperationalError as error:
+            raise BatchgenError(f"cannot write a temporary file ({error}): set TMPDIR") from None
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def scratch_table(definition: str) -> sqlite3.Connection:
+    """SQLite keeps the table in memory while it is small, and then in a nameless temporary file."""
+    database = sqlite3.connect("", factory=_Scratch, check_same_thread=False)
+    database.execute("PRAGMA journal_mode = OFF")
+    database.execute("PRAGMA cache_size = -32000")  # KiB
+    database.execute(f"CREATE TABLE {definition} WITHOUT ROWID")
+    return database

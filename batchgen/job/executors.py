@@ -7,15 +7,15 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from batchgen.cluster import on_ray
-from batchgen.cluster.contract import Description, Executor
+from batchgen.cluster import ray_transport
 from batchgen.cluster.driver import Cluster
 from batchgen.cluster.placement import Workers, options_at, place_for
+from batchgen.cluster.protocol import Description, Executor
 from batchgen.data.errors import RequestError
 from batchgen.data.options import Options
-from batchgen.data.request import Memory, Request, Result, Tally
+from batchgen.data.request import Request, Result, ResultStore, Tally
 from batchgen.data.sampling_params import SamplingParams
-from batchgen.job import identity
+from batchgen.job.resume import identity
 from batchgen.job.rows import Rows
 
 log = logging.getLogger("batchgen")
@@ -72,9 +72,9 @@ class LocalEngine:
         requests: Iterable[Request | None],
         tally: Tally,
         on_progress: Callable[[Tally], object],
-        memory: Memory | None,
+        result_store: ResultStore | None,
     ) -> Iterator[tuple[Request, Result]]:
-        return self._llm_engine.run(requests, tally, on_progress, memory)
+        return self._llm_engine.run(requests, tally, on_progress, result_store)
 
     def counts(self) -> Counter[str]:
         if not self._is_started:
@@ -97,11 +97,13 @@ def cluster_of(
     rows: Rows,
     on_ready: Callable[[int, int], None],
 ) -> Iterator[Executor]:
-    on_ray.require_ray()
-    with on_ray.connected(workers.address) as nodes:
+    ray_transport.require_ray()
+    with ray_transport.connected(workers.address) as nodes:
         place = place_for(workers, options.device, nodes)
         each = "a GPU" if place.gpus else f"{place.cores} of the cores"
         where = f"the Ray cluster at {workers.address}" if workers.address else "this machine"
         log.info("Workers: %s on %s, each with %s", workers.count, where, each)
         make_engine = functools.partial(LocalEngine, options_at(place, options), flags, rows)
-        yield Cluster(on_ray.RayTransport(make_engine, place), workers.count, on_ready, flags)
+        yield Cluster(
+            ray_transport.RayTransport(make_engine, place), workers.count, on_ready, flags
+        )

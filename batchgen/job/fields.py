@@ -8,7 +8,7 @@ from typing import Any
 from batchgen.data import constraints
 from batchgen.data.errors import RequestError, shown
 from batchgen.data.sampling_params import FIELDS, SamplingParams, checked_text
-from batchgen.job.formats.json_value import parse_json
+from batchgen.job.readers.jsons import parse_json
 
 # A leading zero or a comma could mean more than one thing, so neither is read as a number.
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")

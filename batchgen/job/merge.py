@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from batchgen.data.errors import BatchgenError, UsageError, differences
 from batchgen.job.disk import DRAFT_SUFFIX, Draft, digest_of, is_stream, stamp, streaming
-from batchgen.job.manifest import Manifest, load_manifest
-from batchgen.job.resume import companions
+from batchgen.job.resume.manifest import Manifest, load_manifest
+from batchgen.job.resume.output import companions
 from batchgen.job.shards import Shard, shard_from
 
 log = logging.getLogger("batchgen")

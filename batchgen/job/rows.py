@@ -8,7 +8,7 @@ from typing import Any
 
 from batchgen.data.errors import RequestError, UsageError, shown
 from batchgen.data.prompt import PROMPT_FIELDS, Chat, Prompt
-from batchgen.job.formats.record import Row
+from batchgen.job.readers.records import Row
 
 _PLACE = re.compile(r"\{([^{}\n]{1,200})\}")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from batchgen.data.errors import UsageError, shown
 from batchgen.data.request import Request
-from batchgen.job.journal import key_of
+from batchgen.job.resume.journal import key_of
 
 
 @dataclass(frozen=True)

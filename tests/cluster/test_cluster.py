@@ -12,10 +12,10 @@ from unittest import mock
 import pytest
 
 from batchgen.cluster import window
-from batchgen.cluster.backlog import Backlog
-from batchgen.cluster.contract import Lost, Report
+from batchgen.cluster.dispatcher import Backlog
 from batchgen.cluster.driver import Cluster
 from batchgen.cluster.placement import Node, Place, Workers, options_at, place_for
+from batchgen.cluster.protocol import Lost, WorkerReport
 from batchgen.cluster.window import Window
 from batchgen.cluster.worker import Worker
 from batchgen.data.errors import BatchgenError, RequestError
@@ -44,7 +44,7 @@ def started(simulation, workers):
     return cluster
 
 
-class Memory(dict):
+class ResultStore(dict):
     def recall(self, request):
         return self.get(request.id)
 
@@ -60,7 +60,7 @@ def simulate(simulation, workers, requests):
     """The results, and the seconds that they took."""
     cluster, tally = started(simulation, workers), Tally()
     began = simulation.now()
-    pairs = list(cluster.run(requests, tally, lambda tally: None, Memory()))
+    pairs = list(cluster.run(requests, tally, lambda tally: None, ResultStore()))
     assert [request for request, _ in pairs] == list(filter(None, requests))
     assert tally.done == len(pairs)
     return [result for _, result in pairs], simulation.now() - began
@@ -70,13 +70,13 @@ def work_seconds(requests):
     return sum(request.params.max_tokens for request in requests) * 0.02
 
 
-def dying(seats, at):
-    """Each of `seats` dies at these of its exchanges."""
+def dying(ranks, at):
+    """Each of `ranks` dies at these of its exchanges."""
     calls = Counter()
 
-    def fault(seat, method, *arguments):
-        calls[seat] += method == "exchange"
-        return DIED if method == "exchange" and seat in seats and calls[seat] in at else None
+    def fault(rank, method, *arguments):
+        calls[rank] += method == "exchange"
+        return DIED if method == "exchange" and rank in ranks and calls[rank] in at else None
 
     return fault
 
@@ -89,7 +89,7 @@ def test_64_workers_are_kept_busy():
 
 
 def test_a_slow_worker_takes_less_even_when_few_requests_fit():
-    simulation = Simulation(slots=256, room=8, step_seconds=lambda seat: 0.02 if seat else 0.08)
+    simulation = Simulation(slots=256, room=8, step_seconds=lambda rank: 0.02 if rank else 0.08)
     requests = requests_of(6000)
     _, seconds = simulate(simulation, 4, requests)
     assert work_seconds(requests) / (3.25 * 8 * seconds) > 0.95
@@ -115,7 +115,7 @@ def test_a_document_and_its_questions_go_to_one_worker(dressed):
     ]
     simulation = Simulation(slots=32)
     simulate(simulation, 4, requests)
-    seen = {(seat, request.id % 200) for seat, batch in simulation.batches for request in batch}
+    seen = {(rank, request.id % 200) for rank, batch in simulation.batches for request in batch}
     assert len(seen) <= 205  # Dealt in turn, each would go to nearly all four.
 
 
@@ -141,9 +141,9 @@ def test_reading_waits_for_the_oldest_request(monkeypatch):
 def test_known_results_and_a_slow_pipe():
     requests, simulation, tally = requests_of(50), Simulation(), Tally()
     requests[1] = Request(1, "a", LENGTHS[0], metadata={"answer": 42})
-    memory = Memory({request.id: result_for(request) for request in requests[::2]})
+    result_store = ResultStore({request.id: result_for(request) for request in requests[::2]})
     piped = (item for request in requests for item in (None, request))
-    pairs = list(started(simulation, 2).run(piped, tally, lambda tally: None, memory))
+    pairs = list(started(simulation, 2).run(piped, tally, lambda tally: None, result_store))
     assert pairs == [(request, result_for(request)) for request in requests]
     sent = [request for _, batch in simulation.batches for request in batch]
     assert sorted(request.id for request in sent) == list(range(1, 50, 2)) and tally.done == 25
@@ -177,10 +177,10 @@ def test_only_the_request_that_kills_fails(workers, count, poison):
 def test_a_worker_that_hangs_is_named(caplog, hang):
     """The stand-in for the user kills it on reading the warning."""
     simulation, killed = Simulation(step_seconds=1 if hang == "none" else 0.02), []
-    nothing = Report(finished=[], counts=Counter(), running=1, is_full=False)
+    nothing = WorkerReport(finished=[], counts=Counter(), running=1, is_full=False)
 
-    def fault(seat, method, *arguments):
-        if (seat, method) == (1, "exchange") and hang != "none" and not killed:
+    def fault(rank, method, *arguments):
+        if (rank, method) == (1, "exchange") and hang != "none" and not killed:
             return "silence" if hang == "frozen process" else nothing
         return None
 
@@ -204,10 +204,10 @@ def test_a_worker_that_hangs_is_named(caplog, hang):
 def test_a_driver_that_was_held_up_blames_no_worker(caplog):
     """As when the reader of its output pauses. The next report is from before the pause."""
     simulation = Simulation()
-    nothing = Report(finished=[], counts=Counter(), running=1, is_full=False)
+    nothing = WorkerReport(finished=[], counts=Counter(), running=1, is_full=False)
     cluster, requests = started(simulation, 1), requests_of(4)
     slow_step = iter([nothing] * 2)
-    simulation.fault = lambda seat, method, batch: None if batch else next(slow_step, None)
+    simulation.fault = lambda rank, method, batch: None if batch else next(slow_step, None)
     pauses = iter([400])
     run = cluster.run(requests, Tally(), lambda tally: simulation.pause(next(pauses, 0)), None)
     assert len(list(run)) == len(requests) and not caplog.text
@@ -215,7 +215,7 @@ def test_a_driver_that_was_held_up_blames_no_worker(caplog):
 
 def test_a_fault_that_hits_every_request_stops_the_job():
     simulation = Simulation()
-    simulation.fault = lambda seat, method, *arguments: DIED if method == "exchange" else None
+    simulation.fault = lambda rank, method, *arguments: DIED if method == "exchange" else None
     with pytest.raises(BatchgenError, match="every request kills"):
         simulate(simulation, 4, requests_of(1000))
     assert simulation.kills < 200
@@ -228,7 +228,7 @@ def test_logprobs_count_before_they_arrive():
     assert 2**28 // 1_500_000 < added < 2**28 // 500_000  # Such a result takes about 1 MB.
 
 
-def test_a_faulty_device_convicts_nobody():
+def test_a_faulty_device_makes_no_request_poison():
     simulation, requests = Simulation(), requests_of(60)
     simulation.LOADING_SECONDS = 0
     simulation.fault = dying({0}, at=range(10**6))
@@ -245,8 +245,8 @@ def test_a_faulty_device_convicts_nobody():
     ],
 )
 def test_a_worker_that_cannot_join(caplog, method, answer, message):
-    def fault(seat, called, *arguments):
-        return answer if (seat, called) == (1, method) else None
+    def fault(rank, called, *arguments):
+        return answer if (rank, called) == (1, method) else None
 
     simulation = Simulation()
     simulation.fault = fault
@@ -259,7 +259,7 @@ def test_a_worker_that_cannot_join(caplog, method, answer, message):
     simulation.fault = lambda *call: fault(*call) or death(*call)
     pairs = list(cluster.run(requests, Tally(), lambda tally: None, None))
     assert pairs == [(request, result_for(request)) for request in requests]
-    assert Counter(seat for seat, _ in simulation.batches)[1] == 2
+    assert Counter(rank for rank, _ in simulation.batches)[1] == 2
     assert answer == "silence" or "Going on with 1 of the workers" in caplog.text
 
 
@@ -270,7 +270,7 @@ def test_a_worker_that_cannot_join(caplog, method, answer, message):
 def test_the_job_stops_when_no_worker_is_left(answer, message):
     simulation = Simulation()
     cluster = started(simulation, 2)
-    simulation.fault = lambda seat, method, *_: (
+    simulation.fault = lambda rank, method, *_: (
         DIED if method == "exchange" and answer == "silence" else answer
     )
     with pytest.raises(BatchgenError, match=message):

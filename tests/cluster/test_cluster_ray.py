@@ -137,9 +137,9 @@ def test_a_request_that_kills_workers(cli, checkpoint, tmp_path, host):
         "import batchgen.__main__"
     )
     status, err = ended(host.python("-c", code, *job.flags, *TWO, "-i", job.input))
-    *innocent, guilty = job.out.read_bytes().splitlines()
+    *innocent, poisoned = job.out.read_bytes().splitlines()
     assert status == 3 and innocent == job.expected.splitlines()[:-1], err
-    assert json.loads(guilty)["error"]["code"] == "worker_died"
+    assert json.loads(poisoned)["error"]["code"] == "worker_died"
     assert cli(*job.flags, "-i", job.input)[0] == 0 and job.out.read_bytes() == job.expected
 
 

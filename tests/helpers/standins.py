@@ -8,7 +8,14 @@ import time
 from collections import Counter, deque
 
 from batchgen import __version__
-from batchgen.cluster.contract import REPORT_SECONDS, Answer, Description, Finished, Lost, Report
+from batchgen.cluster.protocol import (
+    REPORT_SECONDS,
+    Answer,
+    Description,
+    Finished,
+    Lost,
+    WorkerReport,
+)
 from batchgen.data.request import Output, Result, Usage
 from batchgen.job.executors import LocalEngine
 
@@ -74,7 +81,7 @@ class TimedEngine:
     def samples(self):
         return len(self._batch.running), len(self._batch.waiting)
 
-    def run(self, requests, tally, on_progress, memory):
+    def run(self, requests, tally, on_progress, result_store):
         for request in requests:
             if request:
                 self._batch.add(None, request, time.monotonic())
@@ -83,7 +90,7 @@ class TimedEngine:
             for _, ended, _ in self._batch.advance(time.monotonic()):
                 result = result_for(ended)
                 tally.output_tokens += result.usage.completion_tokens
-                memory.record(ended, result)
+                result_store.record(ended, result)
                 yield ended, result
             on_progress(tally)
         list(self._batch.advance(math.inf))
@@ -106,8 +113,8 @@ class Simulation:
     """A `Transport` whose workers report as `Worker` does, on a virtual clock.
 
     Attributes:
-        fault: given a seat, a method and its arguments, it may return what to answer instead.
-        batches: each seat and the requests that it was sent, in order.
+        fault: given a rank, a method and its arguments, it may return what to answer instead.
+        batches: each rank and the requests that it was sent, in order.
     """
 
     LOADING_SECONDS = 30
@@ -115,53 +122,53 @@ class Simulation:
     def __init__(self, slots=8, step_seconds=0.02, latency=0.005, cost=0, room=None):
         """The driver spends `cost` seconds on each result. `room` is how many requests fit."""
         self._slots, self._room, self._latency, self._cost = slots, room or slots, latency, cost
-        self._step_seconds = step_seconds if callable(step_seconds) else lambda seat: step_seconds
+        self._step_seconds = step_seconds if callable(step_seconds) else lambda rank: step_seconds
         self._now, self._due, self._engines = 0.0, {}, {}
-        self.fault = lambda seat, method, *arguments: None
+        self.fault = lambda rank, method, *arguments: None
         self.batches, self.kills = [], 0
 
     def now(self):
         return self._now
 
-    def spawn(self, seat):
-        self._engines[seat] = Batch(self._room, self._step_seconds(seat))
+    def spawn(self, rank):
+        self._engines[rank] = Batch(self._room, self._step_seconds(rank))
 
-    def kill(self, seat):
-        del self._engines[seat]
+    def kill(self, rank):
+        del self._engines[rank]
         self.kills += 1
 
     def pause(self, seconds):
         self._now += seconds
 
-    def die(self, seat):
+    def die(self, rank):
         """Its unanswered call ends now."""
-        self._due[seat] = (self._now, Lost("its process ended"))
+        self._due[rank] = (self._now, Lost("its process ended"))
 
-    def call(self, seat, method, *arguments):
-        assert seat not in self._due
+    def call(self, rank, method, *arguments):
+        assert rank not in self._due
         arrival = self._now + self._latency
-        if (value := self.fault(seat, method, *arguments)) == "silence":
+        if (value := self.fault(rank, method, *arguments)) == "silence":
             seconds = math.inf
         elif value is not None:
             seconds = 0
         elif method == "exchange":
-            seconds, value = self._exchange(seat, arguments[0], arrival)
+            seconds, value = self._exchange(rank, arguments[0], arrival)
         else:
             seconds = self.LOADING_SECONDS if method == "start" else 0
             values = dict(locate="here", describe=description(), can_run=True)
             value = values.get(method, {"--max-num-seqs": self._slots})
-        self._due[seat] = (arrival + seconds + self._latency, value)
+        self._due[rank] = (arrival + seconds + self._latency, value)
 
-    def _exchange(self, seat, batch, arrival):
-        engine = self._engines[seat]
-        self.batches.append((seat, [request for _, request in batch]))
+    def _exchange(self, rank, batch, arrival):
+        engine = self._engines[rank]
+        self.batches.append((rank, [request for _, request in batch]))
         ended = list(engine.advance(arrival))
         for number, request in batch:
             engine.add(number, request, arrival)
         ended += engine.advance(arrival + REPORT_SECONDS)
         if any(request.prompt == "poison" for _, request, _ in ended):
             return 0, Lost("its process ended")
-        report = Report(
+        report = WorkerReport(
             finished=[Finished(number, result_for(request), 100) for number, request, _ in ended],
             counts=Counter(output_tokens=sum(request.params.max_tokens for _, request, _ in ended)),
             running=len(engine.running),
@@ -173,7 +180,7 @@ class Simulation:
         assert self._now < 1e5, "the driver is waiting for nothing"
         first = min((due for due, _ in self._due.values()), default=math.inf)
         self._now = max(self._now, min(first, self._now + seconds))
-        seats = [seat for seat, (due, _) in self._due.items() if due <= self._now]
-        found = [(seat, Answer(self._due.pop(seat)[1])) for seat in seats]
+        ranks = [rank for rank, (due, _) in self._due.items() if due <= self._now]
+        found = [(rank, Answer(self._due.pop(rank)[1])) for rank in ranks]
         self._now += self._cost * sum(len(getattr(a.value, "finished", ())) for _, a in found)
         return found

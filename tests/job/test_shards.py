@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from batchgen.job.journal import Journal
+from batchgen.job.resume.journal import Journal
 from batchgen.platforms.cpu import CpuPlatform
 
 LINES = [

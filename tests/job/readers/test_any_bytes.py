@@ -5,7 +5,8 @@ import json
 import random
 
 import pytest
-from test_formats import LAYOUTS
+
+from input_files import LAYOUTS
 
 GOOD = [
     '{"prompt": "ab é", "id": "x", "temperature": 0.5, "logit_bias": {"7": 1}, "stop": ["b"]}',

@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import csv
 import datetime
 import gzip
 import io
@@ -14,27 +13,11 @@ import pytest
 from batchgen import BatchgenError
 from batchgen.data.errors import RequestError
 from batchgen.data.sampling_params import given
-from batchgen.job.formats import text
-from batchgen.job.requests import RequestParser
+from batchgen.job.readers import records
+from batchgen.job.readers.source import Input, Source
+from batchgen.job.request_parser import RequestParser
 from batchgen.job.rows import Rows
-from batchgen.job.source import Input, Source
-
-ROWS = [
-    {"id": "1", "prompt": 'Café, "au lait"; {x} [y] \\', "answer": "€5"},
-    {"id": "2", "prompt": "two\nlines", "answer": ""},
-    {"id": "3", "prompt": "plain", "answer": "007"},
-]
-CLEAN = [(row["id"], row["prompt"], {"answer": row["answer"]}) for row in ROWS]
-JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-ARRAY = json.dumps(ROWS, indent=2, ensure_ascii=False)
-SPREAD = "\n".join(json.dumps(row, indent=4) for row in ROWS)
-
-
-def table(delimiter=",", header=("id", "prompt", "answer"), before=(), between=(), **options):
-    out = io.StringIO()
-    rows = [line for row in ROWS for line in (row.values(), *between)]
-    csv.writer(out, delimiter=delimiter, **options).writerows([*before, header, *rows])
-    return out.getvalue()
+from input_files import ARRAY, CLEAN, JSONL, LAYOUTS, ROWS, SPREAD, table
 
 
 @pytest.fixture
@@ -56,21 +39,6 @@ def outcomes(requests):
     return [r.prompt.code if isinstance(r.prompt, RequestError) else r.id for r in requests]
 
 
-LAYOUTS = {
-    "lines": ("a.jsonl", JSONL),
-    "lines called json": ("a.json", JSONL),
-    "lines with commas": ("a.jsonl", JSONL.replace("}\n", "},\n")),
-    "array": ("a.json", ARRAY),
-    "array on one line": ("a.jsonl", json.dumps(ROWS) + "\n"),
-    "array with no indent": ("a.json", json.dumps(ROWS, indent=0)),
-    "spread objects": ("a", SPREAD),
-    "csv": ("a.csv", table(lineterminator="\n")),
-    "tsv": ("a.TSV", table("\t", lineterminator="\n")),
-    "semicolons": ("a.csv", "sep=;\n" + table(";", lineterminator="\n", quoting=csv.QUOTE_ALL)),
-    "title": ("a.csv", table(before=[["Questions, May", "", ""], []], lineterminator="\n")),
-    "empty rows": ("a.csv", table(between=[[], ["", "", ""]], lineterminator="\n")),
-    "header case": ("a.csv", table(header=("ID", "Prompt ", "answer"), lineterminator="\n")),
-}
 SAVINGS = {
     "plain": str.encode,
     "mark": lambda content: content.encode("utf-8-sig"),
@@ -90,7 +58,7 @@ def test_ways_of_saving(read, layout, monkeypatch):
         assert essence(read(name, save(content))) == CLEAN, saving
     assert essence(read(name + ".gz", gzip.compress(content.encode("utf-16")))) == CLEAN
     for size in (2, 3, 7) if "spread" not in layout else (30,):  # as if its lines were very long
-        monkeypatch.setattr(text, "_PIECE", size)
+        monkeypatch.setattr(records, "_PIECE", size)
         assert essence(read(name, content)) == CLEAN, size
 
 

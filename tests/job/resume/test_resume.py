@@ -16,7 +16,7 @@ import pytest
 
 import tiny
 from batchgen.job import disk
-from batchgen.job.journal import Journal
+from batchgen.job.resume.journal import Journal
 from batchgen.platforms.cpu import CpuPlatform
 from harness import DATA, program
 from jobs import Sampled, files_of
@@ -154,7 +154,7 @@ def test_another_device_or_library(job, out, elsewhere):
     status, ran, err = job(None, "--overwrite")
     assert (status, len(ran)) == (0, 5) and "may differ from an unbroken run" in err
     assert len(json.loads(Path(f"{out}.manifest").read_text())["earlier_environments"]) == 1
-    with elsewhere, mock.patch("batchgen.job.identity.cpu_name", lambda: "another CPU"):
+    with elsewhere, mock.patch("batchgen.job.resume.identity.cpu_name", lambda: "another CPU"):
         status, ran, err = job(None)
         assert (status, ran) == (1, []) and "was finished elsewhere" in err
         assert len(job(None, "--overwrite")[1]) == 8
@@ -229,7 +229,9 @@ def test_format_1_opens(cli, tmp_path, monkeypatch):
         json.loads(Path("out.jsonl.manifest").read_text()),
         Path("out.jsonl").read_bytes(),
     )
-    monkeypatch.setattr("batchgen.job.identity.environment_of", lambda setup: then["environment"])
+    monkeypatch.setattr(
+        "batchgen.job.resume.identity.environment_of", lambda setup: then["environment"]
+    )
     flags = ["--model", ".", "--load-format", "dummy", "--device", "cpu", "--max-tokens", 3]
     status, _, err = cli("run", *flags, "-i", "in.jsonl", "-o", "out.jsonl")
     assert status == 0 and "the journal has every result" in err
@@ -346,7 +348,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 
 
 def test_a_later_release_opens_a_finished_job(job, out):
-    with mock.patch("batchgen.job.identity.__version__", "0.1.0"):
+    with mock.patch("batchgen.job.resume.identity.__version__", "0.1.0"):
         job(LINES)
     written = out.read_bytes()
     status, ran, err = job(None)
@@ -354,7 +356,7 @@ def test_a_later_release_opens_a_finished_job(job, out):
 
 
 def test_a_later_release_keeps_a_finished_jobs_work(job, run, out):
-    with mock.patch("batchgen.job.identity.__version__", "0.1.0"):
+    with mock.patch("batchgen.job.resume.identity.__version__", "0.1.0"):
         job(LINES)
     earlier = files_of(out)
 

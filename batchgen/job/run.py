@@ -10,25 +10,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from batchgen.cluster.contract import Description, Executor
 from batchgen.cluster.placement import Workers
+from batchgen.cluster.protocol import Description, Executor
 from batchgen.data.errors import BatchgenError
 from batchgen.data.options import Options, non_defaults
 from batchgen.data.request import Request, Tally
 from batchgen.data.sampling_params import SamplingParams, given
-from batchgen.job import identity
 from batchgen.job.disk import is_stream, stamp, streaming
 from batchgen.job.executors import LocalEngine, cluster_of
-from batchgen.job.formats.record import Record
-from batchgen.job.journal import Journal
-from batchgen.job.manifest import Manifest
-from batchgen.job.requests import RequestParser
-from batchgen.job.results import result_line
-from batchgen.job.resume import Store, companions
+from batchgen.job.readers.records import Record
+from batchgen.job.readers.source import Input, Source
+from batchgen.job.request_parser import RequestParser
+from batchgen.job.resume import identity
+from batchgen.job.resume.journal import Journal
+from batchgen.job.resume.manifest import Manifest
+from batchgen.job.resume.output import ResumableOutput, companions
 from batchgen.job.rows import Rows
 from batchgen.job.shards import Shard, WholeInput
-from batchgen.job.source import Input, Source
-from batchgen.job.summary import Summary, Totals, check_summary_path
+from batchgen.job.writers.results import result_line
+from batchgen.job.writers.summary import Summary, Totals, check_summary_path
 
 log = logging.getLogger("batchgen")
 
@@ -62,12 +62,12 @@ def run_job(job: Job, watcher: Watcher) -> Summary:
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(contextlib.closing(Source(job.input, job.rows.is_prompt)))
         _check_paths(job, source)
-        run = _Run(job, source, watcher, stack)
+        run = _JobRun(job, source, watcher, stack)
         if job.output is None or is_stream(job.output):
             run.to_stream()
         else:
-            with contextlib.closing(Store(job.output, job.overwrite)) as store:
-                run.to_file(store)
+            with contextlib.closing(ResumableOutput(job.output, job.overwrite)) as output:
+                run.to_file(output)
     if job.summary:
         run.summary.save(job.summary)
     return run.summary
@@ -88,7 +88,7 @@ def _check_paths(job: Job, source: Source) -> None:
         check_summary_path(job.summary, job.overwrite)
 
 
-class _Run:
+class _JobRun:
     def __init__(
         self, job: Job, source: Source, watcher: Watcher, cleanup: contextlib.ExitStack
     ) -> None:
@@ -112,33 +112,33 @@ class _Run:
                 self.summary.settings |= executor.start()
             self._generate(executor, total, write, None)
 
-    def to_file(self, store: Store) -> None:
-        store.inspect()
-        if self._is_unchanged(store):
+    def to_file(self, output: ResumableOutput) -> None:
+        output.inspect()
+        if self._is_unchanged(output):
             return
-        if not store.journal.is_empty:
+        if not output.journal.is_empty:
             self._source.make_repeatable()
         total = self._count()
 
-        executor, found = self._executor(store.earlier.file_digests if store.earlier else {})
+        executor, found = self._executor(output.earlier.file_digests if output.earlier else {})
         signature = self._signature(found.references)  # now, in case a file changes later
         manifest = Manifest(
             settings=found.model | found.settings,
             environment=found.environment,
             file_digests=found.file_digests,
         )
-        store.decide(manifest)
+        output.decide(manifest)
         needs_engine = total != 0
-        if store.resumes:
-            total, needs_engine = self._survey(store, executor) or (total, needs_engine)
+        if output.resumes:
+            total, needs_engine = self._survey(output, executor) or (total, needs_engine)
         if manifest.earlier_environments:
             self.summary.settings["earlier_environments"] = manifest.earlier_environments
 
         if needs_engine:
             self.summary.settings |= executor.start()
-        with contextlib.closing(store.begin(manifest)) as draft:
+        with contextlib.closing(output.begin(manifest)) as draft:
             try:
-                self._generate(executor, total, draft.write, store.journal)
+                self._generate(executor, total, draft.write, output.journal)
                 totals = self.summary.totals
                 record = {
                     "signature": None if _TRIED_AGAIN & totals.errors.keys() else signature,
@@ -148,17 +148,17 @@ class _Run:
                 }
                 if self._whole:
                     record["whole_input"] = self._whole.record(self._job.options.model)
-                store.finish(manifest, draft, record)
+                output.finish(manifest, draft, record)
             except (BatchgenError, KeyboardInterrupt):
                 kept = (
-                    f"{store.journal.entries:,} finished results are kept in {store.journal.path}"
+                    f"{output.journal.entries:,} finished results are kept in {output.journal.path}"
                 )
                 log.warning("%s. Run the same command to go on.", kept)
                 raise
 
-    def _is_unchanged(self, store: Store) -> bool:
-        finished = store.earlier and store.earlier.finished
-        if not finished or self._job.overwrite or finished["output"] != stamp(store.output):
+    def _is_unchanged(self, output: ResumableOutput) -> bool:
+        finished = output.earlier and output.earlier.finished
+        if not finished or self._job.overwrite or finished["output"] != stamp(output.output):
             return False
         signature = finished["signature"]
         if not signature or signature != self._signature(finished["watched"]):
@@ -167,7 +167,7 @@ class _Run:
         self.summary = Summary(
             totals=totals, settings=finished["summary_settings"], resumed=totals.requests
         )
-        log.warning("Nothing was run: %s is finished, and the job is unchanged.", store.output)
+        log.warning("Nothing was run: %s is finished, and the job is unchanged.", output.output)
         return True
 
     def _signature(self, watched: list[str]) -> str | None:
@@ -187,23 +187,23 @@ class _Run:
         count = sum(1 for _ in records)
         return self._job.shard.share_of(count) if self._job.shard else count
 
-    def _survey(self, store: Store, executor: Executor) -> tuple[int, bool] | None:
+    def _survey(self, output: ResumableOutput, executor: Executor) -> tuple[int, bool] | None:
         """If the job resumes: how many requests the journal lacks, and whether any can run."""
         found, lacking, runnable = 0, 0, False
         for request in filter(None, self._requests(self._source.records())):
-            if store.journal.survey(request):
+            if output.journal.survey(request):
                 found += 1
                 continue
             lacking += 1
             runnable = runnable or executor.can_run(request)
-        store.reconsider(found)
-        if not store.resumes:
+        output.reconsider(found)
+        if not output.resumes:
             return None
         self.summary.resumed = found
         if runnable:
             log.info("Resuming: %s done, %s to go", f"{found:,}", f"{lacking:,}")
         else:
-            log.warning("Nothing was run: the journal has every result for %s.", store.output)
+            log.warning("Nothing was run: the journal has every result for %s.", output.output)
         return lacking, runnable
 
     def _requests(self, records: Iterable[Record | None]) -> Iterator[Request | None]:

@@ -13,11 +13,11 @@ from batchgen.data.options import Options
 from batchgen.data.prompt import PROMPT_FIELDS, Prompt, prompt_of
 from batchgen.data.request import Request
 from batchgen.data.sampling_params import FIELDS, checked_text
-from batchgen.job import openai_requests
+from batchgen.job.disk import scratch_table
 from batchgen.job.fields import checked_id, refuse_struct_schema, sampling_params, structured, typed
-from batchgen.job.formats.record import Record, Row
+from batchgen.job.openai import requests as openai_requests
+from batchgen.job.readers.records import Record, Row
 from batchgen.job.rows import Rows, column, missing
-from batchgen.job.scratch import scratch_table
 
 log = logging.getLogger("batchgen")
 

@@ -19,11 +19,10 @@ from typing import Any, cast
 from batchgen.data.errors import BatchgenError, UsageError, brief
 from batchgen.data.options import one_of
 from batchgen.job.disk import stamp, write_all, writing
-from batchgen.job.formats.jsons import json_records
-from batchgen.job.formats.parquet import parquet_records
-from batchgen.job.formats.record import Record
-from batchgen.job.formats.tables import table_records
-from batchgen.job.formats.text import pieces, plain_records
+from batchgen.job.readers.jsons import json_records
+from batchgen.job.readers.parquet import parquet_records
+from batchgen.job.readers.records import Record, pieces, plain_records
+from batchgen.job.readers.tables import table_records
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "text", "parquet")
 _BY_SUFFIX = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".txt": "text"}

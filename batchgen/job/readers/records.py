@@ -1,16 +1,17 @@
-"""From bytes to numbered lines of text, whatever the encoding and the line ends."""
+"""What every reader yields, and the numbered lines of text that most of them start from."""
 
 import codecs
 import functools
 import io
 import logging
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 from batchgen.data.errors import RequestError
-from batchgen.job.formats.record import LONGEST, Record
 
+LONGEST = 64 * 2**20  # characters
+DEEPEST = 100  # levels of nesting
 log = logging.getLogger("batchgen")
 
 _PIECE = 2**20
@@ -23,6 +24,32 @@ _MARKS = {  # UTF-32's mark begins with UTF-16's, so it comes first.
 # Bytes that do not decode become lone surrogates, which valid text never holds.
 _UNDECODED = re.compile("[\udc00-\udcff]")
 codecs.register_error("batchgen.mark", lambda error: ("\udc00", getattr(error, "end")))  # noqa: B009
+
+
+class Record(NamedTuple):
+    line: int | None  # where it starts, as an editor counts; in Parquet, its row
+    read: Callable[[], Any]  # Gives its value or raises `RequestError`. Counting needs neither.
+    size: int = 0
+    start: str = ""  # of a JSON record's text
+
+    @classmethod
+    def holding(cls, line: int | None, value: Any, size: int = 0) -> "Record":
+        return cls(line, lambda: value, size)
+
+    @classmethod
+    def broken(cls, line: int, message: str, code: str) -> "Record":
+        def fail() -> NoReturn:
+            raise RequestError(message, code)
+
+        return cls(line, fail)
+
+    @classmethod
+    def too_large(cls, line: int) -> "Record":
+        return cls.broken(line, f"the request is over {LONGEST // 2**20} MiB", "line_too_long")
+
+
+class Row(dict[str, Any]):
+    """A table's row. Its columns are found in any letter case, and are never sampling fields."""
 
 
 class Piece(NamedTuple):

@@ -14,9 +14,8 @@ from batchgen.data.options import non_defaults
 from batchgen.data.prompt import Chat, Prompt, Several
 from batchgen.data.request import Request, Result
 from batchgen.data.sampling_params import given
-from batchgen.job.disk import write_all, writing
-from batchgen.job.results import outcome_of, result_from
-from batchgen.job.scratch import scratch_table
+from batchgen.job.disk import scratch_table, write_all, writing
+from batchgen.job.writers.results import outcome_of, result_from
 
 log = logging.getLogger("batchgen")
 

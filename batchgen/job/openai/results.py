@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from batchgen.data.request import Logprob, Output, Request, Result, usage_counts
-from batchgen.job.openai_requests import CHAT
+from batchgen.job.openai.requests import CHAT
 from batchgen.text.tokenizer import token_bytes
 
 

@@ -13,7 +13,7 @@ from batchgen.data.request import (
     Usage,
     usage_counts,
 )
-from batchgen.job import openai_results
+from batchgen.job.openai.results import result_object
 
 # JSON allows these raw, but some programs take them for the end of a line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -21,7 +21,7 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 def result_line(request: Request, result: Result, model: str) -> bytes:
     if request.endpoint:
-        line = openai_results.result_object(request, result, model)
+        line = result_object(request, result, model)
     else:
         line = {"id": result.id, **outcome_of(result)}
     if result.metadata:

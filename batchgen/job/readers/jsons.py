@@ -1,12 +1,15 @@
-"""JSON values that span lines: the items of an array, or objects one after another."""
+"""JSON Lines, a JSON array, or pretty-printed objects one after another. The content decides."""
 
+import functools
+import itertools
+import json
+import math
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from batchgen.data.errors import RequestError
-from batchgen.job.formats.json_value import parse_json
-from batchgen.job.formats.record import Record
-from batchgen.job.formats.text import Gathered, Piece
+from batchgen.data.errors import RequestError, brief
+from batchgen.job.readers.records import DEEPEST, Gathered, Piece, Record, decoded, lines
 
 _BETWEEN = re.compile(r"[\s,]*")
 _ANOTHER = re.compile(r"\s*,?\s*\{")
@@ -14,6 +17,89 @@ _STRAY = re.compile(r"\s*[^\s,\]\[{]")
 _STRING_BODY = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _STRUCTURE = re.compile(r'["{}\[\]]')
 _END_OF_WORD = re.compile(r"[,\]{\n]")
+
+
+def json_records(source: Iterator[Piece]) -> Iterator[Record]:
+    seen: list[Piece] = []
+
+    def next_filled() -> str:
+        for piece in source:
+            if piece.text.strip() or not piece.text.endswith("\n"):
+                seen.append(piece)
+                return piece.text
+        return ""
+
+    first = next_filled()
+    opening, is_array, is_spread = first.lstrip()[:1], False, False
+    if opening == "[":  # If a whole list is followed by more lines, it is a wrong JSON line.
+        is_array = not (first.endswith("\n") and _is_json(first) and next_filled())
+    elif opening == "{" and first.endswith("\n") and not _is_json(first):
+        second = next_filled()
+        is_spread = second[:1].isspace() or (first.strip() == "{" and second[:1] in ('"', "}"))
+        is_spread &= not _is_json(second)
+
+    source = itertools.chain(seen, source)
+    if is_array or is_spread:
+        yield from Scanner(is_array).records(source)
+        return
+    for line, text in lines(source):
+        if text is None or text.strip():
+            yield _record(line, text)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _record(line: int, text: str | None) -> Record:
+    if text is None:
+        return Record.too_large(line)
+    text = text.rstrip()
+    if text.lstrip().startswith('"') and (text[0].isspace() or text.endswith(",")):
+        message = "a piece of a JSON value that spans lines, in a file with a request on each line"
+        return Record.broken(line, message, "invalid_json")
+    read = functools.partial(parse_json, text.removesuffix(","), line)
+    return Record(line, read, len(text), text[:200])
+
+
+def parse_json(text: str, line: int | None = None) -> Any:
+    """Strict JSON, except that NaN, as Python programs write a missing value, is null."""
+    decoded(text)
+    try:
+        value = json.loads(text, parse_float=finite, parse_constant=finite)
+        if text.count("[") + text.count("{") > DEEPEST and _is_too_deep(value):
+            raise RecursionError
+    except json.JSONDecodeError as error:
+        place = f"line {line + error.lineno - 1}, " if line and error.lineno > 1 else ""
+        cause = f"{error.msg.removesuffix(' at')} at {place}column {error.colno}"
+        near = text[max(0, error.pos - 12) : error.pos + 12]
+        raise RequestError(f"not JSON: {cause}, near {near!r}", "invalid_json") from None
+    except RecursionError:
+        raise RequestError(
+            f"the JSON is nested over {DEEPEST} levels deep", "invalid_json"
+        ) from None
+    except ValueError as error:
+        raise RequestError(f"not usable JSON: {brief(error)}", "invalid_json") from None
+    return value
+
+
+def finite(number: str | float) -> float | None:
+    value = float(number)
+    if math.isinf(value):
+        raise RequestError(f"the number {str(number)[:40]} is out of range")
+    return None if math.isnan(value) else value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, list | dict) else []
+    for _ in range(DEEPEST):
+        groups = (x.values() if isinstance(x, dict) else x for x in level)
+        level = [child for group in groups for child in group if isinstance(child, list | dict)]
+    return bool(level)
 
 
 class Scanner:

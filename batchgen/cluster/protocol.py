@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from batchgen.data.request import Memory, Request, Result, Tally
+from batchgen.data.request import Request, Result, ResultStore, Tally
 
 REPORT_SECONDS = 0.25  # A worker reports this often, and at once when it has run out of work.
 
@@ -38,7 +38,7 @@ class Executor(Protocol):
         requests: Iterable[Request | None],
         tally: Tally,
         on_progress: Callable[[Tally], object],
-        memory: Memory | None,
+        result_store: ResultStore | None,
     ) -> Iterator[tuple[Request, Result]]:
         """As `LLMEngine.run`."""
 
@@ -46,7 +46,7 @@ class Executor(Protocol):
         """`cached_tokens` and `preemptions` so far."""
 
 
-class Engine(Executor, Protocol):
+class WorkerEngine(Executor, Protocol):
     """What a worker holds."""
 
     def samples(self) -> tuple[int, int]:
@@ -60,7 +60,7 @@ class Finished(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class WorkerReport:
     finished: list[Finished]  # since the last report
     counts: Counter[str]  # likewise: tokens, and those of `Executor.counts`
     running: int  # requests in progress
@@ -79,11 +79,11 @@ class Answer(NamedTuple):
 
 
 class Transport(Protocol):
-    """Workers in numbered seats. A seat has at most one unanswered call."""
+    """Reaches workers by their rank. Each has at most one unanswered call."""
 
-    def spawn(self, seat: int) -> None: ...
-    def kill(self, seat: int) -> None: ...
-    def call(self, seat: int, method: str, *arguments: Any) -> None: ...
+    def spawn(self, rank: int) -> None: ...
+    def kill(self, rank: int) -> None: ...
+    def call(self, rank: int, method: str, *arguments: Any) -> None: ...
     def answers(self, seconds: float) -> list[tuple[int, Answer]]:
         """Those that have come, waiting up to `seconds` for the first."""
 

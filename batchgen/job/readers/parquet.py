@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from batchgen.data.errors import BatchgenError, RequestError, brief
-from batchgen.job.formats.json_value import finite
-from batchgen.job.formats.record import LONGEST, Record, Row
+from batchgen.job.readers.jsons import finite
+from batchgen.job.readers.records import LONGEST, Record, Row
 
 
 def parquet_records(file: BinaryIO) -> Iterator[Record]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from batchgen.data.errors import BatchgenError, differences
 from batchgen.job.disk import Draft, digest_of, stamp
-from batchgen.job.journal import Journal
-from batchgen.job.manifest import Manifest, load_manifest
+from batchgen.job.resume.journal import Journal
+from batchgen.job.resume.manifest import Manifest, load_manifest
 
 log = logging.getLogger("batchgen")
 
@@ -21,7 +21,7 @@ def companions(output: Path) -> tuple[Path, Path]:
     return target.with_name(target.name + ".journal"), target.with_name(target.name + ".manifest")
 
 
-class Store:
+class ResumableOutput:
     """Nothing that exists is changed before `begin`, so a refusal or a failed start loses nothing.
 
     Attributes:

@@ -9,8 +9,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from batchgen.data.errors import BatchgenError, RequestError, shown
-from batchgen.job.formats.record import LONGEST, Record, Row
-from batchgen.job.formats.text import Piece, decoded, lines, with_windows_1252
+from batchgen.job.readers.records import (
+    LONGEST,
+    Piece,
+    Record,
+    Row,
+    decoded,
+    lines,
+    with_windows_1252,
+)
 
 log = logging.getLogger("batchgen")
 

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from batchgen.cluster.contract import Answer, Engine, Lost
-from batchgen.cluster.head import local_ray
 from batchgen.cluster.placement import Node, Place
+from batchgen.cluster.protocol import Answer, Lost, WorkerEngine
+from batchgen.cluster.ray_head import local_ray
 from batchgen.cluster.worker import Worker
 from batchgen.data.errors import BatchgenError, brief
 
@@ -83,7 +83,7 @@ def _require_listener(address: str) -> None:
 
 
 class _Actor:
-    def __init__(self, make_engine: Callable[[], Engine], cores: int) -> None:
+    def __init__(self, make_engine: Callable[[], WorkerEngine], cores: int) -> None:
         if cores:  # torch reads this when it is imported, which is later.
             allowed = os.environ.get("OMP_NUM_THREADS", "")
             threads = min(cores, int(allowed)) if allowed.isdecimal() else cores
@@ -95,7 +95,7 @@ class _Actor:
 
 
 class RayTransport:
-    def __init__(self, make_engine: Callable[[], Engine], place: Place) -> None:
+    def __init__(self, make_engine: Callable[[], WorkerEngine], place: Place) -> None:
         import ray
 
         self._ray, self._actors = ray, dict[int, Any]()
@@ -104,15 +104,15 @@ class RayTransport:
         self._new_actor = functools.partial(kind.remote, make_engine, place.cores)
         self._done = queue.SimpleQueue[tuple[int, Future[Answer]]]()
 
-    def spawn(self, seat: int) -> None:
-        self._actors[seat] = self._new_actor()
+    def spawn(self, rank: int) -> None:
+        self._actors[rank] = self._new_actor()
 
-    def kill(self, seat: int) -> None:
-        self._ray.kill(self._actors.pop(seat))
+    def kill(self, rank: int) -> None:
+        self._ray.kill(self._actors.pop(rank))
 
-    def call(self, seat: int, method: str, *arguments: Any) -> None:
-        future = self._actors[seat].call.remote(method, *arguments).future()
-        future.add_done_callback(lambda done: self._done.put((seat, done)))
+    def call(self, rank: int, method: str, *arguments: Any) -> None:
+        future = self._actors[rank].call.remote(method, *arguments).future()
+        future.add_done_callback(lambda done: self._done.put((rank, done)))
 
     def answers(self, seconds: float) -> list[tuple[int, Answer]]:
         try:
@@ -120,7 +120,7 @@ class RayTransport:
         except queue.Empty:
             return []
         done += [self._done.get() for _ in range(self._done.qsize())]
-        return [(seat, _answer_of(future)) for seat, future in done]
+        return [(rank, _answer_of(future)) for rank, future in done]
 
     def now(self) -> float:
         return time.monotonic()
