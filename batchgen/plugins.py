@@ -11,7 +11,7 @@ from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule
 from batchgen.platforms.base import Platform
 
 if TYPE_CHECKING:
-    from batchgen.attention.variant_backend import VariantBackend
+    from batchgen.attention.triton_backend import VariantBackend
     from batchgen_kernels.variants import Variant
 
 __all__ = [
@@ -29,7 +29,7 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     if name in ("Variant", "VariantBackend"):  # They import Triton, which other plugins can lack.
-        from batchgen.attention import variant_backend
+        from batchgen.attention import triton_backend
 
-        return getattr(variant_backend, name)
+        return getattr(triton_backend, name)
     raise AttributeError(f"module 'batchgen.plugins' has no attribute {name!r}")

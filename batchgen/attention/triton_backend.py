@@ -1,13 +1,15 @@
 """Our own flex-style kernel, for all three types."""
 
+from abc import abstractmethod
+
 import numpy as np
 import torch
 
 from batchgen.attention.contract import FEATURES, Backend, Batch, Heads, Plan, Rule, power_of_two
-from batchgen_kernels import cards, variants
+from batchgen_kernels import launch, variants
 from batchgen_kernels.attention import attention
 from batchgen_kernels.attention_work import Work, plan_work
-from batchgen_kernels.tiles import attention_tiles
+from batchgen_kernels.variants import Variant
 
 
 def _table_size(pages: int) -> int:
@@ -21,9 +23,10 @@ class TritonBackend(Backend):
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(heads, dtype, device)
         self.invariant = device.type != "cpu"  # The interpreter does not sum as tensor cores do.
-        self._tiles = attention_tiles(cards.of(device), dtype.itemsize, heads.size, heads.group)
+        gpu = launch.device_properties(device)
+        self._tiles = launch.attention_tiles(gpu, dtype.itemsize, heads.size, heads.group)
 
-    def variant(self, rule: Rule) -> variants.Variant:
+    def variant(self, rule: Rule) -> Variant:
         return variants.built_in(rule.window, rule.soft_cap, rule.alibi, rule.sinks)
 
     def can_replay(self, batch: Batch) -> bool:
@@ -46,3 +49,13 @@ class TritonBackend(Backend):
         table, *work = plan.arrays
         variant = self.variant(rule)
         return attention(q, keys, values, table, Work(*work), self._tiles, rule.scale, variant)
+
+
+class VariantBackend(TritonBackend):
+    """Our kernel with a user's `variant` inlined. Name what it honours of a rule in `features`."""
+
+    features: frozenset[str] = frozenset()
+
+    @abstractmethod
+    def variant(self, rule: Rule) -> Variant:
+        """The change to causal attention for the layer that has this rule."""

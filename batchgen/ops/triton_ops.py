@@ -14,13 +14,13 @@ from batchgen.ops.contract import (
     Stack,
 )
 from batchgen.ops.torch_linear import LibraryLinear
-from batchgen_kernels import experts, linear, logprobs, operands, rotary, rowwise, sampling, tiles
+from batchgen_kernels import experts, launch, linear, logprobs, operands, rotary, rowwise, sampling
 
 
 class TritonLinear(Linear):
     def __init__(self, weight: operands.Weight, bias: torch.Tensor | None) -> None:
         self.weight, self.bias, self.nbytes = weight, bias, weight.values.nbytes
-        self._parts = tiles.segments(*weight.values.shape) if weight.pieces > 1 else 1
+        self._parts = launch.segments(*weight.values.shape) if weight.pieces > 1 else 1
 
     def __call__(self, x: operands.Operand) -> torch.Tensor:
         return linear.linear(x, self.weight, self.bias)[0]
@@ -89,13 +89,13 @@ class TritonOps(Ops):
     def add_and_norm(
         self,
         update: torch.Tensor | None,
-        stream: torch.Tensor,
+        residual: torch.Tensor,
         norm: Norm | None,
         to: Linear | None,
         update_norm: Norm | None = None,
         factor: float | None = None,
     ) -> Operand:
-        operand = rowwise.add_and_norm(update, stream, update_norm, factor, norm, _pieces(to))
+        operand = rowwise.add_and_norm(update, residual, update_norm, factor, norm, _pieces(to))
         return _for(to, operand)
 
     def rotate_and_cache(
@@ -119,6 +119,6 @@ class TritonOps(Ops):
         sampling.mask(logits, rows, masks)
 
     def sample(
-        self, logits: torch.Tensor, knobs: torch.Tensor, noise: torch.Tensor, filtered: bool
+        self, logits: torch.Tensor, params: torch.Tensor, noise: torch.Tensor, filtered: bool
     ) -> torch.Tensor:
-        return sampling.sample(logits, knobs, noise, filtered)
+        return sampling.sample(logits, params, noise, filtered)

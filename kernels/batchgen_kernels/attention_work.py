@@ -1,14 +1,10 @@
-"""Cut a step's attention into work items, on the host.
+"""Cut a step's attention into work items, on the host. An item is some rows and a range of keys.
 
-A *row* is one query head of one token, among those that share a key head. An item is some rows
-and a range of one sequence's keys, as eight int32 numbers:
+A *row* is one query head of one token, among those that share a key head. With 2 rows to a token,
+spans of 256 keys and blocks of 128 rows, this step becomes:
 
-    0     where the sequence's pages start in the page table
-    1, 2  its first row, and the row after its last
-    3, 4  its first key, and the key after its last
-    5     a position that none of its rows is before
-    6     for a span, the slot that receives its softmax state
-    6, 7  for a block, its first tail, and the tail after its last
+    a decoding sequence of 300 tokens    spans    rows 0-2: keys 0-256, and keys 256-300
+    a new prompt of 100 tokens           blocks   rows 2-130: keys 0-64; rows 130-202: keys 0-100
 
 A sequence with one query has too few rows to fill the chip, so each *span* of its keys is an item.
 A span that several such sequences hold in the same pages is *shared*. Their queries are its
@@ -23,8 +19,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from batchgen_kernels.launch import AttentionTiles
 from batchgen_kernels.ragged import ranges
-from batchgen_kernels.tiles import AttentionTiles
 
 Array = TypeVar("Array")
 
@@ -33,15 +29,29 @@ MAX_SPANS = 16384
 LEAST_SHARERS = 4  # With fewer, reading a span for each costs less than a mostly empty block.
 
 
+class Item(NamedTuple, Generic[Array]):
+    """The columns of a table of items. The kernel reads a row into this same record."""
+
+    first_page: Array  # where the sequence's pages start in the page table
+    first_row: Array
+    end_row: Array
+    first_key: Array
+    end_key: Array
+    least_position: Array  # none of its rows is before this
+    slot: Array  # a span's: where its softmax state is stored
+    first_tail: Array  # a block's tails, as indices into its table
+    end_tail: Array
+
+
 class Work(NamedTuple, Generic[Array]):
     """Padded to a few sizes, so that steps of about the same size have the same shapes."""
 
     positions: Array  # [tokens]
-    blocks: Array  # [*, 8] items, and after them their tails
+    blocks: Array  # items, and after them their tails
     block_count: Array  # [1]
-    spans: Array  # [*, 8] items, padded to at least the number of slots
+    spans: Array  # items, padded to at least the number of slots
     span_count: Array  # [1]
-    shared: Array  # [*, 8] items
+    shared: Array  # items
     shared_count: Array  # [1]
     members: Array  # [*, 2]: a token, and the slot that receives its state
     merges: Array  # [*, 3]: a token, its first slot, the slot after its last
@@ -65,8 +75,7 @@ def plan_work(
 
     def prefix_name(owner: np.ndarray, end: np.ndarray) -> np.ndarray:
         """Sequences with the same page agree on every key up to its end."""
-        name: np.ndarray = table[first_page[owner] + (end - 1) // page_size]
-        return name
+        return table.take(first_page[owner] + (end - 1) // page_size)
 
     spans_each = np.where(counts == 1, -(-lengths // tiles.span), 0)
     spans_each[np.cumsum(spans_each) > MAX_SPANS] = 0
@@ -76,7 +85,7 @@ def plan_work(
     slot, row, length = np.arange(len(owner)), first_token[owner] * group, lengths[owner]
     begin = index * tiles.span
     end = np.minimum(begin + tiles.span, length)
-    spans = _items(first_page[owner], row, row + group, begin, end, length - 1, slot, 0)
+    spans = _table(*Item(first_page[owner], row, row + group, begin, end, length - 1, slot, 0, 0))
     name = np.where(end < length, prefix_name(owner, end), -1 - slot)  # A last span is not shared.
     spans, shared, members = _share(spans, name, group, tiles.shared.rows)
     slots = MAX_SPANS if len(slot) > MAX_SPANS // 8 else MAX_SPANS // 8
@@ -107,14 +116,16 @@ def _share(
     order = np.argsort(name, kind="stable")
     sizes = np.diff(_run_edges(name[order]))
     is_shared = np.repeat(sizes >= LEAST_SHARERS, sizes)
-    members, sizes = spans[order[is_shared]], sizes[sizes >= LEAST_SHARERS]
+    members, sizes = Item(*spans[order[is_shared]].T), sizes[sizes >= LEAST_SHARERS]
     first = np.cumsum(sizes) - sizes
-    least_position = np.minimum.reduceat(members[:, 5], first)
+    least_position = np.minimum.reduceat(members.least_position, first)
 
     owner, first_row, end_row = _cut(first * group, (first + sizes) * group, rows)
-    page, _, _, begin, end, *_ = members[first[owner]].T
-    shared = _items(page, first_row, end_row, begin, end, least_position[owner], 0, 0)
-    return spans[np.sort(order[~is_shared])], shared, _items(members[:, 1] // group, members[:, 6])
+    shared = Item(*(field[first[owner]] for field in members))._replace(
+        first_row=first_row, end_row=end_row, least_position=least_position[owner]
+    )
+    alone = spans[np.sort(order[~is_shared])]
+    return alone, _table(*shared), _table(members.first_row // group, members.slot)
 
 
 def _blocks(
@@ -135,12 +146,14 @@ def _blocks(
 
     def walk(owner: np.ndarray, a: np.ndarray, z: np.ndarray, begin: np.ndarray) -> np.ndarray:
         end, least = positions[(z - 1) // group] + 1, positions[a // group]
-        return _items(first_page[owner], a, z, begin, end, least, 0, 0)
+        return _table(*Item(first_page[owner], a, z, begin, end, least, 0, 0, 0))
 
     blocks, mixed = walk(first, first_row, end_row, 0 * first), first < last
     tails_each = (last - first + 1) * mixed
     end_tail = len(blocks) + np.cumsum(tails_each)
-    blocks[mixed, 4:] = _items(prefix[first], prefix[first], end_tail - tails_each, end_tail)[mixed]
+    fields = Item(*blocks.T)  # views of its columns
+    fields.end_key[mixed] = fields.least_position[mixed] = prefix[first][mixed]
+    fields.first_tail[:], fields.end_tail[:] = end_tail - tails_each, end_tail
     block, index = ranges(tails_each)
     owner = first[block] + index
     own_rows = (np.clip(starts[owner + i], first_row[block], end_row[block]) for i in (0, 1))
@@ -159,13 +172,13 @@ def _cut(begin: np.ndarray, end: np.ndarray, size: int) -> tuple[np.ndarray, ...
     return owner, start, np.minimum(start + size, end[owner])
 
 
-def _items(*fields: np.ndarray | int) -> np.ndarray:
+def _table(*fields: np.ndarray | int) -> np.ndarray:
     return np.stack(np.broadcast_arrays(*fields), 1)
 
 
 def _listed(items: np.ndarray, size: int, *others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Items with the most keys first, so that the launch ends on short ones, and their count."""
-    order = np.argsort(items[:, 3] - items[:, 4], kind="stable")
+    order = np.argsort(Item(*items.T).first_key - Item(*items.T).end_key, kind="stable")
     return _padded(np.concatenate([items[order], *others]), size), np.array([len(items)], np.int32)
 
 

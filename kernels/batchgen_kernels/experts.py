@@ -15,11 +15,10 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from batchgen_kernels import cards
-from batchgen_kernels.cards import take_turn
+from batchgen_kernels import launch
+from batchgen_kernels.launch import SUM_TILE, launch_options, linear_tiles, pdl_wait
 from batchgen_kernels.linear import product
 from batchgen_kernels.operands import Operand, Weight
-from batchgen_kernels.tiles import SUM_TILE, linear_tiles
 
 LEAST = tl.constexpr(-3e38)
 
@@ -34,9 +33,9 @@ class Routes(NamedTuple):
 def _route(
     logits_ptr: tl.tensor, lists_ptr: tl.tensor, lengths_ptr: tl.tensor, shares_ptr: tl.tensor,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr, CHOSEN: tl.constexpr, RENORMALISE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(OVERLAP)
+    pdl_wait(PDL)
     token, tokens, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
     x = tl.load(logits_ptr + token * EXPERTS + expert, expert < EXPERTS).to(tl.float32)
     weights = tl.exp(x - tl.max(tl.where(expert < EXPERTS, x, LEAST)))
@@ -61,10 +60,10 @@ def _grouped_linear(
     out_ptr: tl.tensor, rows: tl.tensor, tokens: tl.tensor, outputs: tl.tensor, inputs: tl.tensor,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr, M: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BULK: tl.constexpr, RAGGED: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each list is cut into tiles of `M` pairs. The launch has room for the most there can be."""
-    take_turn(OVERLAP)
+    pdl_wait(PDL)
     tile, first_column, every = tl.program_id(1), tl.program_id(0) * N, tl.arange(0, BLOCK)
     tiles_each = tl.cdiv(tl.load(lengths_ptr + every, every < EXPERTS, 0), M)
     earlier = (tl.cumsum(tiles_each, 0) <= tile) & (every < EXPERTS)
@@ -100,7 +99,7 @@ def route(logits: torch.Tensor, chosen: int, renormalise: bool) -> Routes:
     )
     _route[(tokens,)](
         logits, *routes, experts, triton.next_power_of_2(experts), chosen, renormalise,
-        num_warps=1, **cards.launch_options(logits.device),
+        num_warps=1, **launch_options(logits.device),
     )  # fmt: skip
     return routes
 
@@ -112,9 +111,8 @@ def grouped_linear(
     (pieces, rows, inputs), (experts, tokens) = x.pieces.shape, routes.lists.shape
     pairs, outputs, device = len(routes.shares), len(weight.values) // experts, x.pieces.device
     long_list = min(tokens, 3 * pairs // (2 * experts))
-    tiles = linear_tiles(
-        cards.of(device), long_list, outputs, experts, pieces, weight.values.itemsize
-    )
+    gpu = launch.device_properties(device)
+    tiles = linear_tiles(gpu, long_list, outputs, experts, pieces, weight.values.itemsize)
     dtype = x.pieces.dtype if pieces == 1 else torch.float32
     out = torch.empty((pairs, outputs), dtype=dtype, device=device)
 
@@ -127,6 +125,6 @@ def grouped_linear(
         routes.shares if apply_shares else None, out, rows, tokens, outputs, inputs,
         experts, triton.next_power_of_2(experts), pieces, tiles.rows, tiles.columns, SUM_TILE,
         bulk, inputs % SUM_TILE != 0,
-        num_warps=tiles.warps, num_stages=tiles.stages, **cards.launch_options(device),
+        num_warps=tiles.warps, num_stages=tiles.stages, **launch_options(device),
     )  # fmt: skip
     return out

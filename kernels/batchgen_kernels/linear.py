@@ -17,11 +17,10 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from batchgen_kernels import cards
+from batchgen_kernels import launch
 from batchgen_kernels.arithmetic import dot, dot_pieces, three_bfloats
-from batchgen_kernels.cards import take_turn
+from batchgen_kernels.launch import SUM_TILE, launch_options, linear_tiles, pdl_wait
 from batchgen_kernels.operands import Operand, Weight
-from batchgen_kernels.tiles import SUM_TILE, linear_tiles
 
 
 @triton.jit
@@ -75,7 +74,7 @@ def _linear(
     bias_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, outputs: tl.tensor,
     inputs: tl.tensor, part_size: tl.tensor, PIECES: tl.constexpr, M: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BULK: tl.constexpr, RAGGED: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     # Programs go down bands of 8 row tiles, so that those running together share data in L2.
     band_size = 8 * tl.cdiv(outputs, N)
@@ -85,7 +84,7 @@ def _linear(
     row, column = m + tl.arange(0, M), n + tl.arange(0, N)
     if not BULK:  # Rows past the end may hold anything. They are never stored.
         m, n = tl.minimum(row, rows - 1), tl.minimum(column, outputs - 1)
-    take_turn(OVERLAP)
+    pdl_wait(PDL)
 
     total = product(x, m, rows, w, n, part * part_size, part_size, inputs, PIECES, M, N, K, RAGGED)
     row, column = row[None, :], column[:, None]
@@ -102,7 +101,8 @@ def linear(x: Operand, weight: Weight, bias: torch.Tensor | None, parts: int = 1
     """`x @ weight^T + bias` as [parts, rows, outputs], whose parts the caller adds in order."""
     pieces, rows, inputs = x.pieces.shape
     outputs, device = len(weight.values), x.pieces.device
-    tiles = linear_tiles(cards.of(device), rows, outputs, parts, pieces, weight.values.itemsize)
+    gpu = launch.device_properties(device)
+    tiles = linear_tiles(gpu, rows, outputs, parts, pieces, weight.values.itemsize)
     dtype = x.pieces.dtype if pieces == 1 else torch.float32
     out = torch.empty((parts, rows, outputs), dtype=dtype, device=device)
 
@@ -114,6 +114,6 @@ def linear(x: Operand, weight: Weight, bias: torch.Tensor | None, parts: int = 1
     _linear[triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.columns), parts](
         left, x.scale, right, weight.scale, bias, out, rows, outputs, inputs, inputs // parts,
         pieces, tiles.rows, tiles.columns, SUM_TILE, bulk, inputs % SUM_TILE != 0,
-        num_warps=tiles.warps, num_stages=tiles.stages, **cards.launch_options(device),
+        num_warps=tiles.warps, num_stages=tiles.stages, **launch_options(device),
     )  # fmt: skip
     return out

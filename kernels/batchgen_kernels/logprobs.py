@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from batchgen_kernels.cards import launch_options, take_turn
+from batchgen_kernels.launch import launch_options, pdl_wait
 
 NOTHING = tl.constexpr(float("-inf"))
 _CHUNK = 4096
@@ -17,9 +17,9 @@ _CHUNK = 4096
 @triton.jit
 def _normaliser(
     logits_ptr: tl.tensor, vocab: tl.tensor, out_ptr: tl.tensor, CHUNK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(OVERLAP)
+    pdl_wait(PDL)
     row, lane = tl.program_id(0), tl.arange(0, CHUNK)
     logits_ptr += row.to(tl.int64) * vocab
     tops, totals = tl.full((CHUNK,), -3e38, tl.float32), tl.zeros((CHUNK,), tl.float32)
@@ -35,10 +35,10 @@ def _normaliser(
 @triton.jit(do_not_specialize=["count"])
 def _likeliest(
     logits_ptr: tl.tensor, vocab: tl.tensor, values_ptr: tl.tensor, tokens_ptr: tl.tensor,
-    count: tl.tensor, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
+    count: tl.tensor, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The `count` likeliest tokens of one chunk of a row."""
-    take_turn(OVERLAP)
+    pdl_wait(PDL)
     row, start, lane = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK, tl.arange(0, CHUNK)
     x = tl.load(logits_ptr + row * vocab + start + lane, start + lane < vocab, NOTHING)
     at = (row * tl.num_programs(1) + tl.program_id(1)) * count

@@ -28,7 +28,7 @@ class Weight(NamedTuple):
 
 
 class Operand(NamedTuple):
-    pieces: torch.Tensor  # [pieces, rows, width], largest first
+    pieces: torch.Tensor  # [pieces, rows, hidden_size], largest first
     scale: torch.Tensor | None  # float32 [rows]; the input is the pieces' sum * scale
 
 
@@ -51,21 +51,21 @@ def exact_weight(weight: torch.Tensor) -> Weight:
     return Weight(values, scale, 2)
 
 
-def empty_operand(like: torch.Tensor, rows: int, width: int, pieces: int) -> Operand:
+def empty_operand(like: torch.Tensor, rows: int, hidden_size: int, pieces: int) -> Operand:
     dtype = {1: like.dtype, 2: torch.float16, 3: torch.bfloat16}[pieces]
     scale = like.new_empty(rows, dtype=torch.float32) if pieces == 2 else None
-    return Operand(like.new_empty((pieces, rows, width), dtype=dtype), scale)
+    return Operand(like.new_empty((pieces, rows, hidden_size), dtype=dtype), scale)
 
 
 @triton.jit
 def store_operand(
-    x: tl.tensor, pieces_ptr: tl.tensor, scale_ptr: tl.tensor, WIDTH: tl.constexpr,
+    x: tl.tensor, pieces_ptr: tl.tensor, scale_ptr: tl.tensor, HIDDEN: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store the row `x` (float32, zero past `WIDTH`). The launch has one program for each row."""
+    """Store the row `x` (float32, zero past `HIDDEN`). The launch has one program for each row."""
     row, column = tl.program_id(0), tl.arange(0, x.shape[0])
-    at = pieces_ptr + row.to(tl.int64) * WIDTH + column
-    plane = tl.num_programs(0).to(tl.int64) * WIDTH
+    at = pieces_ptr + row.to(tl.int64) * HIDDEN + column
+    plane = tl.num_programs(0).to(tl.int64) * HIDDEN
     if PIECES == 1:
         pieces = (x,)
     elif PIECES == 2:
@@ -78,4 +78,4 @@ def store_operand(
     else:
         pieces = three_bfloats(x)
     for index in tl.static_range(PIECES):
-        tl.store(at + index * plane, pieces[index], column < WIDTH)
+        tl.store(at + index * plane, pieces[index], column < HIDDEN)

@@ -7,18 +7,18 @@ import torch
 import triton
 import triton.language as tl
 
-from batchgen_kernels.cards import launch_options, take_turn
+from batchgen_kernels.launch import launch_options, pdl_wait
 
 
 @triton.jit
-def _inverse_rms(x: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(x * x, 1), 1.0 * SIZE) + eps))[:, None]
+def _inverse_rms(x: tl.tensor, eps: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    return tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(x * x, 1), 1.0 * DIM) + eps))[:, None]
 
 
 @triton.jit
 def _prepare(
     heads_ptr: tl.tensor, live: tl.tensor, norm_ptr: tl.tensor, eps: tl.tensor,
-    cos_ptr: tl.tensor, sin_ptr: tl.tensor, SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    cos_ptr: tl.tensor, sin_ptr: tl.tensor, DIM: tl.constexpr, PAIRS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Load heads from a column of pointers. Element i < PAIRS turns with element i + PAIRS."""
     column = tl.arange(0, live.shape[1])[None, :]
@@ -26,11 +26,11 @@ def _prepare(
     x = tl.load(heads_ptr + column, live, 0.0).to(tl.float32)
     other = tl.load(heads_ptr + partner, live, 0.0).to(tl.float32)
     if eps is not None:
-        factor = _inverse_rms(x, eps, SIZE)
+        factor = _inverse_rms(x, eps, DIM)
         x, other = x * factor, other * factor
     if norm_ptr is not None:
-        x *= tl.load(norm_ptr + column, column < SIZE).to(tl.float32)
-        other *= tl.load(norm_ptr + partner, column < SIZE).to(tl.float32)
+        x *= tl.load(norm_ptr + column, column < DIM).to(tl.float32)
+        other *= tl.load(norm_ptr + partner, column < DIM).to(tl.float32)
     if cos_ptr is not None:
         angle = tl.program_id(0) * PAIRS + tl.where(column < PAIRS, column, partner)
         turns = column < 2 * PAIRS
@@ -44,33 +44,33 @@ def _rotate_and_cache(
     qkv_ptr: tl.tensor, q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor,
     slots_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, q_norm_ptr: tl.tensor,
     k_norm_ptr: tl.tensor, eps: tl.tensor, NORM_VALUES: tl.constexpr, KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+    GROUP: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(OVERLAP)
+    pdl_wait(PDL)
     HEADS: tl.constexpr = KV_HEADS * GROUP
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    member, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    qkv_ptr += token * (HEADS if slots_ptr is None else HEADS + 2 * KV_HEADS) * SIZE
-    head, live = kv_head * GROUP + member, (member < GROUP) & (column < SIZE)
+    member, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    qkv_ptr += token * (HEADS if slots_ptr is None else HEADS + 2 * KV_HEADS) * DIM
+    head, live = kv_head * GROUP + member, (member < GROUP) & (column < DIM)
 
     # All loads come before any store, so that they overlap.
-    q = _prepare(qkv_ptr + head * SIZE, live, q_norm_ptr, eps, cos_ptr, sin_ptr, SIZE, PAIRS)
+    q = _prepare(qkv_ptr + head * DIM, live, q_norm_ptr, eps, cos_ptr, sin_ptr, DIM, PAIRS)
     if slots_ptr is not None:
         slot = tl.load(slots_ptr + token).to(tl.int64)
-        key_ptr = qkv_ptr + (HEADS + kv_head) * SIZE
-        k = _prepare(key_ptr, column < SIZE, k_norm_ptr, eps, cos_ptr, sin_ptr, SIZE, PAIRS)
-        v = tl.load(key_ptr + KV_HEADS * SIZE + column, column < SIZE, 0.0).to(tl.float32)
+        key_ptr = qkv_ptr + (HEADS + kv_head) * DIM
+        k = _prepare(key_ptr, column < DIM, k_norm_ptr, eps, cos_ptr, sin_ptr, DIM, PAIRS)
+        v = tl.load(key_ptr + KV_HEADS * DIM + column, column < DIM, 0.0).to(tl.float32)
         if NORM_VALUES:
-            v *= _inverse_rms(v, eps, SIZE)
+            v *= _inverse_rms(v, eps, DIM)
 
         # An overflowed value would spoil earlier tokens too (0 * inf). In the key it spoils only
         # the tokens that see it.
         finite = tl.abs(v) < float("inf")
-        at = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * SIZE + column
-        tl.store(k_ptr + at, tl.where(finite, k, float("nan")), (column < SIZE) & (slot >= 0))
-        tl.store(v_ptr + at, tl.where(finite, v, 0.0), (column < SIZE) & (slot >= 0))
-    tl.store(q_ptr + (token * HEADS + head) * SIZE + column, q, live)
+        at = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * DIM + column
+        tl.store(k_ptr + at, tl.where(finite, k, float("nan")), (column < DIM) & (slot >= 0))
+        tl.store(v_ptr + at, tl.where(finite, v, 0.0), (column < DIM) & (slot >= 0))
+    tl.store(q_ptr + (token * HEADS + head) * DIM + column, q, live)
 
 
 def rotate_and_cache(

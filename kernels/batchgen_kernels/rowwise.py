@@ -1,6 +1,6 @@
 """What lies between two linear layers, fused with cutting the result into the next one's operand.
 
-One program takes one whole row, in float32. Its shape depends only on the row's width, so a row's
+One program takes one whole row, in float32. Its shape depends only on the row's length, so a row's
 sums have the same order in any batch.
 """
 
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from batchgen_kernels.arithmetic import tanh
-from batchgen_kernels.cards import launch_options, take_turn
+from batchgen_kernels.launch import launch_options, pdl_wait
 from batchgen_kernels.operands import Operand, empty_operand, store_operand
 
 # Weight, bias, epsilon, whether it is a layer norm, and whether its output becomes the residual.
@@ -18,26 +18,26 @@ _NO_NORM = (None, None, None, False, False)
 
 
 @triton.jit
-def _load(row_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def _load(row_ptr: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     column = tl.arange(0, BLOCK)
-    return tl.load(row_ptr + column, column < WIDTH, 0.0).to(tl.float32)
+    return tl.load(row_ptr + column, column < HIDDEN, 0.0).to(tl.float32)
 
 
 @triton.jit
 def _normalise(
     x: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, eps: tl.tensor,
-    CENTRE: tl.constexpr, WIDTH: tl.constexpr,
+    CENTRE: tl.constexpr, HIDDEN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """An RMS norm, or with `CENTRE` a layer norm. With no `eps` there is no norm."""
     BLOCK: tl.constexpr = x.shape[0]
     if CENTRE:
-        x = tl.where(tl.arange(0, BLOCK) < WIDTH, x - tl.div_rn(tl.sum(x), 1.0 * WIDTH), 0.0)
+        x = tl.where(tl.arange(0, BLOCK) < HIDDEN, x - tl.div_rn(tl.sum(x), 1.0 * HIDDEN), 0.0)
     if eps is not None:
-        x *= tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(x * x), 1.0 * WIDTH) + eps))
+        x *= tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(x * x), 1.0 * HIDDEN) + eps))
     if weight_ptr is not None:
-        x *= _load(weight_ptr, WIDTH, BLOCK)
+        x *= _load(weight_ptr, HIDDEN, BLOCK)
     if bias_ptr is not None:
-        x += _load(bias_ptr, WIDTH, BLOCK)
+        x += _load(bias_ptr, HIDDEN, BLOCK)
     return x
 
 
@@ -47,35 +47,35 @@ def _add_and_norm(
     update_bias_ptr: tl.tensor, update_eps: tl.tensor, CENTRE_UPDATE: tl.constexpr,
     factor: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, eps: tl.tensor,
     CENTRE: tl.constexpr, REPLACE: tl.constexpr, PARTS: tl.constexpr, pieces_ptr: tl.tensor,
-    scale_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    scale_ptr: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(OVERLAP)
+    pdl_wait(PDL)
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     x = tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):
-        x += _load(update_ptr + (part * tl.num_programs(0) + row) * WIDTH, WIDTH, BLOCK)
+        x += _load(update_ptr + (part * tl.num_programs(0) + row) * HIDDEN, HIDDEN, BLOCK)
     if PARTS > 0:
-        x = _normalise(x, update_weight_ptr, update_bias_ptr, update_eps, CENTRE_UPDATE, WIDTH)
-    x += _load(residual_ptr + row * WIDTH, WIDTH, BLOCK)
+        x = _normalise(x, update_weight_ptr, update_bias_ptr, update_eps, CENTRE_UPDATE, HIDDEN)
+    x += _load(residual_ptr + row * HIDDEN, HIDDEN, BLOCK)
     if factor is not None:
         x *= factor
-    stream = x.to(residual_ptr.dtype.element_ty)
+    residual = x.to(residual_ptr.dtype.element_ty)
 
-    x = _normalise(stream.to(tl.float32), weight_ptr, bias_ptr, eps, CENTRE, WIDTH)
-    tl.store(residual_ptr + row * WIDTH + column, x if REPLACE else stream, column < WIDTH)
-    store_operand(x, pieces_ptr, scale_ptr, WIDTH, PIECES)
+    x = _normalise(residual.to(tl.float32), weight_ptr, bias_ptr, eps, CENTRE, HIDDEN)
+    tl.store(residual_ptr + row * HIDDEN + column, x if REPLACE else residual, column < HIDDEN)
+    store_operand(x, pieces_ptr, scale_ptr, HIDDEN, PIECES)
 
 
 @triton.jit
 def _activate(
     x_ptr: tl.tensor, FUNCTION: tl.constexpr, GATED: tl.constexpr, pieces_ptr: tl.tensor,
-    scale_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    scale_ptr: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(OVERLAP)
-    x_ptr += tl.program_id(0).to(tl.int64) * (2 * WIDTH if GATED else WIDTH)
-    x = _load(x_ptr, WIDTH, BLOCK)
+    pdl_wait(PDL)
+    x_ptr += tl.program_id(0).to(tl.int64) * (2 * HIDDEN if GATED else HIDDEN)
+    x = _load(x_ptr, HIDDEN, BLOCK)
     if FUNCTION == "silu":
         x = x / (1.0 + tl.exp(-x))
     elif FUNCTION == "clamped_swiglu":
@@ -90,20 +90,20 @@ def _activate(
     else:
         tl.static_assert(FUNCTION == "identity", "unknown activation")
     if GATED:
-        up = _load(x_ptr + WIDTH, WIDTH, BLOCK)
+        up = _load(x_ptr + HIDDEN, HIDDEN, BLOCK)
         if FUNCTION == "clamped_swiglu":
             up = tl.where(up > 7.0, 7.0, tl.where(up < -7.0, -7.0, up)) + 1.0
         x *= up
-    store_operand(x, pieces_ptr, scale_ptr, WIDTH, PIECES)
+    store_operand(x, pieces_ptr, scale_ptr, HIDDEN, PIECES)
 
 
 def _launch(
-    kernel: triton.JITFunction, like: torch.Tensor, width: int, pieces: int, *args: object
+    kernel: triton.JITFunction, like: torch.Tensor, hidden_size: int, pieces: int, *args: object
 ) -> Operand:
-    out = empty_operand(like, len(like), width, pieces)
-    block = triton.next_power_of_2(width)
+    out = empty_operand(like, len(like), hidden_size, pieces)
+    block = triton.next_power_of_2(hidden_size)
     kernel[(len(like),)](
-        *args, *out, width, block, pieces,
+        *args, *out, hidden_size, block, pieces,
         num_warps=min(16, max(1, block // 256)), **launch_options(like.device),
     )  # fmt: skip
     return out
@@ -119,7 +119,7 @@ def add_and_norm(
 ) -> Operand:
     """`residual = (residual + update_norm(update)) * factor`, in place. Returns `norm(residual)`.
 
-    `update` is [parts, rows, width], and is summed first.
+    `update` is [parts, rows, hidden_size], and is summed first.
     """
     before, after = (update_norm or _NO_NORM)[:4], norm or _NO_NORM
     args = (update, residual, *before, factor, *after, 0 if update is None else len(update))

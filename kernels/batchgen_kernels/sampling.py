@@ -12,14 +12,14 @@ import torch
 import triton
 import triton.language as tl
 
-from batchgen_kernels.cards import launch_options, take_turn
+from batchgen_kernels.launch import launch_options, pdl_wait
 
 INFINITY = tl.constexpr(float("inf"))
 _CHUNK = 4096  # logits that one program of the draw takes
 
 
 @triton.jit
-def _survey(
+def _count_above(
     row_ptr: tl.tensor, vocab: tl.tensor, pivot: tl.tensor, top: tl.tensor,
     temperature: tl.tensor, BY_MASS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
@@ -42,14 +42,14 @@ def _bisect(
     temperature: tl.tensor, goal: tl.tensor, BY_MASS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The highest cutoff that keeps `goal` logits, or that share of the mass above `floor`."""
-    whole, low, _ = _survey(row_ptr, vocab, floor, top, temperature, BY_MASS, BLOCK)
+    whole, low, _ = _count_above(row_ptr, vocab, floor, top, temperature, BY_MASS, BLOCK)
     if BY_MASS:
         goal *= whole
     high = top
     while low < high:  # Both ends are logits of the row, and each pass moves one inwards.
         pivot = 0.5 * low + 0.5 * high
         pivot = tl.where(pivot > low, pivot, high)
-        weight, above, below = _survey(row_ptr, vocab, pivot, top, temperature, BY_MASS, BLOCK)
+        weight, above, below = _count_above(row_ptr, vocab, pivot, top, temperature, BY_MASS, BLOCK)
         low = tl.where(weight >= goal, above, low)
         high = tl.where(weight >= goal, high, below)
     return low
@@ -57,17 +57,17 @@ def _bisect(
 
 @triton.jit
 def _cutoffs(
-    logits_ptr: tl.tensor, stride: tl.tensor, vocab: tl.tensor, knobs_ptr: tl.tensor,
-    cutoffs_ptr: tl.tensor, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    logits_ptr: tl.tensor, stride: tl.tensor, vocab: tl.tensor, params_ptr: tl.tensor,
+    cutoffs_ptr: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(OVERLAP)
+    pdl_wait(PDL)
     row = tl.program_id(0)
-    row_ptr, knobs_ptr = logits_ptr + row.to(tl.int64) * stride, knobs_ptr + row * 4
-    temperature, log_min_p = tl.load(knobs_ptr), tl.load(knobs_ptr + 1)
-    top_k, top_p = tl.load(knobs_ptr + 2), tl.load(knobs_ptr + 3)
+    row_ptr, params_ptr = logits_ptr + row.to(tl.int64) * stride, params_ptr + row * 4
+    temperature, log_min_p = tl.load(params_ptr), tl.load(params_ptr + 1)
+    top_k, top_p = tl.load(params_ptr + 2), tl.load(params_ptr + 3)
     cutoff = tl.full((), -INFINITY, tl.float32)
     if (log_min_p > -INFINITY) | (top_k > 0) | (top_p < 1):
-        _, _, top = _survey(row_ptr, vocab, INFINITY, 0.0, 1.0, False, BLOCK)
+        _, _, top = _count_above(row_ptr, vocab, INFINITY, 0.0, 1.0, False, BLOCK)
         cutoff = top + temperature * log_min_p
         if top_k > 0:
             cutoff = _bisect(row_ptr, vocab, cutoff, top, temperature, top_k, False, BLOCK)
@@ -91,19 +91,19 @@ def _gumbel(seed: tl.tensor, position: tl.tensor, start: tl.tensor, N: tl.conste
 
 @triton.jit
 def _draw(
-    logits_ptr: tl.tensor, stride: tl.tensor, vocab: tl.tensor, knobs_ptr: tl.tensor,
+    logits_ptr: tl.tensor, stride: tl.tensor, vocab: tl.tensor, params_ptr: tl.tensor,
     noise_ptr: tl.tensor, cutoffs_ptr: tl.tensor, scores_ptr: tl.tensor, tokens_ptr: tl.tensor,
-    CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
+    CHUNK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The best token of one chunk of a row. A chunk that has overflowed wins, with token -1."""
-    take_turn(OVERLAP)
+    pdl_wait(PDL)
     row, start = tl.program_id(0), tl.program_id(1) * CHUNK
     token = start + tl.arange(0, CHUNK)
     x = tl.load(logits_ptr + row.to(tl.int64) * stride + token, token < vocab, -INFINITY)
     broken = ~(x < INFINITY)
     if cutoffs_ptr is not None:
         x = tl.where(x >= tl.load(cutoffs_ptr + row), x, -INFINITY)
-    temperature = tl.load(knobs_ptr + row * 4)
+    temperature = tl.load(params_ptr + row * 4)
     if temperature > 0:
         seed, position = tl.load(noise_ptr + row * 2), tl.load(noise_ptr + row * 2 + 1)
         x += temperature * _gumbel(seed, position, start, CHUNK)
@@ -116,9 +116,9 @@ def _draw(
 @triton.jit
 def _mask(
     logits_ptr: tl.tensor, stride: tl.tensor, vocab: tl.tensor, rows_ptr: tl.tensor,
-    masks_ptr: tl.tensor, words: tl.tensor, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
+    masks_ptr: tl.tensor, words: tl.tensor, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(OVERLAP)
+    pdl_wait(PDL)
     token = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     row = tl.load(rows_ptr + tl.program_id(0)).to(tl.int64)
     at, live = logits_ptr + row * stride + token, (token < vocab) & (row >= 0)
@@ -136,18 +136,18 @@ def mask(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
 
 
 def sample(
-    logits: torch.Tensor, knobs: torch.Tensor, noise: torch.Tensor, filtered: bool
+    logits: torch.Tensor, params: torch.Tensor, noise: torch.Tensor, filtered: bool
 ) -> torch.Tensor:
     """Return int32 [rows] tokens, with -1 for a row that holds NaN or +inf or nothing finite.
 
     Args:
         logits: float32 [rows, vocabulary].
-        knobs: float32 [rows, 4]: temperature, log of min-p, top-k (0 is off), top-p.
+        params: float32 [rows, 4]: temperature, log of min-p, top-k (0 is off), top-p.
         noise: int64 [rows, 2]: seed and position.
         filtered: whether any row uses min-p, top-k or top-p. Greedy rows must not.
     """
     rows, vocab = logits.shape
-    shared, options = (logits, logits.stride(0), vocab, knobs), launch_options(logits.device)
+    shared, options = (logits, logits.stride(0), vocab, params), launch_options(logits.device)
     cutoffs = None
     if filtered:
         cutoffs = logits.new_empty(rows)

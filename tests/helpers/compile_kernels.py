@@ -1,4 +1,4 @@
-"""`python compile_kernels.py 86`: compile for that card with no GPU, and print what each needs.
+"""`python compile_kernels.py 86`: compile for that GPU with no GPU, and print what each needs.
 
 The real launchers run, so tile sizes and alignment hints are those that a GPU would get.
 """
@@ -15,7 +15,7 @@ from batchgen.attention.contract import Batch, Heads, Plan, Rule
 from batchgen.attention.triton_backend import TritonBackend
 from batchgen.ops.contract import HeadNorms, Norm, Routing, Stack
 from batchgen.ops.triton_ops import TritonOps
-from batchgen_kernels import cards
+from batchgen_kernels import launch
 
 CPU = torch.device("cpu")
 
@@ -29,7 +29,7 @@ def pretend(capability):
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     triton.runtime.driver.set_active(driver)
-    cards.of = lambda device: cards.Card(capability, 132)
+    launch.device_properties = lambda device: launch.DeviceProperties(capability, 132)
     triton.JITFunction.run = lambda *args, warmup, **kw: compiled.append(
         run(*args, warmup=True, **kw)
     )
@@ -47,8 +47,8 @@ def attention(heads, dtype, **features):
 def layer(stored, dtype, rows):
     ops, vector = TritonOps(dtype, invariant=True), torch.ones(1024, dtype=dtype)
     linear = ops.linear(torch.rand(4096, 1024).to(stored), None)
-    stream, norm = torch.empty(rows, 1024, dtype=dtype), Norm(vector, None, 1e-6, False)
-    qkv = linear(ops.add_and_norm(stream[None], stream, norm, to=linear))
+    residual, norm = torch.empty(rows, 1024, dtype=dtype), Norm(vector, None, 1e-6, False)
+    qkv = linear(ops.add_and_norm(residual[None], residual, norm, to=linear))
     ops.activate(qkv, "silu", True, to=linear)
     cache, angles = torch.empty(2, 1, 8, 64, 128, dtype=dtype), torch.empty(2, rows, 64)
     slots = torch.empty(rows, dtype=torch.int32)
@@ -67,9 +67,9 @@ def everything(thorough):
     attention(Heads(16, 8, 128), torch.float32)
     layer(torch.bfloat16, torch.float32, 1024)
     experts(torch.bfloat16, torch.float32, 1024)
-    knobs, noise = torch.empty(4, 4), torch.empty(4, 2, dtype=torch.int64)
+    params, noise = torch.empty(4, 4), torch.empty(4, 2, dtype=torch.int64)
     ops, logits = TritonOps(torch.float32, True), torch.zeros(4, 5000)
-    ops.sample(logits, knobs, noise, True)
+    ops.sample(logits, params, noise, True)
     ops.normaliser(logits)
     ops.likeliest(logits, 3)
     ops.mask(logits, torch.zeros(4, dtype=torch.int32), torch.zeros(4, 157, dtype=torch.int32))

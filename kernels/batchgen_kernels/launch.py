@@ -1,20 +1,56 @@
-"""Tile sizes, by shape and card. Nothing is tuned at run time.
+"""How kernels are launched: shared options, and tile sizes. Nothing is tuned at run time.
 
 Only `SUM_TILE`, `segments`, and attention's `span` and `keys` decide the order of a sum. None of
 them depends on the batch. Everything else here changes speed and leaves the bits alone.
 
-The sizes for Hopper were measured on an H100. Other cards get sizes that fit in 99 KiB of shared
-memory, the least that any supported card has.
+The sizes for Hopper were measured on an H100. Other GPUs get sizes that fit in 99 KiB of shared
+memory, the least that any supported GPU has.
 """
 
 import functools
 from typing import NamedTuple
 
+import torch
 import triton
-
-from batchgen_kernels.cards import Card
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 SUM_TILE = 64  # terms of a linear layer's sum that the tensor cores add before float32 takes over
+
+
+class DeviceProperties(NamedTuple):
+    capability: int  # 90 for sm_90
+    num_sms: int  # streaming multiprocessors
+
+
+@functools.cache
+def device_properties(device: torch.device) -> DeviceProperties:
+    if device.type != "cuda":  # Triton's interpreter
+        return DeviceProperties(0, 1)
+    found = torch.cuda.get_device_properties(device)
+    return DeviceProperties(found.major * 10 + found.minor, found.multi_processor_count)
+
+
+def launch_options(device: torch.device) -> dict[str, bool]:
+    """Keyword arguments for any kernel that starts with `pdl_wait(PDL)`.
+
+    The compiler may not fuse multiplies with adds. It could do so differently for each tile
+    shape, and a row's bits would then depend on the batch that chose the shape.
+    """
+    pdl = device_properties(device).capability >= 90
+    return {"enable_fp_fusion": False, "launch_pdl": pdl, "PDL": pdl}
+
+
+@triton.jit
+def pdl_wait(PDL: tl.constexpr) -> None:
+    """Wait until the kernel before has finished, then let the next one start up and wait.
+
+    A decoding step is hundreds of kernels of a few microseconds. This hides their launch time
+    (programmatic dependent launch, PDL). It must come before any access to memory.
+    """
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 class LinearTiles(NamedTuple):
@@ -41,10 +77,6 @@ class AttentionTiles(NamedTuple):
     decode_programs: int
 
 
-def _hopper(card: Card) -> bool:
-    return card.capability == 90
-
-
 def segments(outputs: int, inputs: int) -> int:
     """Into how many parts to cut the sum of a layer too narrow to fill the chip when decoding."""
     parts = 4 if outputs <= 1024 else 2 if outputs <= 4096 else 1
@@ -53,7 +85,7 @@ def segments(outputs: int, inputs: int) -> int:
     return parts
 
 
-# Largest first. The first that gives most of the chip's processors a program is taken.
+# Largest first. The first that gives most of the chip's SMs a program is taken.
 _HOPPER_LINEAR = (
     LinearTiles(128, 128, 8, 4, bulk_copy=True),
     LinearTiles(128, 64, 4, 5, bulk_copy=True),
@@ -67,14 +99,15 @@ _PORTABLE_LINEAR = (LinearTiles(64, 128, 8, 3), LinearTiles(16, 64, 4, 4))
 
 @functools.lru_cache(maxsize=4096)
 def linear_tiles(
-    card: Card, rows: int, outputs: int, parts: int, pieces: int, weight_bytes: int
+    gpu: DeviceProperties, rows: int, outputs: int, parts: int, pieces: int, weight_bytes: int
 ) -> LinearTiles:
-    for tiles in _HOPPER_LINEAR if _hopper(card) else _PORTABLE_LINEAR:
+    hopper = gpu.capability == 90
+    for tiles in _HOPPER_LINEAR if hopper else _PORTABLE_LINEAR:
         programs = triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.columns) * parts
-        if rows > tiles.rows // 2 and programs >= 0.7 * card.processors:
+        if rows > tiles.rows // 2 and programs >= 0.7 * gpu.num_sms:
             break
     stage_bytes = SUM_TILE * (2 * pieces * tiles.rows + weight_bytes * tiles.columns)
-    room = (220 if _hopper(card) else 96) * 1024
+    room = (220 if hopper else 96) * 1024
     return tiles._replace(stages=max(1, min(tiles.stages, room // stage_bytes)))
 
 
@@ -85,23 +118,23 @@ _HOPPER_BLOCKS = {
 }
 
 
-def attention_tiles(card: Card, element_bytes: int, head_size: int, group: int) -> AttentionTiles:
-    wide = head_size > 128
+def attention_tiles(
+    gpu: DeviceProperties, element_bytes: int, head_size: int, group: int
+) -> AttentionTiles:
+    wide, hopper = head_size > 128, gpu.capability == 90
     decode_rows = max(16, triton.next_power_of_2(group))
     if element_bytes == 4:
         span, keys = 256, 16
         decode = Launch(decode_rows, keys, 4 if wide else 2, 2 if wide else 3)
-        prefill = shared = (
-            Launch(32, keys, 4, 2 if _hopper(card) else 1) if wide else Launch(64, 32, 4, 1)
-        )
+        prefill = shared = Launch(32, keys, 4, 1 + hopper) if wide else Launch(64, 32, 4, 1)
     else:
         span, keys = 512, 32 if wide else 64
         decode = Launch(decode_rows, keys, 4, 3)
         prefill = shared = Launch(64, keys, 4, 2)
     if head_size > 256:
-        keys, stages = 16, 2 if _hopper(card) else 1
+        keys, stages = 16, 2 if hopper else 1
         prefill = shared = Launch(64 // element_bytes, keys, 8, stages)
         decode = Launch(decode_rows, keys, 8, stages)
-    if _hopper(card) and not wide:
+    if hopper and not wide:
         prefill, shared = _HOPPER_BLOCKS[element_bytes]
-    return AttentionTiles(span, keys, prefill, decode, shared, 48 * card.processors)
+    return AttentionTiles(span, keys, prefill, decode, shared, 48 * gpu.num_sms)
