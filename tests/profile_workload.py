@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from batchgen.bench.ours import Batchgen
+from batchgen.bench.engines import Batchgen
 from batchgen.bench.workloads import SHAPES, WORKLOADS
 from batchgen.config import Options
 
@@ -38,9 +38,9 @@ def main(name, shape=None):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPES[shape or workload.model]))
         engine = Batchgen(Options(model=folder, dtype="float32", load_format="dummy"))
-        engine.generate(items)
+        engine.prepare(items)()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            engine.generate(items)
+            engine.prepare(items)()
     events = profile.profiler.kineto_results.events()
     kernels = [
         (e.end_ns(), e.start_ns(), e.name()) for e in events if e.device_type().name == "CUDA"

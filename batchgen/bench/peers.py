@@ -1,64 +1,104 @@
-"""Other engines as contenders. Each runs in a process of its own, started by `measure_peer`."""
+"""vLLM and transformers as benchmark engines. Each is given a process of its own."""
 
 import importlib.util
-import json
 import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from batchgen.bench.contender import Contender, Measurement, measure
-from batchgen.bench.workloads import TEMPERATURE, Item
-from batchgen.errors import BatchgenError
+from batchgen.bench.engines import Answer, BenchmarkEngine, Generate, sampling_params
+from batchgen.bench.workloads import Item
+from batchgen.config import Options
+from batchgen.errors import BatchgenError, UsageError
+from batchgen.text.chat import read_chat_template
 
-_CONTEXT = 4096
-_BATCH = 64  # for transformers, which has no scheduler
-
-
-class Entry(NamedTuple):
-    """What a peer's process is told."""
-
-    peer: str
-    model: str
-    random_weights: bool
-    dtype: str
-    device: str
-    repeats: int
-    items: list[Item]
+_FIELDS = {"max_tokens", "temperature", "top_p", "top_k", "min_p", "n", "repetition_penalty"}
+_FIELDS |= {"stop", "ignore_eos", "min_tokens", "logprobs", "prompt_logprobs"}
+_VLLM_FIELDS = {"seed", "frequency_penalty", "presence_penalty", "logit_bias", "stop_token_ids"}
 
 
-class Vllm(Contender):
-    """vLLM with its defaults, apart from a context that lets it start."""
+def check_peer(peer: str, items: list[Item]) -> None:
+    """Refuse, before any model is loaded, a peer that is missing or cannot do the same work."""
+    package = peer.removesuffix("-tf32")
+    if importlib.util.find_spec(package) is None:
+        raise BatchgenError(f"--peer {peer} needs the package {package}, which is not installed")
+    known = _FIELDS | _VLLM_FIELDS if package == "vllm" else _FIELDS
+    if unknown := sorted({name for item in items for name in item.params} - known):
+        raise UsageError(f"--peer {peer} cannot be given {', '.join(unknown)}")
 
-    def __init__(self, entry: Entry) -> None:
+
+def start_peer(peer: str, options: Options, items: list[Item]) -> BenchmarkEngine:
+    """`options` names the type and device that batchgen used. `items` are all that it will run."""
+    has_text = any("prompt_token_ids" not in i.prompt or "stop" in i.params for i in items)
+    tokenizes = has_text or options.load_format != "dummy"
+    if peer == "vllm-tf32":
+        os.environ["VLLM_FLOAT32_MATMUL_PRECISION"] = "high"
+    return (Transformers if peer == "transformers" else Vllm)(options, tokenizes)
+
+
+class Vllm(BenchmarkEngine):
+    """vLLM with its defaults."""
+
+    def __init__(self, options: Options, tokenizes: bool) -> None:
         import vllm
 
         self._vllm, self.version = vllm, f"vLLM {vllm.__version__}"
-        self.device = torch.device(entry.device)
+        self._options, self._tokenizes = options, tokenizes
+        self.device = torch.device(torch.device(options.device).type, 0)  # It takes the first.
         self._llm = vllm.LLM(
-            model=entry.model,
-            dtype=entry.dtype,
-            load_format="dummy" if entry.random_weights else "auto",
-            skip_tokenizer_init=True,
-            max_model_len=_CONTEXT,
+            model=options.model,
+            revision=options.revision,
+            trust_remote_code=options.trust_remote_code,
+            dtype=options.dtype,
+            load_format=options.load_format,
+            skip_tokenizer_init=not tokenizes,
+            max_model_len=options.max_model_len or -1,  # the model's, or else the most that fits
         )
         # vLLM's worker does this too, but it may be in another process.
         torch.set_float32_matmul_precision(vllm.envs.VLLM_FLOAT32_MATMUL_PRECISION)
 
-    def generate(self, items: list[Item]) -> list[int]:
-        fixed = {"temperature": TEMPERATURE, "ignore_eos": True, "detokenize": False}
-        results = self._llm.generate(
-            [{"prompt_token_ids": item.prompt} for item in items],
-            [self._vllm.SamplingParams(max_tokens=item.output_tokens, **fixed) for item in items],
-            use_tqdm=False,
-        )
+    def prepare(self, items: list[Item]) -> Generate:
         if not self._llm.reset_prefix_cache():
             raise BatchgenError("vLLM would not empty its prefix cache")
-        return [len(result.outputs[0].token_ids) for result in results]
+        params, template = sampling_params(self._params, items), _template(self._options)
+        chats = [index for index, item in enumerate(items) if "messages" in item.prompt]
+        others = [index for index, item in enumerate(items) if "messages" not in item.prompt]
+
+        def generate() -> list[Answer | None]:
+            results = []
+            if chats:
+                results += self._llm.chat(
+                    [items[index].prompt["messages"] for index in chats],
+                    [params[index] for index in chats],
+                    use_tqdm=False,
+                    chat_template=template,
+                    chat_template_kwargs=self._options.chat_template_kwargs,
+                )
+            if others:
+                results += self._llm.generate(
+                    [dict(items[index].prompt) for index in others],
+                    [params[index] for index in others],
+                    use_tqdm=False,
+                )
+            answers = dict(zip(chats + others, map(self._answer, results), strict=True))
+            return [answers[index] for index in range(len(items))]
+
+        return generate
+
+    def _params(self, **fields: Any) -> Any:
+        fields = {k: list(v) if isinstance(v, tuple) else v for k, v in fields.items()}
+        fields["max_tokens"] = max(1, fields["max_tokens"])  # It cannot score without generating.
+        return self._vllm.SamplingParams(**fields, detokenize=self._tokenizes)
+
+    @staticmethod
+    def _answer(result: Any) -> Answer:
+        lists = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
+        entries = (entry for entries in lists for entry in entries or () if entry)
+        read = [[one.logprob for one in entry.values()] for entry in entries]
+        outputs = [list(output.token_ids) for output in result.outputs]
+        return Answer(result.prompt_token_ids, outputs, len(read))
 
     def attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor | None:
         """The kernel behind its only float32 backend. This is private, and checked with 0.26."""
@@ -79,72 +119,126 @@ class Vllm(Contender):
         return out
 
 
-class Transformers(Contender):
+class Transformers(BenchmarkEngine):
     """Plain `generate`, on padded batches of requests with about the same output length."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, options: Options, tokenizes: bool) -> None:
         import transformers
 
+        self._transformers, self._options = transformers, options
         self.version = f"transformers {transformers.__version__}"
-        self.device = torch.device(entry.device)
-        maker, dtype = transformers.AutoModelForCausalLM, getattr(torch, entry.dtype)
-        if entry.random_weights:
+        self.device = torch.device(options.device)
+        maker, dtype = transformers.AutoModelForCausalLM, getattr(torch, options.dtype)
+        name, revision = options.model, options.revision
+        if options.load_format == "dummy":
             with self.device:
-                config = transformers.AutoConfig.from_pretrained(entry.model)
+                config = transformers.AutoConfig.from_pretrained(name, revision=revision)
                 self._model = maker.from_config(config, dtype=dtype).eval()
         else:
-            self._model = maker.from_pretrained(entry.model, dtype=dtype).to(self.device)
-        self._model.generation_config = transformers.GenerationConfig(
-            do_sample=True, temperature=TEMPERATURE, top_k=0, pad_token_id=0
+            self._model = maker.from_pretrained(name, revision=revision, dtype=dtype)
+            self._model.to(self.device)
+        self._tokenizer: Any = load_tokenizer(options) if tokenizes else None
+        ends = self._model.generation_config.eos_token_id
+        ends = [*ends] if isinstance(ends, list) else [ends]
+        ends.append(self._tokenizer.eos_token_id if self._tokenizer else None)
+        self._ends = [token for token in ends if token is not None]
+        self._model.generation_config = transformers.GenerationConfig()  # The items say it all.
+
+    def prepare(self, items: list[Item]) -> Generate:
+        def generate() -> list[Answer | None]:
+            prompts = [self._encode(item.prompt) for item in items]
+            answers: dict[int, Answer] = {}
+            for batch in self._batches(items, prompts):
+                made = self._generate([items[i] for i in batch], [prompts[i] for i in batch])
+                answers.update(zip(batch, made, strict=True))
+            return [answers[index] for index in range(len(items))]
+
+        return generate
+
+    def _encode(self, prompt: dict[str, Any]) -> Any:
+        if "messages" in prompt:
+            return self._tokenizer.apply_chat_template(
+                prompt["messages"],
+                chat_template=_template(self._options),
+                add_generation_prompt=True,
+                **self._options.chat_template_kwargs or {},
+            )["input_ids"]
+        return prompt.get("prompt_token_ids") or self._tokenizer.encode(prompt["prompt"])
+
+    @staticmethod
+    def _batches(items: list[Item], prompts: list[list[int]]) -> Iterator[list[int]]:
+        """It has no scheduler. A batch has 64 sequences, or fewer if its mask would be huge."""
+        alike = defaultdict(list)
+        for index in sorted(range(len(items)), key=lambda index: items[index].output_tokens):
+            alike[repr(items[index].params | {"max_tokens": None})].append(index)
+        for group in alike.values():
+            sequences = min(64, 2**29 // max(len(prompts[index]) for index in group) ** 2)
+            size = max(1, sequences // items[group[0]].params.get("n", 1))
+            yield from (group[start : start + size] for start in range(0, len(group), size))
+
+    @torch.inference_mode()
+    def _generate(self, items: list[Item], prompts: list[list[int]]) -> list[Answer]:
+        params = items[-1].params  # the longest
+        n, top = params.get("n", 1), params.get("logprobs")
+        ends = [] if params.get("ignore_eos") else self._ends
+        settings = {
+            "max_new_tokens": max(1, params["max_tokens"]),
+            "min_new_tokens": params.get("min_tokens"),
+            "repetition_penalty": params.get("repetition_penalty"),
+            "stop_strings": list(params.get("stop", ())) or None,
+            "eos_token_id": ends or None,
+            "pad_token_id": (ends or self._ends or [0])[0],
+            "output_logits": top is not None,
+            "return_dict_in_generate": True,
+        }
+        if params["temperature"]:
+            settings |= {k: params[k] for k in ("temperature", "top_p", "min_p") if k in params}
+            settings |= {"do_sample": True, "top_k": max(0, params.get("top_k", 0))}
+        rows = [torch.tensor(prompt) for prompt in prompts for _ in range(n)]
+        padded = torch.nn.utils.rnn.pad_sequence(rows, True, -1, "left").to(self.device)
+        made = self._model.generate(
+            padded.clamp(min=0),
+            self._transformers.GenerationConfig(**settings),
+            attention_mask=(padded >= 0).long(),
+            tokenizer=self._tokenizer,
         )
+        tokens = made.sequences[:, padded.shape[1] :]
+        for step, logits in enumerate(made.logits or ()):
+            self._read_logprobs(logits, tokens[:, step], top or 0)
 
-    def generate(self, items: list[Item]) -> list[int]:
-        order = sorted(range(len(items)), key=lambda index: items[index].output_tokens)
-        made = [0] * len(items)
-        for start in range(0, len(order), _BATCH):
-            batch = order[start : start + _BATCH]
-            prompts = [torch.tensor(items[index].prompt) for index in batch]
-            padded = torch.nn.utils.rnn.pad_sequence(prompts, True, -1, "left").to(self.device)
-            tokens = self._model.generate(
-                padded.clamp(min=0),
-                attention_mask=(padded >= 0).long(),
-                max_new_tokens=items[batch[-1]].output_tokens,
-            ).cpu()
-            for index in batch:
-                made[index] = min(items[index].output_tokens, tokens.shape[1] - padded.shape[1])
-        return made
+        answers = []
+        for item, prompt, samples in zip(items, prompts, tokens.cpu().split(n), strict=True):
+            outputs = [
+                _through(ends, row) for row in samples[:, : item.output_tokens // n].tolist()
+            ]
+            if self._tokenizer:
+                self._tokenizer.batch_decode(outputs, skip_special_tokens=True)
+            logprobs = 0 if top is None else sum(map(len, outputs))
+            if "prompt_logprobs" in params:
+                ids = torch.tensor(prompt, device=self.device)
+                logits = self._model(ids[None], use_cache=False).logits[0, :-1]
+                logprobs += len(self._read_logprobs(logits, ids[1:], params["prompt_logprobs"]))
+            answers.append(Answer(prompt, outputs, logprobs))
+        return answers
 
-
-def require_installed(peer: str) -> None:
-    package = peer.removesuffix("-tf32")
-    if importlib.util.find_spec(package) is None:
-        raise BatchgenError(f"--peer {peer} needs the package {package}, which is not installed")
-
-
-def measure_peer(entry: Entry) -> Measurement:
-    """A process of its own gives back all of the peer's memory, and keeps its global settings."""
-    environment = dict(os.environ)
-    if entry.peer == "vllm-tf32":
-        environment["VLLM_FLOAT32_MATMUL_PRECISION"] = "high"
-    with tempfile.TemporaryDirectory() as folder:
-        exchange = Path(folder, "exchange.json")
-        exchange.write_text(json.dumps(entry))
-        command = [sys.executable, "-m", __name__, str(exchange)]
-        process = subprocess.run(command, env=environment, capture_output=True, check=False)
-        if process.returncode:
-            last = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise BatchgenError(
-                f"--peer {entry.peer} ended with status {process.returncode}: {last}"
-            )
-        return Measurement(*json.loads(exchange.read_text()))
+    @staticmethod
+    def _read_logprobs(logits: torch.Tensor, tokens: torch.Tensor, top: int) -> list[Any]:
+        logprobs = logits.float().log_softmax(-1)
+        return torch.cat([logprobs.gather(1, tokens[:, None]), logprobs.topk(top)[0]], 1).tolist()
 
 
-def _serve(exchange: Path) -> None:
-    entry = Entry(*json.loads(exchange.read_text()))
-    contender = Transformers(entry) if entry.peer == "transformers" else Vllm(entry)
-    items = [Item(*item) for item in entry.items]
-    exchange.write_text(json.dumps(measure(contender, items, entry.dtype, entry.repeats)))
+def load_tokenizer(options: Options) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(
+        options.model, revision=options.revision, trust_remote_code=options.trust_remote_code
+    )
 
 
-if __name__ == "__main__":
-    _serve(Path(sys.argv[1]))
+def _template(options: Options) -> str | None:
+    return read_chat_template(options.chat_template) if options.chat_template else None
+
+
+def _through(ends: list[int], tokens: list[int]) -> list[int]:
+    """Without the padding that follows the first end token."""
+    return tokens[: next((i + 1 for i, token in enumerate(tokens) if token in ends), None)]

@@ -21,7 +21,7 @@ def roofline_seconds(workload: Workload, items: list[Item], dtype: str) -> float
     tokens: float = workload.prefixes * prefix
     pairs, keys_read, sampled = tokens * prefix / 2, 0.0, 0
     for item in items:
-        own, decoded = len(item.prompt) - prefix, item.output_tokens - 1
+        own, decoded = len(item.prompt["prompt_token_ids"]) - prefix, item.output_tokens - 1
         tokens += own + decoded
         pairs += own * own / 2 + (own + decoded) * prefix
         keys_read += decoded * (own + item.output_tokens / 2)

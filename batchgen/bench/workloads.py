@@ -1,9 +1,13 @@
 """The benchmark's workloads. Every request makes a fixed number of tokens, in any engine."""
 
 import random
+from pathlib import Path
 from typing import Any, NamedTuple
 
 TEMPERATURE = 0.6
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The 1,319 questions of the GSM8K test set, by Cobbe et al. at OpenAI. Their licence is beside it.
+GSM8K = Path(__file__).with_name("gsm8k.jsonl.gz")
 
 
 def _qwen3(width: int, mlp_width: int, layers: int, heads: int, tied: bool) -> dict[str, Any]:
@@ -60,8 +64,18 @@ SCHEMA = {
 
 
 class Item(NamedTuple):
-    prompt: list[int]
-    output_tokens: int
+    """One request, in terms that every engine knows."""
+
+    prompt: dict[str, Any]  # one of prompt, messages and prompt_token_ids
+    params: dict[str, Any]  # fields of `SamplingParams`
+
+    @property
+    def output_tokens(self) -> int:
+        """The most that it can make."""
+        return int(self.params["max_tokens"] * self.params.get("n", 1))
+
+    def with_params(self, **changes: Any) -> "Item":
+        return Item(self.prompt, self.params | changes)
 
 
 class Workload(NamedTuple):
@@ -84,12 +98,18 @@ class Workload(NamedTuple):
         for _ in range(self.requests):
             prefix = generator.choice(shared) if shared else []
             prompts.append(prefix + text(generator.randint(*self.prompt_tokens)))
-        return [Item(prompt, generator.randint(*self.output_tokens)) for prompt in prompts]
+        params = {"temperature": TEMPERATURE, "ignore_eos": True}
+        return [
+            Item({"prompt_token_ids": prompt}, params).with_params(
+                max_tokens=generator.randint(*self.output_tokens)
+            )
+            for prompt in prompts
+        ]
 
 
 WORKLOADS = {
     "chat": Workload("qwen3-0.6b", 256, (100, 1024), (100, 1024)),
     "large": Workload("qwen3-8b", 256, (100, 512), (32, 128)),
     "fewshot": Workload("qwen3-0.6b", 2048, (32, 128), (16, 128), prefixes=16, prefix_tokens=2048),
-    "cpu": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 16, (16, 256), (16, 128)),
+    "cpu": Workload(SMOLLM2, 16, (16, 256), (16, 128)),
 }

@@ -1,0 +1,139 @@
+"""What an engine must offer to be measured, and batchgen as such an engine."""
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+
+from batchgen import __version__
+from batchgen.attention.contract import Batch, Heads, Rule, plan_on
+from batchgen.bench.workloads import TEMPERATURE, Item
+from batchgen.config import Options
+from batchgen.llm import LLM
+from batchgen.params import SamplingParams
+from batchgen.platforms.base import dtype_name
+from batchgen.request import Logprob, Result
+
+T = TypeVar("T")
+
+
+class Answer(NamedTuple):
+    prompt: list[int]
+    outputs: list[list[int]]
+    logprobs: int = 0  # how many tokens came with logprobs, the prompt's included
+
+
+Generate = Callable[[], list[Answer | None]]  # None is a request that the engine refused
+
+
+class BenchmarkEngine(ABC):
+    version: str
+    device: torch.device
+
+    @abstractmethod
+    def prepare(self, items: list[Item]) -> Generate:
+        """Empty the prefix cache, and build the engine's arguments. The result runs the items."""
+
+    def linear(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """The engine's float32 linear layer, for a bfloat16 weight."""
+        return F.linear(x, weight.float())
+
+    def attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor | None:
+        """The engine's causal attention on [tokens, heads, size], or None if it is out of reach."""
+        return _causal_attention(q, k, v)
+
+    def kernel_errors(self) -> tuple[float, float | None]:
+        """Of `linear` and `attention`: relative L2 against float64, on normal inputs."""
+        generator = torch.Generator().manual_seed(0)
+
+        def normal(*shape: int) -> torch.Tensor:
+            return torch.randn(shape, generator=generator, dtype=torch.float32).to(self.device)
+
+        def distance(found: torch.Tensor, exact: torch.Tensor) -> float:
+            return float((found - exact).norm() / exact.norm())
+
+        x, weight = normal(256, 4096), normal(4096, 4096).bfloat16()
+        q, k, v = (normal(1024, heads, 128) for heads in (32, 8, 8))
+        linear = distance(self.linear(x, weight), F.linear(x.double(), weight.double()))
+        attended = self.attention(q, k, v)
+        if attended is None:
+            return linear, None
+        return linear, distance(attended, _causal_attention(q.double(), k.double(), v.double()))
+
+
+def _causal_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return attended[0].transpose(0, 1)
+
+
+def sampling_params(make: Callable[..., T], items: list[Item]) -> list[T]:
+    """One for each item. Items that ask for the same share an object, as in a user's program."""
+    distinct = {repr(item.params): item.params for item in items}
+    made = {key: make(**params) for key, params in distinct.items()}
+    return [made[repr(item.params)] for item in items]
+
+
+class Batchgen(BenchmarkEngine):
+    """It generates through the public `LLM`."""
+
+    def __init__(self, options: Options) -> None:
+        arguments = inspect.signature(LLM).parameters
+        self._llm = LLM(**{k: v for k, v in vars(options).items() if k in arguments})
+        self._setup = self._llm._pipeline.setup
+        self.version, self.device = f"batchgen {__version__}", self._setup.platform.device
+        self.dtype = dtype_name(self._setup.ops.dtype)
+        self.device_name = self._setup.platform.describe()
+        self._used = False
+
+    def prepare(self, items: list[Item]) -> Generate:
+        if self._used:
+            self._llm._engine.reset()
+        self._used = True
+        prompts, params = [item.prompt for item in items], sampling_params(self._params, items)
+        return lambda: list(map(_answer, self._llm.generate(prompts, params, use_tqdm=False)))
+
+    def _params(self, **fields: Any) -> SamplingParams:
+        if "structured_outputs" in fields and self._setup.options.load_format == "dummy":
+            # Random weights would stay inside one string. This closes it after some ten tokens.
+            tokenizer = self._llm._pipeline.translator.tokenizer
+            if tokenizer:
+                bias = TEMPERATURE * math.log(tokenizer.size / 6)
+                fields["logit_bias"] = {tokenizer.encode_bare('"')[-1]: bias}
+        return SamplingParams(**fields)
+
+    def linear(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ops = self._setup.ops
+        with self._setup.platform.active():
+            layer = ops.linear(weight, None)
+            return layer(ops.operand(x, to=layer))
+
+    def attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        setup, (tokens, heads, size) = self._setup, q.shape
+        backend = type(setup.attention)(Heads(heads, k.shape[1], size), q.dtype, q.device)
+        k, v = (
+            x.unflatten(0, (-1, backend.page_size)).transpose(1, 2).contiguous() for x in (k, v)
+        )
+        plan = backend.plan(Batch.of([tokens], [tokens], [list(range(len(k)))]), tokens)
+        with setup.platform.active():
+            return backend.attend(q, k, v, plan_on(q.device, plan), Rule(size**-0.5))
+
+
+def _answer(result: Result) -> Answer | None:
+    if result.error:
+        return None
+    lists = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
+    return Answer(
+        result.prompt_token_ids or [],
+        [output.token_ids or [] for output in result.outputs],
+        sum(_read(entries) for entries in lists if entries),
+    )
+
+
+def _read(entries: Iterable[Logprob | None]) -> int:
+    """Read every logprob, as a user would, and count the tokens that have them."""
+    return len([[one.logprob for one in (entry, *(entry.top or ()))] for entry in entries if entry])

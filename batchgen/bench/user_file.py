@@ -1,0 +1,64 @@
+"""A user's file as benchmark items, read as `batchgen run` reads it."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from batchgen import constraints
+from batchgen.bench.workloads import Item
+from batchgen.config import Options
+from batchgen.errors import RequestError
+from batchgen.job.requests import RequestParser
+from batchgen.job.rows import Rows
+from batchgen.job.source import Input, Source
+from batchgen.models.defaults import model_defaults, read_generation_config
+from batchgen.models.files import ModelFiles
+from batchgen.params import SamplingParams, given
+from batchgen.prompt import Chat, Prompt, Several
+from batchgen.request import Request
+
+log = logging.getLogger("batchgen")
+
+
+def read_items(file: Input, rows: Rows, options: Options, flags: SamplingParams) -> Iterator[Item]:
+    """An item for each prompt. Lines that cannot be read are left out, with one warning.
+
+    Engines differ in their defaults, so each item spells out those that `run` would use.
+    """
+    model: dict[str, Any] = {}
+    if options.generation_config == "auto":
+        files = ModelFiles(options.model, options.revision)
+        model = given(model_defaults(read_generation_config(files)))
+    unread, first = 0, ""
+    with contextlib.closing(Source(file, rows.is_prompt)) as source:
+        for request in map(RequestParser(rows, options, given(flags)), source.records()):
+            if isinstance(request.prompt, RequestError):
+                unread, first = unread + 1, first or f"line {request.line}: {request.prompt}"
+                continue
+            params = _params(request, given(flags), model)
+            yield from (Item(prompt, params) for prompt in _prompts(request.prompt))
+    if unread:
+        log.warning("Leaving out %s of the lines, which would fail. The first is %s", unread, first)
+
+
+def _params(request: Request, flags: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+    own, declined = given(request.params), request.declined
+    if (own.keys() | declined) & set(constraints.FIELDS):  # Either field overrides both flags.
+        declined |= set(constraints.FIELDS)
+    fallback = given(request.fallback) if request.fallback else {}
+    chosen = {name: value for name, value in flags.items() if name not in declined} | own
+    params = {"temperature": 0.0} | fallback | model | chosen
+    params.setdefault("max_tokens", max(256, params.get("min_tokens", 0)))
+    if request.echo and "logprobs" in params:
+        params["prompt_logprobs"] = params["logprobs"]
+    params.pop("return_token_ids", None)  # The benchmark always needs them.
+    return params
+
+
+def _prompts(prompt: Prompt) -> list[dict[str, Any]]:
+    if isinstance(prompt, Several):
+        return [fields for one in prompt.prompts for fields in _prompts(one)]
+    if isinstance(prompt, Chat):
+        return [{"messages": prompt.messages}]
+    return [{"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": list(prompt)}]
