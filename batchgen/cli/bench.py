@@ -97,7 +97,7 @@ def bench(
             settings = {"model": model or WORKLOADS[workload].model, "generation_config": "none"}
             options = options_from(context.params | settings)
 
-            from batchgen.bench.bench import run_bench
+            from batchgen.bench.speed import run_bench
 
             report = run_bench(workload, options, peers, repeats, limit, schema)
         if as_json:

@@ -46,7 +46,9 @@ class Cluster:
         return dataclasses.replace(found[0], file_digests=digests)
 
     def can_run(self, request: Request) -> bool:
-        return self._pool.ask("can_run", request) is not False  # If it kills, it is isolated.
+        return (
+            self._pool.ask("can_run", request) is not False
+        )  # If it kills, it is isolated.
 
     def start(self) -> dict[str, int]:
         found = self._pool.prepare("start", on_progress=self._on_ready)

@@ -2,8 +2,7 @@
 
 import pytest
 
-from batchgen.bench.roofline import roofline_seconds
-from batchgen.bench.workloads import WORKLOADS
+from batchgen.bench.workloads import WORKLOADS, roofline_seconds
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,7 @@ import torch
 from batchgen.bench.engines import Batchgen, BenchmarkEngine
 from batchgen.bench.peers import check_peer, start_peer
 from batchgen.bench.process import in_new_process
-from batchgen.bench.roofline import roofline_seconds
-from batchgen.bench.workloads import SCHEMA, SHAPES, WORKLOADS, Item
+from batchgen.bench.workloads import SCHEMA, SHAPES, WORKLOADS, Item, roofline_seconds
 from batchgen.data.errors import BatchgenError
 from batchgen.data.options import Options
 
