@@ -1,8 +1,13 @@
-"""The step loop: launch the next step, then read the tokens of the one before."""
+"""The step loop: launch the next step, then read the tokens of the one before.
+
+    step() 1:  schedule A, launch A
+    step() 2:  schedule B, launch B, wait for A's tokens and see which sequences have ended
+
+So the device never waits for the host, and the host learns of a stop one step late.
+"""
 
 import itertools
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +16,8 @@ import torch
 from batchgen.data.errors import BatchgenError, RequestError
 from batchgen.platforms.host_memory import exhausted
 from batchgen.runner.model_runner import Launched, ModelRunner
-from batchgen.runner.sequence import Sample, SamplingMetadata
-from batchgen.scheduling.kv_cache_manager import PagePool
+from batchgen.runner.sequence import SamplingMetadata, Sequence
+from batchgen.scheduling.kv_cache_manager import KVCacheManager
 from batchgen.scheduling.scheduler import Scheduler
 
 
@@ -36,34 +41,36 @@ class EngineCore:
 
     def _start_afresh(self) -> None:
         limits, page_size = self.limits, self.runner.attention.page_size
-        pool = PagePool(limits.pages, limits.idle_pages)
-        self.scheduler = Scheduler[Sample](pool, page_size, limits.sequences, limits.step_tokens)
+        kv_cache = KVCacheManager(limits.pages, limits.idle_pages)
+        self.scheduler = Scheduler[Sequence](
+            kv_cache, page_size, limits.sequences, limits.step_tokens
+        )
         self._in_flight: Launched | None = None
 
     @property
     def backlog(self) -> float:
-        """The waiting samples, in full batches."""
+        """The waiting sequences, in full batches."""
         return len(self.scheduler.waiting) / self.limits.sequences
 
-    def require_room(self, prompt: "array[int]", policy: SamplingMetadata) -> None:
-        if len(_inputs(prompt, policy)) > self.cache_tokens:
+    def require_room(self, prompt: "array[int]", sampling: SamplingMetadata) -> None:
+        if len(_inputs(prompt, sampling)) > self.cache_tokens:
             raise self._too_large(f"the prompt has {len(prompt):,} tokens")
 
     def add(
-        self, prompt: "array[int]", policy: SamplingMetadata, seeds: Sequence[int]
-    ) -> list[Sample]:
-        """Queue a sample for each seed. `step` works on them until each has an `outcome`."""
-        self.require_room(prompt, policy)
-        run = _inputs(prompt, policy)
-        limit = min(len(run) + max(1, policy.max_tokens), self.cache_tokens + 1)
-        # An adapter changes the keys and values, so only its own samples may share them.
-        group = policy.adapter if self.limits.prefix_caching else next(self._salts)
-        samples = [
-            Sample(
+        self, prompt: "array[int]", sampling: SamplingMetadata, seeds: list[int]
+    ) -> list[Sequence]:
+        """Queue a sequence for each seed. `step` works on them until each has an `outcome`."""
+        self.require_room(prompt, sampling)
+        run = _inputs(prompt, sampling)
+        limit = min(len(run) + max(1, sampling.max_tokens), self.cache_tokens + 1)
+        # An adapter changes the keys and values, so only its own sequences may share them.
+        salt = sampling.adapter if self.limits.prefix_caching else next(self._salts)
+        sequences = [
+            Sequence(
                 tokens=run[:],
                 limit=limit,
-                salt=group.to_bytes(8),
-                policy=policy,
+                salt=salt.to_bytes(8),
+                sampling=sampling,
                 prompt_length=len(run),
                 scored=prompt,
                 seed=seed,
@@ -71,26 +78,26 @@ class EngineCore:
             )
             for index, seed in enumerate(seeds)
         ]
-        if policy.scored_from is not None and policy.scored_from < len(prompt):
-            samples[0].needed_from = policy.scored_from - 1
-        for sample in samples:
-            self.scheduler.add(sample)
-        return samples
+        if sampling.scored_from is not None and sampling.scored_from < len(prompt):
+            sequences[0].needed_from = sampling.scored_from - 1
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+        return sequences
 
-    def cancel(self, sample: Sample) -> None:
-        if sample.outcome is None:
-            sample.outcome = RequestError("the request was cancelled", "cancelled")
-            self.scheduler.remove(sample)
+    def cancel(self, sequence: Sequence) -> None:
+        if sequence.outcome is None:
+            sequence.outcome = RequestError("the request was cancelled", "cancelled")
+            self.scheduler.finish(sequence)
 
     def reset(self) -> None:
-        """Cancel all samples and empty the prefix cache."""
-        for sample in (*self.scheduler.running, *self.scheduler.waiting):
-            sample.outcome = RequestError("the engine was interrupted", "cancelled")
+        """Cancel all sequences and empty the prefix cache."""
+        for sequence in (*self.scheduler.running, *self.scheduler.waiting):
+            sequence.outcome = RequestError("the engine was interrupted", "cancelled")
         self._start_afresh()
 
-    def step(self) -> list[Sample]:
-        """Advance, and return the samples that have just ended. If this raises, call `reset`."""
-        chunks, before = self.scheduler.plan(), self._in_flight
+    def step(self) -> list[Sequence]:
+        """Advance, and return the sequences that have just ended. If this raises, call `reset`."""
+        chunks, before = self.scheduler.schedule(), self._in_flight
         try:
             self._in_flight = self.runner.launch(chunks) if chunks else None
         except (MemoryError, RuntimeError) as error:
@@ -102,43 +109,43 @@ class EngineCore:
             ) from None
         return self._collect(before) if before else []
 
-    def _collect(self, step: Launched) -> list[Sample]:
-        finished: list[Sample] = []
+    def _collect(self, step: Launched) -> list[Sequence]:
+        finished: list[Sequence] = []
         for deliver in step.deliveries:
             deliver()
-        for sample, token in zip(step.samples, step.tokens(), strict=True):
-            if sample.outcome is None:  # Otherwise it ended while this step was in flight.
-                if sample.is_first and len(sample.tokens) == sample.prompt_length:
-                    self.prompt_tokens += sample.prompt_length
-                sample.receive(token)
-                self.output_tokens += sample.policy.max_tokens > 0
-                self._judge(sample, token)
-                if sample.outcome is not None:
-                    self.scheduler.remove(sample)
-                    sample.guide = None
-                    finished.append(sample)
+        for sequence, token in zip(step.sequences, step.tokens(), strict=True):
+            if sequence.outcome is None:  # Otherwise it ended while this step was in flight.
+                if sequence.is_first and len(sequence.tokens) == sequence.prompt_length:
+                    self.prompt_tokens += sequence.prompt_length
+                sequence.receive(token)
+                self.output_tokens += sequence.sampling.max_tokens > 0
+                self._check_stop(sequence, token)
+                if sequence.outcome is not None:
+                    self.scheduler.finish(sequence)
+                    sequence.matcher = None
+                    finished.append(sequence)
         return finished
 
-    def _judge(self, sample: Sample, token: int) -> None:
-        policy, generated = sample.policy, len(sample.tokens) - sample.prompt_length
-        guide = sample.guide  # It may be further on than this token.
-        if guide and guide.problem and guide.taken < generated:
-            message = f"the grammar cannot be followed: {guide.problem}"
-            sample.outcome = RequestError(message, "invalid_grammar")
-        elif token < 0 or _has_spoilt_report(sample, generated):
-            sample.outcome = self._overflow()
-        elif not policy.max_tokens:
-            sample.outcome = "length"
-        elif token in policy.end_tokens or (
-            policy.completes_stop
-            and generated > policy.min_tokens
-            and policy.completes_stop(sample.tokens)
+    def _check_stop(self, sequence: Sequence, token: int) -> None:
+        sampling, generated = sequence.sampling, len(sequence.tokens) - sequence.prompt_length
+        matcher = sequence.matcher  # It may be further on than this token.
+        if matcher and matcher.problem and matcher.taken < generated:
+            message = f"the grammar cannot be followed: {matcher.problem}"
+            sequence.outcome = RequestError(message, "invalid_grammar")
+        elif token < 0 or _has_nan_logprob(sequence, generated):
+            sequence.outcome = self._overflow()
+        elif not sampling.max_tokens:
+            sequence.outcome = "length"
+        elif token in sampling.end_tokens or (
+            sampling.completes_stop
+            and generated > sampling.min_tokens
+            and sampling.completes_stop(sequence.tokens)
         ):
-            sample.outcome = "stop"
-        elif generated == policy.max_tokens:
-            sample.outcome = "length"
-        elif len(sample.tokens) == sample.limit:
-            sample.outcome = self._too_large("the output has outgrown the cache")
+            sequence.outcome = "stop"
+        elif generated == sampling.max_tokens:
+            sequence.outcome = "length"
+        elif len(sequence.tokens) == sequence.limit:
+            sequence.outcome = self._too_large("the output has outgrown the cache")
 
     def _too_large(self, cause: str) -> RequestError:
         return RequestError(
@@ -153,12 +160,12 @@ class EngineCore:
         return RequestError(f"the logits hold NaN or infinity: {remedy}", "overflow")
 
 
-def _inputs(prompt: "array[int]", policy: SamplingMetadata) -> "array[int]":
+def _inputs(prompt: "array[int]", sampling: SamplingMetadata) -> "array[int]":
     """A prompt that is only scored ends like any other: with a draw, in place of its last token."""
-    return prompt if policy.max_tokens else prompt[: max(1, len(prompt) - 1)]
+    return prompt if sampling.max_tokens else prompt[: max(1, len(prompt) - 1)]
 
 
-def _has_spoilt_report(sample: Sample, generated: int) -> bool:
+def _has_nan_logprob(sequence: Sequence, generated: int) -> bool:
     """A mask can hide an overflow from the sampler, and a prompt's logits never reach it."""
-    fresh = sample.output_reports[-1:] + (sample.prompt_reports if generated == 1 else [])
+    fresh = sequence.output_logprobs[-1:] + (sequence.prompt_logprobs if generated == 1 else [])
     return any(np.isnan(report.logprobs).any() for report in fresh)

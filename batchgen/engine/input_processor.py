@@ -1,4 +1,8 @@
-"""From a user's request to the engine's tasks: defaults, tokens and seeds."""
+"""The input processor: from a user's request to the sequences that the engine runs.
+
+`{"prompt": "Hi", "n": 2}` becomes one `SequenceGroup`: the tokens of "Hi", sampling metadata with
+every default filled in, and two seeds. A request with a list of prompts has a group for each.
+"""
 
 import functools
 import hashlib
@@ -42,12 +46,16 @@ _LAST_RESORT = SamplingParams(
     ignore_eos=False,
     return_token_ids=False,
 )
+_PASSED_ON = (  # the values that reach the sampler as they are
+    *("temperature", "min_p", "top_k", "top_p", "min_tokens", "logit_bias", "adapter", "grammar"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
-class Task(NamedTuple):
+class SequenceGroup(NamedTuple):
     prompt: "array[int]"
-    policy: SamplingMetadata
+    sampling: SamplingMetadata
     seeds: list[int]
     stops: StopStrings | None  # None without a tokenizer
     returns_token_ids: bool
@@ -88,7 +96,7 @@ class InputProcessor:
         if not (self.tokenizer and self.tokenizer.chat.exists):
             raise BatchgenError(f"{self._options.model} has no chat template: give --chat-template")
 
-    def tasks(self, request: Request) -> list[Task]:
+    def process(self, request: Request) -> list[SequenceGroup]:
         """One for each of its prompts. Raises `RequestError` if the request cannot run."""
         if isinstance(request.prompt, RequestError):
             raise request.prompt
@@ -100,7 +108,7 @@ class InputProcessor:
         )
         if len(prompts) * values["n"] > MOST_SAMPLES:
             raise RequestError(f"a request may have {MOST_SAMPLES:,} outputs, over all its prompts")
-        return [self._task(request, prompt, index, values) for index, prompt in enumerate(prompts)]
+        return [self._group(request, prompt, index, values) for index, prompt in enumerate(prompts)]
 
     def _values(self, request: Request) -> dict[str, Any]:
         own, declined = given(request.params), request.declined
@@ -140,34 +148,44 @@ class InputProcessor:
         remedy = f"the adapters are {known}" if known else "give it with --lora NAME=PATH"
         raise RequestError(f"no adapter is named {shown(name)}: {remedy}", "unknown_adapter")
 
-    def _task(self, request: Request, text: Prompt, number: int, values: dict[str, Any]) -> Task:
+    def _group(
+        self, request: Request, prompt: Prompt, number: int, values: dict[str, Any]
+    ) -> SequenceGroup:
+        """The group of a request's `number`th prompt."""
         if continuation := values.get("score_continuation"):
-            prompt, scored, cut = self._encoder.for_scoring(text, continuation)
+            encoded = self._encoder.for_scoring(prompt, continuation)
         else:
-            prompt, scored, cut = self._encoder.for_generating(text, values["max_tokens"])
-        ends, stops, strings = self._endings(values, len(prompt))
-        asked = None if request.endpoint else values.get("prompt_logprobs")
-        reported = values.get("logprobs") if request.echo else asked
+            encoded = self._encoder.for_generating(prompt, values["max_tokens"])
+        tokens, n = encoded.tokens, values["n"]
+        ends, stops, strings = self._endings(values, len(tokens))
 
-        values = values | {
-            "max_tokens": max(0, min(values["max_tokens"], self._encoder.context - len(prompt))),
-            "end_tokens": ends,
-            "completes_stop": stops.completed_by_last if stops and strings else None,
-            "logprobs": values.get("logprobs") if values["max_tokens"] or request.echo else None,
-            "scored_from": 1 if reported is not None else len(prompt) - scored if scored else None,
-            "prompt_logprobs": max(reported or 0, 1 if scored else 0),  # 1 tells what is greedy.
-        }
-        indices = range(number * values["n"], (number + 1) * values["n"])
-        return Task(
-            prompt=prompt,
-            policy=SamplingMetadata(*(values[name] for name in SamplingMetadata._fields)),
-            seeds=[self._sample_seed(request, index) for index in indices],
+        # OpenAI has no prompt_logprobs. There, the logprobs of an echoed prompt take their place.
+        prompt_logprobs = None if request.endpoint else values.get("prompt_logprobs")
+        top = values.get("logprobs") if request.echo else prompt_logprobs
+        scored_from = None if top is None else 1
+        if encoded.continuation:
+            scored_from = scored_from or len(tokens) - encoded.continuation
+            top = top or 1  # The likeliest token tells whether the continuation is greedy.
+
+        sampling = SamplingMetadata(
+            **{name: values[name] for name in _PASSED_ON},
+            max_tokens=max(0, min(values["max_tokens"], self._encoder.context - len(tokens))),
+            end_tokens=ends,
+            completes_stop=stops.completed_by_last if stops and strings else None,
+            logprobs=values.get("logprobs") if values["max_tokens"] or request.echo else None,
+            scored_from=scored_from,
+            prompt_logprobs=top or 0,
+        )
+        return SequenceGroup(
+            prompt=tokens,
+            sampling=sampling,
+            seeds=[self._seed(request, number * n + index) for index in range(n)],
             stops=stops,
             returns_token_ids=values["return_token_ids"],
-            truncated_tokens=cut,
-            continuation=scored,
-            prompt_logprobs=asked,
-            echo=self._echo(text, prompt, cut) if request.echo else None,
+            truncated_tokens=encoded.cut,
+            continuation=encoded.continuation,
+            prompt_logprobs=prompt_logprobs,
+            echo=self._echo(prompt, tokens, encoded.cut) if request.echo else None,
             spell=self.tokenizer.spell if self.tokenizer else lambda token: None,
         )
 
@@ -223,7 +241,7 @@ class InputProcessor:
                 log.warning("%s is set but temperature is not, so decoding is greedy.", name)
                 return
 
-    def _sample_seed(self, request: Request, index: int) -> int:
+    def _seed(self, request: Request, index: int) -> int:
         own = request.params.seed
         source = [self._options.seed, str(request.id), request.occurrence] if own is None else [own]
         digest = hashlib.blake2b(json.dumps([*source, index]).encode(), digest_size=8).digest()

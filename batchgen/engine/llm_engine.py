@@ -20,11 +20,11 @@ from batchgen.data.request import (
 )
 from batchgen.data.sampling_params import SamplingParams
 from batchgen.engine.core import EngineCore
-from batchgen.engine.input_processor import InputProcessor, Task
+from batchgen.engine.input_processor import InputProcessor, SequenceGroup
 from batchgen.engine.output_processor import failure_of, result_of
 from batchgen.engine.setup import decide
 from batchgen.engine.startup import read_adapters, start_engine
-from batchgen.runner.sequence import Sample
+from batchgen.runner.sequence import Sequence
 
 _BACKLOG = 16  # full batches to read ahead, for the planner to order
 _READING_SECONDS = 0.5  # at a time, when the engine is short of work
@@ -42,7 +42,7 @@ class _Run:
 class _Entry:
     run: _Run
     request: Request
-    work: list[tuple[Task, list[Sample]]] = field(default_factory=list)
+    work: list[tuple[SequenceGroup, list[Sequence]]] = field(default_factory=list)
     unfinished: int = 0
     result: Result | None = None
     held_bytes: int = 0
@@ -79,8 +79,8 @@ class LLMEngine:
         self._adapters = read_adapters(self.setup)
         self.input_processor = InputProcessor(self.setup, flags)
         self._on_layer = on_layer
-        self._entries: dict[Sample, _Entry] = {}  # of every unfinished sample, in any run
-        self._abandoned: list[Sample] = []
+        self._entries: dict[Sequence, _Entry] = {}  # of every unfinished sequence, in any run
+        self._abandoned: list[Sequence] = []
 
     @functools.cached_property
     def core(self) -> EngineCore:
@@ -125,7 +125,9 @@ class LLMEngine:
             on_progress(tally)
         finally:
             # The garbage collector may close a run in the middle of another's step.
-            self._abandoned += (s for entry in window for _, samples in entry.work for s in samples)
+            self._abandoned += (
+                s for entry in window for _, sequences in entry.work for s in sequences
+            )
             window.clear()
 
     def _has_room(self, run: _Run) -> bool:
@@ -139,35 +141,35 @@ class LLMEngine:
             entry.finish(known, recalled=True)
             return
         try:
-            tasks = self.input_processor.tasks(request)
-            for task in tasks:
-                self.core.require_room(task.prompt, task.policy)
+            groups = self.input_processor.process(request)
+            for group in groups:
+                self.core.require_room(group.prompt, group.sampling)
         except RequestError as error:
             entry.finish(failure_of(request, error))
             return
-        for task in tasks:
-            samples = self.core.add(task.prompt, task.policy, task.seeds)
-            entry.work.append((task, samples))
-            entry.unfinished += len(samples)
-            entry.hold(4 * len(task.prompt) * (1 + len(samples)))
-            entry.reserve(_expected_logprobs(task))
-            self._entries.update(dict.fromkeys(samples, entry))
+        for group in groups:
+            sequences = self.core.add(group.prompt, group.sampling, group.seeds)
+            entry.work.append((group, sequences))
+            entry.unfinished += len(sequences)
+            entry.hold(4 * len(group.prompt) * (1 + len(sequences)))
+            entry.reserve(_expected_logprobs(group))
+            self._entries.update(dict.fromkeys(sequences, entry))
 
     def _step(self, tally: Tally) -> float:
         """Returns how long to read and tokenise now. A GPU is busy with the next step meanwhile."""
         engine, began = self.core, time.monotonic()
         while self._abandoned:
-            sample = self._abandoned.pop()
-            engine.cancel(sample)
-            self._entries.pop(sample, None)
+            sequence = self._abandoned.pop()
+            engine.cancel(sequence)
+            self._entries.pop(sequence, None)
         before = engine.prompt_tokens, engine.output_tokens
         try:
-            for sample in engine.step():
-                entry = self._entries[sample]
+            for sequence in engine.step():
+                entry = self._entries[sequence]
                 entry.unfinished -= 1
                 if not entry.unfinished:
                     entry.finish(result_of(entry.request, entry.work))
-                del self._entries[sample]
+                del self._entries[sequence]
         except BaseException:
             engine.reset()  # Its books may count on work that never ran.
             interrupted = RequestError("the engine was interrupted", "cancelled")
@@ -180,12 +182,12 @@ class LLMEngine:
         return _READING_SECONDS if engine.backlog < 1 else (time.monotonic() - began) / 4
 
 
-def _expected_logprobs(task: Task) -> int:
-    policy = task.policy
-    scored = 0 if policy.scored_from is None else len(task.prompt) - policy.scored_from
-    each = 0 if policy.logprobs is None else min(policy.max_tokens, EXPECTED_OUTPUT_TOKENS)
-    made = len(task.seeds) * each
-    return scored * (1 + policy.prompt_logprobs) + made * (1 + (policy.logprobs or 0))
+def _expected_logprobs(group: SequenceGroup) -> int:
+    sampling = group.sampling
+    scored = 0 if sampling.scored_from is None else len(group.prompt) - sampling.scored_from
+    each = 0 if sampling.logprobs is None else min(sampling.max_tokens, EXPECTED_OUTPUT_TOKENS)
+    made = len(group.seeds) * each
+    return scored * (1 + sampling.prompt_logprobs) + made * (1 + (sampling.logprobs or 0))
 
 
 def _count_logprobs(result: Result) -> int:

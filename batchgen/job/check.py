@@ -50,7 +50,7 @@ def check_input(
             try:
                 if isinstance(request.prompt, RequestError):
                     raise request.prompt
-                tasks = input_processor.tasks(request) if input_processor else []
+                tasks = input_processor.process(request) if input_processor else []
             except RequestError as error:
                 findings.failing += 1
                 report(request, error)
@@ -58,6 +58,6 @@ def check_input(
             for task in tasks:
                 findings.prompt_tokens += len(task.prompt)
                 findings.longest_prompt = max(findings.longest_prompt, len(task.prompt))
-                findings.most_output_tokens += task.policy.max_tokens * len(task.seeds)
+                findings.most_output_tokens += task.sampling.max_tokens * len(task.seeds)
                 findings.truncated += task.truncated_tokens > 0
     return findings

@@ -55,7 +55,7 @@ class LocalEngine:
 
     def can_run(self, request: Request) -> bool:
         try:
-            return bool(self._llm_engine.input_processor.tasks(request))
+            return bool(self._llm_engine.input_processor.process(request))
         except RequestError:
             return False
 

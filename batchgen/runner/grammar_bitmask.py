@@ -3,7 +3,7 @@
 The device runs the next step's model meanwhile, and the main thread plans the step after that.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 
 from batchgen.ops.contract import Ops
 from batchgen.platforms.base import Platform
-from batchgen.runner.sequence import Sample
+from batchgen.runner.sequence import Sequence
 from batchgen.text.grammars import Matcher, advance, fill_masks
 
 
@@ -22,42 +22,42 @@ class GrammarBitmask:
         self._masks: np.ndarray = np.empty((0, 0), np.int32)  # megabytes, so kept between steps
         self._ahead: Future[list[Matcher]] | None = None  # whose masks those will be, in order
 
-    def apply(self, logits: torch.Tensor, samples: Sequence[Sample]) -> None:
+    def apply(self, logits: torch.Tensor, sequences: list[Sequence]) -> None:
         """Leave each guided row only the tokens that its grammar allows."""
-        for sample in samples:
-            if sample.policy.grammar and not sample.guide:
-                sample.guide = Matcher(sample.policy.grammar)
-        row_of = {s.guide: row for row, s in enumerate(samples) if s.guide}
+        for sequence in sequences:
+            if sequence.sampling.grammar and not sequence.matcher:
+                sequence.matcher = Matcher(sequence.sampling.grammar)
+        row_of = {s.matcher: row for row, s in enumerate(sequences) if s.matcher}
         ahead, self._ahead = self._ahead, None
         ready = ahead.result() if ahead else []
         known = set(ready)
-        guides = ready + [guide for guide in row_of if guide not in known]
-        count, words = len(guides), guides[0].mask_words
+        matchers = ready + [matcher for matcher in row_of if matcher not in known]
+        count, words = len(matchers), matchers[0].mask_words
         if len(self._masks) < 2 * count:
             before, self._masks = self._masks, self._platform.lasting_array(4 * count, words)
             if ready:
                 self._masks[: len(ready)] = before[: len(ready)]
-        fill_masks(self._masks[len(ready) : count], guides[len(ready) :])
+        fill_masks(self._masks[len(ready) : count], matchers[len(ready) :])
 
         # One copy takes the masks and, after them, the row that each is for. The array is next
         # written once this step's draws have arrived, and by then the copy is over.
         both = self._masks.reshape(-1)[: count * (words + 1)]
-        both[-count:] = [row_of.get(guide, -1) for guide in guides]
+        both[-count:] = [row_of.get(matcher, -1) for matcher in matchers]
         there = self._platform.upload_lasting(both)
         self._ops.mask(logits, there[-count:], there[:-count].view(count, words))
 
-    def follow(self, samples: Sequence[Sample], drawn: torch.Tensor) -> None:
+    def follow(self, sequences: list[Sequence], drawn: torch.Tensor) -> None:
         """Start on the masks that come after these draws."""
-        guides = [(s.guide, s.policy.end_tokens) for s in samples]
-        self._ahead = self._thread.submit(self._next, guides, self._platform.download(drawn))
+        matchers = [(s.matcher, s.sampling.end_tokens) for s in sequences]
+        self._ahead = self._thread.submit(self._next, matchers, self._platform.download(drawn))
 
     def _next(
-        self, guides: list[tuple[Matcher | None, frozenset[int]]], drawn: Callable[[], list[int]]
+        self, matchers: list[tuple[Matcher | None, frozenset[int]]], drawn: Callable[[], list[int]]
     ) -> list[Matcher]:
         moves = {
-            guide: token
-            for (guide, ends), token in zip(guides, drawn(), strict=True)
-            if guide and token >= 0 and token not in ends
+            matcher: token
+            for (matcher, ends), token in zip(matchers, drawn(), strict=True)
+            if matcher and token >= 0 and token not in ends
         }
         advance(moves)
         fill_masks(self._masks[: len(moves)], list(moves))

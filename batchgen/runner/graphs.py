@@ -1,6 +1,6 @@
 """Replay small steps as CUDA graphs, since their kernels take longer to launch than to run."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import torch
@@ -31,22 +31,20 @@ class Graphs:
         self._seen: set[Hashable] = set()
         self.recorded: dict[Hashable, tuple[InputBuffers, Callable[[], object]]] = {}
 
-    def run(
-        self, work: Callable[[list[torch.Tensor]], object], arrays: Sequence[np.ndarray]
-    ) -> None:
+    def run(self, work: Callable[[list[torch.Tensor]], object], arrays: list[np.ndarray]) -> None:
         """Call `work` on device copies of `arrays`. It must leave its result in a fixed place."""
         shapes = tuple(array.shape for array in arrays)
         if shapes in self.recorded:
-            staged, replay = self.recorded[shapes]
-            staged.refill(arrays)
+            buffers, replay = self.recorded[shapes]
+            buffers.refill(arrays)
             replay()
             return
-        staged = InputBuffers(self._platform, arrays)
+        buffers = InputBuffers(self._platform, arrays)
         self._steps += 1
         if shapes in self._seen and self._steps > _QUIET_STEPS:
-            replay = self._platform.record(lambda: work(staged.tensors))
-            self.recorded[shapes] = staged, replay
+            replay = self._platform.record(lambda: work(buffers.tensors))
+            self.recorded[shapes] = buffers, replay
             replay()
         else:
-            work(staged.tensors)
+            work(buffers.tensors)
             self._seen.add(shapes)

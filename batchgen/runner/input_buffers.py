@@ -1,7 +1,5 @@
 """Move many small arrays to the device in one copy."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 
@@ -14,7 +12,7 @@ _DTYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
 class InputBuffers:
     """Device copies of `arrays`, which `refill` can overwrite with others of the same shapes."""
 
-    def __init__(self, platform: Platform, arrays: Sequence[np.ndarray]) -> None:
+    def __init__(self, platform: Platform, arrays: list[np.ndarray]) -> None:
         self._platform = platform
         sizes = (-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays)
         *self._starts, size = np.cumsum([0, *sizes]).tolist()
@@ -25,7 +23,7 @@ class InputBuffers:
         ]
         self.refill(arrays)
 
-    def refill(self, arrays: Sequence[np.ndarray]) -> None:
+    def refill(self, arrays: list[np.ndarray]) -> None:
         host = np.empty(len(self._buffer), np.uint8)
         for start, array in zip(self._starts, arrays, strict=True):
             host[start : start + array.nbytes] = array.ravel().view(np.uint8)

@@ -1,6 +1,6 @@
 """Log-probabilities of the model's raw distribution, for prompts and for sampled tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,33 +10,33 @@ from batchgen.models.contract import Model
 from batchgen.ops.contract import Ops
 from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import InputBuffers
-from batchgen.runner.sequence import Report, Sample
+from batchgen.runner.sequence import LogprobsArrays, Sequence
 from batchgen.scheduling.scheduler import Chunk
 
 LEAST_SLICE = 64  # rows of a prompt's logits that exist at a time
 
-Delivery = Callable[[], None]  # waits for the device, and hands samples their reports
+Delivery = Callable[[], None]  # waits for the device, and hands sequences their reports
 
 
-class Stretch(NamedTuple):
+class ScoredSpan(NamedTuple):
     """Positions of one prompt whose logits score the tokens after them."""
 
-    sample: Sample
+    sequence: Sequence
     start: int
     end: int
     first_row: int  # among the step's tokens
 
 
-def claim_stretches(chunks: Sequence[Chunk[Sample]]) -> list[Stretch]:
+def claim_spans(chunks: list[Chunk[Sequence]]) -> list[ScoredSpan]:
     """What this step scores. A position is claimed once, even if it is computed again."""
-    stretches, row = [], 0
-    for sample, start, end, _ in chunks:
-        if (first := sample.needed_from) is not None and first < end:
-            last = min(end, len(sample.scored) - 1)
-            stretches.append(Stretch(sample, first, last, row + first - start))
-            sample.needed_from = last if last < len(sample.scored) - 1 else None
+    spans, row = [], 0
+    for sequence, start, end, _ in chunks:
+        if (first := sequence.needed_from) is not None and first < end:
+            last = min(end, len(sequence.scored) - 1)
+            spans.append(ScoredSpan(sequence, first, last, row + first - start))
+            sequence.needed_from = last if last < len(sequence.scored) - 1 else None
         row += end - start
-    return stretches
+    return spans
 
 
 class LogprobsProcessor:
@@ -44,29 +44,29 @@ class LogprobsProcessor:
         self._platform, self._ops, self._model = platform, ops, model
         self._slice = max(max_sequences, LEAST_SLICE)
 
-    def on_prompts(self, hidden: torch.Tensor, stretches: list[Stretch]) -> Delivery:
-        """`hidden` holds the stretches' rows. Their logits need no more room than a step's own."""
-        targets = np.concatenate([s.sample.scored[s.start + 1 : s.end + 1] for s in stretches])
+    def on_prompts(self, hidden: torch.Tensor, spans: list[ScoredSpan]) -> Delivery:
+        """`hidden` holds the spans' rows. Their logits need no more room than a step's own."""
+        targets = np.concatenate([s.sequence.scored[s.start + 1 : s.end + 1] for s in spans])
         (tokens,) = InputBuffers(self._platform, [targets]).tensors
-        count = max(s.sample.policy.prompt_logprobs for s in stretches)
+        count = max(s.sequence.sampling.prompt_logprobs for s in spans)
         slices = zip(hidden.split(self._slice), tokens.split(self._slice), strict=True)
         tables = [self._table(self._model.logits(rows), own, count) for rows, own in slices]
         shares = [
-            (s.sample.prompt_reports, s.end - s.start, s.sample.policy.prompt_logprobs)
-            for s in stretches
+            (s.sequence.prompt_logprobs, s.end - s.start, s.sequence.sampling.prompt_logprobs)
+            for s in spans
         ]
         return self._delivery(torch.cat(tables), shares)
 
     def on_outputs(
-        self, logits: torch.Tensor, samples: list[Sample]
+        self, logits: torch.Tensor, sequences: list[Sequence]
     ) -> Callable[[torch.Tensor], Delivery] | None:
         """Set aside the logits that the sampler is about to change. The result takes its draws."""
-        asking = {r: s for r, s in enumerate(samples) if s.policy.logprobs is not None}
+        asking = {r: s for r, s in enumerate(sequences) if s.sampling.logprobs is not None}
         if not asking:
             return None
         (rows,) = InputBuffers(self._platform, [np.array([*asking], np.int32)]).tensors
         raw = logits.index_select(0, rows)
-        shares = [(s.output_reports, 1, s.policy.logprobs or 0) for s in asking.values()]
+        shares = [(s.output_logprobs, 1, s.sampling.logprobs or 0) for s in asking.values()]
         count = max(count for _, _, count in shares)
         return lambda drawn: self._delivery(
             self._table(raw, drawn.index_select(0, rows).clamp_(min=0), count), shares
@@ -82,7 +82,7 @@ class LogprobsProcessor:
         return torch.stack([tokens, logprobs.view(torch.int32)], 1)
 
     def _delivery(
-        self, table: torch.Tensor, shares: list[tuple[list[Report], int, int]]
+        self, table: torch.Tensor, shares: list[tuple[list[LogprobsArrays], int, int]]
     ) -> Delivery:
         """Each share is where a report goes, its rows, and how many likely tokens it wants."""
         shape, download = table.shape, self._platform.download(table.view(-1))
@@ -91,6 +91,6 @@ class LogprobsProcessor:
             rest = np.array(download(), np.int32).reshape(shape)
             for reports, rows, count in shares:
                 own, rest = rest[:rows, :, : 1 + count].copy(), rest[rows:]
-                reports.append(Report(own[:, 0], own[:, 1].view(np.float32)))
+                reports.append(LogprobsArrays(own[:, 0], own[:, 1].view(np.float32)))
 
         return deliver

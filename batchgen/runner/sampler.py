@@ -1,4 +1,4 @@
-"""From a step's logits to its tokens, with each row following its own policy.
+"""From a step's logits to its tokens, with each row following its own settings.
 
 The order is: masks and bias; the penalties; then, in `Ops.sample`, temperature, min-p, top-k and
 top-p. The first two touch only the logits that they name, all rows at once.
@@ -6,7 +6,6 @@ top-p. The first two touch only the logits that they name, all rows at once.
 
 import itertools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from batchgen.ops.contract import Ops
 from batchgen.platforms.base import Platform
 from batchgen.runner.grammar_bitmask import GrammarBitmask
 from batchgen.runner.input_buffers import InputBuffers, resolve
-from batchgen.runner.sequence import Sample, SamplingMetadata
+from batchgen.runner.sequence import SamplingMetadata, Sequence
 from batchgen_kernels.ragged import ranges
 
 _GREEDY = (0.0, -math.inf, 0.0, 1.0)
@@ -25,34 +24,36 @@ _COLDEST = 1e-30  # A lower temperature changes no float32 logit.
 class Sampler:
     def __init__(self, platform: Platform, ops: Ops, vocabulary: int) -> None:
         self._platform, self._ops, self._vocabulary = platform, ops, vocabulary
-        self._masker = GrammarBitmask(platform, ops)
+        self._bitmask = GrammarBitmask(platform, ops)
 
     def draw(
-        self, logits: torch.Tensor, samples: Sequence[Sample], previous: torch.Tensor
+        self, logits: torch.Tensor, sequences: list[Sequence], previous: torch.Tensor
     ) -> torch.Tensor:
-        """Draw the token that each sample awaits last. `previous` holds the last step's draws."""
+        """Draw the token that each sequence awaits last. `previous` holds the last step's draws."""
         real = logits[:, : self._vocabulary]  # Models pad their embeddings past the last token.
-        self._add_biases(logits, samples)
-        self._penalise(logits, samples, previous)
-        knobs = np.array([_knobs(sample.policy) for sample in samples], np.float32)
-        noise = np.array([(sample.seed, sample.generated - 1) for sample in samples], np.int64)
-        filtered = bool((knobs[:, 1:] != _GREEDY[1:]).any())
-        knobs_there, noise_there = InputBuffers(self._platform, [knobs, noise]).tensors
-        if not any(sample.policy.grammar for sample in samples):
-            return self._ops.sample(real, knobs_there, noise_there, filtered)
-        self._masker.apply(real, samples)
-        drawn = self._ops.sample(real, knobs_there, noise_there, filtered)
-        self._masker.follow(samples, drawn)
+        self._add_biases(logits, sequences)
+        self._penalise(logits, sequences, previous)
+        params = np.array([_params(sequence.sampling) for sequence in sequences], np.float32)
+        noise = np.array(
+            [(sequence.seed, sequence.generated - 1) for sequence in sequences], np.int64
+        )
+        filtered = bool((params[:, 1:] != _GREEDY[1:]).any())
+        params_there, noise_there = InputBuffers(self._platform, [params, noise]).tensors
+        if not any(sequence.sampling.grammar for sequence in sequences):
+            return self._ops.sample(real, params_there, noise_there, filtered)
+        self._bitmask.apply(real, sequences)
+        drawn = self._ops.sample(real, params_there, noise_there, filtered)
+        self._bitmask.follow(sequences, drawn)
         return drawn
 
-    def _add_biases(self, logits: torch.Tensor, samples: Sequence[Sample]) -> None:
+    def _add_biases(self, logits: torch.Tensor, sequences: list[Sequence]) -> None:
         biases: dict[int, float] = {}  # by their places among all the rows' logits
-        for start, sample in zip(itertools.count(0, logits.shape[1]), samples):
-            policy = sample.policy
-            for token, bias in policy.logit_bias.items():
+        for start, sequence in zip(itertools.count(0, logits.shape[1]), sequences):
+            sampling = sequence.sampling
+            for token, bias in sampling.logit_bias.items():
                 biases[start + token] = bias
-            if policy.min_tokens and sample.generated <= policy.min_tokens:
-                biases.update((start + token, -math.inf) for token in policy.end_tokens)
+            if sampling.min_tokens and sequence.generated <= sampling.min_tokens:
+                biases.update((start + token, -math.inf) for token in sampling.end_tokens)
         if biases:
             places, amounts = (
                 np.fromiter(biases, np.int64),
@@ -61,18 +62,20 @@ class Sampler:
             logits.view(-1).index_add_(0, *InputBuffers(self._platform, [places, amounts]).tensors)
 
     def _penalise(
-        self, logits: torch.Tensor, samples: Sequence[Sample], previous: torch.Tensor
+        self, logits: torch.Tensor, sequences: list[Sequence], previous: torch.Tensor
     ) -> None:
-        chosen = [(row, s) for row, s in enumerate(samples) if _penalties(s.policy) != (1, 0, 0)]
+        chosen = [
+            (row, s) for row, s in enumerate(sequences) if _penalties(s.sampling) != (1, 0, 0)
+        ]
         if not chosen:
             return
         # One entry for each token of each history. Equal tokens write equal results.
-        histories = [sample.references(0, sample.length - 1) for _, sample in chosen]
+        histories = [sequence.references(0, sequence.length - 1) for _, sequence in chosen]
         owners, positions = ranges(np.array([len(history) for history in histories]))
-        prompt_lengths = np.array([sample.prompt_length for _, sample in chosen])
+        prompt_lengths = np.array([sequence.prompt_length for _, sequence in chosen])
         arrays = [
             np.array([row for row, _ in chosen], np.int32),
-            np.array([_penalties(sample.policy) for _, sample in chosen], np.float32),
+            np.array([_penalties(sequence.sampling) for _, sequence in chosen], np.float32),
             owners.astype(np.int32),
             np.frombuffer(b"".join(histories), np.int32),
             (positions >= prompt_lengths[owners]).astype(np.int32),
@@ -89,12 +92,12 @@ class Sampler:
         logits[where] = x - frequency * counts - presence * (counts > 0)
 
 
-def _knobs(policy: SamplingMetadata) -> tuple[float, float, float, float]:
-    if policy.temperature < _COLDEST:
+def _params(sampling: SamplingMetadata) -> tuple[float, float, float, float]:
+    if sampling.temperature < _COLDEST:
         return _GREEDY
-    log_min_p = math.log(policy.min_p) if policy.min_p else -math.inf
-    return policy.temperature, log_min_p, max(policy.top_k, 0), policy.top_p
+    log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
+    return sampling.temperature, log_min_p, max(sampling.top_k, 0), sampling.top_p
 
 
-def _penalties(policy: SamplingMetadata) -> tuple[float, float, float]:
-    return policy.repetition_penalty, policy.frequency_penalty, policy.presence_penalty
+def _penalties(sampling: SamplingMetadata) -> tuple[float, float, float]:
+    return sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty

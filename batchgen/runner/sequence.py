@@ -9,11 +9,11 @@ import numpy as np
 
 from batchgen.data.errors import RequestError
 from batchgen.data.request import FinishReason
-from batchgen.scheduling.sequence import Sequence
+from batchgen.scheduling.sequence import ScheduledSequence
 from batchgen.text.grammars import Grammar, Matcher
 
 
-class Report(NamedTuple):
+class LogprobsArrays(NamedTuple):
     """[positions, 1 + K]: each position's own token, and then the K likeliest."""
 
     tokens: np.ndarray
@@ -21,7 +21,7 @@ class Report(NamedTuple):
 
 
 class SamplingMetadata(NamedTuple):
-    """A request's sampling settings, with every default filled in. Its samples share it."""
+    """A request's sampling settings, with every default filled in. Its sequences share it."""
 
     max_tokens: int  # With 0, the prompt is only scored.
     min_tokens: int
@@ -35,7 +35,7 @@ class SamplingMetadata(NamedTuple):
     logit_bias: dict[int, float]
     adapter: int  # as in `Step.adapters`
     end_tokens: frozenset[int]
-    # Whether the last of a sample's tokens has completed a stop string.
+    # Whether the last of a sequence's tokens has completed a stop string.
     completes_stop: Callable[["array[int]"], bool] | None
     grammar: Grammar | None
     logprobs: int | None  # K for the output's tokens, or None for no reports
@@ -44,17 +44,17 @@ class SamplingMetadata(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class Sample(Sequence):
-    policy: SamplingMetadata
+class Sequence(ScheduledSequence):
+    sampling: SamplingMetadata
     prompt_length: int
     seed: int  # a signed 64-bit key for its noise
-    is_first: bool = True  # among its request's samples
+    is_first: bool = True  # among its request's sequences
     row: int = 0  # where its awaited token lies among those that the last step sampled
     outcome: FinishReason | RequestError | None = None
-    guide: Matcher | None = None  # made when its first token is drawn
+    matcher: Matcher | None = None  # made when its first token is drawn
     scored: "array[int]"  # the whole prompt, even if its last token is not run
-    prompt_reports: list[Report] = field(default_factory=list)
-    output_reports: list[Report] = field(default_factory=list)
+    prompt_logprobs: list[LogprobsArrays] = field(default_factory=list)
+    output_logprobs: list[LogprobsArrays] = field(default_factory=list)
 
     @property
     def generated(self) -> int:

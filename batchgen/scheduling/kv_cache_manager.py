@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 
-class PagePool:
+class KVCacheManager:
     """A page is *held* by sequences, *idle* (not held, but still findable), or *free*.
 
     Args:
@@ -21,13 +21,13 @@ class PagePool:
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self._hash_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
         return self.capacity - len(self._holders)
 
-    def take(self) -> int:
+    def allocate(self) -> int:
         """Hold a page to write into. One must be `available`."""
         if self._free:
             page = self._free.pop()
@@ -36,22 +36,22 @@ class PagePool:
             self.touched += 1
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._digest_of.pop(page)]
+            del self._page_of[self._hash_of.pop(page)]
         self._holders[page] = 1
         return page
 
-    def publish(self, page: int, digest: bytes) -> None:
-        """Make a full page findable by the digest of all the tokens up to its end."""
-        if digest not in self._page_of:
-            self._page_of[digest], self._digest_of[page] = page, digest
+    def publish(self, page: int, block_hash: bytes) -> None:
+        """Make a full page findable by the hash of all the tokens up to its end."""
+        if block_hash not in self._page_of:
+            self._page_of[block_hash], self._hash_of[page] = page, block_hash
 
-    def find(self, digests: Iterable[bytes]) -> list[int]:
+    def find(self, block_hashes: Iterable[bytes]) -> list[int]:
         """The pages of the longest known prefix."""
         pages = []
-        for digest in digests:
-            if digest not in self._page_of:
+        for block_hash in block_hashes:
+            if block_hash not in self._page_of:
                 break
-            pages.append(self._page_of[digest])
+            pages.append(self._page_of[block_hash])
         return pages
 
     def is_held(self, page: int) -> bool:
@@ -62,13 +62,13 @@ class PagePool:
             self._idle.pop(page, None)
             self._holders[page] += 1
 
-    def release(self, pages: list[int]) -> None:
+    def free(self, pages: list[int]) -> None:
         # A prefix's end is of no use without its start, so it goes first.
         for page in reversed(pages):
             self._holders[page] -= 1
             if not self._holders[page]:
                 del self._holders[page]
-                if page in self._digest_of:
+                if page in self._hash_of:
                     self._idle[page] = None
                 else:
                     self._free.append(page)

@@ -28,7 +28,7 @@ class Planner(Generic[S]):
         yield from self._arrivals
 
     def add(self, sequence: S) -> None:
-        sequence.reusable_digests(self._page_size)  # now, while a step is in flight
+        sequence.reusable_hashes(self._page_size)  # now, while a step is in flight
         self._arrivals.append(sequence)
 
     def put_back(self, sequence: S) -> None:
@@ -50,7 +50,7 @@ class Planner(Generic[S]):
         paths = {}
         for rank, sequence in enumerate(by_length):
             paths[sequence] = [
-                *(best.setdefault(digest, rank) for digest in sequence.digests),
+                *(best.setdefault(block_hash, rank) for block_hash in sequence.block_hashes),
                 rank,
             ]
         return sorted(by_length, key=paths.__getitem__)

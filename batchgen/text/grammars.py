@@ -92,25 +92,25 @@ class Matcher:
     """
 
     def __init__(self, grammar: Grammar) -> None:
-        self.matcher, self.mask_words = grammar.start.deep_copy(), grammar.mask_words
+        self.parser, self.mask_words = grammar.start.deep_copy(), grammar.mask_words
         self.taken = 0
         self.problem: str | None = None
 
 
 def advance(moves: Mapping[Matcher, int]) -> None:
-    sound = [guide for guide in moves if not guide.problem]
-    for guide in sound:
-        guide.taken += 1
+    sound = [matcher for matcher in moves if not matcher.problem]
+    for matcher in sound:
+        matcher.taken += 1
     if sound:
-        _threads().consume_token_par([(guide.matcher, moves[guide]) for guide in sound])
+        _threads().consume_token_par([(matcher.parser, moves[matcher]) for matcher in sound])
 
 
-def fill_masks(masks: np.ndarray, guides: Sequence[Matcher]) -> None:
-    if guides:
-        rows = [(guide.matcher, row) for row, guide in enumerate(guides)]
+def fill_masks(masks: np.ndarray, matchers: Sequence[Matcher]) -> None:
+    if matchers:
+        rows = [(matcher.parser, row) for row, matcher in enumerate(matchers)]
         llguidance.numpy.fill_next_token_bitmask_par(_threads(), rows, masks)
-    for guide in guides:
-        guide.problem = _problem(guide.matcher)
+    for matcher in matchers:
+        matcher.problem = _problem(matcher.parser)
 
 
 @functools.cache

@@ -52,7 +52,7 @@ def test_a_request_larger_than_the_pool_fails_alone(checkpoint, where):
 def test_samples_share_their_prompts_pages(checkpoint, caching):
     llm = start(checkpoint(), enable_prefix_caching=caching)
     generate(llm, random_prompts([650]), SamplingParams(max_tokens=5, n=8, temperature=1))
-    assert engine_of(llm).scheduler.pool.touched == 10 + 8
+    assert engine_of(llm).scheduler.kv_cache.touched == 10 + 8
 
 
 def test_a_long_context_need_not_fit(checkpoint, tmp_path, monkeypatch):
@@ -151,7 +151,7 @@ def test_a_stream_reads_lazily_and_can_be_left(checkpoint):
     stream.close()  # The collector can do this at any moment, so it must not touch the scheduler.
     assert [*held.running, *held.waiting] == unfinished != []
     generate(llm, [[5]], TEN)
-    assert_balanced(engine_of(llm).scheduler.pool, [])
+    assert_balanced(engine_of(llm).scheduler.kv_cache, [])
 
 
 def test_an_interrupted_step_leaves_no_false_prefix(checkpoint):

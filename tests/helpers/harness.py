@@ -104,9 +104,11 @@ def program(*arguments, **options):
     return subprocess.Popen(command, env=environment, text=True, **pipes | options)
 
 
-def assert_balanced(pool, holdings):
+def assert_balanced(kv_cache, holdings):
     """Each page is held, idle or free, given the pages of every sequence."""
-    assert pool._holders == Counter(page for pages in holdings for page in pages)
-    assert sorted([*pool._holders, *pool._free, *pool._idle]) == list(range(pool.touched))
-    assert pool._page_of == {digest: page for page, digest in pool._digest_of.items()}
-    assert pool._idle.keys() <= pool._digest_of.keys()
+    assert kv_cache._holders == Counter(page for pages in holdings for page in pages)
+    assert sorted([*kv_cache._holders, *kv_cache._free, *kv_cache._idle]) == list(
+        range(kv_cache.touched)
+    )
+    assert kv_cache._page_of == {block_hash: page for page, block_hash in kv_cache._hash_of.items()}
+    assert kv_cache._idle.keys() <= kv_cache._hash_of.keys()

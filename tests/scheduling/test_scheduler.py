@@ -8,9 +8,9 @@ from array import array
 
 import pytest
 
-from batchgen.scheduling.kv_cache_manager import PagePool
+from batchgen.scheduling.kv_cache_manager import KVCacheManager
 from batchgen.scheduling.scheduler import Scheduler
-from batchgen.scheduling.sequence import Sequence
+from batchgen.scheduling.sequence import ScheduledSequence
 from harness import assert_balanced
 
 END = 0
@@ -52,8 +52,11 @@ def simulate(seed):
     rng = random.Random(seed)
     page_size, pages = rng.choice([1, 2, 4, 8]), rng.randint(1, 24)
     most_sequences, most_tokens = rng.randint(1, 10), rng.randint(1, 40)
-    pool = PagePool(pages, rng.choice([0, 2, pages]))
-    scheduler, device = Scheduler(pool, page_size, most_sequences, most_tokens), Device(page_size)
+    kv_cache = KVCacheManager(pages, rng.choice([0, 2, pages]))
+    scheduler, device = (
+        Scheduler(kv_cache, page_size, most_sequences, most_tokens),
+        Device(page_size),
+    )
 
     scheduler.horizon = rng.choice([0, 0, 0, 256])
 
@@ -62,7 +65,9 @@ def simulate(seed):
     for _ in range(rng.randint(1, 25)):
         prompt = rng.choice(stems)[: rng.randint(1, min(40, pages * page_size))]
         limit = min(len(prompt) + rng.randint(1, 30), pages * page_size + 1)
-        sequence = Sequence(tokens=array("i", prompt), limit=limit, salt=rng.choice([b"", b"x"]))
+        sequence = ScheduledSequence(
+            tokens=array("i", prompt), limit=limit, salt=rng.choice([b"", b"x"])
+        )
         expected[sequence] = alone(prompt, limit)
 
     unsent, live, in_flight, idle_steps = list(expected), set(), {}, 0
@@ -70,7 +75,7 @@ def simulate(seed):
         while unsent and (not live or rng.random() < 0.5):
             live.add(unsent[-1])
             scheduler.add(unsent.pop())
-        chunks = scheduler.plan()
+        chunks = scheduler.schedule()
         assert sum(chunk.end - chunk.start for chunk in chunks) <= most_tokens
         assert len(scheduler.running) <= most_sequences
         idle_steps = 0 if chunks or in_flight else idle_steps + 1
@@ -84,14 +89,14 @@ def simulate(seed):
                 if cancelled:
                     del expected[sequence][len(sequence.tokens) :]
                 if cancelled or token == END or len(sequence.tokens) == sequence.limit:
-                    scheduler.remove(sequence)
+                    scheduler.finish(sequence)
                     live.remove(sequence)
         assert sorted(map(id, [*scheduler.running, *scheduler.waiting])) == sorted(map(id, live))
-        assert_balanced(pool, [sequence.pages for sequence in expected])
+        assert_balanced(kv_cache, [sequence.pages for sequence in expected])
         if not live and not unsent:
             break
     assert [list(sequence.tokens) for sequence in expected] == list(expected.values())
-    assert pool.available == pages
+    assert kv_cache.available == pages
     return scheduler
 
 
@@ -107,12 +112,12 @@ def drain(scheduler, sequences, output_length=lambda sequence: None):
     steps = []
     for sequence in sequences:
         scheduler.add(sequence)
-    while chunks := scheduler.plan():
+    while chunks := scheduler.schedule():
         steps.append(chunks)
         for sequence in (chunk.sequence for chunk in chunks if chunk.samples):
             sequence.receive(1)
             if len(sequence.tokens) in (sequence.limit, output_length(sequence)):
-                scheduler.remove(sequence)
+                scheduler.finish(sequence)
     return steps
 
 
@@ -120,17 +125,20 @@ def test_each_prefix_is_computed_once_however_the_file_is_ordered():
     rng = random.Random(0)
     prompts = [[9] * 16 + [document] * 64 + [100 + q] for document in range(20) for q in range(10)]
     rng.shuffle(prompts)
-    sequences = [Sequence(tokens=array("i", p), limit=82 + rng.randrange(5)) for p in prompts]
-    scheduler = Scheduler(PagePool(24, 24), 16, 8, 256)  # room for about three documents
+    sequences = [
+        ScheduledSequence(tokens=array("i", p), limit=82 + rng.randrange(5)) for p in prompts
+    ]
+    scheduler = Scheduler(KVCacheManager(24, 24), 16, 8, 256)  # room for about three documents
     drain(scheduler, sequences)
     assert 200 * 80 - scheduler.cached_tokens == 16 + 20 * 64
 
 
 def test_the_longest_outputs_start_first():
     sequences = [
-        Sequence(tokens=array("i", [i]), limit=1 + n) for i, n in enumerate([5] * 30 + [50])
+        ScheduledSequence(tokens=array("i", [i]), limit=1 + n)
+        for i, n in enumerate([5] * 30 + [50])
     ]
-    assert len(drain(Scheduler(PagePool(99, 99), 16, 4, 256), sequences)) == 50
+    assert len(drain(Scheduler(KVCacheManager(99, 99), 16, 4, 256), sequences)) == 50
 
 
 @pytest.mark.parametrize("limit", [400, 100_000])
@@ -138,23 +146,23 @@ def test_preemption_is_rare_and_the_pool_is_used(limit):
     """Whether or not the limit says anything of when outputs end."""
     rng = random.Random(0)
     ends = {
-        Sequence(tokens=array("i", [i] * 50), limit=limit): rng.randint(60, 400)
+        ScheduledSequence(tokens=array("i", [i] * 50), limit=limit): rng.randint(60, 400)
         for i in range(1500)
     }
-    scheduler = Scheduler(PagePool(400, 400), 16, 256, 2048)
+    scheduler = Scheduler(KVCacheManager(400, 400), 16, 256, 2048)
     steps = drain(scheduler, ends, ends.get)
     assert scheduler.preemptions < 0.02 * len(ends)
     assert sum(chunk.end for chunks in steps for chunk in chunks) / len(steps) > 0.7 * 400 * 16
 
 
 def test_idle_pages_are_reused_before_new_memory_is_touched():
-    pool = PagePool(1000, idle_limit=3)
+    kv_cache = KVCacheManager(1000, idle_limit=3)
     for index in range(100):
-        page = pool.take()
-        pool.publish(page, bytes([index]))
-        pool.release([page])
-    assert pool.touched == 4
-    assert pool.find([bytes([99])]) and not pool.find([bytes([0])])
+        page = kv_cache.allocate()
+        kv_cache.publish(page, bytes([index]))
+        kv_cache.free([page])
+    assert kv_cache.touched == 4
+    assert kv_cache.find([bytes([99])]) and not kv_cache.find([bytes([0])])
 
 
 @pytest.mark.parametrize("module", ["batchgen.scheduling.scheduler", "batchgen.cli.app"])
