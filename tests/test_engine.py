@@ -12,8 +12,8 @@ import batchgen
 import harness
 import tiny
 from batchgen import LLM, BatchgenError, SamplingParams
+from batchgen.machine import cgroup_rooms
 from batchgen.platforms.cpu import CpuPlatform
-from batchgen.platforms.host_memory import cgroup_rooms
 from books import assert_balanced
 from harness import engine_of, generate, random_prompts, start, tokens_of
 

@@ -128,15 +128,15 @@ def test_ordinary_linear_layers_break_it(tmp_path, where, monkeypatch):
     assert not same(together, alone)
 
 
-def test_a_cpu_that_cannot_keep_it_says_so(checkpoint, monkeypatch, caplog):
-    caplog.set_level("INFO", "batchgen")
-    start(checkpoint())
-    assert "Same bytes in any batch: yes" in caplog.text
-    monkeypatch.setattr(torch_ops, "invariant_cpu_linear", lambda: None)
-    start(checkpoint())
-    assert "Same bytes in any batch: no, PyTorch's linear layers" in caplog.text
-    with pytest.raises(BatchgenError, match="--deterministic cannot"):
-        start(checkpoint(), deterministic=True)
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+def test_long_sums_with_a_lone_row(tmp_path, stored):
+    """Libraries change their order past some number of terms. The stored type picks the library."""
+    model = tiny.model("mistral", hidden_size=1088, intermediate_size=4160, num_hidden_layers=1)
+    model.to(stored).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    pairs = [(p, SamplingParams(max_tokens=3, ignore_eos=True)) for p in random_prompts([1, 9, 40])]
+    together, alone = (run(start(tmp_path, max_num_seqs=count), pairs) for count in (64, 1))
+    assert same(together, alone)
 
 
 @pytest.mark.gpu

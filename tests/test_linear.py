@@ -4,13 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from batchgen.ops.torch_linear import (
-    HalfLinear,
-    PackedLinear,
-    TiledLinear,
-    _is_invariant,
-    invariant_cpu_linear,
-)
 from harness import distance
 
 WEIGHT_TYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -103,21 +96,3 @@ def test_no_weight_is_rounded(kernel_device, change, held_as):
     assert values.dtype == held_as
     assert torch.equal(values.double() * (1 if scale is None else scale[:, None]), weight.double())
     assert distance(layer(operand(x)), F.linear(x.double(), weight.double())) < 4e-7
-
-
-@pytest.mark.parametrize("kind", [HalfLinear.of, PackedLinear, TiledLinear])
-def test_cpu_layers(kind):
-    if kind is not TiledLinear and not _is_invariant(kind):
-        pytest.skip("this kind is not used on this CPU")
-    x, weight = operands("outliers", 90, 200, 4100, torch.bfloat16, "cpu")
-    layer = kind(weight, x[0, :200])
-    assert distance(layer(x), F.linear(x.double(), weight.double(), x[0, :200].double())) < 1e-6
-    for rows in (1, 2, 3, 7, 33):
-        assert torch.equal(layer(x[-rows:]), layer(x)[-rows:])
-
-
-def test_no_weight_is_rounded_on_a_cpu():
-    _, weight = operands("normal", 1, 40, 64, torch.float32, "cpu")
-    wide = (weight * torch.logspace(-8, 0, 64)).bfloat16()
-    for stored in (weight, weight.half(), weight.bfloat16(), wide, wide * 2.0**-20, weight * 0):
-        assert torch.equal(invariant_cpu_linear()(stored, None)(torch.eye(64)), stored.float().T)

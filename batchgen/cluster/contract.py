@@ -31,7 +31,7 @@ class Executor(Protocol):
     def can_run(self, request: Request) -> bool: ...
 
     def start(self) -> dict[str, int]:
-        """Load the weights. Returns an engine's limits, each under its flag."""
+        """Load the weights. Returns its limits by flag, and whether the promise held up."""
 
     def run(
         self,

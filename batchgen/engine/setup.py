@@ -25,7 +25,7 @@ from batchgen.platforms.base import Platform, dtype_name
 log = logging.getLogger("batchgen")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Setup:
     options: Options
     files: ModelFiles
@@ -38,6 +38,11 @@ class Setup:
     attention_package: str | None  # the plugin that it came from
     uses_graphs: bool
     varies: str | None  # why results may depend on the batch, or None if they never do
+
+    def withdraw_promise(self, why: str) -> None:
+        """Record that results depend on the batch, as the start-up probe may find."""
+        self.varies = why
+        _refuse_if_deterministic(self.options, why)
 
     def check_precision(self) -> None:
         """Our own kernels ignore PyTorch's global precision. Its matrix products do not."""
@@ -81,8 +86,7 @@ def decide(options: Options) -> Setup:
 
     ops = _ops(platform, dtype, invariant=options.deterministic or dtype == torch.float32)
     varies = outline.varies or ops.varies
-    if options.deterministic and varies:
-        raise BatchgenError(f"--deterministic cannot keep results from the batch: {varies}")
+    _refuse_if_deterministic(options, varies)
     plugin = plugins.get(choice.backend)
     kind = (plugin and plugin.loaded) or backend_class(choice.backend, choice.assisted)
     backends = [kind(heads, dtype, platform.device) for heads in shapes]
@@ -102,6 +106,11 @@ def decide(options: Options) -> Setup:
     )
     setup.check_precision()
     return setup
+
+
+def _refuse_if_deterministic(options: Options, varies: str | None) -> None:
+    if options.deterministic and varies:
+        raise BatchgenError(f"--deterministic cannot keep results from the batch: {varies}")
 
 
 def dtype_for(name: str, stored: torch.dtype, platform: Platform) -> torch.dtype:

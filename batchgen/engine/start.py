@@ -3,11 +3,13 @@
 import logging
 import time
 from collections.abc import Callable
+from typing import cast
 
 import torch
 
 from batchgen.config import UNNAMED
 from batchgen.engine.engine import Engine
+from batchgen.engine.invariance_probe import ProbedOps, attention_variation, is_tested
 from batchgen.engine.memory import cache_shapes, plan_memory
 from batchgen.engine.reporter import Reporter
 from batchgen.engine.runner import Runner
@@ -17,8 +19,10 @@ from batchgen.errors import BatchgenError, brief
 from batchgen.models.contract import Loading, Model
 from batchgen.models.lora import Lora
 from batchgen.models.lora_files import Adapter, read_adapter
+from batchgen.ops.contract import Ops
 from batchgen.platforms.base import dtype_name
 from batchgen.platforms.host_memory import GrowthWatch, exhausted
+from batchgen.platforms.threads import thread_count, using_threads
 
 log = logging.getLogger("batchgen")
 
@@ -45,10 +49,11 @@ def start_engine(
     if adapters:
         log.info("Adapters: %s", _adapters_in_use(options.lora))
     log.info("Attention: %s (%s)", setup.choice.backend, setup.choice.reason)
-    log.info("Same bytes in any batch: %s", _promise(setup))
 
-    with platform.active():
-        model = _load(setup, adapters, on_layer)
+    probes = setup.varies is None and not is_tested(platform)
+    with platform.active(), using_threads(thread_count()):
+        loading_ops = cast(Ops, ProbedOps(ops)) if probes else ops
+        model = _load(setup, loading_ops, adapters, on_layer)
         limits = plan_memory(setup, model.nbytes)
         shapes = cache_shapes(setup, limits.pages)
         try:
@@ -57,6 +62,8 @@ def start_engine(
             raise BatchgenError(
                 f"cannot allocate the KV cache: lower --kv-cache-tokens. {brief(error)}"
             ) from None
+        if probes and (why := loading_ops.varies or _attention_variation(setup, caches)):
+            setup.withdraw_promise(why)
         sampler = Sampler(platform, ops, vocabulary)
         runner = Runner(
             platform,
@@ -71,6 +78,7 @@ def start_engine(
         )
 
     engine = Engine(runner, limits)
+    log.info("Same bytes in any batch: %s", _promise(setup))
     log.info(
         "KV cache: %s%s tokens, %.2f GB",
         "grows to " if platform.commits_memory_lazily else "",
@@ -87,10 +95,12 @@ def start_engine(
     return engine
 
 
-def _load(setup: Setup, adapters: list[Adapter], on_layer: Callable[[int, int], None]) -> Model:
+def _load(
+    setup: Setup, ops: Ops, adapters: list[Adapter], on_layer: Callable[[int, int], None]
+) -> Model:
     device, began = setup.platform.device, time.perf_counter()
     dummy = setup.options.load_format == "dummy"
-    tuning = Lora(adapters, setup.ops, device) if adapters else None
+    tuning = Lora(adapters, ops, device) if adapters else None
     watch = GrowthWatch()
 
     def loaded(done: int, total: int) -> None:
@@ -99,7 +109,7 @@ def _load(setup: Setup, adapters: list[Adapter], on_layer: Callable[[int, int], 
         on_layer(done, total)
 
     try:
-        model = setup.outline.load(Loading(setup.ops, device, dummy, tuning, loaded))
+        model = setup.outline.load(Loading(ops, device, dummy, tuning, loaded))
     except (MemoryError, RuntimeError) as error:
         if not (whose := exhausted(error, device)):
             raise
@@ -116,6 +126,14 @@ def _load(setup: Setup, adapters: list[Adapter], on_layer: Callable[[int, int], 
         "PyTorch" if setup.outline.route else setup.ops.describe(),
     )
     return model
+
+
+def _attention_variation(setup: Setup, caches: list[torch.Tensor]) -> str | None:
+    features = setup.outline.features
+    for heads, cache in dict(zip(setup.outline.caches, caches, strict=True)).items():
+        if why := attention_variation(setup.ops, setup.attention, heads, cache, features):
+            return why
+    return None
 
 
 def _adapters_in_use(lora: dict[str, str]) -> str:

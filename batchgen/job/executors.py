@@ -65,6 +65,7 @@ class LocalEngine:
             "--max-num-seqs": engine.limits.sequences,
             "--max-num-batched-tokens": engine.limits.step_tokens,
             "--kv-cache-tokens": engine.cache_tokens,
+            "same_bytes_in_any_batch": self._pipeline.setup.varies is None,
         }
 
     def run(

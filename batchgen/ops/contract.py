@@ -70,7 +70,8 @@ class Experts(ABC):
 class Ops(ABC):
     """Attributes:
     dtype: the type of activations and of the cache.
-    varies: why a row's bits may depend on its batch, or None if they never do.
+    varies: why a row's bits may depend on its batch, or None if they never do. Making a layer
+            may set it.
     """
 
     dtype: torch.dtype

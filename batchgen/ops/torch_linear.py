@@ -1,13 +1,26 @@
-"""Linear layers from PyTorch's libraries, and a search for one that ignores the batch."""
+"""Linear layers from PyTorch's libraries, and the search for one that ignores the batch on a CPU.
+
+No other file calls PyTorch's private operators (`torch.ops`). They may change or go in any release,
+so a kind of layer that needs them is used only after `usable_kinds` has seen it work.
+"""
 
 import functools
+import logging
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from batchgen.errors import brief
 from batchgen.ops.contract import Linear
+from batchgen.ops.invariance import batch_sizes, noise, variation
+
+log = logging.getLogger("batchgen")
+
+_CPU = torch.device("cpu")
 
 
 class LibraryLinear(Linear):
@@ -20,45 +33,35 @@ class LibraryLinear(Linear):
         return F.linear(x, self.weight, self.bias)
 
 
-class PackedLinear(LibraryLinear):
-    """oneDNN on a CPU, in float32. Packing the weights fixes the order of summation."""
+class CpuLinear(Linear):
+    """A layer with float32 products that is meant to sum in one order, whatever the batch."""
+
+    library: str  # for the start-up line
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        weight = weight.float()
-        super().__init__(weight, None if bias is None else bias.float())
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+        self.nbytes = 4 * weight.numel()
+        self._bias = None if bias is None else bias.float()
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        product = torch.ops.mkldnn._linear_pointwise
-        out: torch.Tensor = product(x.float(), self.weight, self.bias, "none", [], "")
-        return out.to(x.dtype)
-
-
-class TiledLinear(LibraryLinear):
-    """For a CPU without oneDNN: float32, sixteen rows at a time, so BLAS sees only one shape."""
-
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        super().__init__(weight.float(), None if bias is None else bias.float())
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        tiles = F.pad(x.float(), (0, 0, 0, -len(x) % 16)).split(16)
-        out = torch.cat([F.linear(tile, self.weight, self.bias) for tile in tiles])
-        return out[: len(x)].to(x.dtype)
+    @classmethod
+    def of(cls, weight: torch.Tensor, bias: torch.Tensor | None) -> "CpuLinear | None":
+        """None if this kind cannot hold these weights exactly."""
+        return cls(weight, bias)
 
 
-class HalfLinear(Linear):
-    """FBGEMM on a CPU: float16 weights, widened inside a float32 product.
+class HalfLinear(CpuLinear):
+    """float16 weights, widened inside a float32 product.
 
     Decoding is bound by reading the weights, and this halves them.
     """
 
-    def __init__(self, halves: torch.Tensor, scale: float, bias: torch.Tensor | None) -> None:
+    library = "FBGEMM"
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, scale: float = 1) -> None:
+        super().__init__(weight, bias)
+        self._scale, self.nbytes = scale, 2 * weight.numel()
         # It adds terms one after another, so its error grows with their number. Cut long sums.
-        parts = halves.tensor_split(math.ceil(halves.shape[1] / 1536), 1)
-        self._packed = [
-            torch.ops.quantized.linear_prepack_fp16(p.contiguous(), None) for p in parts
-        ]
-        self._scale, self._bias, self.nbytes = scale, bias, 2 * halves.numel()
+        pack = torch.ops.quantized.linear_prepack_fp16
+        self._parts = [pack(part, None) for part in _cut(weight, 1536)]
 
     @classmethod
     def of(cls, weight: torch.Tensor, bias: torch.Tensor | None) -> "HalfLinear | None":
@@ -69,41 +72,131 @@ class HalfLinear(Linear):
             return None
         scaled = weight.to(torch.float32, copy=True).mul_(2.0**-exponent)
         exact = all(torch.equal(part.half().float(), part) for part in scaled.split(512))
-        return cls(scaled, 2.0**exponent, bias) if exact else None
+        return cls(scaled, bias, 2.0**exponent) if exact else None
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        rows = len(x)  # Its kernels for one or two rows sum in another order, so leave none over.
-        padded = F.pad(x.float(), (0, 0, 0, -rows % 3)) if rows % 3 else x.float()
-        parts = padded.tensor_split(len(self._packed), 1)
-        products = map(torch.ops.quantized.linear_dynamic_fp16, parts, self._packed)
-        out: torch.Tensor = functools.reduce(torch.Tensor.add_, products)[:rows]
+        # Its kernels for one or two rows sum in another order, so leave none over.
+        padded = _padded(x, -len(x) % 3)
+        out = _summed(torch.ops.quantized.linear_dynamic_fp16, padded, self._parts)[: len(x)]
         out *= self._scale
         return (out if self._bias is None else out.add_(self._bias)).to(x.dtype)
 
 
-Maker = Callable[[torch.Tensor, torch.Tensor | None], Linear]
+class PackedLinear(CpuLinear):
+    """float32 weights. Packing them fixes the order of summation."""
+
+    library = "oneDNN"
+    least_rows = 2  # With AVX-512, it sums a lone row in another order.
+    most_terms = sys.maxsize
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__(weight, bias)
+        pack = torch.ops.mkldnn._reorder_linear_weight
+        self._parts = [pack(part, None) for part in _cut(weight.float(), self.most_terms)]
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        def product(x: torch.Tensor, weight: torch.Tensor) -> Any:
+            return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+
+        padded = _padded(x, max(0, self.least_rows - len(x)))
+        out = _summed(product, padded, self._parts)[: len(x)]
+        return (out if self._bias is None else out.add_(self._bias)).to(x.dtype)
+
+
+class CautiousPackedLinear(PackedLinear):
+    """A little slower. It avoids kernels for few rows, and sums that threads might share."""
+
+    library = "oneDNN in short sums"
+    least_rows = 8
+    most_terms = 512
+
+
+class TiledLinear(CpuLinear):
+    """The slow last resort: sixteen rows at a time, so that BLAS sees only one shape."""
+
+    library = "BLAS"
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__(weight, bias)
+        self.weight = weight.float()
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        tiles = _padded(x, -len(x) % 16).split(16)
+        out = torch.cat([F.linear(tile, self.weight, self._bias) for tile in tiles])
+        return out[: len(x)].to(x.dtype)
+
+
+CPU_KINDS = (HalfLinear, PackedLinear, CautiousPackedLinear, TiledLinear)  # the fastest first
 
 
 @functools.cache
-def invariant_cpu_linear() -> Maker | None:
-    """The fastest kinds that give a row the same bits in any batch on this CPU, by trying them."""
-    general = next((kind for kind in (PackedLinear, TiledLinear) if _is_invariant(kind)), None)
-    if general is None or not _is_invariant(HalfLinear.of):
-        return general
-    return lambda weight, bias: HalfLinear.of(weight, bias) or general(weight, bias)
+def usable_kinds() -> tuple[type[CpuLinear], ...]:
+    """The kinds that this PyTorch has, and that pass on a small layer with many batch sizes."""
+    weight, x = noise(260, 600, device=_CPU).split(130)
+    usable = []
+    for kind in CPU_KINDS:
+        try:
+            with torch.autocast("cpu", enabled=False):
+                layer = kind.of(weight.bfloat16(), None)
+                sizes = (1, 2, 16, *range(3, 124, 3))
+                fault = variation(layer, [x], sizes) if layer else "cannot hold bfloat16"
+        except (AttributeError, RuntimeError, TypeError) as error:
+            fault = f"fails: {brief(error)}"
+        if fault:
+            log.debug("%s's linear layer %s", kind.library, fault)
+        else:
+            usable.append(kind)
+    return tuple(usable)
 
 
-def _is_invariant(make: Callable[[torch.Tensor, None], Linear | None]) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    x, weight = torch.randn(2, 130, 600, generator=generator, dtype=torch.float32, device="cpu")
-    try:
-        with torch.autocast("cpu", enabled=False):
-            layer = make(weight.bfloat16(), None)
+class CpuLinearChooser:
+    """Makes each layer of the fastest kind that passes a trial on that layer's own shape.
+
+    Attributes:
+        varies: why some layer depends on the batch, if no kind passed for it.
+        libraries: those of the layers made so far.
+    """
+
+    def __init__(self) -> None:
+        self._kinds = usable_kinds()
+        self._passes: dict[tuple[type[CpuLinear], torch.Size, bool], bool] = {}
+        self.varies = None if self._kinds else "PyTorch's linear layers vary with it on this cpu"
+        self.libraries: set[str] = set()
+
+    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+        for kind in self._kinds:
+            trial = (kind, weight.shape, bias is None)
+            layer = kind.of(weight, bias) if self._passes.get(trial, True) else None
             if layer is None:
-                return False
-            whole = layer(x)
-            return all(
-                torch.equal(layer(x[-n:]), whole[-n:]) for n in (1, 2, *range(3, 124, 3), 16)
-            )
-    except (AttributeError, RuntimeError):  # These operators are private, and may be absent.
-        return False
+                continue
+            if trial not in self._passes and weight.any():  # Zeros would pass any trial.
+                sizes = batch_sizes(weight.numel(), _CPU)
+                x = noise(sizes[-1], weight.shape[1], device=_CPU)
+                self._passes[trial] = variation(layer, [x], sizes) is None
+            if self._passes.get(trial, True):
+                self.libraries.add(kind.library)
+                return layer
+        self.varies = self.varies or (
+            f"PyTorch's linear layers of {weight.shape[1]:,} inputs and {len(weight):,} outputs "
+            "vary with it on this cpu"
+        )
+        self.libraries.add("BLAS")
+        return LibraryLinear(weight, bias)
+
+
+def _cut(weight: torch.Tensor, most_terms: int) -> list[torch.Tensor]:
+    """Cut a layer's inputs into equal parts."""
+    parts = weight.tensor_split(math.ceil(weight.shape[1] / most_terms), 1)
+    return [part.contiguous() for part in parts]
+
+
+def _summed(
+    product: Callable[[torch.Tensor, Any], torch.Tensor], x: torch.Tensor, parts: Sequence[Any]
+) -> torch.Tensor:
+    """Multiply by each of the parts that `_cut` made, and add from left to right."""
+    return functools.reduce(torch.Tensor.add_, map(product, x.tensor_split(len(parts), 1), parts))
+
+
+def _padded(x: torch.Tensor, rows: int) -> torch.Tensor:
+    """`x` in float32, and then `rows` rows of zeros."""
+    return F.pad(x.float(), (0, 0, 0, rows)) if rows else x.float()

@@ -10,7 +10,7 @@ import torch
 from batchgen.ops.contract import Angles, Experts, HeadNorms, Linear, Norm, Ops, Routing, Stack
 from batchgen.ops.host_sampling import draw, likeliest
 from batchgen.ops.torch_experts import TorchExperts
-from batchgen.ops.torch_linear import LibraryLinear, invariant_cpu_linear
+from batchgen.ops.torch_linear import CpuLinearChooser, LibraryLinear
 
 # PyTorch's fused activations round a tensor's last few elements differently from the rest, so a
 # row's bits would depend on where it lies. exp, erf and tanh treat all elements alike.
@@ -29,17 +29,21 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 class TorchOps(Ops):
     def __init__(self, dtype: torch.dtype, device: torch.device, invariant: bool) -> None:
         self.dtype = dtype
-        kind = invariant_cpu_linear() if invariant and device.type == "cpu" else None
-        self._linear = kind or LibraryLinear
-        self.varies = (
-            None if kind else f"PyTorch's linear layers vary with it on this {device.type}"
-        )
+        self.varies = f"PyTorch's linear layers vary with it on this {device.type}"
+        self._chooser = CpuLinearChooser() if invariant and device.type == "cpu" else None
+        if self._chooser:
+            self.varies = self._chooser.varies
 
     def describe(self) -> str:
-        return "PyTorch"
+        libraries = " and ".join(sorted(self._chooser.libraries)) if self._chooser else ""
+        return f"PyTorch ({libraries})" if libraries else "PyTorch"
 
     def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
-        return self._linear(weight.to(self.dtype), bias)
+        if self._chooser is None:
+            return LibraryLinear(weight.to(self.dtype), bias)
+        layer = self._chooser.linear(weight.to(self.dtype), bias)
+        self.varies = self._chooser.varies
+        return layer
 
     def experts(self, first: Stack, second: Stack, routing: Routing, activation: str) -> Experts:
         return TorchExperts(self, first, second, routing, activation)

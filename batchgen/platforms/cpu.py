@@ -1,10 +1,14 @@
 """CPUs."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from batchgen.machine import cpu_name
 from batchgen.platforms import host_memory
 from batchgen.platforms.base import Platform, refuse_lowered_precision
+from batchgen.platforms.threads import thread_count, using_threads
 
 
 class CpuPlatform(Platform):
@@ -22,7 +26,12 @@ class CpuPlatform(Platform):
         return f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()})"
 
     def describe(self) -> str:
-        return f"cpu ({torch.get_num_threads()} threads)"
+        return f"cpu ({thread_count()} threads)"
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with super().active(), using_threads(thread_count()):
+            yield
 
     def natural_dtype(self, stored: torch.dtype) -> torch.dtype:
         return torch.float32

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from batchgen.errors import BatchgenError, brief
+from batchgen.platforms import host_memory
 from batchgen.platforms.base import Platform, refuse_lowered_precision
 
 log = logging.getLogger("batchgen")
@@ -62,6 +63,8 @@ class CudaPlatform(Platform):
     def free_bytes(self) -> int:
         gc.collect()
         torch.cuda.empty_cache()
+        if self.nvidia_capability and torch.cuda.get_device_properties(self.device).is_integrated:
+            return host_memory.room()  # The driver would count the host's page cache as used.
         return torch.cuda.mem_get_info(self.device)[0]
 
     def spare_bytes(self, utilization: float, weights: int) -> int:

@@ -1,0 +1,122 @@
+"""Check "the same bytes in any batch" at start-up, on hardware that the tests have not run on.
+
+Libraries and compilers pick their instructions by processor, so the promise is tried with the
+model's own shapes: each shape of linear layer and of experts as it is loaded, and then attention.
+"""
+
+from collections.abc import Callable, Hashable, Sequence, Set
+from typing import Any
+
+import torch
+
+from batchgen.attention.contract import Backend, Batch, Heads, Rule, plan_on
+from batchgen.ops.contract import Experts, Linear, Ops, Routing, Stack
+from batchgen.ops.invariance import batch_sizes, noise, same_bits, variation
+from batchgen.platforms.base import Platform
+
+TESTED_CAPABILITIES = (90,)  # NVIDIA's Hopper
+
+
+def is_tested(platform: Platform) -> bool:
+    return platform.nvidia_capability in TESTED_CAPABILITIES
+
+
+class ProbedOps:
+    """Stands in for `Ops` while a model loads, and tries the first layer of each shape.
+
+    Attributes:
+        varies: what the first layer to fail did.
+    """
+
+    def __init__(self, ops: Ops) -> None:
+        self._ops = ops
+        self._tried: set[Hashable] = set()
+        self.varies = ops.varies
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+        layer = self._ops.linear(weight, bias)
+        if weight.is_cpu:  # There the layer was chosen by this same trial.
+            self.varies = self.varies or self._ops.varies
+        elif self._is_new((weight.shape, layer.nbytes, bias is None), weight):
+            outputs, inputs = weight.shape
+            what = f"a linear layer of {inputs:,} inputs and {outputs:,} outputs"
+            self._try(what, lambda x: layer(self._ops.operand(x, layer)), weight, [inputs])
+            self._try(what, lambda x: layer.in_parts(self._ops.operand(x, layer)), weight, [inputs])
+        return layer
+
+    def experts(self, first: Stack, second: Stack, routing: Routing, activation: str) -> Experts:
+        experts = self._ops.experts(first, second, routing, activation)
+        self.varies = self.varies or self._ops.varies
+        if self._is_new((first.weight.shape, experts.nbytes, routing), first.weight):
+            widths = [first.weight.shape[2], routing.experts]
+            self._try("a layer of experts", experts, first.weight[: routing.chosen], widths)
+        return experts
+
+    def _is_new(self, shape: Hashable, weight: torch.Tensor) -> bool:
+        if shape in self._tried or not weight.any():  # Zeros would pass any trial.
+            return False
+        self._tried.add(shape)
+        return True
+
+    def _try(
+        self, what: str, run: Callable[..., torch.Tensor], weight: torch.Tensor, widths: list[int]
+    ) -> None:
+        """`weight` is what one row is multiplied by, and `widths` are those of `run`'s inputs."""
+        sizes = batch_sizes(weight.numel(), weight.device)
+        rows = noise(sizes[-1], sum(widths), device=weight.device, dtype=self._ops.dtype)
+        inputs = [x.contiguous() for x in rows.split(widths, 1)]
+        if not self.varies and (fault := variation(run, inputs, sizes)):
+            self.varies = f"{what} {fault} on this device"
+
+
+def attention_variation(
+    ops: Ops, backend: Backend, heads: Heads, like: torch.Tensor, features: Set[str]
+) -> str | None:
+    """How attention depends on the step, or None if it does not.
+
+    One text is attended to as a whole prompt, and then again in pieces, which must match it.
+    `like` is one layer's cache, and only lends its format.
+    """
+    device, page_size = like.device, backend.page_size
+    length = 150 if like.is_cpu else 1100  # On a GPU: enough to split keys, and share a prefix.
+    pages = list(range(-(-length // page_size)))
+    keys, values = like.new_zeros((2, len(pages), *like.shape[2:]))
+    width = (heads.queries + 2 * heads.keys) * heads.size
+    qkv = noise(length, width, device=device, dtype=ops.dtype)
+    slots = torch.arange(length, dtype=torch.int32, device=device)
+    q = ops.rotate_and_cache(qkv, keys, values, slots, None, None)
+
+    def rows(x: torch.Tensor, step: Sequence[tuple[int, int]]) -> torch.Tensor:
+        return torch.cat([x[start:end] for start, end in step])
+
+    def attend(step: Sequence[tuple[int, int]], rule: Rule) -> torch.Tensor:
+        counts, lengths = [end - start for start, end in step], [end for _, end in step]
+        batch = Batch.of(counts, lengths, [pages[: -(-end // page_size)] for end in lengths])
+        plan = plan_on(device, backend.plan(batch, sum(counts)))
+        return backend.attend(rows(q, step), keys, values, plan, rule)
+
+    decoding = [(end - 1, end) for end in range(length, length - 45, -9)]
+    steps = {  # Each sequence is the first of its queries, and the one after its last.
+        "decoding alone": [(40, 41)],
+        "decoding alone after many keys": decoding[:1],
+        "decoding in a batch": decoding,
+        "a mixed step": [(63, 64), (5, 12), (length - 80, length - 7), (length - 9, length)],
+    }
+    for rule in _rules(heads, features, length, device):
+        whole = attend([(0, length)], rule)
+        for name, step in steps.items():
+            if not same_bits(attend(step, rule), rows(whole, step)):
+                return f"attention gives other bits for {name} than for a prompt on this device"
+    return None
+
+
+def _rules(heads: Heads, features: Set[str], length: int, device: torch.device) -> list[Rule]:
+    """The model's features all together. Layers with a window often alternate with full ones."""
+    by_head = torch.linspace(0.01, 0.5, heads.queries, dtype=torch.float32, device=device)
+    examples = {"soft_cap": 30.0, "alibi": by_head, "sinks": by_head}
+    chosen: dict[str, Any] = {name: examples[name] for name in examples.keys() & features}
+    windows = [None, length // 3] if "window" in features else [None]
+    return [Rule(heads.size**-0.5, window, **chosen) for window in windows]

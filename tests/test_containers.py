@@ -1,0 +1,79 @@
+"""A container's CPU quota, and a GPU that shares the host's memory."""
+
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+from batchgen import SamplingParams
+from batchgen.machine import cpu_quota
+from batchgen.ops.torch_ops import TorchOps
+from batchgen.platforms import threads
+from batchgen.platforms.cuda import CudaPlatform
+from harness import generate, start
+
+V1 = "4:memory:/x\n3:cpu,cpuacct:/x\n2:cpuset:/y"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/", {}, None),
+        ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "250000 100000"}, 3),
+        (V1, {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "50000"}, 4),
+        (V1, {"cpu/x/cpu.cfs_quota_us": "-1", "cpu/x/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_the_quota_is_read(tmp_path, membership, files, cores):
+    for name, text in (files | {"self": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_quota(tmp_path, tmp_path / "self") == cores
+
+
+@pytest.mark.parametrize(
+    ("variable", "callers", "used"),
+    [(None, 3, 1), ("OMP_NUM_THREADS", 3, 3), ("MKL_NUM_THREADS", 3, 3), (None, 2, 2)],
+)
+def test_threads_follow_the_quota(checkpoint, monkeypatch, caplog, variable, callers, used):
+    """The host has three cores, and the quota is one. A choice of the user's own stands."""
+    monkeypatch.setattr(threads, "_default_counts", lambda: {3})
+    monkeypatch.setattr(threads, "_cpu_quota", lambda: 1)
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    if variable:
+        monkeypatch.setenv(variable, "3")
+    seen, activate = set(), TorchOps.activate
+
+    def spy(*arguments, **options):
+        seen.add(torch.get_num_threads())
+        return activate(*arguments, **options)
+
+    monkeypatch.setattr(TorchOps, "activate", spy)
+    caplog.set_level("INFO", "batchgen")
+    with threads.using_threads(callers):
+        generate(start(checkpoint()), ["a"], SamplingParams(max_tokens=2))
+        assert torch.get_num_threads() == callers
+    assert seen == {used} and f"({used} threads)" in caplog.text
+
+
+@pytest.mark.parametrize(("integrated", "free"), [(True, 9000), (False, 1000)])
+def test_the_page_cache_is_free_for_a_gpu_on_the_hosts_memory(monkeypatch, integrated, free):
+    answers = {
+        "is_available": True,
+        "device_count": 1,
+        "get_device_capability": (12, 1),
+        "get_device_properties": SimpleNamespace(is_integrated=integrated),
+        "mem_get_info": (1000, 20000),
+        "empty_cache": None,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=9000))
+    platform = CudaPlatform(torch.device("cuda:0"))
+    assert platform.spare_bytes(0.9, weights=2000) == free
+    assert platform.spare_bytes(0.5, weights=9500) == 500
