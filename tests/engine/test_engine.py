@@ -13,7 +13,7 @@ import harness
 import tiny
 from batchgen import LLM, BatchgenError, SamplingParams
 from batchgen.platforms.cpu import CpuPlatform
-from batchgen.platforms.host_memory import cgroup_rooms
+from batchgen.platforms.machine import cgroup_rooms
 from harness import assert_balanced, engine_of, generate, random_prompts, start, tokens_of
 
 EVERYWHERE = pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
