@@ -75,7 +75,7 @@ def plan_work(
 
     def prefix_name(owner: np.ndarray, end: np.ndarray) -> np.ndarray:
         """Sequences with the same page agree on every key up to its end."""
-        return table.take(first_page[owner] + (end - 1) // page_size)
+        return np.asarray(table[first_page[owner] + (end - 1) // page_size])
 
     spans_each = np.where(counts == 1, -(-lengths // tiles.span), 0)
     spans_each[np.cumsum(spans_each) > MAX_SPANS] = 0
