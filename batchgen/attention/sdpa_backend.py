@@ -2,7 +2,12 @@
 
 A *row* is one query head of one token. A *tile* is a fixed number of rows that share a sequence
 and a key head, and a *pair* is a tile with one page of keys. All pairs have the same shape, so
-they go through one batched product, with no padding to the longest sequence.
+they go through one batched product, with no padding to the longest sequence. Pairs are taken in
+*rounds* of bounded size.
+
+For example, with 2 query heads for each key head, a prompt of 100 tokens has 200 rows, in 4 tiles
+of 64. Tokens 0 to 63 fill two tiles, which see one page of 64 keys. The other two see two pages.
+That makes 6 pairs.
 
 On a CPU a row's bits do not depend on the batch, which PyTorch's fused operator cannot offer:
 both tile heights are known to sum alike, a maximum has no order, pages are added from left to
@@ -55,7 +60,7 @@ class SdpaBackend(Backend):
             rows *= 2
         self._decode_rows = rows
         self._round_elements = _ROUND_ELEMENTS * (1 if device.type == "cpu" else 16)
-        self._lanes = torch.arange(self.page_size, device=device)
+        self._key_offsets = torch.arange(self.page_size, device=device)
 
     def _sums_alike(self, rows: int) -> bool:
         """Whether this CPU's BLAS gives a tile of `rows` the bits that it gives a full one."""
@@ -76,30 +81,30 @@ class SdpaBackend(Backend):
 
     def _rounds(self, batch: Batch, chosen: np.ndarray, rows: int) -> Iterator[_Round[np.ndarray]]:
         """Cut the chosen sequences into tiles, and those into rounds of bounded size."""
-        (heads, key_heads, size), group, page = self.heads, self.heads.group, self.page_size
-        sequence, index = ranges(np.where(chosen, -(-batch.counts * group // rows), 0))
+        (q_heads, kv_heads, head_size), group = self.heads, self.heads.group
+        tiles_each = np.where(chosen, -(-batch.counts * group // rows), 0)
+        sequence, index = ranges(tiles_each)  # each tile's sequence, and its place in that
         counts, lengths = batch.counts[sequence, None], batch.lengths[sequence, None]
         # [tiles, rows]. A tile is filled up with copies of its last row.
         row = np.minimum(index[:, None] * rows + np.arange(rows), counts * group - 1)
         token = np.cumsum(batch.counts)[sequence, None] - counts + row // group
         position = lengths - counts + row // group
-        places = (token * heads + row % group)[:, None] + group * np.arange(key_heads)[:, None]
+        places = (token * q_heads + row % group)[:, None] + group * np.arange(kv_heads)[:, None]
 
-        pages_each = position[:, -1] // page + 1
-        pairs = max(1, self._round_elements // (key_heads * page * size))
-        _, round_sizes = np.unique(np.cumsum(pages_each) // pairs, return_counts=True)
+        page_size = self.page_size
+        pages_each = position[:, -1] // page_size + 1
+        round_pairs = max(1, self._round_elements // (kv_heads * page_size * head_size))
+        _, round_sizes = np.unique(np.cumsum(pages_each) // round_pairs, return_counts=True)
         for end, count in zip(np.cumsum(round_sizes), round_sizes, strict=True):
             own = slice(end - count, end)
-            tile, number = ranges(pages_each[own])
-            pages = batch.pages[batch.first_page[sequence[own]][tile] + number]
-            ahead = position[own][tile] - number[:, None] * page
-            unwritten = np.arange(page) >= lengths[own][tile] - number[:, None] * page
-            stale = np.flatnonzero(
-                np.broadcast_to(unwritten[:, None], (len(tile), key_heads, page))
-            )
-            yield _Round(
-                places[own], tile, pages, ahead, np.flatnonzero(ahead[:, 0] < page - 1), stale
-            )
+            tile, page = ranges(pages_each[own])  # each pair's tile, and its page in the sequence
+            pages = batch.pages[batch.first_page[sequence[own]][tile] + page]
+            first_key = page[:, None] * page_size
+            ahead = position[own][tile] - first_key
+            diagonal = np.flatnonzero(ahead[:, 0] < page_size - 1)
+            unwritten = first_key + np.arange(page_size) >= lengths[own][tile]
+            stale = np.flatnonzero(unwritten.repeat(kv_heads, 0))
+            yield _Round(places[own], tile, pages, ahead, diagonal, stale)
 
     def attend(
         self,
@@ -132,12 +137,12 @@ class SdpaBackend(Backend):
         if rule.soft_cap:
             scores = rule.soft_cap * torch.tanh(scores / rule.soft_cap)
         if rule.alibi is not None or rule.window:
-            distance = work.ahead[:, None, :, None] - self._lanes
+            distance = work.ahead[:, None, :, None] - self._key_offsets
             if rule.alibi is not None:
                 scores -= self._for_rows(rule.alibi, places) * distance
             if rule.window:
                 scores.masked_fill_(distance >= rule.window, -math.inf)
-        future = work.ahead.index_select(0, work.diagonal)[:, None, :, None] < self._lanes
+        future = work.ahead.index_select(0, work.diagonal)[:, None, :, None] < self._key_offsets
         masked = scores.index_select(0, work.diagonal).masked_fill_(future, -math.inf)
         return scores.index_copy_(0, work.diagonal, masked)
 

@@ -47,12 +47,12 @@ class ProbedOps:
             self._try(what, lambda x: layer.in_parts(self._ops.operand(x, layer)), weight, [inputs])
         return layer
 
-    def experts(self, first: Stack, second: Stack, routing: Routing, activation: str) -> Experts:
-        experts = self._ops.experts(first, second, routing, activation)
+    def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
+        experts = self._ops.experts(gate_up, down, routing, activation)
         self.varies = self.varies or self._ops.varies
-        if self._is_new((first.weight.shape, experts.nbytes, routing), first.weight):
-            widths = [first.weight.shape[2], routing.experts]
-            self._try("a layer of experts", experts, first.weight[: routing.chosen], widths)
+        if self._is_new((gate_up.weight.shape, experts.nbytes, routing), gate_up.weight):
+            widths = [gate_up.weight.shape[2], routing.experts]
+            self._try("a layer of experts", experts, gate_up.weight[: routing.chosen], widths)
         return experts
 
     def _is_new(self, shape: Hashable, weight: torch.Tensor) -> bool:

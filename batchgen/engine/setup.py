@@ -18,8 +18,7 @@ from batchgen.models.contract import Outline
 from batchgen.models.files import ModelFiles
 from batchgen.ops.contract import Ops
 from batchgen.ops.torch_ops import TorchOps
-from batchgen.platforms.adjusting import adjusted
-from batchgen.platforms.base import Platform, dtype_name
+from batchgen.platforms.base import Platform, adjusted, dtype_name
 from batchgen.platforms.registry import platform_for
 
 log = logging.getLogger("batchgen")

@@ -19,8 +19,8 @@ from batchgen.models.lora import Lora
 from batchgen.models.lora_files import Adapter, read_adapter
 from batchgen.ops.contract import Ops
 from batchgen.platforms.base import dtype_name
+from batchgen.platforms.cpu import thread_count, using_threads
 from batchgen.platforms.host_memory import GrowthWatch, exhausted
-from batchgen.platforms.threads import thread_count, using_threads
 from batchgen.runner.logprobs import LEAST_SLICE, LogprobsProcessor
 from batchgen.runner.model_runner import ModelRunner
 from batchgen.runner.sampler import Sampler

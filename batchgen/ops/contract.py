@@ -1,11 +1,21 @@
-"""The operations that a decoder is made of. A model never knows which kernels run them."""
+"""The operations that a decoder is made of. A model never knows which kernels run them.
+
+An MLP, from the update of the block before it to its own update:
+
+    x = ops.add_and_norm(update, residual, norm, to=gate_up_proj)
+    x = ops.activate(gate_up_proj(x), "silu", gated=True, to=down_proj)
+    update = down_proj.in_parts(x)
+
+`to` names the layer that comes next, so that a kernel can write its output straight in that layer's
+form, an `Operand`. In float32 on a GPU, that is each number cut into 16-bit pieces.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import torch
 
-Operand = Any  # A linear layer's input [rows, width], in the form that this layer wants.
+Operand = Any  # A linear layer's input [rows, inputs], in the form that this layer wants.
 Angles = tuple[torch.Tensor, torch.Tensor]  # cosines and sines, float32 [tokens, turning pairs]
 
 
@@ -14,11 +24,11 @@ class Norm(NamedTuple):
     bias: torch.Tensor | None
     eps: float
     centres: bool  # layer norm, not RMS norm
-    replaces: bool = False  # whether its output also replaces the residual stream
+    replaces: bool = False  # whether its output also replaces the residual
 
 
 class HeadNorms(NamedTuple):
-    """RMS norms over each head."""
+    """QK-norm: RMS norms over each head."""
 
     query_weight: torch.Tensor | None
     key_weight: torch.Tensor | None
@@ -49,44 +59,46 @@ class Linear(ABC):
         """[rows, outputs]"""
 
     def in_parts(self, x: Operand) -> torch.Tensor:
-        """[parts, rows, outputs], to be summed by `Ops.add_and_norm`."""
+        """Partial sums (split-K), [parts, rows, outputs], which `Ops.add_and_norm` adds up."""
         return self(x)[None]
 
     def for_tokens(self, adapters: torch.Tensor) -> "Linear":
-        """This layer for rows that use these adapters. It takes the same operand."""
+        """This layer for rows that use these LoRA adapters. It takes the same operand."""
         return self
 
 
 class Experts(ABC):
-    """Gated MLPs, of which each token takes a few."""
+    """A mixture of experts (MoE): gated MLPs, of which each token takes a few."""
 
     nbytes: int
 
     @abstractmethod
-    def __call__(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        """[chosen, rows, width], to be summed by `Ops.add_and_norm`. `logits` are the router's."""
+    def __call__(self, x: torch.Tensor, router_logits: torch.Tensor) -> torch.Tensor:
+        """[top k, rows, hidden size], to be summed by `Ops.add_and_norm`."""
 
 
 class Ops(ABC):
-    """Attributes:
-    dtype: the type of activations and of the cache.
-    varies: why a row's bits may depend on its batch, or None if they never do. Making a layer
-            may set it.
+    """One device's implementation of everything in a forward pass but attention.
+
+    Attributes:
+        dtype: the type of activations and of the cache.
+        varies: why a row's bits may depend on its batch, or None. Making a layer may set it.
     """
 
     dtype: torch.dtype
     varies: str | None
 
     @abstractmethod
-    def describe(self) -> str: ...
+    def describe(self) -> str:
+        """What runs the linear layers, for the log."""
 
     @abstractmethod
     def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
         """Prepare a layer from a [outputs, inputs] weight of the checkpoint's own type."""
 
     @abstractmethod
-    def experts(self, first: Stack, second: Stack, routing: Routing, activation: str) -> Experts:
-        """The outputs of `first` are a gate, and then what it gates."""
+    def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
+        """The outputs of `gate_up` are a gate, and then what it gates."""
 
     @abstractmethod
     def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> Operand:
@@ -96,21 +108,22 @@ class Ops(ABC):
         """
 
     def operand(self, x: torch.Tensor, to: Linear) -> Operand:
+        """`x` itself, in the form that `to` wants."""
         return self.activate(x, "identity", False, to)
 
     @abstractmethod
     def add_and_norm(
         self,
         update: torch.Tensor | None,
-        stream: torch.Tensor,
+        residual: torch.Tensor,
         norm: Norm | None,
         to: Linear | None,
         update_norm: Norm | None = None,
         factor: float | None = None,
     ) -> Operand:
-        """`stream = (stream + update_norm(update)) * factor`, in place. Returns `norm(stream)`.
+        """`residual = (residual + update_norm(update)) * factor`, in place, and then its `norm`.
 
-        `update` is [parts, rows, width], and is summed first. Whatever is None is left out.
+        `update` is [parts, rows, hidden size], and is summed first. Whatever is None is left out.
         """
 
     @abstractmethod
@@ -146,13 +159,13 @@ class Ops(ABC):
 
     @abstractmethod
     def sample(
-        self, logits: torch.Tensor, knobs: torch.Tensor, noise: torch.Tensor, filtered: bool
+        self, logits: torch.Tensor, params: torch.Tensor, noise: torch.Tensor, filtered: bool
     ) -> torch.Tensor:
         """Draw int32 [rows] tokens, with -1 for a row whose logits have overflowed.
 
         Args:
             logits: float32 [rows, vocabulary].
-            knobs: float32 [rows, 4]: temperature, log of min-p, top-k (0 is off), top-p.
+            params: float32 [rows, 4]: temperature, log of min-p, top-k (0 is off), top-p.
             noise: int64 [rows, 2]: seed and position.
             filtered: whether any row uses min-p, top-k or top-p.
         """

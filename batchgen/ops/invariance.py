@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from batchgen.platforms.threads import using_threads
+from batchgen.platforms.cpu import using_threads
 
 # Libraries and our own kernels choose their code by the number of rows. These reach most choices.
 _SMALL_BATCHES = (1, 2, 3, 7, 16, 33)

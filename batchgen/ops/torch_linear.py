@@ -48,7 +48,7 @@ class CpuLinear(Linear):
         return cls(weight, bias)
 
 
-class HalfLinear(CpuLinear):
+class FbgemmLinear(CpuLinear):
     """float16 weights, widened inside a float32 product.
 
     Decoding is bound by reading the weights, and this halves them.
@@ -64,7 +64,7 @@ class HalfLinear(CpuLinear):
         self._parts = [pack(part, None) for part in _cut(weight, 1536)]
 
     @classmethod
-    def of(cls, weight: torch.Tensor, bias: torch.Tensor | None) -> "HalfLinear | None":
+    def of(cls, weight: torch.Tensor, bias: torch.Tensor | None) -> "FbgemmLinear | None":
         """None unless every weight is exact in float16, after one power-of-two scale."""
         least, most = weight.aminmax()
         exponent = math.frexp(max(-float(least), float(most)))[1] - 15
@@ -82,7 +82,7 @@ class HalfLinear(CpuLinear):
         return (out if self._bias is None else out.add_(self._bias)).to(x.dtype)
 
 
-class PackedLinear(CpuLinear):
+class OneDnnLinear(CpuLinear):
     """float32 weights. Packing them fixes the order of summation."""
 
     library = "oneDNN"
@@ -103,7 +103,7 @@ class PackedLinear(CpuLinear):
         return (out if self._bias is None else out.add_(self._bias)).to(x.dtype)
 
 
-class CautiousPackedLinear(PackedLinear):
+class ShortSumOneDnnLinear(OneDnnLinear):
     """A little slower. It avoids kernels for few rows, and sums that threads might share."""
 
     library = "oneDNN in short sums"
@@ -126,7 +126,7 @@ class TiledLinear(CpuLinear):
         return out[: len(x)].to(x.dtype)
 
 
-CPU_KINDS = (HalfLinear, PackedLinear, CautiousPackedLinear, TiledLinear)  # the fastest first
+CPU_KINDS = (FbgemmLinear, OneDnnLinear, ShortSumOneDnnLinear, TiledLinear)  # the fastest first
 
 
 @functools.cache

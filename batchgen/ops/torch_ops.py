@@ -1,4 +1,8 @@
-"""The operations in plain PyTorch, for CPUs and any device without our kernels."""
+"""The operations in plain PyTorch, for CPUs and any device without our kernels.
+
+Each does what its kernel in `triton_ops.py` does, so this is the easier file to read first. On a
+CPU a row's bits must not depend on its batch, which rules out some of PyTorch's fused operators.
+"""
 
 import functools
 import math
@@ -8,8 +12,6 @@ import numpy as np
 import torch
 
 from batchgen.ops.contract import Angles, Experts, HeadNorms, Linear, Norm, Ops, Routing, Stack
-from batchgen.ops.host_sampling import draw, likeliest
-from batchgen.ops.torch_experts import TorchExperts
 from batchgen.ops.torch_linear import CpuLinearChooser, LibraryLinear
 
 # PyTorch's fused activations round a tensor's last few elements differently from the rest, so a
@@ -45,8 +47,8 @@ class TorchOps(Ops):
         self.varies = self._chooser.varies
         return layer
 
-    def experts(self, first: Stack, second: Stack, routing: Routing, activation: str) -> Experts:
-        return TorchExperts(self, first, second, routing, activation)
+    def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
+        return TorchExperts(self, gate_up, down, routing, activation)
 
     def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> torch.Tensor:
         if not gated:
@@ -59,7 +61,7 @@ class TorchOps(Ops):
     def add_and_norm(
         self,
         update: torch.Tensor | None,
-        stream: torch.Tensor,
+        residual: torch.Tensor,
         norm: Norm | None,
         to: Linear | None,
         update_norm: Norm | None = None,
@@ -67,14 +69,14 @@ class TorchOps(Ops):
     ) -> torch.Tensor:
         if update is not None:
             whole = functools.reduce(torch.add, update.float())
-            stream += _normalised(whole, update_norm) if update_norm else whole
+            residual += _normalised(whole, update_norm) if update_norm else whole
         if factor is not None:
-            stream *= factor
+            residual *= factor
         if norm is None:
-            return stream.clone()
-        out = _normalised(stream.float(), norm).to(self.dtype)
+            return residual.clone()
+        out = _normalised(residual.float(), norm).to(self.dtype)
         if norm.replaces:
-            stream.copy_(out)
+            residual.copy_(out)
         return out
 
     def rotate_and_cache(
@@ -86,23 +88,23 @@ class TorchOps(Ops):
         angles: Angles | None,
         norms: HeadNorms | None,
     ) -> torch.Tensor:
-        _, kv_heads, page, size = keys.shape
-        heads = qkv.float().view(len(qkv), -1, size)
+        _, kv_heads, page_size, head_size = keys.shape
+        heads = qkv.float().view(len(qkv), -1, head_size)
         if slots is None:
             kv_heads = 0
-        queries = heads.shape[1] - 2 * kv_heads
-        q, k, v = heads.tensor_split([queries, queries + kv_heads], 1)
+        q_heads = heads.shape[1] - 2 * kv_heads
+        q, k, v = heads.tensor_split([q_heads, q_heads + kv_heads], 1)  # views, changed in place
         if norms:
-            weights = (norms.query_weight, norms.key_weight, None)
-            for x, weight in zip((q, k, v) if norms.values_too else (q, k), weights, strict=False):
+            normed = [(q, norms.query_weight), (k, norms.key_weight)]
+            for x, weight in [*normed, (v, None)] if norms.values_too else normed:
                 x.copy_(_normalised(x, Norm(weight, None, norms.eps, centres=False)))
         if angles:
-            _rotate(heads[:, : queries + kv_heads, : 2 * angles[0].shape[1]], angles)
+            _rotate(heads[:, : q_heads + kv_heads, : 2 * angles[0].shape[1]], angles)
         if slots is None:
             return q.to(self.dtype)
         if not math.isfinite(v.sum()):
             k, v = k.where(v.isfinite(), math.nan), v.nan_to_num(0, 0, 0)
-        where = (slots // page, slice(None), slots % page)  # These steps are never padded.
+        where = (slots // page_size, slice(None), slots % page_size)  # No slot is padding here.
         keys[where], values[where] = k.to(self.dtype), v.to(self.dtype)
         return q.to(self.dtype).contiguous()
 
@@ -113,7 +115,7 @@ class TorchOps(Ops):
         return torch.cat([top, top.new_tensor([[math.log(total)] for total in totals])], 1)
 
     def likeliest(self, logits: torch.Tensor, count: int) -> torch.Tensor:
-        tokens = np.stack([likeliest(row, count) for row in logits.cpu().numpy()])
+        tokens = np.stack([_top_k(row, count) for row in logits.cpu().numpy()])
         return torch.from_numpy(tokens).to(logits.device)
 
     def mask(self, logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
@@ -124,11 +126,45 @@ class TorchOps(Ops):
             logits[row].masked_fill_(torch.from_numpy(bits == 0).to(logits.device), -math.inf)
 
     def sample(
-        self, logits: torch.Tensor, knobs: torch.Tensor, noise: torch.Tensor, filtered: bool
+        self, logits: torch.Tensor, params: torch.Tensor, noise: torch.Tensor, filtered: bool
     ) -> torch.Tensor:
-        rows = zip(logits.cpu().numpy(), knobs.cpu().numpy(), noise.tolist(), strict=True)
-        tokens = [draw(row, row_knobs, *row_noise) for row, row_knobs, row_noise in rows]
+        rows = zip(logits.cpu().numpy(), params.cpu().numpy(), noise.tolist(), strict=True)
+        tokens = [_draw(row, row_params, *row_noise) for row, row_params, row_noise in rows]
         return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+
+class TorchExperts(Experts):
+    """Each expert's rows are gathered, and go through that expert's own linear layers."""
+
+    def __init__(
+        self, ops: Ops, gate_up: Stack, down: Stack, routing: Routing, activation: str
+    ) -> None:
+        def layer(stack: Stack, expert: int) -> Linear:
+            bias = None if stack.bias is None else stack.bias[expert]
+            return ops.linear(stack.weight[expert], bias)
+
+        self._ops, self._routing, self._activation = ops, routing, activation
+        self._mlps = [(layer(gate_up, i), layer(down, i)) for i in range(routing.experts)]
+        self.nbytes = sum(proj.nbytes for mlp in self._mlps for proj in mlp)
+
+    def __call__(self, x: torch.Tensor, router_logits: torch.Tensor) -> torch.Tensor:
+        topk_weights, topk_ids = self._route(router_logits)
+        out = x.new_empty((len(topk_ids), *x.shape))
+        for expert in topk_ids.unique().tolist():
+            gate_up_proj, down_proj = self._mlps[expert]
+            rank, row = torch.where(topk_ids == expert)
+            inner = self._ops.activate(gate_up_proj(x[row]), self._activation, True, to=down_proj)
+            out[rank, row] = down_proj(inner).mul_(topk_weights[rank, row, None])
+        return out
+
+    def _route(self, router_logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's softmax weights and the experts that they belong to, both [top k, rows]."""
+        _, top_k, renormalise = self._routing
+        ranked, ids = router_logits.float().sort(dim=1, descending=True, stable=True)
+        weights = (ranked - ranked[:, :1]).exp_()
+        # A running sum has one order, whatever the number of rows.
+        total = weights.cumsum(1)[:, top_k - 1 if renormalise else -1, None]
+        return (weights / total).T[:top_k], ids.T[:top_k]
 
 
 def _normalised(x: torch.Tensor, norm: Norm) -> torch.Tensor:
@@ -141,9 +177,51 @@ def _normalised(x: torch.Tensor, norm: Norm) -> torch.Tensor:
 
 
 def _rotate(x: torch.Tensor, angles: Angles) -> None:
+    """Rotary embedding, in place. Element i of a head pairs with element i of its second half."""
     cos, sin = angles
     pairs = x.unflatten(-1, (2, -1))
     turned = pairs * sin[:, None, None]
     pairs *= cos[:, None, None]
     pairs[:, :, 0].sub_(turned[:, :, 1])
     pairs[:, :, 1].add_(turned[:, :, 0])
+
+
+def _top_k(logits: np.ndarray, count: int) -> np.ndarray:
+    least = logits.max() if count == 1 else np.partition(logits, -count)[-count]
+    tokens = np.flatnonzero(~(logits < least))  # NaN counts, so that there are always enough.
+    return tokens[np.argsort(-logits[tokens], kind="stable")[:count]]
+
+
+def _draw(logits: np.ndarray, params: np.ndarray, seed: int, position: int) -> int:
+    """The kept token with the largest `logit + temperature * noise`, or -1 after an overflow.
+
+    That is a draw from the softmax (the Gumbel-max trick). Each filter raises a cutoff on logits.
+    """
+    top = logits.max()
+    if not np.isfinite(top):
+        return -1
+    temperature, log_min_p, top_k, top_p = params
+    if temperature == 0:
+        return int(logits.argmax())
+
+    cutoff = top + temperature * log_min_p
+    if 0 < top_k < len(logits):
+        cutoff = max(cutoff, np.partition(logits, -int(top_k))[-int(top_k)])
+    if top_p < 1:
+        kept = np.sort(logits[logits >= cutoff])[::-1].astype(np.float64)
+        mass = np.cumsum(np.exp((kept - top) / temperature))
+        cutoff = kept[np.searchsorted(mass, top_p * mass[-1])]
+    scores = logits + temperature * _gumbel_noise(seed, position, len(logits))
+    if cutoff > -np.inf:
+        scores[logits < cutoff] = -np.inf
+    return int(scores.argmax())
+
+
+def _gumbel_noise(seed: int, position: int, size: int) -> np.ndarray:
+    """As on a GPU, token t's noise comes from 32-bit word t of a Philox stream."""
+    counter = np.array([0, position, 0, 0], np.uint64)
+    words = np.random.Philox(key=seed % 2**64, counter=counter).random_raw((size + 1) // 2)
+    bits = words.view(np.uint32)[:size].astype(np.float32)
+    uniform = np.minimum((bits + np.float32(0.5)) * np.float32(2**-32), np.float32(1 - 2**-24))
+    noise = torch.from_numpy(uniform).neg_().log1p_().neg_().log_().neg_()  # NumPy is slower.
+    return noise.numpy()

@@ -39,13 +39,13 @@ class TritonExperts(Experts):
         self._layers, self._routing, self._activation = layers, routing, activation
         self.nbytes = sum(weight.values.nbytes for weight, _ in layers)
 
-    def __call__(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        (first, second), (_, chosen, renormalise) = self._layers, self._routing
-        routes = experts.route(logits, chosen, renormalise)
-        operand = rowwise.activate(x, "identity", False, first[0].pieces)
-        inner = experts.grouped_linear(operand, *first, routes, apply_shares=False)
-        operand = rowwise.activate(inner, self._activation, True, second[0].pieces)
-        out = experts.grouped_linear(operand, *second, routes, apply_shares=True)
+    def __call__(self, x: torch.Tensor, router_logits: torch.Tensor) -> torch.Tensor:
+        (gate_up, down), (_, chosen, renormalise) = self._layers, self._routing
+        routes = experts.route(router_logits, chosen, renormalise)
+        operand = rowwise.activate(x, "identity", False, gate_up[0].pieces)
+        inner = experts.grouped_linear(operand, *gate_up, routes, apply_shares=False)
+        operand = rowwise.activate(inner, self._activation, True, down[0].pieces)
+        out = experts.grouped_linear(operand, *down, routes, apply_shares=True)
         return out.view(-1, *x.shape)
 
 
@@ -72,8 +72,8 @@ class TritonOps(Ops):
             return LibraryLinear(weight.to(self.dtype), bias)
         return TritonLinear(self._held(weight), bias)
 
-    def experts(self, first: Stack, second: Stack, routing: Routing, activation: str) -> Experts:
-        layers = [(self._held(weight.flatten(0, 1)), bias) for weight, bias in (first, second)]
+    def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
+        layers = [(self._held(weight.flatten(0, 1)), bias) for weight, bias in (gate_up, down)]
         return TritonExperts(layers, routing, activation)
 
     def _held(self, weight: torch.Tensor) -> operands.Weight:

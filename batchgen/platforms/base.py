@@ -1,14 +1,20 @@
 """The platform interface, with behaviour that suits any device that PyTorch supports."""
 
 import contextlib
+import dataclasses
+import logging
 from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 
-from batchgen.data.errors import BatchgenError
+from batchgen.data.errors import BatchgenError, UsageError, brief
+from batchgen.data.options import Options, flag_name
 from batchgen.platforms.entry_points import FAULTS, explained
+
+log = logging.getLogger("batchgen")
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -109,6 +115,55 @@ class Platform:
                 f"cannot measure the memory of {self.describe()} ({explained(error)}): "
                 "set --kv-cache-tokens"
             ) from None
+
+
+class PlainPlatform(Platform):
+    """A device that PyTorch supports and no plugin describes."""
+
+    def __init__(self, device: torch.device) -> None:
+        try:
+            torch.zeros(1, device=device).item()
+        except Exception as error:  # Each device's package raises its own kind.
+            raise BatchgenError(f"PyTorch cannot use --device {device}: {brief(error)}") from None
+        super().__init__(device)
+
+    def natural_dtype(self, stored: torch.dtype) -> torch.dtype:
+        return torch.float32  # Nothing says which other types it has.
+
+
+def adjusted(options: Options, platform: Platform, context: int) -> Options:
+    """Let a platform change the settings, and tell the user what it changed.
+
+    `context` is the model's. Only limits are offered: never the type, model or sampling.
+    """
+    before = {
+        "max_model_len": options.max_model_len or context,
+        "max_num_seqs": options.max_num_seqs or platform.max_num_seqs,
+        "max_num_batched_tokens": options.max_num_batched_tokens or platform.max_num_batched_tokens,
+        "gpu_memory_utilization": options.gpu_memory_utilization,
+        "kv_cache_tokens": options.kv_cache_tokens,
+        "enforce_eager": options.enforce_eager,
+        "enable_prefix_caching": options.enable_prefix_caching,
+    }
+    who = platform.name()
+    try:
+        wanted = dict(platform.adjust(MappingProxyType(before)))
+    except BatchgenError:
+        raise
+    except FAULTS as error:
+        raise BatchgenError(f"{who} failed to adjust the settings: {explained(error)}") from None
+    if others := [str(name) for name in wanted if name not in before]:
+        raise BatchgenError(f"{who} tried to set {', '.join(others)}, which a platform may not")
+
+    changes = {name: value for name, value in wanted.items() if value != before[name]}
+    try:
+        options = dataclasses.replace(options, **changes)
+    except UsageError as error:
+        raise BatchgenError(f"{who} chose a wrong setting: {error}") from None
+    for name, value in changes.items():
+        old = "unset" if before[name] is None else before[name]
+        log.warning("%s changed %s from %s to %s", who, flag_name(name), old, value)
+    return options
 
 
 def dtype_name(dtype: torch.dtype) -> str:

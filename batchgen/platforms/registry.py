@@ -7,11 +7,10 @@ import torch
 
 from batchgen.data.errors import BatchgenError, UsageError, shown
 from batchgen.platforms import entry_points
-from batchgen.platforms.base import DTYPES, Platform
+from batchgen.platforms.base import DTYPES, PlainPlatform, Platform
 from batchgen.platforms.cpu import CpuPlatform
 from batchgen.platforms.cuda import CudaPlatform, RocmPlatform
 from batchgen.platforms.entry_points import FAULTS, Plugin, explained
-from batchgen.platforms.plain import PlainPlatform
 
 log = logging.getLogger("batchgen")
 

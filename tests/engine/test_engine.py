@@ -13,7 +13,6 @@ import harness
 import tiny
 from batchgen import LLM, BatchgenError, SamplingParams
 from batchgen.platforms.cpu import CpuPlatform
-from batchgen.platforms.machine import cgroup_rooms
 from harness import assert_balanced, engine_of, generate, random_prompts, start, tokens_of
 
 EVERYWHERE = pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
@@ -168,27 +167,6 @@ def test_dummy_weights_need_only_a_config(checkpoint, tmp_path):
     tokens, text = generate(LLM(tmp_path, load_format="dummy", device="cpu"), [[5], "a"], TEN)
     assert tokens.outputs[0].text is None and len(tokens.outputs[0].token_ids) == 10
     assert "--tokenizer" in text.error.message
-
-
-@pytest.mark.parametrize(
-    ("membership", "folder", "names"),
-    [
-        ("0::/a/b", "a", ("memory.max", "memory.current", "inactive_file")),
-        (
-            "4:memory:/x\n3:cpu:/x",
-            "memory",
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-        ),
-    ],
-)
-def test_a_containers_memory_limit(tmp_path, membership, folder, names):
-    (tmp_path / "self").write_text(membership)
-    (tmp_path / folder / "b").mkdir(parents=True)
-    (tmp_path / folder / "b" / names[0]).write_text("max\n")
-    (tmp_path / folder / names[0]).write_text("1000\n")
-    (tmp_path / folder / names[1]).write_text("700\n")
-    (tmp_path / folder / "memory.stat").write_text(f"anon 500\n{names[2]} 200\n")
-    assert list(cgroup_rooms(tmp_path, tmp_path / "self")) == [500]
 
 
 def test_steps_shrink_to_leave_room_for_a_cache(checkpoint, monkeypatch):

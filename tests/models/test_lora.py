@@ -7,11 +7,11 @@ import shutil
 
 import peft
 import pytest
-import test_invariance
 import torch
 from safetensors.torch import load_file, save_file
 
 import harness
+import invariance
 import tiny
 from batchgen import BatchgenError, SamplingParams
 from batchgen.engine import setup
@@ -201,10 +201,10 @@ def test_a_layer_of_real_width(checkpoint, where):
 def test_the_same_bits_in_any_batch(checkpoint, two, monkeypatch, where, options):
     pairs = [
         (prompt, SamplingParams(**vars(params) | {"lora": [None, *two][i // 2 % 3]}))
-        for i, (prompt, params) in enumerate(test_invariance.requests())
+        for i, (prompt, params) in enumerate(invariance.requests())
     ]
-    monkeypatch.setattr(test_invariance, "requests", lambda: pairs)
-    assert test_invariance.broken_factors(checkpoint(), where, lora=two, **options) == []
+    monkeypatch.setattr(invariance, "requests", lambda: pairs)
+    assert invariance.broken_factors(checkpoint(), where, lora=two, **options) == []
 
 
 @pytest.mark.parametrize(

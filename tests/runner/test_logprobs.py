@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-from test_invariance import FACTORS
 
 import harness
 import tiny
@@ -14,6 +13,7 @@ from batchgen import SamplingParams
 from batchgen.bench.workloads import SHAPES
 from batchgen.ops.torch_ops import TorchOps
 from harness import DATA, engine_of, generate, random_prompts, start
+from invariance import FACTORS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

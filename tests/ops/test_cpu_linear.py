@@ -11,14 +11,14 @@ import batchgen
 from batchgen.ops import torch_linear
 from batchgen.ops.torch_linear import (
     CPU_KINDS,
-    CautiousPackedLinear,
     CpuLinearChooser,
-    HalfLinear,
-    PackedLinear,
+    FbgemmLinear,
+    OneDnnLinear,
+    ShortSumOneDnnLinear,
     TiledLinear,
     usable_kinds,
 )
-from batchgen.platforms.threads import using_threads
+from batchgen.platforms.cpu import using_threads
 from harness import distance
 
 INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
@@ -65,7 +65,7 @@ def test_the_fastest_kinds_are_chosen(shape, threads):
     with using_threads(threads):
         chooser = CpuLinearChooser()
         kinds = [type(chooser.linear(stored, None)) for stored in (weight.half(), weight)]
-    assert kinds == [HalfLinear, PackedLinear], INSTRUCTIONS
+    assert kinds == [FbgemmLinear, OneDnnLinear], INSTRUCTIONS
     assert chooser.varies is None
 
 
@@ -80,19 +80,19 @@ def test_no_weight_is_rounded():
 @pytest.mark.parametrize("when", ["a lone row", "several threads"])
 def test_a_shape_that_fails_gets_the_next_kind(monkeypatch, when):
     """As oneDNN does with AVX-512 if a lone row is not padded: only long sums go wrong."""
-    true_call = PackedLinear.__call__
+    true_call = OneDnnLinear.__call__
 
     def call(self, x):
         odd = len(x) == 1 if when == "a lone row" else torch.get_num_threads() > 1
-        strays = odd and type(self) is PackedLinear and x.shape[1] > 1024
+        strays = odd and type(self) is OneDnnLinear and x.shape[1] > 1024
         return true_call(self, x) * (1 + 2**-22 * strays)
 
     chooser = CpuLinearChooser()
-    monkeypatch.setattr(PackedLinear, "__call__", call)
+    monkeypatch.setattr(OneDnnLinear, "__call__", call)
     short, long = (operands(1, 64, inputs)[1] for inputs in (1024, 1025))
     with using_threads(2):
-        assert type(chooser.linear(short, None)) is PackedLinear
-        assert type(chooser.linear(long, None)) is CautiousPackedLinear
+        assert type(chooser.linear(short, None)) is OneDnnLinear
+        assert type(chooser.linear(long, None)) is ShortSumOneDnnLinear
     assert chooser.varies is None
 
 

@@ -1,4 +1,4 @@
-"""A container's CPU quota, and a GPU that shares the host's memory."""
+"""A container's limits on CPU time and memory, and a GPU that shares the host's memory."""
 
 from types import SimpleNamespace
 
@@ -8,9 +8,9 @@ import torch
 
 from batchgen import SamplingParams
 from batchgen.ops.torch_ops import TorchOps
-from batchgen.platforms import threads
+from batchgen.platforms import cpu
 from batchgen.platforms.cuda import CudaPlatform
-from batchgen.platforms.machine import cpu_quota
+from batchgen.platforms.machine import cgroup_rooms, cpu_quota
 from harness import generate, start
 
 V1 = "4:memory:/x\n3:cpu,cpuacct:/x\n2:cpuset:/y"
@@ -36,13 +36,34 @@ def test_the_quota_is_read(tmp_path, membership, files, cores):
 
 
 @pytest.mark.parametrize(
+    ("membership", "folder", "names"),
+    [
+        ("0::/a/b", "a", ("memory.max", "memory.current", "inactive_file")),
+        (
+            "4:memory:/x\n3:cpu:/x",
+            "memory",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ),
+    ],
+)
+def test_a_containers_memory_limit(tmp_path, membership, folder, names):
+    (tmp_path / "self").write_text(membership)
+    (tmp_path / folder / "b").mkdir(parents=True)
+    (tmp_path / folder / "b" / names[0]).write_text("max\n")
+    (tmp_path / folder / names[0]).write_text("1000\n")
+    (tmp_path / folder / names[1]).write_text("700\n")
+    (tmp_path / folder / "memory.stat").write_text(f"anon 500\n{names[2]} 200\n")
+    assert list(cgroup_rooms(tmp_path, tmp_path / "self")) == [500]
+
+
+@pytest.mark.parametrize(
     ("variable", "callers", "used"),
     [(None, 3, 1), ("OMP_NUM_THREADS", 3, 3), ("MKL_NUM_THREADS", 3, 3), (None, 2, 2)],
 )
 def test_threads_follow_the_quota(checkpoint, monkeypatch, caplog, variable, callers, used):
     """The host has three cores, and the quota is one. A choice of the user's own stands."""
-    monkeypatch.setattr(threads, "_default_counts", lambda: {3})
-    monkeypatch.setattr(threads, "_cpu_quota", lambda: 1)
+    monkeypatch.setattr(cpu, "_default_counts", lambda: {3})
+    monkeypatch.setattr(cpu, "_cpu_quota", lambda: 1)
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     if variable:
@@ -55,7 +76,7 @@ def test_threads_follow_the_quota(checkpoint, monkeypatch, caplog, variable, cal
 
     monkeypatch.setattr(TorchOps, "activate", spy)
     caplog.set_level("INFO", "batchgen")
-    with threads.using_threads(callers):
+    with cpu.using_threads(callers):
         generate(start(checkpoint()), ["a"], SamplingParams(max_tokens=2))
         assert torch.get_num_threads() == callers
     assert seen == {used} and f"({used} threads)" in caplog.text

@@ -11,7 +11,7 @@ from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.bench.workloads import SHAPES
 from batchgen.engine import invariance_probe
 from batchgen.ops import torch_linear
-from batchgen.ops.torch_experts import TorchExperts
+from batchgen.ops.torch_ops import TorchExperts
 from harness import start
 
 LINE = "Same bytes in any batch: "
