@@ -74,7 +74,9 @@ class Translator:
         config = defaults.read_generation_config(setup.files)
         ends = config.get("eos_token_id", outline.end_tokens), tokenizer and tokenizer.end_token
         self._ends = frozenset(t for t in defaults.end_tokens(*ends) if 0 <= t < self.vocabulary)
-        model = defaults.model_defaults(config if options.generation_config == "auto" else {})
+        model = defaults.model_defaults(
+            config if options.generation_config == "auto" else {}, flags
+        )
         self._model_defaults, self._flags, self._warned = given(model), given(flags), False
         try:  # A grammar that every line would fail on is the command's fault.
             self._grammar(self.effective_defaults())
@@ -233,10 +235,9 @@ class Translator:
 def _tokenizer(setup: Setup) -> Tokenizer | None:
     options = setup.options
     template = read_chat_template(options.chat_template) if options.chat_template else None
-    if options.tokenizer:
-        inner = load_pretrained(options.tokenizer, None, options.trust_remote_code)
-    elif any(setup.files.find(name) for name in _TOKENIZER_FILES):
-        inner = load_pretrained(options.model, options.revision, options.trust_remote_code)
+    files = setup.tokenizer_files
+    if options.tokenizer or any(map(files.find, _TOKENIZER_FILES)):
+        inner = load_pretrained(files.name, files.commit(), options.trust_remote_code)
     elif options.load_format == "dummy":
         return None
     else:

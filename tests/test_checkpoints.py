@@ -1,10 +1,12 @@
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import harness
 import tiny
 from batchgen import BatchgenError, SamplingParams
+from batchgen.models.defaults import model_defaults
 from harness import start
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -114,3 +116,45 @@ def test_a_truncated_file(checkpoint, tmp_path, name):
 def test_a_config_that_cannot_be_honoured(checkpoint, tmp_path, changes, message):
     with pytest.raises(BatchgenError, match=message):
         start(tiny.copy(checkpoint(), tmp_path, **changes))
+
+
+def not_applied(caplog, config, **flags):
+    caplog.clear()
+    model_defaults(config, SamplingParams(**flags))
+    return caplog.text.partition("Not applied from the model's generation_config.json: ")[2].strip()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "presence_penalty",
+        "frequency_penalty",
+        "temperature",
+        "top_h",
+        "num_beams",
+        "num_return_sequences",
+        "max_time",
+        "max_length",
+        "guidance_scale",
+        "stop_strings",
+        "token_healing",
+        "a_field_of_next_year",
+    ],
+)
+def test_a_generation_field_that_is_not_honoured_is_named(caplog, name):
+    assert not_applied(caplog, {name: 2}).startswith(f"{name}=2")
+
+
+def test_generation_fields_that_ask_for_nothing_earn_no_warning(caplog):
+    defaults = transformers.GenerationConfig._get_default_generation_params()
+    saved = {name: value for name, value in defaults.items() if value is not None}
+    assert not_applied(caplog, saved | dict(presence_penalty=0.0, bos_token_id=1)) == ""
+    assert not_applied(caplog, dict(presence_penalty=1.5), presence_penalty=1.5) == ""
+    assert not_applied(caplog, dict(do_sample=True, top_k=3, max_new_tokens=9, max_length=99)) == ""
+
+
+def test_a_model_s_penalty_is_named_with_its_flag_and_changes_no_result(run, checkpoint, tmp_path):
+    folder = tiny.copy(checkpoint(), tmp_path, "generation_config.json", presence_penalty=-2)
+    _, lines, err = run(['"abc"'], "--model", folder)
+    assert "presence_penalty=-2 (--presence-penalty sets it)" in err
+    assert lines == run(None)[1] != run(None, "--presence-penalty", -2)[1]

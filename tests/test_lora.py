@@ -18,7 +18,7 @@ from batchgen.engine import setup
 from batchgen.models.contract import Parts
 from batchgen.models.lora import Lora
 from batchgen.models.lora_config import LoraConfig
-from batchgen.models.lora_files import Adapter, Factors, read_adapter
+from batchgen.models.lora_files import Adapter, Factors, adapter_files, read_adapter
 from harness import distance, engine_of, generate_with_logits, random_prompts, start
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -321,10 +321,14 @@ def test_every_tensor_is_accounted_for(checkpoint, adapter, tmp_path, tensors, c
         start(checkpoint(), lora=folder)
 
 
+def factors_of(folder):
+    return read_adapter(adapter_files(str(folder))).factors
+
+
 def test_what_text_never_reaches_is_left_out(adapter, tmp_path):
     tower = pair("base_model.model.model.vision_tower.layers.0.self_attn.q_proj", 4, 4)
     folder = edited(adapter(), tmp_path, tower, an_option_of_next_year=None)
-    assert read_adapter(str(folder)).factors.keys() == read_adapter(str(adapter())).factors.keys()
+    assert factors_of(folder).keys() == factors_of(adapter()).keys()
 
 
 def test_files_that_are_no_adapter(no_weights, adapter, tmp_path):

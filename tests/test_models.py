@@ -9,6 +9,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import harness
 import tiny
 from batchgen import BatchgenError, SamplingParams
+from batchgen.models.decoder import Decoder
+from batchgen.models.families import FAMILIES
 from batchgen.models.mixtures import expand_mxfp4
 from harness import distance, generate_with_logits, random_prompts, reference_logits, start
 
@@ -19,9 +21,10 @@ def reference_model(folder, **options):
     return load(folder, dtype=torch.float32, attn_implementation="eager", **options)
 
 
-def errors(folder, where, lengths, outputs=4, reference=None, **options):
+def errors(folder, where, lengths, outputs=4, reference=None, own=True, **options):
     """Each output token's distance from transformers. Prompts past a page long share that page."""
     llm, reference = start(folder, where, **options), reference or reference_model(folder)
+    assert isinstance(harness.engine_of(llm).runner.model, Decoder) == own
     prompts = random_prompts(lengths)
     if max(lengths) > 64:
         prompts.append([*prompts[-1][:-3], 7, 8])
@@ -138,8 +141,20 @@ def test_mistral_with_layer_types(checkpoint, tmp_path, types):
 
 
 def test_a_setting_that_only_transformers_has(checkpoint, tmp_path, caplog):
-    assert worst_error(tiny.copy(checkpoint(), tmp_path, hidden_act="mish"), "cpu", [100]) < 1e-5
+    folder = tiny.copy(checkpoint(), tmp_path, hidden_act="mish")
+    assert worst_error(folder, "cpu", [100], own=False) < 1e-5
     assert "Running transformers' code" in caplog.text and "mish" in caplog.text
+
+
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_a_fault_in_a_family_s_function_does_not_fall_back(checkpoint, monkeypatch, name):
+    monkeypatch.setitem(FAMILIES, tiny.MODELS[name][0], lambda config: config.hiden_size)
+    with pytest.raises(BatchgenError, match="hiden_size"):
+        start(checkpoint(name))
+
+
+def test_every_family_s_function_has_a_tiny_model():
+    assert {FAMILIES[family] for family, _, _ in tiny.MODELS.values()} == set(FAMILIES.values())
 
 
 def test_layers_that_share_keys_have_no_cache(checkpoint):

@@ -1,9 +1,11 @@
 """Architectures that run through transformers' own code, and those that are refused."""
 
+import ast
 import functools
 import json
 import logging
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,6 +20,7 @@ from batchgen.errors import BatchgenError
 from batchgen.models.catalog import read_outline
 from batchgen.models.contract import Loading
 from batchgen.models.files import ModelFiles
+from batchgen.text import transformers_private
 from harness import distance, generate, generate_with_logits, random_prompts, start, tokens_of
 
 COMMON = dict(
@@ -356,3 +359,26 @@ def test_transformers_writes_nothing_to_stderr(saved):
     out, err = harness.program("run", "--model", saved("olmoe"), *flags).communicate()
     assert json.loads(out)["error"] is None
     assert err == ""
+
+
+@pytest.mark.parametrize("name", transformers_private.MEMBERS)
+def test_a_private_member_of_transformers_is_there_or_is_named(monkeypatch, name):
+    assert transformers_private.private(name) is not None
+    gone = transformers_private.MEMBERS[name] + "_gone"
+    monkeypatch.setitem(transformers_private.MEMBERS, name, gone)
+    with pytest.raises(BatchgenError, match=f"transformers .* has no {gone}"):
+        transformers_private.private(name)
+
+
+def test_no_other_file_names_a_private_member_of_transformers():
+    guarded = Path(transformers_private.__file__)
+    classes = ["PreTrainedModel", "PreTrainedConfig", "PreTrainedTokenizerFast", "GenerationConfig"]
+    theirs = {name for kind in classes for name in dir(getattr(transformers, kind))}
+    private = {name for name in theirs - {*dir(torch.nn.Module)} if name.startswith("_")}
+    documented = {"transformers", "transformers.utils", "transformers.modeling_rope_utils"}
+    for path in set(guarded.parents[1].rglob("*.py")) - {guarded}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                assert node.attr not in private, path
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("transformers"):
+                assert node.module in documented, path

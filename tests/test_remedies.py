@@ -1,16 +1,23 @@
 """A model that cannot be fetched, or does not fit, gets one line with the remedy."""
 
+import collections
 import functools
+import hashlib
 import http.server
 import itertools
+import json
+import re
 import socket
 import threading
 from types import SimpleNamespace
 
+import huggingface_hub
+import peft
 import pytest
 import torch
 
 import harness
+import tiny
 from batchgen import BatchgenError
 from batchgen.models import files
 from batchgen.models.decoder import Decoder
@@ -100,6 +107,65 @@ def test_no_network(cli, use_hub):
 def test_offline(cli, monkeypatch):
     monkeypatch.setattr(files.constants, "HF_HUB_OFFLINE", True)
     assert "hf download a/b" in last_line(cli, "a/b")
+
+
+@pytest.fixture
+def busy_hub(monkeypatch, tmp_path):
+    """Serves each folder that is put in it, and takes a push after every file that it sends."""
+    folders, pushes = {}, collections.Counter()
+
+    class BusyHub(Hub):
+        def do_HEAD(self):
+            found = re.fullmatch(r"/a/(\w+)/resolve/(\w+)/(.+)", self.path)
+            name, revision, file = found.groups() if found else ("model", "main", "none")
+            commit = f"{pushes[name]:040}" if revision == "main" else revision
+            path = folders[name] / file
+            content = path.read_bytes() if path.is_file() else b""
+            self.send_response(200 if content else 404)
+            self.send_header("X-Repo-Commit", commit)
+            self.send_header("X-Error-Code", "" if content else "EntryNotFound")
+            self.send_header("ETag", hashlib.sha1(content + commit.encode()).hexdigest())
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            if self.command == "GET" and content:
+                pushes[name] += 1
+                self.wfile.write(content)
+
+        do_GET = do_HEAD
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), BusyHub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        settings = dict(
+            ENDPOINT=endpoint,
+            HUGGINGFACE_CO_URL_TEMPLATE=endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            HF_HUB_CACHE=str(tmp_path / "hub"),
+            HF_HUB_OFFLINE=False,
+            HF_HUB_DISABLE_IMPLICIT_TOKEN=True,
+        )
+        for name, value in settings.items():
+            monkeypatch.setattr(files.constants, name, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
+        yield folders
+        server.shutdown()
+
+
+@pytest.mark.parametrize("own_decoder", [True, False])
+def test_a_push_during_loading_mixes_no_commits(run, busy_hub, checkpoint, tmp_path, own_decoder):
+    activation = "silu" if own_decoder else "mish"
+    busy_hub["model"] = tiny.copy(checkpoint(), tmp_path, hidden_act=activation)
+    flags = ["--model", "a/model", "-o", tmp_path / "out.jsonl"]
+    if own_decoder:
+        busy_hub["tokenizer"], busy_hub["lora"] = checkpoint(), tmp_path / "lora"
+        config = peft.LoraConfig(target_modules=["q_proj"])
+        peft.get_peft_model(tiny.model("qwen3"), config).save_pretrained(busy_hub["lora"])
+        flags += ["--tokenizer", "a/tokenizer", "--lora", "a/lora"]
+    status, _, err = run(['"abc"'], *flags)
+    assert status == 0, err
+    settings = json.loads((tmp_path / "out.jsonl.manifest").read_text())["settings"]
+    for name in busy_hub:
+        commits = [path.name for path in tmp_path.glob(f"hub/models--a--{name}/snapshots/*")]
+        assert commits == [settings[f"--{name}'s revision"]] == ["0" * 40]
 
 
 def too_much(device):

@@ -16,6 +16,7 @@ from batchgen.errors import BatchgenError
 from batchgen.models.catalog import read_outline
 from batchgen.models.contract import Outline
 from batchgen.models.files import ModelFiles
+from batchgen.models.lora_files import adapter_files
 from batchgen.ops.contract import Ops
 from batchgen.ops.torch_ops import TorchOps
 from batchgen.platforms import platform_for
@@ -29,6 +30,8 @@ log = logging.getLogger("batchgen")
 class Setup:
     options: Options
     files: ModelFiles
+    tokenizer_files: ModelFiles
+    adapter_files: dict[str, ModelFiles]  # by folder or hub name
     outline: Outline
     context: int
     platform: Platform
@@ -94,6 +97,8 @@ def decide(options: Options) -> Setup:
     setup = Setup(
         options=options,
         files=files,
+        tokenizer_files=ModelFiles(options.tokenizer) if options.tokenizer else files,
+        adapter_files={source: adapter_files(source) for source in options.lora.values()},
         outline=outline,
         context=options.max_model_len or outline.context,
         platform=platform,

@@ -35,7 +35,7 @@ def read_adapters(setup: Setup) -> list[Adapter]:
             f"--lora needs one of batchgen's own model families, and {options.model} runs through "
             "transformers' code. Merge the adapter into it with peft's merge_and_unload."
         )
-    return [read_adapter(source) for source in options.lora.values()]
+    return [read_adapter(setup.adapter_files[source]) for source in options.lora.values()]
 
 
 def start_engine(

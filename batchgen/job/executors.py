@@ -50,7 +50,7 @@ class LocalEngine:
         if file_digests is None:
             return found
         digests = dict(file_digests)
-        model, references = identity.model_identity(self._options, digests)
+        model, references = identity.model_identity(setup, digests)
         return dataclasses.replace(found, model=model, references=references, file_digests=digests)
 
     def can_run(self, request: Request) -> bool:

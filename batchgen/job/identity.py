@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 _LIBRARIES = ("torch", "triton", "flash-attn", "transformers", "tokenizers")
 _TOKENIZER = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*")
-_ANCHORS = {"--model": "config.json", "--tokenizer": "tokenizer_config.json"}
 # These count by what they lead to: the files in `model_identity`, or the environment.
 _KNOWN_BY_EFFECT = (
     "model",
@@ -66,13 +65,13 @@ def environment_of(setup: "Setup") -> dict[str, Any]:
     return setup.environment() | _versions()
 
 
-def model_identity(options: Options, digests: dict[str, str]) -> tuple[dict[str, Any], list[str]]:
+def model_identity(setup: "Setup", digests: dict[str, str]) -> tuple[dict[str, Any], list[str]]:
     """Settings for the model, tokenizer and adapters, and the hub's files that change with them.
 
     A model on the hub is known by its commit. A folder is known by its files' contents, so it can
     move. `digests` remembers each file's by its name and `stamp`, and is brought up to date.
     """
-    from batchgen.models.files import ModelFiles
+    options, own = setup.options, {"--model": setup.files, "--tokenizer": setup.tokenizer_files}
 
     def digest(path: Path) -> tuple[str, str]:
         known = f"{path.name} {stamp(path)}"
@@ -83,12 +82,9 @@ def model_identity(options: Options, digests: dict[str, str]) -> tuple[dict[str,
     found: dict[str, str] = {}
     for flag, (name, files) in _sources(options).items():
         if files is None:
-            revision = options.revision if flag == "--model" else None
-            anchor = _ANCHORS.get(flag, ADAPTER_CONFIG)
-            hub = ModelFiles(name, revision)
-            snapshot = (hub.find(anchor) or hub.require("config.json")).parent
-            settings |= {flag: name, f"{flag}'s revision": snapshot.name}
-            references.append(str(snapshot.parent.parent / "refs" / (revision or "main")))
+            hub = own.get(flag) or setup.adapter_files[name]
+            settings |= {flag: name, f"{flag}'s revision": hub.commit()}
+            references.append(str(hub.reference))
         else:
             with ThreadPoolExecutor(8) as pool:
                 pairs = list(pool.map(digest, files))

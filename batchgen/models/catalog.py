@@ -6,6 +6,7 @@ import logging
 from batchgen.errors import BatchgenError
 from batchgen.models.contract import Outline
 from batchgen.models.families import FAMILIES, read_spec
+from batchgen.models.families.settings import Unsupported
 from batchgen.models.files import ModelFiles, read_json
 from batchgen.models.loader import load_decoder
 
@@ -19,7 +20,7 @@ def read_outline(files: ModelFiles, max_model_len: int | None = None) -> Outline
         return _borrowed(files, family, max_model_len)
     try:
         spec = read_spec(files.name, stored, max_model_len)
-    except BatchgenError as refusal:  # transformers' code may have what our decoder lacks.
+    except Unsupported as refusal:  # transformers' code may have what our decoder lacks.
         try:
             outline = _borrowed(files, family, max_model_len)
         except BatchgenError:

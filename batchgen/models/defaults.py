@@ -1,9 +1,11 @@
 """What a model's generation_config.json says about sampling and ending."""
 
 import logging
+import re
 from typing import Any
 
-from batchgen.errors import BatchgenError, RequestError
+from batchgen.config import flag_name
+from batchgen.errors import BatchgenError, RequestError, shown
 from batchgen.models.files import ModelFiles, read_json
 from batchgen.params import SamplingParams, given
 
@@ -15,22 +17,22 @@ _ALWAYS = {
     "repetition_penalty": "repetition_penalty",
 }
 _WHEN_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
-# Settings that would change transformers' output, each with its value for "off".
-_NOT_APPLIED = {
-    "num_beams": 1,
-    "no_repeat_ngram_size": 0,
-    "typical_p": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "penalty_alpha": 0,
-    "min_length": 0,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "sequence_bias": [],
-    "stop_strings": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
+_HAVE_FLAGS = (*_WHEN_SAMPLING, "presence_penalty", "frequency_penalty")
+# These do not change which tokens transformers would give, or only qualify a field that is named.
+_HARMLESS = re.compile(
+    r"_.*|transformers_version|(bos|eos|pad|decoder_start)_token_id|do_sample|output_.*"
+    r"|return_dict_in_generate|.*cache.*|.*compile.*|.*assistant.*|target_lookbehind|low_memory"
+    r"|prompt_lookup_num_tokens|max_matching_ngram_size|prefill_chunk_size|renormalize_logits"
+    r"|continuous_batching_config|early_stopping|length_penalty"
+)
+# The value at which a field asks for nothing. For all others, that is 0, false or empty.
+_OFF: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), (1,)),
+    **dict.fromkeys(("typical_p", "top_p", "guidance_scale", "encoder_repetition_penalty"), (1,)),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), ()),  # 0 is a token.
+    "temperature": (0, 1),
+    "top_k": (0, 50),  # Old versions of transformers saved its defaults: this 50, and that 20.
+    "max_length": (20,),
 }
 
 
@@ -39,7 +41,8 @@ def read_generation_config(files: ModelFiles) -> dict[str, Any]:
     return {k: v for k, v in read_json(path).items() if v is not None} if path else {}
 
 
-def model_defaults(config: dict[str, Any]) -> SamplingParams:
+def model_defaults(config: dict[str, Any], flags: SamplingParams) -> SamplingParams:
+    """Each field is honoured, overridden by one of the `flags`, or named in a warning."""
     values = {ours: config.get(theirs) for theirs, ours in _ALWAYS.items()}
     if config.get("do_sample"):
         values |= {"temperature": 1.0} | {k: config[k] for k in _WHEN_SAMPLING if k in config}
@@ -52,9 +55,25 @@ def model_defaults(config: dict[str, Any]) -> SamplingParams:
     if settings := given(params):
         listed = ", ".join(f"{name}={value}" for name, value in settings.items())
         log.info("Defaults from the model's generation_config.json: %s", listed)
-    if ignored := [name for name, off in _NOT_APPLIED.items() if config.get(name, off) != off]:
+    if ignored := _not_applied(config, flags):
         log.warning("Not applied from the model's generation_config.json: %s", ", ".join(ignored))
     return params
+
+
+def _not_applied(config: dict[str, Any], flags: SamplingParams) -> list[str]:
+    settled = {*_ALWAYS, *given(flags)}
+    if "do_sample" in config:  # If it is false, greedy decoding is what the model asks for.
+        settled.update(_WHEN_SAMPLING)
+    if "max_new_tokens" in config or flags.max_tokens is not None:
+        settled.add("max_length")
+    return [
+        f"{shown(name)[1:-1]}={shown(value)}"
+        + (f" ({flag_name(name)} sets it)" if name in _HAVE_FLAGS else "")
+        for name, value in config.items()
+        if name not in settled
+        and not _HARMLESS.fullmatch(name)
+        and value not in _OFF.get(name, (0, "", [], {}))
+    ]
 
 
 def end_tokens(*sources: object) -> frozenset[int]:

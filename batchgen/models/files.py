@@ -3,7 +3,7 @@
 import errno
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,16 @@ from batchgen.errors import BatchgenError, UsageError, brief, shown
 
 log = logging.getLogger("batchgen")
 
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
-@dataclass(frozen=True)
+
+@dataclass
 class ModelFiles:
+    """The first file that comes from the hub fixes the commit of all later ones."""
+
     name: str
     revision: str | None = None
+    snapshot: Path | None = field(default=None, init=False)  # that commit's folder in the cache
 
     def __post_init__(self) -> None:
         if self.is_folder and self.revision:
@@ -42,7 +47,7 @@ class ModelFiles:
             path = Path(self.name, file)
             return path if path.is_file() else None
         try:
-            return Path(hf_hub_download(self.name, file, revision=self.revision))
+            path = Path(hf_hub_download(self.name, file, revision=self._pinned))
         except LocalEntryNotFoundError as error:
             self._require_absence(file, error)
             return None
@@ -50,6 +55,23 @@ class ModelFiles:
             return None
         except Exception as error:  # The hub's client lets its HTTP library's errors through.
             raise self._failure(file, error) from None
+        self.snapshot = self.snapshot or path.parents[file.count("/")]
+        return path
+
+    def commit(self) -> str | None:
+        """None for a folder. A tokenizer is the one thing that is asked before a file is read."""
+        if not (self.is_folder or self.snapshot or any(map(self.find, _TOKENIZER_FILES))):
+            self.require("config.json")
+        return self.snapshot.name if self.snapshot else None
+
+    @property
+    def reference(self) -> Path | None:
+        """The file of the cache that changes when `revision` is seen to move to another commit."""
+        return self.snapshot and self.snapshot.parents[1] / "refs" / (self.revision or "main")
+
+    @property
+    def _pinned(self) -> str | None:
+        return self.snapshot.name if self.snapshot else self.revision
 
     def require(self, file: str) -> Path:
         if constants.HF_HUB_OFFLINE and not self.is_folder and self._is_unknown(file):
@@ -74,7 +96,7 @@ class ModelFiles:
     def _is_unknown(self, file: str) -> bool:
         """Whether the cache holds neither the file nor the hub's word that there is none."""
         try:
-            return try_to_load_from_cache(self.name, file, revision=self.revision) is None
+            return try_to_load_from_cache(self.name, file, revision=self._pinned) is None
         except HFValidationError as error:
             raise self._failure(file, error) from None
 

@@ -43,10 +43,14 @@ class Adapter:
     factors: dict[str, Factors]  # by module
 
 
-def read_adapter(source: str) -> Adapter:
+def adapter_files(source: str) -> ModelFiles:
     if Path(source).is_file():
         raise BatchgenError(f"{source} is a file: give --lora the folder with {ADAPTER_CONFIG}")
-    files = ModelFiles(source)
+    return ModelFiles(source)
+
+
+def read_adapter(files: ModelFiles) -> Adapter:
+    source = files.name
     config = LoraConfig(read_json(files.require(ADAPTER_CONFIG)), source)
     path = next(filter(None, map(files.find, ADAPTER_WEIGHTS)), None)
     if path is None:

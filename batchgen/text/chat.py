@@ -7,6 +7,7 @@ from typing import Any
 
 from batchgen.errors import RequestError, UsageError, brief
 from batchgen.params import checked_text
+from batchgen.text.transformers_private import private
 
 log = logging.getLogger("batchgen")
 # Arguments of `apply_chat_template` that change its result's form, not the template's text.
@@ -48,8 +49,7 @@ class ChatTemplate:
 
 def read_chat_template(source: str) -> str:
     """`--chat-template` is a Jinja template, or the path of one."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
+    render_jinja_template = private("render_jinja_template")
     if "{{" not in source and "{%" not in source:
         try:
             source = Path(source).read_text(encoding="utf-8-sig")

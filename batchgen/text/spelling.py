@@ -3,6 +3,8 @@
 import functools
 import re
 
+from batchgen.text.transformers_private import private
+
 
 def token_text(data: bytes) -> str:
     """A token that holds only part of a character is spelt out, in the way that OpenAI does it."""
@@ -20,6 +22,4 @@ def token_bytes(text: str) -> bytes:
 @functools.cache
 def byte_alphabet() -> dict[str, int]:
     """The letters in which GPT-2's kind of vocabulary writes bytes."""
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-    return {letter: byte for byte, letter in bytes_to_unicode().items()}
+    return {letter: byte for byte, letter in private("bytes_to_unicode")().items()}

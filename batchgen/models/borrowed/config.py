@@ -8,6 +8,7 @@ import transformers
 from batchgen.errors import BatchgenError
 from batchgen.models.families.settings import Config, yarn_context
 from batchgen.models.files import read_json
+from batchgen.text.transformers_private import call_private
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
@@ -61,7 +62,7 @@ def _problem(config: Config) -> str | None:
     for (setting, value), consequence in _SETTINGS.items():
         if getattr(config, setting, None) == value:
             return f"with {setting}={value}, {consequence}"
-    if not model_class(config)._can_set_attn_implementation():
+    if not call_private(model_class(config), "can_set_attention"):
         return "its code does not use transformers' attention interface"
     return None
 

@@ -16,6 +16,7 @@ from batchgen.errors import BatchgenError, brief
 from batchgen.models.borrowed.config import model_class, rotary_settings
 from batchgen.models.borrowed.library import call_plugged, plug
 from batchgen.models.families.settings import Config
+from batchgen.text.transformers_private import call_private
 
 _PROBING = "batchgen_probe"
 _TOKENS = 7
@@ -99,10 +100,14 @@ def _skeleton(config: Config) -> Any:
         if rope["rope_type"] in ("dynamic", "longrope"):  # They branch on the positions' values.
             rope["rope_type"] = "default"
     with torch.device("meta"):
-        model = model_class(config)._from_config(
-            config, dtype=torch.float32, attn_implementation=_PROBING
+        model = call_private(
+            model_class(config),
+            "from_config",
+            config,
+            dtype=torch.float32,
+            attn_implementation=_PROBING,
         )
-    if model._can_set_experts_implementation():
+    if call_private(model, "can_set_experts"):
         model.set_experts_implementation("batched_mm")  # The others count each expert's tokens.
     return model.eval()
 

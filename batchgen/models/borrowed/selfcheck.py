@@ -11,6 +11,7 @@ from batchgen.attention.mixed_backend import MixedBackend
 from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.errors import BatchgenError
 from batchgen.models.contract import Loading, Model, Step
+from batchgen.text.transformers_private import swap_attention
 from batchgen_kernels.ragged import ranges
 
 _LENGTH = 8
@@ -42,10 +43,10 @@ def check_route(inner: Any, model: Model, shapes: list[Heads], loading: Loading)
 
 
 def _eager_logits(inner: Any, tokens: torch.Tensor) -> torch.Tensor:
-    plugged, inner.config._attn_implementation = inner.config._attn_implementation, "eager"
+    plugged = swap_attention(inner.config, "eager")
     with tokens.device:  # Its cache makes tensors on the default device.
         logits: torch.Tensor = inner(input_ids=tokens).logits
-    inner.config._attn_implementation = plugged
+    swap_attention(inner.config, plugged)
     return logits.float()
 
 

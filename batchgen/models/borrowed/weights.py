@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-from transformers.modeling_utils import load_state_dict
 
 from batchgen.errors import BatchgenError
 from batchgen.models.borrowed.config import model_class
@@ -14,6 +13,7 @@ from batchgen.models.contract import Loading
 from batchgen.models.families.settings import Config
 from batchgen.models.files import ModelFiles
 from batchgen.models.tensor_faults import absent, left_over, misshapen, reading, require_floats
+from batchgen.text.transformers_private import call_private, private
 
 # Masks that old versions of transformers saved.
 _DERIVED = (".attn.bias", ".attn.masked_bias", ".attn.causal_mask")
@@ -27,7 +27,7 @@ def load_weights(
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         tensors = _made_up(skeleton, stored) if loading.dummy else _read(files)
         # Left to choose, transformers may copy an expert's weights for each token.
-        experts = "grouped_mm" if skeleton._can_set_experts_implementation() else "eager"
+        experts = "grouped_mm" if call_private(skeleton, "can_set_experts") else "eager"
         try:
             model, report = model_class(config).from_pretrained(
                 None,
@@ -52,6 +52,7 @@ def load_weights(
 
 def _read(files: ModelFiles) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
+    load_state_dict = private("load_state_dict")
     for path in weight_files(files):
         tensors |= reading(path, functools.partial(load_state_dict, path, weights_only=True))
     for name, tensor in tensors.items():

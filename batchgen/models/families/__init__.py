@@ -8,7 +8,7 @@ from transformers import CONFIG_MAPPING
 
 from batchgen.errors import BatchgenError, brief
 from batchgen.models.families import gemma, gpt, llama
-from batchgen.models.families.settings import Config, Description, stored_dtype
+from batchgen.models.families.settings import Config, Description, Unsupported, stored_dtype
 from batchgen.models.spec import Spec
 
 FAMILIES: dict[str, Callable[[Config], Description]] = {
@@ -50,8 +50,10 @@ def read_spec(name: str, stored: dict[str, Any], max_model_len: int | None) -> S
         spec = Spec(**common | FAMILIES[family](config))
         if any(heads.queries % heads.keys for heads in spec.caches):
             raise BatchgenError("num_key_value_heads does not divide num_attention_heads")
+    except Unsupported as refusal:
+        raise Unsupported(f"cannot use the config of {name}: {refusal}") from None
     except Exception as error:  # transformers checks configs with many kinds of error.
-        raise BatchgenError(f"cannot use the config of {name}: {brief(error)}") from None
+        raise BatchgenError(f"cannot use the config of {name}: {brief(error)}") from error
     return spec
 
 
@@ -59,5 +61,5 @@ def _is_mxfp4(family: str, stored: dict[str, Any]) -> bool:
     """Refuses any other quantisation."""
     settings = stored.get("quantization_config")
     if settings and (family, method := settings.get("quant_method")) != ("gpt_oss", "mxfp4"):
-        raise BatchgenError(f"quantization_config ({method}) is not supported")
+        raise Unsupported(f"quantization_config ({method}) is not supported")
     return bool(settings)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from batchgen.attention.contract import Heads, Rule
 from batchgen.errors import BatchgenError
 from batchgen.models.families import llama, settings
-from batchgen.models.families.settings import Config, Description
+from batchgen.models.families.settings import Config, Description, Unsupported
 from batchgen.models.spec import LayerSpec
 
 _NAMES = llama.NAMES._replace(
@@ -25,7 +25,7 @@ _NAMES = llama.NAMES._replace(
 def _like_gemma(config: Config, layer_of: Callable[[str, int | None], LayerSpec]) -> Description:
     """`layer_of(layer type, window)` is asked once for each type."""
     if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
-        raise BatchgenError("use_bidirectional_attention is not supported")
+        raise Unsupported("use_bidirectional_attention is not supported")
     windows = dict(zip(config.layer_types, settings.windows(config), strict=True))
     layers = {kind: layer_of(kind, window) for kind, window in windows.items()}
     return dict(

@@ -1,9 +1,8 @@
 """Llama, and the families that differ from it in a few points."""
 
 from batchgen.attention.contract import Heads, Rule
-from batchgen.errors import BatchgenError
 from batchgen.models.families import settings
-from batchgen.models.families.settings import Config, Description
+from batchgen.models.families.settings import Config, Description, Unsupported
 from batchgen.models.spec import LayerSpec, Names
 
 _ATTENTION, _MLP = "layers.{}.self_attn.", "layers.{}.mlp."
@@ -94,7 +93,7 @@ def phi3(config: Config) -> Description:
 def gpt_oss(config: Config) -> Description:
     for name, value in (("swiglu_limit", 7), ("swiglu_alpha", 1.702)):
         if getattr(config, name, value) != value:
-            raise BatchgenError(f"a {name} other than {value} is not supported")
+            raise Unsupported(f"a {name} other than {value} is not supported")
     dense = like_llama(
         config,
         settings.windows(config),

@@ -28,16 +28,20 @@ _ACTIVATIONS = {
 _ROPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
+class Unsupported(BatchgenError):
+    """A valid setting that our decoder lacks. Only this sends a model to transformers' code."""
+
+
 def activation(name: str) -> str:
     if name not in _ACTIVATIONS:
-        raise BatchgenError(f"the activation {name} is not one of {', '.join(_ACTIVATIONS)}")
+        raise Unsupported(f"the activation {name} is not one of {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
 
 
 def refuse(config: Config, *settings: str) -> None:
     for setting in settings:
         if getattr(config, setting, None):
-            raise BatchgenError(f"{setting} is not supported")
+            raise Unsupported(f"{setting} is not supported")
 
 
 def attention_biases(config: Config) -> frozenset[str]:
@@ -48,7 +52,7 @@ def windows(config: Config) -> list[int | None]:
     """Each layer's, by `layer_types`."""
     by_type = {"full_attention": None, "sliding_attention": config.sliding_window}
     if unknown := set(config.layer_types) - by_type.keys():
-        raise BatchgenError(f"layers of type {min(unknown)} are not supported")
+        raise Unsupported(f"layers of type {min(unknown)} are not supported")
     return [by_type[kind] for kind in config.layer_types]
 
 
@@ -63,9 +67,9 @@ def rope(config: Config, size: int, layer_type: str | None = None, partial: bool
     settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind, share = settings["rope_type"], settings.get("partial_rotary_factor", 1)
     if kind not in _ROPES:
-        raise BatchgenError(f"rope_type {kind} is not one of {', '.join(_ROPES)}")
+        raise Unsupported(f"rope_type {kind} is not one of {', '.join(_ROPES)}")
     if share != 1 and not partial and kind != "proportional":
-        raise BatchgenError("partial_rotary_factor is not supported")
+        raise Unsupported("partial_rotary_factor is not supported")
     with torch.device("cpu"):
         if kind == "default":
             turning = int(size * share)
