@@ -16,6 +16,7 @@ from batchgen.data.options import Options
 from batchgen.models.catalog import read_outline
 from batchgen.models.contract import Outline
 from batchgen.models.files import ModelFiles
+from batchgen.models.lora_files import adapter_files
 from batchgen.ops.contract import Ops
 from batchgen.ops.torch_ops import TorchOps
 from batchgen.platforms.base import Platform, adjusted, dtype_name
@@ -28,6 +29,8 @@ log = logging.getLogger("batchgen")
 class Setup:
     options: Options
     files: ModelFiles
+    tokenizer_files: ModelFiles
+    adapter_files: dict[str, ModelFiles]  # by folder or hub name
     outline: Outline
     context: int
     platform: Platform
@@ -93,6 +96,8 @@ def decide(options: Options) -> Setup:
     setup = Setup(
         options=options,
         files=files,
+        tokenizer_files=ModelFiles(options.tokenizer) if options.tokenizer else files,
+        adapter_files={source: adapter_files(source) for source in options.lora.values()},
         outline=outline,
         context=options.max_model_len or outline.context,
         platform=platform,

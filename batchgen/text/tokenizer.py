@@ -10,6 +10,7 @@ from typing import Any
 from batchgen.data.errors import BatchgenError, RequestError, brief
 from batchgen.data.prompt import Chat
 from batchgen.text.chat import ChatTemplate
+from batchgen.text.transformers_private import private
 
 
 class Tokenizer:
@@ -139,6 +140,4 @@ def token_bytes(text: str) -> bytes:
 @functools.cache
 def byte_alphabet() -> dict[str, int]:
     """The letters in which GPT-2's kind of vocabulary writes bytes."""
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-    return {letter: byte for byte, letter in bytes_to_unicode().items()}
+    return {letter: byte for byte, letter in private("bytes_to_unicode")().items()}
