@@ -6,8 +6,8 @@ methods that have a default, so read fields by name.
 
 from typing import TYPE_CHECKING
 
+from batchgen.attention.backend import Backend, Batch, Heads, Plan, Rule
 from batchgen.attention.conformance import check_backend
-from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule
 from batchgen.platforms.base import Platform
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ they mostly attend to cached prefixes.
 import numpy as np
 import torch
 
-from batchgen.attention.contract import GRAPH_TOKENS, Batch, Heads, Plan, Rule
+from batchgen.attention.backend import GRAPH_TOKENS, Batch, Heads, Plan, Rule
 from batchgen.attention.flash_backend import FlashBackend
 from batchgen.attention.triton_backend import TritonBackend
 

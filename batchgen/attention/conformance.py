@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from batchgen.attention.contract import Backend, Batch, Heads, Rule, plan_on
+from batchgen.attention.backend import Backend, Batch, Heads, Rule, plan_on
 from batchgen.data.errors import BatchgenError
 from batchgen.platforms.entry_points import explained
 from batchgen.platforms.registry import platform_for

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchgen.attention.contract import Backend, Batch, Heads, Plan, Rule, plan_on, power_of_two
+from batchgen.attention.backend import Backend, Batch, Heads, Plan, Rule, plan_on, power_of_two
 from batchgen.attention.selector import FLASH_FEATURES
 from batchgen.data.errors import brief
 

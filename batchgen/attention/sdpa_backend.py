@@ -22,7 +22,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from batchgen.attention.contract import (
+from batchgen.attention.backend import (
     FEATURES,
     Array,
     Backend,

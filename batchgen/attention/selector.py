@@ -36,7 +36,7 @@ class Situation(NamedTuple):
     plugins: Mapping[str, Offer] = {}
 
 
-class Choice(NamedTuple):
+class BackendChoice(NamedTuple):
     backend: str
     reason: str
     assisted: bool = False  # whether our kernel takes the parts of a step where it is faster
@@ -89,7 +89,7 @@ def is_invariant(backend: str, here: Situation) -> bool:
     return backend == "triton" or (backend == "sdpa" and here.device == "cpu")
 
 
-def choose(requested: str | None, here: Situation) -> Choice:
+def choose(requested: str | None, here: Situation) -> BackendChoice:
     """Obey or refuse an explicit request. Otherwise take the platform's first usable backend.
 
     A plugin's backend that the platform does not list is used only on request, as it may compute
@@ -102,18 +102,20 @@ def choose(requested: str | None, here: Situation) -> Choice:
         if why := obstacle(requested, here):
             remedy = f"Use {' or '.join(usable)}." if usable else "No backend can be used here."
             raise BatchgenError(f"attention backend {requested} cannot be used: {why}. {remedy}")
-        return Choice(requested, "as requested")
+        return BackendChoice(requested, "as requested")
 
     passed_over = here.backends[: here.backends.index(usable[0])] if usable else here.backends
     why = "; ".join(f"{backend}: {obstacle(backend, here)}" for backend in passed_over)
     if not usable:
         raise BatchgenError(f"no attention backend can be used ({why})")
     if here.device == "cpu":
-        return Choice(usable[0], "the backend for CPUs")
+        return BackendChoice(usable[0], "the backend for CPUs")
     if why:
-        return Choice(usable[0], f"fell back from {why}")
+        return BackendChoice(usable[0], f"fell back from {why}")
     if usable[0] != "flash":
-        return Choice(usable[0], "the first choice on this device")
+        return BackendChoice(usable[0], "the first choice on this device")
     if "triton" not in usable:
-        return Choice("flash", "the first choice for 16-bit types")
-    return Choice("flash", "for large steps' prompts; triton is faster at the rest", assisted=True)
+        return BackendChoice("flash", "the first choice for 16-bit types")
+    return BackendChoice(
+        "flash", "for large steps' prompts; triton is faster at the rest", assisted=True
+    )

@@ -5,7 +5,7 @@ from abc import abstractmethod
 import numpy as np
 import torch
 
-from batchgen.attention.contract import FEATURES, Backend, Batch, Heads, Plan, Rule, power_of_two
+from batchgen.attention.backend import FEATURES, Backend, Batch, Heads, Plan, Rule, power_of_two
 from batchgen_kernels import launch, variants
 from batchgen_kernels.attention import attention
 from batchgen_kernels.attention_work import Work, plan_work

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from batchgen import __version__
-from batchgen.attention.contract import Batch, Heads, Rule, plan_on
+from batchgen.attention.backend import Batch, Heads, Rule, plan_on
 from batchgen.bench.workloads import TEMPERATURE, Item
 from batchgen.data.options import Options
 from batchgen.data.request import Logprob, Result

@@ -28,22 +28,26 @@ def backends(
         import torch
 
         from batchgen.attention import selector
-        from batchgen.attention.contract import Heads
-        from batchgen.attention.survey import backend_plugins, survey
+        from batchgen.attention.backend import Heads
+        from batchgen.attention.probe import backend_plugins, probe_backends
         from batchgen.engine.setup import dtype_for
-        from batchgen.models.catalog import read_outline
-        from batchgen.models.files import ModelFiles
+        from batchgen.models.loader.files import ModelFiles
+        from batchgen.models.registry import read_model_config
         from batchgen.platforms.registry import platform_for, platform_plugins
 
         platform = platform_for(device)
         shapes, features, stored = [Heads(8, 8, 128)], frozenset[str](), torch.bfloat16
         if model:
-            outline = read_outline(ModelFiles(model, revision))
-            shapes, features, stored = outline.head_shapes, outline.features, outline.stored_dtype
+            model_config = read_model_config(ModelFiles(model, revision))
+            shapes, features, stored = (
+                model_config.head_shapes,
+                model_config.features,
+                model_config.stored_dtype,
+            )
         compute = dtype_for(options.dtype, stored, platform)
         plugins = backend_plugins()
         names = list(dict.fromkeys([*BACKENDS, *platform.backends, *plugins]))
-        here = survey(platform, compute, shapes, features, deterministic, plugins, names)
+        here = probe_backends(platform, compute, shapes, features, deterministic, plugins, names)
 
         needs = ", ".join([here.dtype, f"head size {here.head_size}", *sorted(features)])
         print(f"For {needs} on {platform.describe()}:")

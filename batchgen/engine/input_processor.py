@@ -19,7 +19,7 @@ from batchgen.data.prompt import Prompt, Several
 from batchgen.data.request import Request
 from batchgen.data.sampling_params import MOST_SAMPLES, SamplingParams, given
 from batchgen.engine.setup import Setup
-from batchgen.models import defaults
+from batchgen.models import generation_config
 from batchgen.runner.sequence import SamplingMetadata
 from batchgen.text.chat import read_chat_template
 from batchgen.text.grammars import Grammar, Grammars
@@ -69,20 +69,25 @@ class SequenceGroup(NamedTuple):
 class InputProcessor:
     def __init__(self, setup: Setup, flags: SamplingParams) -> None:
         """A value comes from the request, else `flags`, else the model, else a fallback."""
-        options, outline = setup.options, setup.outline
+        options, model_config = setup.options, setup.model_config
         self.tokenizer = tokenizer = _tokenizer(setup)
         self.vocabulary = (
-            min(outline.vocabulary, tokenizer.size) if tokenizer else outline.vocabulary
+            min(model_config.vocab_size, tokenizer.size) if tokenizer else model_config.vocab_size
         )
         self._encoder = PromptEncoder(
-            tokenizer, outline.vocabulary, setup.context, options.truncate
+            tokenizer, model_config.vocab_size, setup.context, options.truncate
         )
         self._options = options
 
-        config = defaults.read_generation_config(setup.files)
-        ends = config.get("eos_token_id", outline.end_tokens), tokenizer and tokenizer.end_token
-        self._ends = frozenset(t for t in defaults.end_tokens(*ends) if 0 <= t < self.vocabulary)
-        model = defaults.model_defaults(
+        config = generation_config.read_generation_config(setup.files)
+        ends = (
+            config.get("eos_token_id", model_config.eos_token_id),
+            tokenizer and tokenizer.end_token,
+        )
+        self._ends = frozenset(
+            t for t in generation_config.end_tokens(*ends) if 0 <= t < self.vocabulary
+        )
+        model = generation_config.model_defaults(
             config if options.generation_config == "auto" else {}, flags
         )
         self._model_defaults, self._flags, self._warned = given(model), given(flags), False

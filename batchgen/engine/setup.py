@@ -6,17 +6,16 @@ from dataclasses import dataclass
 import torch
 
 from batchgen.attention import selector
-from batchgen.attention.contract import Backend
+from batchgen.attention.backend import Backend, MixedBackend
 from batchgen.attention.flash_backend import FlashBackend
-from batchgen.attention.mixed_backend import MixedBackend
+from batchgen.attention.probe import backend_plugins, probe_backends
 from batchgen.attention.sdpa_backend import SdpaBackend
-from batchgen.attention.survey import backend_plugins, survey
 from batchgen.data.errors import BatchgenError
 from batchgen.data.options import Options
-from batchgen.models.catalog import read_outline
-from batchgen.models.contract import Outline
-from batchgen.models.files import ModelFiles
-from batchgen.models.lora_files import adapter_files
+from batchgen.models.base import ModelConfig
+from batchgen.models.loader.files import ModelFiles
+from batchgen.models.lora.adapter import adapter_files
+from batchgen.models.registry import read_model_config
 from batchgen.ops.contract import Ops
 from batchgen.ops.torch_ops import TorchOps
 from batchgen.platforms.base import Platform, adjusted, dtype_name
@@ -31,11 +30,11 @@ class Setup:
     files: ModelFiles
     tokenizer_files: ModelFiles
     adapter_files: dict[str, ModelFiles]  # by folder or hub name
-    outline: Outline
+    model_config: ModelConfig
     context: int
     platform: Platform
     ops: Ops
-    choice: selector.Choice
+    choice: selector.BackendChoice
     attention: Backend
     attention_package: str | None  # the plugin that it came from
     uses_graphs: bool
@@ -49,7 +48,7 @@ class Setup:
     def check_precision(self) -> None:
         """Our own kernels ignore PyTorch's global precision. Its matrix products do not."""
         fused = self.choice.backend in ("flash", "triton")
-        multiplies = isinstance(self.ops, TorchOps) or not fused or self.outline.route
+        multiplies = isinstance(self.ops, TorchOps) or not fused or self.model_config.route
         if multiplies and (self.ops.dtype == torch.float32 or self.options.deterministic):
             self.platform.require_true_float32()
 
@@ -65,21 +64,21 @@ class Setup:
 def decide(options: Options) -> Setup:
     platform = platform_for(options.device)
     files = ModelFiles(options.model, options.revision)
-    outline = read_outline(files, options.max_model_len)
-    asked, options = options, adjusted(options, platform, outline.context)
+    model_config = read_model_config(files, options.max_model_len)
+    asked, options = options, adjusted(options, platform, model_config.context)
     if options.max_model_len != asked.max_model_len:
-        outline = read_outline(files, options.max_model_len)
-    if (options.max_model_len or 0) > max(outline.context, outline.longest_context):
+        model_config = read_model_config(files, options.max_model_len)
+    if (options.max_model_len or 0) > max(model_config.context, model_config.longest_context):
         raise BatchgenError(
             f"--max-model-len is {options.max_model_len:,}, but {files.name} has a context of "
-            f"{outline.context:,} tokens"
+            f"{model_config.context:,} tokens"
         )
-    dtype = dtype_for(options.dtype, outline.stored_dtype, platform)
-    shapes = outline.head_shapes
+    dtype = dtype_for(options.dtype, model_config.stored_dtype, platform)
+    shapes = model_config.head_shapes
     requested, plugins = options.attention_backend or "auto", backend_plugins()
     candidates = platform.backends if requested == "auto" else [requested]
-    here = survey(
-        platform, dtype, shapes, outline.features, options.deterministic, plugins, candidates
+    here = probe_backends(
+        platform, dtype, shapes, model_config.features, options.deterministic, plugins, candidates
     )
     choice = selector.choose(requested, here)
     wants_graphs = platform.has_graphs and not options.enforce_eager
@@ -87,7 +86,7 @@ def decide(options: Options) -> Setup:
         log.info("Graphs: off, since only our Triton kernels can be recorded")
 
     ops = _ops(platform, dtype, invariant=options.deterministic or dtype == torch.float32)
-    varies = outline.varies or ops.varies
+    varies = model_config.varies or ops.varies
     _refuse_if_deterministic(options, varies)
     plugin = plugins.get(choice.backend)
     kind = (plugin and plugin.loaded) or backend_class(choice.backend, choice.assisted)
@@ -98,14 +97,14 @@ def decide(options: Options) -> Setup:
         files=files,
         tokenizer_files=ModelFiles(options.tokenizer) if options.tokenizer else files,
         adapter_files={source: adapter_files(source) for source in options.lora.values()},
-        outline=outline,
-        context=options.max_model_len or outline.context,
+        model_config=model_config,
+        context=options.max_model_len or model_config.context,
         platform=platform,
         ops=ops,
         choice=choice,
         attention=backends[0] if len(backends) == 1 else MixedBackend(backends),
         attention_package=plugin.package if plugin else None,
-        uses_graphs=wants_graphs and not here.triton_problem and outline.replayable,
+        uses_graphs=wants_graphs and not here.triton_problem and model_config.replayable,
         varies=varies if steady else f"{choice.backend} attention varies with it on this device",
     )
     setup.check_precision()

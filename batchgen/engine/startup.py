@@ -8,15 +8,15 @@ from typing import cast
 
 import torch
 
-from batchgen.attention.contract import GRAPH_TOKENS
+from batchgen.attention.backend import GRAPH_TOKENS
 from batchgen.data.errors import BatchgenError, brief
 from batchgen.data.options import UNNAMED
 from batchgen.engine.core import EngineCore, Limits
 from batchgen.engine.invariance_probe import ProbedOps, attention_variation, is_tested
 from batchgen.engine.setup import Setup
-from batchgen.models.contract import Loading, Model, Outline
-from batchgen.models.lora import Lora
-from batchgen.models.lora_files import Adapter, read_adapter
+from batchgen.models.base import LoadContext, Model, ModelConfig
+from batchgen.models.lora.adapter import Adapter, read_adapter
+from batchgen.models.lora.layers import LoraManager
 from batchgen.ops.contract import Ops
 from batchgen.platforms.base import dtype_name
 from batchgen.platforms.cpu import thread_count, using_threads
@@ -35,7 +35,7 @@ _MOST_HALVINGS = 3  # of the limits that the user has not set
 def read_adapters(setup: Setup) -> list[Adapter]:
     """They are small, and most refusals need only them, so they are read before the model."""
     options = setup.options
-    if options.lora and setup.outline.route:
+    if options.lora and setup.model_config.route:
         raise BatchgenError(
             f"--lora needs one of batchgen's own model families, and {options.model} runs through "
             "transformers' code. Merge the adapter into it with peft's merge_and_unload."
@@ -49,8 +49,8 @@ def start_engine(
     """Only tokens below `vocabulary` are sampled. `on_layer(done, total)` reports progress."""
     options, platform, ops = setup.options, setup.platform, setup.ops
     log.info("Model: %s in %s on %s", options.model, dtype_name(ops.dtype), platform.describe())
-    if setup.outline.route:
-        log.info("Code: %s", setup.outline.route)
+    if setup.model_config.route:
+        log.info("Code: %s", setup.model_config.route)
     if adapters:
         log.info("Adapters: %s", _adapters_in_use(options.lora))
     log.info("Attention: %s (%s)", setup.choice.backend, setup.choice.reason)
@@ -73,7 +73,7 @@ def start_engine(
         runner = ModelRunner(
             platform,
             model,
-            setup.outline.width,
+            setup.model_config.hidden_size,
             setup.attention,
             sampler,
             LogprobsProcessor(platform, ops, model, limits.sequences),
@@ -105,7 +105,7 @@ def _load(
 ) -> Model:
     device, began = setup.platform.device, time.perf_counter()
     dummy = setup.options.load_format == "dummy"
-    tuning = Lora(adapters, ops, device) if adapters else None
+    lora = LoraManager(adapters, ops, device) if adapters else None
     watch = GrowthWatch()
 
     def loaded(done: int, total: int) -> None:
@@ -114,7 +114,7 @@ def _load(
         on_layer(done, total)
 
     try:
-        model = setup.outline.load(Loading(ops, device, dummy, tuning, loaded))
+        model = setup.model_config.load(LoadContext(ops, device, dummy, lora, loaded))
     except (MemoryError, RuntimeError) as error:
         if not (whose := exhausted(error, device)):
             raise
@@ -128,14 +128,14 @@ def _load(
         model.nbytes / 1e9,
         "made at random" if dummy else "loaded",
         time.perf_counter() - began,
-        "PyTorch" if setup.outline.route else setup.ops.describe(),
+        "PyTorch" if setup.model_config.route else setup.ops.describe(),
     )
     return model
 
 
 def _attention_variation(setup: Setup, caches: list[torch.Tensor]) -> str | None:
-    features = setup.outline.features
-    for heads, cache in dict(zip(setup.outline.caches, caches, strict=True)).items():
+    features = setup.model_config.features
+    for heads, cache in dict(zip(setup.model_config.caches, caches, strict=True)).items():
         if why := attention_variation(setup.ops, setup.attention, heads, cache, features):
             return why
     return None
@@ -150,14 +150,14 @@ def _adapters_in_use(lora: dict[str, str]) -> str:
 def _promise(setup: Setup) -> str:
     if setup.varies is None:
         return "yes"
-    if setup.ops.dtype == torch.float32 or setup.options.deterministic or setup.outline.varies:
+    if setup.ops.dtype == torch.float32 or setup.options.deterministic or setup.model_config.varies:
         return f"no, {setup.varies}"
     return "no, that needs --dtype float32 or --deterministic"
 
 
 def cache_shapes(setup: Setup, pages: int) -> list[tuple[int, ...]]:
     page_size = setup.attention.page_size
-    return [(2, pages, heads.keys, page_size, heads.size) for heads in setup.outline.caches]
+    return [(2, pages, heads.keys, page_size, heads.size) for heads in setup.model_config.caches]
 
 
 def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
@@ -172,14 +172,14 @@ def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
     else:
         spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
         graphs = platform.has_graphs and not platform.triton_problem()
-        working = _working_bytes(setup.outline, step_tokens, sequences, graphs)
+        working = _working_bytes(setup.model_config, step_tokens, sequences, graphs)
         # Beside large weights, full-size steps would leave too little cache to fill them.
         for _ in range(_MOST_HALVINGS):
             if working <= spare // 3:
                 break
             step_tokens = options.max_num_batched_tokens or max(1, step_tokens // 2)
             sequences = min(options.max_num_seqs or max(1, sequences // 2), step_tokens)
-            working = _working_bytes(setup.outline, step_tokens, sequences, graphs)
+            working = _working_bytes(setup.model_config, step_tokens, sequences, graphs)
         if spare - working < page_bytes:
             raise BatchgenError(
                 f"no memory is left for the KV cache: {max(spare, 0) / 1e9:.1f} GB is free "
@@ -199,11 +199,11 @@ def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
     )
 
 
-def _working_bytes(outline: Outline, tokens: int, sequences: int, graphs: bool) -> int:
+def _working_bytes(model_config: ModelConfig, tokens: int, sequences: int, graphs: bool) -> int:
     """An upper bound, with every activation in float32."""
-    (queries, _, size), token = outline.head_shapes[0], outline.token_bytes
+    (queries, _, size), token = model_config.head_shapes[0], model_config.token_bytes
     # Logits, a raw copy for logprobs, the penalties' counts, and a 16-bit source.
-    logits = 14 * max(sequences, LEAST_SLICE) * outline.vocabulary
+    logits = 14 * max(sequences, LEAST_SLICE) * model_config.vocab_size
     if not graphs:
         return tokens * token + logits + _SLACK_BYTES
     from batchgen_kernels.attention_work import MAX_SPANS  # It imports Triton.

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from batchgen.models.blocks import Attention, Block, Pass
-from batchgen.models.contract import Model, Step
+from batchgen.models.base import ForwardBatch, Model
+from batchgen.models.layers import Attention, Block, Pass
 from batchgen.models.spec import Rope, Spec
 from batchgen.ops.contract import Angles, Linear, Norm, Ops
 
@@ -44,7 +44,7 @@ class Decoder(Model):
     head: Linear
     nbytes: int
 
-    def hidden(self, step: Step, rows: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, step: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
         ops, stream = self.ops, self._embed(step)
         layer_inputs = self._layer_inputs(step, stream)
         now = Pass(ops, step, self._angles(step.positions), step.adapters, layer_inputs)
@@ -63,12 +63,12 @@ class Decoder(Model):
         ops.add_and_norm(update, stream, self.final_norm, None, update_norm, factor)
         return stream  # The last norm has replaced it.
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+    def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits = self._project(self.head, self._project(self.project_out, hidden)).float()
         cap = self.spec.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def _embed(self, step: Step) -> torch.Tensor:
+    def _embed(self, step: ForwardBatch) -> torch.Tensor:
         stream = self._project(self.project_in, self._look_up(self.embedding, step.tokens))
         if self.spec.embedding_scale:
             stream *= self._rounded(self.spec.embedding_scale)
@@ -76,7 +76,7 @@ class Decoder(Model):
             stream += self._look_up(self.positions, step.positions)
         return stream
 
-    def _layer_inputs(self, step: Step, stream: torch.Tensor) -> torch.Tensor | None:
+    def _layer_inputs(self, step: ForwardBatch, stream: torch.Tensor) -> torch.Tensor | None:
         if self.layer_embeddings is None:
             return None
         (table, projection, norm), width = self.layer_embeddings, self.spec.layer_input_width

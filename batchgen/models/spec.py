@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from batchgen.attention.contract import Heads, Rule
+from batchgen.attention.backend import Heads, Rule
 from batchgen.ops.contract import Routing
 
 

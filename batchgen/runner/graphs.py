@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 import torch
 
-from batchgen.attention.contract import GRAPH_TOKENS
+from batchgen.attention.backend import GRAPH_TOKENS
 from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import InputBuffers
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from batchgen.models.contract import Model
+from batchgen.models.base import Model
 from batchgen.ops.contract import Ops
 from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import InputBuffers
@@ -50,7 +50,7 @@ class LogprobsProcessor:
         (tokens,) = InputBuffers(self._platform, [targets]).tensors
         count = max(s.sequence.sampling.prompt_logprobs for s in spans)
         slices = zip(hidden.split(self._slice), tokens.split(self._slice), strict=True)
-        tables = [self._table(self._model.logits(rows), own, count) for rows, own in slices]
+        tables = [self._table(self._model.compute_logits(rows), own, count) for rows, own in slices]
         shares = [
             (s.sequence.prompt_logprobs, s.end - s.start, s.sequence.sampling.prompt_logprobs)
             for s in spans

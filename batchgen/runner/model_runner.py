@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from batchgen.attention.contract import GRAPH_TOKENS, Backend, Batch, Plan
-from batchgen.models.contract import Model, Step
+from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Plan
+from batchgen.models.base import ForwardBatch, Model
 from batchgen.platforms.base import Platform
 from batchgen.runner.graphs import Graphs, padded_size
 from batchgen.runner.input_buffers import InputBuffers, resolve
@@ -67,7 +67,7 @@ class ModelRunner:
             deliveries = [self._logprobs.on_prompts(scored, spans)] if spans else []
             if not sequences:  # Still wait for this step, so that the host stays only one ahead.
                 return Launched([], self.platform.download(rows[:0]), deliveries)
-            logits = self.model.logits(last)
+            logits = self.model.compute_logits(last)
             report = self._logprobs.on_outputs(logits, sequences)
             tokens = self.sampler.draw(logits, sequences, self._sampled)
             self._sampled[: len(sequences)] = tokens
@@ -89,7 +89,9 @@ class ModelRunner:
             references, positions, slots, adapters, *planned = tensors
             inputs = (resolve(references, self._sampled), positions, slots, adapters)
             plan_there = Plan(tuple(planned), plan.constants)
-            return self.model.hidden(Step(*inputs, self.caches, self.attention, plan_there), rows)
+            return self.model.forward(
+                ForwardBatch(*inputs, self.caches, self.attention, plan_there), rows
+            )
 
         if graphs is None:
             return hidden(InputBuffers(self.platform, arrays).tensors, rows)

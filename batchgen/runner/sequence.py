@@ -33,7 +33,7 @@ class SamplingMetadata(NamedTuple):
     frequency_penalty: float
     presence_penalty: float
     logit_bias: dict[int, float]
-    adapter: int  # as in `Step.adapters`
+    adapter: int  # as in `ForwardBatch.lora_ids`
     end_tokens: frozenset[int]
     # Whether the last of a sequence's tokens has completed a stop string.
     completes_stop: Callable[["array[int]"], bool] | None

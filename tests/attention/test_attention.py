@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from batchgen.attention.contract import Batch, Heads, Plan, Rule
+from batchgen.attention.backend import Batch, Heads, Plan, Rule
 from batchgen.engine.setup import backend_class
 from harness import distance
 

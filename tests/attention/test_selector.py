@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from batchgen import LLM, BatchgenError
-from batchgen.attention.contract import Heads
+from batchgen.attention.backend import Heads
 from batchgen.attention.flash_backend import flash_problem
 from batchgen.attention.selector import Offer, Situation, choose
 

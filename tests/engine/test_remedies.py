@@ -19,8 +19,8 @@ import torch
 import harness
 import tiny
 from batchgen import BatchgenError
-from batchgen.models import files
 from batchgen.models.decoder import Decoder
+from batchgen.models.loader import files
 from batchgen.platforms import host_memory
 
 ANSWERS = {  # what the hub sends for each of these models
@@ -176,9 +176,9 @@ def too_much(device):
 def test_out_of_memory(cli, checkpoint, monkeypatch, where):
     whose = "the host" if where == "cpu" else "cuda:0"
     flags = ("--device", where, "--kv-cache-tokens", 256)
-    monkeypatch.setattr(Decoder, "hidden", too_much(where))
+    monkeypatch.setattr(Decoder, "forward", too_much(where))
     assert f"{whose} ran out of memory during a step: lower" in last_line(cli, checkpoint(), *flags)
-    monkeypatch.setattr("batchgen.models.weights.Weights.table", too_much(where))
+    monkeypatch.setattr("batchgen.models.loader.weights.Weights.table", too_much(where))
     assert f"free memory of {whose}: free some" in last_line(cli, checkpoint(), *flags)
 
 

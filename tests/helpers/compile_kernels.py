@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from batchgen.attention.contract import Batch, Heads, Plan, Rule
+from batchgen.attention.backend import Batch, Heads, Plan, Rule
 from batchgen.attention.triton_backend import TritonBackend
 from batchgen.ops.contract import HeadNorms, Norm, Routing, Stack
 from batchgen.ops.triton_ops import TritonOps

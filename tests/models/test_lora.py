@@ -15,10 +15,10 @@ import invariance
 import tiny
 from batchgen import BatchgenError, SamplingParams
 from batchgen.engine import setup
-from batchgen.models.contract import Parts
-from batchgen.models.lora import Lora
-from batchgen.models.lora_config import LoraConfig
-from batchgen.models.lora_files import Adapter, Factors, adapter_files, read_adapter
+from batchgen.models.base import PackedModules
+from batchgen.models.lora.adapter import Adapter, Factors, adapter_files, read_adapter
+from batchgen.models.lora.config import LoraConfig
+from batchgen.models.lora.layers import LoraManager
 from harness import distance, engine_of, generate_with_logits, random_prompts, start
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -173,10 +173,10 @@ def test_a_layer_of_real_width(checkpoint, where):
         for shape in [(rows, 2048), (1024, 2048), (8, 2048), (256, 8)]
     )
     config = LoraConfig({"peft_type": "LORA", "target_modules": ["v"]}, "test")
-    lora = Lora([Adapter("test", config, {"m.v": Factors(a, b, 0.3)})], ops, device)
+    lora = LoraManager([Adapter("test", config, {"m.v": Factors(a, b, 0.3)})], ops, device)
     order = torch.randperm(1024, generator=generator)
     base = ops.linear(weight[order].bfloat16().to(device), None)
-    layer = lora.wrap(base, Parts(["q", "v"], [768, 256], 2048, order), ["m."])
+    layer = lora.wrap(base, PackedModules(["q", "v"], [768, 256], 2048, order), ["m."])
 
     adapters = torch.arange(rows, dtype=torch.int32) % 2
     exact = x.double() @ weight.bfloat16().double().T
@@ -289,8 +289,10 @@ def test_other_targets_are_refused(checkpoint, no_weights, tmp_path, target, cau
 
 
 def test_the_transformers_route_is_refused(no_weights, adapter, monkeypatch):
-    read = setup.read_outline
-    monkeypatch.setattr(setup, "read_outline", lambda *x: dataclasses.replace(read(*x), route="it"))
+    read = setup.read_model_config
+    monkeypatch.setattr(
+        setup, "read_model_config", lambda *x: dataclasses.replace(read(*x), route="it")
+    )
     with pytest.raises(BatchgenError, match=r"--lora needs .* runs through transformers"):
         start(no_weights, lora=adapter())
 

@@ -11,7 +11,7 @@ import tiny
 from batchgen import BatchgenError, SamplingParams
 from batchgen.models.decoder import Decoder
 from batchgen.models.families import FAMILIES
-from batchgen.models.mixtures import expand_mxfp4
+from batchgen.models.loader.moe import expand_mxfp4
 from harness import distance, generate_with_logits, random_prompts, reference_logits, start
 
 

@@ -17,9 +17,9 @@ import harness
 import tiny
 from batchgen import SamplingParams
 from batchgen.data.errors import BatchgenError
-from batchgen.models.catalog import read_outline
-from batchgen.models.contract import Loading
-from batchgen.models.files import ModelFiles
+from batchgen.models.base import LoadContext
+from batchgen.models.loader.files import ModelFiles
+from batchgen.models.registry import read_model_config
 from batchgen.text import transformers_private
 from harness import distance, generate, generate_with_logits, random_prompts, start, tokens_of
 
@@ -187,7 +187,7 @@ def test_rotary_scaling_ends_the_context_before_it_depends_on_the_batch(
     tmp_path, settings, context
 ):
     folder = save("olmo2", tmp_path, **settings)
-    assert read_outline(ModelFiles(str(folder))).context == context
+    assert read_model_config(ModelFiles(str(folder))).context == context
     assert_matches(folder, "cpu", lengths=[3, min(context, 600) - 6], step=200)
 
 
@@ -203,7 +203,7 @@ def test_a_longer_context_than_longrope_allows_is_refused(tmp_path):
 )
 def test_the_backend_is_chosen_knowing_the_features(tmp_path, family, features):
     config_of(family).save_pretrained(tmp_path)
-    assert sorted(read_outline(ModelFiles(str(tmp_path))).features) == features
+    assert sorted(read_model_config(ModelFiles(str(tmp_path))).features) == features
 
 
 @pytest.mark.parametrize(
@@ -246,7 +246,7 @@ def test_an_unknown_argument_to_attention_is_refused(saved, monkeypatch):
     changed = functools.partialmethod(forward, position_bias=torch.zeros(1))
     monkeypatch.setattr(olmo2_code().Olmo2Attention, "forward", changed)
     with pytest.raises(BatchgenError, match="its attention takes position_bias"):
-        read_outline(ModelFiles(str(saved("olmo2"))))
+        read_model_config(ModelFiles(str(saved("olmo2"))))
 
 
 def mixes_tokens(forward):
@@ -348,9 +348,9 @@ def test_the_start_up_lines_name_the_route_and_promise_nothing(saved, caplog):
 
 def test_adapters_are_refused_before_the_weights_are_read(tmp_path):
     config_of("olmo2").save_pretrained(tmp_path)
-    loading = Loading(None, torch.device("cpu"), False, mock.Mock(), None)
+    loading = LoadContext(None, torch.device("cpu"), False, mock.Mock(), None)
     with pytest.raises(BatchgenError, match="--lora is only for"):
-        read_outline(ModelFiles(str(tmp_path))).load(loading)
+        read_model_config(ModelFiles(str(tmp_path))).load(loading)
 
 
 @pytest.mark.slow

@@ -264,7 +264,7 @@ def test_a_line_that_turns_a_flag_off_runs_again(run, tmp_path):
 def test_prompt_logits_come_in_slices(checkpoint):
     llm = start(checkpoint(), max_num_seqs=4)
     model = engine_of(llm).runner.model
-    with mock.patch.object(model, "logits", wraps=model.logits) as logits:
+    with mock.patch.object(model, "compute_logits", wraps=model.compute_logits) as logits:
         generate(llm, random_prompts([1000]), SamplingParams(prompt_logprobs=1, max_tokens=1))
     sizes = [len(call.args[0]) for call in logits.call_args_list]
     assert (max(sizes), sum(sizes)) == (64, 1000)

@@ -8,7 +8,7 @@ from transformers import CONFIG_MAPPING
 
 from batchgen.data.errors import BatchgenError, brief
 from batchgen.models.families import gemma, gpt, llama
-from batchgen.models.families.settings import Config, Description, Unsupported, stored_dtype
+from batchgen.models.families.common import Config, Description, Unsupported, stored_dtype
 from batchgen.models.spec import Spec
 
 FAMILIES: dict[str, Callable[[Config], Description]] = {

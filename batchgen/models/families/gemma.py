@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from batchgen.attention.contract import Heads, Rule
+from batchgen.attention.backend import Heads, Rule
 from batchgen.data.errors import BatchgenError
-from batchgen.models.families import llama, settings
-from batchgen.models.families.settings import Config, Description, Unsupported
+from batchgen.models.families import common, llama
+from batchgen.models.families.common import Config, Description, Unsupported
 from batchgen.models.spec import LayerSpec
 
 _NAMES = llama.NAMES._replace(
@@ -26,14 +26,14 @@ def _like_gemma(config: Config, layer_of: Callable[[str, int | None], LayerSpec]
     """`layer_of(layer type, window)` is asked once for each type."""
     if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
         raise Unsupported("use_bidirectional_attention is not supported")
-    windows = dict(zip(config.layer_types, settings.windows(config), strict=True))
+    windows = dict(zip(config.layer_types, common.windows(config), strict=True))
     layers = {kind: layer_of(kind, window) for kind, window in windows.items()}
     return dict(
         names=_NAMES,
         layers=tuple(layers[kind] for kind in config.layer_types),
-        activation=settings.activation(config.hidden_activation),
+        activation=common.activation(config.hidden_activation),
         gated=True,
-        biases=settings.attention_biases(config),
+        biases=common.attention_biases(config),
         norm_eps=config.rms_norm_eps,
         norm_offset=1,
         embedding_scale=config.hidden_size**0.5,
@@ -46,21 +46,21 @@ def _heads(config: Config) -> Heads:
 
 
 def gemma2(config: Config) -> Description:
-    rope = settings.rope(config, config.head_dim)
+    rope = common.rope(config, config.head_dim)
 
     def layer(kind: str, window: int | None) -> LayerSpec:
         rule = Rule(config.query_pre_attn_scalar**-0.5, window, config.attn_logit_softcapping)
         return LayerSpec(_heads(config), rule, config.intermediate_size, rope)
 
-    return _like_gemma(config, layer) | settings.contexts(config)
+    return _like_gemma(config, layer) | common.contexts(config)
 
 
 def gemma3(config: Config) -> Description:
-    settings.refuse(config, "attn_logit_softcapping")
+    common.refuse(config, "attn_logit_softcapping")
 
     def layer(kind: str, window: int | None) -> LayerSpec:
         rule = Rule(config.query_pre_attn_scalar**-0.5, window)
-        rope = settings.rope(config, config.head_dim, kind)
+        rope = common.rope(config, config.head_dim, kind)
         return LayerSpec(_heads(config), rule, config.intermediate_size, rope)
 
     names = _NAMES._replace(query_key_norms=llama.QUERY_KEY_NORMS)
@@ -69,11 +69,11 @@ def gemma3(config: Config) -> Description:
 
 def gemma4(config: Config) -> Description:
     """Its last layers have no keys or values, and read those of the last earlier one of a type."""
-    settings.refuse(config, "enable_moe_block")
+    common.refuse(config, "enable_moe_block")
 
     def layer(kind: str, window: int | None) -> LayerSpec:
         own = config.per_layer_config[kind]
-        rope = settings.rope(own, own.head_dim, kind)
+        rope = common.rope(own, own.head_dim, kind)
         plain = LayerSpec(_heads(own), Rule(1.0, window), own.intermediate_size, rope)
         return plain._replace(values_from_keys=config.attention_k_eq_v and window is None)
 

@@ -1,8 +1,8 @@
 """GPT-2 and its kin: layer norms, biases, and MLPs with no gate."""
 
-from batchgen.attention.contract import Heads, Rule
-from batchgen.models.families import settings
-from batchgen.models.families.settings import Config, Description
+from batchgen.attention.backend import Heads, Rule
+from batchgen.models.families import common
+from batchgen.models.families.common import Config, Description
 from batchgen.models.spec import LayerSpec, Names
 
 _ALL_BIASES = frozenset({"qkv", "attention_out", "mlp", "norm"})
@@ -14,7 +14,7 @@ def _heads(config: Config) -> Heads:
 
 
 def gpt2(config: Config) -> Description:
-    settings.refuse(config, "add_cross_attention")
+    common.refuse(config, "add_cross_attention")
     heads, inner = _heads(config), config.n_inner or 4 * config.n_embd
     scale = heads.size**-0.5 if config.scale_attn_weights else 1.0
     by_depth = config.scale_attn_by_inverse_layer_idx
@@ -35,7 +35,7 @@ def gpt2(config: Config) -> Description:
     return dict(
         names=names,
         layers=tuple(LayerSpec(heads, rule, inner) for rule in rules),
-        activation=settings.activation(config.activation_function),
+        activation=common.activation(config.activation_function),
         gated=False,
         biases=_ALL_BIASES,
         norm_eps=config.layer_norm_epsilon,
@@ -45,7 +45,7 @@ def gpt2(config: Config) -> Description:
 
 def gpt_neox(config: Config) -> Description:
     heads = _heads(config)
-    rope = settings.rope(config, heads.size, partial=True)
+    rope = common.rope(config, heads.size, partial=True)
     layer = LayerSpec(heads, Rule(heads.size**-0.5), config.intermediate_size, rope)
     names = Names(
         bases=("gpt_neox.",),
@@ -60,12 +60,12 @@ def gpt_neox(config: Config) -> Description:
         final_norm="final_layer_norm",
         heads=("embed_out", "lm_head"),
     )
-    return settings.contexts(config) | dict(
+    return common.contexts(config) | dict(
         names=names,
         layers=(layer,) * config.num_hidden_layers,
-        activation=settings.activation(config.hidden_act),
+        activation=common.activation(config.hidden_act),
         gated=False,
-        biases=settings.attention_biases(config) | {"mlp", "norm"},
+        biases=common.attention_biases(config) | {"mlp", "norm"},
         norm_eps=config.layer_norm_eps,
         layer_norm=True,
         parallel=config.use_parallel_residual,
@@ -74,7 +74,7 @@ def gpt_neox(config: Config) -> Description:
 
 def opt(config: Config) -> Description:
     if config.do_layer_norm_before:
-        settings.refuse(config, "_remove_final_layer_norm")
+        common.refuse(config, "_remove_final_layer_norm")
     heads = _heads(config)
     layer, narrow = "decoder.layers.{}.", config.word_embed_proj_dim != config.hidden_size
     names = Names(
@@ -95,7 +95,7 @@ def opt(config: Config) -> Description:
         embedding_width=config.word_embed_proj_dim,
         layers=(LayerSpec(heads, Rule(heads.size**-0.5), config.ffn_dim),)
         * config.num_hidden_layers,
-        activation=settings.activation(config.activation_function),
+        activation=common.activation(config.activation_function),
         gated=False,
         biases=_ALL_BIASES if config.enable_bias else frozenset({"norm"}),
         norm_eps=1e-5,

@@ -1,8 +1,8 @@
 """Llama, and the families that differ from it in a few points."""
 
-from batchgen.attention.contract import Heads, Rule
-from batchgen.models.families import settings
-from batchgen.models.families.settings import Config, Description, Unsupported
+from batchgen.attention.backend import Heads, Rule
+from batchgen.models.families import common
+from batchgen.models.families.common import Config, Description, Unsupported
 from batchgen.models.spec import LayerSpec, Names
 
 _ATTENTION, _MLP = "layers.{}.self_attn.", "layers.{}.mlp."
@@ -26,17 +26,17 @@ def like_llama(
 ) -> Description:
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = Heads(config.num_attention_heads, config.num_key_value_heads, size)
-    rope = settings.rope(config, size, partial=partial_rope)
+    rope = common.rope(config, size, partial=partial_rope)
     rules = (Rule(size**-0.5, window) for window in windows)
     plain = dict(
         names=NAMES,
         layers=tuple(LayerSpec(heads, rule, config.intermediate_size, rope) for rule in rules),
-        activation=settings.activation(config.hidden_act),
+        activation=common.activation(config.hidden_act),
         gated=True,
         biases=frozenset(),
         norm_eps=config.rms_norm_eps,
     )
-    return plain | settings.contexts(config) | changes
+    return plain | common.contexts(config) | changes
 
 
 def _same_windows(config: Config) -> list[int | None]:
@@ -48,34 +48,34 @@ def _with_experts(dense: Description, **changes: object) -> Description:
 
 
 def llama(config: Config) -> Description:
-    biases = settings.attention_biases(config) | ({"mlp"} if config.mlp_bias else set())
+    biases = common.attention_biases(config) | ({"mlp"} if config.mlp_bias else set())
     return like_llama(config, [None] * config.num_hidden_layers, biases=biases)
 
 
 def mistral(config: Config) -> Description:
     by_layer = getattr(config, "layer_types", None)  # transformers runs these as Ministral.
-    return like_llama(config, settings.windows(config) if by_layer else _same_windows(config))
+    return like_llama(config, common.windows(config) if by_layer else _same_windows(config))
 
 
 def mixtral(config: Config) -> Description:
     names = NAMES._replace(expert_parts=("w1", "w3", "w2"))
     dense = like_llama(config, _same_windows(config), names=names)
-    return _with_experts(dense, routing=settings.routing(config))
+    return _with_experts(dense, routing=common.routing(config))
 
 
 def qwen2(config: Config) -> Description:
-    return like_llama(config, settings.windows(config), biases=frozenset({"qkv"}))
+    return like_llama(config, common.windows(config), biases=frozenset({"qkv"}))
 
 
 def qwen3(config: Config, windows: list[int | None] | None = None) -> Description:
     names = NAMES._replace(query_key_norms=QUERY_KEY_NORMS)
-    biases = settings.attention_biases(config)
-    return like_llama(config, windows or settings.windows(config), names=names, biases=biases)
+    biases = common.attention_biases(config)
+    return like_llama(config, windows or common.windows(config), names=names, biases=biases)
 
 
 def qwen3_moe(config: Config) -> Description:
     dense = qwen3(config, _same_windows(config))
-    routing = settings.routing(config, config.norm_topk_prob)
+    routing = common.routing(config, config.norm_topk_prob)
     layers = [
         layer
         if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
@@ -96,9 +96,9 @@ def gpt_oss(config: Config) -> Description:
             raise Unsupported(f"a {name} other than {value} is not supported")
     dense = like_llama(
         config,
-        settings.windows(config),
+        common.windows(config),
         names=NAMES._replace(sinks=_ATTENTION + "sinks", router="router"),
-        biases=settings.attention_biases(config) | {"mlp"},
+        biases=common.attention_biases(config) | {"mlp"},
         activation="clamped_swiglu",
     )
-    return _with_experts(dense, routing=settings.routing(config))
+    return _with_experts(dense, routing=common.routing(config))

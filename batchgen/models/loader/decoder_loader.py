@@ -5,25 +5,25 @@ from dataclasses import replace
 
 import torch
 
-from batchgen.models.blocks import Attention, Block, LayerInput, Mlp
-from batchgen.models.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
-from batchgen.models.contract import Loading, Parts
+from batchgen.models.base import LoadContext, PackedModules
 from batchgen.models.decoder import Decoder, LayerEmbeddings, Stage
-from batchgen.models.files import ModelFiles
-from batchgen.models.mixtures import load_mixture
+from batchgen.models.layers import Attention, Block, LayerInput, Mlp
+from batchgen.models.loader.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from batchgen.models.loader.files import ModelFiles
+from batchgen.models.loader.moe import load_mixture
+from batchgen.models.loader.weights import Weights
 from batchgen.models.spec import Spec
-from batchgen.models.weights import Weights
 from batchgen.ops.contract import HeadNorms, Linear
 
 
-def load_decoder(spec: Spec, files: ModelFiles, loading: Loading) -> Decoder:
+def load_decoder(spec: Spec, files: ModelFiles, loading: LoadContext) -> Decoder:
     names, device = spec.names, loading.device
     checkpoint: Checkpoint = (
         RandomCheckpoint(spec.stored_dtype, device)
         if loading.dummy
         else StoredCheckpoint(files, names.bases, names.unused, device)
     )
-    weights = Weights(spec, checkpoint, loading.ops, loading.tuning)
+    weights = Weights(spec, checkpoint, loading.ops, loading.lora)
     embedding, head = _embedding_and_head(weights)
     layer_embeddings = _layer_embeddings(weights) if spec.layer_input_width else None
     positions = project_in = project_out = None
@@ -32,8 +32,8 @@ def load_decoder(spec: Spec, files: ModelFiles, loading: Loading) -> Decoder:
         positions = weights.table(names.positions, rows, spec.width)[spec.position_offset :]
     if names.projections:
         (inward, outward), wide, narrow = names.projections, spec.width, spec.embedding_width
-        project_in = weights.linear(Parts([inward], [wide], narrow), tunable=False)
-        project_out = weights.linear(Parts([outward], [narrow], wide), tunable=False)
+        project_in = weights.linear(PackedModules([inward], [wide], narrow), tunable=False)
+        project_out = weights.linear(PackedModules([outward], [narrow], wide), tunable=False)
 
     stages: list[Stage] = []
     for index in range(len(spec.layers)):
@@ -46,8 +46,8 @@ def load_decoder(spec: Spec, files: ModelFiles, loading: Loading) -> Decoder:
         final_norm = weights.norm(names.final_norm, spec.width, replaces=True)
 
     checkpoint.finish()
-    if loading.tuning:
-        loading.tuning.finish(names.unused)
+    if loading.lora:
+        loading.lora.finish(names.unused)
     ropes = {layer.rope for layer in spec.layers if layer.rope}
     return Decoder(
         spec=spec,
@@ -86,7 +86,7 @@ def _layer_embeddings(weights: Weights) -> LayerEmbeddings:
     together = len(spec.layers) * spec.layer_input_width
     return LayerEmbeddings(
         weights.table("embed_tokens_per_layer", spec.vocabulary, together),
-        weights.linear(Parts(["per_layer_model_projection"], [together], spec.width)),
+        weights.linear(PackedModules(["per_layer_model_projection"], [together], spec.width)),
         weights.norm("per_layer_projection_norm", spec.layer_input_width),
     )
 
@@ -191,5 +191,5 @@ class _LayerLoader:
         inputs: int,
         order: torch.Tensor | None = None,
     ) -> Linear:
-        parts = Parts([name.format(self._index) for name in names], outputs, inputs, order)
+        parts = PackedModules([name.format(self._index) for name in names], outputs, inputs, order)
         return self._weights.linear(parts, biased=kind in self._spec.biases)

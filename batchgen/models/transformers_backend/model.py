@@ -11,13 +11,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from batchgen.models.borrowed.library import plug
-from batchgen.models.borrowed.probe import Call
-from batchgen.models.contract import Model, Step
+from batchgen.models.base import ForwardBatch, Model
+from batchgen.models.transformers_backend.hooks import plug
+from batchgen.models.transformers_backend.probe import Call
 from batchgen.ops.contract import Ops
 
 
-class BorrowedModel(Model):
+class TransformersModel(Model):
     def __init__(self, inner: Any, calls: list[Call], output_type: type, ops: Ops) -> None:
         self._body, self._attention = inner.base_model, _PagedAttention(calls, ops)
         plug(self._body, self._attention)
@@ -26,14 +26,14 @@ class BorrowedModel(Model):
         self._head._modules = inner._modules | {inner.base_model_prefix: _NoLayers(output_type)}
         self.nbytes = sum(tensor.nbytes for tensor in (*inner.parameters(), *inner.buffers()))
 
-    def hidden(self, step: Step, rows: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, step: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
         self._attention.begin(step)
         tokens, positions = step.tokens[None].long(), step.positions[None].long()
         output = self._body(input_ids=tokens, position_ids=positions, use_cache=False)
         hidden: torch.Tensor = output.last_hidden_state[0]
         return hidden if rows is None else hidden.index_select(0, rows)
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+    def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self._head(inputs_embeds=hidden[None]).logits[0]
         return logits.float().contiguous()
 
@@ -53,7 +53,7 @@ class _PagedAttention:
     def __init__(self, calls: list[Call], ops: Ops) -> None:
         self._calls, self._ops = calls, ops
 
-    def begin(self, step: Step) -> None:
+    def begin(self, step: ForwardBatch) -> None:
         self._step, self._pending = step, zip(self._calls, step.caches, strict=True)
 
     def __call__(

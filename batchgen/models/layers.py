@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol, cast
 
 import torch
 
-from batchgen.attention.contract import Rule
-from batchgen.models.contract import Step
+from batchgen.attention.backend import Rule
+from batchgen.models.base import ForwardBatch
 from batchgen.models.spec import Rope
 from batchgen.ops.contract import Angles, Experts, HeadNorms, Linear, Operand, Ops
 
@@ -15,7 +15,7 @@ class Pass(NamedTuple):
     """What all blocks share in one step."""
 
     ops: Ops
-    step: Step
+    step: ForwardBatch
     angles: dict[Rope | None, Angles]
     adapters: torch.Tensor  # [rows]
     layer_inputs: torch.Tensor | None  # [rows, layers, their width]

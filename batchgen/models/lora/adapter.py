@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 from batchgen.data.errors import BatchgenError
 from batchgen.data.options import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from batchgen.models.files import ModelFiles, read_json
-from batchgen.models.lora_config import MERGE, LoraConfig
-from batchgen.models.tensor_faults import absent, reading, require_floats
+from batchgen.models.loader.checkpoint import absent, reading, require_floats
+from batchgen.models.loader.files import ModelFiles, read_json
+from batchgen.models.lora.config import MERGE, LoraConfig
 
 log = logging.getLogger("batchgen")
 

@@ -3,9 +3,9 @@
 import torch
 
 from batchgen.data.errors import BatchgenError
-from batchgen.models.blocks import Mixture
-from batchgen.models.contract import Parts
-from batchgen.models.weights import Weights
+from batchgen.models.base import PackedModules
+from batchgen.models.layers import Mixture
+from batchgen.models.loader.weights import Weights
 from batchgen.ops.contract import Routing, Stack
 
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # A code's top bit is its sign.
@@ -29,7 +29,7 @@ def load_mixture(weights: Weights, index: int, routing: Routing, mlp_width: int)
 
     experts = weights.ops.experts(first, second, routing, spec.activation)
     weights.nbytes += experts.nbytes
-    router = Parts([f"{home}.{names.router}"], [routing.experts], spec.width)
+    router = PackedModules([f"{home}.{names.router}"], [routing.experts], spec.width)
     return Mixture(router=weights.linear(router, biased, tunable=False), experts=experts)
 
 

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchgen.attention.contract import Batch, Heads, plan_on
-from batchgen.attention.mixed_backend import MixedBackend
+from batchgen.attention.backend import Batch, Heads, MixedBackend, plan_on
 from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.data.errors import BatchgenError
-from batchgen.models.contract import Loading, Model, Step
+from batchgen.models.base import ForwardBatch, LoadContext, Model
 from batchgen.text.transformers_private import swap_attention
 from batchgen_kernels.ragged import ranges
 
@@ -22,7 +21,7 @@ _PACKED = np.array([(3, 1), (1, 6), (4, 1)])
 _BOUNDS = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 
 
-def check_route(inner: Any, model: Model, shapes: list[Heads], loading: Loading) -> None:
+def check_route(inner: Any, model: Model, shapes: list[Heads], loading: LoadContext) -> None:
     """`inner` is the transformers model inside `model`."""
     dtype, vocabulary = loading.ops.dtype, inner.config.vocab_size
     tokens = (np.arange(2 * _LENGTH).reshape(2, -1) * 37 + 100) % vocabulary  # Low ids are common.
@@ -51,7 +50,7 @@ def _eager_logits(inner: Any, tokens: torch.Tensor) -> torch.Tensor:
 
 
 def _paged_logits(
-    model: Model, tokens: np.ndarray, steps: np.ndarray, shapes: list[Heads], loading: Loading
+    model: Model, tokens: np.ndarray, steps: np.ndarray, shapes: list[Heads], loading: LoadContext
 ) -> torch.Tensor:
     """Each sequence has one page. The plain backend will do, since only the model is in doubt."""
     dtype, device = loading.ops.dtype, loading.device
@@ -65,8 +64,8 @@ def _paged_logits(
         arrays = (tokens[owner, positions], positions, owner * page + positions)
         ids, places, slots = (torch.tensor(x, dtype=torch.int32, device=device) for x in arrays)
         plan = plan_on(device, backend.plan(Batch.of(list(counts), list(lengths), pages), len(ids)))
-        step = Step(ids, places, slots, torch.zeros_like(ids), caches, backend, plan)
-        pieces.append(model.logits(model.hidden(step)).split(counts.tolist()))
+        step = ForwardBatch(ids, places, slots, torch.zeros_like(ids), caches, backend, plan)
+        pieces.append(model.compute_logits(model.forward(step)).split(counts.tolist()))
     return torch.stack([torch.cat(own) for own in zip(*pieces, strict=True)])
 
 

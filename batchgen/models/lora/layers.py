@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 
 from batchgen.data.errors import BatchgenError
-from batchgen.models.contract import Parts
-from batchgen.models.lora_files import Adapter, Factors
+from batchgen.models.base import PackedModules
+from batchgen.models.lora.adapter import Adapter, Factors
 from batchgen.ops.contract import Linear, Ops
 
 _RANK_UNIT = 16  # Matrix kernels are fastest on rows of aligned length.
@@ -59,14 +59,14 @@ class _Block(NamedTuple):
     b: torch.Tensor  # already scaled
 
 
-class Lora:
-    """The `Tuning` that applies adapters. It takes their tensors from them, to free the memory."""
+class LoraManager:
+    """Applies adapters. It takes their tensors from them, to free the memory."""
 
     def __init__(self, adapters: Sequence[Adapter], ops: Ops, device: torch.device) -> None:
         self._adapters, self._ops, self._device = adapters, ops, device
         self._examples = [next(iter(adapter.factors)) for adapter in adapters]
 
-    def wrap(self, layer: Linear, parts: Parts, bases: Sequence[str]) -> Linear:
+    def wrap(self, layer: Linear, parts: PackedModules, bases: Sequence[str]) -> Linear:
         blocks = [
             block for i in range(len(self._adapters)) for block in self._take(i, parts, bases)
         ]
@@ -104,7 +104,7 @@ class Lora:
                     "one of this model's attention or MLP layers"
                 )
 
-    def _take(self, index: int, parts: Parts, bases: Sequence[str]) -> list[_Block]:
+    def _take(self, index: int, parts: PackedModules, bases: Sequence[str]) -> list[_Block]:
         adapter, blocks, end = self._adapters[index], [], 0
         base = max(filter(self._examples[index].startswith, bases), key=len, default="")
         for name, size in zip(parts.names, parts.outputs, strict=True):

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from batchgen.attention.contract import Heads, Rule
+from batchgen.attention.backend import Heads, Rule
 from batchgen.data.errors import BatchgenError, brief
-from batchgen.models.borrowed.config import model_class, rotary_settings
-from batchgen.models.borrowed.library import call_plugged, plug
-from batchgen.models.families.settings import Config
+from batchgen.models.families.common import Config
+from batchgen.models.transformers_backend.config import model_class, rotary_settings
+from batchgen.models.transformers_backend.hooks import call_plugged, plug
 from batchgen.text.transformers_private import call_private
 
 _PROBING = "batchgen_probe"

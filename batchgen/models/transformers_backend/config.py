@@ -6,8 +6,8 @@ from typing import Any
 import transformers
 
 from batchgen.data.errors import BatchgenError
-from batchgen.models.families.settings import Config, yarn_context
-from batchgen.models.files import read_json
+from batchgen.models.families.common import Config, yarn_context
+from batchgen.models.loader.files import read_json
 from batchgen.text.transformers_private import call_private
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}

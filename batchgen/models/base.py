@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from batchgen.attention.contract import Backend, Heads, Plan
+from batchgen.attention.backend import Backend, Heads, Plan
 from batchgen.ops.contract import Linear, Ops
 
 
-class Step(NamedTuple):
+class ForwardBatch(NamedTuple):
     """One step's inputs, on the device. The first four are int32 [tokens]."""
 
     tokens: torch.Tensor
@@ -27,55 +27,55 @@ class Model(ABC):
     nbytes: int
 
     @abstractmethod
-    def hidden(self, step: Step, rows: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, step: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
         """Run the tokens through all layers, and return [tokens, width], or only those `rows`."""
 
     @abstractmethod
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+    def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """float32 [rows, vocabulary], from rows of `hidden`."""
 
 
-class Parts(NamedTuple):
+class PackedModules(NamedTuple):
     """The checkpoint's modules that one linear layer is made of, their outputs side by side."""
 
-    names: Sequence[str]  # without `Tuning.wrap`'s base
+    names: Sequence[str]  # without `LoraWrapper.wrap`'s base
     outputs: Sequence[int]
     inputs: int
     order: torch.Tensor | None = None  # If set, the layer's output i is their output `order[i]`.
 
 
-class Tuning(Protocol):
+class LoraWrapper(Protocol):
     """Adapters, which change linear layers as they are loaded."""
 
-    def wrap(self, layer: Linear, parts: Parts, bases: Sequence[str]) -> Linear:
+    def wrap(self, layer: Linear, parts: PackedModules, bases: Sequence[str]) -> Linear:
         """`bases` are the prefixes that may stand before the parts' names."""
 
     def finish(self, unused: Sequence[str]) -> None:
         """Raise if a tensor found no layer, unless it is for a module that the model never runs."""
 
 
-class Loading(NamedTuple):
+class LoadContext(NamedTuple):
     ops: Ops
     device: torch.device
     dummy: bool  # whether to make the weights at random
-    tuning: Tuning | None
+    lora: LoraWrapper | None
     on_layer: Callable[[int, int], None]  # is told (done, total)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outline:
+class ModelConfig:
     """What is known of a model before its weights are fetched."""
 
     stored_dtype: torch.dtype
-    vocabulary: int
+    vocab_size: int
     context: int
     longest_context: int = 0  # how far --max-model-len may go past `context`
-    end_tokens: int | list[int] | None
-    width: int  # of `Model.hidden`
+    eos_token_id: int | list[int] | None
+    hidden_size: int  # of `Model.hidden`
     token_bytes: int  # a bound on the working memory for each token of a step
     caches: tuple[Heads, ...]  # one for each layer that writes keys and values
     features: frozenset[str]  # see `Rule.features`
-    load: Callable[[Loading], Model]
+    load: Callable[[LoadContext], Model]
     route: str | None = None  # what to tell the user, if the model is not run by our decoder
     varies: str | None = None  # why its own code makes a row's bits depend on the batch
     replayable: bool = True  # whether a step may be recorded as a graph

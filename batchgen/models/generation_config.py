@@ -7,7 +7,7 @@ from typing import Any
 from batchgen.data.errors import BatchgenError, RequestError, shown
 from batchgen.data.options import flag_name
 from batchgen.data.sampling_params import SamplingParams, given
-from batchgen.models.files import ModelFiles, read_json
+from batchgen.models.loader.files import ModelFiles, read_json
 
 log = logging.getLogger("batchgen")
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from batchgen.models.checkpoint import Checkpoint
-from batchgen.models.contract import Parts, Tuning
+from batchgen.models.base import LoraWrapper, PackedModules
+from batchgen.models.loader.checkpoint import Checkpoint
 from batchgen.models.spec import Spec
 from batchgen.ops.contract import Linear, Norm, Ops
 
@@ -15,15 +15,17 @@ class Weights:
     nbytes: what all that it has made holds on the device.
     """
 
-    def __init__(self, spec: Spec, checkpoint: Checkpoint, ops: Ops, tuning: Tuning | None) -> None:
-        self.spec, self.checkpoint, self.ops, self._tuning = spec, checkpoint, ops, tuning
+    def __init__(
+        self, spec: Spec, checkpoint: Checkpoint, ops: Ops, lora: LoraWrapper | None
+    ) -> None:
+        self.spec, self.checkpoint, self.ops, self._tuning = spec, checkpoint, ops, lora
         self.nbytes = 0
 
     def stored(self, names: Sequence[str], suffix: str = ".weight") -> str:
         """Whichever of `names` the checkpoint has, or else the first."""
         return next((name for name in names if self.checkpoint.has(name + suffix)), names[0])
 
-    def linear(self, parts: Parts, biased: bool = False, tunable: bool = True) -> Linear:
+    def linear(self, parts: PackedModules, biased: bool = False, tunable: bool = True) -> Linear:
         take, sizes = self.checkpoint.take, dict(zip(parts.names, parts.outputs, strict=True))
 
         def joined(tensors: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -4,15 +4,18 @@ import functools
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from safetensors import safe_open
 
-from batchgen.data.errors import BatchgenError
-from batchgen.models.files import ModelFiles, read_json
-from batchgen.models.tensor_faults import absent, left_over, misshapen, reading, require_floats
+from batchgen.data.errors import BatchgenError, brief
+from batchgen.models.loader.files import ModelFiles, read_json
+from batchgen.platforms.base import DTYPES
+
+T = TypeVar("T")
 
 _FORMATS = ("model.safetensors", "pytorch_model.bin")
 _MAPPED_BYTES = 2**28  # What has been read counts as our memory until its file is closed.
@@ -130,3 +133,31 @@ class _Shard:
         if self._bytes_read > _MAPPED_BYTES:
             self._file, self._bytes_read = None, 0
         return tensor
+
+
+def reading(path: Path, read: Callable[[], T]) -> T:
+    try:
+        return read()
+    except Exception as error:  # Damaged archives and pickles fail in many ways.
+        raise BatchgenError(
+            f"cannot read {path}, which may be truncated or hold more than tensors: {brief(error)}"
+        ) from None
+
+
+def require_floats(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dtype not in DTYPES:
+        raise BatchgenError(f"{name} is {tensor.dtype}: only 16- and 32-bit floats can be run")
+
+
+def absent(owner: str, name: str) -> BatchgenError:
+    return BatchgenError(f"{owner} lacks the tensor {name}")
+
+
+def misshapen(name: str, found: Sequence[int], implied: Sequence[int]) -> BatchgenError:
+    return BatchgenError(f"{name} has shape {list(found)}, but config.json implies {list(implied)}")
+
+
+def left_over(owner: str, names: Collection[str]) -> BatchgenError:
+    return BatchgenError(
+        f"{owner} has {len(names)} tensors that its config has no place for, such as {min(names)}"
+    )

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from batchgen.attention.contract import Backend, Heads
+from batchgen.attention.backend import Backend, Heads
 from batchgen.attention.flash_backend import flash_problem
 from batchgen.attention.selector import Offer, Situation, missing_feature, obstacle
 from batchgen.data.errors import BatchgenError, shown
@@ -16,10 +16,10 @@ from batchgen.platforms.entry_points import FAULTS, Plugin, explained
 
 def backend_plugins() -> dict[str, Plugin[Backend]]:
     reserved = ("auto", *BACKENDS)
-    return entry_points.load(entry_points.BACKENDS, Backend, reserved, _probe)  # type: ignore[type-abstract]
+    return entry_points.load(entry_points.BACKENDS, Backend, reserved, _check_plugin)  # type: ignore[type-abstract]
 
 
-def _probe(backend: type[Backend]) -> None:
+def _check_plugin(backend: type[Backend]) -> None:
     if type(backend.page_size) is not int or backend.page_size < 1:
         raise TypeError(f"its page_size must be 1 or more, not {shown(backend.page_size)}")
     if backend.runs_our_kernel and backend.page_size % 64:  # A tile must lie within a page.
@@ -28,7 +28,7 @@ def _probe(backend: type[Backend]) -> None:
         raise TypeError(f"its features must be a set of names, not {shown(backend.features)}")
 
 
-def survey(
+def probe_backends(
     platform: Platform,
     dtype: torch.dtype,
     shapes: Sequence[Heads],

@@ -1,0 +1,152 @@
+"""Say what a model needs before its weights are fetched, and then load it."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from batchgen.data.errors import BatchgenError, brief
+from batchgen.models.base import LoadContext, Model, ModelConfig
+from batchgen.models.families.common import Config, stored_dtype
+from batchgen.models.loader.checkpoint import (
+    RandomCheckpoint,
+    absent,
+    left_over,
+    misshapen,
+    reading,
+    require_floats,
+    weight_files,
+)
+from batchgen.models.loader.files import ModelFiles
+from batchgen.models.transformers_backend.config import context_of, model_class, read_config
+from batchgen.models.transformers_backend.hooks import PLUGGED, contained
+from batchgen.models.transformers_backend.model import TransformersModel
+from batchgen.models.transformers_backend.probe import Probe, probe
+from batchgen.models.transformers_backend.selfcheck import check_route
+from batchgen.platforms.host_memory import exhausted
+from batchgen.text.transformers_private import call_private, private
+
+# Masks that old versions of transformers saved.
+_DERIVED = (".attn.bias", ".attn.masked_bias", ".attn.causal_mask")
+
+
+def transformers_model_config(
+    files: ModelFiles, family: str, max_model_len: int | None
+) -> ModelConfig:
+    subject = f"{files.name} (model_type {family})"
+    with _refusing(subject), contained():
+        config = read_config(files.require("config.json"))
+        context = context_of(config, max_model_len)
+        found = probe(config, context)
+    caches = [call.heads for call in found.calls]
+    dtype = stored_dtype(config.dtype)
+
+    def load(loading: LoadContext) -> Model:
+        with _refusing(subject), contained(loading.on_layer):
+            if loading.lora:
+                raise BatchgenError("--lora is only for the families that our own decoder runs")
+            inner = _load_weights(files, config, found.skeleton, dtype, loading)
+            model = TransformersModel(inner, found.calls, found.output_type, loading.ops)
+            check_route(inner, model, caches, loading)
+        return model
+
+    code = f"{type(found.skeleton).__name__} from transformers {transformers.__version__}"
+    return ModelConfig(
+        stored_dtype=dtype,
+        vocab_size=config.vocab_size,
+        context=context,
+        eos_token_id=getattr(config, "eos_token_id", None),
+        hidden_size=found.width,
+        token_bytes=_token_bytes(found),
+        caches=tuple(caches),
+        features=frozenset().union(*(call.rule.features for call in found.calls)),
+        load=load,
+        route=f"{code}, with batchgen's paged attention",
+        varies="transformers' layers round differently in batches of different sizes",
+        replayable=False,  # Its code may wait for the device, or count on the host.
+    )
+
+
+def _token_bytes(found: Probe) -> int:
+    """Room for six float32 copies of a token's widest activations, since nothing is fused."""
+    body = found.skeleton.base_model
+    experts = max(k if isinstance(k := getattr(m, "top_k", 1), int) else 1 for m in body.modules())
+    layers = [m for m in body.modules() if not isinstance(m, torch.nn.Embedding)]
+    shapes = [p.shape for layer in layers for p in layer.parameters(recurse=False)]
+    widest: int = max(experts * sum(s[1:]) if len(s) == 3 else sum(s) for s in shapes)
+    heads = max((queries + 2 * keys) * size for (queries, keys, size), _ in found.calls)
+    return 24 * (found.width + heads + widest)
+
+
+@contextlib.contextmanager
+def _refusing(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Our own reasons, and the many ways in which transformers fails.
+        if exhausted(error, torch.device("cpu")):
+            raise
+        reason = str(error) if isinstance(error, BatchgenError) else brief(error)
+        raise BatchgenError(f"cannot run {subject}: {reason}") from None
+
+
+def _load_weights(
+    files: ModelFiles, config: Config, skeleton: Any, stored: torch.dtype, loading: LoadContext
+) -> Any:
+    """transformers renames and fuses the tensors. Without `accelerate`, it does so on the CPU."""
+    # Its loading threads are outside inference mode, and the two kinds of tensor do not mix.
+    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+        tensors = _made_up(skeleton, stored) if loading.dummy else _read(files)
+        # Left to choose, transformers may copy an expert's weights for each token.
+        experts = "grouped_mm" if call_private(skeleton, "can_set_experts") else "eager"
+        try:
+            model, report = model_class(config).from_pretrained(
+                None,
+                config=config,
+                state_dict=tensors,
+                dtype=loading.ops.dtype,
+                attn_implementation=PLUGGED,
+                experts_implementation=experts,
+                use_kernels=False,  # They would be fetched from the hub.
+                ignore_mismatched_sizes=True,  # They are reported below, by name.
+                output_loading_info=True,
+            )
+        except RuntimeError as error:
+            if "CONVERSION" not in str(error):  # That message points to a log that we silence.
+                raise
+            raise BatchgenError(
+                "among tensors that must be fused, such as its experts', one is absent or misshapen"
+            ) from None
+        _account_for(report)
+        return model.to(loading.device)
+
+
+def _read(files: ModelFiles) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+    load_state_dict = private("load_state_dict")
+    for path in weight_files(files):
+        tensors |= reading(path, functools.partial(load_state_dict, path, weights_only=True))
+    for name, tensor in tensors.items():
+        if name.endswith(".weight"):
+            require_floats(name, tensor)
+    return tensors
+
+
+def _made_up(skeleton: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Saved buffers are scales and offsets. Some models would leave them uninitialised."""
+    take, saved = RandomCheckpoint(dtype, torch.device("cpu")).take, skeleton.state_dict()
+    buffers = {
+        n: torch.ones_like(b, device="cpu") for n, b in skeleton.named_buffers() if n in saved
+    }
+    return buffers | {name: take(name, *p.shape) for name, p in skeleton.named_parameters()}
+
+
+def _account_for(report: dict[str, Any]) -> None:
+    if missing := report["missing_keys"]:
+        raise absent("its checkpoint", min(missing))
+    if extra := [name for name in report["unexpected_keys"] if not name.endswith(_DERIVED)]:
+        raise left_over("its checkpoint", extra)
+    if misfits := report["mismatched_keys"]:
+        raise misshapen(*min(misfits))
