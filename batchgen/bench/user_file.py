@@ -29,7 +29,7 @@ def read_items(file: Input, rows: Rows, options: Options, flags: SamplingParams)
     model: dict[str, Any] = {}
     if options.generation_config == "auto":
         files = ModelFiles(options.model, options.revision)
-        model = given(model_defaults(read_generation_config(files)))
+        model = given(model_defaults(read_generation_config(files), flags))
     unread, first = 0, ""
     with contextlib.closing(Source(file, rows.is_prompt)) as source:
         for request in map(RequestParser(rows, options, given(flags)), source.records()):
