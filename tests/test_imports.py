@@ -37,8 +37,9 @@ def place_of(module):
 
 
 def rows():
-    """Each place's row in the architecture page's first table."""
-    table = (ROOT / "docs/architecture.md").read_text().split("|---|---|\n")[1].split("\n\n")[0]
+    """Each place's row in the architecture page's layout."""
+    layout = (ROOT / "docs/architecture.md").read_text().split("## Layout")[1]
+    table = layout.split("|---|---|\n")[1].split("\n\n")[0]
     cells = [line.split("|")[1] for line in table.splitlines()]
     return {
         Path(place).stem: row
