@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from batchgen.attention.backend import Backend, Batch, Heads, Rule, plan_on
-from batchgen.ops.contract import Experts, Linear, Ops, Routing, Stack
+from batchgen.ops.interface import Experts, Linear, Ops, Routing, Stack
 from batchgen.ops.invariance import batch_sizes, noise, same_bits, variation
 from batchgen.platforms.base import Platform
 

@@ -16,7 +16,7 @@ from batchgen.models.base import ModelConfig
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.lora.adapter import adapter_files
 from batchgen.models.registry import read_model_config
-from batchgen.ops.contract import Ops
+from batchgen.ops.interface import Ops
 from batchgen.ops.torch_ops import TorchOps
 from batchgen.platforms.base import Platform, adjusted, dtype_name
 from batchgen.platforms.registry import platform_for

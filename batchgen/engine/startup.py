@@ -17,7 +17,7 @@ from batchgen.engine.setup import Setup
 from batchgen.models.base import LoadContext, Model, ModelConfig
 from batchgen.models.lora.adapter import Adapter, read_adapter
 from batchgen.models.lora.layers import LoraManager
-from batchgen.ops.contract import Ops
+from batchgen.ops.interface import Ops
 from batchgen.platforms.base import dtype_name
 from batchgen.platforms.cpu import thread_count, using_threads
 from batchgen.platforms.host_memory import GrowthWatch, exhausted

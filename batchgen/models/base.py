@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from batchgen.attention.backend import Backend, Heads, Plan
-from batchgen.ops.contract import Linear, Ops
+from batchgen.ops.interface import Linear, Ops
 
 
 class ForwardBatch(NamedTuple):

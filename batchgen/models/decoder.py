@@ -8,7 +8,7 @@ import torch
 from batchgen.models.base import ForwardBatch, Model
 from batchgen.models.layers import Attention, Block, Pass
 from batchgen.models.spec import Rope, Spec
-from batchgen.ops.contract import Angles, Linear, Norm, Ops
+from batchgen.ops.interface import Angles, Linear, Norm, Ops
 
 
 class Stage(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from batchgen.attention.backend import Rule
 from batchgen.models.base import ForwardBatch
 from batchgen.models.spec import Rope
-from batchgen.ops.contract import Angles, Experts, HeadNorms, Linear, Operand, Ops
+from batchgen.ops.interface import Angles, Experts, HeadNorms, Linear, Operand, Ops
 
 
 class Pass(NamedTuple):

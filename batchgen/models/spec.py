@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from batchgen.attention.backend import Heads, Rule
-from batchgen.ops.contract import Routing
+from batchgen.ops.interface import Routing
 
 
 class Names(NamedTuple):

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from batchgen.data.errors import brief
-from batchgen.ops.contract import Linear
+from batchgen.ops.interface import Linear
 from batchgen.ops.invariance import batch_sizes, noise, variation
 
 log = logging.getLogger("batchgen")

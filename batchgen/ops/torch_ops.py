@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from batchgen.ops.contract import Angles, Experts, HeadNorms, Linear, Norm, Ops, Routing, Stack
+from batchgen.ops.interface import Angles, Experts, HeadNorms, Linear, Norm, Ops, Routing, Stack
 from batchgen.ops.torch_linear import CpuLinearChooser, LibraryLinear
 
 # PyTorch's fused activations round a tensor's last few elements differently from the rest, so a

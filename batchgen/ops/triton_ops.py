@@ -2,7 +2,7 @@
 
 import torch
 
-from batchgen.ops.contract import (
+from batchgen.ops.interface import (
     Angles,
     Experts,
     HeadNorms,

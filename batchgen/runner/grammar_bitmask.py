@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import torch
 
-from batchgen.ops.contract import Ops
+from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
 from batchgen.runner.sequence import Sequence
 from batchgen.text.grammars import Matcher, advance, fill_masks

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from batchgen.models.base import Model
-from batchgen.ops.contract import Ops
+from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import InputBuffers
 from batchgen.runner.sequence import LogprobsArrays, Sequence

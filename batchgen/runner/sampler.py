@@ -10,7 +10,7 @@ import math
 import numpy as np
 import torch
 
-from batchgen.ops.contract import Ops
+from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
 from batchgen.runner.grammar_bitmask import GrammarBitmask
 from batchgen.runner.input_buffers import InputBuffers, resolve

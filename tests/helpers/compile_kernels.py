@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from batchgen.attention.backend import Batch, Heads, Plan, Rule
 from batchgen.attention.triton_backend import TritonBackend
-from batchgen.ops.contract import HeadNorms, Norm, Routing, Stack
+from batchgen.ops.interface import HeadNorms, Norm, Routing, Stack
 from batchgen.ops.triton_ops import TritonOps
 from batchgen_kernels import launch
 

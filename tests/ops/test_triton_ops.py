@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from batchgen.ops.contract import HeadNorms, Norm
+from batchgen.ops.interface import HeadNorms, Norm
 from batchgen.ops.torch_ops import TorchOps
 
 

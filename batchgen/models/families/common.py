@@ -8,7 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from batchgen.data.errors import BatchgenError
 from batchgen.models.spec import Rope
-from batchgen.ops.contract import Routing
+from batchgen.ops.interface import Routing
 from batchgen.platforms.base import DTYPES
 
 log = logging.getLogger("batchgen")

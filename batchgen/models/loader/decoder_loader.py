@@ -13,7 +13,7 @@ from batchgen.models.loader.files import ModelFiles
 from batchgen.models.loader.moe import load_mixture
 from batchgen.models.loader.weights import Weights
 from batchgen.models.spec import Spec
-from batchgen.ops.contract import HeadNorms, Linear
+from batchgen.ops.interface import HeadNorms, Linear
 
 
 def load_decoder(spec: Spec, files: ModelFiles, loading: LoadContext) -> Decoder:

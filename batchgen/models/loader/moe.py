@@ -6,7 +6,7 @@ from batchgen.data.errors import BatchgenError
 from batchgen.models.base import PackedModules
 from batchgen.models.layers import Mixture
 from batchgen.models.loader.weights import Weights
-from batchgen.ops.contract import Routing, Stack
+from batchgen.ops.interface import Routing, Stack
 
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # A code's top bit is its sign.
 _FP4_BLOCK = 32  # weights that share an exponent

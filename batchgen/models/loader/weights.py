@@ -7,7 +7,7 @@ import torch
 from batchgen.models.base import LoraWrapper, PackedModules
 from batchgen.models.loader.checkpoint import Checkpoint
 from batchgen.models.spec import Spec
-from batchgen.ops.contract import Linear, Norm, Ops
+from batchgen.ops.interface import Linear, Norm, Ops
 
 
 class Weights:

@@ -14,7 +14,7 @@ import torch
 from batchgen.data.errors import BatchgenError
 from batchgen.models.base import PackedModules
 from batchgen.models.lora.adapter import Adapter, Factors
-from batchgen.ops.contract import Linear, Ops
+from batchgen.ops.interface import Linear, Ops
 
 _RANK_UNIT = 16  # Matrix kernels are fastest on rows of aligned length.
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from batchgen.models.base import ForwardBatch, Model
 from batchgen.models.transformers_backend.hooks import plug
 from batchgen.models.transformers_backend.probe import Call
-from batchgen.ops.contract import Ops
+from batchgen.ops.interface import Ops
 
 
 class TransformersModel(Model):
