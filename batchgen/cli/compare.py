@@ -10,8 +10,6 @@ import typer
 
 from batchgen.cli.display import reported
 from batchgen.cli.flags import flag
-from batchgen.compare.comparison import compare_files
-from batchgen.compare.report import report_lines
 from batchgen.data.errors import BatchgenError, UsageError, brief
 
 _DIFFERENT, _TROUBLE = 1, 2
@@ -38,6 +36,9 @@ def compare(
     The exit status is 0 for no difference, 1 for a difference and 2 for any trouble.
     """
     with reported(), _any_failure_as_trouble():
+        from batchgen.compare.comparison import compare_files
+        from batchgen.compare.report import report_lines
+
         comparison = compare_files(a, b, tolerance, allow_near_ties, show)
         lines = [json.dumps(comparison.as_json())] if as_json else report_lines(comparison)
         print(*lines, sep="\n", flush=True)

@@ -1,6 +1,7 @@
 """Join two files by id, and count what differs, keeping the first few such results."""
 
 import contextlib
+import itertools
 import json
 import math
 import pickle
@@ -123,43 +124,25 @@ def joined(
 
     B is read just as far as the next partner, so files in the same order set nothing aside.
     """
-    passed = _Passed()
+    # B's results that came before their partners.
+    passed = scratch_table("passed (id, number, outcome, PRIMARY KEY (id, number))")
+    earliest = "SELECT number, outcome FROM passed WHERE id = ? ORDER BY number LIMIT 1"
+    numbers = itertools.count()
     for outcome in a:
-        partner = passed.take(outcome)
+        key, partner = _key(outcome), None
+        if row := passed.execute(earliest, (key,)).fetchone():
+            passed.execute("DELETE FROM passed WHERE id = ? AND number = ?", (key, row[0]))
+            partner = pickle.loads(row[1])
         while partner is None and (other := next(b, None)):
-            if _key(other) == _key(outcome):
+            if _key(other) == key:
                 partner = other
             else:
-                passed.add(other)
+                row = _key(other), next(numbers), pickle.dumps(other)
+                passed.execute("INSERT INTO passed VALUES (?, ?, ?)", row)
         yield outcome, partner
-    yield from ((None, other) for other in passed.rest())
+    rest = passed.execute("SELECT outcome FROM passed ORDER BY number")
+    yield from ((None, pickle.loads(other)) for (other,) in rest)
     yield from ((None, other) for other in b)
-
-
-class _Passed:
-    """B's results that came before their partners."""
-
-    def __init__(self) -> None:
-        self._table = scratch_table("passed (id, number, outcome, PRIMARY KEY (id, number))")
-        self._added = 0
-
-    def add(self, outcome: Outcome) -> None:
-        row = _key(outcome), self._added, pickle.dumps(outcome)
-        self._table.execute("INSERT INTO passed VALUES (?, ?, ?)", row)
-        self._added += 1
-
-    def take(self, like: Outcome) -> Outcome | None:
-        query = "SELECT number, outcome FROM passed WHERE id = ? ORDER BY number LIMIT 1"
-        row = self._table.execute(query, (_key(like),)).fetchone()
-        if row is None:
-            return None
-        self._table.execute("DELETE FROM passed WHERE id = ? AND number = ?", (_key(like), row[0]))
-        outcome: Outcome = pickle.loads(row[1])
-        return outcome
-
-    def rest(self) -> Iterator[Outcome]:
-        rows = self._table.execute("SELECT outcome FROM passed ORDER BY number")
-        return (pickle.loads(outcome) for (outcome,) in rows)
 
 
 def _key(outcome: Outcome) -> str:

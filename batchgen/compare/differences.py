@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchgen.compare.outcomes import Generation, Outcome, Position, Positions, Token
+from batchgen.compare.outcomes import Generation, Outcome, Token, Tokens
 
 Key = int | str | None
 _BEFORE, _AFTER = 30, 40  # characters of text to keep on each side of a divergence
@@ -37,16 +37,14 @@ class Parting:
         return other is not None and abs(self.logprob - other) <= tolerance
 
 
-def first_parting(a: Positions, b: Positions) -> int | None:
+def first_parting(a: Tokens, b: Tokens) -> int | None:
     for position, (x, y) in enumerate(zip(a, b, strict=False)):
-        if not (_is_same(x.chosen, y.chosen) if x and y else x is y):
+        if not (_is_same(x, y) if x and y else x is y):
             return position
     return None if len(a) == len(b) else min(len(a), len(b))
 
 
-def largest_gap(
-    a: Positions, b: Positions, last: int | None, of: str, output: int | None
-) -> Gap | None:
+def largest_gap(a: Tokens, b: Tokens, last: int | None, of: str, output: int | None) -> Gap | None:
     """Up to position `last`. Past a parting the contexts differ, so a gap would mean nothing."""
     largest, shared = None, a if last is None else a[: last + 1]
     for position, (x, y) in enumerate(zip(shared, b, strict=False)):
@@ -56,39 +54,42 @@ def largest_gap(
     return largest
 
 
-def parting_of(own: Position, other: Position) -> Parting:
-    rival = next((token for token in own.top if _is_same(token, other.chosen)), None)
-    margin = own.top[0].logprob - own.top[1].logprob if len(own.top) > 1 else None
-    return Parting(_name(own.chosen), own.chosen.logprob, rival and rival.logprob, margin)
+def parting_of(own: Token, other: Token) -> Parting:
+    top = own.top or []
+    rival = next((token for token in top if _is_same(token, other)), None)
+    margin = top[0].logprob - top[1].logprob if len(top) > 1 else None
+    return Parting(_name(own), own.logprob, rival.logprob if rival else None, margin)
 
 
-def _gaps(a: Position, b: Position) -> Iterator[tuple[float, Token, float | None, float | None]]:
-    by_id = a.chosen.id is not None and b.chosen.id is not None
+def _gaps(a: Token, b: Token) -> Iterator[tuple[float, Token, float | None, float | None]]:
+    by_id = a.token_id is not None and b.token_id is not None
     in_a, in_b = _listed(a, by_id), _listed(b, by_id)
     for key, token in (in_b | in_a).items():
         x, y = in_a.get(key), in_b.get(key)
         if x and y:
             yield abs(x.logprob - y.logprob), token, x.logprob, y.logprob
         elif (excess := token.logprob - _ceiling(b if x else a)) > 0:
-            yield excess, token, x and x.logprob, y and y.logprob
+            yield excess, token, x.logprob if x else None, y.logprob if y else None
 
 
-def _listed(step: Position, by_id: bool) -> dict[Key, Token]:
+def _listed(step: Token, by_id: bool) -> dict[Key, Token]:
     # Parts of characters can share a text. The chosen token then wins, or else the likeliest.
-    return {t.id if by_id else t.text: t for t in [*reversed(step.top), step.chosen]}
+    return {t.token_id if by_id else t.token: t for t in [*reversed(step.top or []), step]}
 
 
-def _ceiling(step: Position) -> float:
+def _ceiling(step: Token) -> float:
     """No unlisted token is likelier than this. OpenAI may list the chosen one at any rank."""
-    return min((token.logprob for token in step.top if token != step.chosen), default=0)
+    return min((token.logprob for token in step.top or [] if token != step), default=0)
 
 
 def _is_same(a: Token, b: Token) -> bool:
-    return a.text == b.text if a.id is None or b.id is None else a.id == b.id
+    return (
+        a.token == b.token if a.token_id is None or b.token_id is None else a.token_id == b.token_id
+    )
 
 
 def _name(token: Token) -> Key:
-    return token.text if token.text or token.id is None else token.id
+    return token.token if token.token or token.token_id is None else token.token_id
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,9 +124,7 @@ class Findings:
             self.one_sided.add(name)
         return None if a is None or b is None else (a, b)
 
-    def measure(
-        self, steps: tuple[Positions, Positions], last: int | None, output: int | None
-    ) -> None:
+    def measure(self, steps: tuple[Tokens, Tokens], last: int | None, output: int | None) -> None:
         if gap := largest_gap(*steps, last, "prompt" if output is None else "output", output):
             self.gaps.append(gap)
 
@@ -144,14 +143,14 @@ def examine(a: Outcome, b: Outcome, tolerance: float) -> Findings:
     for index, (x, y) in enumerate(zip(a.outputs, b.outputs, strict=False)):
         _generations(x, y, index, tolerance, found)
     # Without token ids, only the count shows that the same text was made from other tokens.
-    counts = found.both_have("usage", a.completion_tokens, b.completion_tokens)
+    counts = found.both_have("usage", a.usage.completion_tokens, b.usage.completion_tokens)
     if counts and not found.differences:
         found.check("completion_tokens", *counts)
     return found
 
 
 def _prompts(a: Outcome, b: Outcome, found: Findings) -> None:
-    if counts := found.both_have("usage", a.prompt_tokens, b.prompt_tokens):
+    if counts := found.both_have("usage", a.usage.prompt_tokens, b.usage.prompt_tokens):
         found.check("prompt_tokens", *counts)
     ids = found.both_have("prompt_token_ids", a.prompt_token_ids, b.prompt_token_ids)
     steps = found.both_have("prompt_logprobs", a.prompt_logprobs, b.prompt_logprobs)
@@ -171,7 +170,7 @@ def _scores(a: Outcome, b: Outcome, found: Findings) -> None:
         found.gaps.append(Gap(size, "score", None, None, None, x.logprob, y.logprob))
         if x.is_greedy == y.is_greedy:
             return
-    found.check("score", x and x._asdict(), y and y._asdict())
+    found.check("score", x and vars(x), y and vars(y))
 
 
 def _generations(
@@ -202,7 +201,7 @@ def _generations(
 
 
 def _parting(
-    ids: tuple[list[int], list[int]] | None, steps: tuple[Positions, Positions] | None
+    ids: tuple[list[int], list[int]] | None, steps: tuple[Tokens, Tokens] | None
 ) -> int | None:
     places = ids and _first_difference(*ids), steps and first_parting(*steps)
     return min((place for place in places if isinstance(place, int)), default=None)

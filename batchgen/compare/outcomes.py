@@ -1,65 +1,118 @@
-"""Result lines, batchgen's or OpenAI's, read into one form."""
+"""Result lines, batchgen's or OpenAI's, read into one form. None is what a line does not give."""
 
 import contextlib
 from collections.abc import Generator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, BeforeValidator, Field, StrictBool, StrictFloat, StrictInt
 
 from batchgen.data.errors import BatchgenError, RequestError, shown
 from batchgen.job.readers.source import Input, Source
+from batchgen.job.validation import validated
 
 STDIN = "-"
-_KINDS = {
-    str: "a string",
-    int: "an integer",
-    float: "a number",
-    bool: "true or false",
-    list: "a list",
-    dict: "an object",
-}
+# Tables with gaps turn 5 into 5.0.
+Whole = Annotated[StrictInt, BeforeValidator(lambda x: int(x) if _is_whole(x) else x)]
+_TOP = Field(validation_alias=AliasChoices("top", "top_logprobs"))
 
 
-class Token(NamedTuple):
-    id: int | None  # OpenAI's formats have none
-    text: str | None
-    logprob: float
+@dataclass(slots=True)
+class Token:
+    """The token at one position, with the likeliest ones there in order."""
+
+    logprob: StrictFloat
+    token: str | None = None
+    token_id: Whole | None = None  # OpenAI's formats have none.
+    top: Annotated["list[Token] | None", _TOP] = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.token is None and self.token_id is None:
+            raise ValueError("it has neither token nor token_id")
+        if self.top:
+            self.top.sort(key=lambda token: -token.logprob)
 
 
-class Position(NamedTuple):
-    """One position: the token that stands there, and the likeliest ones, in order."""
-
-    chosen: Token
-    top: list[Token]
+Tokens = list[Token | None]  # A prompt's first token has no logprob.
 
 
-Positions = list[Position | None]  # A prompt's first token has no logprob.
+@dataclass
+class Generation:
+    text: str | None = None
+    finish_reason: str | None = None
+    logprobs: Tokens | None = None
+    token_ids: list[Whole] | None = None
+
+    def __post_init__(self) -> None:
+        if self.text is None and self.token_ids is None:
+            raise ValueError("it has neither text nor token_ids")
 
 
-class Generation(NamedTuple):
-    text: str | None
-    finish_reason: str | None
-    token_ids: list[int] | None
-    logprobs: Positions | None
+@dataclass
+class ContinuationScore:
+    logprob: StrictFloat
+    tokens: Whole
+    is_greedy: StrictBool
 
 
-class ContinuationScore(NamedTuple):
-    logprob: float
-    tokens: int
-    is_greedy: bool
+@dataclass
+class TokenCounts:
+    prompt_tokens: Whole | None = None
+    completion_tokens: Whole | None = None
 
 
-class Outcome(NamedTuple):
-    """What `compare` looks at in a result. None is something that the line does not give."""
+@dataclass
+class Outcome:
+    """What `compare` looks at in a result."""
 
     id: str | int
     line: int | None
     error: str | None  # only its code, since a message may name a line or a path
     outputs: list[Generation]
-    prompt_tokens: int | None
-    completion_tokens: int | None
-    prompt_token_ids: list[int] | None
-    prompt_logprobs: Positions | None
-    score: ContinuationScore | None
+    usage: TokenCounts
+    prompt_token_ids: list[Whole] | None = None
+    prompt_logprobs: Tokens | None = None
+    score: ContinuationScore | None = None
+
+
+@dataclass
+class _ChoiceLogprobs:
+    """A chat has `content`. A completion has parallel lists, with the top as a map from text."""
+
+    content: Tokens | None = None
+    tokens: list[str] | None = None
+    token_logprobs: list[StrictFloat | None] | None = None
+    top_logprobs: list[dict[str, StrictFloat] | None] | None = None
+
+    def of_completion(self) -> Tokens:
+        texts, values = self.tokens or [], self.token_logprobs or []
+        tops = self.top_logprobs or [None] * len(texts)
+        if not len(texts) == len(values) == len(tops):
+            raise RequestError("tokens, token_logprobs and top_logprobs have different lengths")
+        others = ([Token(logprob, text) for text, logprob in (top or {}).items()] for top in tops)
+        rows = zip(values, texts, others, strict=True)
+        return [None if value is None else Token(value, text, top=top) for value, text, top in rows]
+
+
+@dataclass
+class _OpenAIChoice:
+    index: Whole | None = None
+    text: Any = None
+    message: dict[str, Any] | None = None
+    finish_reason: str | None = None
+    logprobs: _ChoiceLogprobs | None = None
+
+    def as_output(self) -> dict[str, Any]:
+        found, chat = self.logprobs, self.message
+        logprobs = found and (found.of_completion() if chat is None else found.content)
+        text = self.text if chat is None else chat.get("content")
+        return {"text": text, "finish_reason": self.finish_reason, "logprobs": logprobs}
+
+
+@dataclass
+class _OpenAIBody:
+    choices: list[_OpenAIChoice]
 
 
 def read_outcomes(name: str) -> Generator[Outcome, None, None]:
@@ -68,24 +121,22 @@ def read_outcomes(name: str) -> Generator[Outcome, None, None]:
     with contextlib.closing(Source(given, is_prompt=lambda column: False)) as source:
         for record in source.records():
             try:
-                outcome = _outcome(record.read(), record.line)
+                outcome = _outcome(validated(dict, record.read()), record.line)
             except RequestError as error:
                 raise BatchgenError(f"{given.file or 'stdin'}:{record.line}: {error}") from None
             yield outcome
         source.require_unchanged()
 
 
-def _outcome(value: Any, line: int | None) -> Outcome:
-    fields = _checked("a result", value, dict)
+def _outcome(fields: dict[str, Any], line: int | None) -> Outcome:
     if "outputs" in fields:
-        name, body, error = "id", fields, fields.get("error")
-        outputs = [_output(output) for output in _items(fields, "outputs", dict) or []]
+        name, body, error, outputs = "id", fields, fields.get("error"), fields["outputs"] or []
     elif "custom_id" in fields and ("response" in fields or "error" in fields):
-        name, body = "custom_id", _get(_get(fields, "response", dict) or {}, "body", dict) or {}
+        response = validated(dict, fields.get("response") or {})
+        name, body = "custom_id", validated(dict, response.get("body") or {})
         error = fields.get("error") or body.get("error")
-        choices = [] if error else _checked("choices", _items(body, "choices", dict), list)
-        choices.sort(key=lambda choice: _get(choice, "index", int) or 0)
-        outputs = [_choice(choice) for choice in choices]
+        choices = [] if error else validated(_OpenAIBody, body).choices
+        outputs = [one.as_output() for one in sorted(choices, key=lambda one: one.index or 0)]
     else:
         raise RequestError("not a result, since it has no outputs: give files that `run` wrote")
 
@@ -93,101 +144,9 @@ def _outcome(value: Any, line: int | None) -> Outcome:
         raise RequestError(f"{name} must be a string or an integer, not {shown(fields.get(name))}")
     if isinstance(error, dict):
         error = error.get("code") or error.get("type") or "unknown"
-    usage, score = _get(body, "usage", dict) or {}, _get(body, "score", dict)
-    return Outcome(
-        id=fields[name],
-        line=line,
-        error=str(error) if error else None,
-        outputs=outputs,
-        prompt_tokens=_get(usage, "prompt_tokens", int),
-        completion_tokens=_get(usage, "completion_tokens", int),
-        prompt_token_ids=_items(body, "prompt_token_ids", int),
-        prompt_logprobs=_steps(body, "prompt_logprobs", "top"),
-        score=None if score is None else _score(score),
-    )
+    found = {"id": fields[name], "line": line, "error": str(error) if error else None}
+    return validated(Outcome, body | found | {"outputs": outputs, "usage": body.get("usage") or {}})
 
 
-def _score(score: dict[str, Any]) -> ContinuationScore:
-    kinds = zip(ContinuationScore._fields, (float, int, bool), strict=True)
-    return ContinuationScore(
-        *(_checked(f"score.{name}", score.get(name), kind) for name, kind in kinds)
-    )
-
-
-def _output(output: dict[str, Any]) -> Generation:
-    text, ids = _get(output, "text", str), _items(output, "token_ids", int)
-    if text is None and ids is None:
-        raise RequestError("an output has neither text nor token_ids")
-    reason = _get(output, "finish_reason", str)
-    return Generation(text, reason, ids, _steps(output, "logprobs", "top"))
-
-
-def _choice(choice: dict[str, Any]) -> Generation:
-    message, logprobs = _get(choice, "message", dict), _get(choice, "logprobs", dict)
-    if message is None:
-        text = _checked("a choice's text", choice.get("text"), str)
-        steps = _completion_steps(logprobs) if logprobs else None
-    else:
-        text = _checked("a message's content", message.get("content"), str)
-        steps = _steps(logprobs or {}, "content", "top_logprobs")
-    return Generation(text, _get(choice, "finish_reason", str), None, steps)
-
-
-def _steps(owner: dict[str, Any], name: str, top: str) -> Positions | None:
-    entries = _get(owner, name, list)
-    if entries is None:
-        return None
-    return [
-        None if e is None else _step(_token(e), [_token(t) for t in _get(e, top, list) or []])
-        for e in entries
-    ]
-
-
-def _completion_steps(logprobs: dict[str, Any]) -> Positions:
-    """OpenAI's completions have parallel lists, and a map from text to logprob for the top."""
-    texts = _items(logprobs, "tokens", str) or []
-    values = _get(logprobs, "token_logprobs", list) or []
-    tops = _get(logprobs, "top_logprobs", list) or [None] * len(texts)
-    if not len(texts) == len(values) == len(tops):
-        raise RequestError("tokens, token_logprobs and top_logprobs have different lengths")
-
-    def token(text: str, value: Any) -> Token:
-        return Token(None, text, _checked("a logprob", value, float))
-
-    steps: Positions = []
-    for text, value, top in zip(texts, values, tops, strict=True):
-        others = [token(*pair) for pair in _checked("top_logprobs", top or {}, dict).items()]
-        steps.append(None if value is None else _step(token(text, value), others))
-    return steps
-
-
-def _step(chosen: Token, top: list[Token]) -> Position:
-    return Position(chosen, sorted(top, key=lambda token: -token.logprob))
-
-
-def _token(entry: Any) -> Token:
-    logprob = _checked("a logprob", _checked("a token", entry, dict).get("logprob"), float)
-    token = Token(_get(entry, "token_id", int), _get(entry, "token", str), logprob)
-    if token.id is None and token.text is None:
-        raise RequestError("a logprob has neither token nor token_id")
-    return token
-
-
-def _get(owner: dict[str, Any], name: str, kind: type) -> Any:
-    value = owner.get(name)
-    return None if value is None else _checked(name, value, kind)
-
-
-def _items(owner: dict[str, Any], name: str, kind: type) -> Any:
-    items = _get(owner, name, list)
-    return items and [_checked(f"an item of {name}", item, kind) for item in items]
-
-
-def _checked(name: str, value: Any, kind: type) -> Any:
-    if type(value) is kind:
-        return value
-    # Tools that rewrite JSON turn 0.0 into 0, and tables with gaps turn 5 into 5.0.
-    is_whole = type(value) in (int, float) and abs(value) < 2**53 and value == int(value)
-    if kind in (int, float) and is_whole:
-        return kind(value)
-    raise RequestError(f"{name} must be {_KINDS[kind]}, not {shown(value)}")
+def _is_whole(value: object) -> bool:
+    return isinstance(value, float) and value.is_integer()

@@ -31,14 +31,14 @@ def constraint_of(values: Mapping[str, Any]) -> Constraint | None:
     return Constraint("json", '{"type": "object"}') if form["type"] == "json_object" else None
 
 
-def checked_response_format(value: object) -> dict[str, Any]:
-    form = _object("response_format", value)
+def checked_response_format(name: str, value: object) -> dict[str, Any]:
+    form = _object(name, value)
     kind = form.get("type")
     if kind not in ("text", "json_object", "json_schema"):
         raise RequestError(
             f"response_format needs the type text, json_object or json_schema, not {shown(kind)}"
         )
-    _only("response_format", form, "type", *(["json_schema"] if kind == "json_schema" else []))
+    _only(name, form, "type", *(["json_schema"] if kind == "json_schema" else []))
     if kind != "json_schema":
         return form
     inner = _object("response_format's json_schema", form.get("json_schema"))
@@ -47,9 +47,9 @@ def checked_response_format(value: object) -> dict[str, Any]:
     return {"type": kind, "json_schema": {"schema": schema}}
 
 
-def checked_structured_outputs(value: object) -> dict[str, Any]:
-    form = _object("structured_outputs", value)
-    _only("structured_outputs", form, *_NAMES)
+def checked_structured_outputs(name: str, value: object) -> dict[str, Any]:
+    form = _object(name, value)
+    _only(name, form, *_NAMES)
     if len(form) != 1:
         raise RequestError("structured_outputs must have exactly one of json, regex and choice")
     ((kind, content),) = form.items()
@@ -59,7 +59,7 @@ def checked_structured_outputs(value: object) -> dict[str, Any]:
     if not (isinstance(texts, list | tuple) and texts and all(isinstance(t, str) for t in texts)):
         wanted = "a string" if kind == "regex" else "a list of strings"
         raise RequestError(f"structured_outputs' {kind} must be {wanted}, not {shown(content)}")
-    _json("structured_outputs", texts)
+    _json(name, texts)
     return {kind: content if kind == "regex" else tuple(content)}
 
 

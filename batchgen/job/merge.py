@@ -5,13 +5,12 @@ import itertools
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchgen.data.errors import BatchgenError, UsageError, differences
 from batchgen.job.disk import DRAFT_SUFFIX, Draft, digest_of, is_stream, stamp, streaming
-from batchgen.job.resume.manifest import Manifest, load_manifest
+from batchgen.job.resume.manifest import InputFingerprint, load_manifest
 from batchgen.job.resume.output import companions
 from batchgen.job.shards import Shard, shard_from
 
@@ -27,16 +26,13 @@ class Merged(NamedTuple):
     failed: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Part:
+class _Part(NamedTuple):
     path: Path
     stamp: list[int] | None
     shard: Shard
     settings: dict[str, Any]  # all but --shard
     environments: list[dict[str, Any]]
-    requests: int  # This and the next two are of the whole input.
-    fingerprint: str
-    model_name: str | None
+    whole: InputFingerprint
     failed: int
 
 
@@ -65,41 +61,16 @@ def merge_shards(paths: list[Path], output: Path | None, overwrite: bool) -> Mer
                 write(piece)
     else:
         _to_file(_in_input_order(parts), output, overwrite)
-    return Merged(len(parts), parts[0].requests, sum(part.failed for part in parts))
+    return Merged(len(parts), parts[0].whole.requests, sum(part.failed for part in parts))
 
 
 def _read_part(path: Path) -> _Part:
-    manifest, before = _finished_manifest(path), stamp(path)
-    # By content, since a copy has another time and inode.
-    if digest_of(path) not in manifest.outputs:
-        raise BatchgenError(
-            f"{path} was changed after batchgen wrote it, or is not whole: copy it again, or "
-            "delete it and run its command again"
-        )
-    try:
-        settings, finished = dict(manifest.settings), manifest.finished or {}
-        return _Part(
-            path=path,
-            stamp=before,
-            shard=shard_from(settings.pop("--shard")),
-            settings=settings,
-            environments=[manifest.environment, *manifest.earlier_environments],
-            requests=finished["whole_input"]["requests"],
-            fingerprint=finished["whole_input"]["fingerprint"],
-            model_name=finished["whole_input"]["model_name"],
-            failed=finished["totals"]["failed"],
-        )
-    except (KeyError, TypeError, UsageError):
-        raise BatchgenError(f"the manifest of {path} is damaged: copy it again") from None
-
-
-def _finished_manifest(path: Path) -> Manifest:
     if path.is_dir():
         raise BatchgenError(f"{path} is a folder: name the shards' output files")
     # A pattern finds only the journal and manifest of a shard that has no output yet.
     owner = path.with_suffix("") if path.suffix in (".journal", ".manifest") else path
     place = companions(owner)[1]
-    manifest = load_manifest(place, remedy="copy it again")
+    manifest, before = load_manifest(place, remedy="copy it again"), stamp(path)
     if manifest is None and not path.exists():
         raise BatchgenError(f"{path} does not exist")
     if manifest is None:
@@ -107,14 +78,24 @@ def _finished_manifest(path: Path) -> Manifest:
             f"{path} has no {place.name} beside it: a shard is written with --shard and "
             "--output-file, and is copied together with its manifest"
         )
-    if "--shard" not in manifest.settings:
+    shard, finished = manifest.settings.pop("--shard", None), manifest.finished
+    if shard is None:
         raise BatchgenError(f"{owner} is not a shard: it was made without --shard")
-    if not manifest.finished:
-        shard = manifest.settings["--shard"]
+    if not finished:
         raise BatchgenError(f"{owner} (shard {shard}) is unfinished: run its command again")
     if owner != path:
         raise BatchgenError(f"{path} is not a shard's output: name {owner}")
-    return manifest
+    if digest_of(path) not in manifest.outputs:  # By content: a copy has another time and inode.
+        raise BatchgenError(
+            f"{path} was changed after batchgen wrote it, or is not whole: copy it again, or "
+            "delete it and run its command again"
+        )
+    with contextlib.suppress(UsageError):
+        if whole := finished.whole_input:
+            shard, failed = shard_from(str(shard)), finished.totals.failed
+            environments = [manifest.environment, *manifest.earlier_environments]
+            return _Part(path, before, shard, manifest.settings, environments, whole, failed)
+    raise BatchgenError(f"the manifest of {path} is damaged: copy it again")
 
 
 def _require_same_job(first: _Part, other: _Part) -> None:
@@ -123,17 +104,17 @@ def _require_same_job(first: _Part, other: _Part) -> None:
         raise BatchgenError(f"{both} are of different splits: {first.shard} and {other.shard}")
     if changes := differences(first.settings, other.settings, "is {} in one and {} in the other"):
         raise BatchgenError(f"{both} have different settings: {'; '.join(changes.values())}")
-    if first.fingerprint != other.fingerprint:
-        sizes = f" ({first.requests:,} and {other.requests:,} requests)"
+    a, b = first.whole, other.whole
+    if a.fingerprint != b.fingerprint:
+        sizes = f" ({a.requests:,} and {b.requests:,} requests)" if a.requests != b.requests else ""
         raise BatchgenError(
-            f"{both} were made from different input{sizes * (first.requests != other.requests)}: "
+            f"{both} were made from different input{sizes}: "
             "run every shard again on the same file and --limit."
         )
-    if first.model_name != other.model_name:
+    if a.model_name != b.model_name:
         raise BatchgenError(
-            f"{both} hold OpenAI results that name the model {first.model_name!r} and "
-            f"{other.model_name!r}: run one again with the other's --model. Finished results are "
-            "reused."
+            f"{both} hold OpenAI results that name the model {a.model_name!r} and {b.model_name!r}:"
+            " run one again with the other's --model. Finished results are reused."
         )
 
 

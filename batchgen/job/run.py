@@ -1,7 +1,6 @@
 """One run of a file through a model. Whatever can be refused is, before the weights load."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 import time
@@ -23,12 +22,12 @@ from batchgen.job.readers.source import Input, Source
 from batchgen.job.request_parser import RequestParser
 from batchgen.job.resume import identity
 from batchgen.job.resume.journal import Journal
-from batchgen.job.resume.manifest import Manifest
+from batchgen.job.resume.manifest import Completion, Manifest
 from batchgen.job.resume.output import ResumableOutput, companions
 from batchgen.job.rows import Rows
 from batchgen.job.shards import Shard, WholeInput
 from batchgen.job.writers.results import result_line
-from batchgen.job.writers.summary import Summary, Totals, check_summary_path
+from batchgen.job.writers.summary import Summary, check_summary_path
 
 log = logging.getLogger("batchgen")
 
@@ -139,16 +138,15 @@ class _JobRun:
         with contextlib.closing(output.begin(manifest)) as draft:
             try:
                 self._generate(executor, total, draft.write, output.journal)
-                totals = self.summary.totals
-                record = {
-                    "signature": None if _TRIED_AGAIN & totals.errors.keys() else signature,
-                    "watched": found.references,
-                    "totals": dataclasses.asdict(totals),
-                    "summary_settings": self.summary.settings,
-                }
-                if self._whole:
-                    record["whole_input"] = self._whole.record(self._job.options.model)
-                output.finish(manifest, draft, record)
+                totals, whole = self.summary.totals, self._whole
+                completion = Completion(
+                    signature=None if _TRIED_AGAIN & totals.errors.keys() else signature,
+                    watched=found.references,
+                    totals=totals,
+                    summary_settings=self.summary.settings,
+                    whole_input=whole.fingerprint(self._job.options.model) if whole else None,
+                )
+                output.finish(manifest, draft, completion)
             except (BatchgenError, KeyboardInterrupt):
                 kept = (
                     f"{output.journal.entries:,} finished results are kept in {output.journal.path}"
@@ -158,16 +156,13 @@ class _JobRun:
 
     def _is_unchanged(self, output: ResumableOutput) -> bool:
         finished = output.earlier and output.earlier.finished
-        if not finished or self._job.overwrite or finished["output"] != stamp(output.output):
+        if not finished or self._job.overwrite or finished.output != stamp(output.path):
             return False
-        signature = finished["signature"]
-        if not signature or signature != self._signature(finished["watched"]):
+        if not finished.signature or finished.signature != self._signature(finished.watched):
             return False
-        totals = Totals(**finished["totals"])
-        self.summary = Summary(
-            totals=totals, settings=finished["summary_settings"], resumed=totals.requests
-        )
-        log.warning("Nothing was run: %s is finished, and the job is unchanged.", output.output)
+        self.summary = Summary(totals=finished.totals, settings=finished.summary_settings)
+        self.summary.resumed = finished.totals.requests
+        log.warning("Nothing was run: %s is finished, and the job is unchanged.", output.path)
         return True
 
     def _signature(self, watched: list[str]) -> str | None:
@@ -203,7 +198,7 @@ class _JobRun:
         if runnable:
             log.info("Resuming: %s done, %s to go", f"{found:,}", f"{lacking:,}")
         else:
-            log.warning("Nothing was run: the journal has every result for %s.", output.output)
+            log.warning("Nothing was run: the journal has every result for %s.", output.path)
         return lacking, runnable
 
     def _requests(self, records: Iterable[Record | None]) -> Iterator[Request | None]:

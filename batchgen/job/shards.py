@@ -5,11 +5,11 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from batchgen.data.errors import UsageError, shown
 from batchgen.data.request import Request
 from batchgen.job.resume.journal import key_of
+from batchgen.job.resume.manifest import InputFingerprint
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,6 @@ class WholeInput:
             if (self._requests - 1) % self._shard.count == self._shard.index:
                 yield request
 
-    def record(self, model: str) -> dict[str, Any]:
-        """What all shards of one job have in common. OpenAI results quote the model's name."""
-        return {
-            "requests": self._requests,
-            "fingerprint": self._digest.hexdigest(),
-            "model_name": model if self._has_openai else None,
-        }
+    def fingerprint(self, model: str) -> InputFingerprint:
+        name = model if self._has_openai else None
+        return InputFingerprint(self._requests, self._digest.hexdigest(), name)

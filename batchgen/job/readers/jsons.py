@@ -40,7 +40,7 @@ def json_records(source: Iterator[Piece]) -> Iterator[Record]:
 
     source = itertools.chain(seen, source)
     if is_array or is_spread:
-        yield from Scanner(is_array).records(source)
+        yield from _Scanner(is_array).records(source)
         return
     for line, text in lines(source):
         if text is None or text.strip():
@@ -102,8 +102,10 @@ def _is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-class Scanner:
+class _Scanner:
     """Finds where each value ends by its brackets, and contains the damage of a broken one.
+
+    Streaming parsers stop for good at the first fault, which would lose the rest of the file.
 
     A string never runs past the end of a line. If a value begins a line, its indent marks its
     extent: one that seems to go on ends at the next `{` with that indent, and one that seems to

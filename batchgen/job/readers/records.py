@@ -23,7 +23,11 @@ _MARKS = {  # UTF-32's mark begins with UTF-16's, so it comes first.
 }
 # Bytes that do not decode become lone surrogates, which valid text never holds.
 _UNDECODED = re.compile("[\udc00-\udcff]")
+_DECODED = re.compile("[^\0-\x7f\udc80-\udcff]")  # neither ASCII nor a byte that UTF-8 refused
 codecs.register_error("batchgen.mark", lambda error: ("\udc00", getattr(error, "end")))  # noqa: B009
+
+
+Line = tuple[int, str | None]  # its number, and its whole text or None if that is too long
 
 
 class Record(NamedTuple):
@@ -89,8 +93,7 @@ class Gathered:
         return None if self._size > LONGEST else "".join(self._parts)
 
 
-def lines(source: Iterator[Piece]) -> Iterator[tuple[int, str | None]]:
-    """Whole lines, with None for one that is too long."""
+def lines(source: Iterator[Piece]) -> Iterator[Line]:
     for line, text, _ in source:
         if text.endswith("\n"):
             yield line, text
@@ -104,17 +107,14 @@ def lines(source: Iterator[Piece]) -> Iterator[tuple[int, str | None]]:
         yield line, gathered.text()
 
 
-def with_windows_1252(source: Iterator[tuple[int, str | None]]) -> Iterator[tuple[int, str | None]]:
+def with_windows_1252(source: Iterator[Line]) -> Iterator[Line]:
     """Spreadsheets still save in this. Once a file has shown real UTF-8, a bad byte is an error."""
     is_utf8 = None
     for line, text in source:
         if text and not text.isascii():
-            undecoded = _UNDECODED.search(text)
-            if is_utf8 is None:
-                is_utf8 = not undecoded or bool(re.search("[^\0-\x7f\udc80-\udcff]", text))
-                if not is_utf8 and "\udc00" not in text:
-                    log.warning("The input is not UTF-8, so it is read as Windows-1252.")
-            if undecoded and not is_utf8 and "\udc00" not in text:
+            if is_utf8 is None and not (is_utf8 := bool(_DECODED.search(text))):
+                log.warning("The input is not UTF-8, so it is read as Windows-1252.")
+            if not is_utf8 and _UNDECODED.search(text):
                 text = text.encode("utf-8", "surrogateescape").decode("cp1252", "surrogateescape")
         yield line, text
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from batchgen.data.errors import BatchgenError, RequestError, shown
 from batchgen.job.readers.records import (
     LONGEST,
+    Line,
     Piece,
     Record,
     Row,
@@ -20,8 +21,6 @@ from batchgen.job.readers.records import (
 )
 
 log = logging.getLogger("batchgen")
-
-Line = tuple[int, str | None]
 
 _HEADER_WITHIN = 50  # lines
 _NO_DELIMITER = "\x1f"

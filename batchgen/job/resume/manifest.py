@@ -4,33 +4,49 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from batchgen.data.errors import BatchgenError, brief
 from batchgen.job.disk import replace_file
+from batchgen.job.validation import validated
+from batchgen.job.writers.summary import Totals
 
 FORMAT_VERSION = 1  # of the manifest and its journal together
 
 
+@dataclass(frozen=True)
+class InputFingerprint:
+    """What all shards of one job have in common."""
+
+    requests: int
+    fingerprint: str
+    model_name: str | None  # which OpenAI results quote
+
+
+@dataclass(kw_only=True)
+class Completion:
+    __pydantic_config__: ClassVar = {"extra": "ignore"}  # Each run writes it anew.
+    signature: str | None  # by which an unchanged job is known without reading it
+    watched: list[str]  # the hub's files that are part of the signature
+    totals: Totals
+    summary_settings: dict[str, Any]
+    whole_input: InputFingerprint | None = None  # only of a shard
+    output: list[int] | None = None  # its `stamp`
+
+
 @dataclass(kw_only=True)
 class Manifest:
+    __pydantic_config__: ClassVar = {"extra": "forbid"}  # Saving it again would lose the key.
     settings: dict[str, Any]  # Results with different settings are never mixed.
     environment: dict[str, Any]  # the device and the libraries
     earlier_environments: list[dict[str, Any]] = field(default_factory=list)  # if it moved
     file_digests: dict[str, str] = field(default_factory=dict)  # saves hashing a model again
     outputs: list[str] = field(default_factory=list)  # digests of output files that may be replaced
-    finished: dict[str, Any] | None = None
+    finished: Completion | None = None
 
     def save(self, path: Path) -> None:
         content = {"batchgen_manifest": FORMAT_VERSION, **dataclasses.asdict(self)}
         replace_file(path, json.dumps(content, indent=2).encode() + b"\n")
-
-
-_KINDS: dict[str, Any] = {
-    **dict.fromkeys(("settings", "environment", "file_digests"), dict),
-    **dict.fromkeys(("earlier_environments", "outputs"), list),
-    "finished": dict | None,
-}
 
 
 def load_manifest(path: Path, remedy: str) -> Manifest | None:
@@ -42,9 +58,7 @@ def load_manifest(path: Path, remedy: str) -> Manifest | None:
                 f"{path} has format version {version!r}, and this batchgen reads {FORMAT_VERSION}: "
                 f"upgrade batchgen, or {remedy}"
             )
-        if wrong := [name for name in content if not isinstance(content[name], _KINDS[name])]:
-            raise TypeError(f"{wrong[0]} has the wrong type")
-        return Manifest(**content)
+        return validated(Manifest, content)
     except FileNotFoundError:
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

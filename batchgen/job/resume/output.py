@@ -3,12 +3,11 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 from batchgen.data.errors import BatchgenError, differences
 from batchgen.job.disk import Draft, digest_of, stamp
 from batchgen.job.resume.journal import Journal
-from batchgen.job.resume.manifest import Manifest, load_manifest
+from batchgen.job.resume.manifest import Completion, Manifest, load_manifest
 
 log = logging.getLogger("batchgen")
 
@@ -30,7 +29,7 @@ class ResumableOutput:
     """
 
     def __init__(self, output: Path, overwrite: bool) -> None:
-        self.output, self._overwrite = output, overwrite
+        self.path, self._overwrite = output, overwrite
         journal_path, self._manifest_path = companions(output)
         self.journal = Journal(journal_path, output)
         self.earlier: Manifest | None = None
@@ -53,17 +52,17 @@ class ResumableOutput:
             earlier = None
         if not (earlier or self.journal.is_empty or self._overwrite):
             raise BatchgenError(f"{self.journal.path} has no manifest beside it. {_AFRESH}")
-        if not os.path.exists(self.output):
+        if not os.path.exists(self.path):
             return
-        if earlier and earlier.finished and earlier.finished["output"] == stamp(self.output):
+        if earlier and earlier.finished and earlier.finished.output == stamp(self.path):
             self._replaceable = earlier.outputs
             return
         refusal = "was changed after batchgen wrote it" if earlier and earlier.outputs else "exists"
         if earlier or self._overwrite:
-            self._replaceable = [digest_of(self.output)]
+            self._replaceable = [digest_of(self.path)]
         if not self._overwrite and not (earlier and self._replaceable[0] in earlier.outputs):
             raise BatchgenError(
-                f"{self.output} {refusal}: move it, or pass --overwrite to replace it"
+                f"{self.path} {refusal}: move it, or pass --overwrite to replace it"
             )
 
     def decide(self, now: Manifest) -> None:
@@ -84,11 +83,11 @@ class ResumableOutput:
         was_finished_elsewhere = earlier.finished and moves.keys() - {"batchgen"}
         if changes or was_finished_elsewhere:
             # A finished output that was taken away has made room for another run.
-            if self._overwrite or (earlier.finished and not os.path.exists(self.output)):
+            if self._overwrite or (earlier.finished and not os.path.exists(self.path)):
                 return
             what = "begun with other settings" if changes else "finished elsewhere"
             listed = "; ".join((changes or moves).values())
-            raise BatchgenError(f"{self.output} was {what}: {listed}. {_AFRESH}")
+            raise BatchgenError(f"{self.path} was {what}: {listed}. {_AFRESH}")
         self._moves = "; ".join(moves.values())
         self.journal.load()
         self.resumes = self.journal.entries > 0
@@ -96,11 +95,9 @@ class ResumableOutput:
             left = [earlier.environment] if moves else []
             now.earlier_environments = earlier.earlier_environments + left
         elif earlier.finished and self._found and not self._overwrite:
-            totals = earlier.finished["totals"]
-            if totals["requests"] > totals["failed"]:
-                raise BatchgenError(
-                    f"{self.output} is finished, and its journal is gone. {_AFRESH}"
-                )
+            totals = earlier.finished.totals
+            if totals.requests > totals.failed:
+                raise BatchgenError(f"{self.path} is finished, and its journal is gone. {_AFRESH}")
 
     def reconsider(self, found: int) -> None:
         """Call this once the journal has surveyed the input, and has `found` results for it."""
@@ -111,11 +108,11 @@ class ResumableOutput:
             is_shard = self.earlier and "--shard" in self.earlier.settings
             part = "this shard of the input" if is_shard else "the input"
             raise BatchgenError(
-                f"{part} no longer has {dropped:,} of the ids finished for {self.output}, such "
+                f"{part} no longer has {dropped:,} of the ids finished for {self.path}, such "
                 f"as {example!r}. Pass --overwrite to drop them and keep the rest."
             )
         elif not found and self.journal.entries > 1:
-            raise BatchgenError(f"{self.output} was made from wholly different requests. {_AFRESH}")
+            raise BatchgenError(f"{self.path} was made from wholly different requests. {_AFRESH}")
 
     def begin(self, now: Manifest) -> Draft:
         if self.resumes:
@@ -130,15 +127,16 @@ class ResumableOutput:
             now.earlier_environments.clear()
         now.outputs = self._replaceable
         now.save(self._manifest_path)
-        return Draft(self.output)
+        return Draft(self.path)
 
-    def finish(self, now: Manifest, draft: Draft, record: dict[str, Any]) -> None:
+    def finish(self, now: Manifest, draft: Draft, completion: Completion) -> None:
         """In this order, a crash between any two steps leaves a job that resumes."""
         self.journal.sync(now=True)
-        if stamp(self.output) not in (None, self._found) and not self._overwrite:
-            raise BatchgenError(f"something else wrote {self.output} while the job ran: move it")
+        if stamp(self.path) not in (None, self._found) and not self._overwrite:
+            raise BatchgenError(f"something else wrote {self.path} while the job ran: move it")
         now.outputs = [*self._replaceable, draft.digest.hexdigest()]
         now.save(self._manifest_path)
         draft.publish()
-        now.outputs, now.finished = now.outputs[-1:], record | {"output": stamp(self.output)}
+        completion.output = stamp(self.path)
+        now.outputs, now.finished = now.outputs[-1:], completion
         now.save(self._manifest_path)

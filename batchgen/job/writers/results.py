@@ -4,16 +4,14 @@ import json
 from typing import Any
 
 from batchgen.data.request import (
-    Failure,
     Logprob,
     Output,
     Request,
     Result,
-    Score,
-    Usage,
     usage_counts,
 )
 from batchgen.job.openai.results import result_object
+from batchgen.job.validation import validated
 
 # JSON allows these raw, but some programs take them for the end of a line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -64,24 +62,8 @@ def _logprob_object(one: Logprob) -> dict[str, Any]:
     return found if one.top is None else {**found, "top": [*map(_logprob_object, one.top)]}
 
 
-def _logprobs_from(entries: list[dict[str, Any]] | None) -> Any:
-    if entries is None:
-        return None
-    return [one and Logprob(**one | {"top": _logprobs_from(one.get("top"))}) for one in entries]
-
-
 def result_from(request: Request, outcome: dict[str, Any]) -> Result:
-    usage, error = outcome["usage"], outcome["error"]
-    return Result(
-        id=request.id,
-        outputs=[
-            Output(**{"token_ids": None} | one | {"logprobs": _logprobs_from(one.get("logprobs"))})
-            for one in outcome["outputs"]
-        ],
-        usage=usage and Usage(**usage),
-        error=error and Failure(**error | {"line": request.line}),
-        prompt_token_ids=outcome.get("prompt_token_ids"),
-        metadata=request.metadata,
-        prompt_logprobs=_logprobs_from(outcome.get("prompt_logprobs")),
-        score=Score(**outcome["score"]) if "score" in outcome else None,
-    )
+    outputs = [{"token_ids": None} | output for output in outcome["outputs"]]
+    error = outcome["error"] and outcome["error"] | {"line": request.line}
+    copied = {"id": request.id, "metadata": request.metadata}
+    return validated(Result, outcome | copied | {"outputs": outputs, "error": error})
