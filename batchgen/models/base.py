@@ -17,7 +17,7 @@ class ForwardBatch(NamedTuple):
     tokens: torch.Tensor
     positions: torch.Tensor
     slots: torch.Tensor  # see `Ops.rotate_and_cache`
-    adapters: torch.Tensor  # 0 is the base model, and i + 1 is adapter i
+    lora_ids: torch.Tensor  # 0 is the base model, and i + 1 is adapter i
     caches: Sequence[torch.Tensor]  # each [2, pages, key heads, page size, head size]
     attention: Backend
     plan: Plan[torch.Tensor]
@@ -27,8 +27,8 @@ class Model(ABC):
     nbytes: int
 
     @abstractmethod
-    def forward(self, step: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
-        """Run the tokens through all layers, and return [tokens, width], or only those `rows`."""
+    def forward(self, batch: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
+        """Run all layers, and return [tokens, hidden size], or only those `rows`."""
 
     @abstractmethod
     def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -71,7 +71,7 @@ class ModelConfig:
     context: int
     longest_context: int = 0  # how far --max-model-len may go past `context`
     eos_token_id: int | list[int] | None
-    hidden_size: int  # of `Model.hidden`
+    hidden_size: int  # of what `Model.forward` returns
     token_bytes: int  # a bound on the working memory for each token of a step
     caches: tuple[Heads, ...]  # one for each layer that writes keys and values
     features: frozenset[str]  # see `Rule.features`

@@ -1,4 +1,19 @@
-"""The forward pass of every family: blocks that take turns to add to a stream."""
+"""The forward pass of every family: blocks that take turns to add to the residual.
+
+A Llama with one layer is two sublayers, and runs like this:
+
+    residual = embed_tokens[tokens]
+    x = input_layernorm(residual)
+    update = attention(x)
+    residual += update; x = post_attention_layernorm(residual)    one kernel: `add_and_norm`
+    update = mlp(x)
+    residual += update; hidden = norm(residual)                   likewise
+    logits = lm_head(hidden)                                      `compute_logits`
+
+So a block's update is added by the next sublayer, in the kernel that makes its input. The tokens of
+all sequences lie end to end in one [tokens, hidden size] tensor, and only attention tells them
+apart. The blocks are in `layers.py`.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,25 +21,33 @@ from typing import NamedTuple
 import torch
 
 from batchgen.models.base import ForwardBatch, Model
-from batchgen.models.layers import Attention, Block, Pass
+from batchgen.models.layers import Attention, Block, ForwardContext
 from batchgen.models.spec import Rope, Spec
-from batchgen.ops.interface import Angles, Linear, Norm, Ops
+from batchgen.ops.interface import Angles, Linear, Norm, Operand, Ops
 
 
-class Stage(NamedTuple):
-    """A block, with what surrounds it. All that lies between two blocks runs as one kernel."""
+class Sublayer(NamedTuple):
+    """A block, with what surrounds it."""
 
-    norm: Norm | None  # of the stream, as the block's input
+    norm: Norm | None  # of the residual, to make the block's input
     block: Block
     update_norm: Norm | None = None  # of the block's output
-    factor: float | None = None  # on the stream, after the update
-    waits: bool = False  # whether the update is added only together with the next one
+    factor: float | None = None  # on the residual, after the update
+    parallel: bool = False  # whether it reads the residual without the last block's update
 
 
-class LayerEmbeddings(NamedTuple):
-    """Gemma 4's input to each layer: one looked up, mixed with one made from the stream."""
+class Update(NamedTuple):
+    """A block's output, which has yet to be added to the residual."""
 
-    table: torch.Tensor  # [vocabulary, layers * their width]
+    parts: torch.Tensor  # [parts, rows, hidden size]
+    norm: Norm | None
+    factor: float | None
+
+
+class PerLayerEmbeddings(NamedTuple):
+    """Gemma 4's input to each layer: one looked up, mixed with one made from the residual."""
+
+    embed_tokens: torch.Tensor  # [vocabulary, layers * their size]
     projection: Linear
     norm: Norm
 
@@ -33,65 +56,86 @@ class LayerEmbeddings(NamedTuple):
 class Decoder(Model):
     spec: Spec
     ops: Ops
-    embedding: torch.Tensor  # in the checkpoint's type
-    positions: torch.Tensor | None
-    layer_embeddings: LayerEmbeddings | None
+    embed_tokens: torch.Tensor  # in the checkpoint's type
+    embed_positions: torch.Tensor | None
+    per_layer_embeddings: PerLayerEmbeddings | None
     frequencies: dict[Rope, torch.Tensor]  # on the device
     project_in: Linear | None
-    stages: list[Stage]
+    sublayers: list[Sublayer]
     final_norm: Norm | None
     project_out: Linear | None
-    head: Linear
+    lm_head: Linear
     nbytes: int
 
-    def forward(self, step: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
-        ops, stream = self.ops, self._embed(step)
-        layer_inputs = self._layer_inputs(step, stream)
-        now = Pass(ops, step, self._angles(step.positions), step.adapters, layer_inputs)
-        last_attention = next(s for s in reversed(self.stages) if isinstance(s.block, Attention))
+    def forward(self, batch: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
+        residual = self._embed(batch)
+        angles = self._angles(batch.positions)
+        per_layer_inputs = self._per_layer_inputs(batch, residual)
+        context = ForwardContext(self.ops, batch, angles, batch.lora_ids, per_layer_inputs)
+        last_attention = next(s for s in reversed(self.sublayers) if isinstance(s.block, Attention))
 
-        update: torch.Tensor | None = None
-        update_norm, factor, waits = None, None, False
-        for stage in self.stages:
-            ready = None if waits else update
-            x = ops.add_and_norm(ready, stream, stage.norm, stage.block.first, update_norm, factor)
-            proposed = stage.block(x, now)
-            update = torch.cat([update, proposed]) if waits and update is not None else proposed
-            _, _, update_norm, factor, waits = stage
-            if rows is not None and stage is last_attention:  # The other tokens' work is done.
-                stream, update, now = stream[rows], update.index_select(1, rows), now.only(rows)
-        ops.add_and_norm(update, stream, self.final_norm, None, update_norm, factor)
-        return stream  # The last norm has replaced it.
+        update: Update | None = None
+        for sublayer in self.sublayers:
+            due = None if sublayer.parallel else update
+            x = self._add_and_norm(due, residual, sublayer.norm, to=sublayer.block.input_proj)
+            parts = sublayer.block(x, context)
+            if sublayer.parallel and update:  # The two blocks' updates are added together.
+                parts = torch.cat([update.parts, parts])
+            if sublayer is last_attention and rows is not None:
+                # The other tokens have left their keys and values, and nothing more needs them.
+                residual = residual[rows]
+                parts = parts.index_select(1, rows)
+                context = context.select(rows)
+            update = Update(parts, sublayer.update_norm, sublayer.factor)
+        self._add_and_norm(update, residual, self.final_norm, to=None)
+        return residual  # The final norm has replaced it.
 
     def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits = self._project(self.head, self._project(self.project_out, hidden)).float()
-        cap = self.spec.logit_cap
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        hidden = self._project(self.project_out, hidden)
+        logits = self._project(self.lm_head, hidden).float()
+        if cap := self.spec.logit_cap:
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits
 
-    def _embed(self, step: ForwardBatch) -> torch.Tensor:
-        stream = self._project(self.project_in, self._look_up(self.embedding, step.tokens))
+    def _add_and_norm(
+        self, update: Update | None, residual: torch.Tensor, norm: Norm | None, to: Linear | None
+    ) -> Operand:
+        if update is None:
+            return self.ops.add_and_norm(None, residual, norm, to)
+        return self.ops.add_and_norm(update.parts, residual, norm, to, update.norm, update.factor)
+
+    def _embed(self, batch: ForwardBatch) -> torch.Tensor:
+        hidden = self._look_up(self.embed_tokens, batch.tokens)
+        hidden = self._project(self.project_in, hidden)
         if self.spec.embedding_scale:
-            stream *= self._rounded(self.spec.embedding_scale)
-        if self.positions is not None:
-            stream += self._look_up(self.positions, step.positions)
-        return stream
+            hidden *= self._rounded(self.spec.embedding_scale)
+        if self.embed_positions is not None:
+            hidden += self._look_up(self.embed_positions, batch.positions)
+        return hidden
 
-    def _layer_inputs(self, step: ForwardBatch, stream: torch.Tensor) -> torch.Tensor | None:
-        if self.layer_embeddings is None:
+    def _per_layer_inputs(self, batch: ForwardBatch, hidden: torch.Tensor) -> torch.Tensor | None:
+        if self.per_layer_embeddings is None:
             return None
-        (table, projection, norm), width = self.layer_embeddings, self.spec.layer_input_width
-        made = self._project(projection.for_tokens(step.adapters), stream) * self.spec.width**-0.5
-        made = self.ops.add_and_norm(None, made.view(-1, width), norm, None)
-        found = self._look_up(table, step.tokens).view(-1, width) * self._rounded(width**0.5)
-        mixed: torch.Tensor = (made + found) * 0.5**0.5
-        return mixed.view(len(stream), -1, width)
+        embed_tokens, projection, norm = self.per_layer_embeddings
+        size = self.spec.per_layer_input_size
+
+        projected = self._project(projection.for_tokens(batch.lora_ids), hidden)
+        projected = projected * self.spec.hidden_size**-0.5
+        projected = self.ops.add_and_norm(None, projected.view(-1, size), norm, to=None)
+        embedded = self._look_up(embed_tokens, batch.tokens).view(-1, size)
+        embedded = embedded * self._rounded(size**0.5)
+        mixed: torch.Tensor = (projected + embedded) * 0.5**0.5
+        return mixed.view(len(hidden), -1, size)
 
     def _angles(self, positions: torch.Tensor) -> dict[Rope | None, Angles]:
+        """The cosines and sines of each rotary embedding, once for all the layers that use it."""
         found: dict[Rope | None, Angles] = {}
         for rope, frequencies in self.frequencies.items():
-            angles, amplitude = positions[:, None] * frequencies, rope.amplitude
+            angles = positions[:, None] * frequencies
             cos, sin = angles.cos(), angles.sin()
-            found[rope] = (cos, sin) if amplitude == 1 else (cos * amplitude, sin * amplitude)
+            if rope.amplitude != 1:
+                cos, sin = cos * rope.amplitude, sin * rope.amplitude
+            found[rope] = (cos, sin)
         return found
 
     def _look_up(self, table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,15 @@
-"""The blocks that a decoder's layers are made of. Each reads the stream and proposes an update."""
+"""The blocks that a decoder's layers are made of. Each turns its input into an update.
+
+`decoder.py` normalises the residual to make a block's input `x`, and adds the update back. Llama's
+MLP, for 5 tokens of hidden size 64 and intermediate size 256:
+
+    x                                   [5, 64]
+    gate_up = gate_up_proj(x)           [5, 512]         gate_proj and up_proj, side by side
+    x = silu(gate) * up                 [5, 256]
+    update = down_proj.in_parts(x)      [parts, 5, 64]   partial sums, which the next norm adds up
+
+`for_tokens(lora_ids)` gives each row its LoRA adapter. With no adapters it is the layer itself.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, cast
@@ -11,88 +22,104 @@ from batchgen.models.spec import Rope
 from batchgen.ops.interface import Angles, Experts, HeadNorms, Linear, Operand, Ops
 
 
-class Pass(NamedTuple):
+class ForwardContext(NamedTuple):
     """What all blocks share in one step."""
 
     ops: Ops
-    step: ForwardBatch
+    batch: ForwardBatch
     angles: dict[Rope | None, Angles]
-    adapters: torch.Tensor  # [rows]
-    layer_inputs: torch.Tensor | None  # [rows, layers, their width]
+    lora_ids: torch.Tensor  # [rows]
+    per_layer_inputs: torch.Tensor | None  # Gemma 4's, [rows, layers, their size]
 
-    def only(self, rows: torch.Tensor) -> "Pass":
+    def select(self, rows: torch.Tensor) -> "ForwardContext":
         """For the blocks after the last attention, which need not run every token."""
-        inputs = None if self.layer_inputs is None else self.layer_inputs[rows]
-        return self._replace(adapters=self.adapters[rows], layer_inputs=inputs)
-
-    def apply(self, layer: Linear, x: Operand) -> torch.Tensor:
-        return layer.for_tokens(self.adapters)(x)
-
-    def finish(self, layer: Linear, x: torch.Tensor, function: str, gated: bool) -> torch.Tensor:
-        """Activate `x`, and take it through a block's last layer."""
-        operand = self.ops.activate(x, function, gated, to=layer)
-        return layer.for_tokens(self.adapters).in_parts(operand)
+        inputs = None if self.per_layer_inputs is None else self.per_layer_inputs[rows]
+        return self._replace(lora_ids=self.lora_ids[rows], per_layer_inputs=inputs)
 
 
 class Block(Protocol):
     @property
-    def first(self) -> Linear | None:
-        """The layer whose operand it takes, or None for a plain tensor."""
+    def input_proj(self) -> Linear | None:
+        """The layer in whose form it wants `x`, or None for a plain tensor."""
 
-    def __call__(self, x: Operand, now: Pass) -> torch.Tensor:
-        """[parts, rows, width]"""
+    def __call__(self, x: Operand, context: ForwardContext) -> torch.Tensor:
+        """The update, as [parts, rows, hidden size]."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    first: Linear  # to queries, and if it `writes` to keys and values too
-    norms: HeadNorms | None
+    qkv_proj: Linear  # It makes only queries, unless `writes_cache`.
+    qk_norms: HeadNorms | None
     rope: Rope | None
-    rule: Rule
-    cache: int
-    writes: bool
-    last: Linear
+    rule: Rule  # the scale, the window and the like
+    cache_index: int
+    writes_cache: bool  # False if it reads an earlier layer's keys and values
+    o_proj: Linear
 
-    def __call__(self, x: Operand, now: Pass) -> torch.Tensor:
-        step = now.step
-        (keys, values), slots = step.caches[self.cache], step.slots if self.writes else None
-        qkv, angles = now.apply(self.first, x), now.angles.get(self.rope)
-        q = now.ops.rotate_and_cache(qkv, keys, values, slots, angles, self.norms)
-        attended = step.attention.attend(q, keys, values, step.plan, self.rule)
-        return now.finish(self.last, attended.flatten(1), "identity", gated=False)
+    @property
+    def input_proj(self) -> Linear:
+        return self.qkv_proj
+
+    def __call__(self, x: Operand, context: ForwardContext) -> torch.Tensor:
+        ops, batch = context.ops, context.batch
+        keys, values = batch.caches[self.cache_index]
+        slots = batch.slots if self.writes_cache else None
+        angles = context.angles.get(self.rope)
+
+        qkv = self.qkv_proj.for_tokens(context.lora_ids)(x)
+        q = ops.rotate_and_cache(qkv, keys, values, slots, angles, self.qk_norms)
+        attended = batch.attention.attend(q, keys, values, batch.plan, self.rule)
+        x = ops.operand(attended.flatten(1), to=self.o_proj)
+        return self.o_proj.for_tokens(context.lora_ids).in_parts(x)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mlp:
-    first: Linear
+class MLP:
+    gate_up_proj: Linear  # With no gate, it is only up_proj.
     activation: str
     gated: bool
-    last: Linear
+    down_proj: Linear
 
-    def __call__(self, x: Operand, now: Pass) -> torch.Tensor:
-        return now.finish(self.last, now.apply(self.first, x), self.activation, self.gated)
+    @property
+    def input_proj(self) -> Linear:
+        return self.gate_up_proj
+
+    def __call__(self, x: Operand, context: ForwardContext) -> torch.Tensor:
+        gate_up = self.gate_up_proj.for_tokens(context.lora_ids)(x)
+        x = context.ops.activate(gate_up, self.activation, self.gated, to=self.down_proj)
+        return self.down_proj.for_tokens(context.lora_ids).in_parts(x)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mixture:
-    first: None = None
+class MoE:
+    """A mixture of experts. The parts of its update come from each token's chosen experts."""
+
     router: Linear
     experts: Experts
+    input_proj: None = None
 
-    def __call__(self, x: torch.Tensor, now: Pass) -> torch.Tensor:
-        return self.experts(x, self.router(now.ops.operand(x, to=self.router)))
+    def __call__(self, x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
+        router_input = context.ops.operand(x, to=self.router)
+        router_logits = self.router(router_input)
+        return self.experts(x, router_logits)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayerInput:
-    """Gemma 4: the stream gates an embedding of the token that belongs to this layer."""
+class PerLayerInput:
+    """Gemma 4: the residual gates an embedding of the token that belongs to this layer."""
 
-    first: Linear
+    per_layer_input_gate: Linear
     activation: str
-    layer: int
-    last: Linear
+    layer_index: int
+    per_layer_projection: Linear
 
-    def __call__(self, x: Operand, now: Pass) -> torch.Tensor:
-        own = cast(torch.Tensor, now.layer_inputs)[:, self.layer]
-        both = torch.cat([now.apply(self.first, x), own], 1)
-        return now.finish(self.last, both, self.activation, gated=True)
+    @property
+    def input_proj(self) -> Linear:
+        return self.per_layer_input_gate
+
+    def __call__(self, x: Operand, context: ForwardContext) -> torch.Tensor:
+        embedding = cast(torch.Tensor, context.per_layer_inputs)[:, self.layer_index]
+        gate = self.per_layer_input_gate.for_tokens(context.lora_ids)(x)
+        both = torch.cat([gate, embedding], 1)
+        x = context.ops.activate(both, self.activation, gated=True, to=self.per_layer_projection)
+        return self.per_layer_projection.for_tokens(context.lora_ids).in_parts(x)

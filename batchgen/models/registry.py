@@ -29,11 +29,11 @@ def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> Mo
         return model_config
     return ModelConfig(
         stored_dtype=spec.stored_dtype,
-        vocab_size=spec.vocabulary,
+        vocab_size=spec.vocab_size,
         context=spec.context,
         longest_context=spec.longest_context,
         eos_token_id=spec.end_tokens,
-        hidden_size=spec.width,
+        hidden_size=spec.hidden_size,
         token_bytes=spec.token_bytes,
         caches=spec.caches,
         features=spec.features,

@@ -16,7 +16,7 @@ class Names(NamedTuple):
     embedding: str
     attention_norm: str
     qkv: tuple[str, ...]  # one fused tensor, or three
-    attention_out: str
+    o_proj: str
     mlp_norm: str
     mlp_in: tuple[str, ...]  # one tensor, or a gate and what it gates
     mlp_out: str
@@ -25,10 +25,10 @@ class Names(NamedTuple):
     positions: str | None = None  # learned position embeddings
     projections: tuple[str, str] | None = None  # from the embedding's width, and back to it
     query_key_norms: tuple[str, str] | None = None
-    update_norms: tuple[str, str] | None = None  # on what attention and the MLP add to the stream
+    update_norms: tuple[str, str] | None = None  # on what attention and the MLP add to the residual
     sinks: str | None = None
-    layer_factor: str | None = None  # multiplies the stream after a layer
-    mixtures: tuple[str, ...] = ()  # any one of these holds the router and `.experts`
+    layer_factor: str | None = None  # multiplies the residual after a layer
+    moe: tuple[str, ...] = ()  # any one of these holds the router and `.experts`
     router: str = "gate"
     expert_parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     unused: tuple[str, ...] = ()  # prefixes of tensors that text does not need
@@ -45,7 +45,7 @@ class Rope:
 class LayerSpec(NamedTuple):
     heads: Heads
     rule: Rule
-    mlp_width: int  # of each expert, if it has those
+    intermediate_size: int  # of each expert, if it has those
     rope: Rope | None = None
     routing: Routing | None = None
     reads: int | None = None  # an earlier layer, whose keys and values it uses for its own
@@ -56,27 +56,27 @@ class LayerSpec(NamedTuple):
 class Spec:
     names: Names
     stored_dtype: torch.dtype
-    vocabulary: int
+    vocab_size: int
     context: int
     longest_context: int = 0  # how far --max-model-len may go past `context`
-    width: int
-    embedding_width: int
+    hidden_size: int
+    embedding_size: int
     layers: tuple[LayerSpec, ...]
     activation: str
     gated: bool
     tied: bool
-    biases: frozenset[str]  # among qkv, attention_out, mlp and norm
+    biases: frozenset[str]  # among qkv, o_proj, mlp and norm
     norm_eps: float
     layer_norm: bool = False  # not RMS norm
     norm_weights: bool = True
     norm_offset: float = 0  # added to every norm's stored weights
-    norm_after: bool = False  # normalise the stream after each block, not a block's input
+    norm_after: bool = False  # normalise the residual after each block, not a block's input
     norm_values: bool = False
-    parallel: bool = False  # whether a layer's MLP reads the same stream as its attention
+    parallel: bool = False  # whether a layer's MLP reads the same residual as its attention
     position_offset: int = 0
     embedding_scale: float | None = None
     logit_cap: float | None = None
-    layer_input_width: int = 0  # of the embeddings that Gemma 4 has for each layer
+    per_layer_input_size: int = 0  # of the embeddings that Gemma 4 has for each layer
     end_tokens: int | list[int] | None = None
 
     @property
@@ -95,7 +95,7 @@ class Spec:
         def widths(layer: LayerSpec) -> int:
             queries, keys, size = layer.heads
             chosen = layer.routing.chosen if layer.routing else 1
-            mlp = chosen * (layer.mlp_width + self.width)
-            return self.width + (queries + 2 * keys) * size + mlp
+            mlp = chosen * (layer.intermediate_size + self.hidden_size)
+            return self.hidden_size + (queries + 2 * keys) * size + mlp
 
-        return 16 * (max(map(widths, self.layers)) + len(self.layers) * self.layer_input_width)
+        return 16 * (max(map(widths, self.layers)) + len(self.layers) * self.per_layer_input_size)

@@ -42,14 +42,14 @@ def assert_fits(tokens, probabilities):
     assert stats.chisquare(*cells).pvalue > 1e-3
 
 
-def knobs_for(settings):
+def params_for(settings):
     return torch.tensor([(t, math.log(m) if m else -math.inf, k, p) for t, m, k, p in settings])
 
 
-def kernel_sample(device, logits, knobs, noise):
+def kernel_sample(device, logits, params, noise):
     from batchgen_kernels.sampling import sample
 
-    return sample(logits.to(device), knobs.to(device), noise.to(device), True).cpu()
+    return sample(logits.to(device), params.to(device), noise.to(device), True).cpu()
 
 
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
@@ -57,10 +57,10 @@ def kernel_sample(device, logits, knobs, noise):
 def test_frequencies_in_one_mixed_batch(where, varied):
     draws = 4000 if where == "cpu" else 30000
     logits = 2 * torch.randn(60, generator=torch.Generator().manual_seed(0))
-    knobs = knobs_for(SETTINGS).repeat(draws, 1)
-    noise = torch.full((len(knobs), 2), 7)
-    noise[:, int(varied == "position")] = torch.arange(len(knobs))
-    batch = (logits.repeat(len(knobs), 1), knobs, noise)
+    params = params_for(SETTINGS).repeat(draws, 1)
+    noise = torch.full((len(params), 2), 7)
+    noise[:, int(varied == "position")] = torch.arange(len(params))
+    batch = (logits.repeat(len(params), 1), params, noise)
     tokens = HOST.sample(*batch, True) if where == "cpu" else kernel_sample(where, *batch)
     for index, settings in enumerate(SETTINGS):
         assert_fits(tokens[index :: len(SETTINGS)].numpy(), intended(logits, *settings))
@@ -69,20 +69,22 @@ def test_frequencies_in_one_mixed_batch(where, varied):
 def test_the_kernel_draws_what_the_host_draws(kernel_device):
     repeats, vocabulary = (40, 151936) if kernel_device.type == "cuda" else (3, 5001)
     generator = torch.Generator().manual_seed(0)
-    knobs = knobs_for([*SETTINGS, (0, 0, 0, 1), (1, 1, 0, 1), (1, 0, 10**9, 0)]).repeat(repeats, 1)
-    logits = 4 * torch.randn(len(knobs), vocabulary, generator=generator)
+    params = params_for([*SETTINGS, (0, 0, 0, 1), (1, 1, 0, 1), (1, 0, 10**9, 0)]).repeat(
+        repeats, 1
+    )
+    logits = 4 * torch.randn(len(params), vocabulary, generator=generator)
     logits[:, ::7] = -math.inf
-    noise = torch.randint(-(2**63), 2**63 - 1, (len(knobs), 2), generator=generator)
+    noise = torch.randint(-(2**63), 2**63 - 1, (len(params), 2), generator=generator)
     noise[:, 1] %= 100000
-    drawn = kernel_sample(kernel_device, logits, knobs, noise)
-    assert torch.equal(drawn, HOST.sample(logits, knobs, noise, True))
+    drawn = kernel_sample(kernel_device, logits, params, noise)
+    assert torch.equal(drawn, HOST.sample(logits, params, noise, True))
 
 
 def test_nothing_is_drawn_from_an_overflow(kernel_device):
     logits = torch.randn(8, 5000, generator=torch.Generator().manual_seed(0))
     logits[0::4, 4500], logits[1::4, 3], logits[2::4] = math.nan, math.inf, -math.inf
-    knobs = knobs_for([(0, 0, 0, 1)] * 4 + [(1, 0.01, 50, 0.9)] * 4)
-    batch = (logits, knobs, torch.zeros(8, 2, dtype=torch.int64))
+    params = params_for([(0, 0, 0, 1)] * 4 + [(1, 0.01, 50, 0.9)] * 4)
+    batch = (logits, params, torch.zeros(8, 2, dtype=torch.int64))
     for tokens in (HOST.sample(*batch, True), kernel_sample(kernel_device, *batch)):
         assert (tokens < 0).tolist() == [True, True, True, False] * 2
 

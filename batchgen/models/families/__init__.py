@@ -40,10 +40,10 @@ def read_spec(name: str, stored: dict[str, Any], max_model_len: int | None) -> S
         dtype = torch.bfloat16 if _is_mxfp4(family, stored) else whole.dtype or config.dtype
         common = dict(
             stored_dtype=stored_dtype(dtype),
-            vocabulary=config.vocab_size,
+            vocab_size=config.vocab_size,
             context=config.max_position_embeddings,
-            width=config.hidden_size,
-            embedding_width=config.hidden_size,
+            hidden_size=config.hidden_size,
+            embedding_size=config.hidden_size,
             tied=whole.tie_word_embeddings,
             end_tokens=stored.get("eos_token_id", config.eos_token_id),
         )

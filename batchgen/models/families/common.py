@@ -45,7 +45,7 @@ def refuse(config: Config, *settings: str) -> None:
 
 
 def attention_biases(config: Config) -> frozenset[str]:
-    return frozenset({"qkv", "attention_out"} if config.attention_bias else ())
+    return frozenset({"qkv", "o_proj"} if config.attention_bias else ())
 
 
 def windows(config: Config) -> list[int | None]:

@@ -84,8 +84,8 @@ def gemma4(config: Config) -> Description:
     for index, kind in list(enumerate(config.layer_types))[writers:]:
         if kind not in last_of_type:
             raise BatchgenError(f"num_kv_shared_layers leaves no {kind} layer with keys of its own")
-        width = layers[index].mlp_width * (2 if config.use_double_wide_mlp else 1)
-        layers[index] = layers[index]._replace(reads=last_of_type[kind], mlp_width=width)
+        width = layers[index].intermediate_size * (2 if config.use_double_wide_mlp else 1)
+        layers[index] = layers[index]._replace(reads=last_of_type[kind], intermediate_size=width)
         unused += [f"layers.{index}.self_attn.{part}_" for part in "kv"]
 
     names = _NAMES._replace(
@@ -98,5 +98,5 @@ def gemma4(config: Config) -> Description:
         layers=tuple(layers),
         norm_offset=0,
         norm_values=True,
-        layer_input_width=config.hidden_size_per_layer_input or 0,
+        per_layer_input_size=config.hidden_size_per_layer_input or 0,
     )

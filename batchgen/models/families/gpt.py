@@ -5,7 +5,7 @@ from batchgen.models.families import common
 from batchgen.models.families.common import Config, Description
 from batchgen.models.spec import LayerSpec, Names
 
-_ALL_BIASES = frozenset({"qkv", "attention_out", "mlp", "norm"})
+_ALL_BIASES = frozenset({"qkv", "o_proj", "mlp", "norm"})
 
 
 def _heads(config: Config) -> Heads:
@@ -25,7 +25,7 @@ def gpt2(config: Config) -> Description:
         positions="wpe",
         attention_norm="h.{}.ln_1",
         qkv=("h.{}.attn.c_attn",),
-        attention_out="h.{}.attn.c_proj",
+        o_proj="h.{}.attn.c_proj",
         mlp_norm="h.{}.ln_2",
         mlp_in=("h.{}.mlp.c_fc",),
         mlp_out="h.{}.mlp.c_proj",
@@ -53,7 +53,7 @@ def gpt_neox(config: Config) -> Description:
         attention_norm="layers.{}.input_layernorm",
         qkv=("layers.{}.attention.query_key_value",),
         qkv_by_head=True,
-        attention_out="layers.{}.attention.dense",
+        o_proj="layers.{}.attention.dense",
         mlp_norm="layers.{}.post_attention_layernorm",
         mlp_in=("layers.{}.mlp.dense_h_to_4h",),
         mlp_out="layers.{}.mlp.dense_4h_to_h",
@@ -84,7 +84,7 @@ def opt(config: Config) -> Description:
         projections=("decoder.project_in", "decoder.project_out") if narrow else None,
         attention_norm=layer + "self_attn_layer_norm",
         qkv=tuple(f"{layer}self_attn.{part}_proj" for part in "qkv"),
-        attention_out=layer + "self_attn.out_proj",
+        o_proj=layer + "self_attn.out_proj",
         mlp_norm=layer + "final_layer_norm",
         mlp_in=(layer + "fc1",),
         mlp_out=layer + "fc2",
@@ -92,7 +92,7 @@ def opt(config: Config) -> Description:
     )
     return dict(
         names=names,
-        embedding_width=config.word_embed_proj_dim,
+        embedding_size=config.word_embed_proj_dim,
         layers=(LayerSpec(heads, Rule(heads.size**-0.5), config.ffn_dim),)
         * config.num_hidden_layers,
         activation=common.activation(config.activation_function),

@@ -11,12 +11,12 @@ NAMES = Names(
     embedding="embed_tokens",
     attention_norm="layers.{}.input_layernorm",
     qkv=(_ATTENTION + "q_proj", _ATTENTION + "k_proj", _ATTENTION + "v_proj"),
-    attention_out=_ATTENTION + "o_proj",
+    o_proj=_ATTENTION + "o_proj",
     mlp_norm="layers.{}.post_attention_layernorm",
     mlp_in=(_MLP + "gate_proj", _MLP + "up_proj"),
     mlp_out=_MLP + "down_proj",
     final_norm="norm",
-    mixtures=("layers.{}.mlp", "layers.{}.block_sparse_moe"),
+    moe=("layers.{}.mlp", "layers.{}.block_sparse_moe"),
 )
 QUERY_KEY_NORMS = (_ATTENTION + "q_norm", _ATTENTION + "k_norm")
 
@@ -79,7 +79,7 @@ def qwen3_moe(config: Config) -> Description:
     layers = [
         layer
         if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
-        else layer._replace(routing=routing, mlp_width=config.moe_intermediate_size)
+        else layer._replace(routing=routing, intermediate_size=config.moe_intermediate_size)
         for index, layer in enumerate(dense["layers"])
     ]
     return dense | dict(layers=tuple(layers))

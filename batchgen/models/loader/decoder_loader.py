@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 
 from batchgen.models.base import LoadContext, PackedModules
-from batchgen.models.decoder import Decoder, LayerEmbeddings, Stage
-from batchgen.models.layers import Attention, Block, LayerInput, Mlp
+from batchgen.models.decoder import Decoder, PerLayerEmbeddings, Sublayer
+from batchgen.models.layers import MLP, Attention, Block, PerLayerInput
 from batchgen.models.loader.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from batchgen.models.loader.files import ModelFiles
-from batchgen.models.loader.moe import load_mixture
+from batchgen.models.loader.moe import load_moe
 from batchgen.models.loader.weights import Weights
 from batchgen.models.spec import Spec
 from batchgen.ops.interface import HeadNorms, Linear
@@ -25,25 +25,27 @@ def load_decoder(spec: Spec, files: ModelFiles, loading: LoadContext) -> Decoder
     )
     weights = Weights(spec, checkpoint, loading.ops, loading.lora)
     embedding, head = _embedding_and_head(weights)
-    layer_embeddings = _layer_embeddings(weights) if spec.layer_input_width else None
+    per_layer_embeddings = _per_layer_embeddings(weights) if spec.per_layer_input_size else None
     positions = project_in = project_out = None
     if names.positions:
         rows = spec.context + spec.position_offset
-        positions = weights.table(names.positions, rows, spec.width)[spec.position_offset :]
+        positions = weights.table(names.positions, rows, spec.hidden_size)[spec.position_offset :]
     if names.projections:
-        (inward, outward), wide, narrow = names.projections, spec.width, spec.embedding_width
+        (inward, outward), wide, narrow = names.projections, spec.hidden_size, spec.embedding_size
         project_in = weights.linear(PackedModules([inward], [wide], narrow), tunable=False)
         project_out = weights.linear(PackedModules([outward], [narrow], wide), tunable=False)
 
-    stages: list[Stage] = []
+    sublayers: list[Sublayer] = []
     for index in range(len(spec.layers)):
-        stages += _LayerLoader(weights, index).stages()
+        sublayers += _LayerLoader(weights, index).sublayers()
         loading.on_layer(index + 1, len(spec.layers))
     if spec.norm_after:  # A norm after one block is a norm before the next.
-        *norms, final_norm = [None, *(stage.norm for stage in stages)]
-        stages = [stage._replace(norm=norm) for stage, norm in zip(stages, norms, strict=True)]
+        *norms, final_norm = [None, *(sublayer.norm for sublayer in sublayers)]
+        sublayers = [
+            sublayer._replace(norm=norm) for sublayer, norm in zip(sublayers, norms, strict=True)
+        ]
     else:
-        final_norm = weights.norm(names.final_norm, spec.width, replaces=True)
+        final_norm = weights.norm(names.final_norm, spec.hidden_size, replaces=True)
 
     checkpoint.finish()
     if loading.lora:
@@ -52,15 +54,15 @@ def load_decoder(spec: Spec, files: ModelFiles, loading: LoadContext) -> Decoder
     return Decoder(
         spec=spec,
         ops=loading.ops,
-        embedding=embedding,
-        positions=positions,
-        layer_embeddings=layer_embeddings,
+        embed_tokens=embedding,
+        embed_positions=positions,
+        per_layer_embeddings=per_layer_embeddings,
         frequencies={rope: rope.frequencies.to(device) for rope in ropes},
         project_in=project_in,
-        stages=stages,
+        sublayers=sublayers,
         final_norm=final_norm,
         project_out=project_out,
-        head=head,
+        lm_head=head,
         nbytes=weights.nbytes,
     )
 
@@ -69,7 +71,7 @@ def _embedding_and_head(weights: Weights) -> tuple[torch.Tensor, Linear]:
     """A tied pair may be stored under either name. If both are stored, both are used."""
     spec, checkpoint = weights.spec, weights.checkpoint
     both = [spec.names.embedding, weights.stored(spec.names.heads)]
-    shape = (spec.vocabulary, spec.embedding_width)
+    shape = (spec.vocab_size, spec.embedding_size)
     if spec.tied and not all(checkpoint.has(name + ".weight") for name in both):
         weight = embedding = weights.table(weights.stored(both), *shape)
     else:
@@ -81,13 +83,13 @@ def _embedding_and_head(weights: Weights) -> tuple[torch.Tensor, Linear]:
     return embedding, head
 
 
-def _layer_embeddings(weights: Weights) -> LayerEmbeddings:
+def _per_layer_embeddings(weights: Weights) -> PerLayerEmbeddings:
     spec = weights.spec
-    together = len(spec.layers) * spec.layer_input_width
-    return LayerEmbeddings(
-        weights.table("embed_tokens_per_layer", spec.vocabulary, together),
-        weights.linear(PackedModules(["per_layer_model_projection"], [together], spec.width)),
-        weights.norm("per_layer_projection_norm", spec.layer_input_width),
+    together = len(spec.layers) * spec.per_layer_input_size
+    return PerLayerEmbeddings(
+        weights.table("embed_tokens_per_layer", spec.vocab_size, together),
+        weights.linear(PackedModules(["per_layer_model_projection"], [together], spec.hidden_size)),
+        weights.norm("per_layer_projection_norm", spec.per_layer_input_size),
     )
 
 
@@ -97,30 +99,30 @@ class _LayerLoader:
         self._spec, self._names = weights.spec, weights.spec.names
         self._layer = weights.spec.layers[index]
 
-    def stages(self) -> list[Stage]:
+    def sublayers(self) -> list[Sublayer]:
         spec, names = self._spec, self._names
         after = names.update_norms or (None, None)
-        stages = [
-            self._stage(names.attention_norm, self._attention(), after[0], waits=spec.parallel),
-            self._stage(names.mlp_norm, self._mlp(), after[1]),
+        sublayers = [
+            self._sublayer(names.attention_norm, self._attention(), after[0]),
+            self._sublayer(names.mlp_norm, self._mlp(), after[1], spec.parallel),
         ]
-        if spec.layer_input_width:
+        if spec.per_layer_input_size:
             norm = "layers.{}.post_per_layer_input_norm"
-            stages.append(self._stage(None, self._layer_input(), norm))
+            sublayers.append(self._sublayer(None, self._layer_input(), norm))
         if names.layer_factor:
             factor = self._weights.checkpoint.take(names.layer_factor.format(self._index), 1)
-            stages[-1] = stages[-1]._replace(factor=factor.item())
-        return stages
+            sublayers[-1] = sublayers[-1]._replace(factor=factor.item())
+        return sublayers
 
-    def _stage(
-        self, before: str | None, block: Block, after: str | None, waits: bool = False
-    ) -> Stage:
+    def _sublayer(
+        self, before: str | None, block: Block, after: str | None, parallel: bool = False
+    ) -> Sublayer:
         spec, load = self._spec, self._weights.norm
         norm, update_norm = (
-            load(name.format(self._index), spec.width, spec.norm_after) if name else None
+            load(name.format(self._index), spec.hidden_size, spec.norm_after) if name else None
             for name in (before, after)
         )
-        return Stage(norm, block, update_norm, waits=waits)
+        return Sublayer(norm, block, update_norm, parallel=parallel)
 
     def _attention(self) -> Attention:
         spec, names, layer = self._spec, self._names, self._layer
@@ -142,13 +144,13 @@ class _LayerLoader:
 
         source = self._index if layer.reads is None else layer.reads
         return Attention(
-            first=self._linear("qkv", parts, outputs, spec.width, order),
-            norms=self._head_norms(writes),
+            qkv_proj=self._linear("qkv", parts, outputs, spec.hidden_size, order),
+            qk_norms=self._head_norms(writes),
             rope=layer.rope,
             rule=rule,
-            cache=sum(earlier.reads is None for earlier in spec.layers[:source]),
-            writes=writes,
-            last=self._linear("attention_out", [names.attention_out], [spec.width], queries * size),
+            cache_index=sum(earlier.reads is None for earlier in spec.layers[:source]),
+            writes_cache=writes,
+            o_proj=self._linear("o_proj", [names.o_proj], [spec.hidden_size], queries * size),
         )
 
     def _head_norms(self, writes: bool) -> HeadNorms | None:
@@ -163,24 +165,28 @@ class _LayerLoader:
         )
 
     def _mlp(self) -> Block:
-        spec, names, inner = self._spec, self._names, self._layer.mlp_width
+        spec, names, inner = self._spec, self._names, self._layer.intermediate_size
         if self._layer.routing:
-            return load_mixture(self._weights, self._index, self._layer.routing, inner)
+            return load_moe(self._weights, self._index, self._layer.routing, inner)
         outputs = [inner * (1 + spec.gated) // len(names.mlp_in)] * len(names.mlp_in)
-        return Mlp(
-            first=self._linear("mlp", names.mlp_in, outputs, spec.width),
+        return MLP(
+            gate_up_proj=self._linear("mlp", names.mlp_in, outputs, spec.hidden_size),
             activation=spec.activation,
             gated=spec.gated,
-            last=self._linear("mlp", [names.mlp_out], [spec.width], inner),
+            down_proj=self._linear("mlp", [names.mlp_out], [spec.hidden_size], inner),
         )
 
-    def _layer_input(self) -> LayerInput:
-        spec, inner = self._spec, self._spec.layer_input_width
-        return LayerInput(
-            first=self._linear("mlp", ["layers.{}.per_layer_input_gate"], [inner], spec.width),
+    def _layer_input(self) -> PerLayerInput:
+        spec, inner = self._spec, self._spec.per_layer_input_size
+        return PerLayerInput(
+            per_layer_input_gate=self._linear(
+                "mlp", ["layers.{}.per_layer_input_gate"], [inner], spec.hidden_size
+            ),
             activation=spec.activation,
-            layer=self._index,
-            last=self._linear("mlp", ["layers.{}.per_layer_projection"], [spec.width], inner),
+            layer_index=self._index,
+            per_layer_projection=self._linear(
+                "mlp", ["layers.{}.per_layer_projection"], [spec.hidden_size], inner
+            ),
         )
 
     def _linear(

@@ -4,7 +4,7 @@ import torch
 
 from batchgen.data.errors import BatchgenError
 from batchgen.models.base import PackedModules
-from batchgen.models.layers import Mixture
+from batchgen.models.layers import MoE
 from batchgen.models.loader.weights import Weights
 from batchgen.ops.interface import Routing, Stack
 
@@ -12,25 +12,28 @@ _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # A code's top bit is its sign.
 _FP4_BLOCK = 32  # weights that share an exponent
 
 
-def load_mixture(weights: Weights, index: int, routing: Routing, mlp_width: int) -> Mixture:
+def load_moe(weights: Weights, index: int, routing: Routing, intermediate_size: int) -> MoE:
     spec, names, biased = weights.spec, weights.spec.names, "mlp" in weights.spec.biases
-    home = weights.stored([m.format(index) for m in names.mixtures], f".{names.router}.weight")
-    shapes = (routing.experts, 2 * mlp_width, spec.width), (routing.experts, spec.width, mlp_width)
+    home = weights.stored([m.format(index) for m in names.moe], f".{names.router}.weight")
+    shapes = (
+        (routing.experts, 2 * intermediate_size, spec.hidden_size),
+        (routing.experts, spec.hidden_size, intermediate_size),
+    )
     fused = [f"{home}.experts.{part}_proj" for part in ("gate_up", "down")]
 
     if biased:
-        first, second = (_gpt_oss(weights, *pair) for pair in zip(fused, shapes, strict=True))
-        first = Stack(*(torch.cat([x[:, 0::2], x[:, 1::2]], 1) for x in first if x is not None))
+        gate_up, down = (_gpt_oss(weights, *pair) for pair in zip(fused, shapes, strict=True))
+        gate_up = Stack(*(torch.cat([x[:, 0::2], x[:, 1::2]], 1) for x in gate_up if x is not None))
     elif weights.checkpoint.has(f"{home}.experts.0.{names.expert_parts[0]}.weight"):
-        first = _one_by_one(weights, home, names.expert_parts[:2], shapes[0])
-        second = _one_by_one(weights, home, names.expert_parts[2:], shapes[1])
+        gate_up = _one_by_one(weights, home, names.expert_parts[:2], shapes[0])
+        down = _one_by_one(weights, home, names.expert_parts[2:], shapes[1])
     else:
-        first, second = (Stack(weights.checkpoint.take(fused[i], *shapes[i]), None) for i in (0, 1))
+        gate_up, down = (Stack(weights.checkpoint.take(fused[i], *shapes[i]), None) for i in (0, 1))
 
-    experts = weights.ops.experts(first, second, routing, spec.activation)
+    experts = weights.ops.experts(gate_up, down, routing, spec.activation)
     weights.nbytes += experts.nbytes
-    router = PackedModules([f"{home}.{names.router}"], [routing.experts], spec.width)
-    return Mixture(router=weights.linear(router, biased, tunable=False), experts=experts)
+    router = PackedModules([f"{home}.{names.router}"], [routing.experts], spec.hidden_size)
+    return MoE(router=weights.linear(router, biased, tunable=False), experts=experts)
 
 
 def _one_by_one(

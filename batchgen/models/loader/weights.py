@@ -18,7 +18,7 @@ class Weights:
     def __init__(
         self, spec: Spec, checkpoint: Checkpoint, ops: Ops, lora: LoraWrapper | None
     ) -> None:
-        self.spec, self.checkpoint, self.ops, self._tuning = spec, checkpoint, ops, lora
+        self.spec, self.checkpoint, self.ops, self._lora = spec, checkpoint, ops, lora
         self.nbytes = 0
 
     def stored(self, names: Sequence[str], suffix: str = ".weight") -> str:
@@ -41,8 +41,8 @@ class Weights:
         layer = self.ops.linear(
             joined({name: weight(name) for name in sizes}), joined(biases) if biased else None
         )
-        if self._tuning and tunable:
-            layer = self._tuning.wrap(layer, parts, self.spec.names.bases)
+        if self._lora and tunable:
+            layer = self._lora.wrap(layer, parts, self.spec.names.bases)
         self.nbytes += layer.nbytes
         return layer
 

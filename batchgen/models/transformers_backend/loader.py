@@ -59,7 +59,7 @@ def transformers_model_config(
         vocab_size=config.vocab_size,
         context=context,
         eos_token_id=getattr(config, "eos_token_id", None),
-        hidden_size=found.width,
+        hidden_size=found.hidden_size,
         token_bytes=_token_bytes(found),
         caches=tuple(caches),
         features=frozenset().union(*(call.rule.features for call in found.calls)),
@@ -78,7 +78,7 @@ def _token_bytes(found: Probe) -> int:
     shapes = [p.shape for layer in layers for p in layer.parameters(recurse=False)]
     widest: int = max(experts * sum(s[1:]) if len(s) == 3 else sum(s) for s in shapes)
     heads = max((queries + 2 * keys) * size for (queries, keys, size), _ in found.calls)
-    return 24 * (found.width + heads + widest)
+    return 24 * (found.hidden_size + heads + widest)
 
 
 @contextlib.contextmanager

@@ -26,9 +26,9 @@ class TransformersModel(Model):
         self._head._modules = inner._modules | {inner.base_model_prefix: _NoLayers(output_type)}
         self.nbytes = sum(tensor.nbytes for tensor in (*inner.parameters(), *inner.buffers()))
 
-    def forward(self, step: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
-        self._attention.begin(step)
-        tokens, positions = step.tokens[None].long(), step.positions[None].long()
+    def forward(self, batch: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
+        self._attention.begin(batch)
+        tokens, positions = batch.tokens[None].long(), batch.positions[None].long()
         output = self._body(input_ids=tokens, position_ids=positions, use_cache=False)
         hidden: torch.Tensor = output.last_hidden_state[0]
         return hidden if rows is None else hidden.index_select(0, rows)
@@ -53,8 +53,8 @@ class _PagedAttention:
     def __init__(self, calls: list[Call], ops: Ops) -> None:
         self._calls, self._ops = calls, ops
 
-    def begin(self, step: ForwardBatch) -> None:
-        self._step, self._pending = step, zip(self._calls, step.caches, strict=True)
+    def begin(self, batch: ForwardBatch) -> None:
+        self._batch, self._pending = batch, zip(self._calls, batch.caches, strict=True)
 
     def __call__(
         self,
@@ -65,13 +65,13 @@ class _PagedAttention:
         s_aux: torch.Tensor | None = None,
         **_: Any,  # The probe has put these in the rule, or refused them.
     ) -> torch.Tensor:
-        step, ((heads, rule), (keys, values)) = self._step, next(self._pending)
+        batch, ((heads, rule), (keys, values)) = self._batch, next(self._pending)
         if s_aux is not None:
             rule = dataclasses.replace(rule, sinks=s_aux.float())
         parts = [_padded(x[0].transpose(0, 1), heads.size) for x in (q, k, v)]
         qkv = torch.cat(parts, 1).flatten(1).to(self._ops.dtype)
-        queries = self._ops.rotate_and_cache(qkv, keys, values, step.slots, None, None)
-        attended = step.attention.attend(queries, keys, values, step.plan, rule)
+        queries = self._ops.rotate_and_cache(qkv, keys, values, batch.slots, None, None)
+        attended = batch.attention.attend(queries, keys, values, batch.plan, rule)
         return attended[None, ..., : v.shape[3]].to(v.dtype).contiguous()
 
 

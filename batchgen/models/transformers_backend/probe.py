@@ -35,7 +35,7 @@ class Call(NamedTuple):
 class Probe(NamedTuple):
     skeleton: Any  # the model, with shapes and no numbers
     calls: list[Call]
-    width: int
+    hidden_size: int
     output_type: type  # of the model without its head
 
 
