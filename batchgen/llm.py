@@ -1,7 +1,6 @@
 """The Python interface: text in, text out."""
 
 import contextlib
-import dataclasses
 import itertools
 import logging
 import os
@@ -108,11 +107,14 @@ class LLM:
         if len(each) != len(listed):
             raise UsageError(f"there are {len(listed)} prompts but {len(each)} SamplingParams")
 
-        requests = [self._request(*pair) for pair in zip(listed, each, strict=True)]
+        for params in each:
+            _check_params(params)
+
+        requests = map(self._request, listed, each)  # Most are checked while the device is at work.
         if not use_tqdm:
             return list(self._run(requests))
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        with contextlib.closing(make_bar(total=len(requests), desc="Generating")) as bar:
+        with contextlib.closing(make_bar(total=len(listed), desc="Generating")) as bar:
             return list(self._run(requests, lambda tally: bar.update(tally.done - bar.n)))
 
     def chat(
@@ -135,13 +137,12 @@ class LLM:
         return self._run(self._request(prompt, sampling_params) for prompt in _each_prompt(prompts))
 
     def _request(self, prompt: object, params: SamplingParams | None) -> Request:
-        if not isinstance(params, SamplingParams | None):
-            raise UsageError(f"sampling_params must be SamplingParams, not {shown(params)}")
-        request = Request(next(self._ids), (), params or SamplingParams())
+        _check_params(params)
         try:
-            return dataclasses.replace(request, prompt=_checked(prompt))
+            checked: Prompt | RequestError = _checked(prompt)
         except RequestError as error:
-            return dataclasses.replace(request, prompt=error)
+            checked = error
+        return Request(next(self._ids), checked, params or SamplingParams())
 
     def _run(
         self,
@@ -153,6 +154,11 @@ class LLM:
                 if result.error:
                     log.warning("Request %s failed: %s", result.id, result.error.message)
                 yield result
+
+
+def _check_params(params: object) -> None:
+    if params is not None and not isinstance(params, SamplingParams):
+        raise UsageError(f"sampling_params must be SamplingParams, not {shown(params)}")
 
 
 def _adapters(lora: Any) -> dict[str, Any]:

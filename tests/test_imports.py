@@ -70,4 +70,4 @@ def test_no_cycle_among_modules_or_places():
 def test_the_scheduler_needs_no_torch():
     inside = {name for name in MODULES if place_of(name) == "scheduling"}
     outside = set().union(*(GRAPH[name] for name in inside)) - inside
-    assert not any(name.startswith(("torch", "numpy", "batchgen")) for name in outside)
+    assert not any(name.startswith(("torch", "batchgen")) for name in outside)

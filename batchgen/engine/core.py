@@ -3,7 +3,8 @@
     step() 1:  schedule A, launch A
     step() 2:  schedule B, launch B, wait for A's tokens and see which sequences have ended
 
-So the device never waits for the host, and the host learns of a stop one step late.
+So the device never waits for the host, and the host learns of a stop one step late. A step's tokens
+are screened as an array, and Python looks only at the sequences that may have ended.
 """
 
 import itertools
@@ -15,9 +16,10 @@ import torch
 
 from batchgen.data.errors import BatchgenError, RequestError
 from batchgen.platforms.host_memory import exhausted
-from batchgen.runner.model_runner import Launched, ModelRunner
+from batchgen.runner.logprobs import LogprobsTable
+from batchgen.runner.model_runner import LaunchedStep, ModelRunner
 from batchgen.runner.sequence import SamplingMetadata, Sequence
-from batchgen.scheduling.kv_cache_manager import KVCacheManager
+from batchgen.scheduling.kv_cache_manager import PagePool
 from batchgen.scheduling.scheduler import Scheduler
 
 
@@ -37,15 +39,16 @@ class EngineCore:
         self.cache_tokens = limits.pages * runner.attention.page_size
         self.prompt_tokens = self.output_tokens = 0
         self._salts = itertools.count()
+        # By slot: its stop filter's identity, and whether each of its tokens needs a look.
+        self._filter_ids = np.zeros(limits.sequences, np.int64)
+        self._has_grammar = np.zeros(limits.sequences, bool)
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         limits, page_size = self.limits, self.runner.attention.page_size
-        kv_cache = KVCacheManager(limits.pages, limits.idle_pages)
-        self.scheduler = Scheduler[Sequence](
-            kv_cache, page_size, limits.sequences, limits.step_tokens
-        )
-        self._in_flight: Launched | None = None
+        pool = PagePool(limits.pages, limits.idle_pages)
+        self.scheduler = Scheduler[Sequence](pool, page_size, limits.sequences, limits.step_tokens)
+        self._in_flight: tuple[LaunchedStep, np.ndarray] | None = None  # with its slots' serials
 
     @property
     def backlog(self) -> float:
@@ -53,7 +56,7 @@ class EngineCore:
         return len(self.scheduler.waiting) / self.limits.sequences
 
     def require_room(self, prompt: "array[int]", sampling: SamplingMetadata) -> None:
-        if len(_inputs(prompt, sampling)) > self.cache_tokens:
+        if _input_length(prompt, sampling) > self.cache_tokens:
             raise self._too_large(f"the prompt has {len(prompt):,} tokens")
 
     def add(
@@ -61,17 +64,17 @@ class EngineCore:
     ) -> list[Sequence]:
         """Queue a sequence for each seed. `step` works on them until each has an `outcome`."""
         self.require_room(prompt, sampling)
-        run = _inputs(prompt, sampling)
-        limit = min(len(run) + max(1, sampling.max_tokens), self.cache_tokens + 1)
+        length = _input_length(prompt, sampling)
+        limit = min(length + max(1, sampling.max_tokens), self.cache_tokens + 1)
         # An adapter changes the keys and values, so only its own sequences may share them.
         salt = sampling.adapter if self.limits.prefix_caching else next(self._salts)
         sequences = [
             Sequence(
-                tokens=run[:],
+                tokens=prompt[:length],
                 limit=limit,
                 salt=salt.to_bytes(8),
                 sampling=sampling,
-                prompt_length=len(run),
+                prompt_length=length,
                 scored=prompt,
                 seed=seed,
                 is_first=index == 0,
@@ -91,15 +94,25 @@ class EngineCore:
 
     def reset(self) -> None:
         """Cancel all sequences and empty the prefix cache."""
-        for sequence in (*self.scheduler.running, *self.scheduler.waiting):
+        for sequence in filter(None, (*self.scheduler.running.sequences, *self.scheduler.waiting)):
             sequence.outcome = RequestError("the engine was interrupted", "cancelled")
+            sequence.slot = None
         self._start_afresh()
 
     def step(self) -> list[Sequence]:
         """Advance, and return the sequences that have just ended. If this raises, call `reset`."""
-        chunks, before = self.scheduler.schedule(), self._in_flight
+        before, self._in_flight = self._in_flight, self._launch()
+        return self._collect(*before) if before else []
+
+    def _launch(self) -> tuple[LaunchedStep, np.ndarray] | None:
+        step = self.scheduler.schedule()
+        if not len(step.slots):
+            return None
+        for sequence in step.admitted:
+            self._filter_ids[sequence.slot] = id(sequence.sampling.stop_filter)
+            self._has_grammar[sequence.slot] = sequence.sampling.grammar is not None
         try:
-            self._in_flight = self.runner.launch(chunks) if chunks else None
+            launched = self.runner.launch(step, self.scheduler)
         except (MemoryError, RuntimeError) as error:
             if not (whose := exhausted(error, self.runner.platform.device)):
                 raise
@@ -107,36 +120,62 @@ class EngineCore:
                 f"{whose} ran out of memory during a step: lower --gpu-memory-utilization or "
                 "--max-num-batched-tokens"
             ) from None
-        return self._collect(before) if before else []
+        return launched, self.scheduler.running.serials[launched.slots]
 
-    def _collect(self, step: Launched) -> list[Sequence]:
-        finished: list[Sequence] = []
-        for deliver in step.deliveries:
-            deliver()
-        for sequence, token in zip(step.sequences, step.tokens(), strict=True):
-            if sequence.outcome is None:  # Otherwise it ended while this step was in flight.
-                if sequence.is_first and len(sequence.tokens) == sequence.prompt_length:
-                    self.prompt_tokens += sequence.prompt_length
-                sequence.receive(token)
-                self.output_tokens += sequence.sampling.max_tokens > 0
-                self._check_stop(sequence, token)
-                if sequence.outcome is not None:
-                    self.scheduler.finish(sequence)
-                    sequence.matcher = None
-                    finished.append(sequence)
+    def _collect(self, step: LaunchedStep, serials: np.ndarray) -> list[Sequence]:
+        running, tokens = self.scheduler.running, step.tokens()
+        # The others have ended, or been pre-empted, while this step was in flight.
+        wanted = running.serials[step.slots] == serials
+        overflowed = tokens < 0
+        if step.prompt_logprobs:
+            step.prompt_logprobs()
+        if step.output_logprobs:  # A grammar's mask can hide an overflow from the sampler.
+            overflowed[step.output_logprobs(wanted)] = True
+        slots, tokens, overflowed = step.slots[wanted], tokens[wanted], overflowed[wanted]
+        if not len(slots):
+            return []
+        running.receive(slots, tokens)
+        self.output_tokens += len(slots)
+
+        lengths, finished = running.received[slots], []
+        suspect = overflowed | (lengths == running.limits[slots]) | self._has_grammar[slots]
+        suspect |= lengths == self.runner.prompt_lengths[slots] + 1
+        suspect |= self._may_stop(slots, np.maximum(tokens, 0))
+        for slot, failed in zip(slots[suspect].tolist(), overflowed[suspect].tolist(), strict=True):
+            sequence = running.sync(slot)
+            if len(sequence.tokens) == sequence.prompt_length + 1:
+                self.prompt_tokens += sequence.prompt_length * sequence.is_first
+                self.output_tokens -= not sequence.sampling.max_tokens
+                failed = failed or _has_nan_prompt_logprob(sequence)
+            self._check_stop(sequence, failed)
+            if sequence.outcome is not None:
+                self.scheduler.finish(sequence)
+                sequence.matcher = None
+                finished.append(sequence)
         return finished
 
-    def _check_stop(self, sequence: Sequence, token: int) -> None:
+    def _may_stop(self, slots: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Which tokens pass their stop filters. Most jobs have one filter for all their lines."""
+        order = np.argsort(self._filter_ids[slots], kind="stable")
+        edges = np.flatnonzero(np.diff(self._filter_ids[slots[order]])) + 1
+        passes = np.empty(len(slots), bool)
+        for rows in np.split(order, edges):
+            sequence = self.scheduler.running.sequences[slots[rows[0]]]
+            passes[rows] = sequence.sampling.stop_filter.may_stop(tokens[rows])
+        return passes
+
+    def _check_stop(self, sequence: Sequence, overflowed: bool) -> None:
+        """Set the sequence's `outcome` if its latest token has ended it."""
         sampling, generated = sequence.sampling, len(sequence.tokens) - sequence.prompt_length
         matcher = sequence.matcher  # It may be further on than this token.
         if matcher and matcher.problem and matcher.taken < generated:
             message = f"the grammar cannot be followed: {matcher.problem}"
             sequence.outcome = RequestError(message, "invalid_grammar")
-        elif token < 0 or _has_nan_logprob(sequence, generated):
+        elif overflowed:
             sequence.outcome = self._overflow()
         elif not sampling.max_tokens:
             sequence.outcome = "length"
-        elif token in sampling.end_tokens or (
+        elif sequence.tokens[-1] in sampling.stop_filter.end_tokens or (
             sampling.completes_stop
             and generated > sampling.min_tokens
             and sampling.completes_stop(sequence.tokens)
@@ -155,17 +194,19 @@ class EngineCore:
         )
 
     def _overflow(self) -> RequestError:
-        narrow = self.runner.caches[0].dtype != torch.float32
+        narrow = self.runner.attention.dtype != torch.float32
         remedy = "use --dtype float32" if narrow else "check the checkpoint for such weights"
         return RequestError(f"the logits hold NaN or infinity: {remedy}", "overflow")
 
 
-def _inputs(prompt: "array[int]", sampling: SamplingMetadata) -> "array[int]":
+def _input_length(prompt: "array[int]", sampling: SamplingMetadata) -> int:
     """A prompt that is only scored ends like any other: with a draw, in place of its last token."""
-    return prompt if sampling.max_tokens else prompt[: max(1, len(prompt) - 1)]
+    return len(prompt) if sampling.max_tokens else max(1, len(prompt) - 1)
 
 
-def _has_nan_logprob(sequence: Sequence, generated: int) -> bool:
-    """A mask can hide an overflow from the sampler, and a prompt's logits never reach it."""
-    fresh = sequence.output_logprobs[-1:] + (sequence.prompt_logprobs if generated == 1 else [])
-    return any(np.isnan(report.logprobs).any() for report in fresh)
+def _has_nan_prompt_logprob(sequence: Sequence) -> bool:
+    """A prompt's logits never reach the sampler, which finds other overflows."""
+    if not sequence.prompt_logprobs:
+        return False
+    table = LogprobsTable.of(sequence.prompt_logprobs, sequence.sampling.prompt_logprobs)
+    return bool(np.isnan(table.logprobs).any())

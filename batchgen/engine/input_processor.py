@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from batchgen.data import constraints
 from batchgen.data.errors import BatchgenError, RequestError, UsageError, shown
 from batchgen.data.options import UNNAMED
-from batchgen.data.prompt import Prompt, Several
+from batchgen.data.prompt import Chat, Prompt, Several
 from batchgen.data.request import Request
 from batchgen.data.sampling_params import MOST_SAMPLES, SamplingParams, given
 from batchgen.engine.setup import Setup
@@ -24,27 +24,29 @@ from batchgen.runner.sequence import SamplingMetadata
 from batchgen.text.chat import read_chat_template
 from batchgen.text.grammars import Grammar, Grammars
 from batchgen.text.prompts import PromptEncoder, checked_ids, needs_tokenizer
-from batchgen.text.stops import StopStrings
+from batchgen.text.stops import StopFilter, StopStrings
 from batchgen.text.tokenizer import Tokenizer, load_pretrained
 
 log = logging.getLogger("batchgen")
 
-_LAST_RESORT = SamplingParams(
-    max_tokens=256,
-    min_tokens=0,
-    temperature=0,
-    top_p=1,
-    top_k=0,
-    min_p=0,
-    n=1,
-    repetition_penalty=1,
-    frequency_penalty=0,
-    presence_penalty=0,
-    logit_bias={},
-    stop=[],
-    stop_token_ids=[],
-    ignore_eos=False,
-    return_token_ids=False,
+_LAST_RESORT = given(
+    SamplingParams(
+        max_tokens=256,
+        min_tokens=0,
+        temperature=0,
+        top_p=1,
+        top_k=0,
+        min_p=0,
+        n=1,
+        repetition_penalty=1,
+        frequency_penalty=0,
+        presence_penalty=0,
+        logit_bias={},
+        stop=[],
+        stop_token_ids=[],
+        ignore_eos=False,
+        return_token_ids=False,
+    )
 )
 _PASSED_ON = (  # the values that reach the sampler as they are
     *("temperature", "min_p", "top_k", "top_p", "min_tokens", "logit_bias", "adapter", "grammar"),
@@ -91,17 +93,24 @@ class InputProcessor:
             config if options.generation_config == "auto" else {}, flags
         )
         self._model_defaults, self._flags, self._warned = given(model), given(flags), False
+        self._stop_filter = functools.lru_cache(maxsize=64)(self._make_stop_filter)
         try:  # A grammar that every line would fail on is the command's fault.
             self._grammar(self.effective_defaults())
         except RequestError as error:
             raise UsageError(str(error)) from None
 
     def effective_defaults(self) -> dict[str, Any]:
-        return given(_LAST_RESORT) | self._model_defaults | self._flags
+        return _LAST_RESORT | self._model_defaults | self._flags
 
     def require_chat(self) -> None:
         if not (self.tokenizer and self.tokenizer.chat.exists):
             raise BatchgenError(f"{self._options.model} has no chat template: give --chat-template")
+
+    def prefetch(self, requests: list[Request]) -> None:
+        """Tokenise the text of requests that are about to be processed, all in one call."""
+        if self.tokenizer and "score_continuation" not in self._flags:
+            prompts = [r.prompt for r in requests if r.params.score_continuation is None]
+            self.tokenizer.prefetch([p for p in prompts if isinstance(p, str | Chat)])
 
     def process(self, request: Request) -> list[SequenceGroup]:
         """One for each of its prompts. Raises `RequestError` if the request cannot run."""
@@ -123,12 +132,12 @@ class InputProcessor:
             declined |= set(constraints.FIELDS)
         chosen = {name: value for name, value in self._flags.items() if name not in declined} | own
         fallback = given(request.fallback) if request.fallback else {}
-        values = given(_LAST_RESORT) | fallback | self._model_defaults | chosen
+        values = _LAST_RESORT | fallback | self._model_defaults | chosen
         self._warn_if_greedy(chosen, values)
         if "max_tokens" not in chosen:
             values["max_tokens"] = max(values["max_tokens"], values["min_tokens"])
         if "score_continuation" in values:
-            values |= given(_LAST_RESORT) | {
+            values |= _LAST_RESORT | {
                 "max_tokens": 0,
                 "return_token_ids": values["return_token_ids"],
             }
@@ -139,7 +148,10 @@ class InputProcessor:
                 "min_tokens is {min_tokens}, over max_tokens {max_tokens}".format(**values)
             )
         for name in ("logit_bias", "stop_token_ids"):
-            checked_ids(name, tuple(values[name]), self.vocabulary)
+            if values[name]:
+                checked_ids(name, tuple(values[name]), self.vocabulary)
+        for name in values.keys() & ("logprobs", "prompt_logprobs"):
+            values[name] = min(values[name], self._encoder.embeddings)
         return values | {
             "adapter": self._adapter(values.get("lora")),
             "grammar": self._grammar(values),
@@ -164,7 +176,12 @@ class InputProcessor:
         else:
             encoded = self._encoder.for_generating(prompt, values["max_tokens"])
         tokens, n = encoded.tokens, values["n"]
-        ends, stops, strings = self._endings(values, len(tokens))
+        stop_filter = self._stop_filter(
+            values["stop"], values["stop_token_ids"], values["ignore_eos"]
+        )
+        stops = None
+        if self.tokenizer:
+            stops = StopStrings(self.tokenizer, stop_filter, len(tokens), values["min_tokens"])
 
         # OpenAI has no prompt_logprobs. There, the logprobs of an echoed prompt take their place.
         prompt_logprobs = None if request.endpoint else values.get("prompt_logprobs")
@@ -177,8 +194,8 @@ class InputProcessor:
         sampling = SamplingMetadata(
             **{name: values[name] for name in _PASSED_ON},
             max_tokens=max(0, min(values["max_tokens"], self._encoder.context - len(tokens))),
-            end_tokens=ends,
-            completes_stop=stops.completed_by_last if stops and strings else None,
+            stop_filter=stop_filter,
+            completes_stop=stops.completed_by_last if stops and stop_filter.strings else None,
             logprobs=values.get("logprobs") if values["max_tokens"] or request.echo else None,
             scored_from=scored_from,
             prompt_logprobs=top or 0,
@@ -196,26 +213,21 @@ class InputProcessor:
             spell=self.tokenizer.spell if self.tokenizer else lambda token: None,
         )
 
-    def _endings(
-        self, values: dict[str, Any], prompt_length: int
-    ) -> tuple[frozenset[int], StopStrings | None, list[str]]:
+    def _make_stop_filter(
+        self, stop: tuple[str, ...], stop_token_ids: tuple[int, ...], ignore_eos: bool
+    ) -> StopFilter:
         """The end tokens, and the stop strings that must be looked for in the text."""
-        ends = frozenset(values["stop_token_ids"]) | (set() if values["ignore_eos"] else self._ends)
-        if not self.tokenizer:
-            if values["stop"]:
-                raise needs_tokenizer("stop")
-            return ends, None, []
-        special = self.tokenizer.special  # These never show in the text, so match their ids.
-        ends |= {special[s] for s in values["stop"] if special.get(s, 2**31) < self.vocabulary}
-        strings = [string for string in values["stop"] if string not in special]
+        ends = frozenset(stop_token_ids) | (set() if ignore_eos else self._ends)
+        if stop and not self.tokenizer:
+            raise needs_tokenizer("stop")
+        special = self.tokenizer.special if self.tokenizer else {}
+        # Special tokens never show in the text, so match their ids.
+        ends |= {special[s] for s in stop if special.get(s, 2**31) < self.vocabulary}
+        strings = [string for string in stop if string not in special]
         if hidden := [token for string in strings for token in special if token in string]:
             message = f"a stop string can be the special token {hidden[0]}, but not contain it"
             raise RequestError(message, "unsupported")
-        return (
-            ends,
-            StopStrings(self.tokenizer, strings, prompt_length, values["min_tokens"]),
-            strings,
-        )
+        return StopFilter(self.tokenizer, ends, strings)
 
     def _echo(self, text: Prompt, prompt: "array[int]", cut: int) -> str | None:
         if isinstance(text, str) and not cut:
@@ -243,7 +255,7 @@ class InputProcessor:
         if self._warned or values["temperature"] or "temperature" in chosen:
             return
         for name in ("n", "top_p", "top_k", "min_p"):
-            if chosen.get(name, -1) not in (-1, getattr(_LAST_RESORT, name)):
+            if chosen.get(name, -1) not in (-1, _LAST_RESORT[name]):
                 self._warned = True
                 log.warning("%s is set but temperature is not, so decoding is greedy.", name)
                 return

@@ -3,11 +3,13 @@
 import functools
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from batchgen.data.errors import RequestError
 from batchgen.data.options import Options
+from batchgen.data.prompt import Chat
 from batchgen.data.request import (
     EXPECTED_OUTPUT_TOKENS,
     LOGPROB_BYTES,
@@ -27,7 +29,9 @@ from batchgen.engine.startup import read_adapters, start_engine
 from batchgen.runner.sequence import Sequence
 
 _BACKLOG = 16  # full batches to read ahead, for the planner to order
-_READING_SECONDS = 0.5  # at a time, when the engine is short of work
+_TOKENISED_TOGETHER = 32  # requests
+# How long to read at a time when the engine is short of work. A GPU should not wait long for it.
+_READING_SECONDS, _GPU_READING_SECONDS = 0.5, 0.05
 
 
 @dataclass
@@ -35,10 +39,13 @@ class _Run:
     tally: Tally
     memory: ResultStore | None
     window: "deque[_Entry]" = field(default_factory=deque)
+    unsubmitted: "deque[_Entry]" = field(default_factory=deque)  # the newest in the window
     held_bytes: int = 0
+    exhausted: bool = False
+    read_until: float = 0
 
 
-@dataclass
+@dataclass(slots=True)
 class _Entry:
     run: _Run
     request: Request
@@ -79,6 +86,9 @@ class LLMEngine:
         self._adapters = read_adapters(self.setup)
         self.input_processor = InputProcessor(self.setup, flags)
         self._on_layer = on_layer
+        self._reading_seconds = (
+            _GPU_READING_SECONDS if self.setup.platform.has_graphs else _READING_SECONDS
+        )
         self._entries: dict[Sequence, _Entry] = {}  # of every unfinished sequence, in any run
         self._abandoned: list[Sequence] = []
 
@@ -102,26 +112,21 @@ class LLMEngine:
         """
         self.setup.check_precision()
         run, source = _Run(tally, memory), iter(requests)
-        window, exhausted, read_until = run.window, False, time.monotonic() + _READING_SECONDS
+        window, unsubmitted = run.window, run.unsubmitted
+        run.read_until = time.monotonic() + self._reading_seconds
         try:
-            while window or not exhausted:
+            while window or not run.exhausted:
                 if window and (result := window[0].result):
                     run.held_bytes -= window[0].held_bytes
                     yield window.popleft().request, result
-                elif not exhausted and time.monotonic() < read_until and self._has_room(run):
-                    try:
-                        request = next(source)
-                    except StopIteration:
-                        exhausted = True
-                        continue
-                    if request is None:
-                        read_until = 0
-                    else:
-                        self._submit(run, request)
+                elif unsubmitted and (unsubmitted[0] is window[0] or self._has_room(run)):
+                    self._submit(unsubmitted.popleft())
+                elif self._can_read(run):
+                    self._read(run, source)
                 else:
-                    seconds = self._step(tally) if window else _READING_SECONDS
+                    seconds = self._step(tally) if window else self._reading_seconds
                     on_progress(tally)
-                    read_until = time.monotonic() + seconds
+                    run.read_until = time.monotonic() + seconds
             on_progress(tally)
         finally:
             # The garbage collector may close a run in the middle of another's step.
@@ -133,13 +138,32 @@ class LLMEngine:
     def _has_room(self, run: _Run) -> bool:
         return not run.window or (self.core.backlog < _BACKLOG and run.held_bytes < WINDOW_BYTES)
 
-    def _submit(self, run: _Run, request: Request) -> None:
-        entry = _Entry(run, request)
-        entry.hold(request_bytes(request))
-        run.window.append(entry)
-        if run.memory and (known := run.memory.recall(request)):
-            entry.finish(known, recalled=True)
-            return
+    def _can_read(self, run: _Run) -> bool:
+        return not run.exhausted and time.monotonic() < run.read_until and self._has_room(run)
+
+    def _read(self, run: _Run, source: Iterator[Request | None]) -> None:
+        """Take a few requests into the window. Text is tokenised faster in bulk."""
+        for request in source:
+            if request is None:
+                run.read_until = 0
+                break
+            entry = _Entry(run, request)
+            entry.hold(request_bytes(request))
+            run.window.append(entry)
+            if run.memory and (known := run.memory.recall(request)):
+                entry.finish(known, recalled=True)
+                break
+            run.unsubmitted.append(entry)
+            is_full = len(run.unsubmitted) >= _TOKENISED_TOGETHER
+            if is_full or not isinstance(request.prompt, str | Chat) or not self._can_read(run):
+                break
+        else:
+            run.exhausted = True
+        if len(run.unsubmitted) > 1:
+            self.input_processor.prefetch([entry.request for entry in run.unsubmitted])
+
+    def _submit(self, entry: _Entry) -> None:
+        request = entry.request
         try:
             groups = self.input_processor.process(request)
             for group in groups:
@@ -179,7 +203,7 @@ class LLMEngine:
             raise
         tally.prompt_tokens += engine.prompt_tokens - before[0]
         tally.output_tokens += engine.output_tokens - before[1]
-        return _READING_SECONDS if engine.backlog < 1 else (time.monotonic() - began) / 4
+        return self._reading_seconds if engine.backlog < 1 else (time.monotonic() - began) / 4
 
 
 def _expected_logprobs(group: SequenceGroup) -> int:
@@ -191,5 +215,9 @@ def _expected_logprobs(group: SequenceGroup) -> int:
 
 
 def _count_logprobs(result: Result) -> int:
-    lists = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
-    return sum(1 + len(one.top or ()) for entries in lists for one in entries or () if one)
+    lists: list[Any] = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
+    return sum(
+        len(entries) * (1 + len(entries[-1].top or ()))
+        for entries in lists
+        if entries and entries[-1]
+    )

@@ -1,7 +1,9 @@
-"""From a request's finished sequences to its result."""
+"""The output processor: from a request's finished sequences to its result."""
 
 import math
-from typing import Any
+from collections import deque
+from collections.abc import Iterable
+from itertools import repeat
 
 import numpy as np
 
@@ -17,9 +19,13 @@ from batchgen.data.request import (
     Usage,
 )
 from batchgen.engine.input_processor import SequenceGroup
-from batchgen.runner.sequence import LogprobsArrays, Sequence
+from batchgen.runner.logprobs import LogprobsTable
+from batchgen.runner.sequence import Sequence
 
 LEAST_LOGPROB = -9999.0  # JSON has no -inf.
+_LOGPROB_SETTERS = [
+    getattr(Logprob, name).__set__ for name in ("token_id", "token", "logprob", "top")
+]
 
 
 def result_of(request: Request, work: list[tuple[SequenceGroup, list[Sequence]]]) -> Result:
@@ -27,16 +33,23 @@ def result_of(request: Request, work: list[tuple[SequenceGroup, list[Sequence]]]
         if sequence.outcome is None or isinstance(sequence.outcome, RequestError):
             return failure_of(request, sequence.outcome or RequestError("unfinished", "cancelled"))
     group, (first, *_) = work[0]
-    generating = [] if group.continuation else work
+    outputs, prompt_tokens, completion_tokens, truncated_tokens = [], 0, 0, 0
+    for own, sequences in work:
+        prompt_tokens += len(own.prompt)
+        truncated_tokens += own.truncated_tokens
+        if own.sampling.max_tokens:
+            completion_tokens += sum(len(s.tokens) - s.prompt_length for s in sequences)
+        if not own.continuation:
+            outputs += _outputs(own, sequences)
     return Result(
         id=request.id,
-        outputs=[output for pair in generating for output in _outputs(*pair)],
+        outputs=outputs,
         usage=Usage(
-            prompt_tokens=sum(len(group.prompt) for group, _ in work),
-            completion_tokens=sum(len(_made(t, s)) for t, sequences in work for s in sequences),
-            truncated_tokens=sum(group.truncated_tokens for group, _ in work),
+            prompt_tokens=prompt_tokens,
+            completion_tokens=completion_tokens,
+            truncated_tokens=truncated_tokens,
         ),
-        prompt_token_ids=list(group.prompt) if group.returns_token_ids else None,
+        prompt_token_ids=group.prompt.tolist() if group.returns_token_ids else None,
         prompt_logprobs=_prompt_logprobs(group, first),
         score=_score(group, first) if group.continuation else None,
         metadata=request.metadata,
@@ -48,41 +61,39 @@ def failure_of(request: Request, error: RequestError) -> Result:
     return Result(id=request.id, error=failure, metadata=request.metadata)
 
 
-def _made(group: SequenceGroup, sequence: Sequence) -> list[int]:
-    return sequence.tokens[len(group.prompt) :].tolist() if group.sampling.max_tokens else []
-
-
 def _outputs(group: SequenceGroup, sequences: list[Sequence]) -> list[Output]:
-    count, echoed, outputs = group.sampling.logprobs, [], []
-    if group.echo is not None and count is not None:
+    sampling, echoed, outputs = group.sampling, [], []
+    if group.echo is not None and sampling.logprobs is not None:
         opening = Logprob(
             token_id=group.prompt[0], token=group.spell(group.prompt[0]), logprob=None, top=[]
         )
-        echoed = [opening, *_logprobs(group, sequences[0].prompt_logprobs, count)]
+        echoed = [opening, *_logprobs(group, _prompt_table(sequences[0]), sampling.logprobs)]
     for sequence in sequences:
-        made, text, logprobs = _made(group, sequence), None, None
+        made, text, logprobs = sequence.output.tolist() if sampling.max_tokens else [], None, None
         if group.stops:
-            shown = made[:-1] if made and made[-1] in group.sampling.end_tokens else made
-            text = (group.echo or "") + group.stops.text([*group.prompt, *shown])[0]
-        if count is not None:  # A step that was in flight may have reported one token more.
-            logprobs = echoed + _logprobs(group, sequence.output_logprobs[: len(made)], count)
+            shown = made[:-1] if made and made[-1] in sampling.stop_filter.end_tokens else made
+            text = (group.echo or "") + group.stops.text(group.prompt.tolist() + shown)[0]
+        if (count := sampling.logprobs) is not None:
+            table = LogprobsTable.of(sequence.output_logprobs, count)
+            logprobs = echoed + _logprobs(group, table, count)[: len(made)]
         reason: FinishReason = "stop" if sequence.outcome == "stop" else "length"
         ids = made if group.returns_token_ids or text is None else None
         outputs.append(Output(text=text, finish_reason=reason, token_ids=ids, logprobs=logprobs))
     return outputs
 
 
+def _prompt_table(sequence: Sequence) -> LogprobsTable:
+    return LogprobsTable.of(sequence.prompt_logprobs, sequence.sampling.prompt_logprobs)
+
+
 def _prompt_logprobs(group: SequenceGroup, sequence: Sequence) -> list[Logprob | None] | None:
     if group.prompt_logprobs is None:
         return None
-    return [None, *_logprobs(group, sequence.prompt_logprobs, group.prompt_logprobs)]
+    return [None, *_logprobs(group, _prompt_table(sequence), group.prompt_logprobs)]
 
 
 def _score(group: SequenceGroup, sequence: Sequence) -> Score:
-    tokens, logprobs = (
-        np.concatenate(part)[-group.continuation :]
-        for part in zip(*sequence.prompt_logprobs, strict=True)
-    )
+    tokens, logprobs = (part[-group.continuation :] for part in _prompt_table(sequence))
     return Score(
         logprob=math.fsum(_written(logprobs[:, 0])),
         tokens=group.continuation,
@@ -90,20 +101,24 @@ def _score(group: SequenceGroup, sequence: Sequence) -> Score:
     )
 
 
-def _logprobs(group: SequenceGroup, reports: list[LogprobsArrays], count: int) -> list[Logprob]:
-    if not reports:
-        return []
-    tokens, logprobs = (np.concatenate(part)[:, : 1 + count] for part in zip(*reports, strict=True))
-    entries = []
-    for ids, values in zip(tokens.tolist(), _written(logprobs), strict=True):
-        others = zip(ids[1:], values[1:], strict=True)
-        top = [Logprob(token_id=t, token=group.spell(t), logprob=value) for t, value in others]
-        entries.append(
-            Logprob(token_id=ids[0], token=group.spell(ids[0]), logprob=values[0], top=top)
-        )
-    return entries
+def _logprobs(group: SequenceGroup, table: LogprobsTable, count: int) -> list[Logprob]:
+    """An entry for each position, with its `count` likeliest tokens.
+
+    A job can have millions. They are filled in a field at a time, by loops that run in C, which is
+    several times as fast as a frozen dataclass's constructor.
+    """
+    width = 1 + count
+    tokens = table.tokens[:, :width].ravel().tolist()
+    entries = list(map(object.__new__, repeat(Logprob, len(tokens))))
+    tops: list[list[Logprob] | None] = [None] * len(tokens)
+    tops[::width] = [entries[start + 1 : start + width] for start in range(0, len(tokens), width)]
+    logprobs = _written(table.logprobs[:, :width].ravel())
+    columns: list[Iterable[object]] = [tokens, map(group.spell, tokens), logprobs, tops]
+    for setter, column in zip(_LOGPROB_SETTERS, columns, strict=True):
+        deque(map(setter, entries, column), maxlen=0)
+    return entries[::width]
 
 
-def _written(logprobs: np.ndarray) -> Any:
-    """As lists of the shortest decimals that give back each float32."""
-    return np.maximum(logprobs, np.float32(LEAST_LOGPROB)).astype(str).astype(float).tolist()
+def _written(logprobs: np.ndarray) -> list[float]:
+    """The shortest decimals that give back each float32."""
+    return list(map(float, np.maximum(logprobs, np.float32(LEAST_LOGPROB)).astype(bytes).tolist()))

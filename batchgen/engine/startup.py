@@ -21,6 +21,7 @@ from batchgen.ops.interface import Ops
 from batchgen.platforms.base import dtype_name
 from batchgen.platforms.cpu import thread_count, using_threads
 from batchgen.platforms.host_memory import GrowthWatch, exhausted
+from batchgen.runner.kv_cache import KVCache
 from batchgen.runner.logprobs import LEAST_SLICE, LogprobsProcessor
 from batchgen.runner.model_runner import ModelRunner
 from batchgen.runner.sampler import Sampler
@@ -62,14 +63,14 @@ def start_engine(
         limits = plan_memory(setup, model.nbytes)
         shapes = cache_shapes(setup, limits.pages)
         try:
-            caches = [torch.empty(s, dtype=ops.dtype, device=platform.device) for s in shapes]
+            kv_cache = KVCache(platform, shapes, ops.dtype)
         except RuntimeError as error:
             raise BatchgenError(
                 f"cannot allocate the KV cache: lower --kv-cache-tokens. {brief(error)}"
             ) from None
-        if probes and (why := loading_ops.varies or _attention_variation(setup, caches)):
+        if probes and (why := loading_ops.varies or _attention_variation(setup, kv_cache.layers)):
             setup.withdraw_promise(why)
-        sampler = Sampler(platform, ops, vocabulary)
+        sampler = Sampler(platform, ops, vocabulary, limits.sequences)
         runner = ModelRunner(
             platform,
             model,
@@ -77,7 +78,7 @@ def start_engine(
             setup.attention,
             sampler,
             LogprobsProcessor(platform, ops, model, limits.sequences),
-            caches,
+            kv_cache,
             limits.sequences,
             setup.uses_graphs,
         )
@@ -88,7 +89,7 @@ def start_engine(
         "KV cache: %s%s tokens, %.2f GB",
         "grows to " if platform.commits_memory_lazily else "",
         f"{engine.cache_tokens:,}",
-        sum(cache.nbytes for cache in caches) / 1e9,
+        kv_cache.nbytes / 1e9,
     )
     log.info(
         "Concurrency: up to %s requests; the cache holds %.1f of the full %s tokens",

@@ -89,6 +89,11 @@ class Platform:
     def describe(self) -> str:
         return f"{self.name()} ({self.plugin_package})" if self.plugin_package else str(self.device)
 
+    def download_array(self, tensor: torch.Tensor) -> Callable[[], np.ndarray]:
+        """Like `download`, for an int32 tensor of any shape."""
+        shape, download = tensor.shape, self.download(tensor.view(-1))
+        return lambda: np.array(download(), np.int32).reshape(shape)
+
     def lasting_array(self, *shape: int) -> np.ndarray:
         """int32 host memory that is filled and uploaded again and again."""
         return np.empty(shape, np.int32)

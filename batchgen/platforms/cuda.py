@@ -89,12 +89,16 @@ class CudaPlatform(Platform):
         return torch.from_numpy(part).to(self.device, non_blocking=True)
 
     def download(self, tensor: torch.Tensor) -> Callable[[], list[int]]:
+        download = self.download_array(tensor)
+        return lambda: download().tolist()
+
+    def download_array(self, tensor: torch.Tensor) -> Callable[[], np.ndarray]:
         host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
         copied.record()
 
-        def wait() -> list[int]:
+        def wait() -> np.ndarray:
             copied.synchronize()
-            return host.tolist()
+            return host.numpy()
 
         return wait
 

@@ -1,8 +1,9 @@
 """Grammar masks, computed on another thread as soon as the tokens that they depend on are drawn.
 
-The device runs the next step's model meanwhile, and the main thread plans the step after that.
+The device runs the next step's model meanwhile, and the main thread schedules the step after that.
 """
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -11,23 +12,36 @@ import torch
 
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
-from batchgen.runner.sequence import Sequence
+from batchgen.runner.sequence import SampledRows, Sequence
 from batchgen.text.grammars import Matcher, advance, fill_masks
 
 
 class GrammarBitmask:
-    def __init__(self, platform: Platform, ops: Ops) -> None:
+    def __init__(self, platform: Platform, ops: Ops, slots: int) -> None:
         self._platform, self._ops = platform, ops
+        self._has_grammar = np.zeros(slots, bool)
         self._thread = ThreadPoolExecutor(1)
         self._masks: np.ndarray = np.empty((0, 0), np.int32)  # megabytes, so kept between steps
         self._ahead: Future[list[Matcher]] | None = None  # whose masks those will be, in order
 
-    def apply(self, logits: torch.Tensor, sequences: list[Sequence]) -> None:
-        """Leave each guided row only the tokens that its grammar allows."""
+    def admit(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
+        """A pre-empted sequence's old matcher may have taken a token that was then dropped."""
+        self._has_grammar[slots] = [sequence.sampling.grammar is not None for sequence in sequences]
         for sequence in sequences:
-            if sequence.sampling.grammar and not sequence.matcher:
-                sequence.matcher = Matcher(sequence.sampling.grammar)
-        row_of = {s.matcher: row for row, s in enumerate(sequences) if s.matcher}
+            if sequence.sampling.grammar:
+                sequence.matcher = matcher = Matcher(sequence.sampling.grammar)
+                for token in sequence.output:
+                    advance({matcher: token})
+
+    def apply(
+        self, logits: torch.Tensor, rows: SampledRows
+    ) -> Callable[[torch.Tensor], None] | None:
+        """Leave each row only what its grammar allows. The result takes the drawn tokens."""
+        guided = np.flatnonzero(self._has_grammar[rows.slots])
+        if not len(guided):
+            return None
+        sequences = rows.sequences[guided].tolist()
+        row_of = {s.matcher: row for s, row in zip(sequences, guided.tolist(), strict=True)}
         ahead, self._ahead = self._ahead, None
         ready = ahead.result() if ahead else []
         known = set(ready)
@@ -45,20 +59,24 @@ class GrammarBitmask:
         both[-count:] = [row_of.get(matcher, -1) for matcher in matchers]
         there = self._platform.upload_lasting(both)
         self._ops.mask(logits, there[-count:], there[:-count].view(count, words))
+        ends = [sequence.sampling.stop_filter.end_tokens for sequence in sequences]
+        return functools.partial(self._follow, row_of, ends)
 
-    def follow(self, sequences: list[Sequence], drawn: torch.Tensor) -> None:
+    def _follow(
+        self, row_of: dict[Matcher, int], ends: list[frozenset[int]], drawn: torch.Tensor
+    ) -> None:
         """Start on the masks that come after these draws."""
-        matchers = [(s.matcher, s.sampling.end_tokens) for s in sequences]
-        self._ahead = self._thread.submit(self._next, matchers, self._platform.download(drawn))
+        download = self._platform.download(drawn)
 
-    def _next(
-        self, matchers: list[tuple[Matcher | None, frozenset[int]]], drawn: Callable[[], list[int]]
-    ) -> list[Matcher]:
-        moves = {
-            matcher: token
-            for (matcher, ends), token in zip(matchers, drawn(), strict=True)
-            if matcher and token >= 0 and token not in ends
-        }
-        advance(moves)
-        fill_masks(self._masks[: len(moves)], list(moves))
-        return list(moves)
+        def next_masks() -> list[Matcher]:
+            tokens = download()
+            moves = {
+                matcher: tokens[row]
+                for (matcher, row), own_ends in zip(row_of.items(), ends, strict=True)
+                if tokens[row] >= 0 and tokens[row] not in own_ends
+            }
+            advance(moves)
+            fill_masks(self._masks[: len(moves)], list(moves))
+            return list(moves)
+
+        self._ahead = self._thread.submit(next_masks)

@@ -1,5 +1,6 @@
 """Log-probabilities of the model's raw distribution, for prompts and for sampled tokens."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,13 +10,26 @@ import torch
 from batchgen.models.base import Model
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
-from batchgen.runner.input_buffers import InputBuffers
-from batchgen.runner.sequence import LogprobsArrays, Sequence
-from batchgen.scheduling.scheduler import Chunk
+from batchgen.runner.input_buffers import to_device
+from batchgen.runner.sequence import SampledRows, Sequence
 
 LEAST_SLICE = 64  # rows of a prompt's logits that exist at a time
 
-Delivery = Callable[[], None]  # waits for the device, and hands sequences their reports
+
+class LogprobsTable(NamedTuple):
+    """[positions, 1 + K]: each position's own token, and then the K likeliest.
+
+    On the device and in a sequence, a table is int32 [positions, 1 + K, 2]: a token, and the bits
+    of its logprob.
+    """
+
+    tokens: np.ndarray
+    logprobs: np.ndarray
+
+    @classmethod
+    def of(cls, rows: bytearray, count: int) -> "LogprobsTable":
+        table = np.frombuffer(bytes(rows), np.int32).reshape(-1, 1 + count, 2)
+        return cls(table[..., 0], table[..., 1].view(np.float32))
 
 
 class ScoredSpan(NamedTuple):
@@ -27,70 +41,85 @@ class ScoredSpan(NamedTuple):
     first_row: int  # among the step's tokens
 
 
-def claim_spans(chunks: list[Chunk[Sequence]]) -> list[ScoredSpan]:
-    """What this step scores. A position is claimed once, even if it is computed again."""
-    spans, row = [], 0
-    for sequence, start, end, _ in chunks:
-        if (first := sequence.needed_from) is not None and first < end:
-            last = min(end, len(sequence.scored) - 1)
-            spans.append(ScoredSpan(sequence, first, last, row + first - start))
-            sequence.needed_from = last if last < len(sequence.scored) - 1 else None
-        row += end - start
-    return spans
+def claim_span(sequence: Sequence, start: int, end: int, first_row: int) -> ScoredSpan | None:
+    """What a chunk scores. A position is claimed once, even if it is computed again."""
+    first = sequence.needed_from
+    if first is None or first >= end:
+        return None
+    last = min(end, len(sequence.scored) - 1)
+    sequence.needed_from = last if last < len(sequence.scored) - 1 else None
+    return ScoredSpan(sequence, first, last, first_row + first - start)
 
 
 class LogprobsProcessor:
-    def __init__(self, platform: Platform, ops: Ops, model: Model, max_sequences: int) -> None:
-        self._platform, self._ops, self._model = platform, ops, model
-        self._slice = max(max_sequences, LEAST_SLICE)
+    """Its methods start work on the device, and return a function that waits for the result."""
 
-    def on_prompts(self, hidden: torch.Tensor, spans: list[ScoredSpan]) -> Delivery:
+    def __init__(self, platform: Platform, ops: Ops, model: Model, slots: int) -> None:
+        self._platform, self._ops, self._model = platform, ops, model
+        self._slice = max(slots, LEAST_SLICE)
+        self._counts = np.full(slots, -1)  # of the likeliest tokens to report, or -1 for nothing
+        self._outputs = np.full(slots, None, object)  # each sequence's `output_logprobs`
+
+    def admit(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
+        for slot, sequence in zip(slots.tolist(), sequences, strict=True):
+            count = sequence.sampling.logprobs
+            self._counts[slot] = -1 if count is None else count
+            self._outputs[slot] = sequence.output_logprobs
+
+    def on_prompts(self, hidden: torch.Tensor, spans: list[ScoredSpan]) -> Callable[[], None]:
         """`hidden` holds the spans' rows. Their logits need no more room than a step's own."""
         targets = np.concatenate([s.sequence.scored[s.start + 1 : s.end + 1] for s in spans])
-        (tokens,) = InputBuffers(self._platform, [targets]).tensors
+        (tokens,) = to_device(self._platform, targets)
         count = max(s.sequence.sampling.prompt_logprobs for s in spans)
         slices = zip(hidden.split(self._slice), tokens.split(self._slice), strict=True)
         tables = [self._table(self._model.compute_logits(rows), own, count) for rows, own in slices]
-        shares = [
-            (s.sequence.prompt_logprobs, s.end - s.start, s.sequence.sampling.prompt_logprobs)
-            for s in spans
-        ]
-        return self._delivery(torch.cat(tables), shares)
+        download = self._platform.download_array(torch.cat(tables))
+
+        def deliver() -> None:
+            rest = download()
+            for sequence, start, end, _ in spans:
+                own, rest = rest[: end - start], rest[end - start :]
+                sequence.prompt_logprobs += own[
+                    :, : 1 + sequence.sampling.prompt_logprobs
+                ].tobytes()
+
+        return deliver
 
     def on_outputs(
-        self, logits: torch.Tensor, sequences: list[Sequence]
-    ) -> Callable[[torch.Tensor], Delivery] | None:
-        """Set aside the logits that the sampler is about to change. The result takes its draws."""
-        asking = {r: s for r, s in enumerate(sequences) if s.sampling.logprobs is not None}
-        if not asking:
+        self, logits: torch.Tensor, rows: SampledRows
+    ) -> Callable[[torch.Tensor], Callable[[np.ndarray], np.ndarray]] | None:
+        """Set aside the logits that the sampler is about to change. The result takes its draws.
+
+        What that returns takes a mask of the rows whose sequences still want their token. It hands
+        those their logprobs, and returns the rows in which one is NaN.
+        """
+        asking = np.flatnonzero(self._counts[rows.slots] >= 0)
+        if not len(asking):
             return None
-        (rows,) = InputBuffers(self._platform, [np.array([*asking], np.int32)]).tensors
-        raw = logits.index_select(0, rows)
-        shares = [(s.output_logprobs, 1, s.sampling.logprobs or 0) for s in asking.values()]
-        count = max(count for _, _, count in shares)
-        return lambda drawn: self._delivery(
-            self._table(raw, drawn.index_select(0, rows).clamp_(min=0), count), shares
-        )
+        counts, outputs = self._counts[rows.slots[asking]], self._outputs[rows.slots[asking]]
+        (there,) = to_device(self._platform, asking)
+        raw = logits.index_select(0, there)
+
+        def deliver(table: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+            for count in np.unique(counts).tolist():
+                chosen = wanted[asking] & (counts == count)
+                own = np.ascontiguousarray(table[chosen, : 1 + count]).reshape(-1, 2 + 2 * count)
+                entries = own.view(f"V{8 + 8 * count}").ravel().tolist()
+                deque(map(bytearray.extend, outputs[chosen], entries), maxlen=0)  # a loop in C
+            spoilt: np.ndarray = asking[np.isnan(table[:, 0, 1].view(np.float32))]
+            return spoilt
+
+        def report(drawn: torch.Tensor) -> Callable[[np.ndarray], np.ndarray]:
+            tokens = drawn.index_select(0, there).clamp_(min=0)
+            download = self._platform.download_array(self._table(raw, tokens, int(counts.max())))
+            return lambda wanted: deliver(download(), wanted)
+
+        return report
 
     def _table(self, logits: torch.Tensor, tokens: torch.Tensor, count: int) -> torch.Tensor:
-        """int32 [rows, 2, 1 + count]: a token and the likeliest ones, and their logprobs' bits."""
         tokens = tokens[:, None]
-        if count := min(count, logits.shape[1]):
+        if count:
             tokens = torch.cat([tokens, self._ops.likeliest(logits, count).int()], 1)
         top, log_total = self._ops.normaliser(logits).split(1, 1)
         logprobs = logits.gather(1, tokens.long()) - top - log_total
-        return torch.stack([tokens, logprobs.view(torch.int32)], 1)
-
-    def _delivery(
-        self, table: torch.Tensor, shares: list[tuple[list[LogprobsArrays], int, int]]
-    ) -> Delivery:
-        """Each share is where a report goes, its rows, and how many likely tokens it wants."""
-        shape, download = table.shape, self._platform.download(table.view(-1))
-
-        def deliver() -> None:
-            rest = np.array(download(), np.int32).reshape(shape)
-            for reports, rows, count in shares:
-                own, rest = rest[:rows, :, : 1 + count].copy(), rest[rows:]
-                reports.append(LogprobsArrays(own[:, 0], own[:, 1].view(np.float32)))
-
-        return deliver
+        return torch.stack([tokens, logprobs.view(torch.int32)], 2)

@@ -1,7 +1,10 @@
-"""Turn a planned step into work on the device. Nothing here waits for the device.
+"""Turn a scheduled step into work on the device. Nothing here waits for the device.
 
 The chunks A[5:6] and B[0:3] are packed into four tokens, at positions 5, 0, 1 and 2. The model runs
 them as one batch, rows 0 and 3 get logits, and the sampler draws a token from each.
+
+A's token was drawn by the step before, and may not have reached the host. So the device keeps each
+slot's latest token, and the batch refers to it as `-1 - slot`.
 """
 
 from collections.abc import Callable
@@ -14,18 +17,22 @@ from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Plan
 from batchgen.models.base import ForwardBatch, Model
 from batchgen.platforms.base import Platform
 from batchgen.runner.graphs import Graphs, padded_size
-from batchgen.runner.input_buffers import InputBuffers, resolve
-from batchgen.runner.logprobs import Delivery, LogprobsProcessor, claim_spans
+from batchgen.runner.input_buffers import to_device
+from batchgen.runner.kv_cache import KVCache
+from batchgen.runner.logprobs import LogprobsProcessor, ScoredSpan, claim_span
 from batchgen.runner.sampler import Sampler
-from batchgen.runner.sequence import Sequence
-from batchgen.scheduling.scheduler import Chunk
+from batchgen.runner.sequence import SampledRows, Sequence
+from batchgen.scheduling.scheduler import Scheduler, SchedulerOutput
 from batchgen_kernels.ragged import ranges
 
 
-class Launched(NamedTuple):
-    sequences: list[Sequence]
-    tokens: Callable[[], list[int]]  # waits for the step, and gives each sequence's token
-    deliveries: list[Delivery]
+class LaunchedStep(NamedTuple):
+    """The functions wait for the device. `LogprobsProcessor` describes the last two."""
+
+    slots: np.ndarray  # of the sequences that draw a token
+    tokens: Callable[[], np.ndarray]
+    prompt_logprobs: Callable[[], None] | None
+    output_logprobs: Callable[[np.ndarray], np.ndarray] | None
 
 
 class ModelRunner:
@@ -33,85 +40,128 @@ class ModelRunner:
         self,
         platform: Platform,
         model: Model,
-        width: int,
+        hidden_size: int,
         attention: Backend,
         sampler: Sampler,
         logprobs: LogprobsProcessor,
-        caches: list[torch.Tensor],
-        max_sequences: int,
+        kv_cache: KVCache,
+        slots: int,
         use_graphs: bool,
     ) -> None:
         self.platform, self.model, self.attention = platform, model, attention
-        self.sampler, self._logprobs, self.caches = sampler, logprobs, caches
+        self.sampler, self._logprobs, self.kv_cache = sampler, logprobs, kv_cache
         self.graphs = Graphs(platform) if use_graphs else None
-        # Graphs read and write fixed addresses: the last step's draws, and the hidden states.
-        self._sampled = caches[0].new_zeros(max_sequences, dtype=torch.int32)
-        self._hidden = caches[0].new_empty(GRAPH_TOKENS if use_graphs else 0, width)
+        self._adapters, self.prompt_lengths = np.zeros((2, slots), np.int64)
+        # Graphs read and write fixed addresses: each slot's latest token, and the hidden states.
+        self._latest = torch.zeros(slots, dtype=torch.int32, device=platform.device)
+        rows = GRAPH_TOKENS if use_graphs else 0
+        self._hidden = self._latest.new_empty((rows, hidden_size), dtype=attention.dtype)
 
-    def launch(self, chunks: list[Chunk[Sequence]]) -> Launched:
-        batch = Batch.of(
-            [chunk.end - chunk.start for chunk in chunks],
-            [chunk.end for chunk in chunks],
-            [chunk.sequence.pages for chunk in chunks],
-        )
-        sequences = [chunk.sequence for chunk in chunks if chunk.samples]
-        spans = claim_spans(chunks)
-        last_rows = (np.cumsum(batch.counts) - 1)[[chunk.samples for chunk in chunks]]
+    def launch(
+        self, step: SchedulerOutput[Sequence], scheduler: Scheduler[Sequence]
+    ) -> LaunchedStep:
+        counts = step.ends - step.starts
+        end_rows = np.cumsum(counts)
+        token_ids, spans = self._token_ids(step, scheduler, end_rows - counts)
+        slots = step.slots[step.samples]
         scoring = (s.first_row + np.arange(s.end - s.start) for s in spans)
-        wanted = np.concatenate([last_rows, *scoring])
+        wanted = np.concatenate([end_rows[step.samples] - 1, *scoring])
         if not len(wanted):  # Keep a row all the same, so that no tensor is empty.
-            wanted = batch.counts[:1] - 1
-        with self.platform.active():
-            (rows,) = InputBuffers(self.platform, [wanted]).tensors
-            last, scored = self._hidden_rows(chunks, batch, rows).tensor_split([len(sequences)])
-            deliveries = [self._logprobs.on_prompts(scored, spans)] if spans else []
-            if not sequences:  # Still wait for this step, so that the host stays only one ahead.
-                return Launched([], self.platform.download(rows[:0]), deliveries)
-            logits = self.model.compute_logits(last)
-            report = self._logprobs.on_outputs(logits, sequences)
-            tokens = self.sampler.draw(logits, sequences, self._sampled)
-            self._sampled[: len(sequences)] = tokens
-            for row, sequence in enumerate(sequences):
-                sequence.row = row
-            deliveries += [report(tokens)] if report else []
-            return Launched(sequences, self.platform.download(tokens), deliveries)
+            wanted = end_rows[:1] - 1
 
-    def _hidden_rows(
-        self, chunks: list[Chunk[Sequence]], batch: Batch, rows: torch.Tensor
+        with self.platform.active():
+            if step.admitted:
+                self._admit(step.slots[-len(step.admitted) :], step.admitted)
+            self.kv_cache.copy_pages(step.copies)
+            wanted_there, slots_there = to_device(self.platform, wanted, slots)
+            hidden = self._forward(step, scheduler, token_ids, wanted_there)
+            last, scored = hidden.tensor_split([len(slots)])
+            prompt_logprobs = self._logprobs.on_prompts(scored, spans) if spans else None
+            if not len(slots):  # Still wait for this step, so that the host stays only one ahead.
+                nothing = self.platform.download_array(self._latest[:0])
+                return LaunchedStep(slots, nothing, prompt_logprobs, None)
+
+            positions = step.ends[step.samples] - self.prompt_lengths[slots]
+            rows = SampledRows(slots, scheduler.running.sequences[slots], positions)
+            logits = self.model.compute_logits(last)
+            report = self._logprobs.on_outputs(logits, rows)
+            tokens = self.sampler.draw(logits, rows)
+            self._latest.index_copy_(0, slots_there, tokens)
+            output_logprobs = report(tokens) if report else None
+            download = self.platform.download_array(tokens)
+            return LaunchedStep(slots, download, prompt_logprobs, output_logprobs)
+
+    def _admit(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
+        self._adapters[slots] = [sequence.sampling.adapter for sequence in sequences]
+        self.prompt_lengths[slots] = [sequence.prompt_length for sequence in sequences]
+        self.sampler.admit(slots, sequences)
+        self._logprobs.admit(slots, sequences)
+
+    def _token_ids(
+        self,
+        step: SchedulerOutput[Sequence],
+        scheduler: Scheduler[Sequence],
+        first_rows: np.ndarray,
+    ) -> tuple[np.ndarray, list[ScoredSpan]]:
+        """The step's tokens, and the parts of prompts that it scores."""
+        running, spans = scheduler.running, []
+        token_ids = np.repeat(-1 - step.slots, step.ends - step.starts)
+        chunks = np.stack([step.slots, step.starts, step.ends, first_rows], 1)
+        for slot, start, end, row in chunks[step.starts < running.prefill[step.slots]].tolist():
+            sequence = running.sequences[slot]
+            token_ids[row : row + end - start] = sequence.tokens[start:end]
+            if span := claim_span(sequence, start, end, row):
+                spans.append(span)
+        return token_ids, spans
+
+    def _forward(
+        self,
+        step: SchedulerOutput[Sequence],
+        scheduler: Scheduler[Sequence],
+        token_ids: np.ndarray,
+        rows: torch.Tensor,
     ) -> torch.Tensor:
-        count = int(batch.counts.sum())
+        """Run the model, and return these rows of its hidden states."""
+        batch, count = _attention_batch(step, scheduler), len(token_ids)
         graphs = self.graphs if count <= GRAPH_TOKENS and self.attention.can_replay(batch) else None
         size = padded_size(count) if graphs else count
         plan = self.attention.plan(batch, size)
-        arrays = [*self._token_arrays(chunks, batch, size), *plan.arrays]
+        arrays = [*self._token_arrays(step, batch, token_ids, size), *plan.arrays]
 
-        def hidden(tensors: list[torch.Tensor], rows: torch.Tensor | None = None) -> torch.Tensor:
-            references, positions, slots, adapters, *planned = tensors
-            inputs = (resolve(references, self._sampled), positions, slots, adapters)
+        def forward(tensors: list[torch.Tensor], rows: torch.Tensor | None = None) -> torch.Tensor:
+            token_ids, positions, slot_mapping, adapters, *planned = tensors
+            latest = self._latest.index_select(0, (~token_ids).clamp_(min=0))
+            # A failed draw is -1. It runs as token 0, and its sequence ends a step later.
+            token_ids = torch.where(token_ids < 0, latest, token_ids).clamp_(min=0)
+            inputs = (token_ids, positions, slot_mapping, adapters, self.kv_cache.layers)
             plan_there = Plan(tuple(planned), plan.constants)
-            return self.model.forward(
-                ForwardBatch(*inputs, self.caches, self.attention, plan_there), rows
-            )
+            return self.model.forward(ForwardBatch(*inputs, self.attention, plan_there), rows)
 
         if graphs is None:
-            return hidden(InputBuffers(self.platform, arrays).tensors, rows)
-        graphs.run(lambda tensors: self._hidden[:size].copy_(hidden(tensors)), arrays)
+            return forward(to_device(self.platform, *arrays), rows)
+        graphs.run(lambda tensors: self._hidden[:size].copy_(forward(tensors)), arrays)
         return self._hidden.index_select(0, rows)
 
-    def _token_arrays(self, chunks: list[Chunk[Sequence]], batch: Batch, size: int) -> np.ndarray:
-        """int32 [4, size]: each token, its position, its slot in the cache and its adapter."""
-        page_size = self.attention.page_size
+    def _token_arrays(
+        self, step: SchedulerOutput[Sequence], batch: Batch, token_ids: np.ndarray, size: int
+    ) -> np.ndarray:
+        """int32 [4, size]: each token, its position, its place in the KV cache and its adapter."""
+        page_size, count = self.attention.page_size, len(token_ids)
         owner, index = ranges(batch.counts)
-        positions = (batch.lengths - batch.counts)[owner] + index
+        positions = step.starts[owner] + index
         pages = batch.pages[batch.first_page[owner] + positions // page_size]
-        references = b"".join(
-            [chunk.sequence.references(chunk.start, chunk.end) for chunk in chunks]
-        )
 
         arrays = np.zeros((4, size), np.int32)
-        arrays[0, : len(owner)] = np.frombuffer(references, np.int32)
-        arrays[1, : len(owner)] = positions
-        arrays[2, : len(owner)] = pages * page_size + positions % page_size
-        arrays[2, len(owner) :] = -1
-        arrays[3, : len(owner)] = np.array([c.sequence.sampling.adapter for c in chunks])[owner]
+        arrays[0, :count] = token_ids
+        arrays[1, :count] = positions
+        arrays[2, :count] = pages * page_size + positions % page_size
+        arrays[2, count:] = -1
+        arrays[3, :count] = self._adapters[step.slots][owner]
         return arrays
+
+
+def _attention_batch(step: SchedulerOutput[Sequence], scheduler: Scheduler[Sequence]) -> Batch:
+    num_pages = scheduler.kv_cache.num_pages[step.slots]
+    table = scheduler.kv_cache.block_table[step.slots, : num_pages.max()]
+    pages = table[np.arange(table.shape[1]) < num_pages[:, None]]
+    return Batch(step.ends - step.starts, step.ends, np.cumsum(num_pages) - num_pages, pages)

@@ -1,10 +1,10 @@
 """From a step's logits to its tokens, with each row following its own settings.
 
-The order is: masks and bias; the penalties; then, in `Ops.sample`, temperature, min-p, top-k and
-top-p. The first two touch only the logits that they name, all rows at once.
+The order is: bias; the penalties; a grammar's mask; then, in `Ops.sample`, temperature, min-p,
+top-k and top-p. A sequence's settings are put in its slot when it is admitted, and a step gathers
+those of its rows.
 """
 
-import itertools
 import math
 
 import numpy as np
@@ -13,83 +13,72 @@ import torch
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
 from batchgen.runner.grammar_bitmask import GrammarBitmask
-from batchgen.runner.input_buffers import InputBuffers, resolve
-from batchgen.runner.sequence import SamplingMetadata, Sequence
-from batchgen_kernels.ragged import ranges
+from batchgen.runner.input_buffers import to_device
+from batchgen.runner.penalties import Penalties
+from batchgen.runner.sequence import SampledRows, SamplingMetadata, Sequence
 
 _GREEDY = (0.0, -math.inf, 0.0, 1.0)
 _COLDEST = 1e-30  # A lower temperature changes no float32 logit.
 
 
 class Sampler:
-    def __init__(self, platform: Platform, ops: Ops, vocabulary: int) -> None:
+    def __init__(self, platform: Platform, ops: Ops, vocabulary: int, slots: int) -> None:
         self._platform, self._ops, self._vocabulary = platform, ops, vocabulary
-        self._bitmask = GrammarBitmask(platform, ops)
+        self._penalties = Penalties(platform, slots)
+        self._bitmask = GrammarBitmask(platform, ops, slots)
+        self._params = np.zeros((slots, 4), np.float32)  # as `Ops.sample` takes them
+        self._seeds, self._min_tokens = np.zeros((2, slots), np.int64)
+        self._is_biased = np.zeros(slots, bool)
+        self._bias_tokens, self._biases, self._end_tokens = np.full((3, slots), None, object)
 
-    def draw(
-        self, logits: torch.Tensor, sequences: list[Sequence], previous: torch.Tensor
-    ) -> torch.Tensor:
-        """Draw the token that each sequence awaits last. `previous` holds the last step's draws."""
+    def admit(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
+        settings = [sequence.sampling for sequence in sequences]
+        self._params[slots] = [*map(_params, settings)]
+        self._seeds[slots] = [sequence.seed for sequence in sequences]
+        self._min_tokens[slots] = [sampling.min_tokens for sampling in settings]
+        self._is_biased[slots] = [bool(sampling.logit_bias) for sampling in settings]
+        for slot, sampling in zip(slots.tolist(), settings, strict=True):
+            if sampling.logit_bias:
+                self._bias_tokens[slot] = np.fromiter(sampling.logit_bias, np.int64)
+                self._biases[slot] = np.fromiter(sampling.logit_bias.values(), np.float32)
+            if sampling.min_tokens:
+                self._end_tokens[slot] = np.fromiter(sampling.stop_filter.end_tokens, np.int64)
+        self._penalties.admit(slots, sequences)
+        self._bitmask.admit(slots, sequences)
+
+    def draw(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
+        """int32 [rows]: a token for each row, or -1 if it has overflowed. `logits` are changed."""
         real = logits[:, : self._vocabulary]  # Models pad their embeddings past the last token.
-        self._add_biases(logits, sequences)
-        self._penalise(logits, sequences, previous)
-        params = np.array([_params(sequence.sampling) for sequence in sequences], np.float32)
-        noise = np.array(
-            [(sequence.seed, sequence.generated - 1) for sequence in sequences], np.int64
-        )
+        self._add_biases(logits, rows)
+        count_drawn = self._penalties.apply(logits, rows.slots)
+        follow_drawn = self._bitmask.apply(real, rows)
+
+        params = self._params[rows.slots]
+        noise = np.stack([self._seeds[rows.slots], rows.positions], 1)
         filtered = bool((params[:, 1:] != _GREEDY[1:]).any())
-        params_there, noise_there = InputBuffers(self._platform, [params, noise]).tensors
-        if not any(sequence.sampling.grammar for sequence in sequences):
-            return self._ops.sample(real, params_there, noise_there, filtered)
-        self._bitmask.apply(real, sequences)
+        params_there, noise_there = to_device(self._platform, params, noise)
         drawn = self._ops.sample(real, params_there, noise_there, filtered)
-        self._bitmask.follow(sequences, drawn)
+        for note in filter(None, (follow_drawn, count_drawn)):
+            note(drawn)
         return drawn
 
-    def _add_biases(self, logits: torch.Tensor, sequences: list[Sequence]) -> None:
-        biases: dict[int, float] = {}  # by their places among all the rows' logits
-        for start, sequence in zip(itertools.count(0, logits.shape[1]), sequences):
-            sampling = sequence.sampling
-            for token, bias in sampling.logit_bias.items():
-                biases[start + token] = bias
-            if sampling.min_tokens and sequence.generated <= sampling.min_tokens:
-                biases.update((start + token, -math.inf) for token in sampling.end_tokens)
-        if biases:
-            places, amounts = (
-                np.fromiter(biases, np.int64),
-                np.fromiter(biases.values(), np.float32),
-            )
-            logits.view(-1).index_add_(0, *InputBuffers(self._platform, [places, amounts]).tensors)
+    def _add_biases(self, logits: torch.Tensor, rows: SampledRows) -> None:
+        """Add `logit_bias`, and forbid the end tokens of outputs that are under `min_tokens`."""
+        flat, width = logits.view(-1), logits.shape[1]
+        if len(biased := np.flatnonzero(self._is_biased[rows.slots])):
+            places = _places(biased, self._bias_tokens[rows.slots[biased]], width)
+            amounts = np.concatenate(self._biases[rows.slots[biased]])
+            flat.index_add_(0, *to_device(self._platform, places, amounts))
+        if len(short := np.flatnonzero(rows.positions < self._min_tokens[rows.slots])):
+            places = _places(short, self._end_tokens[rows.slots[short]], width)
+            amounts = np.full(len(places), -math.inf, np.float32)  # Adding keeps an overflow.
+            flat.index_add_(0, *to_device(self._platform, places, amounts))
 
-    def _penalise(
-        self, logits: torch.Tensor, sequences: list[Sequence], previous: torch.Tensor
-    ) -> None:
-        chosen = [
-            (row, s) for row, s in enumerate(sequences) if _penalties(s.sampling) != (1, 0, 0)
-        ]
-        if not chosen:
-            return
-        # One entry for each token of each history. Equal tokens write equal results.
-        histories = [sequence.references(0, sequence.length - 1) for _, sequence in chosen]
-        owners, positions = ranges(np.array([len(history) for history in histories]))
-        prompt_lengths = np.array([sequence.prompt_length for _, sequence in chosen])
-        arrays = [
-            np.array([row for row, _ in chosen], np.int32),
-            np.array([_penalties(sequence.sampling) for _, sequence in chosen], np.float32),
-            owners.astype(np.int32),
-            np.frombuffer(b"".join(histories), np.int32),
-            (positions >= prompt_lengths[owners]).astype(np.int32),
-        ]
-        rows, penalties, owner, references, is_output = InputBuffers(self._platform, arrays).tensors
-        token = resolve(references, previous)
-        width = logits.shape[1]
-        place = owner.long() * width + token
-        counts = is_output.new_zeros(len(chosen) * width).index_add_(0, place, is_output)[place]
-        repetition, frequency, presence = penalties[owner].unbind(1)
-        where = (rows[owner], token)
-        x = logits[where]
-        x = torch.where(x > 0, x / repetition, x * repetition)
-        logits[where] = x - frequency * counts - presence * (counts > 0)
+
+def _places(rows: np.ndarray, tokens: np.ndarray, width: int) -> np.ndarray:
+    """Where some tokens of each row lie among all the logits."""
+    places: np.ndarray = np.concatenate(tokens) + np.repeat(rows * width, [*map(len, tokens)])
+    return places
 
 
 def _params(sampling: SamplingMetadata) -> tuple[float, float, float, float]:
@@ -97,7 +86,3 @@ def _params(sampling: SamplingMetadata) -> tuple[float, float, float, float]:
         return _GREEDY
     log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
     return sampling.temperature, log_min_p, max(sampling.top_k, 0), sampling.top_p
-
-
-def _penalties(sampling: SamplingMetadata) -> tuple[float, float, float]:
-    return sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty

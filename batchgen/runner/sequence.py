@@ -1,4 +1,4 @@
-"""One generation in progress."""
+"""One generation in progress, and how it is to be sampled."""
 
 from array import array
 from collections.abc import Callable
@@ -11,13 +11,7 @@ from batchgen.data.errors import RequestError
 from batchgen.data.request import FinishReason
 from batchgen.scheduling.sequence import ScheduledSequence
 from batchgen.text.grammars import Grammar, Matcher
-
-
-class LogprobsArrays(NamedTuple):
-    """[positions, 1 + K]: each position's own token, and then the K likeliest."""
-
-    tokens: np.ndarray
-    logprobs: np.ndarray
+from batchgen.text.stops import StopFilter
 
 
 class SamplingMetadata(NamedTuple):
@@ -33,37 +27,36 @@ class SamplingMetadata(NamedTuple):
     frequency_penalty: float
     presence_penalty: float
     logit_bias: dict[int, float]
-    adapter: int  # as in `ForwardBatch.lora_ids`
-    end_tokens: frozenset[int]
-    # Whether the last of a sequence's tokens has completed a stop string.
-    completes_stop: Callable[["array[int]"], bool] | None
+    adapter: int  # 0 is the base model, and i + 1 is adapter i
+    stop_filter: StopFilter  # has the end tokens, and knows which others may complete a stop string
+    completes_stop: Callable[["array[int]"], bool] | None  # whether the last of these tokens has
     grammar: Grammar | None
-    logprobs: int | None  # K for the output's tokens, or None for no reports
+    logprobs: int | None  # how many of the likeliest tokens to report, or None for no logprobs
     scored_from: int | None  # the first token of the prompt to report on
-    prompt_logprobs: int  # K for those
+    prompt_logprobs: int  # how many of the likeliest tokens to report beside those
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class Sequence(ScheduledSequence):
     sampling: SamplingMetadata
     prompt_length: int
     seed: int  # a signed 64-bit key for its noise
     is_first: bool = True  # among its request's sequences
-    row: int = 0  # where its awaited token lies among those that the last step sampled
     outcome: FinishReason | RequestError | None = None
-    matcher: Matcher | None = None  # made when its first token is drawn
+    matcher: Matcher | None = None  # its place in its grammar, while it runs
     scored: "array[int]"  # the whole prompt, even if its last token is not run
-    prompt_logprobs: list[LogprobsArrays] = field(default_factory=list)
-    output_logprobs: list[LogprobsArrays] = field(default_factory=list)
+    # Rows of `runner.logprobs.LogprobsTable`, as bytes.
+    prompt_logprobs: bytearray = field(default_factory=bytearray)
+    output_logprobs: bytearray = field(default_factory=bytearray)
 
     @property
-    def generated(self) -> int:
-        """Awaited tokens included."""
-        return self.length - self.prompt_length
+    def output(self) -> "array[int]":
+        return self.tokens[self.prompt_length :]
 
-    def references(self, start: int, end: int) -> "array[int]":
-        """Tokens `start` to `end`. One that is still on the device appears as `-1 - row`."""
-        tokens = self.tokens[start:end]
-        if end > len(self.tokens):
-            tokens.append(-1 - self.row)
-        return tokens
+
+class SampledRows(NamedTuple):
+    """The rows of a step's logits: one for each sequence that draws a token."""
+
+    slots: np.ndarray
+    sequences: np.ndarray
+    positions: np.ndarray  # of the token to be drawn, within its output

@@ -28,17 +28,17 @@ class Planner(Generic[S]):
         yield from self._arrivals
 
     def add(self, sequence: S) -> None:
-        sequence.reusable_hashes(self._page_size)  # now, while a step is in flight
+        sequence.hashes_to(sequence.reusable, self._page_size)  # now, while a step is in flight
         self._arrivals.append(sequence)
 
     def put_back(self, sequence: S) -> None:
         self._planned.appendleft(sequence)
 
-    def first(self) -> S:
+    def pop(self) -> S:
         if not self._planned:
             self._planned.extend(self._in_order())
             self._arrivals.clear()
-        return self._planned[0]
+        return self._planned.popleft()
 
     def remove(self, sequence: S) -> None:
         (self._planned if sequence in self._planned else self._arrivals).remove(sequence)

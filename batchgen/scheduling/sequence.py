@@ -1,45 +1,102 @@
-"""What the scheduler knows of one generation."""
+"""What the scheduler knows of one sequence, and of all that are running."""
 
 import hashlib
 from array import array
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Generic, TypeVar
+
+import numpy as np
+
+_BUFFERED_TOKENS = 256  # sampled tokens that wait in a slot before they join their sequence
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class ScheduledSequence:
-    tokens: "array[int]"  # the prompt, then the sampled tokens that have reached the host
+    # The prompt, then the sampled tokens. While it runs, `PersistentBatch.sync` adds the latest.
+    tokens: "array[int]"
     limit: int  # No token is sampled beyond this length. All but the last must fit in the cache.
     salt: bytes = b""  # Only sequences with equal salts share pages.
-    awaited: int = 0  # tokens that planned steps will sample
-    computed: int = 0
-    pages: list[int] = field(default_factory=list)
-    block_hashes: list[bytes] = field(default_factory=list)  # one for each full page of `tokens`
-    horizon: float = 0  # the scheduler's, when this was admitted
     needed_from: int | None = None  # a position before the last whose logits are still needed
-    published: int = 0  # leading pages that the prefix cache has been told of
+    slot: int | None = None  # in the persistent batch, while it runs
+    deferrals: int = 0  # steps for which it has waited for another sequence's prefix
+    horizon: float = 0  # the scheduler's, when this was admitted
+    block_hashes: list[bytes] = field(default_factory=list)  # one for each full page of `tokens`
 
     @property
-    def length(self) -> int:
-        return len(self.tokens) + self.awaited
-
-    def receive(self, token: int) -> None:
-        self.tokens.append(token)
-        self.awaited -= 1
+    def reusable(self) -> int:
+        """How many tokens may come from the prefix cache. Those that need logits may not."""
+        return len(self.tokens) - 1 if self.needed_from is None else self.needed_from
 
     def hashes_to(self, length: int, page_size: int) -> list[bytes]:
         """A chained hash for each full page among the first `length` tokens."""
-        block_hashes = self.block_hashes
-        for start in range(len(block_hashes) * page_size, length - page_size + 1, page_size):
-            before = block_hashes[-1] if block_hashes else self.salt
+        hashes = self.block_hashes
+        for start in range(len(hashes) * page_size, length - page_size + 1, page_size):
+            before = hashes[-1] if hashes else self.salt
             page = self.tokens[start : start + page_size].tobytes()
-            block_hashes.append(hashlib.blake2b(before + page, digest_size=16).digest())
-        return block_hashes[: length // page_size]
-
-    def reusable_hashes(self, page_size: int) -> list[bytes]:
-        """A token whose logits are needed must be computed. The last one's always are."""
-        length = len(self.tokens) - 1 if self.needed_from is None else self.needed_from
-        return self.hashes_to(length, page_size)
+            hashes.append(hashlib.blake2b(before + page, digest_size=16).digest())
+        return hashes[: length // page_size]
 
 
 S = TypeVar("S", bound=ScheduledSequence)
+
+
+class PersistentBatch(Generic[S]):
+    """The running sequences. Each holds a slot in these arrays from its admission to its end.
+
+    A step updates all slots with a few array operations, whatever their number. Other classes keep
+    their own arrays by the same slots: the block table, sampling parameters and penalties.
+
+    Attributes:
+        serials: 0 for a free slot, and otherwise the sequence's place in the order of admission.
+        prefill: how many tokens it had when it was admitted.
+        computed: its tokens that are in the KV cache, once all launched steps have run.
+        lengths: all its tokens, those that launched steps will sample included.
+        received: its tokens that have reached the host.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self.sequences = np.full(slots, None, object)
+        self.serials, self.prefill, self.computed, self.lengths, self.received, self.limits = (
+            np.zeros((6, slots), np.int64)
+        )
+        self._buffer = np.zeros((slots, _BUFFERED_TOKENS), np.int32)
+        self._buffered = np.zeros(slots, np.int64)
+        self._free = list(reversed(range(slots)))
+        self._admissions = 0
+
+    def __len__(self) -> int:
+        return len(self.serials) - len(self._free)
+
+    def oldest_first(self) -> np.ndarray:
+        """The slots that are in use."""
+        return np.argsort(self.serials)[len(self._free) :]
+
+    def add(self, sequence: S, computed: int) -> int:
+        sequence.slot = slot = self._free.pop()
+        self._admissions += 1
+        self.sequences[slot], self.serials[slot] = sequence, self._admissions
+        self.prefill[slot] = self.lengths[slot] = self.received[slot] = len(sequence.tokens)
+        self.computed[slot], self.limits[slot] = computed, sequence.limit
+        return slot
+
+    def remove(self, slot: int) -> None:
+        self.sync(slot).slot = None
+        self.sequences[slot], self.serials[slot] = None, 0
+        self._free.append(slot)
+
+    def receive(self, slots: np.ndarray, tokens: np.ndarray) -> None:
+        """Append one token to each of these slots."""
+        places = self._buffered[slots]
+        self._buffer[slots, places] = tokens
+        self._buffered[slots] = places + 1
+        self.received[slots] += 1
+        for slot in slots[places == _BUFFERED_TOKENS - 1].tolist():
+            self.sync(slot)
+
+    def sync(self, slot: int) -> S:
+        """A slot's sequence, with its `tokens` brought up to date."""
+        sequence: S = self.sequences[slot]
+        if count := self._buffered[slot]:
+            sequence.tokens.frombytes(self._buffer[slot, :count].tobytes())
+            self._buffered[slot] = 0
+        return sequence

@@ -1,5 +1,6 @@
 """A transformers tokenizer, with the few operations that generation needs."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -11,6 +12,8 @@ from batchgen.data.errors import BatchgenError, RequestError, brief
 from batchgen.data.prompt import Chat
 from batchgen.text.chat import ChatTemplate
 from batchgen.text.transformers_private import private
+
+_HUGE_TEXT = 2**17  # characters
 
 
 class Tokenizer:
@@ -30,9 +33,28 @@ class Tokenizer:
         self.special: dict[str, int] = {t.content: index for index, t in added if t.special}
         self.silent = frozenset(self.special.values())
         self.spell = functools.cache(self._spelling)
+        self.unspaced = functools.cache(self._unspaced)
+        self._prefetched: dict[int, tuple[str | Chat, list[int]]] = {}  # by the prompt's identity
+
+    def prefetch(self, prompts: list[str | Chat]) -> None:
+        """Encode these on all cores, for `encode` to find. It meets any error again itself."""
+        self._prefetched = {}
+        for kind in (str, Chat):
+            texts = []
+            for prompt in prompts:
+                with contextlib.suppress(RequestError):
+                    if isinstance(prompt, kind) and len(text := self._text(prompt)) < _HUGE_TEXT:
+                        texts.append((prompt, text))
+            if texts:
+                options = {"add_special_tokens": kind is str, "return_attention_mask": False}
+                encoded = self.inner([text for _, text in texts], verbose=False, **options)
+                for (prompt, _), tokens in zip(texts, encoded["input_ids"], strict=True):
+                    self._prefetched[id(prompt)] = prompt, tokens
 
     def encode(self, prompt: str | Chat, give_up_past: int | None = None) -> list[int]:
         """A chat template writes all the special tokens that it wants, BOS included."""
+        if found := self._prefetched.pop(id(prompt), None):
+            return found[1]
         return self._encode(self._text(prompt), isinstance(prompt, str), give_up_past)
 
     def encode_bare(self, text: str) -> list[int]:
@@ -50,7 +72,7 @@ class Tokenizer:
 
     def _encode(self, text: str, special: bool, limit: int | None) -> list[int]:
         """Tokenising megabytes is slow, so a huge text is first tried for `limit` tokens."""
-        probe = 2**17 + 16 * (limit or 0)
+        probe = _HUGE_TEXT + 16 * (limit or 0)
         if limit and len(text) > probe and len(self.encode(text[:probe])) > 2 * limit:
             raise RequestError(
                 f"the prompt has {len(text):,} characters, far more than a context of "
@@ -69,14 +91,25 @@ class Tokenizer:
             return ""
         if token in self._byte_of:
             return token_text(bytes([self._byte_of[token]]))
-        piece = self.inner.convert_ids_to_tokens(token) or ""
+        tokens, before = self._anchor
+        text = _after(before, self._decode([*tokens, token]))
+        if token not in self.silent and "\ufffd" not in text:
+            return text
+        piece: str = self.inner.convert_ids_to_tokens(token) or ""
         if token in self.silent:
             return piece
-        before = self.encode_bare("a")
-        text = self.continuation([*before, token], len(before), len(before) + 1)
-        if "\ufffd" in text and (alphabet := byte_alphabet()).keys() >= set(piece):
+        if (alphabet := byte_alphabet()).keys() >= set(piece):
             return token_text(bytes(alphabet[letter] for letter in piece))
         return text
+
+    @functools.cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        """Some tokens to spell others after, and their text."""
+        tokens = self.encode_bare("a")
+        return tokens, self._decode(tokens)
+
+    def _unspaced(self, token: int) -> bytes:
+        return token_bytes(self.spell(token)).replace(b" ", b"")
 
     def continuation(self, tokens: Sequence[int], start: int, end: int) -> str:
         """What tokens `start` to `end` add to the text of those before them.
@@ -90,23 +123,34 @@ class Tokenizer:
             if first == 0 or reach > 256 or before[:1] not in ("", "\ufffd"):
                 break
             reach = reach + 1 if reach < 8 else 2 * reach
-        whole = self._decode(tokens[first:end])
-        return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
+        return _after(before, self._decode(tokens[first:end]))
 
     def _decode(self, tokens: Sequence[int]) -> str:
-        shown = (token for token in tokens if token < self.size and token not in self.silent)
-        mended: list[int | None] = []
-        for is_bytes, run in itertools.groupby(shown, self._byte_of.__contains__):
-            if is_bytes:  # The decoder would discard a whole run of bytes for one cut character.
+        shown = list(itertools.filterfalse(self.silent.__contains__, tokens))
+        if max(shown, default=0) >= self.size:
+            shown = [token for token in shown if token < self.size]
+        if not self._byte_of.keys().isdisjoint(shown):
+            shown = self._mended(shown)
+        text: str = self.inner.decode(shown, clean_up_tokenization_spaces=False)
+        return text
+
+    def _mended(self, tokens: list[int]) -> list[int]:
+        """The decoder would discard a whole run of byte tokens for one cut character."""
+        mended: list[int] = []
+        for is_bytes, run in itertools.groupby(tokens, self._byte_of.__contains__):
+            if is_bytes:
                 valid = bytes(self._byte_of[token] for token in run).decode(errors="replace")
                 mended += (self._byte_tokens[byte] for byte in valid.encode())
             else:
                 mended += run
-        text: str = self.inner.decode(mended, clean_up_tokenization_spaces=False)
-        return text
+        return mended
 
     def _text(self, prompt: str | Chat) -> str:
         return prompt if isinstance(prompt, str) else self.chat.render(prompt.messages)
+
+
+def _after(before: str, whole: str) -> str:
+    return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
 
 
 def load_pretrained(name: str, revision: str | None, trust_remote_code: bool) -> Any:

@@ -30,13 +30,14 @@ def test_a_pool_full_of_nan_with_a_window_and_a_cached_prefix(checkpoint, tmp_pa
     folder = tiny.copy(checkpoint("mistral"), tmp_path, sliding_window=8)
     llm, reference = start(folder, where), harness.reference_model(folder)
     with torch.inference_mode():
-        for cache in engine_of(llm).runner.caches:
+        for cache in engine_of(llm).runner.kv_cache.layers:
             cache.fill_(math.nan)
     for _ in range(2):
         results, logits = harness.generate_with_logits(llm, random_prompts([40, 100]), TEN)
         for result, found in zip(results, logits, strict=True):
             assert harness.distance(found, harness.reference_logits(reference, result)) < 1e-5
-    assert engine_of(llm).scheduler.cached_tokens == 64
+    # The first prompt copies its part of a page, into the page that held the end of the second.
+    assert engine_of(llm).scheduler.cached_tokens == 39 + 64
 
 
 @EVERYWHERE
@@ -51,7 +52,7 @@ def test_a_request_larger_than_the_pool_fails_alone(checkpoint, where):
 def test_samples_share_their_prompts_pages(checkpoint, caching):
     llm = start(checkpoint(), enable_prefix_caching=caching)
     generate(llm, random_prompts([650]), SamplingParams(max_tokens=5, n=8, temperature=1))
-    assert engine_of(llm).scheduler.kv_cache.touched == 10 + 8
+    assert engine_of(llm).scheduler.kv_cache.pool.touched == 10 + 8
 
 
 def test_a_long_context_need_not_fit(checkpoint, tmp_path, monkeypatch):
@@ -146,11 +147,12 @@ def test_a_stream_reads_lazily_and_can_be_left(checkpoint):
     assert tokens_of(generate(llm, [[5]], TEN)) == tokens_of(first[:1])  # while the stream is open
     assert tokens_of(itertools.islice(stream, 99))[-6:] == tokens_of(first)
     held = engine_of(llm).scheduler
-    unfinished = [*held.running, *held.waiting]
+    unfinished = harness.unfinished(held)
     stream.close()  # The collector can do this at any moment, so it must not touch the scheduler.
-    assert [*held.running, *held.waiting] == unfinished != []
+    assert harness.unfinished(held) == unfinished != []
     generate(llm, [[5]], TEN)
-    assert_balanced(engine_of(llm).scheduler.kv_cache, [])
+    assert not held.running
+    assert_balanced(held)
 
 
 def test_an_interrupted_step_leaves_no_false_prefix(checkpoint):

@@ -61,11 +61,11 @@ def generate_with_logits(llm, prompts, params):
     sampler, seen = engine_of(llm).runner.sampler, {}
     draw = sampler.draw
 
-    def spy(logits, samples, previous):
-        for row, sample in zip(logits.cpu().clone(), samples, strict=True):
-            prompt = tuple(sample.tokens[: sample.prompt_length])
-            seen.setdefault(prompt, {})[sample.generated - 1] = row
-        return draw(logits, samples, previous)
+    def spy(logits, rows):
+        for row, sequence, position in zip(logits.cpu().clone(), *rows[1:], strict=True):
+            prompt = tuple(sequence.tokens[: sequence.prompt_length])
+            seen.setdefault(prompt, {})[position] = row
+        return draw(logits, rows)
 
     with mock.patch.object(sampler, "draw", spy):
         results = generate(llm, prompts, params)
@@ -104,11 +104,16 @@ def program(*arguments, **options):
     return subprocess.Popen(command, env=environment, text=True, **pipes | options)
 
 
-def assert_balanced(kv_cache, holdings):
-    """Each page is held, idle or free, given the pages of every sequence."""
-    assert kv_cache._holders == Counter(page for pages in holdings for page in pages)
-    assert sorted([*kv_cache._holders, *kv_cache._free, *kv_cache._idle]) == list(
-        range(kv_cache.touched)
-    )
-    assert kv_cache._page_of == {block_hash: page for page, block_hash in kv_cache._hash_of.items()}
-    assert kv_cache._idle.keys() <= kv_cache._hash_of.keys()
+def unfinished(scheduler):
+    return [*filter(None, scheduler.running.sequences), *scheduler.waiting]
+
+
+def assert_balanced(scheduler):
+    """Each page is held, idle or free, and held by the running sequences alone."""
+    pool, slots = scheduler.kv_cache.pool, scheduler.running.oldest_first()
+    assert pool._holders == Counter(p for slot in slots for p in scheduler.kv_cache.pages_of(slot))
+    assert sorted([*pool._holders, *pool._free, *pool._idle]) == list(range(pool.touched))
+    assert pool._page_of == {block_hash: page for page, block_hash in pool._hash_of.items()}
+    assert pool._idle.keys() <= pool._hash_of.keys()
+    children = pool._children.items()
+    assert pool._description == {page: (k, tokens) for k, own in children for tokens, page in own}

@@ -158,7 +158,7 @@ def test_every_family_s_function_has_a_tiny_model():
 
 
 def test_layers_that_share_keys_have_no_cache(checkpoint):
-    caches = harness.engine_of(start(checkpoint("gemma4"))).runner.caches
+    caches = harness.engine_of(start(checkpoint("gemma4"))).runner.kv_cache.layers
     assert [cache.shape[-1] for cache in caches] == [64, 128]
 
 

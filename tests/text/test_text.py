@@ -3,11 +3,13 @@
 import random
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import tiny
 from batchgen import SamplingParams
-from batchgen.text.tokenizer import Tokenizer
+from batchgen.text.stops import StopFilter, StopStrings
+from batchgen.text.tokenizer import Tokenizer, load_pretrained
 from harness import engine_of, generate, start
 
 TOKENIZER = tiny.tokenizer()
@@ -24,10 +26,10 @@ def says(llm, pieces, prompt="a", **settings):
     sampler, script = engine_of(llm).runner.sampler, TOKENIZER.convert_tokens_to_ids(pieces)
     draw = sampler.draw
 
-    def scripted(logits, samples, previous):
+    def scripted(logits, rows):
         logits[:, TOKENIZER.convert_tokens_to_ids("z")] += 50
-        logits[0, script[samples[0].generated - 1 :][:1]] += 100
-        return draw(logits, samples, previous)
+        logits[0, script[rows.positions[0] :][:1]] += 100
+        return draw(logits, rows)
 
     with mock.patch.object(sampler, "draw", scripted):
         params = SamplingParams(**{"max_tokens": len(pieces)} | settings)
@@ -72,6 +74,28 @@ def test_prompt_plus_text_is_the_decoding_of_all_tokens():
             TOKENIZER.decode(t, skip_special_tokens=True) for t in (tokens, tokens[:start_at])
         )
         assert before + ours.continuation(tokens, start_at, len(tokens)) == whole
+
+
+@pytest.mark.parametrize("name", ["tiny", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_screening_for_stop_strings_misses_none(name):
+    inner = TOKENIZER if name == "tiny" else load_pretrained(name, None, False)
+    rng, ours = random.Random(0), Tokenizer(inner)
+    parts = ["a", " ", " b", "cd", "😀", "é", "語", "\n", "\n\n", " .", "  "]
+    pool = [token for part in parts for token in ours.encode_bare(part)] + [ours.end_token]
+    prompt = ours.encode("a")
+    for _ in range(300):
+        tokens = prompt + rng.choices(pool, k=12) + ours.encode_bare("".join(rng.sample(parts, 5)))
+        ends = range(len(prompt) + 1, len(tokens) + 1)
+        texts = {end: ours.continuation(tokens, len(prompt), end) for end in ends}
+        start = rng.randrange(len(texts[len(tokens)]))
+        stop = texts[len(tokens)][start : start + rng.randint(1, 4)]
+        screen = StopFilter(ours, frozenset(), [stop])
+        strings, passes = (
+            StopStrings(ours, screen, len(prompt), 0),
+            screen.may_stop(np.array(tokens)),
+        )
+        found = (end for end in ends if passes[end - 1] and strings.completed_by_last(tokens[:end]))
+        assert next(found, None) == next(end for end in ends if stop in texts[end]), (stop, tokens)
 
 
 def test_stops_that_could_never_match_are_refused(llm):

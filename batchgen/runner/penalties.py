@@ -1,0 +1,105 @@
+"""Repetition, frequency and presence penalties, from state that stays on the device.
+
+Each slot has a *history*, which lists every token of its prompt and output at least once, and a
+count of each token in its output. A step touches only the logits that a history names, and then
+appends the token that was drawn. A token that is listed twice writes the same result twice.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from batchgen.platforms.base import Platform
+from batchgen.runner.input_buffers import to_device
+from batchgen.runner.sequence import Sequence
+from batchgen_kernels.ragged import ranges
+
+_NO_PENALTIES = (1, 0, 0)
+
+
+class Penalties:
+    def __init__(self, platform: Platform, slots: int) -> None:
+        self._platform = platform
+        self._penalties = np.zeros((slots, 3), np.float32)  # repetition, frequency, presence
+        self._sizes = np.zeros(slots, np.int64)  # of each history, or 0 with no penalty
+        self._admitted: list[Sequence] = []  # whose state is not on the device yet
+        # A history is filled up with copies of its first token.
+        self._histories = torch.zeros((slots, 1), dtype=torch.int64, device=platform.device)
+        self._counts: torch.Tensor | None = None  # [slots, vocabulary], once a request needs them
+
+    def admit(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
+        self._sizes[slots] = 0
+        self._admitted += (s for s in sequences if _penalties(s) != _NO_PENALTIES)
+
+    def apply(
+        self, logits: torch.Tensor, slots: np.ndarray
+    ) -> Callable[[torch.Tensor], None] | None:
+        """Penalise the rows that ask for it. The result must then be given the drawn tokens."""
+        if self._admitted:
+            self._upload(logits.shape[1])
+        rows = np.flatnonzero(self._sizes[slots])
+        if not len(rows):
+            return None
+        slots = slots[rows]
+        sizes, penalties = self._sizes[slots], self._penalties[slots]
+        self._sizes[slots] += 1
+        longest = int(sizes.max())
+        self._widen(longest + 1)
+        counts = self._counts if penalties[:, 1:].any() else None
+        arrays = to_device(self._platform, rows[:, None], slots[:, None], sizes[:, None], penalties)
+        row, slot, size, penalty = arrays
+        repetition, frequency, presence = penalty.split(1, 1)
+
+        seen = self._histories[:, :longest].index_select(0, slot[:, 0])
+        x = logits[row, seen]
+        x = torch.where(x > 0, x / repetition, x * repetition)
+        if counts is not None:
+            count = counts[slot, seen]
+            x = x - frequency * count - presence * (count > 0)
+        logits[row, seen] = x
+
+        def count_drawn(drawn: torch.Tensor) -> None:
+            token = drawn[row].clamp_(min=0).long()
+            self._histories[slot, size] = token
+            if counts is not None:
+                counts[slot, token] += 1
+
+        return count_drawn
+
+    def _upload(self, vocabulary: int) -> None:
+        """Fill the slots of the sequences that have been admitted since the last draw."""
+        sequences = [s for s in dict.fromkeys(self._admitted) if s.slot is not None]
+        self._admitted = []
+        if not sequences:
+            return
+        slots = np.array([sequence.slot for sequence in sequences])
+        histories = [dict.fromkeys(s.tokens, 0) | Counter(s.output) for s in sequences]
+        self._sizes[slots] = sizes = np.array([*map(len, histories)])
+        self._penalties[slots] = [*map(_penalties, sequences)]
+        self._widen(int(sizes.max()))
+
+        owner, index = ranges(sizes)
+        tokens = np.concatenate([np.fromiter(history, np.int64) for history in histories])
+        new, firsts, slot, place, token = to_device(
+            self._platform, slots, tokens[index == 0, None], slots[owner], index, tokens
+        )
+        self._histories[new] = firsts
+        self._histories[slot, place] = token
+        if self._penalties[slots, 1:].any():
+            if self._counts is None:
+                self._counts = new.new_zeros((len(self._sizes), vocabulary), dtype=torch.int32)
+            counts = np.concatenate([np.fromiter(h.values(), np.int32) for h in histories])
+            self._counts.index_fill_(0, new, 0)
+            (self._counts[slot, token],) = to_device(self._platform, counts)
+
+    def _widen(self, size: int) -> None:
+        if size > self._histories.shape[1]:
+            filler = self._histories[:, :1].expand(-1, size)
+            self._histories = torch.cat([self._histories, filler], 1)
+
+
+def _penalties(sequence: Sequence) -> tuple[float, float, float]:
+    sampling = sequence.sampling
+    return sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
