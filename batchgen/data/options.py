@@ -57,6 +57,8 @@ class Options:
     generation_config: str = "auto"
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    reasoning_parser: str | None = None
+    tool_call_parser: str = "auto"
 
     def __post_init__(self) -> None:
         self.dtype = _DTYPES[one_of("--dtype", str(self.dtype).removeprefix("torch."), _DTYPES)]

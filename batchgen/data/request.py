@@ -7,7 +7,8 @@ from batchgen.data.errors import RequestError
 from batchgen.data.prompt import Prompt
 from batchgen.data.sampling_params import SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+ReplyWarning = Literal["unfinished_reasoning", "unparsed_tool_call"]
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,28 @@ class Score:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call of one of the request's tools, as the model wrote it."""
+
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Output:
-    """One generation. `text` is None when the model has no tokenizer."""
+    """One generation. `text` is None when the model has no tokenizer.
+
+    `reasoning` is None unless it is split from `text`. `warning` says that the reply ended inside
+    its reasoning, or that `text` holds a tool call that could not be read.
+    """
 
     text: str | None
     finish_reason: FinishReason
     token_ids: list[int] | None
     logprobs: list[Logprob] | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    warning: ReplyWarning | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +77,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     truncated_tokens: int = 0  # cut from the prompt, and not among `prompt_tokens`
+    reasoning_tokens: int = 0  # among `completion_tokens`, where the reasoning is split off
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +122,8 @@ class ResultStore(Protocol):
 
 
 def usage_counts(usage: Usage) -> dict[str, int]:
-    return {name: n for name, n in vars(usage).items() if n or name != "truncated_tokens"}
+    always = ("prompt_tokens", "completion_tokens")
+    return {name: n for name, n in vars(usage).items() if n or name in always}
 
 
 # About how much of the host's memory requests hold, so that reading can pause in time.

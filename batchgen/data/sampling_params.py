@@ -56,6 +56,12 @@ def checked_token_ids(name: str, value: object) -> tuple[int, ...]:
     return tuple(_Range(int, -(2**63))(f"an id in {name}", plain(x)) for x in value)
 
 
+def _some_token_ids(name: str, value: object) -> tuple[int, ...]:
+    if not (tokens := checked_token_ids(name, value)):
+        raise RequestError(f"{name} must not be empty")
+    return tokens
+
+
 def _switch(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise RequestError(f"{name} must be true or false, not {shown(value)}")
@@ -119,6 +125,10 @@ class SamplingParams:
     score_continuation: Annotated[str | Sequence[int] | None, _continuation] = None
     response_format: Annotated[Mapping[str, Any] | None, checked_response_format] = None
     structured_outputs: Annotated[Mapping[str, Any] | None, checked_structured_outputs] = None
+    skip_special_tokens: Annotated[bool | None, _switch] = None
+    include_stop_str_in_output: Annotated[bool | None, _switch] = None
+    allowed_token_ids: Annotated[Sequence[int] | None, _some_token_ids] = None
+    thinking_token_budget: Annotated[int | None, _Range(int, 0)] = None
 
     def __post_init__(self) -> None:
         for name, value in given(self).items():
@@ -129,6 +139,8 @@ class SamplingParams:
 
 _CHECKS = {name: hint.__metadata__[0] for name, hint in SamplingParams.__annotations__.items()}
 FIELDS = tuple(_CHECKS)
+# At the top level of a line, these names are the user's own columns.
+OPTIONS_ONLY = ("thinking_token_budget",)
 
 
 def given(params: SamplingParams) -> dict[str, Any]:

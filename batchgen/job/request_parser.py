@@ -12,7 +12,7 @@ from batchgen.data.errors import RequestError, shown
 from batchgen.data.options import Options
 from batchgen.data.prompt import PROMPT_FIELDS, Prompt, prompt_of
 from batchgen.data.request import Request
-from batchgen.data.sampling_params import FIELDS, checked_text
+from batchgen.data.sampling_params import FIELDS, OPTIONS_ONLY, checked_text
 from batchgen.job.disk import scratch_table
 from batchgen.job.fields import checked_id, refuse_struct_schema, sampling_params, structured, typed
 from batchgen.job.openai import requests as openai_requests
@@ -30,6 +30,7 @@ _REFUSED = frozenset(
     tools top_logprobs truncate_prompt_tokens typical_p use_beam_search add_generation_prompt
     add_special_tokens chat_template chat_template_kwargs continue_final_message echo""".split()  # noqa: SIM905
 )
+_TOP_LEVEL = _REFUSED.union(FIELDS).difference(OPTIONS_ONLY)
 _KINDS: dict[type, str] = {dict: "messages", int: "prompt_token_ids"}  # by a list's first item
 
 
@@ -100,7 +101,7 @@ class RequestParser:
         id_column, options_column = column(value, rows.id_field or "id"), column(value, "options")
         if not is_plain and ("options" in self._places or isinstance(value.get("options"), list)):
             options_column = None  # It holds the choices of a multiple-choice question.
-        options = {k: v for k, v in value.items() if is_plain and (k in FIELDS or k in _REFUSED)}
+        options = {k: v for k, v in value.items() if is_plain and k in _TOP_LEVEL}
         taken = {*prompt_columns.values(), id_column, options_column, *options}
         data = {name: item for name, item in value.items() if name not in taken}
 

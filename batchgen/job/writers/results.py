@@ -50,6 +50,12 @@ def outcome_of(result: Result) -> dict[str, Any]:
 
 def _output_object(output: Output) -> dict[str, Any]:
     found: dict[str, Any] = {"text": output.text, "finish_reason": output.finish_reason}
+    if output.reasoning is not None:
+        found["reasoning"] = output.reasoning
+    if output.tool_calls:
+        found["tool_calls"] = [*map(vars, output.tool_calls)]
+    if output.warning:
+        found["warning"] = output.warning
     if output.token_ids is not None:
         found["token_ids"] = output.token_ids
     if output.logprobs is not None:
