@@ -118,7 +118,12 @@ class Dispatcher:
         for number in poison:
             request = self._window.lend(number)
             message = "the request kills each worker that runs it, even alone"
-            failure = Failure(code="worker_died", message=f"{message}: {cause}", line=request.line)
+            failure = Failure(
+                code="worker_died",
+                message=f"{message}: {cause}",
+                line=request.line,
+                file=request.file,
+            )
             self._poison_requests.forget(number)
             self._window.finish(number, Result(id=request.id, error=failure), 0)
 

@@ -24,6 +24,7 @@ class Request:
     endpoint: str | None = None  # set if it is an OpenAI Batch request
     echo: bool = False  # whether its outputs begin with the prompt, as OpenAI's completions can
     declined: frozenset[str] = frozenset()  # fields that it turns off, whatever the flags say
+    file: str | None = None  # set unless the input is one file, given by its own name
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -82,11 +83,15 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class Failure:
-    """Why a request failed. `line` is its line in the input file, if it came from one."""
+    """Why a request failed. `line` is its line in the input file, if it came from one.
+
+    `file` names that file when the job has several, or was given a folder or a glob.
+    """
 
     code: str
     message: str
     line: int | None
+    file: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +124,10 @@ class ResultStore(Protocol):
     def recall(self, request: Request) -> Result | None: ...
     def record(self, request: Request, result: Result) -> None:
         """Called as soon as a request ends, in any order."""
+
+
+def failure_object(failure: Failure) -> dict[str, Any]:
+    return {name: value for name, value in vars(failure).items() if value or name != "file"}
 
 
 def usage_counts(usage: Usage) -> dict[str, int]:

@@ -57,7 +57,7 @@ def result_of(request: Request, work: list[tuple[SequenceGroup, list[Sequence]]]
 
 
 def failure_of(request: Request, error: RequestError) -> Result:
-    failure = Failure(code=error.code, message=str(error), line=request.line)
+    failure = Failure(code=error.code, message=str(error), line=request.line, file=request.file)
     return Result(id=request.id, error=failure, metadata=request.metadata)
 
 

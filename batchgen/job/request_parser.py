@@ -67,7 +67,7 @@ class RequestParser:
             found["occurrence"] = self._count(found["id"])
         else:  # A stand-in, which must not disturb a line that really has this id.
             found["id"] = f"line-{record.line}" if found["endpoint"] else position
-        return Request(**found, line=record.line, size=record.size)
+        return Request(**found, line=record.line, size=record.size, file=record.file)
 
     def _count(self, identity: str | int) -> int:
         """How often this id has come before."""

@@ -5,7 +5,7 @@ import hashlib
 import json
 from typing import Any
 
-from batchgen.data.request import Logprob, Output, Request, Result, usage_counts
+from batchgen.data.request import Logprob, Output, Request, Result, failure_object, usage_counts
 from batchgen.job.openai.requests import CHAT
 from batchgen.text.tokenizer import token_bytes
 
@@ -34,7 +34,7 @@ def result_object(request: Request, result: Result, model: str) -> dict[str, Any
         "id": f"batch_req_{tag}",
         "custom_id": str(request.id),
         "response": {"status_code": status, "request_id": f"req_{tag}", "body": body},
-        "error": result.error and vars(result.error),
+        "error": result.error and failure_object(result.error),
     }
 
 

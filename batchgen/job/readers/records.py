@@ -35,6 +35,8 @@ class Record(NamedTuple):
     read: Callable[[], Any]  # Gives its value or raises `RequestError`. Counting needs neither.
     size: int = 0
     start: str = ""  # of a JSON record's text
+    file: str | None = None  # as in `Request`
+    arrow: tuple[Any, int] | None = None  # in Parquet or Arrow: a batch as stored, and a row in it
 
     @classmethod
     def holding(cls, line: int | None, value: Any, size: int = 0) -> "Record":

@@ -19,8 +19,8 @@ from typing import Any, cast
 from batchgen.data.errors import BatchgenError, UsageError, brief
 from batchgen.data.options import one_of
 from batchgen.job.disk import stamp, write_all, writing
+from batchgen.job.readers.arrow import parquet_records
 from batchgen.job.readers.jsons import json_records
-from batchgen.job.readers.parquet import parquet_records
 from batchgen.job.readers.records import Record, pieces, plain_records
 from batchgen.job.readers.tables import table_records
 

@@ -22,7 +22,8 @@ log = logging.getLogger("batchgen")
 SYNC_SECONDS = 2
 # A request's fields. Any that is in neither list joins the key when it is off its default.
 _IN_EVERY_KEY = ("id", "occurrence", "prompt", "params", "endpoint", "echo", "declined")
-_NOT_IN_KEY = ("metadata", "line", "size", "fallback")  # `fallback` follows from `endpoint`.
+# `fallback` follows from `endpoint`.
+_NOT_IN_KEY = ("metadata", "line", "size", "fallback", "file")
 
 
 def key_of(request: Request) -> str | None:

@@ -8,6 +8,7 @@ from batchgen.data.request import (
     Output,
     Request,
     Result,
+    failure_object,
     usage_counts,
 )
 from batchgen.job.openai.results import result_object
@@ -35,7 +36,7 @@ def outcome_of(result: Result) -> dict[str, Any]:
     outcome: dict[str, Any] = {
         "outputs": [_output_object(output) for output in result.outputs],
         "usage": result.usage and usage_counts(result.usage),
-        "error": result.error and vars(result.error),
+        "error": result.error and failure_object(result.error),
     }
     if result.prompt_token_ids:
         outcome["prompt_token_ids"] = result.prompt_token_ids
@@ -70,6 +71,6 @@ def _logprob_object(one: Logprob) -> dict[str, Any]:
 
 def result_from(request: Request, outcome: dict[str, Any]) -> Result:
     outputs = [{"token_ids": None} | output for output in outcome["outputs"]]
-    error = outcome["error"] and outcome["error"] | {"line": request.line}
+    error = outcome["error"] and outcome["error"] | {"line": request.line, "file": request.file}
     copied = {"id": request.id, "metadata": request.metadata}
     return validated(Result, outcome | copied | {"outputs": outputs, "error": error})

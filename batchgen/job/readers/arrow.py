@@ -22,21 +22,27 @@ def parquet_records(file: BinaryIO) -> Iterator[Record]:
     try:
         table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
         for batch in table.iter_batches(256):
-            for index, field in enumerate(batch.schema):
-                if getattr(field.type, "unit", None) == "ns":  # Python's own types are too coarse.
-                    batch = batch.set_column(index, field.name, batch[index].cast(pyarrow.string()))
             for index, number in zip(range(batch.num_rows), numbers, strict=False):
                 if batch.nbytes > LONGEST and batch.slice(index, 1).nbytes > LONGEST:
                     yield Record.too_large(number)
                 else:
-                    yield Record(number, functools.partial(_row, batch, index), batch.nbytes // 256)
+                    yield Record(
+                        number,
+                        functools.partial(row_at, batch, index),
+                        batch.nbytes // 256,
+                        arrow=(batch, index),
+                    )
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise BatchgenError(f"the input is not valid Parquet: {brief(error)}") from None
 
 
-def _row(batch: Any, index: int) -> Row:
+def row_at(batch: Any, index: int) -> Row:
+    row = batch.slice(index, 1)
+    for number, field in enumerate(row.schema):
+        if getattr(field.type, "unit", None) == "ns":  # Python's own types are too coarse.
+            row = row.set_column(number, field.name, row[number].cast("string"))
     try:
-        return Row(_as_json(batch.slice(index, 1).to_pylist(maps_as_pydicts="strict")[0]))
+        return Row(_as_json(row.to_pylist(maps_as_pydicts="strict")[0]))
     except (ValueError, OverflowError, KeyError) as error:
         raise RequestError(f"the row cannot be read: {brief(error)}", "invalid_row") from None
 
