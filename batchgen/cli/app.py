@@ -1,7 +1,5 @@
 """The `batchgen` program."""
 
-import io
-import sys
 from typing import Annotated
 
 import typer
@@ -10,9 +8,11 @@ from batchgen import __version__
 from batchgen.cli.backends import backends
 from batchgen.cli.bench import bench
 from batchgen.cli.check import check
+from batchgen.cli.command import Command
 from batchgen.cli.compare import compare
+from batchgen.cli.display import prepare_streams
 from batchgen.cli.merge import merge
-from batchgen.cli.run import run
+from batchgen.cli.run import EXAMPLES, run
 
 app = typer.Typer(
     add_completion=False,
@@ -22,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (run, check, compare, merge, backends, bench):
-    app.command()(command)
+    app.command(cls=Command, epilog=EXAMPLES if command is run else None)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -41,6 +41,5 @@ def _root(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Reports quote users' text, in any locale.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    prepare_streams()
     app(prog_name="batchgen")

@@ -1,14 +1,16 @@
 """`batchgen check`."""
 
+import dataclasses
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from batchgen.cli import flags
-from batchgen.cli.display import SOME_LINES_FAILED, counted, displayed, reported
-from batchgen.cli.flags import flag, input_from, options_from, rows_from, sampling_from
+from batchgen.cli.command import with_flags_of
+from batchgen.cli.display import SOME_LINES_FAILED, counted, displayed, printable, reported
+from batchgen.cli.flags import flag
+from batchgen.cli.run import job_from, run
 from batchgen.data.errors import RequestError, UsageError
 from batchgen.data.options import flag_name
 from batchgen.data.request import Request
@@ -32,54 +34,38 @@ _NEED_A_MODEL = (
     "structured_outputs",
     "json_schema",
 )
+# The machine that checks a job need not be the one that runs it.
+_ANYWHERE: dict[str, Any] = {
+    "device": "cpu",
+    "dtype": "auto",
+    "attention_backend": "auto",
+    "deterministic": False,
+}
 
 
+@with_flags_of(run)
 def check(
-    context: typer.Context,
-    file: Annotated[Path | None, typer.Argument(help="The same as --input-file.")] = None,
-    input_file: flags.InputFile = None,
-    input_format: flags.InputFormat = None,
-    limit: flags.Limit = None,
-    prompt_field: flags.PromptField = None,
-    id_field: flags.IdField = None,
-    template: flags.Template = None,
-    chat: flags.Chat = False,
-    system: flags.System = None,
-    chat_template: flags.ChatTemplate = None,
-    chat_template_kwargs: flags.ChatTemplateKwargs = None,
-    truncate: flags.Truncate = None,
+    file: Annotated[
+        Path | None, typer.Argument(help="The same as --input-file.", metavar="FILE")
+    ] = None,
     model: Annotated[str | None, flag("Also count this model's tokens.", metavar="NAME")] = None,
-    revision: flags.Revision = None,
-    tokenizer: flags.Tokenizer = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
-    load_format: flags.LoadFormat = "auto",
-    lora: flags.Lora = None,
-    max_model_len: flags.MaxModelLen = None,
-    max_tokens: flags.MaxTokens = None,
-    min_tokens: flags.MinTokens = None,
-    n: flags.Samples = None,
-    prompt_logprobs: flags.PromptLogprobs = None,
-    response_format: flags.ResponseFormat = None,
-    structured_outputs: flags.StructuredOutputs = None,
-    json_schema: flags.JsonSchema = None,
-    generation_config: flags.GenerationConfig = "auto",
-    quiet: flags.Quiet = False,
+    **values: Any,
 ) -> None:
     """List the lines that would fail, with no weights loaded.
 
-    With --model, also count tokens and find over-long lines. The exit status is 3 if any fails.
+    It takes every flag of run, reads the whole input whatever the shard, and writes no file.
+    With --model, it also counts tokens and finds over-long lines.
+    The exit status is 3 if any line would fail.
     """
-    with reported(), displayed(quiet):
-        if file and input_file:
+    with reported(), displayed(values["quiet"], values["verbose"]):
+        if file and values["input_file"]:
             raise UsageError("give the input file once")
-        values = context.params | {"input_file": file or input_file}
         for name in () if model else _NEED_A_MODEL:
             if values[name] not in (None, (), []):
                 raise UsageError(f"{flag_name(name)} needs --model")
-        anywhere = {"device": "cpu", "attention_backend": "auto"}
-        options = options_from(values | anywhere) if model else None
-        requests, rows = input_from(values), rows_from(values)
-        found = check_input(requests, rows, options, sampling_from(values), _report)
+        job = job_from(values | {"input_file": file or values["input_file"], "model": model or ""})
+        options = dataclasses.replace(job.options, **_ANYWHERE) if model else None
+        found = check_input(job.input, job.rows, options, job.flags, _report)
 
         log.info(
             "Checked %s: %s would fail.", counted(found.requests, "request"), f"{found.failing:,}"
@@ -95,4 +81,4 @@ def check(
 
 
 def _report(request: Request, error: RequestError) -> None:
-    print(f"line {request.line}: {error.code}: {error}", flush=True)
+    print(printable(f"line {request.line}: {error.code}: {error}"), flush=True)

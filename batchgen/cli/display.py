@@ -2,13 +2,15 @@
 
 import contextlib
 import datetime
+import io
 import logging
 import os
+import re
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 from rich.console import Console
@@ -23,6 +25,13 @@ log = logging.getLogger("batchgen")
 
 LOG_SECONDS = 30
 FAILED, WRONG_USAGE, SOME_LINES_FAILED = 1, 2, 3
+# What a terminal would obey: control characters but tab and newline, and changes of direction.
+_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Every message passes through this, since any may quote a user's or a model's text."""
+    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 class Display(logging.Handler):
@@ -50,7 +59,7 @@ class Display(logging.Handler):
         self._task = self._bars.add_task("Loading", status="")
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        text = "Warning: " * (record.levelno >= logging.WARNING) + printable(record.getMessage())
         if text in self._said:
             return
         if record.levelno >= logging.WARNING:
@@ -142,6 +151,31 @@ def displayed(quiet: bool = False, verbose: bool = False) -> Iterator[Display]:
         log.setLevel(level)
 
 
+class _Dispensable(io.FileIO):
+    """Nobody may be reading stderr, as after `2>&1 | head -1`. That is no reason to end a job."""
+
+    def write(self, data: Any) -> int:
+        with contextlib.suppress(OSError):
+            if written := super().write(data):
+                return written
+        return len(data)
+
+
+def prepare_streams() -> None:
+    """Call this before any file is opened, since one could take a closed stream's number."""
+    for descriptor in (0, 1, 2):
+        try:
+            os.fstat(descriptor)
+        except OSError:  # The stand-in is read-only, so that lost results are still an error.
+            os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
+    if sys.stdout is None:
+        sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Reports quote users' text, in any locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    raw = io.BufferedWriter(_Dispensable(2, "w", closefd=False))
+    sys.stderr = io.TextIOWrapper(raw, sys.stdout.encoding, "backslashreplace", line_buffering=True)
+
+
 class _Terminated(KeyboardInterrupt):
     pass
 
@@ -157,7 +191,7 @@ def reported() -> Iterator[None]:
     try:
         yield
     except BatchgenError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         raise typer.Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILED) from None
     except BrokenPipeError:  # The reader has what it wanted, as with `| head`.
         raise typer.Exit(128 + signal.SIGPIPE) from None

@@ -2,12 +2,15 @@
 
 import dataclasses
 import json
+import logging
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from batchgen.cli.config import load_config
 from batchgen.data import constraints
 from batchgen.data.errors import RequestError, UsageError, brief, shown
 from batchgen.data.options import BACKEND_VARIABLE, UNNAMED, Options, flag_name
@@ -15,12 +18,23 @@ from batchgen.data.sampling_params import SamplingParams
 from batchgen.job.readers.source import FORMATS, Input
 from batchgen.job.rows import Rows
 
+log = logging.getLogger("batchgen")
 
-def flag(meaning: str, *names: str, metavar: str | None = None, **settings: Any) -> Any:
+# What a user may have meant by a backslash in each flag. Prose holds LaTeX's \text and \right.
+_ESCAPES = {"stop": r"\\[nrt]", "choice": r"\\[nrt]"} | dict.fromkeys(
+    ("template", "system", "prompt"), r"\\n"
+)
+
+
+def flag(meaning: str, *names: str, metavar: str = "N", **settings: Any) -> Any:
+    """`metavar` stands for the value in `--help`.
+
+    A FILE may not be given twice, and in `--config` a JSON value may be written as YAML.
+    """
     return typer.Option(*names, help=meaning, metavar=metavar, **settings)
 
 
-Revision = Annotated[str | None, flag("A branch, tag or commit on the hub.")]
+Revision = Annotated[str | None, flag("A branch, tag or commit on the hub.", metavar="NAME")]
 Dtype = Annotated[
     str,
     flag(
@@ -49,7 +63,8 @@ MaxNumBatchedTokens = Annotated[
     int | None, flag("Most tokens in a step. Default: 8192 on a GPU, 1024 on a CPU.")
 ]
 MemoryUtilization = Annotated[
-    float, flag("The share to use of a GPU's memory, or of a CPU's available memory.")
+    float,
+    flag("The share to use of a GPU's memory, or of a CPU's available memory.", metavar="SHARE"),
 ]
 KvCacheTokens = Annotated[int | None, flag("The cache's size. Default: what memory allows.")]
 EnforceEager = Annotated[bool, flag("Use no CUDA graphs.", "--enforce-eager")]
@@ -57,7 +72,22 @@ PrefixCaching = Annotated[bool, flag("Reuse the cache for prompts that begin ali
 Limit = Annotated[int | None, flag("Run only the first N requests.", metavar="N", min=0)]
 Quiet = Annotated[bool, flag("Show only warnings and errors.", "--quiet", "-q")]
 Verbose = Annotated[bool, flag("Show the engine's details too.", "--verbose", "-v")]
-InputFile = Annotated[Path | None, flag("The requests. Default: stdin.", "--input-file", "-i")]
+InputFile = Annotated[
+    Path | None, flag("The requests. Default: stdin.", "--input-file", "-i", metavar="FILE")
+]
+OutputFile = Annotated[
+    Path | None,
+    flag("Where the results go. Default: stdout.", "--output-file", "-o", metavar="FILE"),
+]
+Config = Annotated[
+    list[Path] | None,
+    flag(
+        "Take flags from a YAML file. The command line wins. Repeatable.",
+        metavar="FILE",
+        is_eager=True,
+        callback=load_config,
+    ),
+]
 InputFormat = Annotated[
     str | None, flag(f"{', '.join(FORMATS)}. Default: by extension, or jsonl.", metavar="NAME")
 ]
@@ -65,14 +95,14 @@ PromptField = Annotated[
     str | None, flag("The field with the prompt. Others are then data.", metavar="NAME")
 ]
 IdField = Annotated[str | None, flag("The field with the id.", metavar="NAME")]
-Template = Annotated[str | None, flag("A prompt with {column} in it, or @file.")]
+Template = Annotated[str | None, flag("A prompt with {column} in it, or @file.", metavar="TEXT")]
 Chat = Annotated[bool, flag("Send each text prompt as a user's message.", "--chat")]
-System = Annotated[str | None, flag("A system message. Implies --chat.")]
-ChatTemplate = Annotated[str | None, flag("A Jinja chat template, or its file.")]
+System = Annotated[str | None, flag("A system message. Implies --chat.", metavar="TEXT")]
+ChatTemplate = Annotated[str | None, flag("A Jinja chat template, or its file.", metavar="TEXT")]
 ChatTemplateKwargs = Annotated[str | None, flag("Variables for the chat template.", metavar="JSON")]
 Truncate = Annotated[str | None, flag("Cut over-long prompts at this end.", metavar="left|right")]
 Tokenizer = Annotated[str | None, flag("Another model's tokenizer.", metavar="NAME")]
-LoadFormat = Annotated[str, flag("auto, or dummy for random weights.")]
+LoadFormat = Annotated[str, flag("auto, or dummy for random weights.", metavar="NAME")]
 TrustRemoteCode = Annotated[
     bool, flag("Let the tokenizer run code from the model's files.", "--trust-remote-code")
 ]
@@ -100,7 +130,7 @@ JsonSchema = Annotated[
     str | None, flag("A schema that every output follows, or @file.", metavar="JSON")
 ]
 GenerationConfig = Annotated[
-    str, flag("auto takes sampling defaults from the model, and none does not.")
+    str, flag("auto takes sampling defaults from the model, and none does not.", metavar="NAME")
 ]
 
 
@@ -166,6 +196,22 @@ def sampling_from(values: dict[str, Any]) -> SamplingParams:
     except RequestError as error:
         name, rest = str(error).replace("structured_outputs' json", "json_schema").split(" ", 1)
         raise UsageError(f"{flag_name(name)} {rest}") from None
+
+
+def warn_of_escapes(values: dict[str, Any]) -> None:
+    """A shell passes '\\n' on as two characters. They may be meant, so they are left alone."""
+    for name, escape in _ESCAPES.items():
+        given = values.get(name) or ()
+        for text in [given] if isinstance(given, str) else given:
+            if (found := re.search(escape, text)) and "\n" not in text:
+                quoted = text.replace("'", "\\'") if len(text) <= 60 else f"...{found[0]}..."
+                log.warning(
+                    "%s holds %s as a backslash and a letter. If you meant the character, "
+                    "write $'%s' in the shell, or use double quotes in YAML.",
+                    flag_name(name),
+                    found[0],
+                    quoted,
+                )
 
 
 def _text_or_file(name: str, text: str) -> str:

@@ -18,9 +18,7 @@ def merge(
     shards: Annotated[
         list[Path], typer.Argument(help="Every shard's output, in any order.", metavar="SHARD...")
     ],
-    output_file: Annotated[
-        Path | None, flag("Where the results go. Default: stdout.", "--output-file", "-o")
-    ] = None,
+    output_file: flags.OutputFile = None,
     overwrite: Annotated[bool, flag("Replace an output that differs.", "--overwrite")] = False,
     quiet: flags.Quiet = False,
 ) -> None:

@@ -1,7 +1,7 @@
 """`batchgen run`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,29 +13,27 @@ from batchgen.data.errors import UsageError
 from batchgen.job.run import Job, run_job
 from batchgen.job.shards import shard_from
 
+EXAMPLES = """
+    batchgen run --model Qwen/Qwen3-0.6B --chat --prompt 'Name three rivers.'
+    batchgen run --model Qwen/Qwen3-0.6B -i requests.jsonl -o results.jsonl
+    batchgen run --model Qwen/Qwen3-0.6B -i reviews.csv -o summaries.parquet \\
+        --chat --template 'Summarise: {review}' --max-tokens 64
+    batchgen run --config job.yaml --limit 10
+"""
+
 
 def run(
     context: typer.Context,
-    model: Annotated[str, flag("A model's name on the hub, or its folder.", metavar="NAME")],
-    # Files
+    *,
+    # `check` takes these too. The sections of `--help` follow their order: see command.py.
+    # Input
     input_file: flags.InputFile = None,
     input_format: flags.InputFormat = None,
-    prompt: Annotated[list[str] | None, flag("A prompt, in place of a file. Repeatable.")] = None,
-    output_file: Annotated[
-        Path | None, flag("Where the results go. Default: stdout.", "--output-file", "-o")
+    prompt: Annotated[
+        list[str] | None, flag("A prompt, in place of a file. Repeatable.", metavar="TEXT")
     ] = None,
-    overwrite: Annotated[
-        bool,
-        flag(
-            "Replace an output that is not this job's, or run a finished job again.", "--overwrite"
-        ),
-    ] = False,
-    summary: Annotated[Path | None, flag("Write counts, speed and settings here, as JSON.")] = None,
     limit: flags.Limit = None,
-    shard: Annotated[
-        str | None, flag("Run the requests whose position mod N is I. See merge.", metavar="I/N")
-    ] = None,
-    # Rows
+    # From columns to prompts
     prompt_field: flags.PromptField = None,
     id_field: flags.IdField = None,
     template: flags.Template = None,
@@ -44,7 +42,19 @@ def run(
     chat_template: flags.ChatTemplate = None,
     chat_template_kwargs: flags.ChatTemplateKwargs = None,
     truncate: flags.Truncate = None,
+    # Output
+    output_file: flags.OutputFile = None,
+    overwrite: Annotated[
+        bool,
+        flag(
+            "Replace an output that is not this job's, or run a finished job again.", "--overwrite"
+        ),
+    ] = False,
+    summary: Annotated[
+        Path | None, flag("Write counts, speed and settings here, as JSON.", metavar="FILE")
+    ] = None,
     # Model
+    model: Annotated[str, flag("A model's name on the hub, or its folder.", metavar="NAME")],
     revision: flags.Revision = None,
     tokenizer: flags.Tokenizer = None,
     dtype: flags.Dtype = "auto",
@@ -52,6 +62,38 @@ def run(
     load_format: flags.LoadFormat = "auto",
     trust_remote_code: flags.TrustRemoteCode = False,
     lora: flags.Lora = None,
+    # Sampling
+    max_tokens: flags.MaxTokens = None,
+    min_tokens: flags.MinTokens = None,
+    temperature: Annotated[float | None, flag("0, the default, is greedy.", metavar="T")] = None,
+    top_p: Annotated[
+        float | None, flag("Keep the likeliest tokens up to this mass.", metavar="P")
+    ] = None,
+    top_k: Annotated[int | None, flag("Keep this many tokens. 0 is off.", metavar="K")] = None,
+    min_p: Annotated[
+        float | None, flag("Keep tokens this likely, relative to the best.", metavar="P")
+    ] = None,
+    n: flags.Samples = None,
+    repetition_penalty: Annotated[float | None, flag("Above 1, repeat less.", metavar="X")] = None,
+    frequency_penalty: Annotated[
+        float | None, flag("Lowers a logit for each use.", metavar="X")
+    ] = None,
+    presence_penalty: Annotated[
+        float | None, flag("Lowers a logit once it is used.", metavar="X")
+    ] = None,
+    stop: Annotated[
+        list[str] | None, flag("End an output at this text. Repeatable.", metavar="TEXT")
+    ] = None,
+    ignore_eos: Annotated[bool, flag("Go on past the model's end tokens.", "--ignore-eos")] = False,
+    seed: Annotated[int, flag("The run's seed, for lines that have none.")] = 0,
+    generation_config: flags.GenerationConfig = "auto",
+    # Logprobs and structured output
+    return_token_ids: Annotated[bool, flag("Write token ids too.", "--return-token-ids")] = False,
+    logprobs: flags.Logprobs = None,
+    prompt_logprobs: flags.PromptLogprobs = None,
+    response_format: flags.ResponseFormat = None,
+    structured_outputs: flags.StructuredOutputs = None,
+    json_schema: flags.JsonSchema = None,
     # Engine
     attention_backend: flags.AttentionBackend = None,
     deterministic: flags.Deterministic = False,
@@ -62,6 +104,10 @@ def run(
     kv_cache_tokens: flags.KvCacheTokens = None,
     enforce_eager: flags.EnforceEager = False,
     enable_prefix_caching: flags.PrefixCaching = True,
+    # Scaling
+    shard: Annotated[
+        str | None, flag("Run the requests whose position mod N is I. See merge.", metavar="I/N")
+    ] = None,
     data_parallel_size: Annotated[
         int,
         flag("Engines to run under Ray, one for each GPU.", "--data-parallel-size", "-dp", min=1),
@@ -73,28 +119,8 @@ def run(
     tensor_parallel_size: Annotated[
         int, flag("Only 1.", "--tensor-parallel-size", "-tp", min=1, hidden=True)
     ] = 1,
-    # Sampling
-    max_tokens: flags.MaxTokens = None,
-    min_tokens: flags.MinTokens = None,
-    temperature: Annotated[float | None, flag("0, the default, is greedy.")] = None,
-    top_p: Annotated[float | None, flag("Keep the likeliest tokens up to this mass.")] = None,
-    top_k: Annotated[int | None, flag("Keep this many tokens. 0 is off.")] = None,
-    min_p: Annotated[float | None, flag("Keep tokens this likely, relative to the best.")] = None,
-    n: flags.Samples = None,
-    repetition_penalty: Annotated[float | None, flag("Above 1, repeat less.")] = None,
-    frequency_penalty: Annotated[float | None, flag("Lowers a logit for each use.")] = None,
-    presence_penalty: Annotated[float | None, flag("Lowers a logit once it is used.")] = None,
-    stop: Annotated[list[str] | None, flag("End an output at this text. Repeatable.")] = None,
-    ignore_eos: Annotated[bool, flag("Go on past the model's end tokens.", "--ignore-eos")] = False,
-    return_token_ids: Annotated[bool, flag("Write token ids too.", "--return-token-ids")] = False,
-    logprobs: flags.Logprobs = None,
-    prompt_logprobs: flags.PromptLogprobs = None,
-    response_format: flags.ResponseFormat = None,
-    structured_outputs: flags.StructuredOutputs = None,
-    json_schema: flags.JsonSchema = None,
-    seed: Annotated[int, flag("The run's seed, for lines that have none.")] = 0,
-    generation_config: flags.GenerationConfig = "auto",
-    # Display
+    # General
+    config: flags.Config = None,
     quiet: flags.Quiet = False,
     verbose: flags.Verbose = False,
 ) -> None:
@@ -105,25 +131,31 @@ def run(
     The exit status is 0 if every request succeeded, 3 if some failed, and 1 if the job did.
     """
     with reported(), displayed(quiet, verbose) as display:
-        if tensor_parallel_size > 1:
-            raise UsageError(
-                "--tensor-parallel-size above 1 is not supported: the model must fit on one GPU. "
-                f"For a copy on each GPU, pass --data-parallel-size {tensor_parallel_size}."
-            )
-        uses_ray = data_parallel_size > 1 or ray_address is not None
-        job = Job(
-            input=input_from(context.params),
-            rows=rows_from(context.params),
-            options=options_from(context.params),
-            flags=sampling_from(context.params),
-            output=path_from(output_file),
-            overwrite=overwrite,
-            summary=summary and (path_from(summary) or Path("/dev/stdout")),
-            shard=None if shard is None else shard_from(shard),
-            workers=Workers(data_parallel_size, ray_address) if uses_ray else None,
-        )
+        job = job_from(context.params)
         if job.workers:
             job.workers.check(job.options)
         outcome = run_job(job, display)
         display.finish(outcome)
     raise typer.Exit(SOME_LINES_FAILED if outcome.totals.failed else 0)
+
+
+def job_from(values: dict[str, Any]) -> Job:
+    """Refuses flags that are wrong in themselves."""
+    if (split := values["tensor_parallel_size"]) > 1:
+        raise UsageError(
+            "--tensor-parallel-size above 1 is not supported: the model must fit on one GPU. "
+            f"For a copy on each GPU, pass --data-parallel-size {split}."
+        )
+    flags.warn_of_escapes(values)
+    workers = Workers(values["data_parallel_size"], values["ray_address"])
+    return Job(
+        input=input_from(values),
+        rows=rows_from(values),
+        options=options_from(values),
+        flags=sampling_from(values),
+        output=path_from(values["output_file"]),
+        overwrite=values["overwrite"],
+        summary=values["summary"] and (path_from(values["summary"]) or Path("/dev/stdout")),
+        shard=None if values["shard"] is None else shard_from(values["shard"]),
+        workers=workers if workers.count > 1 or workers.address is not None else None,
+    )
