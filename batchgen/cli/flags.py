@@ -73,7 +73,7 @@ Limit = Annotated[int | None, flag("Run only the first N requests.", metavar="N"
 Quiet = Annotated[bool, flag("Show only warnings and errors.", "--quiet", "-q")]
 Verbose = Annotated[bool, flag("Show the engine's details too.", "--verbose", "-v")]
 InputFile = Annotated[
-    Path | None, flag("The requests. Default: stdin.", "--input-file", "-i", metavar="FILE")
+    Path | None, flag("The requests. Default: stdin.", "--input-file", "-i", metavar="PATH")
 ]
 OutputFile = Annotated[
     Path | None,

@@ -1,5 +1,6 @@
 """What a job came to, for the closing message and `--summary`."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -66,7 +67,8 @@ class Summary:
         content |= {"this_run": this_run, "settings": self.settings}
         data = json.dumps(content, indent=2).encode() + b"\n"
         if is_stream(path):
-            with writing(path), path.open("ab") as file:
+            # The job is done, whether or not anyone still reads this.
+            with contextlib.suppress(BrokenPipeError), writing(path), path.open("ab") as file:
                 file.write(data)
         else:
             replace_file(path, data)
