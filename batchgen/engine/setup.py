@@ -14,6 +14,7 @@ from batchgen.data.errors import BatchgenError
 from batchgen.data.options import Options
 from batchgen.models.base import ModelConfig
 from batchgen.models.loader.files import ModelFiles
+from batchgen.models.loader.source import resolve_model
 from batchgen.models.lora.adapter import adapter_files
 from batchgen.models.registry import read_model_config
 from batchgen.ops.interface import Ops
@@ -30,6 +31,7 @@ class Setup:
     files: ModelFiles
     tokenizer_files: ModelFiles
     adapter_files: dict[str, ModelFiles]  # by folder or hub name
+    model_is_adapter: bool  # whether `--model` named the adapter, and `options` now has its base
     model_config: ModelConfig
     context: int
     platform: Platform
@@ -63,7 +65,8 @@ class Setup:
 
 def decide(options: Options) -> Setup:
     platform = platform_for(options.device)
-    files = ModelFiles(options.model, options.revision)
+    options, files, adapter = resolve_model(options)
+    known = {adapter.name: adapter} if adapter else {}  # --revision is then the adapter's.
     model_config = read_model_config(files, options.max_model_len)
     asked, options = options, adjusted(options, platform, model_config.context)
     if options.max_model_len != asked.max_model_len:
@@ -95,8 +98,13 @@ def decide(options: Options) -> Setup:
     setup = Setup(
         options=options,
         files=files,
-        tokenizer_files=ModelFiles(options.tokenizer) if options.tokenizer else files,
-        adapter_files={source: adapter_files(source) for source in options.lora.values()},
+        tokenizer_files=(
+            known.get(options.tokenizer) or ModelFiles(options.tokenizer)
+            if options.tokenizer
+            else files
+        ),
+        adapter_files=known or {source: adapter_files(source) for source in options.lora.values()},
+        model_is_adapter=adapter is not None,
         model_config=model_config,
         context=options.max_model_len or model_config.context,
         platform=platform,

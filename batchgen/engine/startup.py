@@ -15,7 +15,7 @@ from batchgen.engine.core import EngineCore, Limits
 from batchgen.engine.invariance_probe import ProbedOps, attention_variation, is_tested
 from batchgen.engine.setup import Setup
 from batchgen.models.base import LoadContext, Model, ModelConfig
-from batchgen.models.lora.adapter import Adapter, read_adapter
+from batchgen.models.lora.adapter import Adapter, read_adapter, warn_of_own_template
 from batchgen.models.lora.layers import LoraManager
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import dtype_name
@@ -41,6 +41,9 @@ def read_adapters(setup: Setup) -> list[Adapter]:
             f"--lora needs one of batchgen's own model families, and {options.model} runs through "
             "transformers' code. Merge the adapter into it with peft's merge_and_unload."
         )
+    if not options.chat_template:
+        for files in setup.adapter_files.values():
+            warn_of_own_template(files, setup.tokenizer_files)
     return [read_adapter(setup.adapter_files[source]) for source in options.lora.values()]
 
 

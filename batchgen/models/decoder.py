@@ -93,6 +93,8 @@ class Decoder(Model):
     def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         hidden = self._project(self.project_out, hidden)
         logits = self._project(self.lm_head, hidden).float()
+        if self.spec.logit_divisor != 1:
+            logits /= self.spec.logit_divisor
         if cap := self.spec.logit_cap:
             logits.div_(cap).tanh_().mul_(cap)
         return logits
@@ -111,6 +113,8 @@ class Decoder(Model):
             hidden *= self._rounded(self.spec.embedding_scale)
         if self.embed_positions is not None:
             hidden += self._look_up(self.embed_positions, batch.positions)
+        if self.spec.residual_divisor != 1:
+            hidden /= self.spec.residual_divisor
         return hidden
 
     def _per_layer_inputs(self, batch: ForwardBatch, hidden: torch.Tensor) -> torch.Tensor | None:

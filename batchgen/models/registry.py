@@ -14,12 +14,11 @@ log = logging.getLogger("batchgen")
 
 
 def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> ModelConfig:
-    stored = read_json(files.require("config.json"))
-    family = str(stored.get("model_type"))
+    family = str(read_json(files.require("config.json")).get("model_type"))
     if family not in FAMILIES:
         return _from_transformers(files, family, max_model_len)
     try:
-        spec = read_spec(files.name, stored, max_model_len)
+        spec = read_spec(files, max_model_len)
     except Unsupported as refusal:  # transformers' code may have what our decoder lacks.
         try:
             model_config = _from_transformers(files, family, max_model_len)

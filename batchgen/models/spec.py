@@ -75,6 +75,8 @@ class Spec:
     parallel: bool = False  # whether a layer's MLP reads the same residual as its attention
     position_offset: int = 0
     embedding_scale: float | None = None
+    residual_divisor: float = 1  # the residual is held divided by this: see Granite
+    logit_divisor: float = 1
     logit_cap: float | None = None
     per_layer_input_size: int = 0  # of the embeddings that Gemma 4 has for each layer
     end_tokens: int | list[int] | None = None

@@ -58,6 +58,17 @@ _PHI3 = dict(
     num_attention_heads=2,
     max_position_embeddings=1024,
 )
+_GRANITE = _PHI3 | dict(
+    num_key_value_heads=1,
+    attention_multiplier=0.1,
+    embedding_multiplier=3,
+    residual_multiplier=0.263,
+    logits_scaling=4,
+    rms_norm_eps=1e-2,  # large enough to matter
+)
+_GRANITE4 = _GRANITE | dict(
+    layer_types=["attention"] * 2, num_local_experts=0, shared_intermediate_size=96
+)
 # name: (family, the type that it is stored in, settings)
 MODELS = {
     "llama": ("llama", torch.bfloat16, _LLAMA | dict(tie_word_embeddings=True)),
@@ -99,6 +110,12 @@ MODELS = {
         "phi3",
         torch.bfloat16,
         _PHI3 | dict(num_key_value_heads=1, sliding_window=24, partial_rotary_factor=0.75),
+    ),
+    "granite": ("granite", torch.bfloat16, _GRANITE | dict(attention_bias=True, mlp_bias=True)),
+    "granite4": (
+        "granitemoehybrid",
+        torch.bfloat16,
+        _GRANITE4 | dict(position_embedding_type="rope", tie_word_embeddings=True),
     ),
     "gpt-neox": ("gpt_neox", torch.float16, _PHI3),
     "gpt-neox-serial": ("gpt_neox", torch.float32, _PHI3 | dict(use_parallel_residual=False)),

@@ -1,3 +1,7 @@
+import json
+import os
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -6,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import harness
 import tiny
 from batchgen import BatchgenError, SamplingParams
+from batchgen.models.families import FAMILIES
 from batchgen.models.generation_config import model_defaults
 from harness import start
 
@@ -55,6 +60,7 @@ def test_forms_of_a_tied_checkpoint(checkpoint, tmp_path, edit, factor):
         (lambda t: t.pop(HEAD), "lacks the tensor lm_head.weight"),
         (lambda t: t.pop("model.layers.1.mlp.up_proj.weight"), "lacks the tensor layers.1.mlp.up"),
         (lambda t: t.update({"model.extra": torch.ones(1)}), "no place for, such as extra"),
+        (lambda t: t.update({"module." + HEAD: t[HEAD] * 2}), "lm_head.weight twice"),
         (lambda t: t.update({HEAD: t[HEAD][:5].clone()}), r"shape \[5, 96\]"),
         (lambda t: t.update({HEAD: t[HEAD].to(torch.int8)}), "torch.int8"),
     ],
@@ -62,6 +68,65 @@ def test_forms_of_a_tied_checkpoint(checkpoint, tmp_path, edit, factor):
 def test_every_tensor_is_accounted_for(checkpoint, tmp_path, edit, message):
     with pytest.raises(BatchgenError, match=message):
         start(edited(checkpoint(), tmp_path, edit))
+
+
+def renamed(rename):
+    return lambda tensors: tensors.update({rename(n): tensors.pop(n) for n in list(tensors)})
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        "_orig_mod.{}".format,
+        "module.{}".format,
+        "module._orig_mod.{}".format,
+        lambda name: name.replace(".mlp.", "._checkpoint_wrapped_module._orig_mod.mlp."),
+    ],
+)
+def test_names_that_training_wrappers_leave(checkpoint, tmp_path, rename):
+    folder = edited(checkpoint(), tmp_path, renamed(rename))
+    assert torch.equal(logits(folder), logits(checkpoint()))
+
+
+def test_such_names_in_transformers_code(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.delitem(FAMILIES, "qwen3")
+    folder = edited(checkpoint(), tmp_path, renamed("_orig_mod.{}".format))
+    assert torch.equal(logits(folder), logits(checkpoint()))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2"])
+def test_a_reward_model(checkpoint, tmp_path, name):
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    load(checkpoint(name), num_labels=1).save_pretrained(tmp_path / "saved")
+    tiny.tokenizer().save_pretrained(tmp_path / "saved")
+    with pytest.raises(BatchgenError, match=r"reward model or classifier \(\w+Classification"):
+        start(tmp_path / "saved")
+    with pytest.raises(BatchgenError, match=r"reward model .* the tensor score\.weight"):
+        start(tiny.copy(tmp_path / "saved", tmp_path, architectures=None))
+
+
+def test_one_file_beside_shards(checkpoint, tmp_path, caplog):
+    folder = tiny.copy(checkpoint(), tmp_path)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {HEAD: "model.safetensors"}}))
+    expected = logits(folder)
+    assert "has both" not in caplog.text
+
+    tiny.model("qwen3").half().save_pretrained(tmp_path / "later", max_shard_size="100KB")
+    for path in (tmp_path / "later").glob("model*"):
+        shutil.copy(path, folder)
+    assert torch.equal(logits(folder), expected)
+    assert f"and a newer {index.name}. Using model.safetensors:" in caplog.text
+
+
+def test_both_formats_earn_a_warning_only_if_saved_apart(checkpoint, tmp_path, caplog):
+    folder = as_pickle(checkpoint(), tmp_path)
+    shutil.copy(checkpoint() / "model.safetensors", folder)
+    start(folder)
+    assert "has both" not in caplog.text
+    os.utime(folder / "model.safetensors", (0, 0))
+    start(folder)
+    assert "and a newer pytorch_model.bin. Using model.safetensors:" in caplog.text
 
 
 def test_shards(checkpoint, tmp_path):

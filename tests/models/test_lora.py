@@ -422,3 +422,73 @@ def test_one_on_the_hub_is_known_by_its_commit(run, adapter, tmp_path, monkeypat
     assert [stored] == run(None, "--lora", adapter())[1] != run(None)[1]
     status, _, err = job_at("b" * 40, None)
     assert status == 1 and "--lora's revision was" in err
+
+
+CHAT = [{"messages": [{"role": "user", "content": "abc"}]}]
+
+
+def with_template(source, folder, template="{{ messages[0].content }} says"):
+    folder, tokenizer = edited(source, folder), tiny.tokenizer()
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_an_adapter_as_the_model(run, adapter, checkpoint, tmp_path):
+    expected = run(CHAT, "--lora", adapter())[1]
+    status, lines, err = run(None, "--model", adapter())
+    assert status == 0 and lines == expected != run(None)[1]
+    assert f"is a LoRA adapter of {checkpoint()}" in err
+
+    own = with_template(adapter(), tmp_path)
+    shutil.copy(checkpoint() / "config.json", own)  # Some trainers save this too.
+    assert run(None, "--model", own)[1] == run(None, "--lora", own, "--tokenizer", own)[1] != lines
+
+
+def test_an_adapter_as_the_model_is_part_of_the_job(run, adapter, tmp_path):
+    folder = edited(adapter(), tmp_path)
+    flags = ["--model", folder, "-o", tmp_path / "out.jsonl"]
+    assert run(CHAT, *flags)[0] == 0
+    assert "the job is unchanged" in run(None, *flags)[2]
+    save_file({name: -x for name, x in load_file(adapter() / WEIGHTS).items()}, folder / WEIGHTS)
+    status, _, err = run(None, *flags)
+    assert status == 1 and f"differs in {WEIGHTS}" in err
+
+
+@pytest.mark.parametrize(
+    ("base", "options", "cause"),
+    [
+        (None, {}, "does not name its base model"),
+        ("/gone/checkpoint-500", {}, "of /gone/checkpoint-500, but .* is not a folder"),
+        ("a/b", {"lora": "other"}, "others cannot be added"),
+    ],
+)
+def test_an_adapter_that_cannot_be_the_model(adapter, tmp_path, base, options, cause):
+    folder = edited(adapter(), tmp_path, base_model_name_or_path=base)
+    with pytest.raises(BatchgenError, match=f"is a LoRA adapter.*{cause}.*--lora {folder}"):
+        start(folder, **options)
+
+
+def test_an_adapter_beside_full_weights(run, adapter, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint(), edited(adapter(), tmp_path), dirs_exist_ok=True)
+    _, lines, err = run(CHAT, "--model", folder)
+    assert lines == run(None)[1] and "Using the full weights alone" in err
+    _, lines, err = run(None, "--model", folder, "--lora", folder)
+    assert lines == run(None, "--lora", adapter())[1] and "full weights" not in err
+
+
+def test_an_adapter_with_its_own_template(run, adapter, checkpoint, tmp_path):
+    own = with_template(adapter(), tmp_path / "own")
+    same = with_template(adapter(), tmp_path / "same", tiny.TEMPLATE)
+    _, lines, err = run(CHAT, "--lora", own)
+    assert f"own chat template, but that of {checkpoint()} is used" in err
+    _, expected, err = run(None, "--lora", same)
+    assert lines == expected and "own chat template" not in err
+    assert "own chat template" not in run(None, "--lora", own, "--tokenizer", own)[2]
+
+
+def test_an_adapter_of_a_compiled_model(run, adapter, tmp_path):
+    tensors = load_file(adapter() / WEIGHTS)
+    wrapped = dict.fromkeys(tensors) | {f"_orig_mod.{name}": x for name, x in tensors.items()}
+    folder = edited(adapter(), tmp_path, wrapped)
+    assert run(CHAT, "--lora", folder)[1] == run(None, "--lora", adapter())[1]

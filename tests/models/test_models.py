@@ -157,6 +157,17 @@ def test_every_family_s_function_has_a_tiny_model():
     assert {FAMILIES[family] for family, _, _ in tiny.MODELS.values()} == set(FAMILIES.values())
 
 
+def test_granite_without_positions(tmp_path):
+    folder = tiny.save("granite4", tmp_path, position_embedding_type="nope")
+    assert worst_error(folder, "cpu", [30]) < 1e-5
+
+
+def test_granite_with_mamba_layers_is_refused(checkpoint, tmp_path):
+    folder = tiny.copy(checkpoint("granite4"), tmp_path, layer_types=["mamba", "attention"])
+    with pytest.raises(BatchgenError, match="state-space"):
+        start(folder)
+
+
 def test_layers_that_share_keys_have_no_cache(checkpoint):
     caches = harness.engine_of(start(checkpoint("gemma4"))).runner.kv_cache.layers
     assert [cache.shape[-1] for cache in caches] == [64, 128]

@@ -18,6 +18,8 @@ import tiny
 from batchgen import SamplingParams
 from batchgen.data.errors import BatchgenError
 from batchgen.models.base import LoadContext
+from batchgen.models.decoder import Decoder
+from batchgen.models.families import FAMILIES
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.registry import read_model_config
 from batchgen.text import transformers_private
@@ -41,8 +43,7 @@ LATENT = dict(num_key_value_heads=4, kv_lora_rank=16, q_lora_rank=16, qk_rope_he
 ARCHITECTURES = {
     "olmo2": {},
     "olmo3": MIXED,
-    "granite": dict(attention_multiplier=0.3, embedding_multiplier=3.0, logits_scaling=4.0),
-    "granite_swa": MIXED,  # sinks
+    "granite_swa": MIXED | dict(attention_multiplier=0.3, logits_scaling=4.0),  # sinks
     "cohere": dict(use_qk_norm=True),
     "cohere2": MIXED,
     "starcoder2": dict(sliding_window=24),
@@ -150,9 +151,13 @@ def test_on_a_gpu(saved, family):
 
 
 @pytest.mark.slow
-def test_a_real_model():
+@pytest.mark.parametrize("own_decoder", [True, False])
+def test_a_real_model(monkeypatch, own_decoder):
+    if not own_decoder:
+        monkeypatch.delitem(FAMILIES, "granitemoehybrid")
     name, prompts = "ibm-granite/granite-4.0-350m", ["def fibonacci(n):", "Paris is in " * 30]
     llm = start(name, max_num_batched_tokens=48)
+    assert isinstance(harness.engine_of(llm).runner.model, Decoder) == own_decoder
     results, logits = generate_with_logits(llm, prompts, SamplingParams(max_tokens=8))
     del llm
     reference = harness.reference_model(name)

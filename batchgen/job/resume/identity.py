@@ -90,6 +90,8 @@ def model_identity(setup: "Setup", digests: dict[str, str]) -> tuple[dict[str, A
             with ThreadPoolExecutor(8) as pool:
                 pairs = list(pool.map(digest, files))
             found.update(pairs)
+            if setup.model_is_adapter:  # `quick_signature` cannot tell these from the options.
+                references += map(str, files)
             settings[flag] = {path.name: pair[1] for path, pair in zip(files, pairs, strict=True)}
     digests.clear()
     digests.update(found)

@@ -27,7 +27,7 @@ class InputFingerprint:
 class Completion:
     __pydantic_config__: ClassVar = {"extra": "ignore"}  # Each run writes it anew.
     signature: str | None  # by which an unchanged job is known without reading it
-    watched: list[str]  # the hub's files that are part of the signature
+    watched: list[str]  # files that the options lead to, and that are part of the signature
     totals: Totals
     summary_settings: dict[str, Any]
     whole_input: InputFingerprint | None = None  # only of a shard

@@ -7,8 +7,9 @@ import torch
 from transformers import CONFIG_MAPPING
 
 from batchgen.data.errors import BatchgenError, brief
-from batchgen.models.families import gemma, gpt, llama
+from batchgen.models.families import gemma, gpt, granite, llama
 from batchgen.models.families.common import Config, Description, Unsupported, stored_dtype
+from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.models.spec import Spec
 
 FAMILIES: dict[str, Callable[[Config], Description]] = {
@@ -25,16 +26,20 @@ FAMILIES: dict[str, Callable[[Config], Description]] = {
     "gemma3_text": gemma.gemma3,
     "gemma4": gemma.gemma4,
     "gemma4_text": gemma.gemma4,
+    "granite": granite.granite,
+    "granitemoehybrid": granite.granitemoehybrid,
     "gpt2": gpt.gpt2,
     "gpt_neox": gpt.gpt_neox,
     "opt": gpt.opt,
 }
 
 
-def read_spec(name: str, stored: dict[str, Any], max_model_len: int | None) -> Spec:
+def read_spec(files: ModelFiles, max_model_len: int | None) -> Spec:
+    name, path = files.name, files.require("config.json")
+    stored = read_json(path)
     family = stored["model_type"]
     try:
-        whole = CONFIG_MAPPING[family].from_dict(stored)
+        whole = CONFIG_MAPPING[family].from_json_file(path)
         config = whole.get_text_config()
         config.max_model_len = max_model_len  # LongRoPE depends on it.
         dtype = torch.bfloat16 if _is_mxfp4(family, stored) else whole.dtype or config.dtype

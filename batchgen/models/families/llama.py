@@ -43,8 +43,9 @@ def _same_windows(config: Config) -> list[int | None]:
     return [config.sliding_window] * int(config.num_hidden_layers)
 
 
-def _with_experts(dense: Description, **changes: object) -> Description:
-    return dense | dict(layers=tuple(layer._replace(**changes) for layer in dense["layers"]))
+def with_layers(plain: Description, **changes: object) -> Description:
+    """`plain`, with the same changes to every layer."""
+    return plain | dict(layers=tuple(layer._replace(**changes) for layer in plain["layers"]))
 
 
 def llama(config: Config) -> Description:
@@ -60,7 +61,7 @@ def mistral(config: Config) -> Description:
 def mixtral(config: Config) -> Description:
     names = NAMES._replace(expert_parts=("w1", "w3", "w2"))
     dense = like_llama(config, _same_windows(config), names=names)
-    return _with_experts(dense, routing=common.routing(config))
+    return with_layers(dense, routing=common.routing(config))
 
 
 def qwen2(config: Config) -> Description:
@@ -101,4 +102,4 @@ def gpt_oss(config: Config) -> Description:
         biases=common.attention_biases(config) | {"mlp"},
         activation="clamped_swiglu",
     )
-    return _with_experts(dense, routing=common.routing(config))
+    return with_layers(dense, routing=common.routing(config))

@@ -1,6 +1,9 @@
 """Read a checkpoint one tensor at a time, and account for every tensor in it."""
 
+import contextlib
 import functools
+import logging
+import re
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
@@ -15,9 +18,16 @@ from batchgen.data.errors import BatchgenError, brief
 from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.platforms.base import DTYPES
 
+log = logging.getLogger("batchgen")
 T = TypeVar("T")
 
 _FORMATS = ("model.safetensors", "pytorch_model.bin")
+_INDEX = ".index.json"
+_CANDIDATES = [name + end for name in _FORMATS for end in ("", _INDEX)]  # in transformers' order
+_SAVED_APART_SECONDS = 3600  # Files that are closer in age came from one save, or one download.
+# What torch.compile, DataParallel, FSDP and activation checkpointing add to the names of tensors.
+_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+|\b_(orig_mod|(fsdp|checkpoint)_wrapped_module)\.")
+_SCORING_HEADS = ("score.", "classifier.", "v_head.", "value_head.", "reward_head.")
 _MAPPED_BYTES = 2**28  # What has been read counts as our memory until its file is closed.
 # Buffers that old versions of transformers saved. They follow from the config.
 _DERIVED = (".attn.bias", ".attention.bias", ".masked_bias", ".rotary_emb.inv_freq")
@@ -48,7 +58,8 @@ class StoredCheckpoint(Checkpoint):
         self._owner, self._device = f"the checkpoint of {files.name}", device
         self._readers: dict[str, tuple[Path, Callable[[], torch.Tensor]]] = {}
         for path in weight_files(files):
-            for stored, read in reading(path, functools.partial(_index, path)).items():
+            readers = reading(path, functools.partial(_index, path))
+            for stored, read in by_plain_name(readers, files.name).items():
                 name = stored.removeprefix(next(filter(stored.startswith, bases), ""))
                 if not (name.endswith(_DERIVED) or name.startswith(tuple(unused))):
                     self._readers[name] = path, read
@@ -92,19 +103,59 @@ class RandomCheckpoint(Checkpoint):
         """There is nothing to leave over."""
 
 
+def has_weights(files: ModelFiles) -> bool:
+    return any(map(files.find, _CANDIDATES))
+
+
 def weight_files(files: ModelFiles) -> list[Path]:
-    for name in _FORMATS:
-        if whole := files.find(name):
-            return [whole]
-        if index := files.find(name + ".index.json"):
-            shards = read_json(index).get("weight_map")
-            if not isinstance(shards, dict):
-                raise BatchgenError(f"{index} has no weight_map")
-            return [files.require(shard) for shard in sorted(set(map(str, shards.values())))]
+    for name in _CANDIDATES:
+        if path := files.find(name):
+            _warn_of_other_weights(files, name, path)
+            return list(map(files.require, _shards(path))) if name.endswith(_INDEX) else [path]
     raise BatchgenError(
         f"cannot find {' or '.join(_FORMATS)} of {files.name}, whole or sharded. "
         "--load-format dummy runs with random weights."
     )
+
+
+def _shards(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise BatchgenError(f"{index} has no weight_map")
+    return sorted(set(map(str, shards.values())))
+
+
+def _warn_of_other_weights(files: ModelFiles, chosen: str, path: Path) -> None:
+    """Saving over a folder can leave the older weights behind, in the form that is preferred.
+
+    Many models ship the same weights in both formats, so the other format counts only if newer.
+    """
+    for other in _CANDIDATES[_CANDIDATES.index(chosen) + 1 :]:
+        same_format = other == chosen + _INDEX
+        if not ((same_format or files.is_folder) and (found := files.glance(other))):
+            continue
+        age_gap = found.stat().st_mtime - path.stat().st_mtime if files.is_folder else 0
+        if same_format:  # Some tools write an index of the one file.
+            with contextlib.suppress(BatchgenError):
+                same_format = _shards(found) != [chosen]
+        if same_format or age_gap > _SAVED_APART_SECONDS:
+            log.warning(
+                "%s has both %s and %s%s. Using %s: remove it to use the other.",
+                *(files.name, chosen, "a newer " if age_gap > 0 else "", other, chosen),
+            )
+
+
+def by_plain_name(tensors: dict[str, T], model: str) -> dict[str, T]:
+    """A file's tensors, without what training wrappers add to their names."""
+    plain: dict[str, T] = {}
+    for stored, tensor in tensors.items():
+        name = _WRAPPERS.sub("", stored)
+        if name.startswith(_SCORING_HEADS):
+            raise not_a_generator(model, f"it has the tensor {name}")
+        if name in plain:
+            raise BatchgenError(f"{model} has the tensor {name} twice, under different prefixes")
+        plain[name] = tensor
+    return plain
 
 
 def _index(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
@@ -147,6 +198,13 @@ def reading(path: Path, read: Callable[[], T]) -> T:
 def require_floats(name: str, tensor: torch.Tensor) -> None:
     if tensor.dtype not in DTYPES:
         raise BatchgenError(f"{name} is {tensor.dtype}: only 16- and 32-bit floats can be run")
+
+
+def not_a_generator(model: str, evidence: str) -> BatchgenError:
+    return BatchgenError(
+        f"{model} is a reward model or classifier ({evidence}): it gives scores, and batchgen runs "
+        "only models that generate text"
+    )
 
 
 def absent(owner: str, name: str) -> BatchgenError:

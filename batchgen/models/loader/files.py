@@ -58,6 +58,15 @@ class ModelFiles:
         self.snapshot = self.snapshot or path.parents[file.count("/")]
         return path
 
+    def glance(self, file: str) -> Path | None:
+        """`find`, for a file that few models have. A cached model must run with no network."""
+        try:
+            return None if self._is_out_of_reach(file) else self.find(file)
+        except BatchgenError:
+            if self.snapshot:
+                return None
+            raise
+
     def commit(self) -> str | None:
         """None for a folder. A tokenizer is the one thing that is asked before a file is read."""
         if not (self.is_folder or self.snapshot or any(map(self.find, _TOKENIZER_FILES))):
@@ -74,7 +83,7 @@ class ModelFiles:
         return self.snapshot.name if self.snapshot else self.revision
 
     def require(self, file: str) -> Path:
-        if constants.HF_HUB_OFFLINE and not self.is_folder and self._is_unknown(file):
+        if self._is_out_of_reach(file):
             raise BatchgenError(
                 f"HF_HUB_OFFLINE is set, and {file} of {self.name} is not in the cache: unset it "
                 f"once, or run `hf download {self.name}` where there is a network"
@@ -84,6 +93,9 @@ class ModelFiles:
             hint = "" if self.is_folder else ": check the name and the revision"
             raise BatchgenError(f"cannot find {file} of {self.name}{hint}")
         return path
+
+    def _is_out_of_reach(self, file: str) -> bool:
+        return constants.HF_HUB_OFFLINE and not self.is_folder and self._is_unknown(file)
 
     def _require_absence(self, file: str, error: LocalEntryNotFoundError) -> None:
         """The client raises this both when a file is missing and when it could not ask."""

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from batchgen.data.errors import BatchgenError
 from batchgen.data.options import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from batchgen.models.loader.checkpoint import absent, reading, require_floats
+from batchgen.models.loader.checkpoint import absent, by_plain_name, reading, require_floats
 from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.models.lora.config import MERGE, LoraConfig
 
@@ -56,18 +56,38 @@ def read_adapter(files: ModelFiles) -> Adapter:
     if path is None:
         raise BatchgenError(f"cannot find {' or '.join(ADAPTER_WEIGHTS)} of {source}")
 
-    sides = _by_module(reading(path, lambda: _tensors(path)), source)
+    stored = by_plain_name(reading(path, lambda: _tensors(path)), source)
+    tensors = {name.removeprefix("base_model.model."): x for name, x in stored.items()}
+    sides = _by_module(tensors, source)
     if not sides:
         raise BatchgenError(f"the adapter {source} has no tensors for a text model")
     factors = {module: _factors(module, pair, config, source) for module, pair in sides.items()}
     return Adapter(source, config, factors)
 
 
+def warn_of_own_template(adapter: ModelFiles, tokenizer: ModelFiles) -> None:
+    """An adapter that was trained under another template runs, but answers worse."""
+    own = _chat_template(adapter)
+    if own and own != _chat_template(tokenizer):
+        log.warning(
+            "The adapter %s has its own chat template, but that of %s is used. To use the "
+            "adapter's, add --tokenizer %s",
+            *(adapter.name, tokenizer.name, adapter.name),
+        )
+
+
+def _chat_template(files: ModelFiles) -> object:
+    if path := files.glance("chat_template.jinja"):
+        return path.read_text("utf-8", errors="replace")
+    path = files.glance("tokenizer_config.json")
+    return path and read_json(path).get("chat_template")
+
+
 def _tensors(path: Path) -> dict[str, torch.Tensor]:
     with torch.device("cpu"):
         is_safetensors = path.suffix == ".safetensors"
         found = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    return {name.removeprefix("base_model.model."): x.detach() for name, x in found.items()}
+    return {name: x.detach() for name, x in found.items()}
 
 
 def _by_module(tensors: dict[str, torch.Tensor], source: str) -> dict[str, dict[str, torch.Tensor]]:

@@ -14,6 +14,7 @@ from batchgen.models.families.common import Config, stored_dtype
 from batchgen.models.loader.checkpoint import (
     RandomCheckpoint,
     absent,
+    by_plain_name,
     left_over,
     misshapen,
     reading,
@@ -127,7 +128,8 @@ def _read(files: ModelFiles) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     load_state_dict = private("load_state_dict")
     for path in weight_files(files):
-        tensors |= reading(path, functools.partial(load_state_dict, path, weights_only=True))
+        stored = reading(path, functools.partial(load_state_dict, path, weights_only=True))
+        tensors |= by_plain_name(stored, "it")
     for name, tensor in tensors.items():
         if name.endswith(".weight"):
             require_floats(name, tensor)

@@ -1,0 +1,75 @@
+"""What `--model` names: a whole model, a LoRA adapter of another, or one that writes no text."""
+
+import dataclasses
+import logging
+import re
+from typing import NamedTuple
+
+from batchgen.data.errors import BatchgenError, UsageError
+from batchgen.data.options import ADAPTER_CONFIG, UNNAMED, Options
+from batchgen.models.loader.checkpoint import has_weights, not_a_generator
+from batchgen.models.loader.files import ModelFiles, read_json
+
+log = logging.getLogger("batchgen")
+
+_SCORES = re.compile(r"For(Sequence|Token)Classification|Reward")
+
+
+class ModelSource(NamedTuple):
+    options: Options  # with an adapter's base as `model`, and the adapter in `lora`
+    files: ModelFiles
+    adapter: ModelFiles | None = None  # set if `--model` named one
+
+
+def resolve_model(options: Options) -> ModelSource:
+    files = ModelFiles(options.model, options.revision)
+    dummy = options.load_format == "dummy"
+    has_config = files.glance("config.json")
+    if files.glance(ADAPTER_CONFIG):
+        if not (has_config and (dummy or has_weights(files))):
+            return _with_base(options, files)
+        if options.model not in options.lora.values():
+            log.warning(
+                "%s has a LoRA adapter beside its full weights. Using the full weights alone: add "
+                "--lora %s to apply the adapter too.",
+                *[options.model] * 2,
+            )
+    if not dummy:
+        _require_generator(files)
+    return ModelSource(options, files)
+
+
+def _with_base(options: Options, adapter: ModelFiles) -> ModelSource:
+    """As `--model BASE --lora ADAPTER`, with the adapter's tokenizer if it has one."""
+    subject = f"{adapter.name} is a LoRA adapter"
+    remedy = f"give its base model as --model, and --lora {adapter.name}"
+    if options.lora:
+        raise UsageError(f"{subject}, and others cannot be added on top of it: {remedy}")
+    config = read_json(adapter.require(ADAPTER_CONFIG))
+    base = config.get("base_model_name_or_path")
+    if not (base and isinstance(base, str)):
+        raise BatchgenError(f"{subject} that does not name its base model: {remedy}")
+    try:
+        files = ModelFiles(base)
+        files.revision = None if files.is_folder else config.get("revision")
+        _require_generator(files)
+    except BatchgenError as error:
+        raise BatchgenError(f"{subject} of {base}, but {error}. Or {remedy}") from None
+
+    own_tokenizer = adapter.name if adapter.glance("tokenizer_config.json") else None
+    options = dataclasses.replace(
+        options,
+        model=base,
+        revision=files.revision,
+        tokenizer=options.tokenizer or own_tokenizer,
+        lora={UNNAMED: adapter.name},
+    )
+    log.info("%s of %s. Using the tokenizer of %s.", subject, base, options.tokenizer or base)
+    return ModelSource(options, files, adapter)
+
+
+def _require_generator(files: ModelFiles) -> None:
+    architectures = read_json(files.require("config.json")).get("architectures")
+    for name in architectures if isinstance(architectures, list) else ():
+        if _SCORES.search(str(name)):
+            raise not_a_generator(files.name, str(name))
