@@ -52,6 +52,7 @@ class Vllm(BenchmarkEngine):
             revision=options.revision,
             trust_remote_code=options.trust_remote_code,
             dtype=options.dtype,
+            seed=options.seed % 2**32,
             load_format=options.load_format,
             skip_tokenizer_init=not tokenizes,
             max_model_len=options.max_model_len or -1,  # the model's, or else the most that fits

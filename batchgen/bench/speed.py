@@ -1,105 +1,251 @@
-"""Time one workload in batchgen and in its peers."""
+"""Time jobs in batchgen and in its peers.
+
+The figure is what a user waits for: a job's first run in a new process, with the kernel cache on
+disk already filled. So each timed run of batchgen has a process to itself. A peer can take minutes
+to start, so it runs all of a model's jobs in one process, which can only favour it.
+"""
 
 import dataclasses
 import json
 import logging
-import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from huggingface_hub import cached_assets_path
 
-from batchgen.bench.engines import Batchgen, BenchmarkEngine
+from batchgen.bench.engines import Answer, Batchgen
+from batchgen.bench.gpu_watch import GpuWatch
 from batchgen.bench.peers import check_peer, start_peer
 from batchgen.bench.process import in_new_process
-from batchgen.bench.workloads import SCHEMA, SHAPES, WORKLOADS, Item, roofline_seconds
+from batchgen.bench.workloads import SCHEMA, SHAPES, Item, Workload, roofline_seconds
 from batchgen.data.errors import BatchgenError
 from batchgen.data.options import Options
 
 log = logging.getLogger("batchgen")
 
+OURS = "batchgen"
 
-class Measurement(NamedTuple):
+
+class TimedJob(NamedTuple):
+    """A named workload, or a sample of a user's file."""
+
+    name: str
+    model: str  # a name, a folder or one of `SHAPES`
+    items: list[Item]
+    workload: Workload | None = None
+    file_requests: int | None = None  # how many the whole file has
+
+
+class _Run(NamedTuple):
     version: str
-    seconds: list[float]
-    linear_error: float | None  # relative L2 against float64, in float32 runs
-    attention_error: float | None
+    load_seconds: float
+    seconds: float
+    gpu_busy: float | None
+    kernels_compiled: int
+    prompt_tokens: int
+    output_tokens: int
+    refused: set[int]  # the items that the engine would not run
+    is_complete: bool  # whether it made every token and logprob that was asked for
 
 
-def run_bench(
-    name: str, options: Options, peers: list[str], repeats: int, limit: int | None, schema: bool
-) -> dict[str, Any]:
-    """`options.model` may be one of `SHAPES`. The report is what `--json` prints."""
-    workload, model = WORKLOADS[name], options.model
-    items = workload.items()[:limit]
-    if schema:
-        form = {"json": SCHEMA}
-        items = [item.with_params(structured_outputs=form, ignore_eos=False) for item in items]
+class _Setting(NamedTuple):
+    """What batchgen made of `auto`. Peers are given the same."""
+
+    dtype: str
+    device: str
+    device_name: str
+
+
+class _KernelErrors(NamedTuple):
+    linear_error: float | None = None
+    attention_error: float | None = None
+
+
+def time_jobs(
+    jobs: list[TimedJob], options: Options, peers: list[str], repeats: int, fill_cache: bool
+) -> Iterator[dict[str, Any]]:
+    """For each job, the report that `--json` prints. Jobs on the same model come together."""
     for peer in peers:
-        check_peer(peer, items)
+        check_peer(peer, [item for job in jobs for item in job.items])
+    for model in dict.fromkeys(job.model for job in jobs):
+        own = [job for job in jobs if job.model == model]
+        timer = _Timer(own, options_for(model, options), fill_cache and _has_kernel_cache(options))
+        for engine in (OURS, *peers):
+            timer.measure(engine, repeats)
+        yield from map(timer.report, timer.jobs)
 
-    with tempfile.TemporaryDirectory() as folder:
-        if model in SHAPES:
-            Path(folder, "config.json").write_text(json.dumps(SHAPES[model]))
-            options = dataclasses.replace(options, model=folder, load_format="dummy")
-        log.info("Running %s in batchgen", name)
-        [(ours, options, device)] = in_new_process("batchgen", _ours, options, items, repeats)
-        found = {"batchgen": ours}
-        for peer in peers:
-            log.info("Running %s in %s", name, peer)
-            [found[peer]] = in_new_process(f"--peer {peer}", _peer, peer, options, items, repeats)
 
-    made = sum(item.output_tokens for item in items)
-    modelled = model == workload.model and model in SHAPES and limit is None
-    on_h100 = "H100 80GB HBM3" in device
-    floor = roofline_seconds(workload, items, options.dtype) if modelled and on_h100 else None
+def _has_kernel_cache(options: Options) -> bool:
+    return options.device != "cpu" and torch.cuda.is_available()
 
-    def row(engine: str, found: Measurement) -> dict[str, Any]:
-        best = min(found.seconds)
-        return {"engine": engine, **found._asdict()} | {
-            "output_tokens_per_second": made / best,
-            "speedup": best / min(ours.seconds),
-            "roofline_share": floor and floor / best,
+
+def options_for(model: str, options: Options) -> Options:
+    """A shape becomes a folder. Its path must not change, as vLLM's compile cache goes by it."""
+    if model not in SHAPES:
+        return dataclasses.replace(options, model=model)
+    folder = cached_assets_path("batchgen", "shapes", model)
+    config, content = folder / "config.json", json.dumps(SHAPES[model])
+    if not config.exists() or config.read_text() != content:  # Another run may be reading it.
+        config.write_text(content)
+    return dataclasses.replace(options, model=str(folder), load_format="dummy")
+
+
+def shortened(items: list[Item]) -> list[Item]:
+    """Enough to fill a batch, with outputs that end in turn, so that it takes every size."""
+    return [
+        item.with_params(max_tokens=min(item.params["max_tokens"], 2 + index % 32), min_tokens=0)
+        for index, item in enumerate(items[:1280])
+    ]
+
+
+class _Timer:
+    """Times the jobs of one model, in batchgen first."""
+
+    def __init__(self, jobs: list[TimedJob], options: Options, fills_cache: bool) -> None:
+        self.jobs, self._options, self._fills_cache = jobs, options, fills_cache
+        self._device_name = ""
+        self._runs: dict[str, dict[str, list[_Run]]] = {job.name: {} for job in jobs}
+        self._errors: dict[str, _KernelErrors] = {}
+
+    def measure(self, engine: str, repeats: int) -> None:
+        if self._fills_cache:
+            log.info("Filling %s's kernel cache", engine)
+            list(self._process(engine, [shortened(job.items) for job in self.jobs]))
+        for jobs in [[job] for job in self.jobs] if engine == OURS else [self.jobs]:
+            for _ in range(repeats):
+                if compiled := self._time(engine, jobs, may_discard=self._fills_cache):
+                    self._time(engine, compiled, may_discard=False)
+        if engine == OURS:
+            self.jobs = list(map(self._without_refused, self.jobs))
+
+    def _time(self, engine: str, jobs: list[TimedJob], may_discard: bool) -> list[TimedJob]:
+        """One process. Returns the jobs whose runs do not count, since they compiled kernels."""
+        log.info("Running %s in %s", ", ".join(job.name for job in jobs), engine)
+        discarded = []
+        for job, run in zip(jobs, self._process(engine, [job.items for job in jobs]), strict=True):
+            busy = "" if run.gpu_busy is None else f", GPU busy {run.gpu_busy:.0%}"
+            log.info(
+                f"{job.name} in {engine}: {run.seconds:.2f} s{busy}, {run.output_tokens:,} tokens "
+                f"out, after {run.load_seconds:.1f} s of loading"
+            )
+            if job.workload and not run.is_complete:
+                raise BatchgenError(f"{run.version} did not make all that {job.name} asks for")
+            if run.kernels_compiled:
+                outcome = "does not count" if may_discard else "includes that time"
+                log.warning("%s compiled kernels, so this run of %s %s.", engine, job.name, outcome)
+            if run.kernels_compiled and may_discard:
+                discarded.append(job)
+            else:
+                self._runs[job.name].setdefault(engine, []).append(run)
+        return discarded
+
+    def _process(self, engine: str, jobs: list[list[Item]]) -> Iterator[_Run]:
+        task = engine, self._options, jobs, engine not in self._errors, time.monotonic()
+        for message in in_new_process(engine, _run_jobs, *task):
+            if isinstance(message, _Setting):
+                dtype, device, self._device_name = message
+                self._options = dataclasses.replace(self._options, dtype=dtype, device=device)
+            elif isinstance(message, _KernelErrors):
+                self._errors[engine] = message
+            else:
+                yield message
+
+    def _without_refused(self, job: TimedJob) -> TimedJob:
+        """A file's lines that fail in batchgen are not given to a peer."""
+        refused = self._runs[job.name][OURS][0].refused
+        if len(refused) == len(job.items):
+            raise BatchgenError("no request ran, so there is nothing to time")
+        return job._replace(items=[x for i, x in enumerate(job.items) if i not in refused])
+
+    def report(self, job: TimedJob) -> dict[str, Any]:
+        runs, workload, dtype = self._runs[job.name], job.workload, self._options.dtype
+        best = {engine: min(found, key=lambda run: run.seconds) for engine, found in runs.items()}
+        ours, floor = best[OURS], None
+        if workload and "H100 80GB HBM3" in self._device_name:
+            as_defined = (job.model, len(job.items)) == (workload.model, workload.requests)
+            if as_defined and job.model in SHAPES:
+                floor = roofline_seconds(workload, job.items, dtype)
+        scale = job.file_requests and job.file_requests / (len(job.items) + len(ours.refused))
+
+        def row(engine: str, run: _Run) -> dict[str, Any]:
+            return {
+                "engine": engine,
+                "version": run.version,
+                "seconds": [each.seconds for each in runs[engine]],
+                **self._errors.get(engine, _KernelErrors())._asdict(),
+                "output_tokens_per_second": run.output_tokens / run.seconds,
+                "speedup": run.seconds / ours.seconds,
+                "roofline_share": floor and floor / run.seconds,
+                "output_tokens": run.output_tokens,
+                "load_seconds": run.load_seconds,
+                "gpu_busy": run.gpu_busy,
+                "kernels_compiled": run.kernels_compiled,
+                "whole_file_seconds": scale and run.load_seconds + scale * run.seconds,
+            }
+
+        return {
+            "format_version": 1,
+            "workload": job.name,
+            "model": job.model,
+            "schema": _has_schema(job.items[0]),
+            "dtype": dtype,
+            "device": self._device_name,
+            "torch": torch.__version__,
+            "seed": self._options.seed,
+            "requests": len(job.items),
+            "file_requests": job.file_requests,
+            "prompt_tokens": ours.prompt_tokens,
+            "output_tokens": ours.output_tokens,
+            "engines": [row(*pair) for pair in best.items()],
         }
 
-    return {
-        "format_version": 1,
-        "workload": name,
-        "model": model,
-        "schema": schema,
-        "dtype": options.dtype,
-        "device": device,
-        "torch": torch.__version__,
-        "requests": len(items),
-        "prompt_tokens": sum(len(item.prompt["prompt_token_ids"]) for item in items),
-        "output_tokens": made,
-        "engines": [row(*pair) for pair in found.items()],
-    }
+
+def _run_jobs(
+    name: str, options: Options, jobs: list[list[Item]], with_errors: bool, started: float
+) -> Iterator[_Setting | _Run | _KernelErrors]:
+    """This is the new process."""
+    every = [item for items in jobs for item in items]
+    engine = Batchgen(options) if name == OURS else start_peer(name, options, every)
+    load_seconds, dtype = time.monotonic() - started, options.dtype
+    if isinstance(engine, Batchgen):
+        dtype = engine.dtype
+        yield _Setting(dtype, str(engine.device), engine.device_name)
+    for items in jobs:
+        generate = engine.prepare(items)
+        with GpuWatch(engine.device) as gpu:
+            began = time.perf_counter()
+            answers = generate()
+            seconds = time.perf_counter() - began
+        made = [answer for answer in answers if answer]
+        yield _Run(
+            version=engine.version,
+            load_seconds=load_seconds,
+            seconds=seconds,
+            gpu_busy=gpu.busy_seconds and min(1, gpu.busy_seconds / seconds),
+            kernels_compiled=gpu.kernels_compiled,
+            prompt_tokens=sum(len(answer.prompt) for answer in made),
+            output_tokens=sum(len(output) for answer in made for output in answer.outputs),
+            refused={index for index, answer in enumerate(answers) if not answer},
+            is_complete=all(map(_is_complete, items, answers)),
+        )
+    if with_errors and dtype == "float32":
+        yield _KernelErrors(*engine.kernel_errors())
 
 
-def _ours(
-    options: Options, items: list[Item], repeats: int
-) -> Iterator[tuple[Measurement, Options, str]]:
-    engine = Batchgen(options)
-    used = dataclasses.replace(options, dtype=engine.dtype, device=str(engine.device))
-    yield _measure(engine, items, engine.dtype, repeats), used, engine.device_name
+def _is_complete(item: Item, answer: Answer | None) -> bool:
+    params = item.params
+    if not answer or len(answer.outputs) != params.get("n", 1):
+        return False
+    made = sum(map(len, answer.outputs))
+    is_endless = params.get("ignore_eos") or _has_schema(item)
+    if is_endless and "stop" not in params and made < item.output_tokens:
+        return False
+    scored = len(answer.prompt) - 1 if "prompt_logprobs" in params else 0
+    return answer.logprobs == scored + (made if "logprobs" in params else 0)
 
 
-def _peer(peer: str, options: Options, items: list[Item], repeats: int) -> Iterator[Measurement]:
-    yield _measure(start_peer(peer, options, items), items, options.dtype, repeats)
-
-
-def _measure(engine: BenchmarkEngine, items: list[Item], dtype: str, repeats: int) -> Measurement:
-    # The warm-up has every prompt, and passes through every batch size as its outputs end.
-    engine.prepare([item.with_params(max_tokens=2 + i % 32) for i, item in enumerate(items)])()
-    seconds = []
-    for _ in range(repeats):
-        generate, began = engine.prepare(items), time.perf_counter()
-        made = [answer and len(answer.outputs[0]) for answer in generate()]
-        seconds.append(time.perf_counter() - began)
-        if made != [item.output_tokens for item in items]:
-            raise BatchgenError(f"{engine.version} did not make the tokens that were asked for")
-    errors = engine.kernel_errors() if dtype == "float32" else (None, None)
-    return Measurement(engine.version, seconds, *errors)
+def _has_schema(item: Item) -> bool:
+    """That of `--schema`, which is too long to end."""
+    return item.params.get("structured_outputs") == {"json": SCHEMA}

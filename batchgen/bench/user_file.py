@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+import random
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from batchgen.bench.workloads import Item
 from batchgen.data import constraints
-from batchgen.data.errors import RequestError
+from batchgen.data.errors import BatchgenError, RequestError
 from batchgen.data.options import Options
 from batchgen.data.prompt import Chat, Prompt, Several
 from batchgen.data.request import Request
@@ -30,16 +31,30 @@ def read_items(file: Input, rows: Rows, options: Options, flags: SamplingParams)
     if options.generation_config == "auto":
         files = ModelFiles(options.model, options.revision)
         model = given(model_defaults(read_generation_config(files), flags))
-    unread, first = 0, ""
+    read, unread, first = 0, 0, ""
     with contextlib.closing(Source(file, rows.is_prompt)) as source:
         for request in map(RequestParser(rows, options, given(flags)), source.records()):
             if isinstance(request.prompt, RequestError):
-                unread, first = unread + 1, first or f"line {request.line}: {request.prompt}"
+                unread, first = unread + 1, first or f"Line {request.line}: {request.prompt}"
                 continue
-            params = _params(request, given(flags), model)
+            read, params = read + 1, _params(request, given(flags), model)
             yield from (Item(prompt, params) for prompt in _prompts(request.prompt))
+    if not read:
+        raise BatchgenError(f"{file.file or 'stdin'} has no request that can run. {first}".strip())
     if unread:
-        log.warning("Leaving out %s of the lines, which would fail. The first is %s", unread, first)
+        log.warning("Leaving out %s of the lines, which would fail. %s", unread, first)
+
+
+def sample_of(items: Iterable[Item], size: int, seed: int) -> tuple[list[Item], int]:
+    """A random sample in the file's order, and how many items there were. It holds no others."""
+    generator, total = random.Random(seed), 0
+    kept: list[tuple[int, Item]] = []
+    for total, item in enumerate(items, 1):
+        if total <= size:
+            kept.append((total, item))
+        elif (place := generator.randrange(total)) < size:
+            kept[place] = total, item
+    return [item for _, item in sorted(kept)], total
 
 
 def _params(request: Request, flags: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,15 @@
 """The benchmark's workloads, and the least time that each could take on an H100 SXM."""
 
+import gzip
+import itertools
+import json
 import random
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 TEMPERATURE = 0.6
+_FIXED_LENGTH: dict[str, Any] = {"temperature": TEMPERATURE, "ignore_eos": True}
 _BYTES_A_SECOND, _FLOPS = 3.1e12, 800e12  # an H100's, on 16-bit operands
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The 1,319 questions of the GSM8K test set, by Cobbe et al. at OpenAI. Their licence is beside it.
@@ -82,36 +87,54 @@ class Item(NamedTuple):
 class Workload(NamedTuple):
     model: str  # one of `SHAPES`, or a name on the hub
     requests: int
-    prompt_tokens: tuple[int, int]  # the least and the most, after any shared prefix
+    # The least and the most random tokens, after any shared prefix. None is GSM8K, as chat.
+    prompt_tokens: tuple[int, int] | None
     output_tokens: tuple[int, int]
     prefixes: int = 0
     prefix_tokens: int = 0
+    params: Mapping[str, Any] = _FIXED_LENGTH
 
-    def items(self) -> list[Item]:
+    def items(self, seed: int = 0) -> list[Item]:
         """The published figures depend on the order of these draws."""
-        generator = random.Random(0)
+        generator = random.Random(seed)
+        return [
+            Item(prompt, {**self.params, "max_tokens": generator.randint(*self.output_tokens)})
+            for prompt in self._prompts(generator)
+        ]
 
-        def text(length: int) -> list[int]:
+    def _prompts(self, generator: random.Random) -> list[dict[str, Any]]:
+        if self.prompt_tokens is None:
+            lines = itertools.cycle(gzip.decompress(GSM8K.read_bytes()).splitlines())
+            questions = (json.loads(next(lines))["prompt"] for _ in range(self.requests))
+            return [{"messages": [{"role": "user", "content": text}]} for text in questions]
+
+        def tokens(length: int) -> list[int]:
             return [generator.randint(0, 10000) for _ in range(length)]
 
-        shared = [text(self.prefix_tokens) for _ in range(self.prefixes)]
+        shared = [tokens(self.prefix_tokens) for _ in range(self.prefixes)]
         prompts = []
         for _ in range(self.requests):
             prefix = generator.choice(shared) if shared else []
-            prompts.append(prefix + text(generator.randint(*self.prompt_tokens)))
-        params = {"temperature": TEMPERATURE, "ignore_eos": True}
-        return [
-            Item({"prompt_token_ids": prompt}, params).with_params(
-                max_tokens=generator.randint(*self.output_tokens)
-            )
-            for prompt in prompts
-        ]
+            own = tokens(generator.randint(*self.prompt_tokens))
+            prompts.append({"prompt_token_ids": prefix + own})
+        return prompts
 
+
+_SAMPLED = {"n": 4, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
+_SAMPLED_STOPS = {"stop": ("Question:", "\n\n\n")}
+_LABEL = _FIXED_LENGTH | {"temperature": 0.0, "logprobs": 5}
+_REASON = _FIXED_LENGTH | {"n": 16, "top_p": 0.95, "top_k": 20}
+_SCORE = _FIXED_LENGTH | {"temperature": 0.0, "prompt_logprobs": 1}  # as lm-eval asks of vLLM
 
 WORKLOADS = {
+    "sampled": Workload(SMOLLM2, 1319, None, (256, 256), params=_SAMPLED | _SAMPLED_STOPS),
+    "label": Workload("qwen3-0.6b", 12000, (20, 60), (1, 4), 1, prefix_tokens=170, params=_LABEL),
+    "long": Workload("qwen3-0.6b", 8, (10000, 30000), (64, 64)),
+    "reason": Workload("qwen3-0.6b", 16, (100, 200), (512, 1536), params=_REASON),
+    "score": Workload("qwen3-0.6b", 128, (1024, 1024), (1, 1), params=_SCORE),
+    "fewshot": Workload("qwen3-0.6b", 2048, (32, 128), (16, 128), prefixes=16, prefix_tokens=2048),
     "chat": Workload("qwen3-0.6b", 256, (100, 1024), (100, 1024)),
     "large": Workload("qwen3-8b", 256, (100, 512), (32, 128)),
-    "fewshot": Workload("qwen3-0.6b", 2048, (32, 128), (16, 128), prefixes=16, prefix_tokens=2048),
     "cpu": Workload(SMOLLM2, 16, (16, 256), (16, 128)),
 }
 
@@ -120,7 +143,8 @@ def roofline_seconds(workload: Workload, items: list[Item], dtype: str) -> float
     """Linear layers, attention arithmetic and reading the cache, one after another.
 
     In float32 a linear layer counts as two 16-bit products, and attention as three. A shared
-    prefix is computed once, and attending to it costs arithmetic only.
+    prefix is computed once, and attending to it costs arithmetic only. So does attending to a
+    prompt in all but one of its `n` samples.
     """
     shape, prefix = SHAPES[workload.model], workload.prefix_tokens
     layers, width = shape["num_hidden_layers"], shape["hidden_size"]
@@ -129,15 +153,16 @@ def roofline_seconds(workload: Workload, items: list[Item], dtype: str) -> float
     layer_weights = width * (2 * (query_width + key_width) + 3 * shape["intermediate_size"])
 
     tokens: float = workload.prefixes * prefix
-    pairs, keys_read, sampled = tokens * prefix / 2, 0.0, 0
+    pairs, keys_read, logits = tokens * prefix / 2, 0.0, 0
     for item in items:
-        own, decoded = len(item.prompt["prompt_token_ids"]) - prefix, item.output_tokens - 1
-        tokens += own + decoded
-        pairs += own * own / 2 + (own + decoded) * prefix
+        own, n = len(item.prompt["prompt_token_ids"]) - prefix, item.params.get("n", 1)
+        decoded = item.params["max_tokens"] - 1  # in each sample
+        tokens += own + n * decoded
+        pairs += own * own / 2 + (own + n * decoded) * prefix + (n - 1) * decoded * own
         keys_read += decoded * (own + item.output_tokens / 2)
-        sampled += item.output_tokens
+        logits += item.output_tokens + (own - 1 if "prompt_logprobs" in item.params else 0)
 
-    linear = 2 * (tokens * layers * layer_weights + sampled * width * shape["vocab_size"])
+    linear = 2 * (tokens * layers * layer_weights + logits * width * shape["vocab_size"])
     attention = 4 * pairs * layers * query_width
     cache_elements = 2 * keys_read * layers * key_width
     if dtype == "float32":

@@ -1,7 +1,9 @@
 """`batchgen bench`."""
 
+import datetime
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,61 +12,90 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from batchgen.bench.workloads import GSM8K, SHAPES, SMOLLM2, WORKLOADS
+from batchgen.bench.workloads import GSM8K, SCHEMA, SHAPES, SMOLLM2, WORKLOADS
 from batchgen.cli import flags
 from batchgen.cli.display import counted, displayed, reported
 from batchgen.cli.flags import flag, input_from, options_from, rows_from, sampling_from
-from batchgen.data.errors import BatchgenError, UsageError
+from batchgen.data.errors import UsageError, shown
 from batchgen.data.options import flag_name, one_of
+from batchgen.data.sampling_params import FIELDS, given
 
 _PEERS = ("vllm", "vllm-tf32", "transformers")
-_COLUMNS = {
-    "answers_off_path": ("Leave float64's path", "{:,}"),
-    "largest_gap": ("Largest logit gap", "{:.2g}"),
-    "answers_changed": ("Change when run again", "{:,}"),
-    "seconds": ("Seconds", "{:.2f}"),
-    "output_tokens_per_second": ("Output tok/s", "{:,.0f}"),
-    "speedup": ("batchgen is", "{:.2f}x"),
-    "roofline_share": ("Of roofline", "{:.0%}"),
-    "linear_error": ("Linear error", "{:.1e}"),
-    "attention_error": ("Attention error", "{:.1e}"),
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "seconds": ("Seconds", lambda runs: ", ".join(f"{seconds:.2f}" for seconds in runs)),
+    "output_tokens_per_second": ("Output tok/s", "{:,.0f}".format),
+    "speedup": ("batchgen is", "{:.2f}x".format),
+    "gpu_busy": ("GPU busy", "{:.0%}".format),
+    "roofline_share": ("Of roofline", "{:.0%}".format),
+    "load_seconds": ("Loading", "{:.1f} s".format),
+    "whole_file_seconds": ("Whole file", lambda s: str(datetime.timedelta(seconds=round(s)))),
+    "linear_error": ("Linear error", "{:.1e}".format),
+    "attention_error": ("Attention error", "{:.1e}".format),
+    "answers_off_path": ("Leave float64's path", "{:,}".format),
+    "largest_gap": ("Largest logit gap", "{:.2g}".format),
+    "answers_changed": ("Change when run again", "{:,}".format),
 }
-_ROW_FLAGS = ("input_format", "prompt_field", "template", "chat", "system")
+# Flags that only some uses of the command have a meaning for.
+_ROW_FLAGS = ("input_format", "prompt_field", "id_field", "template", "chat", "system")
+_FILE_TIMING_FLAGS = ("sample", "generation_config")
+_WORKLOAD_FLAGS = ("requests", "prompt_tokens", "prefix_tokens", "output_tokens", "schema")
+_TIMING_FLAGS = ("repeats", "fill_cache", "load_format", "tokenizer", "json_schema")
+_BATCHGEN_FLAGS = ("schema", "tokenizer", "lora", "truncate")
 
 
 def bench(
     context: typer.Context,
-    workload: Annotated[str, typer.Argument(help=", ".join([*WORKLOADS, "or exact"]))],
+    workloads: Annotated[
+        list[str] | None, typer.Argument(help=f"Any of {', '.join(WORKLOADS)}. Or exact.")
+    ] = None,
     peer: Annotated[
         list[str] | None, flag(f"Also run in {', '.join(_PEERS)}. Repeatable.", metavar="NAME")
     ] = None,
-    repeats: Annotated[int, flag("Timed runs. The best counts.", min=1)] = 2,
+    repeats: Annotated[int, flag("Timed runs, each in a new process. The best counts.", min=1)] = 2,
+    fill_cache: Annotated[bool, flag("First fill the kernel cache, in a short pass.")] = True,
     limit: Annotated[int | None, flag("Run only the first N requests.", metavar="N", min=1)] = None,
-    as_json: Annotated[bool, flag("Print the report as JSON.", "--json")] = False,
+    as_json: Annotated[bool, flag("Print each report as a line of JSON.", "--json")] = False,
     model: Annotated[
         str | None, flag(f"Another model, or a shape: {', '.join(SHAPES)}.", metavar="NAME")
     ] = None,
+    # A workload
+    seed: Annotated[int, flag("Draws the prompts and lengths, and seeds the sampling.")] = 0,
+    requests: Annotated[int | None, flag("Another count of requests.", metavar="N", min=1)] = None,
+    prompt_tokens: Annotated[str | None, flag("Other prompt lengths.", metavar="N[:MOST]")] = None,
+    prefix_tokens: Annotated[
+        int | None, flag("Another length of the shared prefix.", metavar="N", min=0)
+    ] = None,
+    output_tokens: Annotated[str | None, flag("Other output lengths.", metavar="N[:MOST]")] = None,
     schema: Annotated[
         bool, flag("Give every request a JSON schema. It needs a tokenizer.", "--schema")
     ] = False,
     # A user's own file
-    input_file: Annotated[Path | None, flag("Your own requests.", "--input-file", "-i")] = None,
+    input_file: Annotated[
+        Path | None, flag("Your own requests.", "--input-file", "-i", metavar="FILE")
+    ] = None,
+    sample: Annotated[
+        int | None,
+        flag("How many of them to time. Default: two full batches.", metavar="N", min=1),
+    ] = None,
     input_format: flags.InputFormat = None,
     prompt_field: flags.PromptField = None,
+    id_field: flags.IdField = None,
     template: flags.Template = None,
     chat: flags.Chat = False,
     system: flags.System = None,
     chat_template: flags.ChatTemplate = None,
     chat_template_kwargs: flags.ChatTemplateKwargs = None,
-    max_tokens: flags.MaxTokens = None,
-    # Model and engine
+    truncate: flags.Truncate = None,
+    # Model
     revision: flags.Revision = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
-    max_model_len: flags.MaxModelLen = None,
     tokenizer: flags.Tokenizer = None,
     load_format: flags.LoadFormat = "auto",
     dtype: flags.Dtype = "auto",
     device: flags.Device = "auto",
+    trust_remote_code: flags.TrustRemoteCode = False,
+    lora: flags.Lora = None,
+    max_model_len: flags.MaxModelLen = None,
+    # Engine
     attention_backend: flags.AttentionBackend = None,
     deterministic: flags.Deterministic = False,
     max_num_seqs: flags.MaxNumSeqs = None,
@@ -73,37 +104,56 @@ def bench(
     kv_cache_tokens: flags.KvCacheTokens = None,
     enforce_eager: flags.EnforceEager = False,
     enable_prefix_caching: flags.PrefixCaching = True,
+    # Sampling
+    max_tokens: flags.MaxTokens = None,
+    min_tokens: flags.MinTokens = None,
+    temperature: flags.Temperature = None,
+    top_p: flags.TopP = None,
+    top_k: flags.TopK = None,
+    min_p: flags.MinP = None,
+    n: flags.Samples = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
+    frequency_penalty: flags.FrequencyPenalty = None,
+    presence_penalty: flags.PresencePenalty = None,
+    stop: flags.Stop = None,
+    ignore_eos: flags.IgnoreEos = False,
+    logprobs: flags.Logprobs = None,
+    prompt_logprobs: flags.PromptLogprobs = None,
+    response_format: flags.ResponseFormat = None,
+    structured_outputs: flags.StructuredOutputs = None,
+    json_schema: flags.JsonSchema = None,
+    generation_config: flags.GenerationConfig = "auto",
+    # Display
     quiet: flags.Quiet = False,
     verbose: flags.Verbose = False,
 ) -> None:
-    """Time a named workload, or check answers against float64, optionally beside a peer.
+    """Time workloads or your own file, or check answers against float64, optionally beside a peer.
 
-    `bench exact` answers your file greedily, or else GSM8K's questions, and checks every token
-    against transformers in float64.
+    `bench WORKLOAD...` times each one's first run in a new process. Sampling flags replace a
+    workload's own values. `bench --model NAME -i FILE` times a sample of your file, and says how
+    long all of it will take. `bench exact` answers your file greedily, or else GSM8K's questions,
+    and checks every token against transformers in float64.
 
     A peer gets the model, type and requests. The engine flags apply to batchgen alone.
     """
     with reported(), displayed(quiet, verbose):
-        one_of("the workload", workload, [*WORKLOADS, "exact"])
-        peers = [one_of("--peer", name, _PEERS) for name in peer or ()]
-        if peers and (schema or tokenizer):
-            raise UsageError("--peer cannot be combined with --schema or --tokenizer")
+        peers = list(dict.fromkeys(one_of("--peer", name, _PEERS) for name in peer or ()))
+        if peers:
+            _refuse(context, _BATCHGEN_FLAGS, "cannot be combined with --peer")
         if not input_file:
-            _refuse(context, _ROW_FLAGS, "needs --input-file")
-        if workload == "exact":
-            report = _exact(context, peers)
+            _refuse(context, (*_ROW_FLAGS, *_FILE_TIMING_FLAGS), "needs --input-file")
+        if workloads == ["exact"]:
+            reports: Iterable[dict[str, Any]] = [_exact(context, peers)]
+        elif workloads:
+            _refuse(context, ["input_file"], "cannot be combined with a workload")
+            reports = _time_workloads(context.params, workloads, peers)
+        elif input_file and model:
+            _refuse(context, _WORKLOAD_FLAGS, "is for a named workload")
+            reports = _time_file(context.params, peers)
         else:
-            _refuse(context, ("input_file", "max_tokens"), "is for bench exact")
-            settings = {"model": model or WORKLOADS[workload].model, "generation_config": "none"}
-            options = options_from(context.params | settings)
-
-            from batchgen.bench.speed import run_bench
-
-            report = run_bench(workload, options, peers, repeats, limit, schema)
-        if as_json:
-            print(json.dumps(report))
-        else:
-            _print(report)
+            raise UsageError(f"name a workload ({', '.join(WORKLOADS)}), or give --model and -i")
+        for report in reports:
+            print(json.dumps(report) if as_json else _table(report), flush=True)
 
 
 def _refuse(context: typer.Context, names: Iterable[str], why: str) -> None:
@@ -112,39 +162,96 @@ def _refuse(context: typer.Context, names: Iterable[str], why: str) -> None:
             raise UsageError(f"{flag_name(name)} {why}")
 
 
+def _time_workloads(
+    values: dict[str, Any], names: list[str], peers: list[str]
+) -> Iterable[dict[str, Any]]:
+    names = [one_of("the workload", name, WORKLOADS) for name in dict.fromkeys(names)]
+    changes = {name: values[name] for name in ("requests", "prefix_tokens")}
+    changes |= {name: _lengths(name, values[name]) for name in ("prompt_tokens", "output_tokens")}
+    changes = {name: value for name, value in changes.items() if value is not None}
+    params = given(sampling_from(values))
+    if values["schema"]:
+        params |= {"structured_outputs": {"json": SCHEMA}, "ignore_eos": False}
+    for name in names:
+        if "prompt_tokens" in changes and not WORKLOADS[name].prompt_tokens:
+            raise UsageError(f"--prompt-tokens is not for {name}, whose prompts are real questions")
+        if "prefix_tokens" in changes and not WORKLOADS[name].prefixes:
+            raise UsageError(f"--prefix-tokens is not for {name}, which has no shared prefix")
+    options = options_from(values | {"model": "each job's own", "generation_config": "none"})
+
+    from batchgen.bench.speed import TimedJob, time_jobs
+
+    jobs = []
+    for name in names:
+        workload = WORKLOADS[name]._replace(**changes)
+        items = [item.with_params(**params) for item in workload.items(options.seed)]
+        model = values["model"] or workload.model
+        jobs.append(TimedJob(name, model, items[: values["limit"]], workload))
+    return time_jobs(jobs, options, peers, values["repeats"], values["fill_cache"])
+
+
+def _lengths(name: str, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r"([0-9]{1,7})(?::([0-9]{1,7}))?", text)
+    least, most = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+    if not 0 < least <= most:
+        raise UsageError(f"{flag_name(name)} must be like 500 or 100:1000, not {shown(text)}")
+    return least, most
+
+
+def _time_file(values: dict[str, Any], peers: list[str]) -> Iterable[dict[str, Any]]:
+    file, rows, sampling = input_from(values), rows_from(values), sampling_from(values)
+    options = options_from(values)
+
+    from batchgen.bench.speed import TimedJob, options_for, time_jobs
+    from batchgen.bench.user_file import read_items, sample_of
+    from batchgen.platforms.registry import platform_for
+
+    size = values["sample"] or 2 * (
+        options.max_num_seqs or platform_for(options.device).max_num_seqs
+    )
+    every = read_items(file, rows, options_for(options.model, options), sampling)
+    items, total = sample_of(every, size, options.seed)
+    job = TimedJob(str(file.file or "stdin"), options.model, items, file_requests=total)
+    # The items spell out the model's defaults.
+    options = options_from(values | {"generation_config": "none"})
+    return time_jobs([job], options, peers, values["repeats"], values["fill_cache"])
+
+
 def _exact(context: typer.Context, peers: list[str]) -> dict[str, Any]:
-    _refuse(context, ("repeats", "schema", "tokenizer", "load_format"), "is not for bench exact")
+    sampling = (name for name in FIELDS if name != "max_tokens")
+    unused = (*_WORKLOAD_FLAGS, *_TIMING_FLAGS, *_FILE_TIMING_FLAGS, *sampling)
+    _refuse(context, unused, "is not for bench exact")
     values = context.params | {"generation_config": "none"}
     values["model"] = values["model"] or SMOLLM2
     if values["model"] in SHAPES:
         raise UsageError(f"bench exact needs real weights, and {values['model']} is only a shape")
     if not values["input_file"]:
         values |= {"input_file": GSM8K, "chat": True}
-    file, options, sampling = input_from(values), options_from(values), sampling_from(values)
+    file, rows, options = input_from(values), rows_from(values), options_from(values)
 
     from batchgen.bench.exact import check_exactness
     from batchgen.bench.user_file import read_items
 
-    if not (items := list(read_items(file, rows_from(values), options, sampling))):
-        raise BatchgenError(f"{file.file or 'stdin'} has no request that can run")
+    items = list(read_items(file, rows, options, sampling_from(values)))
     return check_exactness(items, options, peers)
 
 
-def _print(report: dict[str, Any]) -> None:
+def _table(report: dict[str, Any]) -> str:
     heading = "{workload}: {model} in {dtype} on {device}; {count}"
+    if report.get("file_requests"):
+        heading += " of {file_requests:,}"
     if "prompt_tokens" in report:
         heading += ", {prompt_tokens:,} tokens in, {output_tokens:,} out"
-    print(heading.format(**report, count=counted(report["requests"], "request")))
     rows = report["engines"]
     columns = {key: form for key, form in _COLUMNS.items() if rows[0].get(key) is not None}
     table = Table("Engine", *(title for title, _ in columns.values()), box=box.MARKDOWN)
     for row in rows:
-        cells = (_cell(row[key], form) for key, (_, form) in columns.items())
+        cells = ("-" if row[key] is None else form(row[key]) for key, (_, form) in columns.items())
         table.add_row(row["version"] + (", TF32" if row["engine"] == "vllm-tf32" else ""), *cells)
-    Console(markup=False, highlight=False, width=160).print(table)
-
-
-def _cell(value: Any, form: str) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(form.format, value))
-    return "-" if value is None else form.format(value)
+    console = Console(markup=False, highlight=False, width=160)
+    with console.capture() as captured:
+        console.print(table)
+    heading = heading.format(**report, count=counted(report["requests"], "request"))
+    return f"{heading}\n{captured.get().rstrip()}\n"

@@ -117,6 +117,15 @@ Lora = Annotated[
 MaxModelLen = Annotated[int | None, flag("The context. Default: the model's.")]
 MaxTokens = Annotated[int | None, flag("Most tokens to generate. Default: 256.")]
 MinTokens = Annotated[int | None, flag("Tokens to generate before any stop.")]
+Temperature = Annotated[float | None, flag("0, the default, is greedy.", metavar="T")]
+TopP = Annotated[float | None, flag("Keep the likeliest tokens up to this mass.", metavar="P")]
+TopK = Annotated[int | None, flag("Keep this many tokens. 0 is off.", metavar="K")]
+MinP = Annotated[float | None, flag("Keep tokens this likely, relative to the best.", metavar="P")]
+RepetitionPenalty = Annotated[float | None, flag("Above 1, repeat less.", metavar="X")]
+FrequencyPenalty = Annotated[float | None, flag("Lowers a logit for each use.", metavar="X")]
+PresencePenalty = Annotated[float | None, flag("Lowers a logit once it is used.", metavar="X")]
+Stop = Annotated[list[str] | None, flag("End an output at this text. Repeatable.", metavar="TEXT")]
+IgnoreEos = Annotated[bool, flag("Go on past the model's end tokens.", "--ignore-eos")]
 Samples = Annotated[int | None, flag("Samples for each request.", "--n", "-n")]
 Logprobs = Annotated[
     int | None, flag("Report each output token's logprob, and the K likeliest.", metavar="K")

@@ -65,26 +65,16 @@ def run(
     # Sampling
     max_tokens: flags.MaxTokens = None,
     min_tokens: flags.MinTokens = None,
-    temperature: Annotated[float | None, flag("0, the default, is greedy.", metavar="T")] = None,
-    top_p: Annotated[
-        float | None, flag("Keep the likeliest tokens up to this mass.", metavar="P")
-    ] = None,
-    top_k: Annotated[int | None, flag("Keep this many tokens. 0 is off.", metavar="K")] = None,
-    min_p: Annotated[
-        float | None, flag("Keep tokens this likely, relative to the best.", metavar="P")
-    ] = None,
+    temperature: flags.Temperature = None,
+    top_p: flags.TopP = None,
+    top_k: flags.TopK = None,
+    min_p: flags.MinP = None,
     n: flags.Samples = None,
-    repetition_penalty: Annotated[float | None, flag("Above 1, repeat less.", metavar="X")] = None,
-    frequency_penalty: Annotated[
-        float | None, flag("Lowers a logit for each use.", metavar="X")
-    ] = None,
-    presence_penalty: Annotated[
-        float | None, flag("Lowers a logit once it is used.", metavar="X")
-    ] = None,
-    stop: Annotated[
-        list[str] | None, flag("End an output at this text. Repeatable.", metavar="TEXT")
-    ] = None,
-    ignore_eos: Annotated[bool, flag("Go on past the model's end tokens.", "--ignore-eos")] = False,
+    repetition_penalty: flags.RepetitionPenalty = None,
+    frequency_penalty: flags.FrequencyPenalty = None,
+    presence_penalty: flags.PresencePenalty = None,
+    stop: flags.Stop = None,
+    ignore_eos: flags.IgnoreEos = False,
     seed: Annotated[int, flag("The run's seed, for lines that have none.")] = 0,
     generation_config: flags.GenerationConfig = "auto",
     # Logprobs and structured output

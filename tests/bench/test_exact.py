@@ -80,6 +80,7 @@ def test_the_reference_is_float64_but_for_its_rotary_table(checkpoint, name):
     ("flags", "message"),
     [
         (["--load-format", "dummy"], "--load-format is not for bench exact"),
+        (["--temperature", 1], "--temperature is not for bench exact"),
         (["--model", "qwen3-8b"], "needs real weights"),
         (["--max-model-len", 4], "no request ran"),
     ],

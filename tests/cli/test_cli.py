@@ -2,11 +2,9 @@
 
 import json
 import os
-import sys
 
 import pytest
 
-import harness
 import tiny
 from batchgen.cli.display import Display, displayed
 from batchgen.data.request import Tally
@@ -214,20 +212,6 @@ def test_the_choice_on_a_gpu(run, dtype, line):
         pytest.importorskip("flash_attn")
     status, _, err = run(GOOD, "--device", "cuda", "--dtype", dtype, "--kv-cache-tokens", 4096)
     assert status == 0 and f"Attention: {line}" in err
-
-
-@pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-def test_bench_beside_transformers(cli, checkpoint, tmp_path, where, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    model = tiny.copy(checkpoint(), tmp_path, vocab_size=10001)
-    flags = ["--model", model, "--load-format", "dummy", "--device", where, "--dtype", "float32"]
-    flags += ["--limit", 3, "--repeats", 1, "--kv-cache-tokens", 4096]
-    status, out, err = cli("bench", "cpu", *flags, "--peer", "transformers", "--json")
-    assert status == 0, err
-    ours, theirs = json.loads(out)["engines"]
-    assert theirs["speedup"] == pytest.approx(theirs["seconds"][0] / ours["seconds"][0])
-    assert max(ours["linear_error"], ours["attention_error"]) < 1e-6
-    assert "| batchgen" in cli("bench", "cpu", *flags)[1]
 
 
 def test_a_fifo_streams(run, tmp_path):
