@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from batchgen import __version__
 from batchgen.attention.backend import Batch, Heads, Rule, plan_on
-from batchgen.bench.workloads import TEMPERATURE, Item
+from batchgen.bench.workloads import TEMPERATURE, BenchRequest
 from batchgen.data.options import Options
 from batchgen.data.request import Logprob, Result
 from batchgen.data.sampling_params import SamplingParams
@@ -21,13 +21,13 @@ from batchgen.platforms.base import dtype_name
 T = TypeVar("T")
 
 
-class Answer(NamedTuple):
+class Generated(NamedTuple):
     prompt: list[int]
     outputs: list[list[int]]
     logprobs: int = 0  # how many tokens came with logprobs, the prompt's included
 
 
-Generate = Callable[[], list[Answer | None]]  # None is a request that the engine refused
+Generate = Callable[[], list[Generated | None]]  # None is a request that the engine refused
 
 
 class BenchmarkEngine(ABC):
@@ -35,7 +35,7 @@ class BenchmarkEngine(ABC):
     device: torch.device
 
     @abstractmethod
-    def prepare(self, items: list[Item]) -> Generate:
+    def prepare(self, items: list[BenchRequest]) -> Generate:
         """Empty the prefix cache, and build the engine's arguments. The result runs the items."""
 
     def linear(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -71,7 +71,7 @@ def _causal_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torc
     return attended[0].transpose(0, 1)
 
 
-def sampling_params(make: Callable[..., T], items: list[Item]) -> list[T]:
+def sampling_params(make: Callable[..., T], items: list[BenchRequest]) -> list[T]:
     """One for each item. Items that ask for the same share an object, as in a user's program."""
     distinct = {repr(item.params): item.params for item in items}
     made = {key: make(**params) for key, params in distinct.items()}
@@ -90,7 +90,7 @@ class Batchgen(BenchmarkEngine):
         self.device_name = self._setup.platform.describe()
         self._used = False
 
-    def prepare(self, items: list[Item]) -> Generate:
+    def prepare(self, items: list[BenchRequest]) -> Generate:
         if self._used:
             self._llm._core.reset()
         self._used = True
@@ -123,11 +123,11 @@ class Batchgen(BenchmarkEngine):
             return backend.attend(q, k, v, plan_on(q.device, plan), Rule(size**-0.5))
 
 
-def _answer(result: Result) -> Answer | None:
+def _answer(result: Result) -> Generated | None:
     if result.error:
         return None
     lists = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
-    return Answer(
+    return Generated(
         result.prompt_token_ids or [],
         [output.token_ids or [] for output in result.outputs],
         sum(_read(entries) for entries in lists if entries),

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from batchgen.bench.engines import Answer, Batchgen, BenchmarkEngine
+from batchgen.bench.engines import Batchgen, BenchmarkEngine, Generated
 from batchgen.bench.peers import check_peer, load_tokenizer, start_peer
 from batchgen.bench.process import in_new_process
-from batchgen.bench.workloads import Item
+from batchgen.bench.workloads import BenchRequest
 from batchgen.data.errors import BatchgenError, brief
 from batchgen.data.options import Options
 
@@ -26,18 +26,20 @@ log = logging.getLogger("batchgen")
 
 class _Runs(NamedTuple):
     version: str
-    first: list[Answer | None]
-    second: list[Answer | None]
+    first: list[Generated | None]
+    second: list[Generated | None]
 
 
-def check_exactness(items: list[Item], options: Options, peers: list[str]) -> dict[str, Any]:
+def check_exactness(
+    items: list[BenchRequest], options: Options, peers: list[str]
+) -> dict[str, Any]:
     """The report is what `--json` prints."""
     if unused := {name for item in items for name in item.params} - {"max_tokens", "temperature"}:
         log.warning("The check is greedy, and does not use %s.", ", ".join(sorted(unused)))
     if any(item.params["temperature"] for item in items):
         log.warning("The check is greedy, whatever a line's temperature.")
     items = [
-        Item(item.prompt, {"temperature": 0.0, "max_tokens": item.params["max_tokens"]})
+        BenchRequest(item.prompt, {"temperature": 0.0, "max_tokens": item.params["max_tokens"]})
         for item in items
     ]
     for peer in peers:
@@ -48,7 +50,7 @@ def check_exactness(items: list[Item], options: Options, peers: list[str]) -> di
     runs = {"batchgen": ours}
     # Peers get the same token ids, so that only the arithmetic can differ.
     items = [
-        Item({"prompt_token_ids": answer.prompt}, item.params)
+        BenchRequest({"prompt_token_ids": answer.prompt}, item.params)
         for item, answer in zip(items, ours.first, strict=True)
         if answer
     ]
@@ -72,17 +74,19 @@ def check_exactness(items: list[Item], options: Options, peers: list[str]) -> di
     }
 
 
-def _in_batchgen(options: Options, items: list[Item]) -> Iterator[tuple[_Runs, Options, str]]:
+def _in_batchgen(
+    options: Options, items: list[BenchRequest]
+) -> Iterator[tuple[_Runs, Options, str]]:
     engine = Batchgen(options)
     used = dataclasses.replace(options, dtype=engine.dtype, device=str(engine.device))
     yield _twice(engine, items), used, engine.device_name
 
 
-def _in_peer(peer: str, options: Options, items: list[Item]) -> Iterator[_Runs]:
+def _in_peer(peer: str, options: Options, items: list[BenchRequest]) -> Iterator[_Runs]:
     yield _twice(start_peer(peer, options, items), items)
 
 
-def _twice(engine: BenchmarkEngine, items: list[Item]) -> _Runs:
+def _twice(engine: BenchmarkEngine, items: list[BenchRequest]) -> _Runs:
     return _Runs(engine.version, engine.prepare(items)(), engine.prepare(items)())
 
 

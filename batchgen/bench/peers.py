@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from batchgen.bench.engines import Answer, BenchmarkEngine, Generate, sampling_params
-from batchgen.bench.workloads import Item
+from batchgen.bench.engines import BenchmarkEngine, Generate, Generated, sampling_params
+from batchgen.bench.workloads import BenchRequest
 from batchgen.data.errors import BatchgenError, UsageError
 from batchgen.data.options import Options
 from batchgen.text.chat import read_chat_template
@@ -19,7 +19,7 @@ _FIELDS |= {"stop", "ignore_eos", "min_tokens", "logprobs", "prompt_logprobs"}
 _VLLM_FIELDS = {"seed", "frequency_penalty", "presence_penalty", "logit_bias", "stop_token_ids"}
 
 
-def check_peer(peer: str, items: list[Item]) -> None:
+def check_peer(peer: str, items: list[BenchRequest]) -> None:
     """Refuse, before any model is loaded, a peer that is missing or cannot do the same work."""
     package = peer.removesuffix("-tf32")
     if importlib.util.find_spec(package) is None:
@@ -29,7 +29,7 @@ def check_peer(peer: str, items: list[Item]) -> None:
         raise UsageError(f"--peer {peer} cannot be given {', '.join(unknown)}")
 
 
-def start_peer(peer: str, options: Options, items: list[Item]) -> BenchmarkEngine:
+def start_peer(peer: str, options: Options, items: list[BenchRequest]) -> BenchmarkEngine:
     """`options` names the type and device that batchgen used. `items` are all that it will run."""
     has_text = any("prompt_token_ids" not in i.prompt or "stop" in i.params for i in items)
     tokenizes = has_text or options.load_format != "dummy"
@@ -60,14 +60,14 @@ class Vllm(BenchmarkEngine):
         # vLLM's worker does this too, but it may be in another process.
         torch.set_float32_matmul_precision(vllm.envs.VLLM_FLOAT32_MATMUL_PRECISION)
 
-    def prepare(self, items: list[Item]) -> Generate:
+    def prepare(self, items: list[BenchRequest]) -> Generate:
         if not self._llm.reset_prefix_cache():
             raise BatchgenError("vLLM would not empty its prefix cache")
         params, template = sampling_params(self._params, items), _template(self._options)
         chats = [index for index, item in enumerate(items) if "messages" in item.prompt]
         others = [index for index, item in enumerate(items) if "messages" not in item.prompt]
 
-        def generate() -> list[Answer | None]:
+        def generate() -> list[Generated | None]:
             results = []
             if chats:
                 results += self._llm.chat(
@@ -94,12 +94,12 @@ class Vllm(BenchmarkEngine):
         return self._vllm.SamplingParams(**fields, detokenize=self._tokenizes)
 
     @staticmethod
-    def _answer(result: Any) -> Answer:
+    def _answer(result: Any) -> Generated:
         lists = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
         entries = (entry for entries in lists for entry in entries or () if entry)
         read = [[one.logprob for one in entry.values()] for entry in entries]
         outputs = [list(output.token_ids) for output in result.outputs]
-        return Answer(result.prompt_token_ids, outputs, len(read))
+        return Generated(result.prompt_token_ids, outputs, len(read))
 
     def attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor | None:
         """The kernel behind its only float32 backend. This is private, and checked with 0.26."""
@@ -145,10 +145,10 @@ class Transformers(BenchmarkEngine):
         self._ends = [token for token in ends if token is not None]
         self._model.generation_config = transformers.GenerationConfig()  # The items say it all.
 
-    def prepare(self, items: list[Item]) -> Generate:
-        def generate() -> list[Answer | None]:
+    def prepare(self, items: list[BenchRequest]) -> Generate:
+        def generate() -> list[Generated | None]:
             prompts = [self._encode(item.prompt) for item in items]
-            answers: dict[int, Answer] = {}
+            answers: dict[int, Generated] = {}
             for batch in self._batches(items, prompts):
                 made = self._generate([items[i] for i in batch], [prompts[i] for i in batch])
                 answers.update(zip(batch, made, strict=True))
@@ -167,7 +167,7 @@ class Transformers(BenchmarkEngine):
         return prompt.get("prompt_token_ids") or self._tokenizer.encode(prompt["prompt"])
 
     @staticmethod
-    def _batches(items: list[Item], prompts: list[list[int]]) -> Iterator[list[int]]:
+    def _batches(items: list[BenchRequest], prompts: list[list[int]]) -> Iterator[list[int]]:
         """It has no scheduler. A batch has 64 sequences, or fewer if its mask would be huge."""
         alike = defaultdict(list)
         for index in sorted(range(len(items)), key=lambda index: items[index].output_tokens):
@@ -178,7 +178,7 @@ class Transformers(BenchmarkEngine):
             yield from (group[start : start + size] for start in range(0, len(group), size))
 
     @torch.inference_mode()
-    def _generate(self, items: list[Item], prompts: list[list[int]]) -> list[Answer]:
+    def _generate(self, items: list[BenchRequest], prompts: list[list[int]]) -> list[Generated]:
         params = items[-1].params  # the longest
         n, top = params.get("n", 1), params.get("logprobs")
         ends = [] if params.get("ignore_eos") else self._ends
@@ -219,7 +219,7 @@ class Transformers(BenchmarkEngine):
                 ids = torch.tensor(prompt, device=self.device)
                 logits = self._model(ids[None], use_cache=False).logits[0, :-1]
                 logprobs += len(self._read_logprobs(logits, ids[1:], params["prompt_logprobs"]))
-            answers.append(Answer(prompt, outputs, logprobs))
+            answers.append(Generated(prompt, outputs, logprobs))
         return answers
 
     @staticmethod

@@ -1,8 +1,7 @@
 """Time jobs in batchgen and in its peers.
 
 The figure is what a user waits for: a job's first run in a new process, with the kernel cache on
-disk already filled. So each timed run of batchgen has a process to itself. A peer can take minutes
-to start, so it runs all of a model's jobs in one process, which can only favour it.
+disk already filled. So each timed run has a process to itself, in batchgen and in a peer alike.
 """
 
 import dataclasses
@@ -15,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from huggingface_hub import cached_assets_path
 
-from batchgen.bench.engines import Answer, Batchgen
+from batchgen.bench.engines import Batchgen, BenchmarkEngine, Generated
 from batchgen.bench.gpu_watch import GpuWatch
 from batchgen.bench.peers import check_peer, start_peer
 from batchgen.bench.process import in_new_process
-from batchgen.bench.workloads import SCHEMA, SHAPES, Item, Workload, roofline_seconds
+from batchgen.bench.workloads import SCHEMA, SHAPES, BenchRequest, Workload, roofline_seconds
 from batchgen.data.errors import BatchgenError
 from batchgen.data.options import Options
 
@@ -33,12 +32,12 @@ class TimedJob(NamedTuple):
 
     name: str
     model: str  # a name, a folder or one of `SHAPES`
-    items: list[Item]
+    items: list[BenchRequest]
     workload: Workload | None = None
     file_requests: int | None = None  # how many the whole file has
 
 
-class _Run(NamedTuple):
+class TimedRun(NamedTuple):
     version: str
     load_seconds: float
     seconds: float
@@ -92,7 +91,7 @@ def options_for(model: str, options: Options) -> Options:
     return dataclasses.replace(options, model=str(folder), load_format="dummy")
 
 
-def shortened(items: list[Item]) -> list[Item]:
+def shortened(items: list[BenchRequest]) -> list[BenchRequest]:
     """Enough to fill a batch, with outputs that end in turn, so that it takes every size."""
     return [
         item.with_params(max_tokens=min(item.params["max_tokens"], 2 + index % 32), min_tokens=0)
@@ -106,42 +105,41 @@ class _Timer:
     def __init__(self, jobs: list[TimedJob], options: Options, fills_cache: bool) -> None:
         self.jobs, self._options, self._fills_cache = jobs, options, fills_cache
         self._device_name = ""
-        self._runs: dict[str, dict[str, list[_Run]]] = {job.name: {} for job in jobs}
+        self._runs: dict[str, dict[str, list[TimedRun]]] = {job.name: {} for job in jobs}
         self._errors: dict[str, _KernelErrors] = {}
 
     def measure(self, engine: str, repeats: int) -> None:
         if self._fills_cache:
             log.info("Filling %s's kernel cache", engine)
             list(self._process(engine, [shortened(job.items) for job in self.jobs]))
-        for jobs in [[job] for job in self.jobs] if engine == OURS else [self.jobs]:
-            for _ in range(repeats):
-                if compiled := self._time(engine, jobs, may_discard=self._fills_cache):
-                    self._time(engine, compiled, may_discard=False)
+        for job in self.jobs:
+            runs = [self._time(engine, job) for _ in range(repeats)]
+            self._runs[job.name][engine] = runs
         if engine == OURS:
             self.jobs = list(map(self._without_refused, self.jobs))
 
-    def _time(self, engine: str, jobs: list[TimedJob], may_discard: bool) -> list[TimedJob]:
-        """One process. Returns the jobs whose runs do not count, since they compiled kernels."""
-        log.info("Running %s in %s", ", ".join(job.name for job in jobs), engine)
-        discarded = []
-        for job, run in zip(jobs, self._process(engine, [job.items for job in jobs]), strict=True):
-            busy = "" if run.gpu_busy is None else f", GPU busy {run.gpu_busy:.0%}"
-            log.info(
-                f"{job.name} in {engine}: {run.seconds:.2f} s{busy}, {run.output_tokens:,} tokens "
-                f"out, after {run.load_seconds:.1f} s of loading"
-            )
-            if job.workload and not run.is_complete:
-                raise BatchgenError(f"{run.version} did not make all that {job.name} asks for")
-            if run.kernels_compiled:
-                outcome = "does not count" if may_discard else "includes that time"
-                log.warning("%s compiled kernels, so this run of %s %s.", engine, job.name, outcome)
-            if run.kernels_compiled and may_discard:
-                discarded.append(job)
-            else:
-                self._runs[job.name].setdefault(engine, []).append(run)
-        return discarded
+    def _time(self, engine: str, job: TimedJob) -> TimedRun:
+        run = self._run_once(engine, job)
+        if run.kernels_compiled and self._fills_cache:
+            log.warning("%s compiled kernels, so this run of %s does not count.", engine, job.name)
+            run = self._run_once(engine, job)
+        if run.kernels_compiled:
+            log.warning("%s's time for %s includes compiling kernels.", engine, job.name)
+        return run
 
-    def _process(self, engine: str, jobs: list[list[Item]]) -> Iterator[_Run]:
+    def _run_once(self, engine: str, job: TimedJob) -> TimedRun:
+        log.info("Running %s in %s", job.name, engine)
+        [run] = self._process(engine, [job.items])
+        busy = "" if run.gpu_busy is None else f", GPU busy {run.gpu_busy:.0%}"
+        log.info(
+            f"{job.name} in {engine}: {run.seconds:.2f} s{busy}, {run.output_tokens:,} tokens "
+            f"out, after {run.load_seconds:.1f} s of loading"
+        )
+        if job.workload and not run.is_complete:
+            raise BatchgenError(f"{run.version} did not make all that {job.name} asks for")
+        return run
+
+    def _process(self, engine: str, jobs: list[list[BenchRequest]]) -> Iterator[TimedRun]:
         task = engine, self._options, jobs, engine not in self._errors, time.monotonic()
         for message in in_new_process(engine, _run_jobs, *task):
             if isinstance(message, _Setting):
@@ -169,7 +167,7 @@ class _Timer:
                 floor = roofline_seconds(workload, job.items, dtype)
         scale = job.file_requests and job.file_requests / (len(job.items) + len(ours.refused))
 
-        def row(engine: str, run: _Run) -> dict[str, Any]:
+        def row(engine: str, run: TimedRun) -> dict[str, Any]:
             return {
                 "engine": engine,
                 "version": run.version,
@@ -203,8 +201,8 @@ class _Timer:
 
 
 def _run_jobs(
-    name: str, options: Options, jobs: list[list[Item]], with_errors: bool, started: float
-) -> Iterator[_Setting | _Run | _KernelErrors]:
+    name: str, options: Options, jobs: list[list[BenchRequest]], with_errors: bool, started: float
+) -> Iterator[_Setting | TimedRun | _KernelErrors]:
     """This is the new process."""
     every = [item for items in jobs for item in items]
     engine = Batchgen(options) if name == OURS else start_peer(name, options, every)
@@ -213,28 +211,32 @@ def _run_jobs(
         dtype = engine.dtype
         yield _Setting(dtype, str(engine.device), engine.device_name)
     for items in jobs:
-        generate = engine.prepare(items)
-        with GpuWatch(engine.device) as gpu:
-            began = time.perf_counter()
-            answers = generate()
-            seconds = time.perf_counter() - began
-        made = [answer for answer in answers if answer]
-        yield _Run(
-            version=engine.version,
-            load_seconds=load_seconds,
-            seconds=seconds,
-            gpu_busy=gpu.busy_seconds and min(1, gpu.busy_seconds / seconds),
-            kernels_compiled=gpu.kernels_compiled,
-            prompt_tokens=sum(len(answer.prompt) for answer in made),
-            output_tokens=sum(len(output) for answer in made for output in answer.outputs),
-            refused={index for index, answer in enumerate(answers) if not answer},
-            is_complete=all(map(_is_complete, items, answers)),
-        )
+        yield time_run(engine, items, load_seconds)
     if with_errors and dtype == "float32":
         yield _KernelErrors(*engine.kernel_errors())
 
 
-def _is_complete(item: Item, answer: Answer | None) -> bool:
+def time_run(engine: BenchmarkEngine, items: list[BenchRequest], load_seconds: float) -> TimedRun:
+    generate = engine.prepare(items)
+    with GpuWatch(engine.device) as gpu:
+        began = time.perf_counter()
+        answers = generate()
+        seconds = time.perf_counter() - began
+    made = [answer for answer in answers if answer]
+    return TimedRun(
+        version=engine.version,
+        load_seconds=load_seconds,
+        seconds=seconds,
+        gpu_busy=gpu.busy_seconds and min(1, gpu.busy_seconds / seconds),
+        kernels_compiled=gpu.kernels_compiled,
+        prompt_tokens=sum(len(answer.prompt) for answer in made),
+        output_tokens=sum(len(output) for answer in made for output in answer.outputs),
+        refused={index for index, answer in enumerate(answers) if not answer},
+        is_complete=all(map(_is_complete, items, answers)),
+    )
+
+
+def _is_complete(item: BenchRequest, answer: Generated | None) -> bool:
     params = item.params
     if not answer or len(answer.outputs) != params.get("n", 1):
         return False
@@ -246,6 +248,6 @@ def _is_complete(item: Item, answer: Answer | None) -> bool:
     return answer.logprobs == scored + (made if "logprobs" in params else 0)
 
 
-def _has_schema(item: Item) -> bool:
+def _has_schema(item: BenchRequest) -> bool:
     """That of `--schema`, which is too long to end."""
     return item.params.get("structured_outputs") == {"json": SCHEMA}

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from batchgen.bench.workloads import Item
+from batchgen.bench.workloads import BenchRequest
 from batchgen.data import constraints
 from batchgen.data.errors import BatchgenError, RequestError
 from batchgen.data.options import Options
@@ -22,7 +22,9 @@ from batchgen.models.loader.files import ModelFiles
 log = logging.getLogger("batchgen")
 
 
-def read_items(file: Input, rows: Rows, options: Options, flags: SamplingParams) -> Iterator[Item]:
+def read_items(
+    file: Input, rows: Rows, options: Options, flags: SamplingParams
+) -> Iterator[BenchRequest]:
     """An item for each prompt. Lines that cannot be read are left out, with one warning.
 
     Engines differ in their defaults, so each item spells out those that `run` would use.
@@ -38,17 +40,19 @@ def read_items(file: Input, rows: Rows, options: Options, flags: SamplingParams)
                 unread, first = unread + 1, first or f"Line {request.line}: {request.prompt}"
                 continue
             read, params = read + 1, _params(request, given(flags), model)
-            yield from (Item(prompt, params) for prompt in _prompts(request.prompt))
+            yield from (BenchRequest(prompt, params) for prompt in _prompts(request.prompt))
     if not read:
         raise BatchgenError(f"{file.file or 'stdin'} has no request that can run. {first}".strip())
     if unread:
         log.warning("Leaving out %s of the lines, which would fail. %s", unread, first)
 
 
-def sample_of(items: Iterable[Item], size: int, seed: int) -> tuple[list[Item], int]:
+def sample_of(
+    items: Iterable[BenchRequest], size: int, seed: int
+) -> tuple[list[BenchRequest], int]:
     """A random sample in the file's order, and how many items there were. It holds no others."""
     generator, total = random.Random(seed), 0
-    kept: list[tuple[int, Item]] = []
+    kept: list[tuple[int, BenchRequest]] = []
     for total, item in enumerate(items, 1):
         if total <= size:
             kept.append((total, item))

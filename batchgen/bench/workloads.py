@@ -69,7 +69,7 @@ SCHEMA = {
 }
 
 
-class Item(NamedTuple):
+class BenchRequest(NamedTuple):
     """One request, in terms that every engine knows."""
 
     prompt: dict[str, Any]  # one of prompt, messages and prompt_token_ids
@@ -80,8 +80,8 @@ class Item(NamedTuple):
         """The most that it can make."""
         return int(self.params["max_tokens"] * self.params.get("n", 1))
 
-    def with_params(self, **changes: Any) -> "Item":
-        return Item(self.prompt, self.params | changes)
+    def with_params(self, **changes: Any) -> "BenchRequest":
+        return BenchRequest(self.prompt, self.params | changes)
 
 
 class Workload(NamedTuple):
@@ -94,11 +94,13 @@ class Workload(NamedTuple):
     prefix_tokens: int = 0
     params: Mapping[str, Any] = _FIXED_LENGTH
 
-    def items(self, seed: int = 0) -> list[Item]:
+    def items(self, seed: int = 0) -> list[BenchRequest]:
         """The published figures depend on the order of these draws."""
         generator = random.Random(seed)
         return [
-            Item(prompt, {**self.params, "max_tokens": generator.randint(*self.output_tokens)})
+            BenchRequest(
+                prompt, {**self.params, "max_tokens": generator.randint(*self.output_tokens)}
+            )
             for prompt in self._prompts(generator)
         ]
 
@@ -139,7 +141,7 @@ WORKLOADS = {
 }
 
 
-def roofline_seconds(workload: Workload, items: list[Item], dtype: str) -> float:
+def roofline_seconds(workload: Workload, items: list[BenchRequest], dtype: str) -> float:
     """Linear layers, attention arithmetic and reading the cache, one after another.
 
     In float32 a linear layer counts as two 16-bit products, and attention as three. A shared

@@ -11,7 +11,7 @@ import torch
 import harness
 import tiny
 from batchgen.bench import gpu_watch, speed
-from batchgen.bench.engines import Answer, Batchgen
+from batchgen.bench.engines import Batchgen, Generated
 from batchgen.bench.process import in_new_process
 from batchgen.bench.user_file import sample_of
 from batchgen.data.errors import BatchgenError, UsageError
@@ -56,10 +56,9 @@ def test_each_kind_of_workload_beside_transformers(bench, processes):
     sizes = ["--requests", 2, "--prompt-tokens", "5:9", "--output-tokens", "2:3", "--seed", 7]
     reports = bench(*names, *sizes, "--peer", "transformers", "--json")
     assert [report["workload"] for report in reports] == names
-    assert [(name, len(jobs)) for name, jobs in processes] == [("batchgen", 1)] * 4 + [
-        ("transformers", 4)
-    ]
-    assert processes[-1][1] == [jobs[0] for _, jobs in processes[:4]]
+    assert [name for name, _ in processes] == ["batchgen"] * 4 + ["transformers"] * 4
+    assert [jobs for _, jobs in processes[4:]] == [jobs for _, jobs in processes[:4]]
+    assert all(len(jobs) == 1 for _, jobs in processes)
     for report in reports:
         ours, theirs = report["engines"]
         assert report.keys() >= RELEASED_KEYS and ours.keys() == theirs.keys() >= RELEASED_ROW
@@ -104,7 +103,7 @@ def test_a_sample_is_spread_over_the_file():
     assert all(70 < sum(x // 2500 == part for x in sample) < 130 for part in range(4))
 
 
-@pytest.mark.parametrize("answer", [None, Answer([1], [[1]], 1), Answer([1], [[1, 2]], 0)])
+@pytest.mark.parametrize("answer", [None, Generated([1], [[1]], 1), Generated([1], [[1, 2]], 0)])
 def test_an_engine_that_does_less_is_not_timed(bench, answer):
     with mock.patch.object(Batchgen, "prepare", lambda engine, items: lambda: [answer]):
         assert "did not make all" in bench("label", "--requests", 1, "--output-tokens", 2)
