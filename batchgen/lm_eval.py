@@ -17,7 +17,9 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from batchgen import __version__
+from batchgen.data.conversation import checked_messages
 from batchgen.data.errors import BatchgenError, UsageError, shown
+from batchgen.data.prompt import Chat
 from batchgen.data.request import Result
 from batchgen.data.sampling_params import SamplingParams
 from batchgen.llm import LLM
@@ -91,7 +93,7 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
         )
         if text is None:
             raise UsageError(f"{pretrained} has no tokenizer: name one with tokenizer=NAME")
-        self.tokenizer, self._chat = text.inner, text.chat
+        self.tokenizer, self._text = text.inner, text
         self.max_length = self._setup.context
         self._adds_special_tokens = add_bos_token is None or bool(add_bos_token)
         self._think_end_token = think_end_token
@@ -110,7 +112,7 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
     @property
     def tokenizer_name(self) -> str:
         """The harness keys its cache of rendered prompts by this."""
-        rendering = repr((self.tokenizer.chat_template, self._chat.variables)).encode()
+        rendering = repr((self.tokenizer.chat_template, self._text.chat.variables)).encode()
         name = self.tokenizer.name_or_path.replace("/", "__")
         return f"{name}-{hashlib.sha256(rendering).hexdigest()[:8]}"
 
@@ -121,16 +123,17 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
         if add_special_tokens is None:  # A chat template may have written the BOS already.
             has_prefix = string.startswith(self.tokenizer.decode(self.prefix_token_id))
             add_special_tokens = self._adds_special_tokens and not has_prefix
-        return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens))
+        return self._text.encode(string, add_special_tokens)
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        return self._chat.render(
-            chat_history,
+        chat = Chat(
+            checked_messages("the conversation", chat_history),
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
         )
+        return self._text.chat.render(chat)
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, Tokens, Tokens]], disable_tqdm: bool = False

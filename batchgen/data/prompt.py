@@ -4,14 +4,42 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from batchgen.data.conversation import Message, checked_messages, is_message
 from batchgen.data.errors import RequestError, shown
-from batchgen.data.sampling_params import checked_text, checked_token_ids
+from batchgen.data.sampling_params import checked_text, checked_token_ids, plain
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+SHAREGPT_FIELD = "conversations"  # the prompt of a line that has none of the others
 
 
 class Chat(NamedTuple):
-    messages: list[dict[str, Any]]
+    """A conversation, with the options of `chat_options.py`. `None` is unset."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None  # never empty
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        pairs = zip(self._fields[1:], self[1:], strict=True)
+        return {name: value for name, value in pairs if value is not None}
+
+    @property
+    def callable_tools(self) -> list[dict[str, Any]]:
+        """The functions that the reply may call. The prompt shows them all."""
+        functions = [tool["function"] for tool in self.tools or ()]
+        if isinstance(self.tool_choice, dict):
+            return [one for one in functions if one["name"] == self.tool_choice["function"]["name"]]
+        return [] if self.tool_choice == "none" else functions
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
 
 
 @dataclass(frozen=True)
@@ -27,35 +55,47 @@ Prompt = str | Chat | tuple[int, ...] | Several
 def prompt_of(fields: Mapping[str, Any]) -> Prompt:
     """The checked prompt of a mapping that sets exactly one of `PROMPT_FIELDS`."""
     present = [name for name in PROMPT_FIELDS if fields.get(name) is not None]
+    if not present and fields.get(SHAREGPT_FIELD) is not None:
+        present = [SHAREGPT_FIELD]
     if len(present) != 1:
         found = " and ".join(present) or "none"
         raise RequestError(f"a request needs one of {', '.join(PROMPT_FIELDS)}; this has {found}")
-    name, value = present[0], fields[present[0]]
-    if name == "messages":
-        if not isinstance(value, list | tuple):
-            raise RequestError(f"messages must be a list, not {shown(value)}")
-        prompt: Prompt = Chat([_message(message) for message in value])
+    name, value = present[0], plain(fields[present[0]])
+    if name == "prompt_token_ids":
+        prompt: Prompt = checked_token_ids(name, value)
+    elif name == "prompt" and not is_conversation(value):
+        prompt = checked_text(name, value)
     else:
-        prompt = checked_text(name, value) if name == "prompt" else checked_token_ids(name, value)
+        messages = checked_messages(name, value)
+        is_prefix = bool(messages) and messages[-1].get("prefix") is True
+        prompt = Chat(messages, continue_final_message=is_prefix or None)
     if not len(value):
         raise RequestError(f"{name} is empty", "empty_prompt")
     return prompt
 
 
-def _message(message: object) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"a message must be an object with a role, not {shown(message)}")
-    content = message.get("content")
-    # Parquet gives all messages the same keys.
-    message = {name: value for name, value in message.items() if value is not None}
-    if content is None and message.get("tool_calls"):
-        return {**message, "content": None}
-    if isinstance(content, list):  # OpenAI's content parts
-        for part in content:
-            kind = part.get("type") if isinstance(part, Mapping) else part
-            if kind != "text" or not isinstance(part, Mapping):
-                raise RequestError(
-                    f"a content part must be of type text, not {shown(kind)}", "unsupported"
-                )
-        content = "\n".join(checked_text("a part's text", part.get("text")) for part in content)
-    return {**message, "content": checked_text("a message's content", content)}
+def is_conversation(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and is_message(value[0])
+
+
+def with_options(prompt: Prompt, options: Mapping[str, Any]) -> Prompt:
+    """`options` come from `checked_chat_options`. Here they are checked against each other."""
+    if not options:
+        return prompt
+    chat = (prompt if isinstance(prompt, Chat) else Chat([]))._replace(**options)
+    if chat.must_call and not chat.callable_tools:
+        if isinstance(chat.tool_choice, dict) and chat.tools:
+            named = shown(chat.tool_choice["function"]["name"])
+            raise RequestError(f"tool_choice names {named}, which is not among the tools")
+        raise RequestError("tool_choice asks for a call, but there are no tools")
+    if not chat.tools:
+        chat = chat._replace(tools=None, tool_choice=None, parallel_tool_calls=None)
+    if not isinstance(prompt, Chat):
+        if chat.options:
+            raise RequestError(f"{next(iter(chat.options))} needs messages, or text with --chat")
+        return prompt
+    if prompt.continue_final_message and not chat.continue_final_message:
+        raise RequestError("the last message is a prefix, but continue_final_message is false")
+    if chat.continue_final_message and chat.add_generation_prompt:
+        raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
+    return chat

@@ -9,7 +9,10 @@ import numpy as np
 
 from batchgen.data.errors import RequestError
 from batchgen.data.prompt import Chat, Prompt
-from batchgen.text.tokenizer import Tokenizer
+from batchgen.text.tokenizer import HUGE_TEXT, Tokenizer
+
+_TOKENISED_WHOLE = 2**20  # characters. Of a longer text, --truncate reads only the ends.
+_SEAM = 256  # tokens to spare where a text is cut, since those nearby can come out differently
 
 
 class Encoded(NamedTuple):
@@ -27,22 +30,23 @@ class PromptEncoder(NamedTuple):
     def for_generating(self, prompt: Prompt, max_tokens: int) -> Encoded:
         # The last token of a prompt that is only scored is never an input, so it needs no place.
         room = self.context - 1 if max_tokens else self.context + 1
-        tokens = self._tokens(prompt)
+        tokens, unread = self._tokens(prompt)
         if len(tokens) > room and not self.side:
             fault = "leaves no room for an output in" if max_tokens else "is too many for"
             raise self._too_long(f"the prompt has {len(tokens):,} tokens, which {fault}")
         length = self.context - min(max_tokens, self.context // 2)
-        return self._fitted(prompt, tokens, length if len(tokens) > room else len(tokens), ())
+        return self._fitted(prompt, tokens, unread, length if len(tokens) > room else len(tokens))
 
     def for_scoring(self, prompt: Prompt, continuation: str | tuple[int, ...]) -> Encoded:
+        scored: Sequence[int]
         if not isinstance(continuation, str):
-            tokens, scored = self._tokens(prompt), continuation
+            (tokens, unread), scored = self._tokens(prompt), continuation
         elif isinstance(prompt, str | Chat):
-            tokenizer = self._require_tokenizer("a text prompt")
-            tokens, scored = map(tuple, tokenizer.encode_pair(prompt, continuation, self._most))
+            tokens, unread, scored = self._pair(prompt, continuation)
         else:
             tokenizer = self._require_tokenizer("a text score_continuation")
-            tokens, scored = self._tokens(prompt), tuple(tokenizer.encode_bare(continuation))
+            self._refuse_huge("score_continuation", continuation)
+            (tokens, unread), scored = self._tokens(prompt), tokenizer.encode_bare(continuation)
         if not scored:
             raise RequestError(
                 "score_continuation has no token of its own: it merges with the prompt's last one. "
@@ -60,29 +64,84 @@ class PromptEncoder(NamedTuple):
             raise self._too_long(
                 f"the prompt and its continuation have {count:,} tokens, too many for"
             )
-        return self._fitted(prompt, tokens, min(len(tokens), room), scored)
+        return self._fitted(prompt, tokens, unread, min(len(tokens), room), scored)
 
-    @property
-    def _most(self) -> int | None:
-        return None if self.side else self.context
+    def _tokens(self, prompt: Prompt) -> tuple[Sequence[int], int]:
+        """The prompt's tokens, and about how many more lie in the part that was not read."""
+        if not isinstance(prompt, str | Chat):
+            return cast(tuple[int, ...], prompt), 0
+        tokenizer = self._require_tokenizer("a text prompt")
+        if tokens := tokenizer.prefetched(prompt):
+            return tokens, 0
+        text, unread = self._text(tokenizer, prompt)
+        return tokenizer.encode(text, isinstance(prompt, str)), unread
 
-    def _tokens(self, prompt: Prompt) -> tuple[int, ...]:
-        if isinstance(prompt, str | Chat):
-            return tuple(self._require_tokenizer("a text prompt").encode(prompt, self._most))
-        return cast(tuple[int, ...], prompt)
+    def _pair(self, prompt: str | Chat, continuation: str) -> tuple[Sequence[int], int, list[int]]:
+        """As lm-evaluation-harness has it: whitespace at the prompt's end goes to the continuation,
+        which gets the tokens of the joined text that lie past the length of the prompt's own.
+        """
+        tokenizer, special = self._require_tokenizer("a text prompt"), isinstance(prompt, str)
+        text, unread = self._text(tokenizer, prompt)
+        self._refuse_huge("score_continuation", continuation)
+        tokens = tokenizer.encode(text.rstrip(), special)
+        return tokens, unread, tokenizer.encode(text + continuation, special)[len(tokens) :]
+
+    def _text(self, tokenizer: Tokenizer, prompt: str | Chat) -> tuple[str, int]:
+        """Tokenising megabytes takes seconds and gigabytes, so they are refused or cut first."""
+        text = tokenizer.text(prompt)
+        if not self.side:
+            self._refuse_huge("the prompt", text, ": shorten it, or pass --truncate")
+        if not self.side or len(text) <= _TOKENISED_WHOLE:
+            return text, 0
+        head, tail = self._frame(prompt)
+        if self.side == "left":
+            return abridged(tokenizer, text, head, tail + self.context)
+        return abridged(tokenizer, text, head + self.context, tail)
+
+    def _refuse_huge(self, name: str, text: str, remedy: str = "") -> None:
+        if not self.tokenizer or len(text) <= HUGE_TEXT + 16 * self.context:
+            return
+        if _reach(self.tokenizer, text, 2 * self.context)[0] < len(text):
+            raise RequestError(
+                f"{name} has {len(text):,} characters, far more than a context of "
+                f"{self.context:,} tokens holds{remedy}",
+                "prompt_too_long",
+            )
 
     def _fitted(
-        self, prompt: Prompt, tokens: tuple[int, ...], length: int, scored: tuple[int, ...]
+        self,
+        prompt: Prompt,
+        tokens: Sequence[int],
+        unread: int,
+        length: int,
+        scored: Sequence[int] = (),
     ) -> Encoded:
         if not tokens:
             raise RequestError("the prompt has no tokens", "empty_prompt")
         ids = checked_ids("the prompt", tokens, self.embeddings)
         if self.side and length < len(ids):
-            is_text = isinstance(prompt, str | Chat)
-            frame = frame_of(self.tokenizer, prompt) if self.tokenizer and is_text else (0, 0)  # type: ignore[arg-type]
-            ids = truncated(ids, length, self.side, frame)
+            ids = truncated(ids, length, self.side, self._frame(prompt))
         ids += checked_ids("score_continuation", scored, self.embeddings)
-        return Encoded(ids, len(scored), len(tokens) - length)
+        return Encoded(ids, len(scored), unread + len(tokens) - length)
+
+    def _frame(self, prompt: Prompt) -> tuple[int, int]:
+        """How many leading and trailing tokens to keep, found by varying the text between them.
+
+        For text they are BOS and the like. For a conversation they are the system message with the
+        first turn's opening, and the last turn's closing with the assistant's cue.
+        """
+        if not isinstance(prompt, str | Chat):
+            return 0, 0
+        tokenizer = self._require_tokenizer("a text prompt")
+
+        def encoded(filler: str) -> list[int]:
+            text = filler if isinstance(prompt, str) else tokenizer.text(_refilled(prompt, filler))
+            if len(text) > _TOKENISED_WHOLE:
+                text, _ = abridged(tokenizer, text, self.context, self.context)
+            return tokenizer.encode(text, isinstance(prompt, str))
+
+        one, other = encoded("a"), encoded("z")
+        return _shared(one, other), _shared(one[::-1], other[::-1])
 
     def _too_long(self, fault: str) -> RequestError:
         message = f"{fault} a context of {self.context:,}: shorten it, or pass --truncate"
@@ -94,7 +153,7 @@ class PromptEncoder(NamedTuple):
         return self.tokenizer
 
 
-def checked_ids(name: str, tokens: tuple[int, ...], size: int) -> "array[int]":
+def checked_ids(name: str, tokens: Sequence[int], size: int) -> "array[int]":
     with contextlib.suppress(OverflowError):
         ids = array("i", tokens)
         if not ids or np.frombuffer(ids, np.uint32).max() < size:  # A negative id reads as huge.
@@ -108,25 +167,38 @@ def needs_tokenizer(what: str) -> RequestError:
     return RequestError(f"{what} needs a tokenizer: name one with --tokenizer", "unsupported")
 
 
-def frame_of(tokenizer: Tokenizer, prompt: str | Chat) -> tuple[int, int]:
-    """How many leading and trailing tokens to keep, found by varying the text between them.
+def abridged(tokenizer: Tokenizer, text: str, head: int, tail: int) -> tuple[str, int]:
+    """A shorter text with the same first `head` and last `tail` tokens.
 
-    For text they are BOS and the like. For a conversation they are the system message with the
-    first turn's opening, and the last turn's closing with the assistant's cue.
+    How many tokens that leaves out is estimated, from the characters to a token in the rest.
     """
+    start, in_start = _reach(tokenizer, text, head + _SEAM)
+    end, in_end = _reach(tokenizer, text, tail + _SEAM, from_end=True)
+    if start + end >= len(text):
+        return text, 0
+    unread = (len(text) - start - end) * (in_start + in_end) // (start + end)
+    return text[:start] + text[-end:], unread
 
-    def encoded(filler: str) -> list[int]:
-        if isinstance(prompt, str):
-            return tokenizer.encode(filler)
-        turns = [message["role"] != "system" for message in prompt.messages]
-        ends = (turns.index(True) if any(turns) else 0, len(turns) - 1)
-        messages = enumerate(prompt.messages)
-        return tokenizer.encode(
-            Chat([m | {"content": filler} if i in ends else m for i, m in messages])
-        )
 
-    one, other = encoded("a"), encoded("z")
-    return _shared(one, other), _shared(one[::-1], other[::-1])
+def _reach(tokenizer: Tokenizer, text: str, tokens: int, from_end: bool = False) -> tuple[int, int]:
+    """How many characters at one end of a text hold at least `tokens`, and how many they hold."""
+    size = 2048
+    while size < len(text):
+        count = len(tokenizer.encode_bare(text[-size:] if from_end else text[:size]))
+        if count >= tokens:
+            return size, count
+        size = int(size * max(1.5, 1.1 * tokens / max(count, 64)))
+    return len(text), 0
+
+
+def _refilled(chat: Chat, filler: str) -> Chat:
+    """With `filler` as the text of the first turn after the system's, and of the last."""
+    turns = [message["role"] != "system" for message in chat.messages]
+    ends = (turns.index(True) if any(turns) else 0, len(turns) - 1)
+    numbered = enumerate(chat.messages)
+    return chat._replace(
+        messages=[m | {"content": filler} if i in ends else m for i, m in numbered]
+    )
 
 
 def truncated(tokens: "array[int]", length: int, side: str, frame: tuple[int, int]) -> "array[int]":

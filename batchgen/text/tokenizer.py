@@ -13,7 +13,7 @@ from batchgen.data.prompt import Chat
 from batchgen.text.chat import ChatTemplate
 from batchgen.text.transformers_private import private
 
-_HUGE_TEXT = 2**17  # characters
+HUGE_TEXT = 2**17  # characters
 
 
 class Tokenizer:
@@ -37,50 +37,43 @@ class Tokenizer:
         self._prefetched: dict[int, tuple[str | Chat, list[int]]] = {}  # by the prompt's identity
 
     def prefetch(self, prompts: list[str | Chat]) -> None:
-        """Encode these on all cores, for `encode` to find. It meets any error again itself."""
+        """Encode these on all cores, for `prefetched`. One that fails is left for later."""
         self._prefetched = {}
         for kind in (str, Chat):
             texts = []
             for prompt in prompts:
                 with contextlib.suppress(RequestError):
-                    if isinstance(prompt, kind) and len(text := self._text(prompt)) < _HUGE_TEXT:
+                    if isinstance(prompt, kind) and len(text := self.text(prompt)) < HUGE_TEXT:
                         texts.append((prompt, text))
             if texts:
                 options = {"add_special_tokens": kind is str, "return_attention_mask": False}
                 encoded = self.inner([text for _, text in texts], verbose=False, **options)
                 for (prompt, _), tokens in zip(texts, encoded["input_ids"], strict=True):
-                    self._prefetched[id(prompt)] = prompt, tokens
+                    self._prefetched[id(prompt)] = prompt, self._unclosed(tokens, kind is str)
 
-    def encode(self, prompt: str | Chat, give_up_past: int | None = None) -> list[int]:
-        """A chat template writes all the special tokens that it wants, BOS included."""
-        if found := self._prefetched.pop(id(prompt), None):
-            return found[1]
-        return self._encode(self._text(prompt), isinstance(prompt, str), give_up_past)
+    def prefetched(self, prompt: str | Chat) -> list[int] | None:
+        found = self._prefetched.pop(id(prompt), None)
+        return found[1] if found else None
+
+    def text(self, prompt: str | Chat) -> str:
+        return prompt if isinstance(prompt, str) else self.chat.render(prompt)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Special tokens are added only in front, as BOS is. A chat template writes its own."""
+        tokens = self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return self._unclosed(tokens, add_special_tokens)
 
     def encode_bare(self, text: str) -> list[int]:
-        return self._encode(text, False, None)
+        return self.encode(text, add_special_tokens=False)
 
-    def encode_pair(
-        self, prompt: str | Chat, continuation: str, give_up_past: int | None
-    ) -> tuple[list[int], list[int]]:
-        """As lm-evaluation-harness has it: whitespace at the prompt's end goes to the continuation,
-        which gets the tokens of the joined text that lie past the length of the prompt's own.
-        """
-        text, special = self._text(prompt), isinstance(prompt, str)
-        context = self._encode(text.rstrip(), special, give_up_past)
-        return context, self._encode(text + continuation, special, give_up_past)[len(context) :]
+    def _unclosed(self, tokens: list[int], has_special_tokens: bool) -> list[int]:
+        return tokens[: -self._closing] if has_special_tokens and self._closing else tokens
 
-    def _encode(self, text: str, special: bool, limit: int | None) -> list[int]:
-        """Tokenising megabytes is slow, so a huge text is first tried for `limit` tokens."""
-        probe = _HUGE_TEXT + 16 * (limit or 0)
-        if limit and len(text) > probe and len(self.encode(text[:probe])) > 2 * limit:
-            raise RequestError(
-                f"the prompt has {len(text):,} characters, far more than a context of "
-                f"{limit:,} tokens holds: shorten it, or pass --truncate",
-                "prompt_too_long",
-            )
-        tokens: list[int] = self.inner.encode(text, add_special_tokens=special, verbose=False)
-        return tokens
+    @functools.cached_property
+    def _closing(self) -> int:
+        """How many tokens follow every text. A tokenizer saved for training may add EOS."""
+        added = self.inner("a", return_special_tokens_mask=True)["special_tokens_mask"]
+        return int(added[::-1].index(0)) if 0 in added else 0
 
     def as_json(self) -> str:
         return str(self.inner.backend_tokenizer.to_str())
@@ -144,9 +137,6 @@ class Tokenizer:
             else:
                 mended += run
         return mended
-
-    def _text(self, prompt: str | Chat) -> str:
-        return prompt if isinstance(prompt, str) else self.chat.render(prompt.messages)
 
 
 def _after(before: str, whole: str) -> str:

@@ -103,7 +103,7 @@ def test_stops_that_could_never_match_are_refused(llm):
 
 
 def test_surprises_earn_one_warning(checkpoint, caplog):
-    llm = start(checkpoint(), chat_template="{{ strftime_now('%Y') }}")
+    llm = start(checkpoint(), chat_template="{{ strftime_now('%Y') + messages[0].content }}")
     chats = [[{"role": "user", "content": "a"}]] * 2
     llm.chat(chats, SamplingParams(max_tokens=1, top_p=0.9), use_tqdm=False)
     assert caplog.text.count("today's date") == caplog.text.count("decoding is greedy") == 1

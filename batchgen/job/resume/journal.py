@@ -32,7 +32,11 @@ def key_of(request: Request) -> str | None:
     def described(prompt: Prompt) -> object:
         if isinstance(prompt, Several):
             return {"prompts": [described(one) for one in prompt.prompts]}
-        return {"messages": prompt.messages} if isinstance(prompt, Chat) else prompt
+        if not isinstance(prompt, Chat):
+            return prompt
+        # As text, since the order of a tool's keys shows in the prompt, and keys are sorted below.
+        options = {"options": json.dumps(prompt.options)} if prompt.options else {}
+        return {"messages": prompt.messages} | options
 
     if isinstance(request.prompt, RequestError):
         return None
