@@ -26,6 +26,7 @@ from batchgen.engine.input_processor import InputProcessor, SequenceGroup
 from batchgen.engine.output_processor import failure_of, result_of
 from batchgen.engine.setup import decide
 from batchgen.engine.startup import read_adapters, start_engine
+from batchgen.platforms.host_memory import rare_collections
 from batchgen.runner.sequence import Sequence
 
 _BACKLOG = 16  # full batches to read ahead, for the planner to order
@@ -115,18 +116,19 @@ class LLMEngine:
         window, unsubmitted = run.window, run.unsubmitted
         run.read_until = time.monotonic() + self._reading_seconds
         try:
-            while window or not run.exhausted:
-                if window and (result := window[0].result):
-                    run.held_bytes -= window[0].held_bytes
-                    yield window.popleft().request, result
-                elif unsubmitted and (unsubmitted[0] is window[0] or self._has_room(run)):
-                    self._submit(unsubmitted.popleft())
-                elif self._can_read(run):
-                    self._read(run, source)
-                else:
-                    seconds = self._step(tally) if window else self._reading_seconds
-                    on_progress(tally)
-                    run.read_until = time.monotonic() + seconds
+            with rare_collections():
+                while window or not run.exhausted:
+                    if window and (result := window[0].result):
+                        run.held_bytes -= window[0].held_bytes
+                        yield window.popleft().request, result
+                    elif unsubmitted and (unsubmitted[0] is window[0] or self._has_room(run)):
+                        self._submit(unsubmitted.popleft())
+                    elif self._can_read(run):
+                        self._read(run, source)
+                    else:
+                        seconds = self._step(tally) if window else self._reading_seconds
+                        on_progress(tally)
+                        run.read_until = time.monotonic() + seconds
             on_progress(tally)
         finally:
             # The garbage collector may close a run in the middle of another's step.

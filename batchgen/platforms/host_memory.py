@@ -1,11 +1,16 @@
 """How much of the host's memory this process may still take, and what running out looks like."""
 
+import contextlib
+import gc
 import sys
+from collections.abc import Iterator
 
 import psutil
 import torch
 
 from batchgen.platforms.machine import cgroup_rooms
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def room() -> int:
@@ -25,6 +30,23 @@ def exhausted(error: BaseException, device: torch.device) -> str | None:
         return "the host" if device.type == "cpu" else str(device)
     is_host = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
     return "the host" if is_host else None
+
+
+@contextlib.contextmanager
+def rare_collections() -> Iterator[None]:
+    """Have Python look for reference cycles less often. A job's results pile up and hold none.
+
+    A full search walks all of torch's and transformers' objects too, and lasts for many steps.
+    """
+    usual = gc.get_threshold()
+    if not 0 < usual[0] < _OBJECTS_BETWEEN_COLLECTIONS:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 class GrowthWatch:

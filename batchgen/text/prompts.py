@@ -155,9 +155,9 @@ class PromptEncoder(NamedTuple):
 
 def checked_ids(name: str, tokens: Sequence[int], size: int) -> "array[int]":
     with contextlib.suppress(OverflowError):
-        ids = array("i", tokens)
-        if not ids or np.frombuffer(ids, np.uint32).max() < size:  # A negative id reads as huge.
-            return ids
+        ids = array("I", tokens)  # It refuses a negative id, and fills faster than a signed array.
+        if not ids or np.frombuffer(ids, np.uint32).max() < size:
+            return array("i", ids.tobytes())
     wrong = next(token for token in tokens if not 0 <= token < size)
     message = f"{name} has token id {wrong}, and ids run from 0 to {size - 1}"
     raise RequestError(message, "invalid_token_id")

@@ -1,5 +1,6 @@
 """The engine at its limits, and the Python interface."""
 
+import gc
 import itertools
 import math
 from unittest import mock
@@ -180,3 +181,12 @@ def test_steps_shrink_to_leave_room_for_a_cache(checkpoint, monkeypatch):
     assert limits(2**32) == (1024, 64)
     assert limits(2**29) == (128, 8)
     assert limits(2**29, max_num_batched_tokens=500) == (500, 8)
+
+
+def test_a_job_leaves_the_garbage_collector_as_it_was(checkpoint):
+    llm, usual = start(checkpoint()), gc.get_threshold()
+    first, second = llm.stream(["a"] * 2, TEN), llm.stream(["b"] * 2, TEN)
+    next(first), next(second)
+    assert gc.get_threshold() != usual
+    first.close(), second.close()
+    assert gc.get_threshold() == usual
