@@ -10,12 +10,22 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from batchgen.data.chat_options import checked_chat_options
 from batchgen.data.errors import RequestError, UsageError, shown
 from batchgen.data.options import UNNAMED, Options
-from batchgen.data.prompt import PROMPT_FIELDS, Prompt, prompt_of
+from batchgen.data.prompt import (
+    PROMPT_FIELDS,
+    SHAREGPT_FIELD,
+    Chat,
+    Prompt,
+    is_conversation,
+    prompt_of,
+    with_options,
+)
 from batchgen.data.request import Request, Result, Tally
-from batchgen.data.sampling_params import SamplingParams, plain
+from batchgen.data.sampling_params import SamplingParams, checked_text, plain
 from batchgen.engine.llm_engine import LLMEngine
+from batchgen.text.chat import read_chat_template
 
 log = logging.getLogger("batchgen")
 
@@ -23,6 +33,8 @@ PathLike = str | os.PathLike[str]
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 ParamsLike = SamplingParams | Sequence[SamplingParams] | None
+
+_PROMPT_KEYS = frozenset((*PROMPT_FIELDS, SHAREGPT_FIELD, *Chat._fields))
 
 
 class LLM:
@@ -123,11 +135,36 @@ class LLM:
         sampling_params: ParamsLike = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        continue_final_message: bool | None = None,
+        add_generation_prompt: bool | None = None,
+        chat_template: PathLike | None = None,
     ) -> list[Result]:
-        """Like `generate`, for one conversation or a list of them."""
+        """Like `generate`, for one conversation or a list of them.
+
+        The options hold for all. To vary them, give `generate` dicts with `messages` and options.
+        """
+        options = checked_chat_options(
+            {
+                "tools": tools,
+                "tool_choice": tool_choice,
+                "parallel_tool_calls": parallel_tool_calls,
+                "chat_template_kwargs": chat_template_kwargs,
+                "reasoning_effort": reasoning_effort,
+                "continue_final_message": continue_final_message,
+                "add_generation_prompt": add_generation_prompt,
+            }
+        )
+        with_options(Chat([]), options)  # Options that clash would fail every conversation.
+        if chat_template is not None:
+            options["chat_template"] = read_chat_template(os.fspath(chat_template))
         listed: list[Any] = [messages] if isinstance(messages, str | Mapping) else list(messages)
-        conversations = [listed] if listed and isinstance(listed[0], Mapping) else listed
-        prompts = [{"messages": conversation} for conversation in conversations]
+        conversations = [listed] if is_conversation(listed) else listed
+        prompts = [{"messages": conversation, **options} for conversation in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def stream(
@@ -177,8 +214,11 @@ def _each_prompt(prompts: Any) -> Iterable[Any]:
 def _checked(prompt: object) -> Prompt:
     prompt = plain(prompt)
     if not isinstance(prompt, Mapping):
-        is_tokens = isinstance(prompt, list | tuple)
+        is_tokens = isinstance(prompt, list | tuple) and not is_conversation(prompt)
         return prompt_of({"prompt_token_ids" if is_tokens else "prompt": prompt})
-    if unknown := [key for key in prompt if key not in PROMPT_FIELDS]:
+    if unknown := [key for key in prompt if key not in _PROMPT_KEYS]:
         raise RequestError(f"a prompt cannot have the key {shown(unknown[0])}", "unsupported")
-    return prompt_of(prompt)
+    options = checked_chat_options(prompt)
+    if template := prompt.get("chat_template"):
+        options["chat_template"] = checked_text("chat_template", template)
+    return with_options(prompt_of(prompt), options)

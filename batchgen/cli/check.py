@@ -12,9 +12,10 @@ from batchgen.cli.display import SOME_LINES_FAILED, counted, displayed, printabl
 from batchgen.cli.flags import flag
 from batchgen.cli.run import job_from, run
 from batchgen.data.errors import RequestError, UsageError
-from batchgen.data.options import flag_name
+from batchgen.data.options import Options, flag_name
 from batchgen.data.request import Request
-from batchgen.job.check import check_input
+from batchgen.job.check import check_input, prompts_at
+from batchgen.job.run import Job
 
 log = logging.getLogger("batchgen")
 
@@ -49,12 +50,17 @@ def check(
         Path | None, typer.Argument(help="The same as --input-file.", metavar="FILE")
     ] = None,
     model: Annotated[str | None, flag("Also count this model's tokens.", metavar="NAME")] = None,
+    show_prompt: Annotated[
+        int | None,
+        flag("Only print this line's prompt, as the model gets it.", metavar="LINE", min=1),
+    ] = None,
     **values: Any,
 ) -> None:
     """List the lines that would fail, with no weights loaded.
 
     It takes every flag of run, reads the whole input whatever the shard, and writes no file.
-    With --model, it also counts tokens and finds over-long lines.
+    With --model, it also counts tokens, and finds lines that are over-long or that the chat
+    template would not render whole.
     The exit status is 3 if any line would fail.
     """
     with reported(), displayed(values["quiet"], values["verbose"]):
@@ -65,6 +71,10 @@ def check(
                 raise UsageError(f"{flag_name(name)} needs --model")
         job = job_from(values | {"input_file": file or values["input_file"], "model": model or ""})
         options = dataclasses.replace(job.options, **_ANYWHERE) if model else None
+        if show_prompt:
+            if not options:
+                raise UsageError("--show-prompt needs --model")
+            raise typer.Exit(_show(show_prompt, job, options))
         found = check_input(job.input, job.rows, options, job.flags, _report)
 
         log.info(
@@ -78,6 +88,19 @@ def check(
         if found.truncated:
             log.info("%s would be truncated.", counted(found.truncated, "prompt"))
     raise typer.Exit(SOME_LINES_FAILED if found.failing else 0)
+
+
+def _show(line: int, job: Job, options: Options) -> int:
+    """Returns the exit status."""
+    found = list(prompts_at(line, job.input, job.rows, options, job.flags))
+    if not found:
+        raise UsageError(f"--show-prompt: no request begins on line {line}")
+    for request, prompt in found:
+        if isinstance(prompt, RequestError):
+            _report(request, prompt)
+        else:
+            print(printable(prompt))
+    return SOME_LINES_FAILED if any(isinstance(one, RequestError) for _, one in found) else 0
 
 
 def _report(request: Request, error: RequestError) -> None:

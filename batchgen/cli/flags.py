@@ -170,7 +170,8 @@ def _adapters(given: list[str]) -> dict[str, str]:
 
 def rows_from(values: dict[str, Any]) -> Rows:
     template = values["template"] and _text_or_file("template", values["template"])
-    return Rows(**_fields_of(Rows, values | {"template": template}))
+    tools = values.get("tools") and _text_or_file("tools", values["tools"])
+    return Rows(**_fields_of(Rows, values | {"template": template, "tools": tools}))
 
 
 def input_from(values: dict[str, Any]) -> Input:

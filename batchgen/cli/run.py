@@ -39,6 +39,20 @@ def run(
     template: flags.Template = None,
     chat: flags.Chat = False,
     system: flags.System = None,
+    tools: Annotated[
+        str | None,
+        flag("Functions that the model may call, or @file. Implies --chat.", metavar="JSON"),
+    ] = None,
+    tools_field: Annotated[
+        str | None, flag("The field with each line's tools. Implies --chat.", metavar="NAME")
+    ] = None,
+    tool_choice: Annotated[
+        str | None,
+        flag("auto, none, required, or OpenAI's object for one function.", metavar="JSON"),
+    ] = None,
+    reasoning_effort: Annotated[
+        str | None, flag("none, low, medium, high and so on. Implies --chat.", metavar="LEVEL")
+    ] = None,
     chat_template: flags.ChatTemplate = None,
     chat_template_kwargs: flags.ChatTemplateKwargs = None,
     truncate: flags.Truncate = None,

@@ -23,6 +23,7 @@ class Chat(NamedTuple):
     reasoning_effort: str | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
+    chat_template: str | None = None  # only from Python, since a file's lines should hold no code
 
     @property
     def options(self) -> dict[str, Any]:

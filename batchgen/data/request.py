@@ -25,6 +25,7 @@ class Request:
     echo: bool = False  # whether its outputs begin with the prompt, as OpenAI's completions can
     declined: frozenset[str] = frozenset()  # fields that it turns off, whatever the flags say
     file: str | None = None  # set unless the input is one file, given by its own name
+    repeated: dict[str, Any] = field(default_factory=dict)  # from an OpenAI body, for its result
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

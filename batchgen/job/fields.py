@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchgen.data import constraints
+from batchgen.data.chat_options import CHAT_OPTIONS, checked_chat_options
 from batchgen.data.errors import RequestError, shown
 from batchgen.data.sampling_params import FIELDS, SamplingParams, checked_text
 from batchgen.job.readers.jsons import parse_json
@@ -43,8 +44,11 @@ def structured(name: str, value: Any) -> Any:
 
 
 def sampling_params(*groups: Mapping[str, Any]) -> SamplingParams:
+    """Any field that is neither these nor one of the `chat_options` is refused."""
     values: dict[str, Any] = {}
     for name, raw in (pair for group in groups for pair in group.items()):
+        if name in CHAT_OPTIONS:
+            continue
         value = raw if name in _VERBATIM else typed(raw)
         if value is None or (value == "" and name in ("lora", *constraints.FIELDS)):
             continue
@@ -55,6 +59,14 @@ def sampling_params(*groups: Mapping[str, Any]) -> SamplingParams:
         if values.setdefault(name, value) != value:
             raise RequestError(f"{name} has one value in the line and another in its options")
     return SamplingParams(**values)
+
+
+def chat_options(*groups: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in (pair for group in groups for pair in checked_chat_options(group).items()):
+        if values.setdefault(name, value) != value:
+            raise RequestError(f"{name} has one value in the line and another in its options")
+    return values
 
 
 def refuse_struct_schema(options: Mapping[str, Any]) -> None:

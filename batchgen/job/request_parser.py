@@ -1,36 +1,45 @@
 """From a record to a request."""
 
-import difflib
-import functools
+import dataclasses
 import json
 import logging
 from collections.abc import Collection
 from typing import Any
 
 from batchgen.data import constraints
+from batchgen.data.chat_options import CHAT_OPTIONS
 from batchgen.data.errors import RequestError, shown
 from batchgen.data.options import Options
-from batchgen.data.prompt import PROMPT_FIELDS, Prompt, prompt_of
+from batchgen.data.prompt import PROMPT_FIELDS, SHAREGPT_FIELD, Prompt, prompt_of
 from batchgen.data.request import Request
 from batchgen.data.sampling_params import FIELDS, OPTIONS_ONLY, checked_text
 from batchgen.job.disk import scratch_table
-from batchgen.job.fields import checked_id, refuse_struct_schema, sampling_params, structured, typed
+from batchgen.job.fields import (
+    chat_options,
+    checked_id,
+    refuse_struct_schema,
+    sampling_params,
+    structured,
+    typed,
+)
+from batchgen.job.near_misses import advice_on, foreign_format
 from batchgen.job.openai import requests as openai_requests
 from batchgen.job.readers.records import Record, Row
-from batchgen.job.rows import Rows, column, missing
+from batchgen.job.rows import Rows, column, folded, missing
 
 log = logging.getLogger("batchgen")
 
-# Options that would change a result. Taking them for the user's data would ignore them silently.
+# Other engines' options. Taking them for the user's data would ignore them silently.
 _REFUSED = frozenset(
-    """allowed_token_ids bad_words best_of do_sample early_stopping guided_choice guided_decoding
-    guided_grammar guided_json guided_regex include_stop_str_in_output length_penalty
+    """bad_words best_of do_sample early_stopping guided_choice guided_decoding
+    guided_grammar guided_json guided_regex length_penalty
     logits_processors max_completion_tokens max_new_tokens min_new_tokens no_repeat_ngram_size
-    num_beams num_return_sequences sampling_params skip_special_tokens stop_sequences tool_choice
-    tools top_logprobs truncate_prompt_tokens typical_p use_beam_search add_generation_prompt
-    add_special_tokens chat_template chat_template_kwargs continue_final_message echo""".split()  # noqa: SIM905
+    num_beams num_return_sequences sampling_params stop_sequences top_logprobs echo
+    truncate_prompt_tokens typical_p use_beam_search add_special_tokens chat_template""".split()  # noqa: SIM905
 )
-_TOP_LEVEL = _REFUSED.union(FIELDS).difference(OPTIONS_ONLY)
+# At the top level of a line, these names are the user's own columns.
+_OPTIONS_ONLY = (*OPTIONS_ONLY, "parallel_tool_calls", "reasoning_effort")
+_TOP_LEVEL = _REFUSED.union(FIELDS, CHAT_OPTIONS).difference(_OPTIONS_ONLY)
 _KINDS: dict[type, str] = {dict: "messages", int: "prompt_token_ids"}  # by a list's first item
 
 
@@ -48,6 +57,7 @@ class RequestParser:
         self._position = 0
         self._ids = scratch_table("ids (id TEXT PRIMARY KEY, count INTEGER)")
         self._warned: set[str] = set()
+        self._has_tools_column = False
         self._template_columns: set[str] = set()
         self._endpoint: str | None = None  # the last line's, for a line too broken to show its own
 
@@ -98,11 +108,14 @@ class RequestParser:
             prompt_columns = {rows.prompt_field: column(value, rows.prompt_field)}
         else:
             prompt_columns = {name: column(value, name) for name in PROMPT_FIELDS}
+            if all(value[key] in (None, "") for key in prompt_columns.values() if key):
+                prompt_columns |= _sharegpt_column(value)
         id_column, options_column = column(value, rows.id_field or "id"), column(value, "options")
         if not is_plain and ("options" in self._places or isinstance(value.get("options"), list)):
             options_column = None  # It holds the choices of a multiple-choice question.
         options = {k: v for k, v in value.items() if is_plain and k in _TOP_LEVEL}
-        taken = {*prompt_columns.values(), id_column, options_column, *options}
+        tools_column = column(value, rows.tools_field) if rows.tools_field else None
+        taken = {*prompt_columns.values(), id_column, options_column, tools_column, *options}
         data = {name: item for name, item in value.items() if name not in taken}
 
         try:
@@ -121,7 +134,13 @@ class RequestParser:
             refuse_struct_schema(nested)
         found["params"] = sampling_params(options, nested or {})
         given = {name: value[key] for name, key in prompt_columns.items() if key}
-        found["prompt"] = rows.dressed(self._prompt(value, given))
+        if rows.tools_field:
+            self._has_tools_column |= bool(tools_column)
+            if not self._has_tools_column:  # Later lines may do without, as they may with null.
+                raise missing(f"{shown(rows.tools_field)} for --tools-field", value, "")
+            options |= {"tools": value[tools_column]} if tools_column else {}
+        own = chat_options(options, nested or {})
+        found["prompt"] = rows.dressed(self._prompt(value, given), own)
 
     def _parse_openai(self, line: dict[str, Any], found: dict[str, Any]) -> None:
         found["endpoint"] = openai_requests.endpoint_of(line)
@@ -132,10 +151,13 @@ class RequestParser:
         found["metadata"] = _checked_data(
             {k: line[k] for k in line if k not in openai_requests.KEYS}
         )
-        found |= openai_requests.parse(line)
+        fields, own = openai_requests.parse(line)
+        found |= fields
         found["declined"] &= self._flagged  # Otherwise it changes nothing, and is not in the key.
-        found["prompt"] = self._rows.dressed(found["prompt"])
-        self._warn_of_model(line["body"].get("model"), found["params"].lora)
+        if "n" in found["declined"]:
+            self._warn("n", f"--n does not apply to {found['endpoint']}, which has one output.")
+        found["prompt"] = self._rows.dressed(found["prompt"], own)
+        self._choose_model(line["body"].get("model"), found)
 
     def _prompt(self, fields: dict[str, Any], given: dict[str, Any]) -> Prompt:
         if self._rows.template:
@@ -146,13 +168,20 @@ class RequestParser:
             wanted = self._rows.prompt_field or "prompt, messages or prompt_token_ids"
             if given:
                 raise RequestError(f"{next(iter(given))} is null", "empty_prompt")
+            if provider := foreign_format(fields):
+                raise RequestError(
+                    f"the line is in the format of {provider}, and batchgen reads only OpenAI's "
+                    "Batch format and its own: convert the file",
+                    "unsupported",
+                )
             raise missing(wanted, fields, "Name the prompt's with --prompt-field.")
         if self._rows.prompt_field and self._rows.prompt_field not in PROMPT_FIELDS[1:]:
             (value,) = given.values()
             first = value[0] if isinstance(value, list) and value else None
             return prompt_of({_KINDS.get(type(first), "prompt"): value})
-        messages, tokens = (structured(name, given.get(name)) for name in PROMPT_FIELDS[1:])
-        return prompt_of(given | {"messages": messages, "prompt_token_ids": typed(tokens)})
+        lists = (*PROMPT_FIELDS[1:], SHAREGPT_FIELD)
+        given |= {name: structured(name, given[name]) for name in lists if name in given}
+        return prompt_of(given | {"prompt_token_ids": typed(given.get("prompt_token_ids"))})
 
     def _filled_template(self, fields: dict[str, Any]) -> str:
         """A name in braces is a column if this line or an earlier one has it."""
@@ -168,16 +197,25 @@ class RequestParser:
         return self._rows.fill(values)
 
     def _warn_of_data(self, data: dict[str, Any], is_plain: bool) -> None:
-        for name in data if is_plain else ():
-            if meant := _misspelt(name):
-                self._warn(meant, f"The field {shown(name)} is kept as data. Did you mean {meant}?")
+        for name, value in data.items():
+            advice = advice_on(name, is_plain)
+            if advice and value not in (None, "", []) and name not in self._places:
+                self._warn(
+                    f"field {folded(name)}", f"The field {shown(name)} is kept as data. {advice}"
+                )
 
-    def _warn_of_model(self, named: object, lora: str | None) -> None:
-        if not (named and self._options) or named in (self._options.model, lora):
+    def _choose_model(self, named: object, found: dict[str, Any]) -> None:
+        """As in vLLM, a body's `model` may be an adapter's name."""
+        params = found["params"]
+        if not (named and self._options) or named == params.lora:
             return
-        if isinstance(named, str) and named in self._options.lora:  # vLLM chooses one this way.
-            self._warn("lora", f"A line's model is {shown(named)}, but body.lora chooses adapters.")
-        else:
+        is_adapter = isinstance(named, str) and named in self._options.lora
+        if is_adapter and params.lora is None:
+            found["params"] = dataclasses.replace(params, lora=str(named))
+            found["repeated"] = found["repeated"] | {"model": named}
+        elif is_adapter:
+            self._warn("lora", f"A line's model is {shown(named)}, but its lora chooses another.")
+        elif named != self._options.model:
             self._warn("model", f"A line names the model {shown(named)}, but --model chooses it.")
 
     def _warn(self, topic: str, message: str) -> None:
@@ -192,7 +230,6 @@ def _checked_data(data: dict[str, Any]) -> dict[str, Any]:
     return data
 
 
-@functools.lru_cache(maxsize=1024)
-def _misspelt(name: str) -> str | None:
-    close = difflib.get_close_matches(name.lower().replace("-", "_")[:40], FIELDS, 1, 0.85)
-    return close[0] if close and len(name) > 3 else None
+def _sharegpt_column(fields: dict[str, Any]) -> dict[str, str | None]:
+    key = column(fields, SHAREGPT_FIELD)
+    return {SHAREGPT_FIELD: key} if key else {}

@@ -47,6 +47,8 @@ class ChatTemplate:
         self.exists = bool(tokenizer.chat_template)
         self._sound_shapes: set[object] = set()
         self._warned: set[str] = set()
+        self._takes_parts = functools.lru_cache(maxsize=16)(self._probe_parts)
+        self._lacks_cue = functools.lru_cache(maxsize=16)(self._probe_cue)
 
     def render(self, chat: Chat) -> str:
         """A full check renders twice. Plain lines mostly share a shape, which is checked once."""
@@ -65,6 +67,8 @@ class ChatTemplate:
 
     def source(self, chat: Chat) -> str:
         """The template's text. A model may have another one for conversations with tools."""
+        if chat.chat_template:
+            return chat.chat_template
         if not self.exists:
             raise RequestError(
                 "the model has no chat template: give --chat-template", "unsupported"
@@ -111,8 +115,9 @@ class ChatTemplate:
             omission = omission or missing
         raise omission or RequestError(str(max(failures, key=lambda one: one.is_refusal)))
 
-    def _apply(self, chat: Chat, source: str | None = None) -> str:
-        messages = as_parts(chat.messages) if self._takes_parts else chat.messages
+    def _apply(self, chat: Chat) -> str:
+        source = chat.chat_template
+        messages = as_parts(chat.messages) if self._takes_parts(source) else chat.messages
         return self._text(messages, self._variables(chat), source)
 
     def _text(self, messages: list[Message], variables: dict[str, Any], source: str | None) -> str:
@@ -124,11 +129,10 @@ class ChatTemplate:
             raise _TemplateFailed(error) from None
         return text
 
-    @functools.cached_property
-    def _takes_parts(self) -> bool:
+    def _probe_parts(self, source: str | None) -> bool:
         def shows(messages: list[Message]) -> bool:
             try:
-                return _QUESTION["content"] in self._text(messages, {}, None)
+                return _QUESTION["content"] in self._text(messages, {}, source)
             except _TemplateFailed:
                 return False
 
@@ -159,7 +163,7 @@ class ChatTemplate:
                 "date",
                 f"The chat template writes today's date, so results can differ tomorrow. {remedy}",
             )
-        if variables[_CUE] and self._lacks_cue:
+        if variables[_CUE] and self._lacks_cue(chat.chat_template):
             self._warn(
                 "cue",
                 "The chat template does not open the assistant's turn, so the model may write as "
@@ -167,26 +171,27 @@ class ChatTemplate:
             )
 
     def _writes_date(self, chat: Chat, source: str, text: str) -> bool:
+        if "strftime_now" not in source:
+            return False
         try:
-            return "strftime_now" in source and self._apply(chat, _STOPPED_CLOCK + source) != text
+            return self._apply(chat._replace(chat_template=_STOPPED_CLOCK + source)) != text
         except _TemplateFailed:  # It read the clock, and wanted another format.
             return True
 
-    @functools.cached_property
-    def _lacks_cue(self) -> bool:
+    def _probe_cue(self, source: str | None) -> bool:
         """Whether the template writes something before an answer that it does not write for ours.
 
         Ignoring `add_generation_prompt` is no proof: Mistral's cue is the end of the user's turn.
         """
+        asked = Chat(
+            [_QUESTION],
+            add_generation_prompt=False,
+            continue_final_message=False,
+            chat_template=source,
+        )
         try:
-            cued, bare, answered = (
-                self._apply(Chat(messages, add_generation_prompt=cue, continue_final_message=False))
-                for messages, cue in (
-                    ([_QUESTION], True),
-                    ([_QUESTION], False),
-                    ([_QUESTION, _ANSWER], False),
-                )
-            )
+            bare, cued = self._apply(asked), self._apply(asked._replace(add_generation_prompt=True))
+            answered = self._apply(asked._replace(messages=[_QUESTION, _ANSWER]))
         except _TemplateFailed:
             return False
         before, answer, _ = answered.partition(_ANSWER["content"])

@@ -5,26 +5,24 @@ from typing import Any
 from batchgen.data.errors import RequestError, shown
 from batchgen.data.prompt import Prompt, Several, prompt_of
 from batchgen.data.sampling_params import SamplingParams
-from batchgen.job.fields import sampling_params, typed
+from batchgen.job.fields import chat_options, sampling_params, typed
+from batchgen.job.openai import responses
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 KEYS = ("custom_id", "method", "url", "body")
 
+_PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
+_TO_THE_END = SamplingParams(temperature=1, max_tokens=2**62)  # of the context
 _DEFAULTS = {
-    CHAT: SamplingParams(temperature=1, max_tokens=2**62),  # up to the end of the context
+    CHAT: _TO_THE_END,
     COMPLETIONS: SamplingParams(temperature=1, max_tokens=16),
+    RESPONSES: _TO_THE_END,
 }
-# These never change what is generated.
+# These never change what is generated. The last three are vLLM's.
 _BOOKKEEPING = (
-    "model",
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "parallel_tool_calls",
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("priority", "request_id", "cache_salt"),
 )
 # These are honoured only with a value that asks for nothing.
 _OFF: dict[str, tuple[Any, ...]] = {
@@ -33,60 +31,96 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
     "top_logprobs": (0,),
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none",),
+    "function_call": ("none",),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
+    "verbosity": ("medium",),
+    "include_reasoning": (True,),
+    "background": (False,),
+    "truncation": ("disabled",),
+}
+_NO_HISTORY = "put the earlier turns in input"
+_REMEDIES = {
+    "functions": "give tools",
+    "function_call": "give tool_choice",
+    "truncation": "pass --truncate left",
+    "truncate_prompt_tokens": "pass --truncate",
+    "previous_response_id": _NO_HISTORY,
+    "conversation": _NO_HISTORY,
+    "documents": "put it in chat_template_kwargs",
+    "chat_template": "pass --chat-template",
 }
 
 
 def endpoint_of(line: dict[str, Any]) -> str:
-    """By the body, so that even a line with a wrong URL gets a result of this format."""
-    body = line.get("body")
-    return COMPLETIONS if isinstance(body, dict) and "prompt" in body else CHAT
+    """Mostly by the body, so that even a line with a wrong URL gets a result of this format."""
+    body = line["body"] if isinstance(line.get("body"), dict) else {}
+    url = _url(line)
+    if url == RESPONSES or (not url and "input" in body and "messages" not in body):
+        return RESPONSES
+    return COMPLETIONS if "prompt" in body else CHAT
 
 
-def parse(line: dict[str, Any]) -> dict[str, Any]:
-    """Fields of a `Request`."""
+def parse(line: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Fields of a `Request`, and the chat options that its prompt is still to be given."""
     endpoint = endpoint_of(line)
-    url = str(line.get("url") or endpoint).rstrip("/")
-    if url not in _DEFAULTS and "/v1" + url not in _DEFAULTS:
-        raise RequestError(f"the url {shown(url)} is not {CHAT} or {COMPLETIONS}", "unsupported")
+    url = _url(line) or endpoint
+    if url not in _PROMPT_FIELDS:
+        known = f"{CHAT}, {COMPLETIONS} or {RESPONSES}"
+        raise RequestError(f"the url {shown(line['url'])} is not {known}", "unsupported")
     if str(line.get("method") or "POST").upper() != "POST":
         raise RequestError(f"method must be POST, not {shown(line['method'])}")
     if not isinstance(line.get("body"), dict):
         raise RequestError(f"body must be an object, not {shown(line.get('body'))}")
     body = {name: value for name, value in line["body"].items() if name not in _BOOKKEEPING}
-    field = "messages" if "/chat/" in url else "prompt"
-    if body.get(field) is None:
-        raise RequestError(f"the body of a {url} request needs {field}")
-    given = body.pop(field)
+    if body.get(_PROMPT_FIELDS[url]) is None:
+        raise RequestError(f"the body of a {url} request needs {_PROMPT_FIELDS[url]}")
+    if url == RESPONSES:
+        body = responses.as_chat_body(body)
+    is_chat = url != COMPLETIONS
+    given = body.pop("messages" if is_chat else "prompt")
 
     declined = {name for name, value in body.items() if value in _OFF.get(name, ())}
     if typed(body.get("logprobs")) is False:  # 0 is not off: it asks for the chosen token's.
         declined.add("logprobs")
     body = {k: v for k, v in body.items() if v is not None and k not in declined}
-    if field == "messages" and typed(body.get("logprobs")) is True:
+    if is_chat and typed(body.get("logprobs")) is True:
         body["logprobs"] = body.pop("top_logprobs", 0)
-    if "top_logprobs" in body:
-        raise RequestError("top_logprobs needs a chat request with logprobs set to true")
-    echo = typed(body.pop("echo", False)) if field == "prompt" else False
+    echo = False if is_chat else typed(body.pop("echo", False))
     if not isinstance(echo, bool):
         raise RequestError(f"echo must be true or false, not {shown(echo)}")
     if "max_completion_tokens" in body:
         body["max_tokens"] = body.pop("max_completion_tokens")
-    for name in ("return_token_ids", "prompt_logprobs", "score_continuation"):
-        if name in body:
-            raise RequestError(f"an OpenAI result has no place for {name}", "unsupported")
-    prompt = _conversation(given) if field == "messages" else _completion_prompts(given)
-    return {
+    _refuse_what_is_left(body)
+
+    prompt = _conversation(given) if is_chat else _completion_prompts(given)
+    params, options = sampling_params(body), chat_options(body)
+    fields = {
         "prompt": prompt,
-        "params": sampling_params(body),
+        "params": params,
         "fallback": _DEFAULTS[endpoint],
         "echo": echo,
-        "declined": frozenset(declined),
+        "declined": frozenset(declined | ({"n"} if url == RESPONSES else set())),
+        "repeated": responses.repeated(line["body"], params) if url == RESPONSES else {},
     }
+    return fields, options
+
+
+def _url(line: dict[str, Any]) -> str:
+    url = str(line.get("url") or "").rstrip("/")
+    return "/v1" + url if "/v1" + url in _PROMPT_FIELDS else url
+
+
+def _refuse_what_is_left(body: dict[str, Any]) -> None:
+    if "top_logprobs" in body:
+        raise RequestError("top_logprobs needs a chat request with logprobs set to true")
+    for name in body:
+        if name in ("return_token_ids", "prompt_logprobs", "score_continuation"):
+            raise RequestError(f"an OpenAI result has no place for {name}", "unsupported")
+        if name in _REMEDIES:
+            message = f"the option {shown(name)} is not supported: {_REMEDIES[name]}"
+            raise RequestError(message, "unsupported")
 
 
 def _conversation(messages: Any) -> Prompt:

@@ -5,8 +5,18 @@ import hashlib
 import json
 from typing import Any
 
-from batchgen.data.request import Logprob, Output, Request, Result, failure_object, usage_counts
-from batchgen.job.openai.requests import CHAT
+from batchgen.data.request import (
+    Logprob,
+    Output,
+    Request,
+    Result,
+    Usage,
+    failure_object,
+    usage_counts,
+)
+from batchgen.job.openai.parts import call_objects, logprob_entries
+from batchgen.job.openai.requests import CHAT, RESPONSES
+from batchgen.job.openai.responses import response_body
 from batchgen.text.tokenizer import token_bytes
 
 
@@ -18,18 +28,22 @@ def result_object(request: Request, result: Result, model: str) -> dict[str, Any
         status = 400
         details = {"message": error["message"], "type": "invalid_request_error", "param": None}
         body: dict[str, Any] = {"error": details | {"code": error["code"]}}
+    elif request.endpoint == RESPONSES:
+        status = 200
+        body = {"id": f"resp_{tag}", "object": "response", "created_at": 0, "model": model}
+        body |= response_body(request, result.outputs[0], result.usage, tag) | request.repeated
     else:
-        status, is_chat, usage = 200, request.endpoint == CHAT, result.usage
-        choices = [_choice(index, output, is_chat) for index, output in enumerate(result.outputs)]
+        status, is_chat = 200, request.endpoint == CHAT
         body = {
             "id": f"chatcmpl-{tag}" if is_chat else f"cmpl-{tag}",
             "object": "chat.completion" if is_chat else "text_completion",
             "created": 0,
             "model": model,
-            "choices": choices,
-            "usage": usage_counts(usage)
-            | {"total_tokens": usage.prompt_tokens + usage.completion_tokens},
-        }
+            "choices": [
+                _choice(index, output, is_chat, tag) for index, output in enumerate(result.outputs)
+            ],
+            "usage": _usage(result.usage),
+        } | request.repeated
     return {
         "id": f"batch_req_{tag}",
         "custom_id": str(request.id),
@@ -38,28 +52,38 @@ def result_object(request: Request, result: Result, model: str) -> dict[str, Any
     }
 
 
-def _choice(index: int, output: Output, is_chat: bool) -> dict[str, Any]:
+def _usage(usage: Usage) -> dict[str, Any]:
+    counts: dict[str, Any] = usage_counts(usage)
+    counts["total_tokens"] = usage.prompt_tokens + usage.completion_tokens
+    if reasoning := counts.pop("reasoning_tokens", 0):
+        counts["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+    return counts
+
+
+def _choice(index: int, output: Output, is_chat: bool, tag: str) -> dict[str, Any]:
     text, logprobs = output.text or "", None
     if output.logprobs is not None:
         logprobs = (
-            _chat_logprobs(output.logprobs)
+            {"content": logprob_entries(output.logprobs), "refusal": None}
             if is_chat
             else _completion_logprobs(output.logprobs, text)
         )
-    content = {"message": {"role": "assistant", "content": text}} if is_chat else {"text": text}
-    return {"index": index, **content, "logprobs": logprobs, "finish_reason": output.finish_reason}
+    return {
+        "index": index,
+        **({"message": _message(output, f"{tag}{index}")} if is_chat else {"text": text}),
+        "logprobs": logprobs,
+        "finish_reason": output.finish_reason,
+        **({"warning": output.warning} if output.warning else {}),
+    }
 
 
-def _chat_logprobs(logprobs: list[Logprob]) -> dict[str, Any]:
-    def entry(one: Logprob) -> dict[str, Any]:
-        return {
-            "token": one.token,
-            "logprob": one.logprob,
-            "bytes": [*token_bytes(one.token or "")],
-        }
-
-    content = [entry(one) | {"top_logprobs": [*map(entry, one.top or ())]} for one in logprobs]
-    return {"content": content, "refusal": None}
+def _message(output: Output, tag: str) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": output.text or ""}
+    if output.reasoning is not None:
+        message["reasoning"] = output.reasoning or None
+    if output.tool_calls:
+        message |= {"content": output.text or None, "tool_calls": call_objects(output, tag)}
+    return message
 
 
 def _completion_logprobs(logprobs: list[Logprob], text: str) -> dict[str, Any]:

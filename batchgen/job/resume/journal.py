@@ -23,7 +23,7 @@ SYNC_SECONDS = 2
 # A request's fields. Any that is in neither list joins the key when it is off its default.
 _IN_EVERY_KEY = ("id", "occurrence", "prompt", "params", "endpoint", "echo", "declined")
 # `fallback` follows from `endpoint`.
-_NOT_IN_KEY = ("metadata", "line", "size", "fallback", "file")
+_NOT_IN_KEY = ("metadata", "line", "size", "fallback", "file", "repeated")
 
 
 def key_of(request: Request) -> str | None:

@@ -80,7 +80,7 @@ def test_what_cannot_be_honoured_fails_by_name(run):
         "stream": dict(messages=HELLO, stream=True),
         "prompt_logprobs": dict(prompt="a", prompt_logprobs=0),
         "response_format": dict(messages=HELLO, response_format={"type": "json_object", "x": 1}),
-        "reasoning_effort": dict(messages=HELLO, reasoning_effort="low"),
+        "reasoning_effort": dict(messages=HELLO, reasoning_effort="lowest"),
         "empty": dict(prompt=[]),
         "needs prompt": dict(),
     }
