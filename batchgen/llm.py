@@ -69,6 +69,8 @@ class LLM:
         generation_config: str = "auto",
         chat_template: PathLike | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_parser: str | None = None,
+        tool_call_parser: str = "auto",
     ) -> None:
         options = Options(
             model=os.fspath(model),
@@ -93,6 +95,8 @@ class LLM:
             generation_config=generation_config,
             chat_template=None if chat_template is None else os.fspath(chat_template),
             chat_template_kwargs=chat_template_kwargs,
+            reasoning_parser=reasoning_parser,
+            tool_call_parser=tool_call_parser,
         )
         self._llm_engine = LLMEngine(options, SamplingParams(return_token_ids=True))
         self._core = self._llm_engine.core  # Load the weights now.

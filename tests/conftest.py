@@ -66,3 +66,18 @@ def run(cli, checkpoint, tmp_path):
         return status, [json.loads(line) for line in out.splitlines()], err
 
     return call
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """family(name, **options) is a tiny model that has that family's template and markers."""
+    import scripted
+
+    folders = {}
+
+    def model(name, **options):
+        if name not in folders:
+            folders[name] = scripted.save(name, tmp_path_factory.mktemp(name))
+        return scripted.Scripted(name, folders[name], **options)
+
+    return model

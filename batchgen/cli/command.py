@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 # In a command with many flags, each of these opens a section of `--help`. A flag is listed in the
 # section where its parameter stands.
 _SECTIONS = {
+    "reasoning_parser": "Reasoning and tool calls",
     "input_file": "Input",
     "prompt_field": "From columns to prompts",
     "output_file": "Output",

@@ -199,10 +199,14 @@ def sampling_from(values: dict[str, Any]) -> SamplingParams:
     chosen |= forms if schema is None else {"structured_outputs": {"json": schema}}
     if chosen.get("max_tokens") == 0 and chosen.get("prompt_logprobs") is None:
         raise UsageError("--max-tokens must be at least 1, unless --prompt-logprobs is given")
-    try:  # A switch that is off, or a repeatable flag that is not given, is unset.
-        return SamplingParams(
-            **{k: v for k, v in chosen.items() if v is not False and v not in ((), [])}
-        )
+    # A switch at its default, or a repeatable flag that is not given, is unset.
+    chosen = {
+        name: value
+        for name, value in chosen.items()
+        if value is not (name == "skip_special_tokens") and value not in ((), [])
+    }
+    try:
+        return SamplingParams(**chosen)
     except RequestError as error:
         name, rest = str(error).replace("structured_outputs' json", "json_schema").split(" ", 1)
         raise UsageError(f"{flag_name(name)} {rest}") from None

@@ -88,6 +88,10 @@ def run(
     frequency_penalty: flags.FrequencyPenalty = None,
     presence_penalty: flags.PresencePenalty = None,
     stop: flags.Stop = None,
+    include_stop_str_in_output: Annotated[
+        bool, flag("Keep the stop string in the text.", "--include-stop-str-in-output")
+    ] = False,
+    skip_special_tokens: Annotated[bool, flag("Leave special tokens out of the text.")] = True,
     ignore_eos: flags.IgnoreEos = False,
     seed: Annotated[int, flag("The run's seed, for lines that have none.")] = 0,
     generation_config: flags.GenerationConfig = "auto",
@@ -98,6 +102,21 @@ def run(
     response_format: flags.ResponseFormat = None,
     structured_outputs: flags.StructuredOutputs = None,
     json_schema: flags.JsonSchema = None,
+    # Reasoning and tool calls
+    reasoning_parser: Annotated[
+        str | None,
+        flag(
+            "Split the reasoning from the answer: auto, none, or a format such as qwen3. "
+            "Default: auto for gpt-oss and for lines with tools, and otherwise none.",
+            metavar="NAME",
+        ),
+    ] = None,
+    thinking_token_budget: Annotated[
+        int | None, flag("Close the reasoning after this many tokens, and go on to the answer.")
+    ] = None,
+    tool_call_parser: Annotated[
+        str, flag("How to read tool calls: auto, none, or a format such as hermes.", metavar="NAME")
+    ] = "auto",
     # Engine
     attention_backend: flags.AttentionBackend = None,
     deterministic: flags.Deterministic = False,

@@ -18,12 +18,13 @@ from batchgen.data.options import UNNAMED
 from batchgen.data.prompt import Chat, Prompt, Several
 from batchgen.data.request import Request
 from batchgen.data.sampling_params import MOST_SAMPLES, SamplingParams, given
+from batchgen.engine.reply_planner import ReplyPlanner
 from batchgen.engine.setup import Setup
 from batchgen.models import generation_config
 from batchgen.runner.sequence import SamplingMetadata
 from batchgen.text.chat import read_chat_template
-from batchgen.text.grammars import Grammar, Grammars
 from batchgen.text.prompts import PromptEncoder, checked_ids, needs_tokenizer
+from batchgen.text.replies import ReplyParser
 from batchgen.text.stops import StopFilter, StopStrings
 from batchgen.text.tokenizer import Tokenizer, load_pretrained
 
@@ -49,7 +50,7 @@ _LAST_RESORT = given(
     )
 )
 _PASSED_ON = (  # the values that reach the sampler as they are
-    *("temperature", "min_p", "top_k", "top_p", "min_tokens", "logit_bias", "adapter", "grammar"),
+    *("temperature", "min_p", "top_k", "top_p", "min_tokens", "logit_bias", "adapter"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty"),
 )
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -60,6 +61,7 @@ class SequenceGroup(NamedTuple):
     sampling: SamplingMetadata
     seeds: list[int]
     stops: StopStrings | None  # None without a tokenizer
+    parser: ReplyParser | None  # None if the output is all text
     returns_token_ids: bool
     truncated_tokens: int
     continuation: int  # how many of the prompt's last tokens are a continuation to score
@@ -94,8 +96,9 @@ class InputProcessor:
         )
         self._model_defaults, self._flags, self._warned = given(model), given(flags), False
         self._stop_filter = functools.lru_cache(maxsize=64)(self._make_stop_filter)
+        self._replies = ReplyPlanner(tokenizer, options, self._ends)
         try:  # A grammar that every line would fail on is the command's fault.
-            self._grammar(self.effective_defaults())
+            self._replies.check(self.effective_defaults())
         except RequestError as error:
             raise UsageError(str(error)) from None
 
@@ -147,15 +150,12 @@ class InputProcessor:
             raise RequestError(
                 "min_tokens is {min_tokens}, over max_tokens {max_tokens}".format(**values)
             )
-        for name in ("logit_bias", "stop_token_ids"):
-            if values[name]:
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+            if values.get(name):
                 checked_ids(name, tuple(values[name]), self.vocabulary)
         for name in values.keys() & ("logprobs", "prompt_logprobs"):
             values[name] = min(values[name], self._encoder.embeddings)
-        return values | {
-            "adapter": self._adapter(values.get("lora")),
-            "grammar": self._grammar(values),
-        }
+        return values | {"adapter": self._adapter(values.get("lora"))}
 
     def _adapter(self, name: str | None) -> int:
         names = list(self._options.lora)
@@ -176,12 +176,21 @@ class InputProcessor:
         else:
             encoded = self._encoder.for_generating(prompt, values["max_tokens"])
         tokens, n = encoded.tokens, values["n"]
+        plan = self._replies.plan(prompt, tokens, values, request.endpoint)
         stop_filter = self._stop_filter(
-            values["stop"], values["stop_token_ids"], values["ignore_eos"]
+            values["stop"],
+            values["stop_token_ids"] + plan.end_tokens,
+            values["ignore_eos"],
+            values.get("skip_special_tokens", True),
         )
-        stops = None
+        allowed, stops = values.get("allowed_token_ids"), None
+        if allowed and values["min_tokens"] and stop_filter.end_tokens.issuperset(allowed):
+            raise RequestError("allowed_token_ids has only end tokens, which min_tokens forbids")
         if self.tokenizer:
-            stops = StopStrings(self.tokenizer, stop_filter, len(tokens), values["min_tokens"])
+            include = values.get("include_stop_str_in_output", False)
+            stops = StopStrings(
+                self.tokenizer, stop_filter, len(tokens), values["min_tokens"], include
+            )
 
         # OpenAI has no prompt_logprobs. There, the logprobs of an echoed prompt take their place.
         prompt_logprobs = None if request.endpoint else values.get("prompt_logprobs")
@@ -194,6 +203,8 @@ class InputProcessor:
         sampling = SamplingMetadata(
             **{name: values[name] for name in _PASSED_ON},
             max_tokens=max(0, min(values["max_tokens"], self._encoder.context - len(tokens))),
+            allowed_token_ids=allowed,
+            grammar=plan.grammar,
             stop_filter=stop_filter,
             completes_stop=stops.completed_by_last if stops and stop_filter.strings else None,
             logprobs=values.get("logprobs") if values["max_tokens"] or request.echo else None,
@@ -205,6 +216,7 @@ class InputProcessor:
             sampling=sampling,
             seeds=[self._seed(request, number * n + index) for index in range(n)],
             stops=stops,
+            parser=plan.parser,
             returns_token_ids=values["return_token_ids"],
             truncated_tokens=encoded.cut,
             continuation=encoded.continuation,
@@ -214,42 +226,25 @@ class InputProcessor:
         )
 
     def _make_stop_filter(
-        self, stop: tuple[str, ...], stop_token_ids: tuple[int, ...], ignore_eos: bool
+        self,
+        stop: tuple[str, ...],
+        stop_token_ids: tuple[int, ...],
+        ignore_eos: bool,
+        skip_special_tokens: bool,
     ) -> StopFilter:
         """The end tokens, and the stop strings that must be looked for in the text."""
         ends = frozenset(stop_token_ids) | (set() if ignore_eos else self._ends)
         if stop and not self.tokenizer:
             raise needs_tokenizer("stop")
         special = self.tokenizer.special if self.tokenizer else {}
-        # Special tokens never show in the text, so match their ids.
         ends |= {special[s] for s in stop if special.get(s, 2**31) < self.vocabulary}
         strings = [string for string in stop if string not in special]
-        if hidden := [token for string in strings for token in special if token in string]:
-            message = f"a stop string can be the special token {hidden[0]}, but not contain it"
-            raise RequestError(message, "unsupported")
-        return StopFilter(self.tokenizer, ends, strings)
+        return StopFilter(self.tokenizer, ends, strings, skip_special_tokens)
 
     def _echo(self, text: Prompt, prompt: "array[int]", cut: int) -> str | None:
         if isinstance(text, str) and not cut:
             return text
         return self.tokenizer.continuation(prompt, 0, len(prompt)) if self.tokenizer else None
-
-    def _grammar(self, values: dict[str, Any]) -> Grammar | None:
-        constraint = constraints.constraint_of(values)
-        if constraint is None or not values["max_tokens"]:
-            return None
-        if clash := [name for name in ("ignore_eos", "min_tokens") if values[name]]:
-            message = (
-                f"{clash[0]} cannot be combined with structured output, which ends when it must"
-            )
-            raise RequestError(message, "unsupported")
-        return self._grammars.grammar(constraint)
-
-    @functools.cached_property
-    def _grammars(self) -> Grammars:
-        if not self.tokenizer:
-            raise needs_tokenizer("structured output")
-        return Grammars(self.tokenizer, self._ends)
 
     def _warn_if_greedy(self, chosen: dict[str, Any], values: dict[str, Any]) -> None:
         if self._warned or values["temperature"] or "temperature" in chosen:

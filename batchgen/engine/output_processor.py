@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import repeat
 
 import numpy as np
@@ -21,6 +21,7 @@ from batchgen.data.request import (
 from batchgen.engine.input_processor import SequenceGroup
 from batchgen.runner.logprobs import LogprobsTable
 from batchgen.runner.sequence import Sequence
+from batchgen.text.replies import Reply
 
 LEAST_LOGPROB = -9999.0  # JSON has no -inf.
 _LOGPROB_SETTERS = [
@@ -33,14 +34,17 @@ def result_of(request: Request, work: list[tuple[SequenceGroup, list[Sequence]]]
         if sequence.outcome is None or isinstance(sequence.outcome, RequestError):
             return failure_of(request, sequence.outcome or RequestError("unfinished", "cancelled"))
     group, (first, *_) = work[0]
-    outputs, prompt_tokens, completion_tokens, truncated_tokens = [], 0, 0, 0
+    outputs = []
+    prompt_tokens = completion_tokens = truncated_tokens = reasoning_tokens = 0
     for own, sequences in work:
         prompt_tokens += len(own.prompt)
         truncated_tokens += own.truncated_tokens
         if own.sampling.max_tokens:
             completion_tokens += sum(len(s.tokens) - s.prompt_length for s in sequences)
         if not own.continuation:
-            outputs += _outputs(own, sequences)
+            for output, reasoning_length in _outputs(own, sequences):
+                outputs.append(output)
+                reasoning_tokens += reasoning_length
     return Result(
         id=request.id,
         outputs=outputs,
@@ -48,6 +52,7 @@ def result_of(request: Request, work: list[tuple[SequenceGroup, list[Sequence]]]
             prompt_tokens=prompt_tokens,
             completion_tokens=completion_tokens,
             truncated_tokens=truncated_tokens,
+            reasoning_tokens=reasoning_tokens,
         ),
         prompt_token_ids=group.prompt.tolist() if group.returns_token_ids else None,
         prompt_logprobs=_prompt_logprobs(group, first),
@@ -61,25 +66,42 @@ def failure_of(request: Request, error: RequestError) -> Result:
     return Result(id=request.id, error=failure, metadata=request.metadata)
 
 
-def _outputs(group: SequenceGroup, sequences: list[Sequence]) -> list[Output]:
-    sampling, echoed, outputs = group.sampling, [], []
+def _outputs(group: SequenceGroup, sequences: list[Sequence]) -> Iterator[tuple[Output, int]]:
+    """Each with the number of its tokens that are reasoning."""
+    sampling, echoed = group.sampling, []
     if group.echo is not None and sampling.logprobs is not None:
         opening = Logprob(
             token_id=group.prompt[0], token=group.spell(group.prompt[0]), logprob=None, top=[]
         )
         echoed = [opening, *_logprobs(group, _prompt_table(sequences[0]), sampling.logprobs)]
     for sequence in sequences:
-        made, text, logprobs = sequence.output.tolist() if sampling.max_tokens else [], None, None
-        if group.stops:
-            shown = made[:-1] if made and made[-1] in sampling.stop_filter.end_tokens else made
-            text = (group.echo or "") + group.stops.text(group.prompt.tolist() + shown)[0]
+        made, logprobs = sequence.output.tolist() if sampling.max_tokens else [], None
         if (count := sampling.logprobs) is not None:
             table = LogprobsTable.of(sequence.output_logprobs, count)
             logprobs = echoed + _logprobs(group, table, count)[: len(made)]
         reason: FinishReason = "stop" if sequence.outcome == "stop" else "length"
-        ids = made if group.returns_token_ids or text is None else None
-        outputs.append(Output(text=text, finish_reason=reason, token_ids=ids, logprobs=logprobs))
-    return outputs
+        reply = _reply(group, made, reason == "stop")
+        output = Output(
+            text=reply.text if group.stops else None,
+            finish_reason="tool_calls" if reply.tool_calls and reason == "stop" else reason,
+            token_ids=made if group.returns_token_ids or not group.stops else None,
+            logprobs=logprobs,
+            reasoning=reply.reasoning,
+            tool_calls=reply.tool_calls,
+            warning=reply.warning,
+        )
+        yield output, reply.reasoning_tokens
+
+
+def _reply(group: SequenceGroup, made: list[int], has_ended: bool) -> Reply:
+    if not group.stops:
+        return Reply("")
+    tokens = group.prompt.tolist() + made
+    if group.parser:
+        pieces, _ = group.stops.pieces(tokens, group.parser.template.tokens)
+        return group.parser.parse(group.prompt, made, pieces, has_ended)
+    pieces, _ = group.stops.pieces(tokens)
+    return Reply((group.echo or "") + "".join(piece.text for piece in pieces))
 
 
 def _prompt_table(sequence: Sequence) -> LogprobsTable:

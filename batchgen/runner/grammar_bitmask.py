@@ -45,7 +45,20 @@ class GrammarBitmask:
         ahead, self._ahead = self._ahead, None
         ready = ahead.result() if ahead else []
         known = set(ready)
-        matchers = ready + [matcher for matcher in row_of if matcher not in known]
+        matchers = ready + [m for m in row_of if m not in known and m.restricts]
+        if matchers:  # A budget for reasoning needs a mask only when it is spent.
+            self._mask(logits, row_of, ready, matchers)
+        ends = [sequence.sampling.stop_filter.end_tokens for sequence in sequences]
+        return functools.partial(self._follow, row_of, ends)
+
+    def _mask(
+        self,
+        logits: torch.Tensor,
+        row_of: dict[Matcher, int],
+        ready: list[Matcher],
+        matchers: list[Matcher],
+    ) -> None:
+        """`matchers` begin with the `ready` ones, whose masks have been computed ahead."""
         count, words = len(matchers), matchers[0].mask_words
         if len(self._masks) < 2 * count:
             before, self._masks = self._masks, self._platform.lasting_array(4 * count, words)
@@ -59,8 +72,6 @@ class GrammarBitmask:
         both[-count:] = [row_of.get(matcher, -1) for matcher in matchers]
         there = self._platform.upload_lasting(both)
         self._ops.mask(logits, there[-count:], there[:-count].view(count, words))
-        ends = [sequence.sampling.stop_filter.end_tokens for sequence in sequences]
-        return functools.partial(self._follow, row_of, ends)
 
     def _follow(
         self, row_of: dict[Matcher, int], ends: list[frozenset[int]], drawn: torch.Tensor
@@ -76,7 +87,9 @@ class GrammarBitmask:
                 if tokens[row] >= 0 and tokens[row] not in own_ends
             }
             advance(moves)
-            fill_masks(self._masks[: len(moves)], list(moves))
-            return list(moves)
+            matchers = [matcher for matcher in moves if matcher.restricts]
+            matchers = matchers[: len(self._masks) // 2]  # `_mask` makes room for any others.
+            fill_masks(self._masks[: len(matchers)], matchers)
+            return matchers
 
         self._ahead = self._thread.submit(next_masks)

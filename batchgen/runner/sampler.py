@@ -1,8 +1,8 @@
 """From a step's logits to its tokens, with each row following its own settings.
 
-The order is: bias; the penalties; a grammar's mask; then, in `Ops.sample`, temperature, min-p,
-top-k and top-p. A sequence's settings are put in its slot when it is admitted, and a step gathers
-those of its rows.
+The order is: bias; the penalties; the mask of `allowed_token_ids` or of a grammar; then, in
+`Ops.sample`, temperature, min-p, top-k and top-p. A sequence's settings are put in its slot when it
+is admitted, and a step gathers those of its rows.
 """
 
 import math
@@ -16,6 +16,7 @@ from batchgen.runner.grammar_bitmask import GrammarBitmask
 from batchgen.runner.input_buffers import to_device
 from batchgen.runner.penalties import Penalties
 from batchgen.runner.sequence import SampledRows, SamplingMetadata, Sequence
+from batchgen.text.grammars import bitmask
 
 _GREEDY = (0.0, -math.inf, 0.0, 1.0)
 _COLDEST = 1e-30  # A lower temperature changes no float32 logit.
@@ -28,7 +29,8 @@ class Sampler:
         self._bitmask = GrammarBitmask(platform, ops, slots)
         self._params = np.zeros((slots, 4), np.float32)  # as `Ops.sample` takes them
         self._seeds, self._min_tokens = np.zeros((2, slots), np.int64)
-        self._is_biased = np.zeros(slots, bool)
+        self._is_biased, self._is_restricted = np.zeros((2, slots), bool)
+        self._allowed = np.full(slots, None, object)  # a mask of `allowed_token_ids`
         self._bias_tokens, self._biases, self._end_tokens = np.full((3, slots), None, object)
 
     def admit(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
@@ -37,7 +39,10 @@ class Sampler:
         self._seeds[slots] = [sequence.seed for sequence in sequences]
         self._min_tokens[slots] = [sampling.min_tokens for sampling in settings]
         self._is_biased[slots] = [bool(sampling.logit_bias) for sampling in settings]
+        self._is_restricted[slots] = [bool(sampling.allowed_token_ids) for sampling in settings]
         for slot, sampling in zip(slots.tolist(), settings, strict=True):
+            if sampling.allowed_token_ids:
+                self._allowed[slot] = bitmask(sampling.allowed_token_ids, self._vocabulary)
             if sampling.logit_bias:
                 self._bias_tokens[slot] = np.fromiter(sampling.logit_bias, np.int64)
                 self._biases[slot] = np.fromiter(sampling.logit_bias.values(), np.float32)
@@ -51,6 +56,9 @@ class Sampler:
         real = logits[:, : self._vocabulary]  # Models pad their embeddings past the last token.
         self._add_biases(logits, rows)
         count_drawn = self._penalties.apply(logits, rows.slots)
+        if len(restricted := np.flatnonzero(self._is_restricted[rows.slots])):
+            masks = np.stack(self._allowed[rows.slots[restricted]].tolist())
+            self._ops.mask(real, *to_device(self._platform, restricted.astype(np.int32), masks))
         follow_drawn = self._bitmask.apply(real, rows)
 
         params = self._params[rows.slots]

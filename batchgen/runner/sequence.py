@@ -27,6 +27,7 @@ class SamplingMetadata(NamedTuple):
     frequency_penalty: float
     presence_penalty: float
     logit_bias: dict[int, float]
+    allowed_token_ids: tuple[int, ...] | None
     adapter: int  # 0 is the base model, and i + 1 is adapter i
     stop_filter: StopFilter  # has the end tokens, and knows which others may complete a stop string
     completes_stop: Callable[["array[int]"], bool] | None  # whether the last of these tokens has

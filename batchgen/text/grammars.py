@@ -1,30 +1,41 @@
-"""Structured output. llguidance compiles a grammar, and says which tokens may come next."""
+"""Structured output. llguidance compiles a grammar, and says which tokens may come next.
+
+Reasoning is part of no grammar. While it lasts a `Matcher` has no parser, and forbids only the end
+tokens, or all but the closing marker when the budget is spent. Then the answer's parser starts.
+"""
 
 import functools
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llguidance
 import llguidance.numpy
 import numpy as np
 
 from batchgen.data.constraints import Constraint
-from batchgen.data.errors import RequestError, brief
+from batchgen.data.errors import RequestError, brief, shown
+from batchgen.text import schemas
+from batchgen.text.grammar_source import Shape, lark_of
+from batchgen.text.reasoning import Phase, ReasoningRule, ReasoningTracker
 from batchgen.text.tokenizer import Tokenizer
 
-# Enough for indented JSON. With no cap, a model that likes whitespace never closes its object.
-_WHITESPACE = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
-_STRICT = {"lenient": False, "coerce_one_of": False}
-# Text with only one continuation would otherwise be forced as its usual tokens. If it spells an
-# added token or the end token, those do not fit the grammar.
-_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
+def bitmask(tokens: Collection[int], vocabulary: int) -> np.ndarray:
+    """int32 words with a bit for each token, set for these."""
+    bits = np.zeros(mask_words(vocabulary) * 32, bool)
+    bits[list(tokens)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def mask_words(vocabulary: int) -> int:
+    return -(-vocabulary // 32)
+
+
 class Grammars:
-    """Compiles each distinct constraint once."""
+    """Compiles each distinct shape once. `no_ends` is the mask that forbids the end tokens."""
 
     def __init__(self, tokenizer: Tokenizer, ends: Collection[int]) -> None:
         if not ends:
@@ -34,53 +45,52 @@ class Grammars:
         except (AttributeError, ValueError) as error:
             message = f"structured output cannot use this tokenizer: {brief(error)}"
             raise RequestError(message, "unsupported") from None
+        self._tokenizer, self.no_ends = tokenizer, ~bitmask(ends, tokenizer.size)
         self._compiled = functools.lru_cache(maxsize=256)(self._compile)
 
-    def grammar(self, constraint: Constraint) -> "Grammar":
-        compiled = self._compiled(constraint)
+    def parser(self, shape: Shape) -> llguidance.LLMatcher:
+        compiled = self._compiled(shape)
         if isinstance(compiled, str):
-            raise RequestError(
-                f"the {constraint.name} cannot be used: {compiled}", "invalid_grammar"
-            )
+            raise RequestError(compiled, "invalid_grammar")
         return compiled
 
-    def _compile(self, constraint: Constraint) -> "Grammar | str":
+    def _compile(self, shape: Shape) -> llguidance.LLMatcher | str:
         """Returns what is wrong, if anything is, so that this is remembered too."""
+        if not shape.calls:
+            name = shape.constraint.name if shape.constraint else "grammar"
+            return self._attempt(shape, f"the {name}")
+        # Each schema is tried alone first, so that a fault is told of the one that has it.
+        if shape.constraint and isinstance(fault := self._compiled(Shape(shape.constraint)), str):
+            return fault
+        for name, parameters in shape.calls.functions:
+            alone = Shape(Constraint("json", parameters))
+            if isinstance(fault := self._attempt(alone, f"the parameters of {shown(name)}"), str):
+                return fault
+        return self._attempt(shape, "the tools")
+
+    def _attempt(self, shape: Shape, subject: str) -> llguidance.LLMatcher | str:
         try:
-            source = _NO_FORCING + _as_lark(constraint)
-        except ValueError as error:
-            return brief(error)
+            source = lark_of(shape, self._tokenizer)
+        except (ValueError, RecursionError) as error:
+            return f"{subject} cannot be used: {brief(error)}"
         start = llguidance.LLMatcher(self._tokens, source, log_level=0, limits=_LIMITS)
         trial = start.deep_copy()
         trial.compute_bitmask()  # This finds a grammar that nothing fits.
-        return _problem(trial) or Grammar(start, -(-self._tokens.vocab_size // 32))
-
-
-def _as_lark(constraint: Constraint) -> str:
-    kind, text = constraint
-    if kind == "regex":
-        return f"start: /{llguidance.regex_to_lark(text)}/"
-    if kind == "choice":  # One terminal, since a rule may have only 2,000 alternatives.
-        choices = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
-        return "start: CHOICE\nCHOICE: " + " | ".join(choices).replace("\x7f", "\\u007f")
-    schema = json.loads(text, object_hook=_exact_constants)
-    own = schema.get("x-guidance")
-    options = _WHITESPACE | (own if isinstance(own, dict) else {}) | _STRICT
-    return "start: %json " + json.dumps(schema | {"x-guidance": options})
-
-
-def _exact_constants(node: dict[str, Any]) -> dict[str, Any]:
-    """llguidance holds numbers as float64."""
-    listed = node.get("enum")
-    for value in [node.get("const"), *(listed if isinstance(listed, list) else ())]:
-        if isinstance(value, int) and abs(value) > 2**53:
-            raise ValueError(f"the constant {value} is too large to be exact. Make it a string.")
-    return node
+        if not (problem := _problem(trial)):
+            return start
+        if shape.constraint and shape.constraint.kind == "json":
+            problem = schemas.located(problem, schemas.for_llguidance(shape.constraint.text))
+        return f"{subject} cannot be used: {problem}"
 
 
 class Grammar(NamedTuple):
-    start: llguidance.LLMatcher
-    mask_words: int  # int32 numbers in a mask, which has a bit for each token
+    """What restricts a request's outputs. With no parsers, it is only a budget for reasoning."""
+
+    vocabulary: int
+    start: llguidance.LLMatcher | None  # for the first token, unless the prompt is in its reasoning
+    reasoning: ReasoningRule | None = None
+    answer: llguidance.LLMatcher | None = None  # for the first token after the reasoning
+    no_ends: np.ndarray | None = None  # the mask for reasoning that an answer must follow
 
 
 class Matcher:
@@ -89,28 +99,59 @@ class Matcher:
     Attributes:
         taken: how many tokens it has moved past.
         problem: why it could give no mask after those, if it could not.
+        restricts: whether the next token needs a mask.
     """
 
     def __init__(self, grammar: Grammar) -> None:
-        self.parser, self.mask_words = grammar.start.deep_copy(), grammar.mask_words
+        self._grammar, self.mask_words = grammar, mask_words(grammar.vocabulary)
+        self.parser = grammar.start and grammar.start.deep_copy()
+        self.tracker = grammar.reasoning and ReasoningTracker(grammar.reasoning)
         self.taken = 0
         self.problem: str | None = None
+        self._update()
+
+    def track(self, tracker: ReasoningTracker, token: int) -> None:
+        was_reasoning, answer = tracker.phase is Phase.REASONING, self._grammar.answer
+        tracker.take(token)
+        if tracker.phase is Phase.REASONING:
+            self.parser = None
+        elif tracker.phase is Phase.ANSWER:
+            self.tracker = None
+            if was_reasoning:
+                self.parser = answer and answer.deep_copy()
+        self._update()
+
+    def reasoning_mask(self) -> np.ndarray | None:
+        if self.tracker and self.tracker.forced:
+            return bitmask(self.tracker.forced[:1], self._grammar.vocabulary)
+        return self._grammar.no_ends if self.tracker else None
+
+    def _update(self) -> None:
+        self.restricts = self.parser is not None or self.reasoning_mask() is not None
 
 
 def advance(moves: Mapping[Matcher, int]) -> None:
-    sound = [matcher for matcher in moves if not matcher.problem]
-    for matcher in sound:
-        matcher.taken += 1
-    if sound:
-        _threads().consume_token_par([(matcher.parser, moves[matcher]) for matcher in sound])
+    parsed = []
+    for matcher, token in moves.items():
+        if not matcher.problem:
+            matcher.taken += 1
+            if matcher.parser:
+                parsed.append((matcher.parser, token))
+            if matcher.tracker:
+                matcher.track(matcher.tracker, token)
+    if parsed:
+        _threads().consume_token_par(parsed)
 
 
 def fill_masks(masks: np.ndarray, matchers: Sequence[Matcher]) -> None:
-    if matchers:
-        rows = [(matcher.parser, row) for row, matcher in enumerate(matchers)]
+    """Each of the matchers `restricts`."""
+    if rows := [(matcher.parser, row) for row, matcher in enumerate(matchers) if matcher.parser]:
         llguidance.numpy.fill_next_token_bitmask_par(_threads(), rows, masks)
-    for matcher in matchers:
-        matcher.problem = _problem(matcher.parser)
+    for row, matcher in enumerate(matchers):
+        if matcher.parser:
+            matcher.problem = _problem(matcher.parser)
+        else:
+            masks[row] = matcher.reasoning_mask()
 
 
 @functools.cache
@@ -119,7 +160,10 @@ def _threads() -> llguidance.LLExecutor:
 
 
 def _problem(matcher: llguidance.LLMatcher) -> str | None:
+    """llguidance's message, without the place in a source that the user has never seen."""
     if not matcher.is_error():
         return None
-    message = re.sub(r"\s+", " ", matcher.get_error()).removesuffix("<non-verbose/>").strip()
+    message = re.split(r"\n +\d+ \| ", matcher.get_error())[0]
+    message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message)
+    message = re.sub(r"\s+", " ", message).removesuffix("<non-verbose/>").strip()
     return "no token fits it" if message.startswith("NoExtension") else message[:300]

@@ -3,27 +3,66 @@
 Decoding is slow, so it comes last. For the stop string "END", `StopFilter` lets through only tokens
 such as "D", "ND." and " END". `StopStrings` then joins the last few tokens' bytes, and decodes the
 output only if "END" is among them. Both ignore spaces, which decoders add and drop by context.
+
+Special tokens do not show in the text. A stop string that holds one is looked for in another view
+of the output, where they do.
 """
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from batchgen.text.tokenizer import Tokenizer
+from batchgen.text.tokenizer import Piece, Tokenizer
 
 _UNKNOWN, _CANNOT_STOP, _MAY_STOP = range(3)
+
+
+class _View(NamedTuple):
+    hidden: frozenset[int]  # the tokens that do not show in it
+    strings: list[str]
+    needles: list[bytes]
+
+    def text(self, pieces: list[Piece]) -> str:
+        return "".join(text for text, token in pieces if token not in self.hidden)
+
+    def head(self, pieces: list[Piece], length: int) -> list[Piece]:
+        """The pieces that make the first `length` characters of its text."""
+        kept: list[Piece] = []
+        for text, token in pieces:
+            size = 0 if token in self.hidden else len(text)
+            if size > length:
+                return [*kept, Piece(text[:length], token)] if length else kept
+            kept.append(Piece(text, token))
+            length -= size
+        return kept
 
 
 class StopFilter:
     """Which tokens can end an output. Requests with the same stops share one."""
 
     def __init__(
-        self, tokenizer: Tokenizer | None, end_tokens: frozenset[int], strings: Sequence[str]
+        self,
+        tokenizer: Tokenizer | None,
+        end_tokens: frozenset[int],
+        strings: Sequence[str],
+        skip_special_tokens: bool = True,
     ) -> None:
         self._tokenizer, self.end_tokens, self.strings = tokenizer, end_tokens, strings
-        # Any broken character is decoded as U+FFFD, so a string that has one could be anywhere.
-        self.needles = [b"" if "\ufffd" in s else s.encode().replace(b" ", b"") for s in strings]
+        self.needles = [*map(_needle, strings)]
+        special = tokenizer.special if tokenizer else {}
+        silent = tokenizer.silent if tokenizer else frozenset()
+        self.hidden = silent if skip_special_tokens else frozenset()
+        with_special = [s for s in strings if any(token in s for token in special)]
+        without = [s for s in strings if s not in with_special]
+        self.views = [
+            _View(hidden, own, [*map(_needle, own)])
+            for hidden, own in ((self.hidden, without), (frozenset[int](), with_special))
+            if own
+        ]
+        # The tokens that some view shows, though decoding leaves them out.
+        self.apart = silent if with_special or not skip_special_tokens else frozenset()
         self._ends = np.fromiter(end_tokens, np.int32)
 
     def may_stop(self, tokens: np.ndarray) -> np.ndarray:
@@ -54,35 +93,66 @@ class StopStrings:
     """One request's stop strings. One that ends within `min_tokens` tokens does not count."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: StopFilter, prompt_length: int, min_tokens: int
+        self,
+        tokenizer: Tokenizer,
+        stops: StopFilter,
+        prompt_length: int,
+        min_tokens: int,
+        include_stop: bool = False,
     ) -> None:
-        self._tokenizer, self._strings, self._needles = tokenizer, stops.strings, stops.needles
+        self._tokenizer, self._stops, self._include_stop = tokenizer, stops, include_stop
         self._prompt_length, self._min_tokens = prompt_length, min_tokens
-        self._longest = max((len(string.encode()) for string in self._strings), default=0)
+        self._longest = max((len(string.encode()) for string in stops.strings), default=0)
 
     def completed_by_last(self, tokens: Sequence[int]) -> bool:
+        is_near = any(self._is_among_last(view, tokens) for view in self._stops.views)
+        return is_near and self._cut(tokens, self._stops.apart)[1] is not None
+
+    def _is_among_last(self, view: _View, tokens: Sequence[int]) -> bool:
         """Look at the last few tokens first, so that the cost does not grow with the text."""
         start, needed = len(tokens), self._longest + 4  # A token that shows is at least a byte.
-        pieces = []
+        spellings = []
         while needed and start > self._prompt_length:
             start -= 1
-            if tokens[start] not in self._tokenizer.silent:
-                pieces.append(self._tokenizer.unspaced(tokens[start]))
+            if tokens[start] not in view.hidden:
+                spellings.append(self._tokenizer.unspaced(tokens[start]))
                 needed -= 1
-        joined = b"".join(reversed(pieces))
-        if not any(needle in joined for needle in self._needles):
+        joined = b"".join(reversed(spellings))
+        if not any(needle in joined for needle in view.needles):
             return False
-        recent = self._tokenizer.continuation(tokens, start, len(tokens))
-        return any(string in recent for string in self._strings) and self.text(tokens)[1]
+        recent = view.text(self._tokenizer.pieces(tokens, start, self._stops.apart))
+        return any(string in recent for string in view.strings)
 
-    def text(self, tokens: Sequence[int]) -> tuple[str, bool]:
-        """The output's text up to the first stop string, and whether there is one."""
+    def pieces(
+        self, tokens: list[int], markers: frozenset[int] = frozenset()
+    ) -> tuple[list[Piece], str | None]:
+        """A finished output's text up to its stop, and the stop string if that is one.
+
+        `tokens` begin with the prompt. Each of the `markers` is a piece, even if it is special.
+        """
+        stops = self._stops
+        has_end = len(tokens) > self._prompt_length and tokens[-1] in stops.end_tokens
+        shown = tokens[:-1] if has_end and not self._include_stop else tokens
+        pieces, stop = self._cut(shown, stops.apart | markers if markers else stops.apart)
+        return [p for p in pieces if p.token not in stops.hidden or p.token in markers], stop
+
+    def _cut(self, tokens: Sequence[int], apart: frozenset[int]) -> tuple[list[Piece], str | None]:
         start = self._prompt_length
-        text = self._tokenizer.continuation(tokens, start, len(tokens))
-        protected = 0
-        if self._strings and self._min_tokens:
-            early = self._tokenizer.continuation(tokens, start, start + self._min_tokens)
-            protected = len(early if text.startswith(early) else early.rstrip("\ufffd"))
-        places = (text.find(s, max(0, protected - len(s) + 1)) for s in self._strings)
-        cut = min((place for place in places if place >= 0), default=None)
-        return text[:cut], cut is not None
+        pieces, found = self._tokenizer.pieces(tokens, start, apart), []
+        for view in self._stops.views:
+            text, protected = view.text(pieces), 0
+            if self._min_tokens:
+                first = self._tokenizer.pieces(tokens[: start + self._min_tokens], start, apart)
+                early = view.text(first)
+                protected = len(early if text.startswith(early) else early.rstrip("\ufffd"))
+            for stop in view.strings:
+                if (place := text.find(stop, max(0, protected - len(stop) + 1))) >= 0:
+                    before = sum(len(piece.text) for piece in view.head(pieces, place))
+                    kept = view.head(pieces, place + len(stop) * self._include_stop)
+                    found.append((before, kept, stop))
+        return min(found, key=lambda one: one[0])[1:] if found else (pieces, None)
+
+
+def _needle(string: str) -> bytes:
+    """Any broken character is decoded as U+FFFD, so a string that has one could be anywhere."""
+    return b"" if "\ufffd" in string else string.encode().replace(b" ", b"")

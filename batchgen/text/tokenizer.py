@@ -5,8 +5,8 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
 from batchgen.data.errors import BatchgenError, RequestError, brief
 from batchgen.data.prompt import Chat
@@ -14,6 +14,13 @@ from batchgen.text.chat import ChatTemplate
 from batchgen.text.transformers_private import private
 
 HUGE_TEXT = 2**17  # characters
+
+
+class Piece(NamedTuple):
+    """Some of an output's text. `token` is set if this is one token that has been kept apart."""
+
+    text: str
+    token: int | None = None
 
 
 class Tokenizer:
@@ -32,6 +39,12 @@ class Tokenizer:
         added = inner.added_tokens_decoder.items()
         self.special: dict[str, int] = {t.content: index for index, t in added if t.special}
         self.silent = frozenset(self.special.values())
+        # The added tokens that can mark a part of a reply, special or not, such as `</think>`.
+        self.markup: dict[str, int] = {
+            t.content: index for index, t in added if t.content.startswith(("<", "["))
+        }
+        self._added = {index: t.content for index, t in added}
+        self.encode_markup = functools.cache(self._encode_markup)
         self.spell = functools.cache(self._spelling)
         self.unspaced = functools.cache(self._unspaced)
         self._prefetched: dict[int, tuple[str | Chat, list[int]]] = {}  # by the prompt's identity
@@ -75,6 +88,23 @@ class Tokenizer:
         added = self.inner("a", return_special_tokens_mask=True)["special_tokens_mask"]
         return int(added[::-1].index(0)) if 0 in added else 0
 
+    def split(self, markup: str) -> list[str | int]:
+        """The tokens of `markup` that are in some text, and the text between them."""
+        parts = filter(None, self._any_markup.split(markup))
+        return [self.markup.get(part, part) for part in parts]
+
+    @functools.cached_property
+    def _any_markup(self) -> re.Pattern[str]:
+        longest_first = sorted(self.markup, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def _encode_markup(self, markup: str) -> tuple[int, ...]:
+        """As in the middle of a text. At its start, SentencePiece would add a space."""
+        tokens, before = [], len(self.encode_bare("\n"))
+        for part in self.split(markup):
+            tokens += [part] if isinstance(part, int) else self.encode_bare("\n" + part)[before:]
+        return tuple(tokens)
+
     def as_json(self) -> str:
         return str(self.inner.backend_tokenizer.to_str())
 
@@ -117,6 +147,18 @@ class Tokenizer:
                 break
             reach = reach + 1 if reach < 8 else 2 * reach
         return _after(before, self._decode(tokens[first:end]))
+
+    def pieces(self, tokens: Sequence[int], start: int, apart: Set[int]) -> list[Piece]:
+        """The text from `start` on, cut at the tokens in `apart`. Those show, even if special."""
+        pieces, end = [], len(tokens)
+        places = [i for i in range(start, end) if tokens[i] in apart] if apart else []
+        for place in [*places, end]:
+            if start < place:
+                pieces.append(Piece(self.continuation(tokens, start, place)))
+            if place < end:
+                pieces.append(Piece(self._added[tokens[place]], tokens[place]))
+            start = place + 1
+        return pieces
 
     def _decode(self, tokens: Sequence[int]) -> str:
         shown = list(itertools.filterfalse(self.silent.__contains__, tokens))

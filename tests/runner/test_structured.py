@@ -2,8 +2,10 @@
 
 import json
 import re
+from pathlib import Path
 from unittest import mock
 
+import pydantic
 import pytest
 import torch
 
@@ -139,6 +141,22 @@ def test_a_grammar_is_compiled_once(checkpoint):
     assert spy.call_count == 1
 
 
+def test_pydantics_own_types(checkpoint):
+    class File(pydantic.BaseModel, extra="forbid"):
+        id: pydantic.UUID4
+        path: Path
+
+    class Tagged(pydantic.BaseModel):
+        tags: set[str]
+
+    llm, quote = start(checkpoint()), tiny.tokenizer().convert_tokens_to_ids("<0x22>")
+    form = {"json": File.model_json_schema()}
+    outputs = ask(llm, structured_outputs=form, temperature=1, n=4, logit_bias={quote: 9}).outputs
+    assert [File.model_validate_json(output.text).id.version for output in outputs] == [4] * 4
+    message = ask(llm, structured_outputs={"json": Tagged.model_json_schema()}).error.message
+    assert "uniqueItems" in message and "#/properties/tags" in message and "%" not in message
+
+
 LENIENT = {"not": DIGIT, "x-guidance": {"lenient": True}}
 BAD = [
     ({"structured_outputs": {"json": {"type": "banana"}}}, "invalid_grammar", "banana"),
@@ -165,6 +183,7 @@ def test_a_bad_grammar_fails_only_its_line(run):
     assert status == 3 and last["outputs"] == [{"text": "7", "finish_reason": "stop"}]
     for result, (_, code, word) in zip(bad, BAD, strict=True):
         assert result["error"]["code"] == code and word in result["error"]["message"], result
+        assert "start:" not in result["error"]["message"]
 
 
 def test_a_grammar_that_fails_midway_fails_only_its_line(checkpoint, monkeypatch):

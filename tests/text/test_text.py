@@ -14,6 +14,7 @@ from harness import engine_of, generate, start
 
 TOKENIZER = tiny.tokenizer()
 EMOJI = ["<0xF0>", "<0x9F>", "<0x98>", "<0x80>"]
+SHOWN, KEPT = dict(skip_special_tokens=False), dict(include_stop_str_in_output=True)
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,17 @@ def says(llm, pieces, prompt="a", **settings):
         (["x", *EMOJI, "y"], dict(stop="😀"), ("x", "stop", 5)),
         (["x", *["<|end|>"] * 9, "y", "e"], dict(stop="xy"), ("", "stop", 11)),
         (["x", "<|end|>", "y"], dict(stop="<|end|>"), ("x", "stop", 2)),
+        (["x", "<|end|>", "y", "e"], dict(stop="<|end|>y"), ("x", "stop", 3)),
+        (["<|end|>", "x", "<|end|>", "e"], dict(stop="x<|end|>"), ("", "stop", 3)),
+        (["x", "y", "<|end|>", "e"], dict(stop="<|end|>y"), ("xye", "length", 4)),
+        (["x", "<|end|>", "y"], dict(stop=["<|end|>y", "xy"]), ("", "stop", 3)),
+        (["<|end|>", "y"] * 3, dict(stop="<|end|>y", min_tokens=2), ("y", "stop", 4)),
+        (["x", "<|end|>", "▁b", "</s>"], SHOWN, ("x<|end|> b", "stop", 4)),
+        (["x", "<|end|>", "y"], SHOWN | dict(stop="xy"), ("x<|end|>y", "length", 3)),
+        (["x", "</s>"], SHOWN | KEPT, ("x</s>", "stop", 2)),
+        (["x", "</s>"], KEPT, ("x", "stop", 2)),
+        (["ab", "cd", "e"], KEPT | dict(stop="bc"), ("abc", "stop", 2)),
+        (["x", "ab", "y"], KEPT | dict(stop_token_ids=[286]), ("xab", "stop", 2)),
         (["x", "</s>", "y"], dict(), ("x", "stop", 2)),
         (["x", "</s>", "y"], dict(ignore_eos=True), ("xy", "length", 3)),
         (["x", "ab", "y"], dict(stop_token_ids=[286], ignore_eos=True), ("x", "stop", 2)),
@@ -98,8 +110,21 @@ def test_screening_for_stop_strings_misses_none(name):
         assert next(found, None) == next(end for end in ends if stop in texts[end]), (stop, tokens)
 
 
-def test_stops_that_could_never_match_are_refused(llm):
-    assert "<|end|>" in generate(llm, "a", SamplingParams(stop="<|end|>\n"))[0].error.message
+def test_allowed_token_ids(llm):
+    allowed = TOKENIZER.convert_tokens_to_ids(["b", "c", "</s>"])
+    common = dict(allowed_token_ids=allowed, temperature=5, max_tokens=20, min_tokens=10, n=4)
+    params = [SamplingParams(**common), SamplingParams(**common | {"allowed_token_ids": None})]
+    restricted, free = generate(llm, ["a", "a"], params)
+    assert {t for output in restricted.outputs for t in output.token_ids} == set(allowed)
+    assert len({t for output in free.outputs for t in output.token_ids}) > 20
+    for settings, word in [
+        (dict(allowed_token_ids=[999]), "999"),
+        (dict(allowed_token_ids=[tiny.EOS], min_tokens=1), "min_tokens"),
+        (dict(allowed_token_ids=[5], structured_outputs={"regex": "a"}), "structured output"),
+    ]:
+        assert word in generate(llm, "a", SamplingParams(**settings))[0].error.message
+    with pytest.raises(ValueError, match="must not be empty"):
+        SamplingParams(allowed_token_ids=[])
 
 
 def test_surprises_earn_one_warning(checkpoint, caplog):
