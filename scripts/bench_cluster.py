@@ -56,7 +56,7 @@ def measure(given, folder):
 
     write_requests(folder / "in.jsonl", given.requests)
     job = Job(
-        input=Input(file=folder / "in.jsonl"),
+        input=Input(files=(str(folder / "in.jsonl"),)),
         rows=Rows(),
         options=Options(model="stand-in"),
         flags=SamplingParams(),

@@ -62,7 +62,8 @@ def run(cli, checkpoint, tmp_path):
         if content is not None:  # None leaves the file as it is.
             (tmp_path / name).write_bytes(content)
         common = ["--model", checkpoint(), "--device", "cpu", "--max-tokens", 4]
-        status, out, err = cli("run", *common, "-i", tmp_path / name, *flags)
+        common += [] if "-i" in flags else ["-i", tmp_path / name]
+        status, out, err = cli("run", *common, *flags)
         return status, [json.loads(line) for line in out.splitlines()], err
 
     return call

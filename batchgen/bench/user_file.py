@@ -42,7 +42,7 @@ def read_items(
             read, params = read + 1, _params(request, given(flags), model)
             yield from (BenchRequest(prompt, params) for prompt in _prompts(request.prompt))
     if not read:
-        raise BatchgenError(f"{file.file or 'stdin'} has no request that can run. {first}".strip())
+        raise BatchgenError(f"{file.name} has no request that can run. {first}".strip())
     if unread:
         log.warning("Leaving out %s of the lines, which would fail. %s", unread, first)
 

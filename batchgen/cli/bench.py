@@ -4,7 +4,6 @@ import datetime
 import json
 import re
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -36,7 +35,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "answers_changed": ("Change when run again", "{:,}".format),
 }
 # Flags that only some uses of the command have a meaning for.
-_ROW_FLAGS = ("input_format", "prompt_field", "id_field", "template", "chat", "system")
+_ROW_FLAGS = ("input_format", "encoding", "prompt_field", "id_field", "template", "chat", "system")
 _FILE_TIMING_FLAGS = ("sample", "generation_config")
 _WORKLOAD_FLAGS = ("requests", "prompt_tokens", "prefix_tokens", "output_tokens", "schema")
 _TIMING_FLAGS = ("repeats", "fill_cache", "load_format", "tokenizer", "json_schema")
@@ -71,13 +70,15 @@ def bench(
     ] = False,
     # A user's own file
     input_file: Annotated[
-        Path | None, flag("Your own requests.", "--input-file", "-i", metavar="FILE")
+        list[str] | None,
+        flag("Your own requests. Repeatable.", "--input-file", "-i", metavar="PATH"),
     ] = None,
     sample: Annotated[
         int | None,
         flag("How many of them to time. Default: two full batches.", metavar="N", min=1),
     ] = None,
     input_format: flags.InputFormat = None,
+    encoding: flags.Encoding = None,
     prompt_field: flags.PromptField = None,
     id_field: flags.IdField = None,
     template: flags.Template = None,
@@ -213,7 +214,7 @@ def _time_file(values: dict[str, Any], peers: list[str]) -> Iterable[dict[str, A
     )
     every = read_items(file, rows, options_for(options.model, options), sampling)
     items, total = sample_of(every, size, options.seed)
-    job = TimedJob(str(file.file or "stdin"), options.model, items, file_requests=total)
+    job = TimedJob(file.name, options.model, items, file_requests=total)
     # The items spell out the model's defaults.
     options = options_from(values | {"generation_config": "none"})
     return time_jobs([job], options, peers, values["repeats"], values["fill_cache"])
@@ -228,7 +229,7 @@ def _exact(context: typer.Context, peers: list[str]) -> dict[str, Any]:
     if values["model"] in SHAPES:
         raise UsageError(f"bench exact needs real weights, and {values['model']} is only a shape")
     if not values["input_file"]:
-        values |= {"input_file": GSM8K, "chat": True}
+        values |= {"input_file": [GSM8K], "chat": True}
     file, rows, options = input_from(values), rows_from(values), options_from(values)
 
     from batchgen.bench.exact import check_exactness

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -46,8 +45,8 @@ _ANYWHERE: dict[str, Any] = {
 
 @with_flags_of(run)
 def check(
-    file: Annotated[
-        Path | None, typer.Argument(help="The same as --input-file.", metavar="FILE")
+    files: Annotated[
+        list[str] | None, typer.Argument(help="The same as --input-file.", metavar="PATH...")
     ] = None,
     model: Annotated[str | None, flag("Also count this model's tokens.", metavar="NAME")] = None,
     show_prompt: Annotated[
@@ -64,12 +63,12 @@ def check(
     The exit status is 3 if any line would fail.
     """
     with reported(), displayed(values["quiet"], values["verbose"]):
-        if file and values["input_file"]:
-            raise UsageError("give the input file once")
+        if files and values["input_file"]:
+            raise UsageError("give the input files with --input-file or without, not both")
         for name in () if model else _NEED_A_MODEL:
             if values[name] not in (None, (), []):
                 raise UsageError(f"{flag_name(name)} needs --model")
-        job = job_from(values | {"input_file": file or values["input_file"], "model": model or ""})
+        job = job_from(values | {"input_file": files or values["input_file"], "model": model or ""})
         options = dataclasses.replace(job.options, **_ANYWHERE) if model else None
         if show_prompt:
             if not options:
@@ -104,4 +103,5 @@ def _show(line: int, job: Job, options: Options) -> int:
 
 
 def _report(request: Request, error: RequestError) -> None:
-    print(printable(f"line {request.line}: {error.code}: {error}"), flush=True)
+    file = f"{request.file}: " if request.file else ""
+    print(printable(f"{file}line {request.line}: {error.code}: {error}"), flush=True)

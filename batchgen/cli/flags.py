@@ -73,7 +73,13 @@ Limit = Annotated[int | None, flag("Run only the first N requests.", metavar="N"
 Quiet = Annotated[bool, flag("Show only warnings and errors.", "--quiet", "-q")]
 Verbose = Annotated[bool, flag("Show the engine's details too.", "--verbose", "-v")]
 InputFile = Annotated[
-    Path | None, flag("The requests. Default: stdin.", "--input-file", "-i", metavar="PATH")
+    list[str] | None,
+    flag(
+        "The requests: a file, folder, glob or URL. Repeatable. Default: stdin.",
+        "--input-file",
+        "-i",
+        metavar="PATH",
+    ),
 ]
 OutputFile = Annotated[
     Path | None,
@@ -87,6 +93,9 @@ Config = Annotated[
         is_eager=True,
         callback=load_config,
     ),
+]
+Encoding = Annotated[
+    str | None, flag("The input's encoding, such as cp1251. Default: UTF-8.", metavar="NAME")
 ]
 InputFormat = Annotated[
     str | None, flag(f"{', '.join(FORMATS)}. Default: by extension, or jsonl.", metavar="NAME")
@@ -177,9 +186,10 @@ def rows_from(values: dict[str, Any]) -> Rows:
 def input_from(values: dict[str, Any]) -> Input:
     return Input(
         prompts=tuple(values.get("prompt") or ()),
-        file=path_from(values["input_file"]),
+        files=tuple(map(str, values["input_file"] or ())),
         format=values["input_format"],
         limit=values["limit"],
+        encoding=values["encoding"],
     )
 
 

@@ -29,6 +29,7 @@ def run(
     # Input
     input_file: flags.InputFile = None,
     input_format: flags.InputFormat = None,
+    encoding: flags.Encoding = None,
     prompt: Annotated[
         list[str] | None, flag("A prompt, in place of a file. Repeatable.", metavar="TEXT")
     ] = None,

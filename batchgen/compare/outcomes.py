@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field, StrictBool, StrictFloat, StrictInt
@@ -117,13 +116,13 @@ class _OpenAIBody:
 
 def read_outcomes(name: str) -> Generator[Outcome, None, None]:
     """A line that is no result ends the comparison: skipping it could hide a difference."""
-    given = Input(file=None if name == STDIN else Path(name), format="jsonl")
+    given = Input(files=(name,), format="jsonl")
     with contextlib.closing(Source(given, is_prompt=lambda column: False)) as source:
         for record in source.records():
             try:
                 outcome = _outcome(validated(dict, record.read()), record.line)
             except RequestError as error:
-                raise BatchgenError(f"{given.file or 'stdin'}:{record.line}: {error}") from None
+                raise BatchgenError(f"{given.name}:{record.line}: {error}") from None
             yield outcome
         source.require_unchanged()
 

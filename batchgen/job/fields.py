@@ -1,6 +1,7 @@
 """Lenient readings of a line's fields, for what tables and hand-written files do to types."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +11,32 @@ from batchgen.data.chat_options import CHAT_OPTIONS, checked_chat_options
 from batchgen.data.errors import RequestError, shown
 from batchgen.data.sampling_params import FIELDS, SamplingParams, checked_text
 from batchgen.job.readers.jsons import parse_json
+from batchgen.job.readers.records import Row, Struct
 
 # A leading zero or a comma could mean more than one thing, so neither is read as a number.
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 _TRUTHS = {"true": True, "false": False}
 _VERBATIM = ("stop", "lora", "score_continuation", *constraints.FIELDS)  # Their "7" is text.
+
+
+@functools.lru_cache(maxsize=2**16)
+def folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def column(fields: Mapping[str, Any], name: str) -> str | None:
+    """The key under which `fields` has the column `name`."""
+    if name in fields:
+        return name
+    if not isinstance(fields, Row):
+        return None
+    wanted = folded(name)
+    return next((key for key in fields if folded(key) == wanted), None)
+
+
+def missing(wanted: str, fields: Mapping[str, Any], remedy: str) -> RequestError:
+    found = ", ".join(map(shown, list(fields)[:20])) or "none"
+    return RequestError(f"the line has no {wanted}. Its fields: {found}. {remedy}".rstrip())
 
 
 def typed(value: Any) -> Any:
@@ -75,7 +97,7 @@ def refuse_struct_schema(options: Mapping[str, Any]) -> None:
         value: Any = options
         for key in path:
             value = value.get(key) if isinstance(value, Mapping) else None
-        if isinstance(value, Mapping):
+        if isinstance(value, Struct):
             raise RequestError(f"in a table, {'.'.join(path)} must be JSON text, not a struct")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchgen.data.chat_options import CHAT_OPTIONS
 from batchgen.data.sampling_params import FIELDS, OPTIONS_ONLY
-from batchgen.job.rows import folded
+from batchgen.job.fields import folded
 
 _SYSTEM = "A system message goes first in messages, or in --system."
 _ADVICE = {

@@ -17,6 +17,9 @@ from batchgen.job.disk import scratch_table
 from batchgen.job.fields import (
     chat_options,
     checked_id,
+    column,
+    folded,
+    missing,
     refuse_struct_schema,
     sampling_params,
     structured,
@@ -25,7 +28,8 @@ from batchgen.job.fields import (
 from batchgen.job.near_misses import advice_on, foreign_format
 from batchgen.job.openai import requests as openai_requests
 from batchgen.job.readers.records import Record, Row
-from batchgen.job.rows import Rows, column, folded, missing
+from batchgen.job.rows import Rows
+from batchgen.job.template import Template
 
 log = logging.getLogger("batchgen")
 
@@ -58,7 +62,7 @@ class RequestParser:
         self._ids = scratch_table("ids (id TEXT PRIMARY KEY, count INTEGER)")
         self._warned: set[str] = set()
         self._has_tools_column = False
-        self._template_columns: set[str] = set()
+        self._template = Template(rows.template or "", self._warn)
         self._endpoint: str | None = None  # the last line's, for a line too broken to show its own
 
     def __call__(self, record: Record) -> Request:
@@ -130,7 +134,7 @@ class RequestParser:
         nested = structured("options", value[options_column]) if options_column else None
         if not isinstance(nested, dict | None):
             raise RequestError(f"options must be an object, not {shown(nested)}")
-        if nested and isinstance(value, Row) and nested is value[str(options_column)]:
+        if nested:
             refuse_struct_schema(nested)
         found["params"] = sampling_params(options, nested or {})
         given = {name: value[key] for name, key in prompt_columns.items() if key}
@@ -161,7 +165,7 @@ class RequestParser:
 
     def _prompt(self, fields: dict[str, Any], given: dict[str, Any]) -> Prompt:
         if self._rows.template:
-            return prompt_of({"prompt": self._filled_template(fields)})
+            return prompt_of({"prompt": self._template.fill(fields)})
         if isinstance(fields, Row) and len(given) > 1:  # Each row fills one of these columns.
             given = {name: value for name, value in given.items() if value != ""} or {"prompt": ""}
         if all(value is None for value in given.values()):
@@ -182,19 +186,6 @@ class RequestParser:
         lists = (*PROMPT_FIELDS[1:], SHAREGPT_FIELD)
         given |= {name: structured(name, given[name]) for name in lists if name in given}
         return prompt_of(given | {"prompt_token_ids": typed(given.get("prompt_token_ids"))})
-
-    def _filled_template(self, fields: dict[str, Any]) -> str:
-        """A name in braces is a column if this line or an earlier one has it."""
-        values = {name: fields[key] for name in self._places if (key := column(fields, name))}
-        self._template_columns |= values.keys()
-        if not self._template_columns:
-            raise missing("column that --template names", fields, "")
-        for name in self._places:
-            if name in self._template_columns and values.get(name) is None:
-                raise missing(f"value for {{{name}}} in --template", fields, "")
-            if name not in values and name.isidentifier():
-                self._warn("template", f"{{{name}}} in --template names no column, so it is text.")
-        return self._rows.fill(values)
 
     def _warn_of_data(self, data: dict[str, Any], is_plain: bool) -> None:
         for name, value in data.items():

@@ -1,19 +1,17 @@
 """The flags that turn a data set's rows into prompts."""
 
 import functools
-import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from batchgen.data.chat_options import checked_chat_options
-from batchgen.data.errors import RequestError, UsageError, shown
+from batchgen.data.errors import RequestError, UsageError
 from batchgen.data.options import flag_name
 from batchgen.data.prompt import PROMPT_FIELDS, SHAREGPT_FIELD, Chat, Prompt, with_options
-from batchgen.job.readers.records import Row
+from batchgen.job.fields import folded
+from batchgen.job.template import columns_named
 
-_PLACE = re.compile(r"\{([^{}\n]{1,200})\}")
 _PROMPT_COLUMNS = (*PROMPT_FIELDS, SHAREGPT_FIELD)
 
 
@@ -54,22 +52,13 @@ class Rows:
             raise _of_flag(error) from None
 
     @property
-    def places(self) -> list[str]:
-        """Whatever the template has in braces. Those that name no column are text."""
-        return _PLACE.findall(self.template or "")
+    def places(self) -> tuple[str, ...]:
+        """The columns that the template may name."""
+        return columns_named(self.template or "")
 
     def is_prompt(self, column: str) -> bool:
         names = self.places or ([self.prompt_field] if self.prompt_field else _PROMPT_COLUMNS)
         return any(folded(column) == folded(name) for name in names)
-
-    def fill(self, values: Mapping[str, Any]) -> str:
-        """One pass, so braces inside the values stay text."""
-
-        def text(place: re.Match[str]) -> str:
-            value = values.get(place[1], place[0])
-            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-        return _PLACE.sub(text, self.template or "")
 
     def dressed(self, prompt: Prompt, own: Mapping[str, Any]) -> Prompt:
         """Apply the flags. A line's system message and its `own` chat options win over them."""
@@ -94,21 +83,3 @@ class Rows:
 def _of_flag(error: RequestError) -> UsageError:
     name, rest = str(error).split(" ", 1)
     return UsageError(f"{flag_name(name)} {rest}" if name in Chat._fields else str(error))
-
-
-def folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
-
-
-def column(fields: Mapping[str, Any], name: str) -> str | None:
-    """The key under which `fields` has the column `name`."""
-    if name in fields:
-        return name
-    if not isinstance(fields, Row):
-        return None
-    return next((key for key in fields if folded(key) == folded(name)), None)
-
-
-def missing(wanted: str, fields: Mapping[str, Any], remedy: str) -> RequestError:
-    found = ", ".join(map(shown, list(fields)[:20])) or "none"
-    return RequestError(f"the line has no {wanted}. Its fields: {found}. {remedy}".rstrip())

@@ -17,6 +17,7 @@ from batchgen.data.request import Request, Tally
 from batchgen.data.sampling_params import SamplingParams, given
 from batchgen.job.disk import is_stream, stamp, streaming
 from batchgen.job.executors import LocalEngine, cluster_of
+from batchgen.job.readers.files import InputChanged
 from batchgen.job.readers.records import Record
 from batchgen.job.readers.source import Input, Source
 from batchgen.job.request_parser import RequestParser
@@ -59,7 +60,8 @@ class Job:
 
 def run_job(job: Job, watcher: Watcher) -> Summary:
     with contextlib.ExitStack() as stack:
-        source = stack.enter_context(contextlib.closing(Source(job.input, job.rows.is_prompt)))
+        source = Source(job.input, job.rows.is_prompt, _written_before(job))
+        stack.callback(source.close)
         _check_paths(job, source)
         run = _JobRun(job, source, watcher, stack)
         if job.output is None or is_stream(job.output):
@@ -72,6 +74,12 @@ def run_job(job: Job, watcher: Watcher) -> Summary:
     return run.summary
 
 
+def _written_before(job: Job) -> list[Path]:
+    """A job may write into the folder that it reads. Its next run must not take that for input."""
+    has_run = job.output and not is_stream(job.output) and companions(job.output)[1].exists()
+    return [path for path in (job.output, job.summary) if path and has_run]
+
+
 def _check_paths(job: Job, source: Source) -> None:
     written: list[Path] = [job.summary] if job.summary else []
     if job.output and not is_stream(job.output):
@@ -81,7 +89,7 @@ def _check_paths(job: Job, source: Source) -> None:
     else:
         written.append(job.output or Path("/dev/stdout"))
     for path in filter(os.path.exists, written):
-        if source.status and os.path.samestat(source.status, path.stat()):
+        if source.holds(path):
             raise BatchgenError(f"{path} is the input file: write somewhere else")
     if job.summary:
         check_summary_path(job.summary, job.overwrite)
@@ -147,7 +155,9 @@ class _JobRun:
                     whole_input=whole.fingerprint(self._job.options.model) if whole else None,
                 )
                 output.finish(manifest, draft, completion)
-            except (BatchgenError, KeyboardInterrupt):
+            except (BatchgenError, KeyboardInterrupt) as error:
+                if isinstance(error, InputChanged):
+                    output.note_changed_input(manifest)
                 kept = (
                     f"{output.journal.entries:,} finished results are kept in {output.journal.path}"
                 )
@@ -166,20 +176,19 @@ class _JobRun:
         return True
 
     def _signature(self, watched: list[str]) -> str | None:
-        """None for a pipe, whose content is known only by reading it, and for other machines."""
-        job, status = self._job, self._source.status
-        if not (status or job.input.prompts) or (job.workers and job.workers.address):
+        """None for a pipe or a URL, which are known only by reading, and for other machines."""
+        job, stamps = self._job, self._source.stamps()
+        if stamps is None or (job.workers and job.workers.address):
             return None
-        what = [non_defaults(job.input, but=["file"]), status and stamp(status), str(job.shard)]
+        what = [non_defaults(job.input, but=["files"]), stamps, str(job.shard)]
         others = [what, non_defaults(job.rows), given(job.flags)]
         return identity.quick_signature(job.options, others, watched)
 
     def _count(self) -> int | None:
         """This pass also finds a file that cannot be read at all."""
-        records = self._source.records()
         if not self._source.repeatable:
             return None
-        count = sum(1 for _ in records)
+        count = sum(1 for _ in self._source.records())
         return self._job.shard.share_of(count) if self._job.shard else count
 
     def _survey(self, output: ResumableOutput, executor: Executor) -> tuple[int, bool] | None:
@@ -239,6 +248,7 @@ class _JobRun:
             self._watcher.generating(tally)
             if journal:
                 journal.sync()
+            self._source.require_unchanged(every_file=False)
 
         self._watcher.begin(total)
         began = time.perf_counter()
@@ -248,6 +258,7 @@ class _JobRun:
             summary.totals.add(result)
             if result.error and summary.totals.failed <= _FAILURES_SHOWN:
                 where = f"Line {result.error.line}" if result.error.line else "A prompt"
+                where += f" of {result.error.file}" if result.error.file else ""
                 log.warning("%s failed: %s", where, result.error.message)
         self._source.require_unchanged()
         summary.seconds = time.perf_counter() - began

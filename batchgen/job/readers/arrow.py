@@ -1,62 +1,130 @@
-"""Parquet, through pyarrow."""
+"""Parquet and Arrow files, through pyarrow. A row becomes what JSON would have made of it."""
 
 import base64
 import datetime
 import functools
+import io
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
-from batchgen.data.errors import BatchgenError, RequestError, brief
-from batchgen.job.readers.jsons import finite
-from batchgen.job.readers.records import LONGEST, Record, Row
+from batchgen.data.errors import RequestError, brief, shown
+from batchgen.job.readers.jsons import finite, parse_json
+from batchgen.job.readers.records import LONGEST, Record, Row, Struct, UnreadableFile
+
+_BATCH_ROWS, _BATCH_BYTES = 256, 2**22
 
 
-def parquet_records(file: BinaryIO) -> Iterator[Record]:
+def arrow_records(
+    file: io.BufferedReader,
+    kind: str,
+    partition: Mapping[str, str | None],
+    is_prompt: Callable[[str], bool],
+) -> Iterator[Record]:
     try:
-        import pyarrow.parquet
+        import pyarrow
     except ImportError:
-        raise BatchgenError("Parquet needs pyarrow: pip install 'batchgen[parquet]'") from None
-    numbers = itertools.count(1)
+        raise UnreadableFile("needs pyarrow: pip install 'batchgen[parquet]'") from None
+    numbers, sparse = itertools.count(1), None
     try:
-        table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
-        for batch in table.iter_batches(256):
+        for batch in _parquet_batches(file) if kind == "parquet" else _ipc_batches(file):
+            for name, value in partition.items():
+                if name not in batch.schema.names:
+                    column = pyarrow.array([value] * batch.num_rows, pyarrow.string())
+                    batch = batch.append_column(name, column)
+            sparse = _sparse_columns(batch.schema, is_prompt) if sparse is None else sparse
+            size = batch.nbytes
             for index, number in zip(range(batch.num_rows), numbers, strict=False):
-                if batch.nbytes > LONGEST and batch.slice(index, 1).nbytes > LONGEST:
+                if size > LONGEST and batch.slice(index, 1).nbytes > LONGEST:
                     yield Record.too_large(number)
                 else:
-                    yield Record(
-                        number,
-                        functools.partial(row_at, batch, index),
-                        batch.nbytes // 256,
-                        arrow=(batch, index),
-                    )
+                    read = functools.partial(row_at, batch, index, sparse)
+                    yield Record(number, read, size // batch.num_rows, arrow=(batch, index))
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise BatchgenError(f"the input is not valid Parquet: {brief(error)}") from None
+        raise UnreadableFile(f"is not valid {kind.title()}: {brief(error)}") from None
 
 
-def row_at(batch: Any, index: int) -> Row:
-    row = batch.slice(index, 1)
-    for number, field in enumerate(row.schema):
-        if getattr(field.type, "unit", None) == "ns":  # Python's own types are too coarse.
-            row = row.set_column(number, field.name, row[number].cast("string"))
-    try:
-        return Row(_as_json(row.to_pylist(maps_as_pydicts="strict")[0]))
-    except (ValueError, OverflowError, KeyError) as error:
-        raise RequestError(f"the row cannot be read: {brief(error)}", "invalid_row") from None
+def _parquet_batches(file: io.BufferedReader) -> Iterator[Any]:
+    """A batch's size follows the last one's: a file's own figures hide large, repeated cells."""
+    import pyarrow.parquet
+
+    table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**16)
+    for batch in table.iter_batches(1, use_threads=False):
+        fitting = _BATCH_BYTES * batch.num_rows // max(1, batch.nbytes)
+        table.reader.set_batch_size(max(1, min(fitting, 2 * batch.num_rows, _BATCH_ROWS)))
+        yield batch
 
 
-def _as_json(value: Any) -> Any:
+def _ipc_batches(file: io.BufferedReader) -> Iterator[Any]:
+    """Feather files have an index. `datasets` writes the stream form, which has none."""
+    import pyarrow.ipc
+
+    if file.peek().startswith(b"ARROW1"):
+        indexed = pyarrow.ipc.open_file(file)
+        batches = map(indexed.get_batch, range(indexed.num_record_batches))
+    else:
+        batches = pyarrow.ipc.open_stream(file)
+    for batch in batches:
+        batch.validate(full=True)  # pyarrow trusts a file's offsets, and would crash on bad ones.
+        yield batch
+
+
+def _sparse_columns(schema: Any, is_prompt: Callable[[str], bool]) -> set[str]:
+    """Those whose null fields are left out: a struct has every field that any row's has.
+
+    They are the conversation, the options and lists of tools. Other data keeps its nulls.
+    """
+    name, count = max(Counter(schema.names).items(), key=lambda pair: pair[1], default=("", 0))
+    if count > 1:
+        raise UnreadableFile(f"has two columns called {shown(name)}")
+
+    def is_sparse(field: Any) -> bool:
+        keys = set(getattr(getattr(field.type, "value_type", None), "names", ()))
+        if is_prompt(field.name):
+            return bool(keys & {"role", "from"})  # a conversation
+        return field.name.casefold() == "options" or bool(keys & {"function", "parameters"})
+
+    return {field.name for field in schema if is_sparse(field)}
+
+
+def row_at(batch: Any, index: int, sparse: Collection[str] = ()) -> Row:
+    row = Row()
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        try:
+            cell, kind = column[index], column.type
+            if getattr(kind, "unit", None) == "ns":  # Python's own types are too coarse.
+                cell = column.slice(index, 1).cast("string")[0]
+            value = cell.as_py(maps_as_pydicts="strict")
+            row[name] = _as_json(value, kind, name if name in sparse else None)
+        except (ValueError, OverflowError, KeyError, NotImplementedError) as error:
+            cause = f"its column {shown(name)}: {brief(error)}"
+            raise RequestError(f"the row cannot be read, for {cause}", "invalid_row") from None
+    return row
+
+
+def _as_json(value: Any, kind: Any, sparse_column: str | None) -> Any:
     """Dates become ISO 8601, bytes text or else base64, and decimals and the like their text."""
-    if value is None or isinstance(value, str | int):
+    if isinstance(value, str):
+        return parse_json(value) if getattr(kind, "extension_name", "") == "arrow.json" else value
+    if value is None or isinstance(value, int):
         return value
     if isinstance(value, float):
         return str(value) if math.isinf(value) else finite(value)
-    if isinstance(value, dict):
-        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_as_json(item) for item in value]
+        inner = getattr(kind, "value_type", None)
+        return [_as_json(item, inner, sparse_column) for item in value]
+    if isinstance(value, dict) and hasattr(kind, "names"):  # a struct
+        fields = (
+            (key, _as_json(item, kind.field(key).type, sparse_column))
+            for key, item in value.items()
+            if item is not None or not sparse_column
+        )
+        return Struct(fields) if (sparse_column or "").casefold() == "options" else dict(fields)
+    if isinstance(value, dict):
+        inner = getattr(kind, "item_type", None)
+        return {str(key): _as_json(item, inner, sparse_column) for key, item in value.items()}
     if isinstance(value, bytes):
         try:
             return value.decode()

@@ -3,18 +3,17 @@
 import codecs
 import functools
 import io
-import logging
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
-from batchgen.data.errors import RequestError
+from batchgen.data.errors import BatchgenError, RequestError, shown
 
 LONGEST = 64 * 2**20  # characters
 DEEPEST = 100  # levels of nesting
-log = logging.getLogger("batchgen")
 
 _PIECE = 2**20
+_LINE_ENDS = ("\n", "\r")
 _MARKS = {  # UTF-32's mark begins with UTF-16's, so it comes first.
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -28,6 +27,11 @@ codecs.register_error("batchgen.mark", lambda error: ("\udc00", getattr(error, "
 
 
 Line = tuple[int, str | None]  # its number, and its whole text or None if that is too long
+Warn = Callable[[str, str], None]  # It takes a topic and a message, and warns once of each topic.
+
+
+class UnreadableFile(BatchgenError):
+    """The message follows the file's name, as in "is not a table"."""
 
 
 class Record(NamedTuple):
@@ -58,6 +62,10 @@ class Row(dict[str, Any]):
     """A table's row. Its columns are found in any letter case, and are never sampling fields."""
 
 
+class Struct(dict[str, Any]):
+    """An object in `options` that was an Arrow struct, so its keys' order and nulls are lost."""
+
+
 class Piece(NamedTuple):
     """A line with its newline, or a part of a very long line."""
 
@@ -66,15 +74,19 @@ class Piece(NamedTuple):
     starts_line: bool
 
 
-def pieces(file: io.BufferedReader) -> Iterator[Piece]:
+def pieces(
+    file: io.BufferedReader, encoding: str | None = None, keeps_line_ends: bool = False
+) -> Iterator[Piece]:
+    """Unless `encoding` or a byte order mark says otherwise, the file is UTF-8."""
     start = file.peek(4)
-    wide = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-    text = io.TextIOWrapper(file, wide or "utf-8", "batchgen.mark" if wide else "surrogateescape")
+    encoding = encoding or next((name for m, name in _MARKS.items() if start.startswith(m)), None)
+    errors = "batchgen.mark" if encoding else "surrogateescape"
+    text = io.TextIOWrapper(file, encoding or "utf-8", errors, "" if keeps_line_ends else None)
     line, starts_line = 1, True
     for piece in iter(functools.partial(text.readline, _PIECE), ""):
         # Files that were joined have byte order marks at the start of later lines too.
         yield Piece(line, piece.removeprefix("\ufeff") if starts_line else piece, starts_line)
-        starts_line = piece.endswith("\n")
+        starts_line = piece.endswith(_LINE_ENDS)
         line += starts_line
 
 
@@ -97,44 +109,50 @@ class Gathered:
 
 def lines(source: Iterator[Piece]) -> Iterator[Line]:
     for line, text, _ in source:
-        if text.endswith("\n"):
+        if text.endswith(_LINE_ENDS):
             yield line, text
             continue
         gathered = Gathered()
         gathered.add(text)
         for piece in source:
             gathered.add(piece.text)
-            if piece.text.endswith("\n"):
+            if piece.text.endswith(_LINE_ENDS):
                 break
         yield line, gathered.text()
 
 
-def with_windows_1252(source: Iterator[Line]) -> Iterator[Line]:
+def with_windows_1252(source: Iterator[Line], warn: Warn) -> Iterator[Line]:
     """Spreadsheets still save in this. Once a file has shown real UTF-8, a bad byte is an error."""
     is_utf8 = None
     for line, text in source:
-        if text and not text.isascii():
-            if is_utf8 is None and not (is_utf8 := bool(_DECODED.search(text))):
-                log.warning("The input is not UTF-8, so it is read as Windows-1252.")
-            if not is_utf8 and _UNDECODED.search(text):
+        if text and not text.isascii() and not is_utf8:
+            is_utf8 = is_utf8 is None and bool(_DECODED.search(text))
+            if not is_utf8 and (bad := _UNDECODED.search(text)):
                 text = text.encode("utf-8", "surrogateescape").decode("cp1252", "surrogateescape")
+                example = shown(text[max(0, bad.start() - 15) : bad.start() + 30].strip())
+                warn(
+                    "encoding",
+                    f"The input is not UTF-8, so it is read as Windows-1252: line {line} has "
+                    f"{example}. If that is garbled, pass --encoding, such as cp1251 or gbk.",
+                )
         yield line, text
 
 
 def decoded(text: str) -> str:
     """Raises if `text` holds bytes that were not text."""
     if "\0" in text:
-        hint = "save it as UTF-8, or as UTF-16 with a byte order mark"
+        hint = "save it as UTF-8, or name its encoding, as in --encoding utf-16-le"
         raise RequestError(f"the line holds zero bytes: {hint}", "invalid_encoding")
     if not text.isascii() and (found := _UNDECODED.search(text)):
         before = text[max(0, found.start() - 20) : found.start()]
-        raise RequestError(f"a byte after {before!r} is not valid UTF-8", "invalid_encoding")
+        fault = "in the file's encoding" if found[0] == "\udc00" else "UTF-8: pass --encoding"
+        raise RequestError(f"a byte after {before!r} is not valid {fault}", "invalid_encoding")
     return text
 
 
-def plain_records(source: Iterator[Piece]) -> Iterator[Record]:
+def plain_records(source: Iterator[Line]) -> Iterator[Record]:
     """A prompt on each line. Its spaces are kept."""
-    for line, text in with_windows_1252(lines(source)):
+    for line, text in source:
         if text is None:
             yield Record.too_large(line)
         elif text.strip():

@@ -1,178 +1,240 @@
-"""Where a job's records come from: a file, a pipe, or `--prompt`."""
+"""Where a job's records come from: its files one after another, a pipe, or `--prompt`."""
 
-import contextlib
-import gzip
 import io
 import itertools
+import logging
 import os
-import queue
-import stat
+import re
 import sys
-import tempfile
 import threading
-import zlib
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
 
-from batchgen.data.errors import BatchgenError, UsageError, brief
+from batchgen.data.errors import BatchgenError, UsageError, brief, shown
 from batchgen.data.options import one_of
-from batchgen.job.disk import stamp, write_all, writing
-from batchgen.job.readers.arrow import parquet_records
+from batchgen.job.disk import stamp
+from batchgen.job.readers.arrow import arrow_records
+from batchgen.job.readers.files import STDIN, InputFile, buffered
 from batchgen.job.readers.jsons import json_records
-from batchgen.job.readers.records import Record, pieces, plain_records
+from batchgen.job.readers.listing import files_of, format_of
+from batchgen.job.readers.records import (
+    Record,
+    UnreadableFile,
+    lines,
+    pieces,
+    plain_records,
+    with_windows_1252,
+)
 from batchgen.job.readers.tables import table_records
 
-FORMATS = ("jsonl", "json", "csv", "tsv", "text", "parquet")
-_BY_SUFFIX = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".txt": "text"}
-_UNREADABLE = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
+log = logging.getLogger("batchgen")
+
+FORMATS = ("jsonl", "json", "csv", "tsv", "text", "parquet", "arrow")
+_BINARY = ("parquet", "arrow")
+# A file's first bytes say what it is, whatever it is called.
+_COMPRESSIONS = {  # by fsspec's names
+    rb"\x1f\x8b": "gzip",
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": "zstd",
+    rb"\xfd7zXZ": "xz",
+    rb"BZh[1-9](1AY|\x17rE)": "bz2",
+    rb"\x04\x22\x4d\x18": "lz4",
 }
+_NOT_TEXT = {
+    rb"PK\x03\x04": "a zip archive or an Excel workbook: unpack it, or save it as CSV",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook: save it as CSV",
+    rb"PAR1\x15": "Parquet: pass --input-format parquet",
+    rb"ARROW1\0|\xff{4}": "Arrow: pass --input-format arrow",
+}
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_READ_AHEAD_RECORDS, _READ_AHEAD_CHARACTERS = 64, 2**22  # of a pipe
 
 
 @dataclass(frozen=True, kw_only=True)
 class Input:
-    """If there are no `prompts`, the requests are in `file`, or else on stdin."""
+    """If there are no `prompts`, the requests are in `files`, or else on stdin."""
 
     prompts: tuple[str, ...] = ()
-    file: Path | None = None
+    files: tuple[str, ...] = ()  # Each is a file, a folder, a glob, a URL or `-`.
     format: str | None = None
     limit: int | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         if self.format:
             one_of("--input-format", self.format, FORMATS)
-        if self.prompts and (self.file or self.format):
+        if self.prompts and (set(self.files) - {STDIN} or self.format or self.encoding):
             raise UsageError("give --prompt or --input-file, not both")
-        if not self.prompts and not self.file and (sys.stdin is None or sys.stdin.isatty()):
+        if self.files.count(STDIN) > 1:
+            raise UsageError("--input-file names stdin twice, and it can be read only once")
+        reads_stdin = STDIN in self.files or not self.files
+        if not self.prompts and reads_stdin and (sys.stdin is None or sys.stdin.isatty()):
             raise UsageError("no input: give --input-file or --prompt, or pipe JSON Lines in")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            example = "such as cp1251, shift_jis or utf-16-le"
+            raise UsageError(
+                f"--encoding must be a text encoding, {example}; not {shown(self.encoding)}"
+            ) from None
+
+    @property
+    def name(self) -> str:
+        return ", ".join("stdin" if one == STDIN else one for one in self.files or [STDIN])
 
 
 class Source:
-    """Attributes:
-    status: of the file as it was opened, or None for a pipe or `--prompt`.
-    repeatable: whether `records` can be called more than once.
-    """
+    """A folder or a glob is listed once, so every pass reads the same files."""
 
-    def __init__(self, given: Input, is_prompt: Callable[[str], bool]) -> None:
+    def __init__(
+        self, given: Input, is_prompt: Callable[[str], bool], own: Sequence[Path] = ()
+    ) -> None:
+        """`own` are files that the job has written. A folder or a glob leaves them out."""
         self._given, self._is_prompt = given, is_prompt
-        self._name = given.file or "stdin"
-        suffixes = Path(given.file.name.lower().removesuffix(".gz")) if given.file else Path()
-        fallback = "parquet" if suffixes.suffix == ".parquet" else "jsonl"
-        self._format = given.format or _BY_SUFFIX.get(suffixes.suffix, fallback)
-        self.status: os.stat_result | None = None
-        self.repeatable, self._descriptor, self._start = True, -1, 0
-        if not given.prompts:
-            with (
-                self._named_errors(),
-                open(given.file or os.dup(sys.stdin.fileno()), "rb", 0) as file,
-            ):
-                self._descriptor = os.dup(file.fileno())
-                status = os.fstat(self._descriptor)
-                self.repeatable = stat.S_ISREG(status.st_mode)
-                if self.repeatable:
-                    self.status, self._start = status, file.tell()
+        arguments = () if given.prompts else given.files or (STDIN,)
+        self._files = [
+            file
+            for argument in arguments
+            for file in files_of(argument, len(arguments) == 1, given.format, own)
+        ]
+        # One plain file needs no naming, and so gives the same results as a pipe or a copy.
+        self._names_files = len(self._files) > 1 or any(file.is_listed for file in self._files)
+        self._current: InputFile | None = None
+        self._warned: set[str] = set()
+        binary = [file for file in self._files if self._format(file) in _BINARY]
+        if given.encoding and binary == self._files:
+            self.close()
+            raise UsageError("--encoding is for text: Parquet and Arrow are always UTF-8")
+        for file in binary:  # Their readers seek.
+            file.make_repeatable()
 
     def close(self) -> None:
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
+        for file in self._files:
+            file.close()
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether `records` can be called more than once."""
+        return all(file.repeatable for file in self._files)
 
     def make_repeatable(self) -> None:
-        """Read a pipe into a temporary file: to its end, or as far as `limit` needs."""
-        if self.repeatable:
-            return
-        pipe, look_at = self._descriptor, 1
-        with (
-            writing("a temporary copy of the input"),
-            tempfile.TemporaryFile() as copy,
-            open(pipe, "rb", 0) as source,
-        ):
-            self._descriptor, self.repeatable = os.dup(copy.fileno()), True
-            size = 0
-            while chunk := source.read(2**20):
-                os.lseek(self._descriptor, size, os.SEEK_SET)
-                write_all(self._descriptor, chunk)
-                size += len(chunk)
-                if self._given.limit is not None and size >= look_at:
-                    look_at = 2 * size
-                    with contextlib.suppress(BatchgenError):  # Part of a file may not be readable.
-                        past = itertools.islice(self._all_records(), self._given.limit + 1, None)
-                        if next(past, None):
-                            return
+        for file in self._files:
+            file.make_repeatable()
 
-    def require_unchanged(self) -> None:
-        if self.status and stamp(self.status) != stamp(os.fstat(self._descriptor)):
-            raise BatchgenError(f"{self._name} changed while it was being read")
+    def stamps(self) -> list[object] | None:
+        """What changes whenever the input does. None if only reading it can tell."""
+        found: list[object] = [(f.name, stamp(f.status)) for f in self._files if f.status]
+        return found if len(found) == len(self._files) else None
+
+    def holds(self, path: Path) -> bool:
+        other = path.stat()
+        return any(file.status and os.path.samestat(file.status, other) for file in self._files)
+
+    def require_unchanged(self, every_file: bool = True) -> None:
+        """Without `every_file` it looks only at the latest, which is quick enough for each step."""
+        for file in self._files if every_file else filter(None, [self._current]):
+            file.require_unchanged()
 
     def records(self) -> Iterator[Record]:
-        if self._format == "parquet":
-            self.make_repeatable()
-        return itertools.islice(self._all_records(), self._given.limit)
+        prompts = (Record.holding(None, prompt, len(prompt)) for prompt in self._given.prompts)
+        in_files = (record for file in self._files for record in self._records_of(file))
+        return itertools.islice(itertools.chain(prompts, in_files), self._given.limit)
 
     def records_as_they_come(self) -> Iterator[Record | None]:
         """Like `records`, with None whenever a pipe has nothing yet, so that work can go on."""
-        records = self.records()
-        return records if self.repeatable else _read_ahead(records)
+        return self.records() if self.repeatable else _read_ahead(self.records())
 
-    def _all_records(self) -> Iterator[Record]:
-        if self._given.prompts:
-            yield from (Record.holding(None, prompt, len(prompt)) for prompt in self._given.prompts)
-            return
-        with self._named_errors(), open(os.dup(self._descriptor), "rb") as file:
-            if self.repeatable:
-                file.seek(self._start)
-            start = file.peek(8)
-            if kind := next((k for mark, k in _UNREADABLE.items() if start.startswith(mark)), None):
-                raise BatchgenError(
-                    f"{self._name} is {kind}: save it as JSONL or CSV, plain or gzipped"
-                )
-            if self._format == "parquet":
-                yield from parquet_records(file)
-                return
-            if start.startswith(b"PAR1\x15"):
-                raise BatchgenError(f"{self._name} is Parquet: pass --input-format parquet")
-            zipped = start.startswith(b"\x1f\x8b")
-            text = pieces(cast(io.BufferedReader, gzip.GzipFile(fileobj=file)) if zipped else file)
-            if self._format in ("csv", "tsv"):
-                yield from table_records(
-                    text, "," if self._format == "csv" else "\t", self._is_prompt
-                )
-            else:
-                yield from plain_records(text) if self._format == "text" else json_records(text)
+    def _format(self, file: InputFile) -> str:
+        return self._given.format or format_of(file.name) or "jsonl"
 
-    @contextlib.contextmanager
-    def _named_errors(self) -> Iterator[None]:
+    def _records_of(self, file: InputFile) -> Iterator[Record]:
+        self._current = file
         try:
-            yield
-        except (OSError, EOFError, zlib.error) as error:
-            cause = getattr(error, "strerror", None) or brief(error)
-            raise BatchgenError(f"cannot read {self._name}: {cause}") from None
+            with file.open() as content:
+                for record in self._parsed(file, content):
+                    yield record._replace(file=file.name) if self._names_files else record
+        except UnreadableFile as error:
+            raise BatchgenError(f"{file.name} {error}") from None
+        except UnicodeError as error:
+            raise BatchgenError(
+                f"{file.name} is not {self._given.encoding}: {brief(error)}"
+            ) from None
+
+    def _parsed(self, file: InputFile, content: io.BufferedReader) -> Iterator[Record]:
+        kind, encoding = self._format(file), self._given.encoding
+
+        def warn(topic: str, message: str) -> None:
+            if topic not in self._warned:
+                self._warned.add(topic)
+                log.warning("%s%s", f"{file.name}: " if self._names_files else "", message)
+
+        if content.peek().startswith(_LFS_POINTER):
+            raise UnreadableFile("is only a pointer to its data: run `git lfs pull`")
+        if compression := _marked(content, _COMPRESSIONS):
+            if kind == "parquet":
+                raise UnreadableFile(f"is compressed with {compression}: Parquet must be unpacked")
+            content = _decompressed(file.name, content, compression)
+        if kind in _BINARY:
+            return arrow_records(content, kind, file.partition, self._is_prompt)
+        if other := _marked(content, _NOT_TEXT):
+            raise UnreadableFile(f"is {other}")
+        if kind in ("jsonl", "json"):
+            return json_records(pieces(content, encoding))
+        text = lines(pieces(content, encoding, keeps_line_ends=kind != "text"))
+        text = text if encoding else with_windows_1252(text, warn)
+        if kind == "text":
+            return plain_records(text)
+        return table_records(text, "," if kind == "csv" else "\t", self._is_prompt, warn)
+
+
+def _marked(content: io.BufferedReader, marks: dict[bytes, str]) -> str | None:
+    start = content.peek()
+    return next((meaning for mark, meaning in marks.items() if re.match(mark, start)), None)
+
+
+def _decompressed(name: str, content: io.BufferedReader, compression: str) -> io.BufferedReader:
+    from fsspec.compression import compr
+
+    if compression not in compr:
+        raise UnreadableFile(f"is compressed with {compression}: pip install {compression}")
+    inner = compr[compression](content, mode="rb")
+    return buffered(name, lambda size, offset: inner.read1(size))
 
 
 def _read_ahead(records: Iterator[Record]) -> Iterator[Record | None]:
-    ready: queue.Queue[Any] = queue.Queue(64)
+    """A thread waits on the pipe. Its last word is None, or an error to raise in the job's own."""
+    ready: deque[Record | Exception | None] = deque()
+    changed, characters = threading.Condition(), 0
+
+    def has_room() -> bool:
+        return len(ready) < _READ_AHEAD_RECORDS and characters < _READ_AHEAD_CHARACTERS
+
+    def put(item: Record | Exception | None) -> None:
+        nonlocal characters
+        with changed:
+            ready.append(item)
+            characters += item.size if isinstance(item, Record) else 0
+            changed.notify()
+            changed.wait_for(has_room)
 
     def read() -> None:
         try:
             for record in records:
-                ready.put(record)
-            ready.put(StopIteration())
-        except Exception as error:  # It is raised again in the job's own thread.
-            ready.put(error)
+                put(record)
+            put(None)
+        except Exception as error:
+            put(error)
 
     threading.Thread(target=read, daemon=True).start()
     while True:
-        try:
-            item = ready.get(timeout=0.002)
-        except queue.Empty:
-            item = None
-        if isinstance(item, StopIteration):
-            return
+        with changed:
+            has_come = changed.wait_for(lambda: bool(ready), timeout=0.002)
+            item = ready.popleft() if has_come else None
+            characters -= item.size if isinstance(item, Record) else 0
+            changed.notify()
         if isinstance(item, Exception):
             raise item
+        if has_come and item is None:
+            return
         yield item

@@ -3,169 +3,269 @@
 import csv
 import functools
 import itertools
-import logging
-from collections import deque
+import re
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from batchgen.data.errors import BatchgenError, RequestError, shown
-from batchgen.job.readers.records import (
-    LONGEST,
-    Line,
-    Piece,
-    Record,
-    Row,
-    decoded,
-    lines,
-    with_windows_1252,
-)
+from batchgen.data.errors import RequestError, shown
+from batchgen.job.readers.records import LONGEST, Line, Record, Row, UnreadableFile, Warn, decoded
 
-log = logging.getLogger("batchgen")
-
-_HEADER_WITHIN = 50  # lines
+_HEADER_LINES, _HEADER_CHARACTERS = 50, 2**20  # The header begins within both.
+_MOST_LINES = 500_000  # in a row
 _NO_DELIMITER = "\x1f"
+_BLANK = ",; \t\r\n"
+_ESCAPED = re.compile(r'\\["\\]')  # as Spark writes a quote and a backslash
+_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_READ_AS_JSON = ("messages", "conversations")
+_A_PIECE = "a piece of the broken cell above it"
 
 
 class _Header(NamedTuple):
     cells: list[str]
-    dialect: dict[str, Any]
+    delimiter: str
+    is_spaced: bool  # whether a space follows each delimiter
     lines: int
 
 
+class _Lines:
+    """Lines that can be looked at more than once before they are taken."""
+
+    def __init__(self, source: Iterator[Line]) -> None:
+        self._source, self._held = source, deque[Line]()
+
+    def ahead(self) -> Iterator[Line]:
+        """From the first line that is not taken, and as far as one row may go."""
+        size = 0
+        for count, item in enumerate(itertools.chain(self._held, self._read())):
+            size += LONGEST + 1 if item[1] is None else len(item[1])
+            if count and (size > LONGEST or count >= _MOST_LINES):
+                return
+            yield item
+
+    def _read(self) -> Iterator[Line]:
+        for item in self._source:
+            self._held.append(item)
+            yield item
+
+    def take(self, count: int) -> list[Line]:
+        return [self._held.popleft() for _ in range(count)]
+
+
 def table_records(
-    source: Iterator[Piece], usual_delimiter: str, is_prompt: Callable[[str], bool]
+    source: Iterator[Line], usual_delimiter: str, is_prompt: Callable[[str], bool], warn: Warn
 ) -> Iterator[Record]:
     """The header is the first row with a column that `is_prompt`. It decides the delimiter."""
     csv.field_size_limit(2**31 - 1)  # Records have their own limit.
-    header, rest = _find_header(with_windows_1252(lines(source)), usual_delimiter, is_prompt)
+    lines = _Lines(itertools.dropwhile(_is_blank, source))
+    header = _find_header(lines, usual_delimiter, is_prompt, warn)
     if header is None:
         return
     names = _column_names(header.cells, is_prompt)
-    for line, cells in _rows(rest, header):
+    texts = [i for i, n in enumerate(names) if is_prompt(n) and n.casefold() not in _READ_AS_JSON]
+    for line, cells in _RowReader(lines, header):
         if isinstance(cells, Record):
             yield cells
         elif any(map(str.strip, cells)) and cells != header.cells:  # Joined files repeat it.
+            for name in (
+                names[i] for i in texts if i < len(cells) and _CONVERSATION.match(cells[i])
+            ):
+                warn(
+                    "conversation",
+                    f"In line {line}, {shown(name)} looks like a printed conversation. As a prompt "
+                    "it is sent as text. For a chat, save it as JSON in a column called messages.",
+                )
             yield Record(line, functools.partial(_row, names, cells), sum(map(len, cells)))
 
 
+def _is_blank(line: Line) -> bool:
+    return line[1] is not None and not line[1].strip(_BLANK)
+
+
 def _find_header(
-    source: Iterator[Line], usual: str, is_prompt: Callable[[str], bool]
-) -> tuple[_Header | None, Iterator[Line]]:
-    """The header, and the lines after it."""
-    filled = (item for item in source if item[1] is None or item[1].strip(",; \t\n"))
-    first = next(filled, None)
-    top = [first, *itertools.islice(source, _HEADER_WITHIN)] if first else []
-    passed: list[list[str]] = []
-    for index, (line, _) in enumerate(top):
-        header, widest = _read_header(top[index:], usual, is_prompt)
-        if header and sum(map(bool, widest)) == 1 < len(widest):  # This may be a title, "Prompt".
-            below = next(
-                (i for i in range(index + 1, len(top)) if (top[i][1] or "").strip(",; \t\n")), 0
-            )
-            header = None if below and _read_header(top[below:], usual, is_prompt)[0] else header
-        if header:
+    lines: _Lines, usual: str, is_prompt: Callable[[str], bool], warn: Warn
+) -> _Header | None:
+    """Takes the lines up to the header's last."""
+    top, size = list[Line](), 0
+    for item in itertools.islice(lines.ahead(), _HEADER_LINES + 1):
+        top.append(item)
+        size += len(item[1] or "")
+        if size > _HEADER_CHARACTERS:
+            break
+    passed, index = list[_Header](), 0
+    while index < len(top):
+        row, is_header = _read_header(top[index:], usual, is_prompt)
+        if is_header and sum(map(bool, row.cells)) == 1 < len(row.cells):  # A title, "Prompt"?
+            below = list(itertools.dropwhile(_is_blank, top[index + 1 :]))
+            is_header = not (below and _read_header(below, usual, is_prompt)[1])
+        if is_header:
             if passed:
-                found = shown(header.cells)
-                log.warning(
-                    "Line %s is taken for the header, %s. Those above it are skipped.", line, found
-                )
-            return header, itertools.chain(top[index + header.lines :], source)
-        passed.append(widest)
-    if not passed:
-        return None, source
-    try:
-        widest = max(passed, key=lambda cells: sum(map(bool, cells)))
-        found = ", ".join(shown(decoded(cell)) for cell in widest[:20])
-    except RequestError as error:
-        raise BatchgenError(f"the input is not a table: {error}") from None
-    raise BatchgenError(
-        f"the table has no column for the prompt. Its columns seem to be {found}. "
-        "Name one with --prompt-field, or use them in --template."
-    )
+                found = f"Line {top[index][0]} is taken for the header, {shown(row.cells)}"
+                warn("header", f"{found}. Those above it are skipped.")
+            lines.take(index + row.lines)
+            return row
+        passed.append(row)
+        index += row.lines  # A cell's later lines are never a header.
+    if passed:
+        raise _no_prompt_column(passed)
+    return None
 
 
 def _read_header(
     top: list[Line], usual: str, is_prompt: Callable[[str], bool]
-) -> tuple[_Header | None, list[str]]:
-    """The first row as a header if it can be one, and its cells by the likeliest delimiter."""
+) -> tuple[_Header, bool]:
+    """The first row by its likeliest delimiter, and whether it can be the header."""
     texts, readings = [text or "?" for _, text in top], []
-    for delimiter in (usual, ",", ";", "\t", "|"):
-        spaced = texts[0].count(delimiter + " ") == texts[0].count(delimiter) > 0
-        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
-        reader = csv.reader(texts, **dialect)
+    for delimiter in dict.fromkeys((usual, ",", ";", "\t", "|")):
+        is_spaced = texts[0].count(delimiter + " ") == texts[0].count(delimiter) > 0
+        reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=is_spaced)
         cells = next(reader)
-        # With one column, any comma in a row belongs to the prompt.
-        readings.append(
-            _Header(
-                cells, dialect if len(cells) > 1 else {"delimiter": _NO_DELIMITER}, reader.line_num
-            )
-        )
+        if len(cells) <= 1:  # With one column, any comma in a row belongs to the prompt.
+            delimiter, is_spaced = _NO_DELIMITER, False
+        readings.append(_Header(cells, delimiter, is_spaced, reader.line_num))
     readings.sort(key=lambda reading: -len(reading.cells))
-    header = next((r for r in readings if any(is_prompt(cell.strip()) for cell in r.cells)), None)
-    return header, (header or readings[0]).cells
+    for reading in readings:
+        if any(is_prompt(cell.strip()) for cell in reading.cells):
+            return reading, True
+    return max(readings, key=lambda reading: reading.lines), False
+
+
+def _no_prompt_column(rows: list[_Header]) -> UnreadableFile:
+    """The columns are likely to be the first of the fullest rows that have the usual shape."""
+    shapes = Counter((len(row.cells), row.delimiter) for row in rows if any(row.cells))
+    usual = max(shapes, key=lambda shape: shapes[shape], default=None)
+    alike = [row.cells for row in rows if (len(row.cells), row.delimiter) == usual]
+    cells = max(alike, key=lambda cells: sum(map(bool, cells)), default=[])
+    try:
+        found = ", ".join(shown(decoded(cell)) for cell in cells[:20])
+    except RequestError as error:
+        return UnreadableFile(f"is not a table: {error}")
+    return UnreadableFile(
+        f"has no column for the prompt. Its columns seem to be {found}. "
+        "Name one with --prompt-field, or use them in --template."
+    )
 
 
 def _column_names(cells: list[str], is_prompt: Callable[[str], bool]) -> list[str]:
     """An unnamed column's name is empty."""
-    names: list[str] = []
+    names, seen = [], set()
     for number, cell in enumerate(cells, 1):
         name = cell.strip()
-        if name and name.casefold() in map(str.casefold, names):
+        if name and name.casefold() in seen:
             if is_prompt(name):
-                raise BatchgenError(f"the table has two columns called {shown(name)}")
+                raise UnreadableFile(f"has two columns called {shown(name)}")
             name += f" (column {number})"
         names.append(name)
+        seen.add(name.casefold())
     return names
 
 
-def _rows(source: Iterator[Line], header: _Header) -> Iterator[tuple[int, list[str] | Record]]:
-    """After a quote that is never properly closed, reading starts again at the next line.
+class _RowReader:
+    """Gives each row's cells, or the failure of a row whose quotes are wrong.
 
-    That may be inside the broken cell, so rows fail until one has the header's width.
+    If the end of the broken cell can be found, each of its lines fails. Otherwise reading starts
+    again at the next line, and rows fail until one has the header's width.
     """
-    again: deque[Line] = deque()
-    taken: list[Line] = []
 
-    def texts() -> Iterator[str]:
-        size = 0
-        while item := again.popleft() if again else next(source, None):
-            taken.append(item)
-            size += LONGEST + 1 if item[1] is None else len(item[1])
-            if item[1] is None or size > LONGEST:
-                raise OverflowError
-            yield item[1]
+    def __init__(self, lines: _Lines, header: _Header) -> None:
+        self._lines, self._header, self._width = lines, header, len(header.cells)
+        self._delimiter = header.delimiter
+        self._after_broken = False
+        # Up to this line, an open quote is known not to close properly. That keeps time linear.
+        self._hopeless_until = 0
+        edge = re.escape(header.delimiter)
+        self._closes = re.compile(rf'"({edge}|[\r\n]|$)')
+        self._opens = re.compile(rf'(^|{edge}) ?"(?!{edge}|[\r\n]|$)([^"]++|"")*+$')
 
-    delimiter, width, after_broken = header.dialect["delimiter"], len(header.cells), False
-    while True:
-        taken.clear()
+    def __iter__(self) -> Iterator[tuple[int, list[str] | Record]]:
+        while first := next(self._lines.ahead(), None):
+            line, text = first
+            if text is None:
+                self._lines.take(1)
+                yield line, Record.too_large(line)
+                continue
+            cells, count = self._parse(line, text)
+            # To Spark, a cell that ends with \" has not ended.
+            is_doubtful = cells is None or ('\\"' in text and any(c[-1:] == "\\" for c in cells))
+            extent = self._broken_extent() if is_doubtful else []
+            if len(extent) > count and not self._are_whole_rows(extent):
+                yield from self._failures(self._lines.take(len(extent)))
+                self._after_broken = False
+            elif cells is None and (cells := self._literal(text)) is None:
+                yield from self._failures(self._lines.take(1))
+                self._after_broken = True
+            else:
+                self._lines.take(count)
+                yield line, self._unless_a_piece(line, cells, text.count('"') % 2 == count == 1)
+
+    def _parse(self, line: int, text: str) -> tuple[list[str] | None, int]:
+        """The cells of the row that begins with `text`, if it has any, and its count of lines."""
+        header, seen = self._header, list[str]()
+        if '"' not in text and not header.is_spaced:  # `csv` would take four bytes a character.
+            return self._split(text), 1
+
+        def texts() -> Iterator[str]:
+            for number, more in self._lines.ahead():
+                if line < number <= self._hopeless_until:
+                    return
+                seen.append(more or "")
+                yield seen[-1]
+
         try:
-            cells = next(csv.reader(texts(), strict=True, **header.dialect), None)
-        except (csv.Error, OverflowError):
+            cells: list[str] | None = next(
+                csv.reader(
+                    texts(),
+                    strict=True,
+                    delimiter=header.delimiter,
+                    skipinitialspace=header.is_spaced,
+                )
+            )
+        except csv.Error:
             cells = None
-        if not taken:
-            return
-        line, text = taken[0]
-        # TSV is often never quoted. Then a stray quote must not join lines that are whole rows.
-        whole = (delimiter == "\t" and (t or "").count("\t") == width - 1 for _, t in taken)
-        if cells is None or (len(taken) > 1 and all(whole)):
-            again.extendleft(reversed(taken[1:]))
-            literal = delimiter == "\t" or (width == 1 and (text or "").count('"') % 2 == 0)
-            cells = text.removesuffix("\n").split(delimiter) if text and literal else None
-        if text is None:
-            yield line, Record.too_large(line)
-        elif cells is None:
-            after_broken = True
-            message = 'a quoted cell is not properly closed: write a " inside it as ""'
-            yield line, Record.broken(line, message, "invalid_row")
-        elif (
-            after_broken
-            and cells
-            and (len(cells) != width or text.count('"') % 2 == len(taken) == 1)
-        ):
-            yield line, Record.broken(line, "a piece of the broken cell above it", "invalid_row")
-        else:
-            after_broken &= not cells
-            yield line, cells
+        if cells is None or (len(seen) > 1 and self._are_whole_rows(seen)):
+            self._hopeless_until = max(self._hopeless_until, line + len(seen) - 1)
+            return None, 1
+        return cells, len(seen)
+
+    def _split(self, text: str) -> list[str]:
+        return text.split(self._delimiter) if (text := text.rstrip("\r\n")) else []
+
+    def _are_whole_rows(self, texts: list[str]) -> bool:
+        """TSV is often never quoted. Then a stray quote must not join lines that are whole rows."""
+        return self._delimiter == "\t" and all(t.count("\t") == self._width - 1 for t in texts)
+
+    def _literal(self, text: str) -> list[str] | None:
+        """The cells of a line whose quotes may be mere text."""
+        is_prose = self._width == 1 and text.count('"') % 2 == 0 and '\\"' not in text
+        return self._split(text) if is_prose or self._delimiter == "\t" else None
+
+    def _broken_extent(self) -> list[str]:
+        """The lines from one that leaves a quote open to the one that closes it, if one does."""
+        extent: list[str] = []
+        for _, text in self._lines.ahead():
+            extent.append(text or "")
+            bare = _ESCAPED.sub("", extent[-1])
+            is_odd = bare.count('"') % 2 == 1
+            if len(extent) == 1 and not is_odd:
+                break
+            if len(extent) > 1 and is_odd:
+                return extent if self._closes.search(bare) and not self._opens.search(bare) else []
+        return []
+
+    def _failures(self, lines: list[Line]) -> Iterator[tuple[int, Record]]:
+        message = 'a quoted cell is not properly closed: write a " inside it as ""'
+        if any('\\"' in (text or "") for _, text in lines):
+            message += """, not as \\". In Spark, save with escape='"'"""
+        for line, text in lines:
+            if not _is_blank((line, text)):
+                yield line, Record.broken(line, message, "invalid_row")
+                message = _A_PIECE
+
+    def _unless_a_piece(self, line: int, cells: list[str], is_odd: bool) -> list[str] | Record:
+        if self._after_broken and cells and (len(cells) != self._width or is_odd):
+            return Record.broken(line, _A_PIECE, "invalid_row")
+        self._after_broken &= not cells
+        return cells
 
 
 def _row(names: list[str], cells: list[str]) -> Row:

@@ -43,9 +43,12 @@ class Manifest:
     file_digests: dict[str, str] = field(default_factory=dict)  # saves hashing a model again
     outputs: list[str] = field(default_factory=list)  # digests of output files that may be replaced
     finished: Completion | None = None
+    input_changed: bool = False  # whether that has stopped a run of this unfinished job
 
     def save(self, path: Path) -> None:
         content = {"batchgen_manifest": FORMAT_VERSION, **dataclasses.asdict(self)}
+        if not self.input_changed:  # Earlier releases refuse a key that they do not know.
+            del content["input_changed"]
         replace_file(path, json.dumps(content, indent=2).encode() + b"\n")
 
 

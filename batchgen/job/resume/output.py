@@ -35,6 +35,7 @@ class ResumableOutput:
         self.earlier: Manifest | None = None
         self.resumes = False
         self._replaceable: list[str] = []
+        self._has_new_input = False
         self._moves = ""  # how the device or the libraries have changed
         self._found = stamp(output)
 
@@ -102,7 +103,9 @@ class ResumableOutput:
     def reconsider(self, found: int) -> None:
         """Call this once the journal has surveyed the input, and has `found` results for it."""
         dropped, example = self.journal.unsurveyed()
-        if self._overwrite:  # The flag was given to drop those ids, or else to run the job again.
+        if self.earlier and self.earlier.input_changed:  # The user has been told, so go on.
+            self._has_new_input = True
+        elif self._overwrite:  # The flag was given to drop those ids, or else to run the job again.
             self.resumes = bool(found and (dropped or not (self.earlier and self.earlier.finished)))
         elif dropped:
             is_shard = self.earlier and "--shard" in self.earlier.settings
@@ -125,9 +128,14 @@ class ResumableOutput:
             log.info("Starting afresh: the results in %s are discarded.", self.journal.path)
             self.journal.clear()  # first, so that old results never lie under a new manifest
             now.earlier_environments.clear()
-        now.outputs = self._replaceable
+        now.outputs, now.input_changed = self._replaceable, self._has_new_input
         now.save(self._manifest_path)
         return Draft(self.path)
+
+    def note_changed_input(self, now: Manifest) -> None:
+        """Later runs then take the input as it is, and reuse whichever results still fit."""
+        now.input_changed = True
+        now.save(self._manifest_path)
 
     def finish(self, now: Manifest, draft: Draft, completion: Completion) -> None:
         """In this order, a crash between any two steps leaves a job that resumes."""
@@ -138,5 +146,5 @@ class ResumableOutput:
         now.save(self._manifest_path)
         draft.publish()
         completion.output = stamp(self.path)
-        now.outputs, now.finished = now.outputs[-1:], completion
+        now.outputs, now.finished, now.input_changed = now.outputs[-1:], completion, False
         now.save(self._manifest_path)

@@ -25,7 +25,9 @@ def read(tmp_path):
     def requests(name, content, **settings):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         rows = Rows(**settings)
-        with contextlib.closing(Source(Input(file=tmp_path / name), rows.is_prompt)) as source:
+        with contextlib.closing(
+            Source(Input(files=(str(tmp_path / name),)), rows.is_prompt)
+        ) as source:
             return list(map(RequestParser(rows), source.records()))
 
     return requests
@@ -55,7 +57,9 @@ SAVINGS = {
 def test_ways_of_saving(read, layout, monkeypatch):
     name, content = LAYOUTS[layout]
     for saving, save in SAVINGS.items():
-        assert essence(read(name, save(content))) == CLEAN, saving
+        end = {"crlf": "\r\n", "cr": "\r"}.get(saving, "\n") if "sv" in name.lower() else "\n"
+        expected = [(id, prompt.replace("\n", end), data) for id, prompt, data in CLEAN]
+        assert essence(read(name, save(content))) == expected, saving  # A cell keeps its own.
     assert essence(read(name + ".gz", gzip.compress(content.encode("utf-16")))) == CLEAN
     for size in (2, 3, 7) if "spread" not in layout else (30,):  # as if its lines were very long
         monkeypatch.setattr(records, "_PIECE", size)
@@ -191,7 +195,7 @@ def test_a_huge_record_is_never_held_whole(tmp_path, name, before, after):
         file.writelines([before, *["x" * 2**20] * 160, after])
     tracemalloc.start()
     with contextlib.closing(
-        Source(Input(file=tmp_path / f"{name}.gz"), Rows().is_prompt)
+        Source(Input(files=(f"{tmp_path / name}.gz",)), Rows().is_prompt)
     ) as source:
         found = list(map(RequestParser(Rows()), source.records()))
     _, peak = tracemalloc.get_traced_memory()

@@ -92,7 +92,11 @@ def test_a_broken_line_takes_no_other_lines_id(job, run, out):
     ("name", "cause"), [("in.jsonl", "changed while"), ("out.jsonl", "something else")]
 )
 def test_a_file_that_changes_under_the_job(job, tmp_path, name, cause):
-    with mock.patch.object(Journal, "sync", lambda *args, **now: (tmp_path / name).write_text("")):
+    def sync(journal, now=False):
+        if journal.entries == len(LINES):
+            (tmp_path / name).write_text("")
+
+    with mock.patch.object(Journal, "sync", sync):
         status, _, err = job(LINES)
     assert status == 1 and cause in err and "8 finished results are kept" in err
 
