@@ -10,11 +10,7 @@ import released_surface
 from batchgen.data.options import HARMLESS, Options
 from batchgen.data.request import Request
 from batchgen.job.resume.journal import key_of
-
-# The command of the jobs in data/release-0.2.1, which must never be regenerated. `whole.jsonl` is
-# of an unbroken run, and the run into `killed.jsonl` met SIGKILL after its eighth result.
-COMMAND = """run --model model --load-format dummy --device cpu --max-tokens 6 --temperature 0.8
-    --stop zz --seed 5 --truncate left --chat-template-kwargs {"a":1} -i in.jsonl""".split()  # noqa: SIM905
+from jobs import COMMAND_OF_0_2_1 as COMMAND
 
 
 def test_the_released_surface_is_all_here():

@@ -13,6 +13,7 @@ from batchgen.cli.compare import compare
 from batchgen.cli.display import prepare_streams
 from batchgen.cli.merge import merge
 from batchgen.cli.run import EXAMPLES, run
+from batchgen.cli.status import status
 
 app = typer.Typer(
     add_completion=False,
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (run, check, compare, merge, backends, bench):
+for command in (run, check, status, compare, merge, backends, bench):
     app.command(cls=Command, epilog=EXAMPLES if command is run else None)(command)
 
 

@@ -1,10 +1,10 @@
 """What batchgen's commands add to Typer's: help by subject, and the care of repeated flags."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
-import typer
 from typer.core import TyperCommand
 
 # In a command with many flags, each of these opens a section of `--help`. A flag is listed in the
@@ -21,10 +21,11 @@ _SECTIONS = {
     "shard": "Scaling",
     "config": "General",
 }
+_WRITTEN = ("output_file", "summary", "export")  # Scripts override these, and no data is lost.
 
 
 class Command(TyperCommand):
-    """The last of a repeated flag wins, unless that would pass over a file."""
+    """The last of a repeated flag wins, unless that would pass over a file that is to be read."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         single = [
@@ -41,9 +42,12 @@ class Command(TyperCommand):
                 one.multiple = False
         for one in single:
             values = dict.fromkeys(given.get(one.name) or ())
-            if len(values) > 1 and (one.metavar == "FILE" or any(v[:1] == "@" for v in values)):
-                listed = " and ".join(map(repr, values))
-                raise typer.BadParameter(f"it takes one file, and was given {listed}", ctx, one)
+            if len(values) < 2 or not (one.metavar == "FILE" or any(v[:1] == "@" for v in values)):
+                continue
+            flag, listed = one.opts[0], " and ".join(map(repr, values))
+            if one.name not in _WRITTEN:
+                ctx.fail(f"{flag} takes one file, and was given {listed}")
+            print(f"Warning: {flag} was given {listed}: only the last is written.", file=sys.stderr)
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:

@@ -28,6 +28,9 @@ def compare(
             "--allow-near-ties",
         ),
     ] = False,
+    id_field: Annotated[
+        str | None, flag("The column with the id, in a flat file with no manifest.", metavar="NAME")
+    ] = None,
     show: Annotated[int, flag("How many differing results to list.", metavar="N", min=0)] = 10,
     as_json: Annotated[bool, flag("Print the report as one JSON object.", "--json")] = False,
 ) -> None:
@@ -39,7 +42,7 @@ def compare(
         from batchgen.compare.comparison import compare_files
         from batchgen.compare.report import report_lines
 
-        comparison = compare_files(a, b, tolerance, allow_near_ties, show)
+        comparison = compare_files(a, b, tolerance, allow_near_ties, show, id_field)
         lines = [json.dumps(comparison.as_json())] if as_json else report_lines(comparison)
         print(*lines, sep="\n", flush=True)
     raise typer.Exit(_DIFFERENT if comparison.different else 0)

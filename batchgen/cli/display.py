@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import io
 import logging
+import math
 import os
 import re
 import signal
@@ -19,11 +20,13 @@ from rich.table import Column
 
 from batchgen.data.errors import BatchgenError, UsageError
 from batchgen.data.request import Tally
+from batchgen.job.resume.progress import seconds_left
 from batchgen.job.writers.summary import Summary
 
 log = logging.getLogger("batchgen")
 
 LOG_SECONDS = 30
+_DRAW_SECONDS = 0.1
 FAILED, WRONG_USAGE, SOME_LINES_FAILED = 1, 2, 3
 # What a terminal would obey: control characters but tab and newline, and changes of direction.
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -42,6 +45,7 @@ class Display(logging.Handler):
         self._clock = clock
         self._began = self._reported = clock()
         self._total: int | None = None
+        self._resumed, self._drawn = Tally(), -math.inf
         self._shares_terminal = bars and sys.stdout.isatty()
         self._said: set[str] = set()  # A file is read more than once, with the same warnings.
         self._bars = Progress(
@@ -75,20 +79,26 @@ class Display(logging.Handler):
     def gathering(self, ready: int, workers: int) -> None:
         self._show("Loading", ready, workers, f"{ready}/{workers} workers")
 
-    def begin(self, total: int | None) -> None:
+    def begin(self, total: int | None, resumed: Tally | None = None) -> None:
+        """`total` includes what is `resumed`, which the tallies of this run do not."""
         self._began = self._reported = self._clock()
-        self._total = total
+        self._total, self._resumed = total, resumed or Tally()
+        self._drawn = -math.inf
         self._bars.remove_task(self._task)
         self._task = self._bars.add_task("Generating", total=total, status="")
         self.generating(Tally())
 
     def generating(self, tally: Tally) -> None:
-        status = f"{tally.done:,}" + (f"/{self._total:,}" if self._total else " done")
-        status += f", {tally.failed:,} failed, {_speeds(tally, self._elapsed())}"
-        if self._total and tally.done > tally.failed:
-            left = self._elapsed() * (self._total - tally.done) / (tally.done - tally.failed)
-            status += f", {datetime.timedelta(seconds=round(left))} left"
-        self._show("Generating", tally.done, self._total, status)
+        if self._clock() - self._drawn < _DRAW_SECONDS:  # This is called after every step.
+            return
+        self._drawn, total = self._clock(), self._total
+        done, failed = self._resumed.done + tally.done, self._resumed.failed + tally.failed
+        status = f"{done:,}" + (f"/{total:,}" if total else " done")
+        status += f", {failed:,} failed, {_speeds(tally, self._elapsed())}"
+        left = seconds_left(total and total - self._resumed.done, tally, self._elapsed())
+        if left is not None:
+            status += f", {datetime.timedelta(seconds=left)} left"
+        self._show("Generating", done, total, status)
 
     def finish(self, summary: Summary) -> None:
         self.stop()

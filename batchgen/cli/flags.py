@@ -85,6 +85,20 @@ OutputFile = Annotated[
     Path | None,
     flag("Where the results go. Default: stdout.", "--output-file", "-o", metavar="FILE"),
 ]
+OutputFormat = Annotated[
+    str | None,
+    flag(
+        "jsonl, parquet or csv. Default: by extension, where .gz and .zst compress.", metavar="NAME"
+    ),
+]
+Flat = Annotated[
+    bool,
+    flag(
+        "Write a row for each output: the input's columns, then response, finish_reason and error."
+        " Parquet and CSV are always so.",
+        "--flat",
+    ),
+]
 Config = Annotated[
     list[Path] | None,
     flag(

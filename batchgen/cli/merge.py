@@ -19,16 +19,19 @@ def merge(
         list[Path], typer.Argument(help="Every shard's output, in any order.", metavar="SHARD...")
     ],
     output_file: flags.OutputFile = None,
+    output_format: flags.OutputFormat = None,
+    flat: flags.Flat = False,
     overwrite: Annotated[bool, flag("Replace an output that differs.", "--overwrite")] = False,
     quiet: flags.Quiet = False,
 ) -> None:
     """Join the outputs of `run --shard`, in input order.
 
-    Each needs its .manifest file beside it.
+    Each needs its .manifest file beside it. The format is the shards', unless a flag or the
+    output's extension names another.
     The exit status is 0 if every request succeeded, 3 if some failed, and 1 if nothing was merged.
     """
     with reported(), displayed(quiet):
-        merged = merge_shards(shards, path_from(output_file), overwrite)
+        merged = merge_shards(shards, path_from(output_file), overwrite, output_format, flat)
         log.info(
             "Merged %s: %s, %s failed",
             counted(merged.shards, "shard"),

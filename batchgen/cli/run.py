@@ -12,6 +12,7 @@ from batchgen.cluster.placement import Workers
 from batchgen.data.errors import UsageError
 from batchgen.job.run import Job, run_job
 from batchgen.job.shards import shard_from
+from batchgen.job.writers.formats import format_for
 
 EXAMPLES = """
     batchgen run --model Qwen/Qwen3-0.6B --chat --prompt 'Name three rivers.'
@@ -59,6 +60,8 @@ def run(
     truncate: flags.Truncate = None,
     # Output
     output_file: flags.OutputFile = None,
+    output_format: flags.OutputFormat = None,
+    flat: flags.Flat = False,
     overwrite: Annotated[
         bool,
         flag(
@@ -172,12 +175,14 @@ def job_from(values: dict[str, Any]) -> Job:
         )
     flags.warn_of_escapes(values)
     workers = Workers(values["data_parallel_size"], values["ray_address"])
+    output = path_from(values["output_file"])
     return Job(
         input=input_from(values),
         rows=rows_from(values),
         options=options_from(values),
         flags=sampling_from(values),
-        output=path_from(values["output_file"]),
+        output=output,
+        output_format=format_for(output, values["output_format"], values["flat"]),
         overwrite=values["overwrite"],
         summary=values["summary"] and (path_from(values["summary"]) or Path("/dev/stdout")),
         shard=None if values["shard"] is None else shard_from(values["shard"]),

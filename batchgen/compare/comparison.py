@@ -105,13 +105,16 @@ class Comparison:
         }
 
 
-def compare_files(a: str, b: str, tolerance: float, allow_near_ties: bool, show: int) -> Comparison:
+def compare_files(
+    a: str, b: str, tolerance: float, allow_near_ties: bool, show: int, id_field: str | None = None
+) -> Comparison:
     if not 0 <= tolerance < math.inf:
         raise UsageError(f"--tolerance must be a finite number from 0, not {tolerance}")
     if a == b == STDIN:
         raise UsageError("only one of the two files can be stdin")
     comparison = Comparison(a, b, tolerance, allow_near_ties, show)
-    with contextlib.closing(read_outcomes(a)) as x, contextlib.closing(read_outcomes(b)) as y:
+    x, y = read_outcomes(a, id_field), read_outcomes(b, id_field)
+    with contextlib.closing(x), contextlib.closing(y):
         for pair in joined(x, y):
             comparison.add(*pair)
     return comparison

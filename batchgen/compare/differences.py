@@ -15,7 +15,7 @@ class Gap:
     """How far two logprobs of one token are apart. If one is None, `size` is a lower bound."""
 
     size: float
-    of: str  # output, prompt or score
+    of: str  # output, prompt, score or choice
     output: int | None
     position: int | None
     token: Key
@@ -139,6 +139,7 @@ def examine(a: Outcome, b: Outcome, tolerance: float) -> Findings:
         return found
 
     _scores(a, b, found)
+    _choices(a, b, tolerance, found)
     found.check("output_count", len(a.outputs), len(b.outputs))
     for index, (x, y) in enumerate(zip(a.outputs, b.outputs, strict=False)):
         _generations(x, y, index, tolerance, found)
@@ -173,6 +174,22 @@ def _scores(a: Outcome, b: Outcome, found: Findings) -> None:
     found.check("score", x and vars(x), y and vars(y))
 
 
+def _choices(a: Outcome, b: Outcome, tolerance: float, found: Findings) -> None:
+    x, y = ({one.text: one.logprob for one in side.choices or ()} for side in (a, b))
+    if x.keys() != y.keys():
+        found.check("choices", [*x] or None, [*y] or None)
+        return
+    found.gaps += (
+        Gap(abs(x[text] - y[text]), "choice", None, None, text, x[text], y[text]) for text in x
+    )
+    if a.choice != b.choice:
+        is_tied = a.choice in x and b.choice in x
+        is_tied = is_tied and all(
+            abs(s[a.choice or ""] - s[b.choice or ""]) <= tolerance for s in (x, y)
+        )
+        found.check("choice", a.choice, b.choice, near_tie=is_tied)
+
+
 def _generations(
     a: Generation, b: Generation, index: int, tolerance: float, found: Findings
 ) -> None:
@@ -182,7 +199,12 @@ def _generations(
     position, character = _parting(ids, steps), _first_difference(*texts) if texts else None
     if steps:
         found.measure(steps, position, index)
+    # Reasoning comes before the text, so it is where two such outputs first part.
+    thoughts, kind = (a.reasoning or "", b.reasoning or ""), "output"
+    if thoughts[0] != thoughts[1]:
+        texts, character, kind = thoughts, _first_difference(*thoughts), "reasoning"
     if position is None and character is None and (texts or ids or steps):
+        found.check("tool_calls", a.tool_calls or None, b.tool_calls or None, output=index)
         found.check("finish_reason", a.finish_reason, b.finish_reason, output=index)
         return
 
@@ -197,7 +219,7 @@ def _generations(
         if x and y:
             choices = facts["choice_a"], facts["choice_b"] = parting_of(x, y), parting_of(y, x)
             facts["near_tie"] = all(choice.is_tied(tolerance) for choice in choices)
-    found.differences.append(Difference(kind="output", **facts))
+    found.differences.append(Difference(kind=kind, **facts))
 
 
 def _parting(

@@ -1,15 +1,27 @@
 """Result lines, batchgen's or OpenAI's, read into one form. None is what a line does not give."""
 
 import contextlib
-from collections.abc import Generator
+import io
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field, StrictBool, StrictFloat, StrictInt
 
-from batchgen.data.errors import BatchgenError, RequestError, shown
-from batchgen.job.readers.source import Input, Source
+from batchgen.data.errors import BatchgenError, RequestError
+from batchgen.job.disk import stamp, writing
+from batchgen.job.resume.manifest import load_manifest
+from batchgen.job.resume.output import companions
+from batchgen.job.shards import shard_from
 from batchgen.job.validation import validated
+from batchgen.job.writers.flat import Entry
+from batchgen.job.writers.stored import StoredOutput
 
 STDIN = "-"
 # Tables with gaps turn 5 into 5.0.
@@ -42,6 +54,8 @@ class Generation:
     finish_reason: str | None = None
     logprobs: Tokens | None = None
     token_ids: list[Whole] | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         if self.text is None and self.token_ids is None:
@@ -53,6 +67,12 @@ class ContinuationScore:
     logprob: StrictFloat
     tokens: Whole
     is_greedy: StrictBool
+
+
+@dataclass
+class ScoredChoice:
+    text: str
+    logprob: StrictFloat
 
 
 @dataclass
@@ -73,78 +93,64 @@ class Outcome:
     prompt_token_ids: list[Whole] | None = None
     prompt_logprobs: Tokens | None = None
     score: ContinuationScore | None = None
+    choice: str | None = None
+    choices: list[ScoredChoice] | None = None
 
 
-@dataclass
-class _ChoiceLogprobs:
-    """A chat has `content`. A completion has parallel lists, with the top as a map from text."""
-
-    content: Tokens | None = None
-    tokens: list[str] | None = None
-    token_logprobs: list[StrictFloat | None] | None = None
-    top_logprobs: list[dict[str, StrictFloat] | None] | None = None
-
-    def of_completion(self) -> Tokens:
-        texts, values = self.tokens or [], self.token_logprobs or []
-        tops = self.top_logprobs or [None] * len(texts)
-        if not len(texts) == len(values) == len(tops):
-            raise RequestError("tokens, token_logprobs and top_logprobs have different lengths")
-        others = ([Token(logprob, text) for text, logprob in (top or {}).items()] for top in tops)
-        rows = zip(values, texts, others, strict=True)
-        return [None if value is None else Token(value, text, top=top) for value, text, top in rows]
-
-
-@dataclass
-class _OpenAIChoice:
-    index: Whole | None = None
-    text: Any = None
-    message: dict[str, Any] | None = None
-    finish_reason: str | None = None
-    logprobs: _ChoiceLogprobs | None = None
-
-    def as_output(self) -> dict[str, Any]:
-        found, chat = self.logprobs, self.message
-        logprobs = found and (found.of_completion() if chat is None else found.content)
-        text = self.text if chat is None else chat.get("content")
-        return {"text": text, "finish_reason": self.finish_reason, "logprobs": logprobs}
-
-
-@dataclass
-class _OpenAIBody:
-    choices: list[_OpenAIChoice]
-
-
-def read_outcomes(name: str) -> Generator[Outcome, None, None]:
+def read_outcomes(name: str, id_field: str | None = None) -> Generator[Outcome, None, None]:
     """A line that is no result ends the comparison: skipping it could hide a difference."""
-    given = Input(files=(name,), format="jsonl")
-    with contextlib.closing(Source(given, is_prompt=lambda column: False)) as source:
-        for record in source.records():
+    shown_name, settings = ("stdin", {}) if name == STDIN else (name, _settings_beside(Path(name)))
+    shard = shard_from(settings.get("--shard", "0/1"))
+    with _seekable(name) as file:
+        before = stamp(os.fstat(file.fileno()))
+        positions = itertools.count(shard.index, shard.count)
+        stored = StoredOutput(file, shown_name)
+        for entry in stored.entries(id_field or settings.get("--id-field"), positions):
             try:
-                outcome = _outcome(validated(dict, record.read()), record.line)
+                outcome = _outcome(entry)
             except RequestError as error:
-                raise BatchgenError(f"{given.name}:{record.line}: {error}") from None
+                raise BatchgenError(f"{shown_name}:{entry.line}: {error}") from None
             yield outcome
-        source.require_unchanged()
+        if stamp(os.fstat(file.fileno())) != before:
+            raise BatchgenError(f"{shown_name} changed while it was being read")
 
 
-def _outcome(fields: dict[str, Any], line: int | None) -> Outcome:
-    if "outputs" in fields:
-        name, body, error, outputs = "id", fields, fields.get("error"), fields["outputs"] or []
-    elif "custom_id" in fields and ("response" in fields or "error" in fields):
-        response = validated(dict, fields.get("response") or {})
-        name, body = "custom_id", validated(dict, response.get("body") or {})
-        error = fields.get("error") or body.get("error")
-        choices = [] if error else validated(_OpenAIBody, body).choices
-        outputs = [one.as_output() for one in sorted(choices, key=lambda one: one.index or 0)]
-    else:
-        raise RequestError("not a result, since it has no outputs: give files that `run` wrote")
+def _settings_beside(output: Path) -> dict[str, Any]:
+    """They say where a flat row's id is. A file needs no manifest to be compared."""
+    with contextlib.suppress(BatchgenError):
+        if manifest := load_manifest(companions(output)[1], remedy=""):
+            return manifest.settings
+    return {}
 
-    if type(fields.get(name)) not in (str, int):
-        raise RequestError(f"{name} must be a string or an integer, not {shown(fields.get(name))}")
+
+@contextlib.contextmanager
+def _seekable(name: str) -> Iterator[io.BufferedReader]:
+    """A pipe is copied, since Parquet is read from its end."""
+    with contextlib.ExitStack() as stack:
+        try:
+            file: Any = stack.enter_context(
+                open(os.dup(sys.stdin.fileno()) if name == STDIN else name, "rb")
+            )
+        except (OSError, AttributeError) as error:
+            raise BatchgenError(
+                f"cannot read {name}: {getattr(error, 'strerror', 'it is closed')}"
+            ) from None
+        if file.isatty():
+            raise BatchgenError("no input: pipe a file of results in")
+        if not file.seekable() or file.tell():
+            with writing("a temporary copy of the input"):
+                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(pipe, file)
+                file.seek(0)
+        yield file
+
+
+def _outcome(entry: Entry) -> Outcome:
+    error = entry.outcome["error"]
     if isinstance(error, dict):
         error = error.get("code") or error.get("type") or "unknown"
-    found = {"id": fields[name], "line": line, "error": str(error) if error else None}
-    return validated(Outcome, body | found | {"outputs": outputs, "usage": body.get("usage") or {}})
+    found = {"id": entry.id, "line": entry.line, "error": str(error) if error else None}
+    return validated(Outcome, entry.outcome | found | {"usage": entry.outcome["usage"] or {}})
 
 
 def _is_whole(value: object) -> bool:

@@ -15,8 +15,12 @@ _KINDS = {
     "prompt_tokens": "the prompt's length differs",
     "prompt": "the prompt differs",
     "score": "the score differs",
+    "choices": "the choices on offer differ",
+    "choice": "the likeliest choice differs",
     "output_count": "the number of outputs differs",
+    "reasoning": "the reasoning diverges",
     "output": "the output diverges",
+    "tool_calls": "the tool calls differ",
     "finish_reason": "the finish reason differs",
     "completion_tokens": "the number of output tokens differs",
     "logprobs": "logprobs are over the tolerance",
@@ -91,6 +95,8 @@ def _choice(side: str, own: Parting, other: Parting) -> str:
 
 def _gap(gap: Gap) -> str:
     size = ("at least " if gap.a is None or gap.b is None else "") + f"{gap.size:.3g}"
+    if gap.of == "choice":
+        return f"{size}, for the choice {_token(gap.token)}"
     if gap.position is None:
         return f"{size}, in the score"
     owner = "the prompt" if gap.output is None else f"output {gap.output}"

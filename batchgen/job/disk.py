@@ -3,25 +3,35 @@
 import contextlib
 import hashlib
 import os
+import re
 import sqlite3
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from batchgen.data.errors import BatchgenError
+from batchgen.data.errors import BatchgenError, UsageError
 
 DRAFT_SUFFIX = ".batchgen-draft"
+# What a terminal would obey, in UTF-8. They are shown as JSON's escapes.
+_CONTROLS = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x9f]")
 
 
-@contextlib.contextmanager
-def writing(name: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise BatchgenError(f"cannot write {name}: {error.strerror}") from None
+class writing:
+    """In this block, an error of the system's names what was being written.
+
+    It is a class because it is entered for every line, and a generator costs five times as much.
+    """
+
+    def __init__(self, name: Path | str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+            raise BatchgenError(f"cannot write {self._name}: {error.strerror}") from None
 
 
 def write_all(descriptor: int, data: bytes) -> None:
@@ -31,14 +41,21 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def streaming(path: Path | None) -> Iterator[Callable[[bytes], None]]:
+def streaming(path: Path | None, is_text: bool = True) -> Iterator[Callable[[bytes], None]]:
     """An unbuffered writer to a device or a FIFO, or else to stdout."""
     name = path or "to stdout"
     with contextlib.ExitStack() as stack:
         with writing(name):
             descriptor = (stack.enter_context(open(path, "ab")) if path else sys.stdout).fileno()
+        is_terminal = os.isatty(descriptor)
+        if is_terminal and not is_text:
+            raise UsageError(
+                "this format is not text, so a terminal cannot show it: give -o a file"
+            )
 
         def write(data: bytes) -> None:
+            if is_terminal:
+                data = _CONTROLS.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), data)
             with writing(name):
                 write_all(descriptor, data)
 

@@ -1,22 +1,26 @@
 """Join the outputs of shards. Whatever can be refused is, before a line is written."""
 
 import contextlib
+import dataclasses
+import io
 import itertools
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchgen.data.errors import BatchgenError, UsageError, differences
-from batchgen.job.disk import DRAFT_SUFFIX, Draft, digest_of, is_stream, stamp, streaming
+from batchgen.job.convert import convert, destination
+from batchgen.job.disk import DRAFT_SUFFIX, digest_of, stamp
 from batchgen.job.resume.manifest import InputFingerprint, load_manifest
 from batchgen.job.resume.output import companions
+from batchgen.job.resume.progress import PROGRESS_SUFFIX
 from batchgen.job.shards import Shard, shard_from
+from batchgen.job.writers.formats import PLAIN, OutputFormat, format_for
+from batchgen.job.writers.stored import StoredOutput
 
 log = logging.getLogger("batchgen")
 
-_READ_BYTES = 2**16
 _MISSING_SHOWN = 10
 
 
@@ -36,9 +40,15 @@ class _Part(NamedTuple):
     failed: int
 
 
-def merge_shards(paths: list[Path], output: Path | None, overwrite: bool) -> Merged:
-    """An `output` of None is stdout."""
-    paths = [path for path in paths if path.suffix != DRAFT_SUFFIX] or paths
+def merge_shards(
+    paths: list[Path],
+    output: Path | None,
+    overwrite: bool,
+    name: str | None = None,
+    flat: bool = False,
+) -> Merged:
+    """An `output` of None is stdout. `name` and `flat` are the flags for its format."""
+    paths = [path for path in paths if path.suffix not in (DRAFT_SUFFIX, PROGRESS_SUFFIX)] or paths
     beside = {companion for path in paths for companion in companions(path)}
     target = output or Path("/dev/stdout")
     for path in (*paths, *beside):
@@ -55,12 +65,16 @@ def merge_shards(paths: list[Path], output: Path | None, overwrite: bool) -> Mer
     _require_each_once(parts)
     _warn_of_environments(parts)
 
-    if output is None or is_stream(output):
-        with streaming(output) as write:
-            for piece in _in_input_order(parts):
-                write(piece)
-    else:
-        _to_file(_in_input_order(parts), output, overwrite)
+    stored = [
+        StoredOutput(io.BufferedReader(_Reopened(part.path)), str(part.path)) for part in parts
+    ]
+    form = format_for(output, name, flat, _common_format(parts, stored))
+    with destination(output, form, overwrite) as writer:
+        shards = [(one, part.shard) for one, part in zip(stored, parts, strict=True)]
+        convert(shards, parts[0].settings.get("--id-field"), writer)
+        for part in parts:
+            if stamp(part.path) != part.stamp:
+                raise BatchgenError(f"{part.path} changed while it was being read")
     return Merged(len(parts), parts[0].whole.requests, sum(part.failed for part in parts))
 
 
@@ -147,35 +161,42 @@ def _warn_of_environments(parts: list[_Part]) -> None:
             )
 
 
-def _in_input_order(parts: list[_Part]) -> Iterator[bytes]:
-    """Results are never parsed, so every format passes through byte for byte."""
-    readers = [_lines_of(part.path) for part in parts]
-    for lines in itertools.zip_longest(*readers, fillvalue=b""):
-        yield b"".join(lines)
-    for part in parts:
-        if stamp(part.path) != part.stamp:
-            raise BatchgenError(f"{part.path} changed while it was being read")
+def _common_format(parts: list[_Part], stored: list[StoredOutput]) -> OutputFormat:
+    """Formats keep different things, so a mixture would make a table with holes."""
+    paths = {
+        dataclasses.replace(one.format, compression=None): part.path
+        for one, part in zip(stored, parts, strict=True)
+        if one.format
+    }
+    if len(paths) > 1:
+        found = " and ".join(f"{path} is {form}" for form, path in paths.items())
+        raise BatchgenError(
+            f"{found}: run the shards again with one --output-format. Finished results are reused."
+        )
+    return next(iter(paths), PLAIN)
 
 
-def _lines_of(path: Path) -> Iterator[bytes]:
-    """The file is closed between reads, since there may be more shards than descriptors."""
-    offset = 0
-    while True:
-        try:
-            with path.open("rb") as file:
-                file.seek(offset)
-                lines, offset = file.readlines(_READ_BYTES), file.tell()
-        except OSError as error:
-            raise BatchgenError(f"cannot read {path}: {error.strerror}") from None
-        if not lines:
-            return
-        yield from lines
+class _Reopened(io.RawIOBase):
+    """A file that is closed between reads, since there may be more shards than descriptors."""
 
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
 
-def _to_file(pieces: Iterator[bytes], path: Path, overwrite: bool) -> None:
-    with contextlib.closing(Draft(path)) as draft:
-        for piece in pieces:
-            draft.write(piece)
-        if os.path.exists(path) and not overwrite and digest_of(path) != draft.digest.hexdigest():
-            raise BatchgenError(f"{path} exists: move it, or pass --overwrite to replace it")
-        draft.publish()
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence != os.SEEK_SET:
+            offset += self._offset if whence == os.SEEK_CUR else self._path.stat().st_size
+        self._offset = offset
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        with self._path.open("rb", buffering=0) as file:
+            file.seek(self._offset)
+            size = file.readinto(buffer) or 0
+        self._offset += size
+        return size

@@ -4,10 +4,10 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from batchgen.cluster.placement import Workers
 from batchgen.cluster.protocol import Description, Executor
@@ -15,19 +15,20 @@ from batchgen.data.errors import BatchgenError
 from batchgen.data.options import Options, non_defaults
 from batchgen.data.request import Request, Tally
 from batchgen.data.sampling_params import SamplingParams, given
-from batchgen.job.disk import is_stream, stamp, streaming
+from batchgen.job.disk import is_stream, stamp
 from batchgen.job.executors import LocalEngine, cluster_of
 from batchgen.job.readers.files import InputChanged
 from batchgen.job.readers.records import Record
 from batchgen.job.readers.source import Input, Source
+from batchgen.job.recorder import Recorder
 from batchgen.job.request_parser import RequestParser
 from batchgen.job.resume import identity
-from batchgen.job.resume.journal import Journal
 from batchgen.job.resume.manifest import Completion, Manifest
 from batchgen.job.resume.output import ResumableOutput, companions
+from batchgen.job.resume.progress import Counts, ProgressWriter, progress_path, seconds_left
 from batchgen.job.rows import Rows
 from batchgen.job.shards import Shard, WholeInput
-from batchgen.job.writers.results import result_line
+from batchgen.job.writers.formats import PLAIN, OutputFormat, OutputWriter, stream_writer
 from batchgen.job.writers.summary import Summary, check_summary_path
 
 log = logging.getLogger("batchgen")
@@ -39,7 +40,7 @@ _TRIED_AGAIN = {"out_of_memory", "worker_died"}  # A job with such lines is neve
 class Watcher(Protocol):
     def loading(self, done: int, total: int) -> None: ...
     def gathering(self, ready: int, workers: int) -> None: ...
-    def begin(self, total: int | None) -> None: ...
+    def begin(self, total: int | None, resumed: Tally) -> None: ...
     def generating(self, tally: Tally) -> None: ...
     def make_way(self) -> None:
         """A result is about to be written to a stream, which may be the terminal."""
@@ -56,9 +57,11 @@ class Job:
     summary: Path | None
     shard: Shard | None = None
     workers: Workers | None = None  # None is one engine, in this process.
+    output_format: OutputFormat = PLAIN
 
 
 def run_job(job: Job, watcher: Watcher) -> Summary:
+    job.output_format.check()
     with contextlib.ExitStack() as stack:
         source = Source(job.input, job.rows.is_prompt, _written_before(job))
         stack.callback(source.close)
@@ -83,7 +86,7 @@ def _written_before(job: Job) -> list[Path]:
 def _check_paths(job: Job, source: Source) -> None:
     written: list[Path] = [job.summary] if job.summary else []
     if job.output and not is_stream(job.output):
-        written += [job.output, *companions(job.output)]
+        written += [job.output, *companions(job.output), progress_path(job.output)]
         if len({path.resolve() for path in written}) < len(written):
             raise BatchgenError(f"--summary {job.summary} is also the output: choose another")
     else:
@@ -107,21 +110,18 @@ class _JobRun:
         """Nothing is stored, so nothing can be resumed."""
         if self._job.shard:
             log.info("Only a shard that is written to a file can be given to `batchgen merge`.")
-        with streaming(self._job.output) as send:
-
-            def write(line: bytes) -> None:
-                self._watcher.make_way()
-                send(line)
-
+        job = self._job
+        with stream_writer(job.output, job.output_format, self._watcher.make_way) as writer:
             total = self._count()
             executor, _ = self._executor(None)
             if total != 0:
                 self.summary.settings |= executor.start()
-            self._generate(executor, total, write, None)
+            self._generate(executor, total, writer, None)
 
     def to_file(self, output: ResumableOutput) -> None:
         output.inspect()
         if self._is_unchanged(output):
+            output.remove_progress()
             return
         if not output.journal.is_empty:
             self._source.make_repeatable()
@@ -143,9 +143,20 @@ class _JobRun:
 
         if needs_engine:
             self.summary.settings |= executor.start()
-        with contextlib.closing(output.begin(manifest)) as draft:
+        form, earlier = self._job.output_format, output.earlier and output.earlier.finished
+        if output.resumes and earlier and earlier.output_format != str(form):
+            log.warning(
+                "%s was %s, and is written again as %s.", output.path, earlier.output_format, form
+            )
+        with (
+            contextlib.closing(output.begin(manifest)) as draft,
+            contextlib.closing(
+                OutputWriter(form, draft.write, output.journal.path.parent)
+            ) as writer,
+        ):
             try:
-                self._generate(executor, total, draft.write, output.journal)
+                self._generate(executor, total, writer, output)
+                writer.finish()
                 totals, whole = self.summary.totals, self._whole
                 completion = Completion(
                     signature=None if _TRIED_AGAIN & totals.errors.keys() else signature,
@@ -153,6 +164,7 @@ class _JobRun:
                     totals=totals,
                     summary_settings=self.summary.settings,
                     whole_input=whole.fingerprint(self._job.options.model) if whole else None,
+                    output_format=str(form),
                 )
                 output.finish(manifest, draft, completion)
             except (BatchgenError, KeyboardInterrupt) as error:
@@ -167,6 +179,8 @@ class _JobRun:
     def _is_unchanged(self, output: ResumableOutput) -> bool:
         finished = output.earlier and output.earlier.finished
         if not finished or self._job.overwrite or finished.output != stamp(output.path):
+            return False
+        if finished.output_format != str(self._job.output_format):
             return False
         if not finished.signature or finished.signature != self._signature(finished.watched):
             return False
@@ -210,8 +224,11 @@ class _JobRun:
             log.warning("Nothing was run: the journal has every result for %s.", output.path)
         return lacking, runnable
 
-    def _requests(self, records: Iterable[Record | None]) -> Iterator[Request | None]:
-        parse = RequestParser(self._job.rows, self._job.options, given(self._job.flags))
+    def _requests(
+        self, records: Iterable[Record | None], recorder: Recorder | None = None
+    ) -> Iterator[Request | None]:
+        parser = RequestParser(self._job.rows, self._job.options, given(self._job.flags))
+        parse = recorder.watching(parser) if recorder else parser
         requests = (record and parse(record) for record in records)
         self._whole = WholeInput(self._job.shard) if self._job.shard else None
         return self._whole.pick(requests) if self._whole else requests
@@ -238,23 +255,35 @@ class _JobRun:
     def _generate(
         self,
         executor: Executor,
-        total: int | None,
-        write: Callable[[bytes], Any],
-        journal: Journal | None,
+        lacking: int | None,
+        writer: OutputWriter,
+        output: ResumableOutput | None,
     ) -> None:
-        summary = self.summary
+        """`lacking` is how many requests have no result yet, if that is known."""
+        job, summary, journal = self._job, self.summary, output.journal if output else None
+        resumed = Tally(
+            summary.resumed, journal.surveyed_failures if journal and summary.resumed else 0
+        )
+        total = None if lacking is None else lacking + resumed.done
+        counts, progress = Counts(resumed.done, resumed.failed, total), None
+        if output:
+            counts.journal_bytes = output.journal.size
+            is_flat = writer.format.flat and writer.format.name == "jsonl"
+            progress = ProgressWriter(output.progress_path, counts, job.options.model, is_flat)
+        settings = job.options, job.flags, job.rows
+        recorder = Recorder(writer, counts, settings, job.shard, journal, progress)
+        self._cleanup.callback(recorder.close)
 
         def on_progress(tally: Tally) -> None:
             self._watcher.generating(tally)
-            if journal:
-                journal.sync()
+            recorder.checkpoint(seconds_left(lacking, tally, time.perf_counter() - began))
             self._source.require_unchanged(every_file=False)
 
-        self._watcher.begin(total)
+        self._watcher.begin(total, resumed)
         began = time.perf_counter()
-        requests = self._requests(self._source.records_as_they_come())
-        for request, result in executor.run(requests, summary.tally, on_progress, journal):
-            write(result_line(request, result, self._job.options.model))
+        requests = self._requests(self._source.records_as_they_come(), recorder)
+        for request, result in executor.run(requests, summary.tally, on_progress, recorder):
+            recorder.write(request, result)
             summary.totals.add(result)
             if result.error and summary.totals.failed <= _FAILURES_SHOWN:
                 where = f"Line {result.error.line}" if result.error.line else "A prompt"
@@ -262,8 +291,8 @@ class _JobRun:
                 log.warning("%s failed: %s", where, result.error.message)
         self._source.require_unchanged()
         summary.seconds = time.perf_counter() - began
-        counts = executor.counts()
-        summary.cached_tokens, summary.preemptions = counts["cached_tokens"], counts["preemptions"]
+        engine = executor.counts()
+        summary.cached_tokens, summary.preemptions = engine["cached_tokens"], engine["preemptions"]
         if not summary.totals.requests:
             subject = "shard" if self._job.shard else "input"
             log.warning("The %s has no requests, so the output is empty.", subject)

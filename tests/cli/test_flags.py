@@ -113,10 +113,15 @@ def test_a_wrong_config(cli, tmp_path, text, cause):
     assert status == 2 and cause in err
 
 
-@pytest.mark.parametrize("flag", ["-o", "--summary", "--template", "--json-schema"])
+@pytest.mark.parametrize("flag", ["--template", "--json-schema"])
 def test_no_repeated_flag_loses_a_file(cli, flag):
     status, _, err = cli("run", "--model", "m", "--prompt", "a", flag, "@a", flag, "@b")
     assert status == 2 and "'@a' and '@b'" in err
+
+
+def test_an_output_that_is_overridden_is_named(run, tmp_path):
+    status, _, err = run(['"a"'], "-o", tmp_path / "a", "-o", tmp_path / "b")
+    assert status == 0 and "only the last is written" in err and (tmp_path / "b").exists()
 
 
 def test_an_escape_that_the_shell_left_alone(run):

@@ -3,10 +3,33 @@
 import json
 import random
 import time
+from unittest import mock
+
+from batchgen.job.resume.journal import Journal
+
+# The command of the jobs in data/release-0.2.1, which must never be regenerated. `whole.jsonl` is
+# of an unbroken run, and the run into `killed.jsonl` met SIGKILL after its eighth result.
+COMMAND_OF_0_2_1 = """run --model model --load-format dummy --device cpu --max-tokens 6
+    --temperature 0.8 --stop zz --seed 5 --truncate left
+    --chat-template-kwargs {"a":1} -i in.jsonl""".split()  # noqa: SIM905
 
 
 def files_of(out):
     return {path.name: path.read_bytes() for path in out.parent.glob(out.name + "*")}
+
+
+def stopped_after(results, then=None):
+    """In this block, a job meets Ctrl-C when it has so many results. `then` is called first."""
+    record, calls = Journal.record, iter(range(10**9))
+
+    def spy(journal, request, result):
+        if next(calls) == results:
+            if then:
+                then()
+            raise KeyboardInterrupt
+        record(journal, request, result)
+
+    return mock.patch.object(Journal, "record", spy)
 
 
 class Sampled:

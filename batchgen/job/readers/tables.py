@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from batchgen.data.errors import RequestError, shown
+from batchgen.job.formulas import is_guarded, unguarded
 from batchgen.job.readers.records import LONGEST, Line, Record, Row, UnreadableFile, Warn, decoded
 
 _HEADER_LINES, _HEADER_CHARACTERS = 50, 2**20  # The header begins within both.
@@ -61,7 +62,8 @@ def table_records(
     header = _find_header(lines, usual_delimiter, is_prompt, warn)
     if header is None:
         return
-    names = _column_names(header.cells, is_prompt)
+    is_ours = is_guarded(header.cells)
+    names = _column_names([*map(unguarded, header.cells)] if is_ours else header.cells, is_prompt)
     texts = [i for i, n in enumerate(names) if is_prompt(n) and n.casefold() not in _READ_AS_JSON]
     for line, cells in _RowReader(lines, header):
         if isinstance(cells, Record):
@@ -75,7 +77,8 @@ def table_records(
                     f"In line {line}, {shown(name)} looks like a printed conversation. As a prompt "
                     "it is sent as text. For a chat, save it as JSON in a column called messages.",
                 )
-            yield Record(line, functools.partial(_row, names, cells), sum(map(len, cells)))
+            own = [*map(unguarded, cells)] if is_ours else cells
+            yield Record(line, functools.partial(_row, names, own), sum(map(len, cells)))
 
 
 def _is_blank(line: Line) -> bool:

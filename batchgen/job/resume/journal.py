@@ -1,5 +1,6 @@
 """The append-only record of finished requests. docs/resuming.md gives its format."""
 
+import contextlib
 import errno
 import fcntl
 import hashlib
@@ -7,7 +8,9 @@ import json
 import logging
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any
 
 from batchgen.data.errors import BatchgenError, RequestError
 from batchgen.data.options import non_defaults
@@ -15,11 +18,12 @@ from batchgen.data.prompt import Chat, Prompt, Several
 from batchgen.data.request import Request, Result
 from batchgen.data.sampling_params import given
 from batchgen.job.disk import scratch_table, write_all, writing
-from batchgen.job.writers.results import outcome_of, result_from
+from batchgen.job.writers.results import json_bytes, outcome_of, result_from
 
 log = logging.getLogger("batchgen")
 
 SYNC_SECONDS = 2
+_LOCK_TRIES, _LOCK_SECONDS = 10, 0.02  # `is_locked` holds the lock for a moment.
 # A request's fields. Any that is in neither list joins the key when it is off its default.
 _IN_EVERY_KEY = ("id", "occurrence", "prompt", "params", "endpoint", "echo", "declined")
 # `fallback` follows from `endpoint`.
@@ -48,25 +52,55 @@ def key_of(request: Request) -> str | None:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
+def read_entries(file: IO[bytes], start: int = 0) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """Each with its start and size. A line that a crash tore is passed over, to run again."""
+    end = file.seek(start)
+    for line in file:
+        start, end = end, end + len(line)
+        try:
+            entry = json.loads(line)
+            if "dropped" not in entry:
+                result_from(Request(0, ""), entry["outcome"])
+            if not entry.keys() >= {"occurrence", *(() if "dropped" in entry else ("key", "id"))}:
+                raise KeyError
+        except (ValueError, KeyError, TypeError, AttributeError):
+            log.debug("Passing over a torn line at byte %s of %s", start, file.name)
+        else:
+            yield start, len(line), entry
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a run has this journal open."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 class Journal:
     """Opening one locks the job. The system drops the lock however the process ends.
 
     Attributes:
         entries: how many results it holds.
+        size: its bytes.
+        surveyed_failures: how many of the results that `survey` has found are failures.
     """
 
     def __init__(self, path: Path, output: Path) -> None:
-        self.path, self.entries = path, 0
+        self.path, self.entries, self.surveyed_failures = path, 0, 0
         with writing(output):
             self._file = path.open("ab+")
-        self._index = scratch_table("places (key TEXT PRIMARY KEY, start INTEGER, size INTEGER)")
+        self._index = scratch_table("places (key TEXT PRIMARY KEY, start, size, failed)")
         self._unseen = scratch_table(
             "ids (id TEXT, occurrence INTEGER, PRIMARY KEY (id, occurrence))"
         )
         self._unsynced_since: float | None = None
         self._has_old = False
+        self._unwritten: dict[int, tuple[int, int]] = {}  # See `take_encoded`.
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock()
             if not os.fstat(self._file.fileno()).st_nlink:  # Its last holder removed it.
                 raise BlockingIOError
         except BlockingIOError:
@@ -76,45 +110,47 @@ class Journal:
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                 raise
             log.warning("%s cannot be locked: run only one job on this output.", path)
+        self.size = os.fstat(self._file.fileno()).st_size
+
+    def _lock(self) -> None:
+        for _ in range(_LOCK_TRIES):
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(_LOCK_SECONDS)
+        raise BlockingIOError
 
     @property
     def is_empty(self) -> bool:
         return not os.fstat(self._file.fileno()).st_size
 
     def load(self) -> None:
-        """Index the entries. A line that a crash has torn is passed over, so it runs again."""
-        self._file.seek(0)
-        end, line = 0, b"\n"
-        for line in self._file:
-            start, end = end, end + len(line)
-            try:
-                entry = json.loads(line)
-                if "dropped" in entry:
-                    self._forget(entry["dropped"], entry["occurrence"])
-                    continue
-                result_from(Request(0, ""), entry["outcome"])
-                place = entry["key"], start, len(line)
-                identity = entry["id"], entry["occurrence"]
-            except (ValueError, KeyError, TypeError):
-                log.debug("Passing over a torn line at byte %s of %s", start, self.path)
-            else:
-                self._index.execute("REPLACE INTO places VALUES (?, ?, ?)", place)
-                self._unseen.execute("REPLACE INTO ids VALUES (?, ?)", identity)
-                self.entries += 1
+        """Index the entries."""
+        for start, size, entry in read_entries(self._file):
+            if "dropped" in entry:
+                self._forget(entry["dropped"], entry["occurrence"])
+                continue
+            place = entry["key"], start, size, bool(entry["outcome"]["error"])
+            self._index.execute("REPLACE INTO places VALUES (?, ?, ?, ?)", place)
+            self._unseen.execute(
+                "REPLACE INTO ids VALUES (?, ?)", (entry["id"], entry["occurrence"])
+            )
+            self.entries += 1
         self._has_old = self.entries > 0
-        if not line.endswith(b"\n"):
+        if self.size and os.pread(self._file.fileno(), 1, self.size - 1) != b"\n":
             self._append(b"\n")
 
     def clear(self) -> None:
         with writing(self.path):
             self._file.truncate(0)
             os.fsync(self._file)
-        self.entries, self._has_old = 0, False
+        self.entries, self.size, self._has_old = 0, 0, False
 
     def survey(self, request: Request) -> bool:
         """Note that the input has this request's id, and say whether its result is here."""
         self._forget(str(request.id), request.occurrence)
-        return self._place(request) is not None
+        place = self._place(request)
+        self.surveyed_failures += bool(place and place[2])
+        return place is not None
 
     def unsurveyed(self) -> tuple[int, str | None]:
         """How many finished ids `survey` has not met, and one of them."""
@@ -133,7 +169,7 @@ class Journal:
         place = self._place(request)
         if place is None:
             return None
-        start, size = place
+        start, size, _ = place
         return result_from(
             request, json.loads(os.pread(self._file.fileno(), size, start))["outcome"]
         )
@@ -141,13 +177,20 @@ class Journal:
     def record(self, request: Request, result: Result) -> None:
         """Keep what the engine made. Other failures cost nothing to find again, or may be cured."""
         if result.error is None or result.error.code == "overflow":
-            identity = {
-                "key": key_of(request),
-                "id": str(request.id),
-                "occurrence": request.occurrence,
-            }
-            self._append(json.dumps(identity | {"outcome": outcome_of(result)}).encode() + b"\n")
+            name, outcome = json_bytes(str(request.id)), json_bytes(outcome_of(result))
+            head = b'{"key": %b, "id": %b, "occurrence": %d, "outcome": ' % (
+                json_bytes(key_of(request)),
+                name,
+                request.occurrence,
+            )
+            self._unwritten[id(result)] = self.size + len(head), len(outcome)
+            self._append(head + outcome + b"}\n")
             self.entries += 1
+
+    def take_encoded(self, result: Result) -> bytes | None:
+        """A recorded outcome's JSON, once. To read it back is quicker than to encode it again."""
+        start, size = self._unwritten.pop(id(result), (0, 0))
+        return os.pread(self._file.fileno(), size, start) if size else None
 
     def sync(self, now: bool = False) -> None:
         """A written line survives the process. After this it survives the machine."""
@@ -163,14 +206,17 @@ class Journal:
                 self.path.unlink(missing_ok=True)
             self.sync(now=True)
 
-    def _place(self, request: Request) -> tuple[int, int] | None:
+    def _place(self, request: Request) -> tuple[int, int, bool] | None:
         if not self._has_old:
             return None
-        query = "SELECT start, size FROM places WHERE key = ?"
-        place: tuple[int, int] | None = self._index.execute(query, (key_of(request),)).fetchone()
+        query = "SELECT start, size, failed FROM places WHERE key = ?"
+        place: tuple[int, int, bool] | None = self._index.execute(
+            query, (key_of(request),)
+        ).fetchone()
         return place
 
     def _append(self, data: bytes) -> None:
         with writing(self.path):
             write_all(self._file.fileno(), data)
+        self.size += len(data)
         self._unsynced_since = self._unsynced_since or time.monotonic()

@@ -32,6 +32,7 @@ class Completion:
     summary_settings: dict[str, Any]
     whole_input: InputFingerprint | None = None  # only of a shard
     output: list[int] | None = None  # its `stamp`
+    output_format: str = "JSONL"  # as messages name it
 
 
 @dataclass(kw_only=True)

@@ -1,5 +1,6 @@
 """An output file with its journal and manifest, and whether a run may go on from them."""
 
+import contextlib
 import logging
 import os
 from pathlib import Path
@@ -8,6 +9,7 @@ from batchgen.data.errors import BatchgenError, differences
 from batchgen.job.disk import Draft, digest_of, stamp
 from batchgen.job.resume.journal import Journal
 from batchgen.job.resume.manifest import Completion, Manifest, load_manifest
+from batchgen.job.resume.progress import progress_path
 
 log = logging.getLogger("batchgen")
 
@@ -31,6 +33,7 @@ class ResumableOutput:
     def __init__(self, output: Path, overwrite: bool) -> None:
         self.path, self._overwrite = output, overwrite
         journal_path, self._manifest_path = companions(output)
+        self.progress_path = progress_path(output)
         self.journal = Journal(journal_path, output)
         self.earlier: Manifest | None = None
         self.resumes = False
@@ -98,7 +101,10 @@ class ResumableOutput:
         elif earlier.finished and self._found and not self._overwrite:
             totals = earlier.finished.totals
             if totals.requests > totals.failed:
-                raise BatchgenError(f"{self.path} is finished, and its journal is gone. {_AFRESH}")
+                raise BatchgenError(
+                    f"{self.path} is finished, and its journal is gone. {_AFRESH} To have it in "
+                    "another format, use `batchgen status` with --export."
+                )
 
     def reconsider(self, found: int) -> None:
         """Call this once the journal has surveyed the input, and has `found` results for it."""
@@ -118,6 +124,7 @@ class ResumableOutput:
             raise BatchgenError(f"{self.path} was made from wholly different requests. {_AFRESH}")
 
     def begin(self, now: Manifest) -> Draft:
+        self.remove_progress()
         if self.resumes:
             if self._moves:
                 log.warning(
@@ -148,3 +155,8 @@ class ResumableOutput:
         completion.output = stamp(self.path)
         now.outputs, now.finished, now.input_changed = now.outputs[-1:], completion, False
         now.save(self._manifest_path)
+        self.remove_progress()
+
+    def remove_progress(self) -> None:
+        with contextlib.suppress(OSError):
+            self.progress_path.unlink()

@@ -15,20 +15,32 @@ from batchgen.job.openai.results import result_object
 from batchgen.job.validation import validated
 
 # JSON allows these raw, but some programs take them for the end of a line.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_LINE_BREAKS = {chr(code): f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
 
 
-def result_line(request: Request, result: Result, model: str) -> bytes:
+def json_bytes(value: object) -> bytes:
+    text = _encode(value)
+    if not text.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            text = text.replace(raw, escaped)
+    return text.encode(errors="replace")  # An error's message may quote broken text.
+
+
+def json_line(value: object) -> bytes:
+    return json_bytes(value) + b"\n"
+
+
+def result_line(
+    request: Request, result: Result, model: str, encoded: bytes | None = None
+) -> bytes:
+    """`encoded` is the outcome's JSON, if that has been made already."""
     if request.endpoint:
         line = result_object(request, result, model)
-    else:
-        line = {"id": result.id, **outcome_of(result)}
-    if result.metadata:
-        line["metadata"] = result.metadata
-    text = json.dumps(line, ensure_ascii=False, allow_nan=False)
-    if not text.isascii():
-        text = text.translate(_LINE_BREAKS)
-    return text.encode(errors="replace") + b"\n"  # An error's message may quote broken text.
+        return json_line(line | {"metadata": result.metadata} if result.metadata else line)
+    members = (encoded or json_bytes(outcome_of(result)))[1:-1]
+    data = b', "metadata": ' + json_bytes(result.metadata) if result.metadata else b""
+    return b'{"id": %b, %b%b}\n' % (json_bytes(result.id), members, data)
 
 
 def outcome_of(result: Result) -> dict[str, Any]:

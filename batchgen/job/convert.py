@@ -1,0 +1,57 @@
+"""Outputs written again as one, in any format: for `merge`, and to export a finished job."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from batchgen.data.errors import BatchgenError
+from batchgen.job.disk import Draft, digest_of, is_stream
+from batchgen.job.shards import Shard
+from batchgen.job.writers.formats import OutputFormat, OutputWriter, stream_writer
+from batchgen.job.writers.stored import StoredOutput
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def destination(path: Path | None, form: OutputFormat, overwrite: bool) -> Iterator[OutputWriter]:
+    """A file appears when the block ends. A `path` of None is stdout."""
+    form.check()
+    if path is None or is_stream(path):
+        with stream_writer(path, form) as writer:
+            yield writer
+        return
+    with (
+        contextlib.closing(Draft(path)) as draft,
+        contextlib.closing(OutputWriter(form, draft.write, path.resolve().parent)) as writer,
+    ):
+        yield writer
+        writer.finish()
+        if os.path.exists(path) and not overwrite and digest_of(path) != draft.digest.hexdigest():
+            raise BatchgenError(f"{path} exists: move it, or pass --overwrite to replace it")
+        draft.publish()
+
+
+def convert(
+    parts: list[tuple[StoredOutput, Shard]], id_field: str | None, writer: OutputWriter
+) -> None:
+    """The parts, which are in the order of their shards, give a result each in turn."""
+    forms = [writer.format, *(stored.format for stored, _ in parts if stored.format)]
+    if not any(form.flat for form in forms):  # These lines are not even parsed.
+        for line in _in_turn([stored.lines() for stored, _ in parts]):
+            writer.write_bytes(line)
+        return
+    readers = [
+        stored.entries(id_field, itertools.count(shard.index, shard.count))
+        for stored, shard in parts
+    ]
+    for entry in _in_turn(readers):
+        writer.expect(entry.columns, entry.asked)
+        writer.write(entry)
+
+
+def _in_turn(readers: list[Iterator[T]]) -> Iterator[T]:
+    return (item for turn in itertools.zip_longest(*readers) for item in turn if item is not None)

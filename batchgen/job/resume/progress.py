@@ -1,0 +1,209 @@
+"""What an unfinished job leaves for `batchgen status`. Resuming needs none of it.
+
+The journal has results, and no more. This file adds the counts, the input's order and columns,
+and the lines that failed without reaching the model. Each run writes it anew, as JSON Lines:
+
+    {"batchgen_progress": 1, "done": 2, "failed": 1, ...}     rewritten in place, at a fixed width
+    {"model": "Qwen/Qwen3-0.6B", "flat": false}
+    ["739f67...", "q1", 0, 1, null, null, ["answer"], [], {"prompt": "2 + 2 =", "answer": 4}]
+    {"failed": ["q2", 0, 2, null], "outcome": {...}}
+
+An array is a `SeenRequest`. Rows of Arrow input follow their batch, which is `{"arrow": size}` and
+that many bytes, and give their number in it.
+"""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from batchgen.data.prompt import Chat
+from batchgen.data.request import Request, Tally
+from batchgen.job.disk import write_all
+from batchgen.job.validation import validated
+from batchgen.job.writers.flat import ArrowRow, Columns, as_dict
+
+log = logging.getLogger("batchgen")
+
+PROGRESS_SUFFIX = ".batchgen-progress"
+FORMAT_VERSION = 1
+_HEADER_BYTES = 256
+
+
+@dataclass
+class Counts:
+    """Of the whole job, at the time when its journal had `journal_bytes`."""
+
+    done: int = 0  # the failed ones included
+    failed: int = 0
+    total: int | None = None
+    seconds_left: int | None = None
+    journal_bytes: int = 0
+
+
+class SeenRequest(NamedTuple):
+    key: str | None
+    id: str | int
+    occurrence: int
+    line: int | None
+    file: str | None
+    openai: list[Any] | None  # the endpoint, and what its result repeats of the body and the chat
+    metadata: list[str]  # which of the columns are the user's data
+    asked: Collection[str]
+    columns: Columns
+
+    def as_request(self) -> Request:
+        """With all that its result's line is made from."""
+        endpoint, repeated, chat = self.openai or (None, {}, {})
+        columns = as_dict(self.columns)
+        return Request(
+            self.id,
+            Chat([], **chat),
+            occurrence=self.occurrence,
+            metadata={name: columns[name] for name in self.metadata},
+            line=self.line,
+            file=self.file,
+            endpoint=endpoint,
+            repeated=repeated,
+        )
+
+
+def progress_path(output: Path) -> Path:
+    target = output.resolve()
+    return target.with_name(target.name + PROGRESS_SUFFIX)
+
+
+def place_of(request: Request | SeenRequest) -> str:
+    """Tells the lines of a job apart, even those that have no key."""
+    return json.dumps([request.id, request.occurrence, request.line, request.file])
+
+
+def seconds_left(lacking: int | None, tally: Tally, seconds: float) -> int | None:
+    """`lacking` is how many requests this run began with. Failed ones took no time."""
+    if not lacking or tally.done == tally.failed:
+        return None
+    return round(seconds * max(lacking - tally.done, 0) / (tally.done - tally.failed))
+
+
+class ProgressWriter:
+    """If it cannot be written, it is removed, and the job goes on."""
+
+    def __init__(self, path: Path, counts: Counts, model: str, is_flat: bool) -> None:
+        """`is_flat` says that the output is flat JSON Lines."""
+        self._path, self._batch = path, None
+        about = json.dumps({"model": model, "flat": is_flat}).encode()
+        self._pending = [_header(counts), about + b"\n"]
+        self._pending_bytes = 0
+        self._file: IO[bytes] | None = None
+        try:
+            path.unlink(missing_ok=True)  # Someone may still be reading the last run's.
+            self._file = path.open("xb", buffering=0)
+        except OSError as error:
+            self._give_up(error)
+        self.flush()
+
+    def add_request(
+        self, request: Request, key: str | None, columns: Columns, asked: Collection[str]
+    ) -> None:
+        cells: Any = columns
+        if isinstance(columns, ArrowRow):
+            cells = columns.number
+            if columns.batch is not self._batch:
+                from batchgen.job.writers.arrow import to_bytes
+
+                self._batch, data = columns.batch, to_bytes(columns.batch)
+                self._add(b'{"arrow": %d}\n%b' % (len(data), data))
+        chat = request.prompt.options if isinstance(request.prompt, Chat) else {}
+        openai = request.endpoint and [request.endpoint, request.repeated, chat]
+        where = request.id, request.occurrence, request.line, request.file, openai
+        self._add(json.dumps([key, *where, [*request.metadata], asked, cells]).encode() + b"\n")
+
+    def add_failure(self, request: Request, outcome: bytes) -> None:
+        self._add(b'{"failed": %b, "outcome": %b}\n' % (place_of(request).encode(), outcome))
+
+    def flush(self, counts: Counts | None = None) -> None:
+        try:
+            if self._file and self._pending:
+                write_all(self._file.fileno(), b"".join(self._pending))
+            if self._file and counts:
+                os.pwrite(self._file.fileno(), _header(counts), 0)
+        except OSError as error:
+            self._give_up(error)
+        self._pending, self._pending_bytes = [], 0
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
+
+    def _add(self, data: bytes) -> None:
+        self._pending.append(data)
+        self._pending_bytes += len(data)
+        if self._pending_bytes > 2**16:
+            self.flush()
+
+    def _give_up(self, error: OSError) -> None:
+        log.warning(
+            "`batchgen status` will know less, for lack of %s: %s.", self._path, error.strerror
+        )
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+        self.close()
+
+
+def _header(counts: Counts) -> bytes:
+    text = json.dumps({"batchgen_progress": FORMAT_VERSION, **vars(counts)})
+    return text.ljust(_HEADER_BYTES - 1).encode() + b"\n"
+
+
+class ProgressReader:
+    """It reads up to the first line that is not whole, as a running or killed job may have one.
+
+    Attributes:
+        counts: None if there is no file, or none that this release can read.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.model, self.is_flat = file, "", False
+        self.counts: Counts | None = None
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            header = json.loads(file.readline(_HEADER_BYTES))
+            if header["batchgen_progress"] == FORMAT_VERSION:
+                about = json.loads(file.readline())
+                self.model, self.is_flat = about["model"], about["flat"]
+                self.counts = validated(Counts, header)
+        self._start = file.tell()
+
+    def failures(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The `place_of` and the outcome of each line that failed and is not in the journal."""
+        for item in self._items():
+            if isinstance(item, dict):
+                yield json.dumps(item["failed"]), item["outcome"]
+
+    def requests(self) -> Iterator[SeenRequest]:
+        rows: list[ArrowRow] = []
+        for item in self._items():
+            if isinstance(item, bytes):
+                from batchgen.job.writers import arrow
+
+                rows = arrow.rows_of(arrow.from_bytes(item))
+            elif isinstance(item, list):
+                item[-1] = item[-1] if isinstance(item[-1], dict) else rows[item[-1]]
+                yield SeenRequest(*item)
+
+    def _items(self) -> Iterator[Any]:
+        self._file.seek(self._start)
+        while self.counts and (line := self._file.readline()):
+            try:
+                item = json.loads(line)
+            except ValueError:
+                return
+            if isinstance(item, dict) and (size := item.get("arrow")):
+                item = self._file.read(size)
+                if len(item) < size:
+                    return
+            yield item

@@ -1,0 +1,155 @@
+"""Rows of Arrow batches, and the Arrow types of columns that came without any."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from batchgen.job.writers.flat import ArrowRow
+
+# The values that a column has held so far. None is only nulls, a tuple is a list of its one kind,
+# and a dict is objects that all have the same keys. Whatever has no one type is TEXT, as JSON.
+Kind = str | tuple["Kind"] | dict[str, "Kind"] | None
+TEXT = "text"
+_SCALARS = {
+    "string": pa.string(),
+    "bool": pa.bool_(),
+    "int": pa.int64(),
+    "big int": pa.int64(),  # which a float would round
+    "float": pa.float64(),
+}
+_WIDER = {
+    frozenset({"int", "float"}): "float",
+    frozenset({"int", "big int"}): "big int",
+}
+_DEEPEST = 16  # levels of lists and objects
+
+
+def widened(kind: Kind, value: Any, depth: int = 0) -> Kind:
+    """The narrowest kind that holds both `kind` and `value`, with nothing lost or added."""
+    if value is None or kind == TEXT:
+        return kind
+    if isinstance(value, list):
+        if not isinstance(kind, tuple | None) or depth == _DEEPEST:
+            return TEXT
+        inner = kind[0] if kind else None
+        for item in value:
+            inner = widened(inner, item, depth + 1)
+        return TEXT if inner == TEXT else (inner,)
+    if isinstance(value, dict):
+        if kind is None and value and all(key == valid(key) for key in value):
+            kind = dict.fromkeys(value)
+        if not isinstance(kind, dict) or kind.keys() != value.keys() or depth == _DEEPEST:
+            return TEXT
+        members = {key: widened(inner, value[key], depth + 1) for key, inner in kind.items()}
+        return TEXT if TEXT in members.values() else members
+    own = _scalar_kind(value)
+    if kind is None or kind == own:
+        return own
+    return _WIDER.get(frozenset({kind, own}), TEXT) if isinstance(kind, str) else TEXT
+
+
+def _scalar_kind(value: Any) -> str:
+    if type(value) is not int:
+        return "string" if isinstance(value, str) else type(value).__name__
+    return "int" if abs(value) <= 2**53 else "big int" if -(2**63) <= value < 2**63 else TEXT
+
+
+def type_of(kind: Kind) -> Any:
+    if isinstance(kind, tuple):
+        return pa.list_(pa.field("element", type_of(kind[0])))  # as Parquet names it
+    if isinstance(kind, dict):
+        return pa.struct({key: type_of(inner) for key, inner in kind.items()})
+    return pa.null() if kind is None else _SCALARS.get(kind, pa.string())
+
+
+def valid(text: str) -> str:
+    """Without lone surrogates, which JSON can spell and UTF-8 cannot."""
+    return text.encode(errors="replace").decode()
+
+
+def common_field(name: str, fields: list[Any]) -> Any:
+    """For a column that has each of these fields in some file. None stands for its absence."""
+    schemas = [pa.schema([field or pa.field(name, pa.null())]) for field in fields]
+    try:
+        field = pa.unify_schemas(schemas, promote_options="permissive")[0]
+    except pa.ArrowException:
+        return pa.field(name, pa.string())
+    return field if _fits_parquet(field.type) else pa.field(name, pa.string())
+
+
+def _fits_parquet(kind: Any) -> bool:
+    """Arrow has a few types that Parquet lacks, such as unions."""
+    try:
+        pq.ParquetWriter(io.BytesIO(), pa.schema([("column", kind)])).close()
+    except pa.ArrowException:
+        return False
+    return True
+
+
+def rows_of(batch: Any) -> list[ArrowRow]:
+    return [ArrowRow(batch, number, size) for number, size in enumerate(row_sizes(batch))]
+
+
+def row_sizes(table: Any) -> list[int]:
+    """About how many bytes each row has, judged by its values and not by its buffers."""
+    total = np.zeros(len(table))
+    for column in table.columns:
+        total += _sizes(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column)
+    sizes: list[int] = total.astype(int).tolist()
+    return sizes
+
+
+def _sizes(array: Any) -> Any:
+    if isinstance(array, pa.ExtensionArray):
+        return _sizes(array.storage)
+    if isinstance(array, pa.StringViewArray | pa.BinaryViewArray):
+        return _sizes(array.cast(pa.large_binary()))
+    if isinstance(
+        array, pa.StringArray | pa.LargeStringArray | pa.BinaryArray | pa.LargeBinaryArray
+    ):
+        return 8 + _numbers(pc.binary_length(array))
+    if isinstance(array, pa.StructArray):
+        return sum(map(_sizes, array.flatten()))
+    if isinstance(array, pa.MapArray):
+        return 8 + 32 * np.diff(np.from_dlpack(array.offsets))
+    if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        items = array.flatten()
+        owners = np.repeat(np.arange(len(array)), _numbers(pc.list_value_length(array)))
+        return 8 + np.bincount(owners, _sizes(items) + np.zeros(len(items)), len(array))
+    return 8
+
+
+def _numbers(array: Any) -> Any:
+    """Nulls count as 0."""
+    return np.array([number or 0 for number in array.to_pylist()], int)
+
+
+def gathered(rows: Sequence[ArrowRow]) -> Any:
+    """One batch of these rows, which have one schema."""
+    slices, start = [], 0
+    for end, row in enumerate(rows, 1):
+        following = rows[end] if end < len(rows) else None
+        if not (following and following.batch is row.batch and following.number == row.number + 1):
+            slices.append(row.batch.slice(rows[start].number, end - start))
+            start = end
+    return pa.concat_batches(slices)
+
+
+def to_bytes(batch: Any) -> bytes:
+    for number, column in enumerate(batch.columns):
+        if isinstance(column, pa.StringViewArray):  # A slice of these holds all the others' text.
+            compact = column.cast(pa.large_string()).cast(column.type)
+            batch = batch.set_column(number, batch.field(number), compact)
+    file = io.BytesIO()
+    with pa.ipc.new_stream(file, batch.schema) as stream:
+        stream.write_batch(batch)
+    return file.getvalue()
+
+
+def from_bytes(data: bytes) -> Any:
+    return pa.ipc.open_stream(data).read_next_batch()

@@ -1,0 +1,237 @@
+"""Flat rows as Parquet. The bytes depend on the rows alone, and not on how they arrived."""
+
+import contextlib
+import io
+import json
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchgen.data.errors import BatchgenError, brief
+from batchgen.job.writers import arrow
+from batchgen.job.writers.flat import ArrowRow, Columns, as_dict
+from batchgen.job.writers.tables import OTHER_COLUMNS, TableWriter, as_text
+
+_CHUNK_ROWS, _CHUNK_BYTES = 2**10, 2**21  # of rows as Python objects
+_GROUP_ROWS, _GROUP_BYTES = 2**16, 2**24  # of a row group
+
+_TOKEN = [("token_id", pa.int64()), ("token", pa.string()), ("logprob", pa.float64())]
+_LOGPROBS = pa.list_(pa.struct([*_TOKEN, ("top", pa.list_(pa.struct(_TOKEN)))]))
+_CHOICE = [("text", pa.string()), ("logprob", pa.float64()), ("probability", pa.float64())]
+_SCORE = [("logprob", pa.float64()), ("tokens", pa.int64()), ("is_greedy", pa.bool_())]
+_RESULT_TYPES = {  # The others are text.
+    "output_index": pa.int64(),
+    "tool_calls": pa.list_(pa.struct([("name", pa.string()), ("arguments", pa.string())])),
+    "token_ids": pa.list_(pa.int64()),
+    "logprobs": _LOGPROBS,
+    "prompt_token_ids": pa.list_(pa.int64()),
+    "prompt_logprobs": _LOGPROBS,
+    "score": pa.struct(_SCORE),
+    "choices": pa.list_(pa.struct(_CHOICE)),
+    "truncated_tokens": pa.int64(),
+}
+
+
+class ParquetWriter(TableWriter):
+    def __init__(self, send: Callable[[bytes], Any], folder: Path | None) -> None:
+        super().__init__(send, folder)
+        self._kinds: dict[str, arrow.Kind] = {}  # of the columns that came as JSON or text
+        self._has_values = False
+        self._schemas: list[Any] = []  # of those that came as Arrow
+        # The chunk that is being gathered. Its input is all of one schema, or all pickled.
+        self._sources: list[Any] = []
+        self._cells: list[bytes] = []
+        self._bytes = 0
+
+    def _add_values(self, columns: dict[str, Any]) -> None:
+        super()._add_values(columns)
+        self._has_values = True
+        for name, value in columns.items():
+            if name in self._inputs:
+                self._kinds[name] = arrow.widened(self._kinds.get(name), value)
+            else:
+                self._kinds[OTHER_COLUMNS] = arrow.TEXT
+
+    def _add_schema(self, schema: Any) -> None:
+        if schema not in self._schemas:
+            super()._add_schema(schema)
+            self._schemas.append(schema)
+
+    def _add_rows(self, columns: Columns, results: list[dict[str, Any]]) -> None:
+        source = columns if isinstance(columns, ArrowRow) else pickle.dumps(columns)
+        if self._sources and not _are_alike(self._sources[-1], source):
+            self._end_chunk()
+        for cells in map(pickle.dumps, results):
+            self._sources.append(source)
+            self._cells.append(cells)
+            self._bytes += len(cells) + (len(source) if isinstance(source, bytes) else source.size)
+            if len(self._cells) >= _CHUNK_ROWS or self._bytes >= _CHUNK_BYTES:
+                self._end_chunk()
+
+    def _end_chunk(self) -> None:
+        if self._sources:
+            sources: Any = self._sources
+            if isinstance(sources[0], ArrowRow):
+                with _named_errors():
+                    sources = arrow.to_bytes(arrow.gathered(sources))
+            self._put((sources, self._cells))
+            self._sources, self._cells, self._bytes = [], [], 0
+
+    def finish(self) -> None:
+        self._end_chunk()
+        names, results = self._header()
+        with _named_errors():
+            fields = self._input_fields()
+            schema = pa.schema(
+                [
+                    field.with_name(arrow.valid(new))
+                    for field, new in zip(fields, names, strict=True)
+                ]
+                + [pa.field(name, _RESULT_TYPES.get(name, pa.string())) for name in results],
+                _metadata(self._schemas, dict(zip(self._inputs, names, strict=True))),
+            )
+            chunks = (
+                pa.Table.from_arrays(
+                    self._input_arrays(sources, fields) + _result_arrays(cells, results),
+                    schema=schema,
+                )
+                for sources, cells in self._spooled()
+            )
+            with pq.ParquetWriter(_File(self._send), schema, write_batch_size=128) as file:
+                for group in _row_groups(chunks):
+                    file.write_table(group)
+
+    def _input_fields(self) -> list[Any]:
+        """A column keeps its type. If files differ it gets one that holds them all, or is text."""
+        known = [{field.name: field for field in schema} for schema in self._schemas]
+        fields = []
+        for name in self._inputs:
+            found = [each.get(name) for each in known]
+            if self._has_values:
+                found.append(pa.field(arrow.valid(name), arrow.type_of(self._kinds.get(name))))
+            fields.append(arrow.common_field(arrow.valid(name), found))
+        return fields
+
+    def _input_arrays(self, sources: bytes | list[bytes], fields: list[Any]) -> list[Any]:
+        pairs = zip(self._inputs, fields, strict=True)
+        if isinstance(sources, bytes):
+            batch = arrow.from_bytes(sources)
+            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+            return [_converted(columns.get(name), len(batch), field.type) for name, field in pairs]
+        rows = [self._fitted(pickle.loads(source)) for source in sources]
+        arrays = []
+        for name, field in pairs:
+            values = [row.get(name) for row in rows]
+            kind = arrow.TEXT if field.type == pa.string() else self._kinds.get(name)
+            values = [*map(as_text, values)] if kind == arrow.TEXT else values
+            arrays.append(_converted(_array(values, arrow.type_of(kind)), len(rows), field.type))
+        return arrays
+
+
+def _are_alike(a: ArrowRow | bytes, b: ArrowRow | bytes) -> bool:
+    if isinstance(a, bytes) or isinstance(b, bytes):
+        return type(a) is type(b)
+    return bool(a.batch is b.batch or a.batch.schema == b.batch.schema)
+
+
+def _array(values: list[Any], kind: Any) -> Any:
+    try:
+        return pa.array(values, kind)
+    except UnicodeEncodeError:  # A line that failed for its broken text still has its row.
+        return pa.array(json.loads(arrow.valid(json.dumps(values, ensure_ascii=False))), kind)
+
+
+def _converted(array: Any, rows: int, kind: Any) -> Any:
+    if array is None or array.type == pa.null():
+        return pa.nulls(rows, kind)
+    if array.type == kind:
+        return array
+    if kind != pa.string():
+        return array.cast(kind)
+    batch = pa.record_batch([array], ["cell"])
+    return _array([as_text(as_dict(ArrowRow(batch, n, 0)).get("cell")) for n in range(rows)], kind)
+
+
+def _result_arrays(cells: list[bytes], names: list[str]) -> list[Any]:
+    rows, arrays = [*map(pickle.loads, cells)], []
+    for name in names:
+        values = [row.get(name) for row in rows]
+        if name == "tool_calls":  # Each tool has its own arguments, so no one struct fits them.
+            values = [
+                calls and [call | {"arguments": as_text(call["arguments"])} for call in calls]
+                for calls in values
+            ]
+        elif name not in _RESULT_TYPES:
+            values = [*map(as_text, values)]
+        arrays.append(_array(values, _RESULT_TYPES.get(name, pa.string())))
+    return arrays
+
+
+def _metadata(schemas: list[Any], names: dict[str, str]) -> dict[str, str]:
+    """What `datasets` and pandas know of the input's columns, such as a ClassLabel's names.
+
+    Other programs' notes are left out, since they would describe a table that this is not.
+    """
+    stored, kept = (schemas and schemas[0].metadata) or {}, {}
+    with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
+        features = json.loads(stored[b"huggingface"])["info"]["features"]
+        features = {names[name]: feature for name, feature in features.items() if name in names}
+        kept["huggingface"] = json.dumps({"info": {"features": features}})
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        notes = json.loads(stored[b"pandas"])
+        types = [{field.name: field.type for field in schema} for schema in schemas]
+        notes["columns"] = [
+            column
+            | ({"name": names[name], "field_name": names[name]} if names[name] != name else {})
+            for column in notes["columns"]
+            if (name := column["field_name"]) in names
+            and all(each.get(name) == types[0].get(name) for each in types)
+        ]
+        described = {column["field_name"] for column in notes["columns"]}
+        stored_indexes = (names.get(one) for one in notes["index_columns"] if isinstance(one, str))
+        notes["index_columns"] = [name for name in stored_indexes if name in described]
+        notes["column_indexes"] = []
+        kept["pandas"] = json.dumps(notes)
+    return kept
+
+
+def _row_groups(chunks: Iterable[Any]) -> Iterator[Any]:
+    held: list[Any] = []
+    rows = size = 0
+    for chunk in chunks:
+        start = 0
+        for end, row_bytes in enumerate(arrow.row_sizes(chunk), 1):
+            rows, size = rows + 1, size + row_bytes
+            if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
+                yield pa.concat_tables([*held, chunk[start:end]]).combine_chunks()
+                held, rows, size, start = [], 0, 0, end
+        if start < len(chunk):
+            held.append(chunk[start:])
+    if rows:
+        yield pa.concat_tables(held).combine_chunks()
+
+
+class _File(io.RawIOBase):
+    def __init__(self, send: Callable[[bytes], Any]) -> None:
+        self._send = send
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._send(data)
+        return len(data)
+
+
+@contextlib.contextmanager
+def _named_errors() -> Iterator[None]:
+    try:
+        yield
+    except pa.ArrowException as error:
+        raise BatchgenError(
+            f"Parquet cannot hold these columns ({brief(error)}): pass --output-format jsonl or csv"
+        ) from None

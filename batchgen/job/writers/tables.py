@@ -1,0 +1,124 @@
+"""What CSV and Parquet share, and CSV itself.
+
+A table names its columns before its first row, but the last line of a job may bring a new one.
+So rows wait in a temporary file, and the table is written from that when the job ends.
+"""
+
+import abc
+import csv
+import json
+import pickle
+import tempfile
+import types
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from batchgen.job.disk import writing
+from batchgen.job.formulas import guarded
+from batchgen.job.writers.flat import (
+    Columns,
+    Entry,
+    as_dict,
+    in_order,
+    new_names,
+    result_cells,
+    result_names,
+)
+
+# A table has at most this many columns more than its widest row. Otherwise lines that each have
+# a field of their own would make a table as wide as it is long.
+SPARE_COLUMNS = 1000
+OTHER_COLUMNS = "other_columns"  # holds the rest, as a JSON object
+
+
+class TableWriter(abc.ABC):
+    """Call `expect` for every line of the input, `write` for each result, and then `finish`."""
+
+    def __init__(self, send: Callable[[bytes], Any], folder: Path | None) -> None:
+        self._send = send
+        self._inputs: dict[str, None] = {}  # in the order of their first appearance
+        self._results: set[str] = set()
+        self._batch: Any = None  # of the latest Arrow row
+        self._spool_name = f"a temporary file in {folder or tempfile.gettempdir()}"
+        with writing(self._spool_name):
+            self._spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    def expect(self, columns: Columns, asked: Collection[str]) -> None:
+        """A shard also shows the other shards' lines, so that all have the same columns."""
+        self._results.update(asked)
+        if isinstance(columns, dict):
+            self._add_values(columns)
+        elif columns.batch is not self._batch:
+            self._batch = columns.batch
+            self._add_schema(columns.batch.schema)
+
+    def write(self, entry: Entry) -> None:
+        self._results.update(result_names(entry))
+        self._add_rows(entry.columns, result_cells(entry))
+
+    @abc.abstractmethod
+    def finish(self) -> None: ...
+
+    def close(self) -> None:
+        self._spool.raw.close()  # What is still buffered is not wanted, and may not fit.
+
+    @abc.abstractmethod
+    def _add_rows(self, columns: Columns, results: list[dict[str, Any]]) -> None: ...
+
+    def _add_values(self, columns: dict[str, Any]) -> None:
+        if not columns.keys() <= self._inputs.keys():
+            for name in columns:
+                if name not in self._inputs:
+                    has_room = len(self._inputs) < len(columns) + SPARE_COLUMNS
+                    self._inputs[name if has_room else OTHER_COLUMNS] = None
+
+    def _add_schema(self, schema: Any) -> None:
+        self._inputs.update(dict.fromkeys(schema.names))
+
+    def _fitted(self, columns: dict[str, Any]) -> dict[str, Any]:
+        if columns.keys() <= self._inputs.keys():
+            return columns
+        others = {n: v for n, v in columns.items() if n not in self._inputs or n == OTHER_COLUMNS}
+        return columns | {OTHER_COLUMNS: as_text(others)}
+
+    def _header(self) -> tuple[list[str], list[str]]:
+        """The names that the input's columns get, and those of the results'."""
+        results = in_order(self._results)
+        renamed = new_names(self._inputs, results)
+        return [renamed.get(name, name) for name in self._inputs], results
+
+    def _put(self, item: object) -> None:
+        with writing(self._spool_name):
+            pickle.dump(item, self._spool)
+
+    def _spooled(self) -> Iterator[Any]:
+        with writing(self._spool_name):
+            self._spool.seek(0)
+        while self._spool.peek(1):
+            yield pickle.load(self._spool)
+
+
+class CsvWriter(TableWriter):
+    def _add_rows(self, columns: Columns, results: list[dict[str, Any]]) -> None:
+        self._put((as_dict(columns), results))
+
+    def finish(self) -> None:
+        inputs, results = self._header()
+        file = types.SimpleNamespace(write=lambda line: self._send(line.encode(errors="replace")))
+        table = csv.writer(file)
+        table.writerow(map(_cell, inputs + results))
+        for columns, rows in self._spooled():
+            start = [*map(_cell, map(self._fitted(columns).get, self._inputs))]
+            table.writerows([*start, *map(_cell, map(row.get, results))] for row in rows)
+
+
+def as_text(value: Any) -> str | None:
+    """For a column of text: strings stay as they are, and other values become JSON."""
+    if value is None or isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _cell(value: Any) -> str:
+    return guarded(as_text(value) or "")
