@@ -1,17 +1,20 @@
 """The Python interface: text in, text out."""
 
 import contextlib
+import copy
+import dataclasses
 import itertools
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
 from batchgen.data.chat_options import checked_chat_options
-from batchgen.data.errors import RequestError, UsageError, shown
+from batchgen.data.errors import BatchgenError, RequestError, UsageError, shown
 from batchgen.data.options import UNNAMED, Options
 from batchgen.data.prompt import (
     PROMPT_FIELDS,
@@ -24,6 +27,7 @@ from batchgen.data.prompt import (
 )
 from batchgen.data.request import Request, Result, Tally
 from batchgen.data.sampling_params import SamplingParams, checked_text, plain
+from batchgen.data.vllm_arguments import refuses_vllm_arguments
 from batchgen.engine.llm_engine import LLMEngine
 from batchgen.text.chat import read_chat_template
 
@@ -38,12 +42,13 @@ _PROMPT_KEYS = frozenset((*PROMPT_FIELDS, SHAREGPT_FIELD, *Chat._fields))
 
 
 class LLM:
-    """A loaded model with its engine. Use it from one thread at a time.
+    """A loaded model with its engine. It refuses a second thread while one is using it.
 
     Each argument means what the flag of the same name means to `batchgen run`. A wrong value
     raises `ValueError`, and a model that cannot be loaded raises `BatchgenError`.
     """
 
+    @refuses_vllm_arguments
     def __init__(
         self,
         model: PathLike,
@@ -71,7 +76,13 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         reasoning_parser: str | None = None,
         tool_call_parser: str = "auto",
+        tensor_parallel_size: int = 1,
     ) -> None:
+        if tensor_parallel_size != 1:
+            raise UsageError(
+                f"tensor_parallel_size must be 1, not {shown(tensor_parallel_size)}: a model must "
+                "fit on one GPU. For a copy on each GPU, use `batchgen run --data-parallel-size`."
+            )
         options = Options(
             model=os.fspath(model),
             revision=revision,
@@ -101,7 +112,20 @@ class LLM:
         self._llm_engine = LLMEngine(options, SamplingParams(return_token_ids=True))
         self._core = self._llm_engine.core  # Load the weights now.
         self._ids = itertools.count()
+        self._lock = threading.RLock()  # A stream's source may itself call `generate`.
 
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer that it uses."""
+        tokenizer = self._llm_engine.input_processor.tokenizer
+        if tokenizer is None:
+            raise BatchgenError("the model has no tokenizer: name one with `tokenizer`")
+        return tokenizer.inner
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """A new object with what the model's generation_config.json sets. The rest is `None`."""
+        return self._llm_engine.input_processor.model_defaults()
+
+    @refuses_vllm_arguments
     def generate(
         self,
         prompts: PromptLike | Iterable[PromptLike],
@@ -127,12 +151,14 @@ class LLM:
             _check_params(params)
 
         requests = map(self._request, listed, each)  # Most are checked while the device is at work.
-        if not use_tqdm:
-            return list(self._run(requests))
-        make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        with contextlib.closing(make_bar(total=len(listed), desc="Generating")) as bar:
-            return list(self._run(requests, lambda tally: bar.update(tally.done - bar.n)))
+        with self._alone():
+            if not use_tqdm:
+                return list(self._run(requests))
+            make_bar = use_tqdm if callable(use_tqdm) else tqdm
+            with contextlib.closing(make_bar(total=len(listed), desc="Generating")) as bar:
+                return list(self._run(requests, lambda tally: bar.update(tally.done - bar.n)))
 
+    @refuses_vllm_arguments
     def chat(
         self,
         messages: Messages | Iterable[Messages],
@@ -166,16 +192,31 @@ class LLM:
         with_options(Chat([]), options)  # Options that clash would fail every conversation.
         if chat_template is not None:
             options["chat_template"] = read_chat_template(os.fspath(chat_template))
+        messages = _column(messages)
         listed: list[Any] = [messages] if isinstance(messages, str | Mapping) else list(messages)
         conversations = [listed] if is_conversation(listed) else listed
         prompts = [{"messages": conversation, **options} for conversation in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
+    @refuses_vllm_arguments
     def stream(
         self, prompts: Iterable[PromptLike], sampling_params: SamplingParams | None = None
     ) -> Generator[Result, None, None]:
         """Yield results in order, reading `prompts` only as far ahead as the engine needs."""
-        return self._run(self._request(prompt, sampling_params) for prompt in _each_prompt(prompts))
+        params = copy.copy(sampling_params)  # The caller may change its own meanwhile.
+        return self._run(self._request(prompt, params) for prompt in _each_prompt(prompts))
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        if not self._lock.acquire(blocking=False):
+            raise BatchgenError(
+                "another thread is using this LLM: give all the prompts to one call, which batches "
+                "them, or make the threads take turns with a lock"
+            )
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     def _request(self, prompt: object, params: SamplingParams | None) -> Request:
         _check_params(params)
@@ -183,7 +224,7 @@ class LLM:
             checked: Prompt | RequestError = _checked(prompt)
         except RequestError as error:
             checked = error
-        return Request(next(self._ids), checked, params or SamplingParams())
+        return Request(next(self._ids), checked, params or SamplingParams(), returns_prompt=True)
 
     def _run(
         self,
@@ -191,9 +232,16 @@ class LLM:
         on_progress: Callable[[Tally], object] = lambda tally: None,
     ) -> Generator[Result, None, None]:
         with contextlib.closing(self._llm_engine.run(requests, Tally(), on_progress)) as results:
-            for _, result in results:
+            while True:
+                with self._alone():
+                    pair = next(results, None)
+                if pair is None:
+                    return
+                request, result = pair
                 if result.error:
                     log.warning("Request %s failed: %s", result.id, result.error.message)
+                    if isinstance(request.prompt, str):
+                        result = dataclasses.replace(result, prompt=request.prompt)
                 yield result
 
 
@@ -209,8 +257,18 @@ def _adapters(lora: Any) -> dict[str, Any]:
     return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in named.items()}
 
 
+def _column(prompts: Any) -> Any:
+    """An array as a list. A table is refused: iterating over it gives columns, or their names."""
+    if hasattr(prompts, "columns"):
+        raise UsageError(
+            f"the prompts are a whole {type(prompts).__name__}: give one of its columns as a list, "
+            'such as table["prompt"]'
+        )
+    return prompts.to_pylist() if hasattr(prompts, "to_pylist") else plain(prompts)
+
+
 def _each_prompt(prompts: Any) -> Iterable[Any]:
-    prompts = plain(prompts)
+    prompts = _column(prompts)
     is_tokens = isinstance(prompts, list | tuple) and prompts and type(plain(prompts[0])) is int
     return [prompts] if is_tokens or isinstance(prompts, str | Mapping) else prompts
 

@@ -221,7 +221,12 @@ def sampling_from(values: dict[str, Any]) -> SamplingParams:
         raise UsageError(f"give only one of {' and '.join(map(flag_name, forms))}")
     schema = forms.get("json_schema")
     chosen |= forms if schema is None else {"structured_outputs": {"json": schema}}
-    if chosen.get("max_tokens") == 0 and chosen.get("prompt_logprobs") is None:
+    choices = chosen.get("score_choices") or ()
+    if choices and forms:
+        raise UsageError(f"--choice generates nothing, so it cannot follow {flag_name(min(forms))}")
+    if len(choices) == 1:
+        log.warning("There is one --choice, so its probability is 1. Repeat the flag for each.")
+    if chosen.get("max_tokens") == 0 and chosen.get("prompt_logprobs") is None and not choices:
         raise UsageError("--max-tokens must be at least 1, unless --prompt-logprobs is given")
     # A switch at its default, or a repeatable flag that is not given, is unset.
     chosen = {

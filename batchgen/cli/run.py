@@ -103,6 +103,14 @@ def run(
     return_token_ids: Annotated[bool, flag("Write token ids too.", "--return-token-ids")] = False,
     logprobs: flags.Logprobs = None,
     prompt_logprobs: flags.PromptLogprobs = None,
+    score_choices: Annotated[
+        list[str] | None,
+        flag(
+            "Score this text as the continuation, and generate nothing. Repeat it for each label.",
+            "--choice",
+            metavar="TEXT",
+        ),
+    ] = None,
     response_format: flags.ResponseFormat = None,
     structured_outputs: flags.StructuredOutputs = None,
     json_schema: flags.JsonSchema = None,

@@ -110,7 +110,7 @@ def non_defaults(instance: Any, but: Collection[str] = ()) -> dict[str, Any]:
 
 
 def flag_name(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--choice" if name == "score_choices" else "--" + name.replace("_", "-")
 
 
 def one_of(name: str, value: str, choices: Collection[str]) -> str:

@@ -1,5 +1,6 @@
 """Requests and results, as plain data."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -26,6 +27,7 @@ class Request:
     declined: frozenset[str] = frozenset()  # fields that it turns off, whatever the flags say
     file: str | None = None  # set unless the input is one file, given by its own name
     repeated: dict[str, Any] = field(default_factory=dict)  # from an OpenAI body, for its result
+    returns_prompt: bool = False  # whether its result is to have the prompt's text
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -45,6 +47,15 @@ class Score:
     logprob: float
     tokens: int
     is_greedy: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredChoice:
+    """One of `score_choices`: its summed log-probability, and its share among them all."""
+
+    text: str
+    logprob: float
+    probability: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +81,16 @@ class Output:
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
     warning: ReplyWarning | None = None
+    # As in vLLM. A result line does not have these.
+    index: int = field(default=0, compare=False)
+    stop_reason: str | int | None = field(default=None, compare=False)  # None at the model's end
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        """The sum of its tokens' logprobs, if those were asked for."""
+        if self.logprobs is None:
+            return None
+        return math.fsum(one.logprob or 0 for one in self.logprobs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +128,9 @@ class Result:
     metadata: dict[str, Any] = field(default_factory=dict)
     prompt_logprobs: list[Logprob | None] | None = None
     score: Score | None = None
+    choice: str | None = None  # the likeliest of `choices`
+    choices: list[ScoredChoice] | None = None
+    prompt: str | None = field(default=None, compare=False)  # as in vLLM, and in no result line
 
 
 @dataclass

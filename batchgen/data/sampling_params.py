@@ -10,8 +10,10 @@ from typing import Annotated, Any, NamedTuple
 
 from batchgen.data.constraints import checked_response_format, checked_structured_outputs
 from batchgen.data.errors import RequestError, shown
+from batchgen.data.vllm_arguments import refuses_vllm_arguments, unknown_argument
 
 MOST_SAMPLES = 16384  # for one request
+MOST_CHOICES, MOST_CHOICE_CHARACTERS = 1000, 100_000
 
 
 def plain(value: Any) -> Any:
@@ -85,6 +87,19 @@ def _continuation(name: str, value: object) -> object:
     return (checked_text if isinstance(value, str) else checked_token_ids)(name, value)
 
 
+def _choices(name: str, value: object) -> tuple[str, ...]:
+    if not (isinstance(value, list | tuple) and value and all(isinstance(x, str) for x in value)):
+        raise RequestError(f"{name} must be a list of strings, not {shown(value)}")
+    if len(value) > MOST_CHOICES or sum(map(len, value)) > MOST_CHOICE_CHARACTERS:
+        raise RequestError(
+            f"{name} may have {MOST_CHOICES:,} texts, "
+            f"of {MOST_CHOICE_CHARACTERS:,} characters in all"
+        )
+    if len(set(value)) < len(value):
+        raise RequestError(f"{name} has {shown(max(value, key=value.count))} more than once")
+    return tuple(_nonempty_text(name, text) for text in value)
+
+
 def _biases(name: str, value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise RequestError(f"{name} must map token ids to numbers, not {shown(value)}")
@@ -96,11 +111,12 @@ def _biases(name: str, value: object) -> dict[int, float]:
     return biases
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, unsafe_hash=True)
 class SamplingParams:
     """How to generate for one request. `None` leaves a field to the model's defaults.
 
-    docs/requests.md describes each field. A wrong value raises `ValueError`.
+    docs/requests.md describes each field. A wrong value raises `ValueError`, whether it is given
+    here or assigned later.
     """
 
     max_tokens: Annotated[int | None, _Range(int, 0)] = None
@@ -129,18 +145,38 @@ class SamplingParams:
     include_stop_str_in_output: Annotated[bool | None, _switch] = None
     allowed_token_ids: Annotated[Sequence[int] | None, _some_token_ids] = None
     thinking_token_budget: Annotated[int | None, _Range(int, 0)] = None
+    score_choices: Annotated[Sequence[str] | None, _choices] = None
 
-    def __post_init__(self) -> None:
-        for name, value in given(self).items():
-            object.__setattr__(self, name, _CHECKS[name](name, plain(value)))
-        if self.structured_outputs and self.response_format not in (None, {"type": "text"}):
-            raise RequestError("structured_outputs cannot be combined with response_format")
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _CHECKS:
+            raise unknown_argument("SamplingParams", name, _CHECKS)
+        if value is not None:
+            value = _CHECKS[name](name, plain(value))
+            if name in _EXCLUSIVE:
+                refuse_clashes(vars(self) | {name: value})
+        self.__dict__[name] = value
 
 
 _CHECKS = {name: hint.__metadata__[0] for name, hint in SamplingParams.__annotations__.items()}
 FIELDS = tuple(_CHECKS)
+_NOT_WITH_CHOICES = ("score_continuation", "prompt_logprobs")
+_EXCLUSIVE = {"structured_outputs", "response_format", "score_choices", *_NOT_WITH_CHOICES}
 # At the top level of a line, these names are the user's own columns.
-OPTIONS_ONLY = ("thinking_token_budget",)
+OPTIONS_ONLY = (
+    "score_choices",
+    "thinking_token_budget",
+)
+
+SamplingParams.__init__ = refuses_vllm_arguments(SamplingParams.__init__)  # type: ignore[method-assign]
+
+
+def refuse_clashes(values: Mapping[str, Any]) -> None:
+    is_formatted = values.get("response_format") not in (None, {"type": "text"})
+    if values.get("structured_outputs") and is_formatted:
+        raise RequestError("structured_outputs cannot be combined with response_format")
+    for name in _NOT_WITH_CHOICES:
+        if values.get("score_choices") and values.get(name) is not None:
+            raise RequestError(f"score_choices cannot be combined with {name}")
 
 
 def given(params: SamplingParams) -> dict[str, Any]:

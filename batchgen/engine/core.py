@@ -60,9 +60,16 @@ class EngineCore:
             raise self._too_large(f"the prompt has {len(prompt):,} tokens")
 
     def add(
-        self, prompt: "array[int]", sampling: SamplingMetadata, seeds: list[int]
+        self,
+        prompt: "array[int]",
+        sampling: SamplingMetadata,
+        seeds: list[int],
+        sibling: Sequence | None = None,
     ) -> list[Sequence]:
-        """Queue a sequence for each seed. `step` works on them until each has an `outcome`."""
+        """Queue a sequence for each seed. `step` works on them until each has an `outcome`.
+
+        They share pages with a `sibling` of the same request, even with prefix caching off.
+        """
         self.require_room(prompt, sampling)
         length = _input_length(prompt, sampling)
         limit = min(length + max(1, sampling.max_tokens), self.cache_tokens + 1)
@@ -72,12 +79,12 @@ class EngineCore:
             Sequence(
                 tokens=prompt[:length],
                 limit=limit,
-                salt=salt.to_bytes(8),
+                salt=sibling.salt if sibling else salt.to_bytes(8),
                 sampling=sampling,
                 prompt_length=length,
                 scored=prompt,
                 seed=seed,
-                is_first=index == 0,
+                is_first=index == 0 and not sibling,
             )
             for index, seed in enumerate(seeds)
         ]
@@ -86,11 +93,6 @@ class EngineCore:
         for sequence in sequences:
             self.scheduler.add(sequence)
         return sequences
-
-    def cancel(self, sequence: Sequence) -> None:
-        if sequence.outcome is None:
-            sequence.outcome = RequestError("the request was cancelled", "cancelled")
-            self.scheduler.finish(sequence)
 
     def reset(self) -> None:
         """Cancel all sequences and empty the prefix cache."""

@@ -17,8 +17,10 @@ from batchgen.data.errors import BatchgenError, RequestError, UsageError, shown
 from batchgen.data.options import UNNAMED
 from batchgen.data.prompt import Chat, Prompt, Several
 from batchgen.data.request import Request
-from batchgen.data.sampling_params import MOST_SAMPLES, SamplingParams, given
+from batchgen.data.sampling_params import MOST_SAMPLES, SamplingParams, given, refuse_clashes
+from batchgen.engine.choices import ChoiceTree, choice_tree
 from batchgen.engine.reply_planner import ReplyPlanner
+from batchgen.engine.request_size import expected_logprobs, require_bounded
 from batchgen.engine.setup import Setup
 from batchgen.models import generation_config
 from batchgen.runner.sequence import SamplingMetadata
@@ -61,6 +63,7 @@ class SequenceGroup(NamedTuple):
     sampling: SamplingMetadata
     seeds: list[int]
     stops: StopStrings | None  # None without a tokenizer
+    stop_reasons: dict[int, str | int]  # for each token that stops it, as the request named it
     parser: ReplyParser | None  # None if the output is all text
     returns_token_ids: bool
     truncated_tokens: int
@@ -68,6 +71,16 @@ class SequenceGroup(NamedTuple):
     prompt_logprobs: int | None
     echo: str | None  # what each output begins with
     spell: Callable[[int], str | None]
+    prompt_text: str | None  # if the result is to have it
+    choices: ChoiceTree | None  # If set, its branches are the sequences, and `seeds` are unused.
+
+    @property
+    def sequence_count(self) -> int:
+        return len(self.choices.branches if self.choices else self.seeds)
+
+    @property
+    def expected_logprobs(self) -> int:
+        return expected_logprobs(self.sampling, len(self.prompt), len(self.seeds))
 
 
 class InputProcessor:
@@ -96,6 +109,7 @@ class InputProcessor:
         )
         self._model_defaults, self._flags, self._warned = given(model), given(flags), False
         self._stop_filter = functools.lru_cache(maxsize=64)(self._make_stop_filter)
+        self._stop_reasons = functools.lru_cache(maxsize=64)(self._make_stop_reasons)
         self._replies = ReplyPlanner(tokenizer, options, self._ends)
         try:  # A grammar that every line would fail on is the command's fault.
             self._replies.check(self.effective_defaults())
@@ -104,6 +118,9 @@ class InputProcessor:
 
     def effective_defaults(self) -> dict[str, Any]:
         return _LAST_RESORT | self._model_defaults | self._flags
+
+    def model_defaults(self) -> SamplingParams:
+        return SamplingParams(**self._model_defaults)
 
     def require_chat(self) -> None:
         if not (self.tokenizer and self.tokenizer.chat.exists):
@@ -127,19 +144,30 @@ class InputProcessor:
         )
         if len(prompts) * values["n"] > MOST_SAMPLES:
             raise RequestError(f"a request may have {MOST_SAMPLES:,} outputs, over all its prompts")
-        return [self._group(request, prompt, index, values) for index, prompt in enumerate(prompts)]
+        groups = [self._group(request, prompt, i, values) for i, prompt in enumerate(prompts)]
+        require_bounded(
+            logprobs=sum(group.expected_logprobs for group in groups),
+            tokens=sum(len(group.prompt) * group.sequence_count for group in groups),
+        )
+        return groups
 
     def _values(self, request: Request) -> dict[str, Any]:
         own, declined = given(request.params), request.declined
         if (own.keys() | declined) & set(constraints.FIELDS):  # Either field overrides both flags.
             declined |= set(constraints.FIELDS)
+        if "score_continuation" in own:
+            declined |= {"score_choices"}
         chosen = {name: value for name, value in self._flags.items() if name not in declined} | own
         fallback = given(request.fallback) if request.fallback else {}
         values = _LAST_RESORT | fallback | self._model_defaults | chosen
         self._warn_if_greedy(chosen, values)
         if "max_tokens" not in chosen:
             values["max_tokens"] = max(values["max_tokens"], values["min_tokens"])
-        if "score_continuation" in values:
+        if "score_choices" in values:
+            if request.endpoint:
+                raise RequestError("an OpenAI result has no place for --choice", "unsupported")
+            refuse_clashes(values)
+        if "score_continuation" in values or "score_choices" in values:
             values |= _LAST_RESORT | {
                 "max_tokens": 0,
                 "return_token_ids": values["return_token_ids"],
@@ -173,6 +201,8 @@ class InputProcessor:
         """The group of a request's `number`th prompt."""
         if continuation := values.get("score_continuation"):
             encoded = self._encoder.for_scoring(prompt, continuation)
+        elif "score_choices" in values:
+            encoded = self._encoder.for_choices(prompt, values["score_choices"])
         else:
             encoded = self._encoder.for_generating(prompt, values["max_tokens"])
         tokens, n = encoded.tokens, values["n"]
@@ -216,6 +246,9 @@ class InputProcessor:
             sampling=sampling,
             seeds=[self._seed(request, number * n + index) for index in range(n)],
             stops=stops,
+            stop_reasons=self._stop_reasons(
+                values["stop"], values["stop_token_ids"], values["ignore_eos"]
+            ),
             parser=plan.parser,
             returns_token_ids=values["return_token_ids"],
             truncated_tokens=encoded.cut,
@@ -223,6 +256,10 @@ class InputProcessor:
             prompt_logprobs=prompt_logprobs,
             echo=self._echo(prompt, tokens, encoded.cut) if request.echo else None,
             spell=self.tokenizer.spell if self.tokenizer else lambda token: None,
+            prompt_text=encoded.text if request.returns_prompt else None,
+            choices=choice_tree(values["score_choices"], encoded.choices)
+            if encoded.choices
+            else None,
         )
 
     def _make_stop_filter(
@@ -240,6 +277,15 @@ class InputProcessor:
         ends |= {special[s] for s in stop if special.get(s, 2**31) < self.vocabulary}
         strings = [string for string in stop if string not in special]
         return StopFilter(self.tokenizer, ends, strings, skip_special_tokens)
+
+    def _make_stop_reasons(
+        self, stop: tuple[str, ...], stop_token_ids: tuple[int, ...], ignore_eos: bool
+    ) -> dict[int, str | int]:
+        """As in vLLM, the model's own end tokens have none, unless they were to be ignored."""
+        special = self.tokenizer.special if self.tokenizer else {}
+        named: dict[int, str | int] = {special[s]: s for s in stop if s in special}
+        named |= {token: token for token in stop_token_ids}
+        return {t: name for t, name in named.items() if ignore_eos or t not in self._ends}
 
     def _echo(self, text: Prompt, prompt: "array[int]", cut: int) -> str | None:
         if isinstance(text, str) and not cut:

@@ -16,8 +16,10 @@ from batchgen.data.request import (
     Request,
     Result,
     Score,
+    ScoredChoice,
     Usage,
 )
+from batchgen.engine.choices import ChoiceTree, scored_choices
 from batchgen.engine.input_processor import SequenceGroup
 from batchgen.runner.logprobs import LogprobsTable
 from batchgen.runner.sequence import Sequence
@@ -41,10 +43,11 @@ def result_of(request: Request, work: list[tuple[SequenceGroup, list[Sequence]]]
         truncated_tokens += own.truncated_tokens
         if own.sampling.max_tokens:
             completion_tokens += sum(len(s.tokens) - s.prompt_length for s in sequences)
-        if not own.continuation:
+        if not (own.continuation or own.choices):
             for output, reasoning_length in _outputs(own, sequences):
                 outputs.append(output)
                 reasoning_tokens += reasoning_length
+    choices = _choices(group.choices, work[0][1]) if group.choices else None
     return Result(
         id=request.id,
         outputs=outputs,
@@ -58,6 +61,9 @@ def result_of(request: Request, work: list[tuple[SequenceGroup, list[Sequence]]]
         prompt_logprobs=_prompt_logprobs(group, first),
         score=_score(group, first) if group.continuation else None,
         metadata=request.metadata,
+        choice=max(choices, key=lambda one: one.logprob).text if choices else None,
+        choices=choices,
+        prompt=group.prompt_text,
     )
 
 
@@ -74,13 +80,15 @@ def _outputs(group: SequenceGroup, sequences: list[Sequence]) -> Iterator[tuple[
             token_id=group.prompt[0], token=group.spell(group.prompt[0]), logprob=None, top=[]
         )
         echoed = [opening, *_logprobs(group, _prompt_table(sequences[0]), sampling.logprobs)]
-    for sequence in sequences:
+    for index, sequence in enumerate(sequences):
         made, logprobs = sequence.output.tolist() if sampling.max_tokens else [], None
         if (count := sampling.logprobs) is not None:
             table = LogprobsTable.of(sequence.output_logprobs, count)
             logprobs = echoed + _logprobs(group, table, count)[: len(made)]
         reason: FinishReason = "stop" if sequence.outcome == "stop" else "length"
-        reply = _reply(group, made, reason == "stop")
+        reply, stop = _reply(group, made, reason == "stop")
+        if stop is None and reason == "stop":
+            stop = group.stop_reasons.get(made[-1])
         output = Output(
             text=reply.text if group.stops else None,
             finish_reason="tool_calls" if reply.tool_calls and reason == "stop" else reason,
@@ -89,19 +97,24 @@ def _outputs(group: SequenceGroup, sequences: list[Sequence]) -> Iterator[tuple[
             reasoning=reply.reasoning,
             tool_calls=reply.tool_calls,
             warning=reply.warning,
+            index=index,
+            stop_reason=stop,
         )
         yield output, reply.reasoning_tokens
 
 
-def _reply(group: SequenceGroup, made: list[int], has_ended: bool) -> Reply:
+def _reply(
+    group: SequenceGroup, made: list[int], has_ended: bool
+) -> tuple[Reply, str | int | None]:
+    """With the stop string at which its text was cut."""
     if not group.stops:
-        return Reply("")
+        return Reply(""), None
     tokens = group.prompt.tolist() + made
     if group.parser:
-        pieces, _ = group.stops.pieces(tokens, group.parser.template.tokens)
-        return group.parser.parse(group.prompt, made, pieces, has_ended)
-    pieces, _ = group.stops.pieces(tokens)
-    return Reply((group.echo or "") + "".join(piece.text for piece in pieces))
+        pieces, stop = group.stops.pieces(tokens, group.parser.template.tokens)
+        return group.parser.parse(group.prompt, made, pieces, has_ended), stop
+    pieces, stop = group.stops.pieces(tokens)
+    return Reply((group.echo or "") + "".join(piece.text for piece in pieces)), stop
 
 
 def _prompt_table(sequence: Sequence) -> LogprobsTable:
@@ -121,6 +134,11 @@ def _score(group: SequenceGroup, sequence: Sequence) -> Score:
         tokens=group.continuation,
         is_greedy=bool((tokens[:, 0] == tokens[:, 1]).all()),
     )
+
+
+def _choices(tree: ChoiceTree, branches: list[Sequence]) -> list[ScoredChoice]:
+    logprobs = np.frombuffer(b"".join(one.candidate_logprobs for one in branches), np.float32)
+    return scored_choices(tree, _written(logprobs))
 
 
 def _logprobs(group: SequenceGroup, table: LogprobsTable, count: int) -> list[Logprob]:

@@ -16,7 +16,8 @@ from batchgen.job.readers.records import Row, Struct
 # A leading zero or a comma could mean more than one thing, so neither is read as a number.
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 _TRUTHS = {"true": True, "false": False}
-_VERBATIM = ("stop", "lora", "score_continuation", *constraints.FIELDS)  # Their "7" is text.
+# Their "7" is text.
+_VERBATIM = ("stop", "lora", "score_continuation", "score_choices", *constraints.FIELDS)
 
 
 @functools.lru_cache(maxsize=2**16)

@@ -40,6 +40,13 @@ class ScoredSpan(NamedTuple):
     end: int
     first_row: int  # among the step's tokens
 
+    @property
+    def candidates(self) -> tuple[tuple[int, ...], ...]:
+        """For each position, the further tokens to score there. Mostly there are none at all."""
+        sampling = self.sequence.sampling
+        first = self.start + 1 - (sampling.scored_from or 0)
+        return sampling.candidates[first : first + self.end - self.start]
+
 
 def claim_span(sequence: Sequence, start: int, end: int, first_row: int) -> ScoredSpan | None:
     """What a chunk scores. A position is claimed once, even if it is computed again."""
@@ -49,6 +56,19 @@ def claim_span(sequence: Sequence, start: int, end: int, first_row: int) -> Scor
     last = min(end, len(sequence.scored) - 1)
     sequence.needed_from = last if last < len(sequence.scored) - 1 else None
     return ScoredSpan(sequence, first, last, first_row + first - start)
+
+
+def _candidates(spans: list[ScoredSpan]) -> tuple[np.ndarray, np.ndarray]:
+    """All the spans' candidates: each one's row among the spans' positions, and its token."""
+    rows: list[int] = []
+    tokens: list[int] = []
+    first_row = 0
+    for span in spans:
+        for row, candidates in enumerate(span.candidates, first_row):
+            rows += [row] * len(candidates)
+            tokens += candidates
+        first_row += span.end - span.start
+    return np.array(rows, np.int32), np.array(tokens, np.int32)
 
 
 class LogprobsProcessor:
@@ -69,19 +89,37 @@ class LogprobsProcessor:
     def on_prompts(self, hidden: torch.Tensor, spans: list[ScoredSpan]) -> Callable[[], None]:
         """`hidden` holds the spans' rows. Their logits need no more room than a step's own."""
         targets = np.concatenate([s.sequence.scored[s.start + 1 : s.end + 1] for s in spans])
-        (tokens,) = to_device(self._platform, targets)
+        rows, candidates = _candidates(spans)
         count = max(s.sequence.sampling.prompt_logprobs for s in spans)
-        slices = zip(hidden.split(self._slice), tokens.split(self._slice), strict=True)
-        tables = [self._table(self._model.compute_logits(rows), own, count) for rows, own in slices]
+        tokens, rows_there, candidates_there = to_device(self._platform, targets, rows, candidates)
+
+        tables, picked = [], []
+        for start in range(0, len(hidden), self._slice):
+            end = start + self._slice
+            logits = self._model.compute_logits(hidden[start:end])
+            normaliser = self._ops.normaliser(logits)
+            tables.append(self._table(logits, normaliser, tokens[start:end], count))
+            here = slice(*rows.searchsorted([start, end]).tolist())
+            if here.start < here.stop:
+                own_rows = rows_there[here].long() - start
+                top, log_total = normaliser[own_rows].unbind(1)
+                picked.append(logits[own_rows, candidates_there[here].long()] - top - log_total)
         download = self._platform.download_array(torch.cat(tables))
+        bits = torch.cat(picked).view(torch.int32) if picked else None
+        download_picked = None if bits is None else self._platform.download_array(bits)
 
         def deliver() -> None:
             rest = download()
             for sequence, start, end, _ in spans:
                 own, rest = rest[: end - start], rest[end - start :]
-                sequence.prompt_logprobs += own[
-                    :, : 1 + sequence.sampling.prompt_logprobs
-                ].tobytes()
+                width = 1 + sequence.sampling.prompt_logprobs
+                sequence.prompt_logprobs += own[:, :width].tobytes()
+            if download_picked:
+                rest = download_picked()
+                for span in spans:
+                    size = sum(map(len, span.candidates))
+                    span.sequence.candidate_logprobs += rest[:size].tobytes()
+                    rest = rest[size:]
 
         return deliver
 
@@ -111,15 +149,18 @@ class LogprobsProcessor:
 
         def report(drawn: torch.Tensor) -> Callable[[np.ndarray], np.ndarray]:
             tokens = drawn.index_select(0, there).clamp_(min=0)
-            download = self._platform.download_array(self._table(raw, tokens, int(counts.max())))
+            table = self._table(raw, self._ops.normaliser(raw), tokens, int(counts.max()))
+            download = self._platform.download_array(table)
             return lambda wanted: deliver(download(), wanted)
 
         return report
 
-    def _table(self, logits: torch.Tensor, tokens: torch.Tensor, count: int) -> torch.Tensor:
+    def _table(
+        self, logits: torch.Tensor, normaliser: torch.Tensor, tokens: torch.Tensor, count: int
+    ) -> torch.Tensor:
         tokens = tokens[:, None]
         if count:
             tokens = torch.cat([tokens, self._ops.likeliest(logits, count).int()], 1)
-        top, log_total = self._ops.normaliser(logits).split(1, 1)
+        top, log_total = normaliser.split(1, 1)
         logprobs = logits.gather(1, tokens.long()) - top - log_total
         return torch.stack([tokens, logprobs.view(torch.int32)], 2)

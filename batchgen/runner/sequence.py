@@ -35,6 +35,7 @@ class SamplingMetadata(NamedTuple):
     logprobs: int | None  # how many of the likeliest tokens to report, or None for no logprobs
     scored_from: int | None  # the first token of the prompt to report on
     prompt_logprobs: int  # how many of the likeliest tokens to report beside those
+    candidates: tuple[tuple[int, ...], ...] = ()  # from `scored_from` on, more tokens to report
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -49,6 +50,7 @@ class Sequence(ScheduledSequence):
     # Rows of `runner.logprobs.LogprobsTable`, as bytes.
     prompt_logprobs: bytearray = field(default_factory=bytearray)
     output_logprobs: bytearray = field(default_factory=bytearray)
+    candidate_logprobs: bytes = b""  # float32, in the order of `sampling.candidates`
 
     @property
     def output(self) -> "array[int]":

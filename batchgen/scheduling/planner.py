@@ -43,6 +43,10 @@ class Planner(Generic[S]):
     def remove(self, sequence: S) -> None:
         (self._planned if sequence in self._planned else self._arrivals).remove(sequence)
 
+    def remove_all(self, sequences: set[S]) -> None:
+        self._planned = deque(s for s in self._planned if s not in sequences)
+        self._arrivals = [s for s in self._arrivals if s not in sequences]
+
     def _in_order(self) -> list[S]:
         """Walk the tree of shared prefixes, taking the branch with the longest output first."""
         by_length = sorted(self._arrivals, key=lambda s: len(s.tokens) - s.limit)

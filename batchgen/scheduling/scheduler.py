@@ -59,6 +59,15 @@ class Scheduler(Generic[S]):
         self.kv_cache.free(slot, self.running.sync(slot), int(self.running.computed[slot]))
         self.running.remove(slot)
 
+    def withdraw(self, sequences: list[S]) -> None:
+        """Take unfinished sequences out. One that is added again goes on as if pre-empted."""
+        horizon = self.horizon  # They say nothing of how long outputs are.
+        self.waiting.remove_all(set(sequences))
+        for sequence in sequences:
+            if sequence.slot is not None:
+                self.finish(sequence)
+        self.horizon = horizon
+
     def schedule(self) -> SchedulerOutput[S]:
         """The next step. Call this only when no more than one step's tokens are awaited."""
         running, preemptions = self.running, self.preemptions

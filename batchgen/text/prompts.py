@@ -7,8 +7,9 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from batchgen.data.errors import RequestError
+from batchgen.data.errors import RequestError, shown
 from batchgen.data.prompt import Chat, Prompt
+from batchgen.text.choices import Tokens, tokenise_choices
 from batchgen.text.tokenizer import HUGE_TEXT, Tokenizer
 
 _TOKENISED_WHOLE = 2**20  # characters. Of a longer text, --truncate reads only the ends.
@@ -19,6 +20,14 @@ class Encoded(NamedTuple):
     tokens: "array[int]"  # the prompt's, and then those of any continuation
     continuation: int  # how many are the continuation's
     cut: int  # how many more the prompt had
+    text: str | None  # as the tokenizer saw it, before any cut in tokens
+    choices: tuple[Tokens, ...] = ()
+
+
+class _Tokenised(NamedTuple):
+    tokens: Sequence[int]
+    unread: int = 0  # about how many more lie in the part of a huge text that was left out
+    text: str | None = None
 
 
 class PromptEncoder(NamedTuple):
@@ -30,53 +39,70 @@ class PromptEncoder(NamedTuple):
     def for_generating(self, prompt: Prompt, max_tokens: int) -> Encoded:
         # The last token of a prompt that is only scored is never an input, so it needs no place.
         room = self.context - 1 if max_tokens else self.context + 1
-        tokens, unread = self._tokens(prompt)
+        read = self._tokens(prompt)
+        tokens = read.tokens
         if len(tokens) > room and not self.side:
             fault = "leaves no room for an output in" if max_tokens else "is too many for"
             raise self._too_long(f"the prompt has {len(tokens):,} tokens, which {fault}")
         length = self.context - min(max_tokens, self.context // 2)
-        return self._fitted(prompt, tokens, unread, length if len(tokens) > room else len(tokens))
+        return self._fitted(prompt, read, length if len(tokens) > room else len(tokens))
 
     def for_scoring(self, prompt: Prompt, continuation: str | tuple[int, ...]) -> Encoded:
         scored: Sequence[int]
         if not isinstance(continuation, str):
-            (tokens, unread), scored = self._tokens(prompt), continuation
+            read, scored = self._tokens(prompt), continuation
         elif isinstance(prompt, str | Chat):
-            tokens, unread, scored = self._pair(prompt, continuation)
+            read, scored = self._pair(prompt, continuation)
         else:
             tokenizer = self._require_tokenizer("a text score_continuation")
             self._refuse_huge("score_continuation", continuation)
-            (tokens, unread), scored = self._tokens(prompt), tokenizer.encode_bare(continuation)
+            read, scored = self._tokens(prompt), tokenizer.encode_bare(continuation)
         if not scored:
             raise RequestError(
                 "score_continuation has no token of its own: it merges with the prompt's last one. "
                 "End the prompt at a word's end, or give token ids."
             )
-        room = self.context + 1 - len(scored)
+        room = self._room_before("score_continuation", len(scored), len(read.tokens))
+        return self._fitted(prompt, read, room, scored)
+
+    def for_choices(self, prompt: Prompt, choices: tuple[str, ...]) -> Encoded:
+        tokenizer, read = self._require_tokenizer("score_choices"), self._tokens(prompt)
+        kept, scored = tokenise_choices(tokenizer, read.text or "", read.tokens, choices)
+        if () in scored:
+            raise RequestError(f"the choice {shown(choices[scored.index(())])} has no tokens")
+        if read.tokens and kept < 1:
+            raise RequestError("the prompt's only token merges with a choice: lengthen the prompt")
+        checked_ids("a choice", (max(map(max, scored)),), self.embeddings)
+        room = self._room_before("a choice", max(map(len, scored)), kept)
+        encoded = self._fitted(prompt, read._replace(tokens=read.tokens[:kept]), room)
+        return encoded._replace(choices=scored)
+
+    def _room_before(self, name: str, scored: int, prompt_length: int) -> int:
+        """How many of a prompt's tokens fit before `scored` more."""
+        room = self.context + 1 - scored
         if room < 1:
             raise RequestError(
-                f"score_continuation has {len(scored):,} tokens, too many for a context of "
-                f"{self.context:,}",
+                f"{name} has {scored:,} tokens, too many for a context of {self.context:,}",
                 "prompt_too_long",
             )
-        if len(tokens) > room and not self.side:
-            count = len(tokens) + len(scored)
+        if prompt_length > room and not self.side:
+            count = prompt_length + scored
             raise self._too_long(
                 f"the prompt and its continuation have {count:,} tokens, too many for"
             )
-        return self._fitted(prompt, tokens, unread, min(len(tokens), room), scored)
+        return min(prompt_length, room)
 
-    def _tokens(self, prompt: Prompt) -> tuple[Sequence[int], int]:
-        """The prompt's tokens, and about how many more lie in the part that was not read."""
+    def _tokens(self, prompt: Prompt) -> _Tokenised:
         if not isinstance(prompt, str | Chat):
-            return cast(tuple[int, ...], prompt), 0
+            return _Tokenised(cast(tuple[int, ...], prompt))
         tokenizer = self._require_tokenizer("a text prompt")
-        if tokens := tokenizer.prefetched(prompt):
-            return tokens, 0
+        if known := tokenizer.prefetched(prompt):
+            text, tokens = known
+            return _Tokenised(tokens, 0, text)
         text, unread = self._text(tokenizer, prompt)
-        return tokenizer.encode(text, isinstance(prompt, str)), unread
+        return _Tokenised(tokenizer.encode(text, isinstance(prompt, str)), unread, text)
 
-    def _pair(self, prompt: str | Chat, continuation: str) -> tuple[Sequence[int], int, list[int]]:
+    def _pair(self, prompt: str | Chat, continuation: str) -> tuple[_Tokenised, list[int]]:
         """As lm-evaluation-harness has it: whitespace at the prompt's end goes to the continuation,
         which gets the tokens of the joined text that lie past the length of the prompt's own.
         """
@@ -84,7 +110,8 @@ class PromptEncoder(NamedTuple):
         text, unread = self._text(tokenizer, prompt)
         self._refuse_huge("score_continuation", continuation)
         tokens = tokenizer.encode(text.rstrip(), special)
-        return tokens, unread, tokenizer.encode(text + continuation, special)[len(tokens) :]
+        joined = tokenizer.encode(text + continuation, special)
+        return _Tokenised(tokens, unread, text), joined[len(tokens) :]
 
     def _text(self, tokenizer: Tokenizer, prompt: str | Chat) -> tuple[str, int]:
         """Tokenising megabytes takes seconds and gigabytes, so they are refused or cut first."""
@@ -111,18 +138,18 @@ class PromptEncoder(NamedTuple):
     def _fitted(
         self,
         prompt: Prompt,
-        tokens: Sequence[int],
-        unread: int,
+        read: _Tokenised,
         length: int,
         scored: Sequence[int] = (),
     ) -> Encoded:
+        tokens, unread, text = read
         if not tokens:
             raise RequestError("the prompt has no tokens", "empty_prompt")
         ids = checked_ids("the prompt", tokens, self.embeddings)
         if self.side and length < len(ids):
             ids = truncated(ids, length, self.side, self._frame(prompt))
         ids += checked_ids("score_continuation", scored, self.embeddings)
-        return Encoded(ids, len(scored), unread + len(tokens) - length)
+        return Encoded(ids, len(scored), unread + len(tokens) - length, text)
 
     def _frame(self, prompt: Prompt) -> tuple[int, int]:
         """How many leading and trailing tokens to keep, found by varying the text between them.

@@ -47,7 +47,8 @@ class Tokenizer:
         self.encode_markup = functools.cache(self._encode_markup)
         self.spell = functools.cache(self._spelling)
         self.unspaced = functools.cache(self._unspaced)
-        self._prefetched: dict[int, tuple[str | Chat, list[int]]] = {}  # by the prompt's identity
+        # By the prompt's identity: the prompt, its text and its tokens.
+        self._prefetched: dict[int, tuple[str | Chat, str, list[int]]] = {}
 
     def prefetch(self, prompts: list[str | Chat]) -> None:
         """Encode these on all cores, for `prefetched`. One that fails is left for later."""
@@ -61,12 +62,12 @@ class Tokenizer:
             if texts:
                 options = {"add_special_tokens": kind is str, "return_attention_mask": False}
                 encoded = self.inner([text for _, text in texts], verbose=False, **options)
-                for (prompt, _), tokens in zip(texts, encoded["input_ids"], strict=True):
-                    self._prefetched[id(prompt)] = prompt, self._unclosed(tokens, kind is str)
+                for (prompt, text), tokens in zip(texts, encoded["input_ids"], strict=True):
+                    self._prefetched[id(prompt)] = prompt, text, self._unclosed(tokens, kind is str)
 
-    def prefetched(self, prompt: str | Chat) -> list[int] | None:
+    def prefetched(self, prompt: str | Chat) -> tuple[str, list[int]] | None:
         found = self._prefetched.pop(id(prompt), None)
-        return found[1] if found else None
+        return found[1:] if found else None
 
     def text(self, prompt: str | Chat) -> str:
         return prompt if isinstance(prompt, str) else self.chat.render(prompt)

@@ -27,6 +27,7 @@ ODD_LINES = [
     {"prompt": ""},
     {"prompt": "ab", "logprobs": 2, "prompt_logprobs": 1},
     {"prompt": "ab", "score_continuation": " cd"},
+    {"prompt": "ab", "options": {"score_choices": ["x", "yes", "no"]}},
     {"prompt": "ab", "structured_outputs": {"choice": ["ab", "cd"]}},
     {"messages": [{"role": "user", "content": "ab"}], "return_token_ids": True},
     {"custom_id": "c", "body": {"prompt": ["a", "b"]}},

@@ -116,7 +116,7 @@ def _refuse_what_is_left(body: dict[str, Any]) -> None:
     if "top_logprobs" in body:
         raise RequestError("top_logprobs needs a chat request with logprobs set to true")
     for name in body:
-        if name in ("return_token_ids", "prompt_logprobs", "score_continuation"):
+        if name in ("return_token_ids", "prompt_logprobs", "score_continuation", "score_choices"):
             raise RequestError(f"an OpenAI result has no place for {name}", "unsupported")
         if name in _REMEDIES:
             message = f"the option {shown(name)} is not supported: {_REMEDIES[name]}"

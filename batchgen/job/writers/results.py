@@ -58,6 +58,8 @@ def outcome_of(result: Result) -> dict[str, Any]:
         ]
     if result.score:
         outcome["score"] = vars(result.score)
+    if result.choices:
+        outcome |= {"choice": result.choice, "choices": [*map(vars, result.choices)]}
     return outcome
 
 

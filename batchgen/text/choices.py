@@ -1,0 +1,53 @@
+"""The tokens of each choice, as the continuation of one prompt.
+
+A choice is tokenised joined to the prompt, since tokens can span the boundary. After "It is " the
+choices "yes" and "no" take the prompt's last token, the space, and become " yes" and " no". So the
+prompt keeps only the tokens that all the joined texts begin with, and every later one is scored.
+
+Only the prompt's end is tokenised again. Lines of one template mostly end alike, and share that.
+"""
+
+import functools
+from collections.abc import Sequence
+from os.path import commonprefix
+from typing import NamedTuple
+
+from batchgen.data.errors import RequestError
+from batchgen.text.tokenizer import Tokenizer
+
+_SHORTEST_END = 16  # characters
+_MOST_JOINED = 2**21  # characters of the end, times the choices
+_AGREEING = 3  # tokens before the boundary that must be the same in the end as in the whole prompt
+
+Tokens = tuple[int, ...]
+
+
+class _Joined(NamedTuple):
+    end: Tokens  # of the prompt's end alone
+    taken: int  # how many of those have gone to the choices
+    choices: tuple[Tokens, ...]
+
+
+def tokenise_choices(
+    tokenizer: Tokenizer, text: str, tokens: Sequence[int], choices: tuple[str, ...]
+) -> tuple[int, tuple[Tokens, ...]]:
+    """How many of the prompt's `tokens` it keeps, and the tokens of each choice."""
+    size = _SHORTEST_END
+    while size * len(choices) <= _MOST_JOINED:
+        end, taken, scored = _join(tokenizer, text[-size:], choices)
+        checked = taken + _AGREEING
+        if size >= len(text) or (len(end) > checked and end[-checked:] == (*tokens[-checked:],)):
+            return len(tokens) - taken, scored
+        size *= 2
+    raise RequestError(
+        "the prompt ends in too long a run of like characters to tokenise with each choice: "
+        "end it with a word or a newline"
+    )
+
+
+@functools.lru_cache(maxsize=32)
+def _join(tokenizer: Tokenizer, end: str, choices: tuple[str, ...]) -> _Joined:
+    alone = tuple(tokenizer.encode_bare(end))
+    joined = [tuple(tokenizer.encode_bare(end + choice)) for choice in choices]
+    kept = len(commonprefix([alone, *joined]))  # noqa: RUF071
+    return _Joined(alone, len(alone) - kept, tuple(tokens[kept:] for tokens in joined))
