@@ -1,0 +1,283 @@
+"""Conversations under real chat templates, against `apply_chat_template` on their clean form."""
+
+import copy
+import json
+import re
+
+import pytest
+
+import tiny
+from batchgen.data.chat_options import checked_chat_options
+from batchgen.data.errors import RequestError
+from batchgen.data.prompt import prompt_of, with_options
+from batchgen.text.tokenizer import Tokenizer
+from templates import TEMPLATES
+
+INNER = tiny.tokenizer()
+
+
+def said(role, content, **others):
+    return {"role": role, "content": content, **others}
+
+
+def tool(name):
+    city = {"type": "string", "description": "Where."}
+    schema = {"type": "object", "properties": {"city": city}, "required": ["city"]}
+    function = {"name": name, "description": "Looks it up.", "parameters": schema}
+    return {"type": "function", "function": function}
+
+
+def call(name, city, identity):
+    function = {"name": name, "arguments": {"city": city}}
+    return {"id": identity, "type": "function", "function": function}
+
+
+# Each word between two Qs must reach the prompt.
+TOOLS = [tool("QweatherQ"), tool("QclockQ")]
+TALK = [
+    said("system", "QbriefQ"),
+    said("user", " QhelloQ\n"),
+    said("assistant", "QhiQ"),
+    said("user", 'QaskQ "é" {{ 1 }}'),
+]
+ONE_CALL = [
+    *TALK,
+    said("assistant", "", tool_calls=[call("QweatherQ", "QparisQ", "call00001")]),
+    said("tool", '{"sky": "QclearQ"}', tool_call_id="call00001"),
+]
+TWO_CALLS = [
+    *ONE_CALL,
+    said("assistant", "QsunnyQ"),
+    said("user", "QmoreQ"),
+    said(
+        "assistant",
+        "QcheckingQ",
+        tool_calls=[call("QclockQ", "QromeQ", "call00002"), call("QclockQ", "QosloQ", "call00003")],
+    ),
+    said("tool", "QnoonQ", tool_call_id="call00002"),
+    said("tool", "QlateQ", tool_call_id="call00003"),
+]
+CASES = [
+    (TALK, None),
+    (TALK[1:], None),
+    ([TALK[0], said("system", "QsecondQ"), *TALK[1:]], None),
+    (TALK, TOOLS),
+    (ONE_CALL, None),
+    (ONE_CALL, TOOLS),
+    (TWO_CALLS, TOOLS),
+]
+
+
+def tokenizer_of(source, **variables):
+    return Tokenizer(copy.copy(INNER), TEMPLATES.get(source, source), variables)
+
+
+def chat_of(messages, **options):
+    return with_options(prompt_of({"messages": messages}), checked_chat_options(options))
+
+
+def rendered(source, messages, **options):
+    return tokenizer_of(source).chat.render(chat_of(messages, **options))
+
+
+def reference(source, messages, **options):
+    options = {"add_generation_prompt": True, "tokenize": False} | options
+    return INNER.apply_chat_template(messages, chat_template=TEMPLATES[source], **options)
+
+
+def messy(messages):
+    """As a data set or an API would have them."""
+    spelt = {"system": "Developer", "user": "User", "assistant": "GPT", "tool": "observation"}
+    changed = copy.deepcopy(messages)
+    for message in changed:
+        message |= {"role": spelt[message["role"]], "name": None}
+        for one in message.setdefault("tool_calls", []):
+            one["function"]["arguments"] = json.dumps(one["function"]["arguments"])
+        if message["role"] == "User":
+            message["content"] = [{"type": "text", "text": message["content"]}]
+    return changed
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_every_template_gives_the_clean_forms_ids_or_a_named_error(name):
+    tokenizer = tokenizer_of(name)
+    for messages, tools in CASES:
+        words = set(re.findall("Q[a-z]+Q", json.dumps([messages, tools])))
+        try:
+            expected = reference(name, messages, tools=tools)
+        except Exception:
+            expected = ""
+        is_whole = all(word in expected for word in words)
+        try:
+            text = tokenizer.text(chat_of(messy(messages), tools=tools))
+        except RequestError as error:
+            assert not is_whole and re.match("the chat template (failed|leaves out)", str(error))
+            continue
+        assert all(word in text for word in words)
+        if is_whole:  # Otherwise the template wanted another form, which other tests look at.
+            ids = reference(name, messages, tools=tools, tokenize=True)["input_ids"]
+            assert tokenizer.encode_bare(text) == ids
+
+
+def test_no_real_template_is_said_to_lack_a_cue(caplog):
+    assert len(TEMPLATES) > 100
+    for name in TEMPLATES:
+        assert "QhelloQ" in rendered(name, TALK[1:2])
+    assert "assistant's turn" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "tools", "cause"),
+    [
+        ("qwen3", [said("critic", "a"), *TALK[1:]], None, "message 1 (role 'critic')"),
+        ("gptoss", [said("system", "a"), said("developer", "a"), TALK[1]], None, "message 2"),
+        ("smollm2", TALK, TOOLS, "the tool 'QweatherQ'"),
+        ("smollm2", ONE_CALL, None, "the call of 'QweatherQ' in message 5"),
+        ("gptoss", [*TWO_CALLS[:8], *TWO_CALLS[8:]], TOOLS, "the call of 'QclockQ' in message 9"),
+        ("llama3_1", [*TALK, ONE_CALL[4] | {"content": "a"}], TOOLS, "the text of message 5"),
+        ("gemma", TALK, None, "System role not supported"),
+        ("mistral", [TALK[1], ONE_CALL[4] | {"content": None}, TALK[2]], None, "must alternate"),
+    ],
+)
+def test_what_a_template_leaves_out_is_named(name, messages, tools, cause):
+    with pytest.raises(RequestError, match=re.escape(cause)):
+        rendered(name, messages, tools=tools)
+
+
+def test_text_that_is_dropped_for_what_it_says_is_noticed_in_a_known_shape():
+    template = tokenizer_of(
+        "{% for m in messages if '!' not in m.content %}{{ m.content }}{% endfor %}"
+    )
+    assert template.text(chat_of([said("user", "a"), said("user", "a")])) == "aa"
+    with pytest.raises(RequestError, match="message 2"):
+        template.text(chat_of([said("user", "a"), said("user", "a!")]))
+
+
+def test_a_template_may_rewrite_text_and_drop_earlier_reasoning():
+    assert rendered("{{ messages[0].content | upper | tojson }}", [said("user", 'a"')]) == '"A\\""'
+    for turn in (
+        said("assistant", "<think>QsecretQ</think>QhiQ"),
+        said("assistant", "QhiQ", reasoning_content="QsecretQ"),
+    ):
+        assert rendered("qwen3", [*TALK[:2], turn, TALK[3]]) == reference("qwen3", TALK)
+
+
+def test_a_template_gets_the_form_that_it_needs():
+    no_content = [*TALK, ONE_CALL[4] | {"content": None}, ONE_CALL[5]]
+    for name in ("qwen3", "qwen3_v2"):  # The second trips on a message with no content.
+        assert rendered(name, no_content, tools=TOOLS) == reference(name, ONE_CALL, tools=TOOLS)
+
+    as_text = copy.deepcopy(ONE_CALL)
+    as_text[4]["tool_calls"][0]["function"]["arguments"] = '{"city": "QparisQ"}'
+    assert rendered("deepseekv3", ONE_CALL) == reference("deepseekv3", as_text)
+
+    parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in TALK]
+    assert rendered("smolvlm", TALK) == reference("smolvlm", parts)
+    assert "type now = () => any" in rendered("gptoss", TALK, tools=[{"name": "now"}])
+
+    flat = "{% for c in messages[0].tool_calls %}{{ c.name }}{{ c.arguments | tojson }}{% endfor %}"
+    own = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"a": 1}}]}
+    assert rendered(flat, [own]) == 'f{"a": 1}'
+
+
+def test_long_call_ids_are_shortened_alike_for_a_template_that_refuses_them():
+    source = (
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        "{{ raise_exception('9') if c.id | length != 9 }}{{ c.function }}<{{ c.id }}>{% endfor %}"
+        "{% if m.tool_call_id %}<{{ m.tool_call_id }}>{% endif %}{% endfor %}"
+    )
+    asked = said("assistant", "", tool_calls=[call("f", "a", "call_" + "x" * 24)])
+    text = rendered(source, [asked, said("tool", "b", tool_call_id="call_" + "x" * 24)])
+    first, second = re.findall(r"<(\w+)>", text)
+    assert first == second and len(first) == 9
+
+
+def test_a_spelling_that_the_template_names_is_kept():
+    source = (
+        "{% for m in messages %}{{ 'H' if m.role == 'human' else 'A' }}{{ m.content }}{% endfor %}"
+    )
+    assert rendered(source, [said("human", "a"), said("gpt", "b"), said("human", "c")]) == "HaAbHc"
+
+
+def test_the_last_message_is_continued_or_earns_one_warning(caplog):
+    talk = TALK[:3]
+    continued = reference("qwen2_5", talk, add_generation_prompt=False, continue_final_message=True)
+    assert continued.endswith("QhiQ")
+    assert rendered("qwen2_5", talk, continue_final_message=True) == continued
+    assert rendered("qwen2_5", [*talk[:2], talk[2] | {"prefix": True}]) == continued
+    closed = reference("qwen2_5", talk, add_generation_prompt=False)
+    assert rendered("qwen2_5", talk, add_generation_prompt=False) == closed
+    assert rendered("qwen2_5", talk, add_generation_prompt=True) == reference("qwen2_5", talk)
+    assert not caplog.text
+
+    tokenizer = tokenizer_of("qwen2_5")
+    for messages in (talk, talk, talk[1:]):
+        assert tokenizer.text(chat_of(messages)) == reference("qwen2_5", messages)
+    assert caplog.text.count("continue_final_message") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "line", "expected"),
+    [
+        ("qwen3", {"enable_thinking": False}, {}, {"enable_thinking": False}),
+        (
+            "qwen3",
+            {"enable_thinking": False},
+            {"chat_template_kwargs": {"enable_thinking": True}},
+            {},
+        ),
+        ("qwen3", {"enable_thinking": False}, {"reasoning_effort": "low"}, {}),
+        ("qwen3", {}, {"reasoning_effort": "none"}, {"enable_thinking": False}),
+        ("gemma4", {}, {"reasoning_effort": "high"}, {"enable_thinking": True}),
+        (
+            "gptoss",
+            {"reasoning_effort": "high"},
+            {"reasoning_effort": "low"},
+            {"reasoning_effort": "low"},
+        ),
+        ("qwen3", {"continue_final_message": True}, {"add_generation_prompt": True}, {}),
+        ("qwen3", {"tools": TOOLS}, {}, {"tools": TOOLS}),
+    ],
+)
+def test_a_lines_arguments_win_over_the_flags(name, flag, line, expected, caplog):
+    text = tokenizer_of(name, **flag).text(chat_of(TALK, **line))
+    assert text == reference(name, TALK, **expected) and "does not read" not in caplog.text
+
+
+def test_an_argument_that_the_template_does_not_read_earns_a_warning(caplog):
+    rendered("qwen3", TALK, chat_template_kwargs={"thinking_mode": False})
+    rendered("smollm2", TALK, reasoning_effort="low")
+    assert "read thinking_mode" in caplog.text and "read reasoning_effort" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "variables", "tools", "remedy"),
+    [
+        ("gptoss", {"date_string": "26 Jul 2024"}, None, "--chat-template a copy"),
+        ("llama3_2", {}, None, '{"date_string"'),
+        ("llama3_2", {"date_string": "26 Jul 2024"}, None, None),
+        ("lfm2_2_5_vl_v2", {}, None, None),
+        ("lfm2_2_5_vl_v2", {}, TOOLS, "--chat-template a copy"),
+    ],
+)
+def test_a_date_is_warned_of_when_it_is_written(name, variables, tools, remedy, caplog):
+    tokenizer_of(name, **variables).text(chat_of(TALK, tools=tools))
+    assert caplog.text.count("today's date") == bool(remedy) and (remedy or "") in caplog.text
+
+
+def test_a_template_with_no_cue_earns_a_warning(caplog):
+    turns = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    rendered(turns + "<assistant>", TALK)
+    assert not caplog.text
+    rendered(turns + "{# add_generation_prompt #}", TALK)
+    assert caplog.text.count("assistant's turn") == 1
+
+
+def test_a_model_with_a_second_template_for_tools():
+    tokenizer = tokenizer_of(None)
+    tokenizer.inner.chat_template = {
+        "default": TEMPLATES["smollm2"],
+        "tool_use": TEMPLATES["qwen3"],
+    }
+    assert tokenizer.text(chat_of(TALK)) == reference("smollm2", TALK)
+    assert tokenizer.text(chat_of(TALK, tools=TOOLS)) == reference("qwen3", TALK, tools=TOOLS)
