@@ -105,6 +105,7 @@ class Display(logging.Handler):
         totals = summary.totals
         facts = [counted(totals.requests, "request"), f"{totals.failed:,} failed"]
         facts.append(counted(totals.finish_reasons.get("length", 0), "output") + " cut by length")
+        facts += (f"{count:,} with {warning}" for warning, count in sorted(totals.warnings.items()))
         if totals.truncated_prompts:
             facts.append(counted(totals.truncated_prompts, "prompt") + " truncated")
         if summary.resumed:

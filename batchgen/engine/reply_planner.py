@@ -44,6 +44,10 @@ class _Formats(NamedTuple):
     markers: Markers | None
     calls: CallFormat | None
 
+    @property
+    def is_harmony(self) -> bool:
+        return self.markers is not None and self.markers.format is HARMONY
+
 
 _PLAIN = ReplyPlan()
 
@@ -83,42 +87,50 @@ class ReplyPlanner:
         if not tokenizer:
             self.check(values)
             return _PLAIN
-        markers, call_format = formats = (
-            self._formats(self._source(chat)) if chat.tools else self._default
-        )
-        budget, splits = self._budget(values, formats), self._splits(prompt, tokens, endpoint)
-        functions = self._functions(chat, call_format)
-        if not (constraint or splits or functions or chat.must_call or budget is not None):
-            return _PLAIN
+        formats = self._formats(self._source(chat)) if chat.tools else self._default
+        markers, budget = formats.markers, self._budget(values, formats)
+        splits, functions = self._splits(prompt, tokens, endpoint), self._functions(chat, formats)
+        calls = self._enforced_calls(chat, formats, constraint, budget)
+        if constraint or calls:
+            _refuse_clashes(values)
+        if not (splits or functions or calls or budget is not None):
+            return self._unsplit(tokenizer, tokens, constraint) if constraint else _PLAIN
 
         is_cue = chat is not _NO_CHAT and not tokenizer.chat.continues(chat)
         phase = markers.phase_after(tokens, is_cue) if markers else Phase.ANSWER
         if phase is Phase.START and chat is not _NO_CHAT and not is_cue:
             phase = Phase.ANSWER  # The message that is continued has begun its answer.
-        calls = self._enforced_calls(chat, formats, constraint, budget)
-        if constraint or calls:
-            _refuse_clashes(values)
-        if not (splits or calls or budget is not None):  # The whole text must follow the grammar.
-            if constraint and phase is Phase.REASONING:
-                self._warn(
-                    "The prompt opens the model's reasoning, and the structured output is forced "
-                    "there. To have it follow the reasoning, pass --reasoning-parser auto."
-                )
-            grammar = self._grammar(tokenizer, Shape(constraint), None, Phase.ANSWER, None)
-        else:
-            grammar = self._grammar(tokenizer, Shape(constraint, calls), markers, phase, budget)
+        grammar = self._grammar(tokenizer, Shape(constraint, calls), markers, phase, budget)
+        if not (splits or functions):
+            return ReplyPlan(grammar)
 
-        parser = None
-        if splits or functions:
-            # The model's own template may not fit what a grammar writes, or half of a reply.
-            is_own = bool(self._own) and not (calls or constraint) and (is_cue or not markers)
-            template = self._template(markers, call_format if functions else None, is_own)
-            watched = call_format if functions or (markers and markers.format is HARMONY) else None
-            parser = ReplyParser(
-                tokenizer, template, markers, phase, splits, watched, functions, calls is not None
-            )
-        end = tokenizer.markup.get(call_format.end_token) if call_format and functions else None
+        # The model's own template may not fit what a grammar writes, or half of a reply.
+        is_own = bool(self._own) and not (calls or constraint) and (is_cue or not markers)
+        call_format = formats.calls if functions else None
+        parser = ReplyParser(
+            tokenizer=tokenizer,
+            template=self._template(tokenizer, markers, call_format, is_own),
+            markers=markers,
+            phase=phase,
+            splits=splits,
+            calls=formats.calls if formats.is_harmony else call_format,  # It has built-in tools.
+            functions=functions,
+            is_enforced=calls is not None,
+        )
+        end = tokenizer.markup.get(call_format.end_token) if call_format else None
         return ReplyPlan(grammar, parser, () if end is None or values["ignore_eos"] else (end,))
+
+    def _unsplit(
+        self, tokenizer: Tokenizer, tokens: Sequence[int], constraint: Constraint
+    ) -> ReplyPlan:
+        """The text is all of the output, so the grammar begins with the first token."""
+        markers = self._default.markers
+        if markers and markers.phase_after(tokens, is_cue=True) is Phase.REASONING:
+            self._warn(
+                "The prompt opens the model's reasoning, and the structured output is forced "
+                "there. To have it follow the reasoning, pass --reasoning-parser auto."
+            )
+        return ReplyPlan(Grammar(tokenizer.size, self._grammars.parser(Shape(constraint))))
 
     def _splits(self, prompt: Prompt, tokens: Sequence[int], endpoint: str | None) -> bool:
         """Unless asked, the text of lines that earlier releases ran rightly keeps its reasoning."""
@@ -129,9 +141,9 @@ class ReplyPlanner:
         if endpoint == "/v1/responses" or (isinstance(prompt, Chat) and prompt.tools):
             return True
         markers = self._default.markers
-        if not (markers and markers.format is HARMONY):
+        if not (markers and self._default.is_harmony):
             return False
-        return isinstance(prompt, Chat) or markers.phase_after(tokens, True) is Phase.START
+        return isinstance(prompt, Chat) or markers.phase_after(tokens, is_cue=True) is Phase.START
 
     def _budget(self, values: dict[str, Any], formats: _Formats) -> int | None:
         budget: int | None = values.get("thinking_token_budget")
@@ -148,13 +160,13 @@ class ReplyPlanner:
             raise RequestError(message, "unsupported")
         return budget
 
-    def _functions(self, chat: Chat, format: CallFormat | None) -> list[dict[str, Any]]:
+    def _functions(self, chat: Chat, formats: _Formats) -> list[dict[str, Any]]:
         """Those whose calls are to be read."""
         if not chat.tools or self._call_parser == "none":
             return []
-        if format or (self._own and "tool_calls" in self._own["fields"]):
+        if formats.calls or (self._own and "tool_calls" in self._own["fields"]):
             return chat.callable_tools
-        if chat.callable_tools and not chat.must_call:
+        if chat.callable_tools and not chat.must_call:  # Otherwise the line is refused.
             self._warn(
                 "The model's chat template shows no known format of tool calls, so calls stay in "
                 "the text. --tool-call-parser names one."
@@ -173,9 +185,7 @@ class ReplyPlanner:
             "a strict function": any(function.get("strict") for function in functions),
             "structured output beside tools": constraint is not None,
             # After its budget, gpt-oss could open its reasoning again.
-            "thinking_token_budget": budget is not None
-            and formats.markers is not None
-            and formats.markers.format is HARMONY,
+            "thinking_token_budget": budget is not None and formats.is_harmony,
         }
         if not (reason := next((name for name, holds in reasons.items() if holds), None)):
             return None
@@ -252,14 +262,12 @@ class ReplyPlanner:
         return dict(own)
 
     def _make_template(
-        self, markers: Markers | None, calls: CallFormat | None, is_own: bool
+        self, tokenizer: Tokenizer, markers: Markers | None, calls: CallFormat | None, is_own: bool
     ) -> ResponseTemplate:
-        if not self._tokenizer:
-            raise needs_tokenizer("a parser")
         reasoning = markers.format if markers else None
         if self._own and is_own:
-            return ResponseTemplate(self._tokenizer, replies.completed(self._own, reasoning), True)
-        return ResponseTemplate(self._tokenizer, replies.composed(reasoning, calls), False)
+            return ResponseTemplate(tokenizer, replies.completed(self._own, reasoning), is_own)
+        return ResponseTemplate(tokenizer, replies.composed(reasoning, calls), is_own)
 
     def _announce(self) -> None:
         markers, name = self._default.markers, self._reasoning_parser
@@ -270,7 +278,7 @@ class ReplyPlanner:
                 "The model's chat template shows no reasoning, so none is split off. "
                 "--reasoning-parser can name its format."
             )
-        elif name is None and markers and markers.format is not HARMONY:
+        elif name is None and markers and not self._default.is_harmony:
             log.info(
                 "The model can reason. Unless a line has tools, its reasoning stays in the text: "
                 "--reasoning-parser auto splits it off."

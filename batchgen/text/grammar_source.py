@@ -129,10 +129,13 @@ class _Writer:
             opening = f"{_ANY_TEXT} {opening}"
         elif after_text:  # The text must not run on over the marker.
             opening = self._rule(f"{_ANY_TEXT} {opening}", attribute="[lazy]")
-        parts = [opening, self._literal(format.before), call]
+        before = f'" "? {self._literal(format.before)}' if format.before else ""
+        parts = [opening, before, call]
         if calls.parallel and format.separator:
             parts.append(f"({self._literal(format.separator)} {call})*")
-        parts += [self._literal(format.after), r'"\n"?' * (format.notation == "xml")]
+        parts.append(self._literal(format.after))
+        if format.notation == "xml":  # Nemotron ends each call with a newline.
+            parts.append(r'"\n"?')
         if format.end_token in self._tokenizer.markup:
             parts.append(self._literal(format.end_token) + "?")
         return " ".join(parts)

@@ -124,35 +124,35 @@ class ReplyParser(NamedTuple):
         self, prompt: Sequence[int], output: list[int], pieces: list[Piece], has_ended: bool
     ) -> Reply:
         """`pieces` are the output's text, with the template's tokens apart."""
-        text, opened = self.template.marked(pieces), None
-        if self.markers and (opened := self._reasoning_start(text, output)) is not None:
-            format, length = self.markers.format, self.markers.length(output) * self.splits
-            if (closed := text.find(format.closing, opened)) < 0:
-                text, reasoning = (
-                    ("", _plain(text[opened:]).strip()) if self.splits else (text, None)
-                )
-                return Reply(_plain(text), reasoning, None, "unfinished_reasoning", length)
-
-        if self.template.is_own:
-            cue = self.tokenizer.pieces(prompt[-_CUE_TOKENS:], 0, self.tokenizer.silent)
-            prefix = "".join(piece.text for piece in cue)
-            end = self.tokenizer.spell(output[-1]) if output[-1] in self.template.tokens else ""
-            ending = CUT if not has_ended else "" if text.endswith(end) else end
+        text, markers = self.template.marked(pieces), self.markers
+        opened = self._reasoning_start(text, output)
+        if markers and opened is not None and markers.format.closing not in text[opened:]:
+            reply = Reply("", _plain(text[opened:]).strip(), warning="unfinished_reasoning")
+        elif self.template.is_own:
+            reply = self._read_by_own(prompt, output[-1], text, has_ended)
         else:
-            prefix = self.markers.format.opening if self.markers and opened == 0 else ""
-            ending = ENDED if has_ended else CUT
-        reply = self._read(prefix, text + ending)
-        if self.template.is_own and has_ended:  # Its end token may have closed no field.
-            reply = reply._replace(text=reply.text.removesuffix(ending).rstrip())
+            prefix = markers.format.opening if markers and opened == 0 else ""
+            reply = self._read(prefix, text + (ENDED if has_ended else CUT))
 
-        if opened is None:
-            reasoning = reply.reasoning if self.splits else None
-            count = len(self.tokenizer.encode_bare(reasoning)) if reasoning else 0
-            reply = reply._replace(reasoning_tokens=min(count, len(output)))
-            return reply if self.splits else _rejoined(reply, reply.reasoning or "")
-        if not self.splits:
-            return _rejoined(reply, _plain(text[: closed + len(format.closing)]))
-        return reply._replace(reasoning_tokens=length)
+        if markers and opened is not None:
+            thought, closing, _ = text.partition(markers.format.closing)
+            written, length = _plain(thought + closing), markers.length(output)
+        else:  # Any reasoning lies where only the template could find it.
+            written = reply.reasoning or ""
+            length = min(len(self.tokenizer.encode_bare(written)), len(output)) if written else 0
+        if self.splits:
+            return reply._replace(reasoning_tokens=length)
+        return reply._replace(text=written + reply.text, reasoning=None)
+
+    def _read_by_own(self, prompt: Sequence[int], last: int, text: str, has_ended: bool) -> Reply:
+        """A model's own template expects the prompt's cue before the reply, and the end token."""
+        cue = self.tokenizer.pieces(prompt[-_CUE_TOKENS:], 0, self.tokenizer.silent)
+        prefix = "".join(piece.text for piece in cue)
+        if not has_ended:
+            return self._read(prefix, text + CUT)
+        end = self.tokenizer.spell(last) if last in self.template.tokens else ""
+        reply = self._read(prefix, text.removesuffix(end) + end)
+        return reply._replace(text=reply.text.removesuffix(end).rstrip())  # It may close no field.
 
     def _reasoning_start(self, text: str, output: list[int]) -> int | None:
         """Where the reasoning that the reply begins with has its first character, if it has any."""
@@ -239,10 +239,6 @@ class ReplyParser(NamedTuple):
             return json.loads(text)
         except ValueError:
             return _PYTHON_LITERALS.get(text.strip(), text)
-
-
-def _rejoined(reply: Reply, reasoning: str) -> Reply:
-    return reply._replace(text=reasoning + reply.text, reasoning=None)
 
 
 def _plain(text: str) -> str:

@@ -336,3 +336,6 @@ def test_flags_and_result_lines(run, tmp_path):
         lines.append(line)
     status, _, err = run(lines, *flags, "--reasoning-parser", "none")
     assert status == 1 and "--reasoning-parser" in err
+    _, (cut,), err = run([line], "--model", folder, "--reasoning-parser", "auto")
+    assert cut["outputs"][0]["warning"] == "unfinished_reasoning"
+    assert "1 with unfinished_reasoning" in err

@@ -26,6 +26,7 @@ class Totals:
     truncated_prompts: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    warnings: dict[str, int] = field(default_factory=dict)
 
     def add(self, result: Result) -> None:
         self.requests += 1
@@ -34,6 +35,8 @@ class Totals:
             self.errors[result.error.code] = self.errors.get(result.error.code, 0) + 1
         for reason in (output.finish_reason for output in result.outputs):
             self.finish_reasons[reason] = self.finish_reasons.get(reason, 0) + 1
+        for warning in filter(None, (output.warning for output in result.outputs)):
+            self.warnings[warning] = self.warnings.get(warning, 0) + 1
         if result.usage:
             self.truncated_prompts += result.usage.truncated_tokens > 0
             self.prompt_tokens += result.usage.prompt_tokens
