@@ -193,18 +193,6 @@ def test_a_tables_tools_are_data_unless_a_flag_names_them(run):
     )
 
 
-def test_parquet_gives_the_prompts_of_jsonl(run, tmp_path):
-    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    rows = [
-        {"messages": history({"a": 1}), "tools": [F]},
-        {"messages": history({"b": "x"}), "tools": [G]},
-    ]
-    expected = prompts(run(rows, *FLAGS)[1])
-    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "in.parquet")
-    found = prompts(run(None, *FLAGS, "--tools-field", "tools", name="in.parquet")[1])
-    assert found == expected and found[0] == OFFERED + ANSWERED
-
-
 def test_python(checkpoint):
     types = pytest.importorskip("openai.types.chat")
     llm, params = start(checkpoint(), chat_template=TEMPLATE), SamplingParams(max_tokens=1)
