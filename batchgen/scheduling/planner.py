@@ -40,9 +40,6 @@ class Planner(Generic[S]):
             self._arrivals.clear()
         return self._planned.popleft()
 
-    def remove(self, sequence: S) -> None:
-        (self._planned if sequence in self._planned else self._arrivals).remove(sequence)
-
     def remove_all(self, sequences: set[S]) -> None:
         self._planned = deque(s for s in self._planned if s not in sequences)
         self._arrivals = [s for s in self._arrivals if s not in sequences]

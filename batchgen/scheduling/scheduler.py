@@ -51,22 +51,21 @@ class Scheduler(Generic[S]):
         self.waiting.add(sequence)
 
     def finish(self, sequence: S) -> None:
-        """Take a sequence out, and free its pages and its slot."""
+        """A running sequence has ended."""
+        self._free(sequence)
         self.horizon *= 0.994
-        if (slot := sequence.slot) is None:
-            self.waiting.remove(sequence)
-            return
-        self.kv_cache.free(slot, self.running.sync(slot), int(self.running.computed[slot]))
-        self.running.remove(slot)
 
     def withdraw(self, sequences: list[S]) -> None:
         """Take unfinished sequences out. One that is added again goes on as if pre-empted."""
-        horizon = self.horizon  # They say nothing of how long outputs are.
         self.waiting.remove_all(set(sequences))
         for sequence in sequences:
-            if sequence.slot is not None:
-                self.finish(sequence)
-        self.horizon = horizon
+            self._free(sequence)
+
+    def _free(self, sequence: S) -> None:
+        """Give back its pages and its slot, if it is running."""
+        if (slot := sequence.slot) is not None:
+            self.kv_cache.free(slot, self.running.sync(slot), int(self.running.computed[slot]))
+            self.running.remove(slot)
 
     def schedule(self) -> SchedulerOutput[S]:
         """The next step. Call this only when no more than one step's tokens are awaited."""
@@ -116,7 +115,7 @@ class Scheduler(Generic[S]):
 
     def _preempt(self, victim: S) -> None:
         """Free its pages. It will be the next to start, and is recomputed."""
-        self.finish(victim)
+        self._free(victim)
         self.waiting.put_back(victim)
         self.preemptions += 1
         self.horizon = max(self.horizon, 2 * victim.horizon + self.kv_cache.page_size)
