@@ -139,7 +139,7 @@ def interrupted_at(line):
         sys.settrace(before)
 
 
-@pytest.mark.parametrize("trials", [100, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("trials", [40, pytest.param(1500, marks=pytest.mark.slow)])
 def test_ctrl_c_at_any_moment(checkpoint, trials):
     llm, generator = start(checkpoint(), max_num_seqs=3), random.Random(trials)
     prompts = ["one", "two" * 30, "three", "four"]

@@ -227,7 +227,8 @@ def test_compare(cli, tmp_path):
     def compared(a, b, *flags):
         for name, logprobs in (("a", a), ("b", b)):
             choices = [{"text": text, "logprob": value} for text, value in logprobs.items()]
-            (tmp_path / name).write_text(json.dumps({"id": 0, "outputs": [], "choices": choices}))
+            line = dict(id=0, outputs=[], choice=max(logprobs, key=logprobs.get), choices=choices)
+            (tmp_path / name).write_text(json.dumps(line))
         status, out, _ = cli("compare", tmp_path / "a", tmp_path / "b", *flags)
         return status, out
 
@@ -238,4 +239,4 @@ def test_compare(cli, tmp_path):
     status, out = compared(first, tipped, "--tolerance", 0.1)
     assert status == 1 and "the likeliest choice differs" in out and "A near tie" in out
     assert compared(first, tipped, "--tolerance", 0.1, "--allow-near-ties")[0] == 0
-    assert "the choices to score differ" in compared(first, {"yes": -1.0})[1]
+    assert "the choices on offer differ" in compared(first, {"yes": -1.0})[1]
