@@ -12,6 +12,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+import scripted
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -66,6 +68,37 @@ def test_extraction_names_an_output_that_was_cut_off():
     command = [sys.executable, EXAMPLES / "extract/objects.py"]
     done = subprocess.run(command, input=json.dumps(line), capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (3, "") and "x: cut off" in done.stderr
+
+
+def test_tool_calls_are_scored(run, tmp_path):
+    folder, model = EXAMPLES / "tool-calls", scripted.save("qwen2.5", tmp_path / "model")
+    flags = ("--model", model, "--tools", f"@{folder / 'tools.json'}", "--max-tokens", 1)
+    _, results, _ = run((folder / "cases.jsonl").read_bytes(), *flags)
+
+    def scored():
+        lines = "".join(json.dumps(result) + "\n" for result in results)
+        command = [sys.executable, folder / "score.py"]
+        return subprocess.run(command, input=lines, capture_output=True, text=True).stdout
+
+    assert scored().endswith("Accuracy: 2 of 9 (22%)\n")  # Two cases want no call.
+    for result in results:
+        result["outputs"][0]["tool_calls"] = result["metadata"]["expected"][::-1]
+    results[0]["outputs"][0]["tool_calls"] *= 2
+    results[-1]["outputs"][0]["warning"] = "unparsed_tool_call"
+    assert [line.split(":")[0] for line in scored().splitlines()] == [
+        "weather",
+        "no-tool",
+        "Accuracy",
+    ]
+    results[1]["error"] = {"code": "unsupported"}
+    assert scored() == ""
+
+
+@pytest.mark.slow
+def test_tool_calls_on_a_real_model(script):
+    done = script("tool-calls/evaluate.sh", MODEL="")
+    assert done.returncode == 0, done.stderr
+    assert int(re.search(r"Accuracy: (\d+) of 9", done.stdout)[1]) >= 6
 
 
 def test_the_golden_job_fails_on_the_result_that_moved(script, tmp_path):
