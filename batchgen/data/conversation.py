@@ -25,6 +25,7 @@ from batchgen.data.sampling_params import checked_text, plain
 Message = dict[str, Any]
 
 WRITTEN_ROLE = "written_role"  # kept for the rare template that wants it
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _SPELLINGS = {
     "system": ("developer",),
     "user": ("human", "prompter"),
@@ -35,8 +36,8 @@ _ROLES = {spelling: role for role, others in _SPELLINGS.items() for spelling in 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 # A message with no content and a key that is not here may have its text under that key.
 _BESIDE_NO_CONTENT = frozenset(
-    ("role", WRITTEN_ROLE, "name", "tool_call_id", "annotations", "prefix")
-) | {"reasoning", "reasoning_content", "thinking"}
+    ("role", WRITTEN_ROLE, "name", "tool_call_id", "annotations", "prefix", *REASONING_KEYS)
+)
 _MOST_NESTING = 100
 
 

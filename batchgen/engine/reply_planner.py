@@ -87,14 +87,16 @@ class ReplyPlanner:
         if not tokenizer:
             self.check(values)
             return _PLAIN
-        formats = self._formats(self._source(chat)) if chat.tools else self._default
+        is_default = not (chat.tools or chat.chat_template)  # Either can choose another template.
+        formats = self._default if is_default else self._formats(self._source(chat))
         markers, budget = formats.markers, self._budget(values, formats)
-        splits, functions = self._splits(prompt, tokens, endpoint), self._functions(chat, formats)
+        splits = self._splits(prompt, tokens, endpoint, formats)
+        functions = self._functions(chat, formats)
         calls = self._enforced_calls(chat, formats, constraint, budget)
         if constraint or calls:
             _refuse_clashes(values)
         if not (splits or functions or calls or budget is not None):
-            return self._unsplit(tokenizer, tokens, constraint) if constraint else _PLAIN
+            return self._unsplit(tokenizer, markers, tokens, constraint) if constraint else _PLAIN
 
         is_cue = chat is not _NO_CHAT and not tokenizer.chat.continues(chat)
         phase = markers.phase_after(tokens, is_cue) if markers else Phase.ANSWER
@@ -121,10 +123,13 @@ class ReplyPlanner:
         return ReplyPlan(grammar, parser, () if end is None or values["ignore_eos"] else (end,))
 
     def _unsplit(
-        self, tokenizer: Tokenizer, tokens: Sequence[int], constraint: Constraint
+        self,
+        tokenizer: Tokenizer,
+        markers: Markers | None,
+        tokens: Sequence[int],
+        constraint: Constraint,
     ) -> ReplyPlan:
         """The text is all of the output, so the grammar begins with the first token."""
-        markers = self._default.markers
         if markers and markers.phase_after(tokens, is_cue=True) is Phase.REASONING:
             self._warn(
                 "The prompt opens the model's reasoning, and the structured output is forced "
@@ -132,7 +137,9 @@ class ReplyPlanner:
             )
         return ReplyPlan(Grammar(tokenizer.size, self._grammars.parser(Shape(constraint))))
 
-    def _splits(self, prompt: Prompt, tokens: Sequence[int], endpoint: str | None) -> bool:
+    def _splits(
+        self, prompt: Prompt, tokens: Sequence[int], endpoint: str | None, formats: _Formats
+    ) -> bool:
         """Unless asked, the text of lines that earlier releases ran rightly keeps its reasoning."""
         if endpoint == "/v1/completions":  # Its result has no place for reasoning.
             return False
@@ -140,8 +147,8 @@ class ReplyPlanner:
             return self._reasoning_parser != "none"
         if endpoint == "/v1/responses" or (isinstance(prompt, Chat) and prompt.tools):
             return True
-        markers = self._default.markers
-        if not (markers and self._default.is_harmony):
+        markers = formats.markers
+        if not (markers and formats.is_harmony):
             return False
         return isinstance(prompt, Chat) or markers.phase_after(tokens, is_cue=True) is Phase.START
 

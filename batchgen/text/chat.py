@@ -163,6 +163,12 @@ class ChatTemplate:
                 "date",
                 f"The chat template writes today's date, so results can differ tomorrow. {remedy}",
             )
+        if getattr(self._tokenizer, "sanitize_control_tokens", False):
+            self._warn(
+                "sanitize",
+                "The tokenizer sets sanitize_control_tokens, which is not applied: a special "
+                "token that is spelt out in a message counts as that token.",
+            )
         if variables[_CUE] and self._lacks_cue(chat.chat_template):
             self._warn(
                 "cue",

@@ -11,6 +11,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from batchgen.data.conversation import REASONING_KEYS
 from batchgen.data.request import ReplyWarning, ToolCall
 from batchgen.text import schemas
 from batchgen.text.reasoning import Markers, Phase
@@ -19,7 +20,6 @@ from batchgen.text.tokenizer import Piece, Tokenizer
 
 _BREAK = "\udfff"  # goes inside a marker that is only text
 _UNMARKED = dict.fromkeys(map(ord, (ENDED, CUT, _BREAK)))
-_REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 _PYTHON_LITERALS = {"True": True, "False": False, "None": None}
 _VERBATIM = {"content": "text", "content_args": {"strip": False}}
 _CUE_TOKENS = 64  # of the prompt, for a model's own template to find the reply's start in
@@ -89,7 +89,7 @@ def completed(own: Mapping[str, Any], reasoning: ReasoningFormat | None) -> dict
 
 
 def reasoning_format_in(own: Mapping[str, Any]) -> ReasoningFormat | None:
-    for field in (own["fields"].get(name, {}) for name in _REASONING_FIELDS):
+    for field in (own["fields"].get(name, {}) for name in REASONING_KEYS):
         opening, closing = field.get("open"), field.get("close")
         if (
             isinstance(opening, str)
@@ -192,12 +192,12 @@ class ReplyParser(NamedTuple):
             if event["type"] == "region_chunk" and event["text"].endswith((ENDED, CUT)):
                 if field == "tool_calls":
                     raise ValueError("the reply ends inside a call")
-                warning = "unfinished_reasoning" if field in _REASONING_FIELDS else None
+                warning = "unfinished_reasoning" if field in REASONING_KEYS else None
             elif event["type"] != "region_close":
                 continue
             elif field == "tool_calls":
                 calls += map(self._call, value if isinstance(value, list) and value else [value])
-            elif field in _REASONING_FIELDS:
+            elif field in REASONING_KEYS:
                 thoughts.append(_plain(str(value)).strip())
             else:
                 texts.append(value if isinstance(value, str) else json.dumps(value))

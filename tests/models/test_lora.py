@@ -364,8 +364,8 @@ def test_lines_choose(run, two, tmp_path):
 
     bodies = [{"prompt": "abc", "temperature": 0, key: "b"} for key in ("lora", "model")]
     _, lines, err = run([{"custom_id": i, "body": b} for i, b in enumerate(bodies)], *flags)
-    assert [line["response"]["body"]["choices"][0]["text"] for line in lines] == [narrow, base]
-    assert "body.lora chooses adapters" in err
+    assert [line["response"]["body"]["choices"][0]["text"] for line in lines] == [narrow] * 2
+    assert lines[1]["response"]["body"]["model"] == "b" and "names the model" not in err
 
 
 def test_flags_that_clash(run):

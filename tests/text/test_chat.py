@@ -162,6 +162,21 @@ def test_a_template_may_rewrite_text_and_drop_earlier_reasoning():
         assert rendered("qwen3", [*TALK[:2], turn, TALK[3]]) == reference("qwen3", TALK)
 
 
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content", "thinking"])
+def test_reasoning_reaches_a_template_under_any_key(key):
+    talk = [*TALK, ONE_CALL[4] | {key: "QthoughtQ"}, ONE_CALL[5]]
+    for name in ("qwen3", "gptoss", "gemma4", "mistral_medium_3_5", "nemotron_3_nano"):
+        assert rendered(name, talk, tools=TOOLS).count("QthoughtQ") == 1, name
+
+
+def test_a_tokenizer_that_wants_markers_escaped_earns_a_warning(caplog):
+    tokenizer = tokenizer_of("qwen3")
+    tokenizer.inner.sanitize_control_tokens = True
+    for _ in range(2):
+        tokenizer.text(chat_of(TALK))
+    assert caplog.text.count("sanitize_control_tokens") == 1
+
+
 def test_a_template_gets_the_form_that_it_needs():
     no_content = [*TALK, ONE_CALL[4] | {"content": None}, ONE_CALL[5]]
     for name in ("qwen3", "qwen3_v2"):  # The second trips on a message with no content.

@@ -308,6 +308,9 @@ def test_what_cannot_be_honoured_is_named(family, caplog):
     assert "--tool-call-parser" in required.error.message
     assert "--reasoning-parser" in budget.error.message
 
+    own = {"chat_template": template + "<think>"}  # A call's own template shows the format too.
+    assert model.outputs(("xy", own, {"thinking_token_budget": 1}))[0].text == "x</think>"
+
     named = family(
         "qwen2.5", chat_template=template, reasoning_parser="qwen3", tool_call_parser="hermes"
     )

@@ -18,11 +18,11 @@ _DEFAULTS = {
     COMPLETIONS: SamplingParams(temperature=1, max_tokens=16),
     RESPONSES: _TO_THE_END,
 }
-# These never change what is generated. The last three are vLLM's.
+# These never change what is generated. The last four are vLLM's.
 _BOOKKEEPING = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-    *("priority", "request_id", "cache_salt"),
+    *("priority", "request_id", "session_id", "cache_salt"),
 )
 # These are honoured only with a value that asks for nothing.
 _OFF: dict[str, tuple[Any, ...]] = {
@@ -39,6 +39,11 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "include_reasoning": (True,),
     "background": (False,),
     "truncation": ("disabled",),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "bad_words": ([],),
+    "spaces_between_special_tokens": (True,),
+    "return_tokens_as_token_ids": (False,),
 }
 _NO_HISTORY = "put the earlier turns in input"
 _REMEDIES = {

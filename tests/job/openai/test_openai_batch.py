@@ -42,6 +42,7 @@ def test_both_endpoints_agree_with_native_lines(run):
     harmless = dict(
         stream=False, logprobs=False, user="u", response_format={"type": "text"}, tools=None
     )
+    harmless |= dict(use_beam_search=False, length_penalty=1.0, bad_words=[], session_id="s")
     sampled = dict(n=2, seed=4, stop=["a"], logit_bias={"9": 1})
     batch = lines(
         dict(messages=parts, max_completion_tokens=6, **sampled, **harmless),
