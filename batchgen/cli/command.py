@@ -1,6 +1,7 @@
 """What batchgen's commands add to Typer's: help by subject, and the care of repeated flags."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -36,10 +37,14 @@ class Command(TyperCommand):
         try:
             for one in single:
                 one.multiple = True
-            given = self.make_parser(ctx).parse_args(list(args))[0]
+            given, others, _ = self.make_parser(ctx).parse_args(list(args))
         finally:
             for one in single:
                 one.multiple = False
+        if given.get("input_file") and others and all(map(os.path.isfile, others)):
+            ctx.fail(
+                f"{others[0]!r} needs its own -i. Or put quotes around a glob: -i 'data/*.csv'"
+            )
         for one in single:
             values = dict.fromkeys(given.get(one.name) or ())
             if len(values) < 2 or not (one.metavar == "FILE" or any(v[:1] == "@" for v in values)):

@@ -18,6 +18,10 @@ class RequestError(BatchgenError, ValueError):
         super().__init__(message)
         self.code = code
 
+    def detached(self) -> "RequestError":
+        """A copy with no traceback, whose frames would keep the request's data in memory."""
+        return RequestError(str(self), self.code)
+
 
 def brief(error: BaseException) -> str:
     """The first line of another library's error, to quote in one of ours."""

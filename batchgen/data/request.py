@@ -1,11 +1,12 @@
 """Requests and results, as plain data."""
 
 import math
+import sys
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from batchgen.data.errors import RequestError
-from batchgen.data.prompt import Prompt
+from batchgen.data.prompt import Prompt, Several
 from batchgen.data.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -165,7 +166,27 @@ WINDOW_BYTES = 2**27  # for each engine, from its oldest unfinished request on
 LOGPROB_BYTES = 120
 # Outputs mostly end well before their limit. Counting the limit would leave a batch half empty.
 EXPECTED_OUTPUT_TOKENS = 32
+_INTEGER_BYTES = 32
 
 
 def request_bytes(request: Request) -> int:
-    return 2048 + 2 * request.size
+    """Its objects are measured, since JSON with many small ones grows twentyfold when parsed."""
+    prompts = request.prompt.prompts if isinstance(request.prompt, Several) else [request.prompt]
+    # What outweighs the line's text by more than that came from a flag, and all requests share it.
+    asked = [*prompts, request.repeated, *vars(request.params).values()]
+    return 2048 + request.size + _bytes_of(asked, 32 * request.size) + _bytes_of([request.metadata])
+
+
+def _bytes_of(values: list[Any], enough: float = math.inf) -> int:
+    total, pending = 0, [*filter(None, values)]
+    while pending and total < enough:
+        value = pending.pop()
+        total += sys.getsizeof(value)
+        if isinstance(value, dict):
+            total += sum(map(sys.getsizeof, value))
+            pending += value.values()
+        elif type(value) is tuple and value and type(value[0]) is int:  # token ids
+            total += _INTEGER_BYTES * len(value)
+        elif isinstance(value, list | tuple):
+            pending += value
+    return total

@@ -135,7 +135,7 @@ class InputProcessor:
     def process(self, request: Request) -> list[SequenceGroup]:
         """One for each of its prompts. Raises `RequestError` if the request cannot run."""
         if isinstance(request.prompt, RequestError):
-            raise request.prompt
+            raise request.prompt.detached()
         if request.endpoint and not self.tokenizer:
             raise needs_tokenizer("an OpenAI result")
         values = self._values(request)

@@ -48,7 +48,7 @@ def check_input(
             findings.requests += 1
             try:
                 if isinstance(request.prompt, RequestError):
-                    raise request.prompt
+                    raise request.prompt.detached()
                 groups = input_processor.process(request) if input_processor else []
             except RequestError as error:
                 findings.failing += 1

@@ -71,7 +71,7 @@ class RequestParser:
         try:
             self._parse(record.read(), position, found)
         except RequestError as error:
-            found["prompt"] = error.with_traceback(None)
+            found["prompt"] = error.detached()
         if "endpoint" not in found:  # It is too broken to say, so go by its text or its neighbours.
             found["endpoint"] = (
                 openai_requests.CHAT if '"custom_id"' in record.start else self._endpoint

@@ -71,7 +71,7 @@ class Template:
                     f"{{{place}}} in --template names no column, so it is text. "
                     f"Did you mean {{{meant}}}?",
                 )
-            elif place.isidentifier():
+            elif re.split(r"[.\[]", place)[0].isidentifier():
                 self._warn("template", f"{{{place}}} in --template names no column, so it is text.")
         for name in re.findall(r"\{(\w+)", _PLACE.sub("", self._text)):
             if column(row, name) and f"{{{name}{{" not in self._text:

@@ -1,8 +1,14 @@
-"""The same three rows, in each layout that people save."""
+"""The same three rows, in each layout that people save, and ways to read them back."""
 
+import contextlib
 import csv
 import io
 import json
+
+from batchgen.data.errors import RequestError
+from batchgen.job.readers.source import Input, Source
+from batchgen.job.request_parser import RequestParser
+from batchgen.job.rows import Rows
 
 ROWS = [
     {"id": "1", "prompt": 'Café, "au lait"; {x} [y] \\', "answer": "€5"},
@@ -37,3 +43,24 @@ LAYOUTS = {
     "empty rows": ("a.csv", table(between=[[], ["", "", ""]], lineterminator="\n")),
     "header case": ("a.csv", table(header=("ID", "Prompt ", "answer"), lineterminator="\n")),
 }
+
+
+def requests_in(*arguments, format=None, encoding=None, **flags):
+    """What a job makes of these `-i`."""
+    rows = Rows(**flags)
+    given = Input(files=tuple(map(str, arguments)), format=format, encoding=encoding)
+    with contextlib.closing(Source(given, rows.is_prompt)) as source:
+        return list(map(RequestParser(rows), source.records()))
+
+
+def essence(requests):
+    return [(request.id, request.prompt, request.metadata) for request in requests]
+
+
+def outcomes(requests):
+    return [r.prompt.code if isinstance(r.prompt, RequestError) else r.id for r in requests]
+
+
+def prompts(requests):
+    """None stands for a request that fails."""
+    return [None if isinstance(r.prompt, RequestError) else r.prompt for r in requests]

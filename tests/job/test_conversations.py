@@ -255,3 +255,15 @@ def test_check_finds_what_is_left_out_and_shows_a_prompt(cli, checkpoint, tmp_pa
     assert cut == "<s> ab \n"
     assert "no request begins on line 4" in cli(*command, "--show-prompt", 4)[2]
     assert "needs --model" in cli("check", tmp_path / "in", "--show-prompt", 1)[2]
+
+
+def test_parquet_gives_the_prompts_of_jsonl(run, tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    rows = [
+        {"messages": history({"a": 1}), "tools": [F]},
+        {"messages": history({"b": "x"}), "tools": [G]},
+    ]
+    expected = prompts(run(rows, *FLAGS)[1])
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "in.parquet")
+    found = prompts(run(None, *FLAGS, "--tools-field", "tools", name="in.parquet")[1])
+    assert found == expected and found[0] == OFFERED + ANSWERED

@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -35,9 +36,10 @@ def arrow_records(
                     column = pyarrow.array([value] * batch.num_rows, pyarrow.string())
                     batch = batch.append_column(name, column)
             sparse = _sparse_columns(batch.schema, is_prompt) if sparse is None else sparse
-            size = batch.nbytes
+            size = _bytes_in(batch)
+            may_be_too_large = batch.get_total_buffer_size() > LONGEST
             for index, number in zip(range(batch.num_rows), numbers, strict=False):
-                if size > LONGEST and batch.slice(index, 1).nbytes > LONGEST:
+                if may_be_too_large and _bytes_in_row(batch, index) > LONGEST:
                     yield Record.too_large(number)
                 else:
                     read = functools.partial(row_at, batch, index, sparse)
@@ -52,7 +54,7 @@ def _parquet_batches(file: io.BufferedReader) -> Iterator[Any]:
 
     table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**16)
     for batch in table.iter_batches(1, use_threads=False):
-        fitting = _BATCH_BYTES * batch.num_rows // max(1, batch.nbytes)
+        fitting = _BATCH_BYTES * batch.num_rows // max(1, _bytes_in(batch))
         table.reader.set_batch_size(max(1, min(fitting, 2 * batch.num_rows, _BATCH_ROWS)))
         yield batch
 
@@ -69,6 +71,21 @@ def _ipc_batches(file: io.BufferedReader) -> Iterator[Any]:
     for batch in batches:
         batch.validate(full=True)  # pyarrow trusts a file's offsets, and would crash on bad ones.
         yield batch
+
+
+def _bytes_in(batch: Any) -> int:
+    """Without a column's categories, of which every batch has them all."""
+    return sum(getattr(column, "indices", column).nbytes for column in batch.columns)
+
+
+def _bytes_in_row(batch: Any, index: int) -> int:
+    """pyarrow charges a cell for the whole of a buffer that it shares, so those are read."""
+    return sum(
+        len(str(cell.to_pylist()))
+        if re.search("dictionary<|_view", str(cell.type))
+        else cell.nbytes
+        for cell in batch.slice(index, 1).columns
+    )
 
 
 def _sparse_columns(schema: Any, is_prompt: Callable[[str], bool]) -> set[str]:

@@ -33,7 +33,9 @@ def reading(name: str) -> Iterator[None]:
     except BatchgenError:
         raise
     except Exception as error:
-        if isinstance(error, FileNotFoundError) and not error.strerror:  # It holds only the path.
+        if status := getattr(error.__cause__ or error, "status", None):  # Its text has the query.
+            cause = f"the server answered {status}"
+        elif isinstance(error, FileNotFoundError) and not error.strerror:  # It holds only the path.
             cause = brief(error.__cause__) if error.__cause__ else "No such file or directory"
         else:
             cause = getattr(error, "strerror", None) or brief(error)

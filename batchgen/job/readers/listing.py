@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from batchgen.data.errors import BatchgenError, brief
-from batchgen.job.disk import DRAFT_SUFFIX
 from batchgen.job.readers.files import STDIN, InputFile, Pipe, RemoteFile, local_input, reading
 
 log = logging.getLogger("batchgen")
@@ -18,7 +17,7 @@ log = logging.getLogger("batchgen")
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
     **dict.fromkeys((".tsv", ".tab"), "tsv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
     **dict.fromkeys((".arrow", ".arrows", ".feather"), "arrow"),
     ".csv": "csv",
     ".txt": "text",
@@ -27,8 +26,8 @@ _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4)$")
 _URL = re.compile(r"([\w+.-]+::)*[a-zA-Z][\w+.-]*://")
 # What the Hub, `datasets`, Spark and batchgen itself leave beside the data.
 _BESIDE_THE_DATA = re.compile(
-    r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow"
-    rf"|_[^.]*|.*(\.md|\.py|\.ya?ml|\.cff|\.lock|\.journal|\.manifest|{re.escape(DRAFT_SUFFIX)})",
+    r"(readme|licen[cs]e)(\.txt|\.rst)?|dataset_(infos?|dict)\.json|cache-\w+\.arrow"
+    r"|_[^.]*|.*\.(md|py|ya?ml|cff|lock|journal|manifest|batchgen-\w+)",
     re.IGNORECASE,
 )
 _SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test)(?![a-z])")
@@ -117,9 +116,11 @@ def _data_among(names: list[str], argument: str, chosen_format: str | None) -> l
         rank = 3 if kind is None else 0 if kind == chosen_format else 2 if kind == "text" else 1
         return rank == 3, rank + 2 * (name in outputs)
 
-    doubts = {n: doubt(n) for n in names if not _BESIDE_THE_DATA.fullmatch(os.path.basename(n))}
-    least, is_glob = min(doubts.values(), default=None), glob.has_magic(argument)
-    where = _public(argument)
+    where, is_glob = _public(argument), glob.has_magic(argument)
+    # A glob such as `*.md` asks for the very files that a folder leaves out.
+    candidates = _without_companions(names) or (names if is_glob else [])
+    doubts = {name: doubt(name) for name in candidates}
+    least = min(doubts.values(), default=None)
     if not names and is_glob:
         raise BatchgenError(f"no file matches {where}")
     if least is None or (least[0] and not (chosen_format or is_glob)):
@@ -133,21 +134,29 @@ def _data_among(names: list[str], argument: str, chosen_format: str | None) -> l
         log.warning("Not read: %s. To run such a file, give it its own -i.", _some(others))
     if len(data) > 1:
         log.info("Reading %s files: %s", f"{len(data):,}", _some(data))
-    common = len(os.path.commonpath(data))
-    splits = sorted(
-        {
-            split
-            for name in data
-            for split in _SPLIT.findall(os.path.normpath(name)[common:].lower())[-1:]
-        }
-    )
-    if len(splits) > 1:
+    if len(splits := _splits(data)) > 1:
         log.warning(
             "%s has the splits %s, and all of them run. For one, give its folder or a glob.",
             where,
             " and ".join(splits),
         )
     return data
+
+
+def _without_companions(names: list[str]) -> list[str]:
+    saved = {os.path.dirname(name) for name in names if name.endswith("dataset_info.json")}
+
+    def is_companion(folder: str, name: str) -> bool:
+        return bool(_BESIDE_THE_DATA.fullmatch(name)) or (name == "state.json" and folder in saved)
+
+    return [name for name in names if not is_companion(*os.path.split(name))]
+
+
+def _splits(names: list[str]) -> list[str]:
+    """Such as `train` and `test`, in the part of each path that tells it from the others."""
+    common = len(os.path.commonpath(names))
+    found = (_SPLIT.findall(os.path.normpath(name)[common:].lower()) for name in names)
+    return sorted({words[-1] for words in found if words})
 
 
 def _some(names: list[str]) -> str:

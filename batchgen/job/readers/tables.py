@@ -166,7 +166,7 @@ def _column_names(cells: list[str], is_prompt: Callable[[str], bool]) -> list[st
 class _RowReader:
     """Gives each row's cells, or the failure of a row whose quotes are wrong.
 
-    If the end of the broken cell can be found, each of its lines fails. Otherwise reading starts
+    If the end of the broken row can be found, each of its lines fails. Otherwise reading starts
     again at the next line, and rows fail until one has the header's width.
     """
 
@@ -174,11 +174,13 @@ class _RowReader:
         self._lines, self._header, self._width = lines, header, len(header.cells)
         self._delimiter = header.delimiter
         self._after_broken = False
+        self._doubles_quotes = False  # whether a row has shown that the file is not Spark's
         # Up to this line, an open quote is known not to close properly. That keeps time linear.
         self._hopeless_until = 0
         edge = re.escape(header.delimiter)
         self._closes = re.compile(rf'"({edge}|[\r\n]|$)')
         self._opens = re.compile(rf'(^|{edge}) ?"(?!{edge}|[\r\n]|$)([^"]++|"")*+$')
+        self._plain_row = re.compile(rf'((?> ?"[^"]*+"|[^"{edge}]*+)({edge}|[\r\n]*+$))*+')
 
     def __iter__(self) -> Iterator[tuple[int, list[str] | Record]]:
         while first := next(self._lines.ahead(), None):
@@ -187,11 +189,16 @@ class _RowReader:
                 self._lines.take(1)
                 yield line, Record.too_large(line)
                 continue
-            cells, count = self._parse(line, text)
-            # To Spark, a cell that ends with \" has not ended.
-            is_doubtful = cells is None or ('\\"' in text and any(c[-1:] == "\\" for c in cells))
-            extent = self._broken_extent() if is_doubtful else []
-            if len(extent) > count and not self._are_whole_rows(extent):
+            if '"' not in text and not self._header.is_spaced:  # Most rows are as plain as this.
+                self._lines.take(1)
+                yield line, self._unless_a_piece(line, self._split(text), False)
+                continue
+            cells, count = self._parse(line)
+            if cells is None:
+                extent = self._spark_extent(1) or self._broken_extent()
+            else:
+                extent = [] if self._doubles_quotes else self._spark_extent(count)
+            if extent and not self._are_whole_rows(extent):
                 yield from self._failures(self._lines.take(len(extent)))
                 self._after_broken = False
             elif cells is None and (cells := self._literal(text)) is None:
@@ -199,13 +206,12 @@ class _RowReader:
                 self._after_broken = True
             else:
                 self._lines.take(count)
+                self._doubles_quotes = self._doubles_quotes or any('"' in cell for cell in cells)
                 yield line, self._unless_a_piece(line, cells, text.count('"') % 2 == count == 1)
 
-    def _parse(self, line: int, text: str) -> tuple[list[str] | None, int]:
-        """The cells of the row that begins with `text`, if it has any, and its count of lines."""
+    def _parse(self, line: int) -> tuple[list[str] | None, int]:
+        """The cells of the next row, if it has any, and its count of lines."""
         header, seen = self._header, list[str]()
-        if '"' not in text and not header.is_spaced:  # `csv` would take four bytes a character.
-            return self._split(text), 1
 
         def texts() -> Iterator[str]:
             for number, more in self._lines.ahead():
@@ -242,12 +248,33 @@ class _RowReader:
         is_prose = self._width == 1 and text.count('"') % 2 == 0 and '\\"' not in text
         return self._split(text) if is_prose or self._delimiter == "\t" else None
 
+    def _spark_extent(self, count: int) -> list[str]:
+        """The lines of the next row, if it has a quote that is escaped with a backslash.
+
+        A cell may also just end with a backslash. So this reading counts only if it makes sense
+        of all the `count` lines that the usual one would take.
+        """
+        if not any('\\"' in (t or "") for _, t in itertools.islice(self._lines.ahead(), count)):
+            return []
+        first, row, quotes = list[str](), list[str](), 0
+        for number, (_, text) in enumerate(self._lines.ahead(), 1):
+            row.append(text or "")
+            quotes += _ESCAPED.sub("_", row[-1]).count('"')
+            if quotes % 2:
+                continue
+            if not self._plain_row.fullmatch(_ESCAPED.sub("_", "".join(row))):
+                return []
+            first, row = first or row, []
+            if number >= count:
+                return first if '\\"' in _ESCAPED.findall("".join(first)) else []
+        return []
+
     def _broken_extent(self) -> list[str]:
         """The lines from one that leaves a quote open to the one that closes it, if one does."""
         extent: list[str] = []
         for _, text in self._lines.ahead():
             extent.append(text or "")
-            bare = _ESCAPED.sub("", extent[-1])
+            bare = _ESCAPED.sub("_", extent[-1])
             is_odd = bare.count('"') % 2 == 1
             if len(extent) == 1 and not is_odd:
                 break

@@ -1,10 +1,7 @@
 """Reading the files that people have. No model is needed."""
 
 import codecs
-import contextlib
-import datetime
 import gzip
-import io
 import json
 import tracemalloc
 
@@ -14,32 +11,7 @@ from batchgen import BatchgenError
 from batchgen.data.errors import RequestError
 from batchgen.data.sampling_params import given
 from batchgen.job.readers import records
-from batchgen.job.readers.source import Input, Source
-from batchgen.job.request_parser import RequestParser
-from batchgen.job.rows import Rows
-from input_files import ARRAY, CLEAN, JSONL, LAYOUTS, ROWS, SPREAD, table
-
-
-@pytest.fixture
-def read(tmp_path):
-    def requests(name, content, **settings):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        rows = Rows(**settings)
-        with contextlib.closing(
-            Source(Input(files=(str(tmp_path / name),)), rows.is_prompt)
-        ) as source:
-            return list(map(RequestParser(rows), source.records()))
-
-    return requests
-
-
-def essence(requests):
-    return [(request.id, request.prompt, request.metadata) for request in requests]
-
-
-def outcomes(requests):
-    return [r.prompt.code if isinstance(r.prompt, RequestError) else r.id for r in requests]
-
+from input_files import ARRAY, CLEAN, JSONL, LAYOUTS, SPREAD, essence, outcomes, requests_in, table
 
 SAVINGS = {
     "plain": str.encode,
@@ -123,27 +95,6 @@ def test_numbers_typed_as_strings(read):
     assert given(request.params) == dict(max_tokens=16, top_p=0.5, ignore_eos=True, stop=("7",))
 
 
-def test_parquet(read):
-    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-
-    def saved(rows):
-        out = io.BytesIO()
-        parquet.write_table(pyarrow.Table.from_pylist(rows), out)
-        return out.getvalue()
-
-    assert essence(read("a.parquet", saved(ROWS))) == CLEAN
-    data = dict(n=3, day=datetime.date(2020, 1, 2), gap=float("nan"), raw=b"\xff")
-    chat = [{"role": "user", "content": "Hi"}]
-    (request,) = read("a.parquet", saved([data | dict(messages=chat, options={"n": 2})]))
-    assert request.metadata == dict(n=3, day="2020-01-02", gap=None, raw="/w==")
-    assert (request.prompt.messages, request.params.n) == (chat, 2)
-    odd = dict(prompt=b"hi", low=float("-inf"), when=pyarrow.scalar(1, pyarrow.timestamp("ns")))
-    (request,) = read("a.parquet", saved([odd]))
-    assert request.prompt == "hi" and request.metadata["when"].endswith(".000000001")
-    with pytest.raises(BatchgenError, match="not valid Parquet"):
-        read("a.parquet", saved(ROWS)[:-20])
-
-
 @pytest.mark.parametrize(
     ("name", "content", "expected", "line"),
     [
@@ -194,10 +145,7 @@ def test_a_huge_record_is_never_held_whole(tmp_path, name, before, after):
     with gzip.open(tmp_path / f"{name}.gz", "wt", compresslevel=1) as file:
         file.writelines([before, *["x" * 2**20] * 160, after])
     tracemalloc.start()
-    with contextlib.closing(
-        Source(Input(files=(f"{tmp_path / name}.gz",)), Rows().is_prompt)
-    ) as source:
-        found = list(map(RequestParser(Rows()), source.records()))
+    found = requests_in(tmp_path / f"{name}.gz")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert outcomes(found) == [0, "line_too_long", 2] and peak < 80 * 2**20
@@ -206,21 +154,6 @@ def test_a_huge_record_is_never_held_whole(tmp_path, name, before, after):
 def test_the_limit_on_nesting(read):
     lines = (f'{{"prompt": "a", "x": {"[" * depth}{"]" * depth}}}' for depth in (99, 100, 10**6))
     assert outcomes(read("a.jsonl", "\n".join(lines))) == [0, "invalid_json", "invalid_json"]
-
-
-def test_templates(read, caplog):
-    rows = [{"id": 5, "q": "{a} [b]", "a": [1, 2]}, {"q": "x", "a": None}, {"q": "y"}]
-    template = '{id}. {q} {a} \\boxed{} {"k": 1} {{a}} {z}'
-    found = read("a.json", json.dumps(rows), template=template)
-    assert found[0].prompt == '5. {a} [b] [1, 2] \\boxed{} {"k": 1} {[1, 2]} {z}'
-    assert found[0].metadata == {"q": "{a} [b]", "a": [1, 2]} and caplog.text.count("{z}") == 1
-    assert all("no value for {" in str(request.prompt) for request in found[1:])
-    assert "fields: 'id', 'q', 'a'" in str(
-        read("a.json", json.dumps(rows), template="{x}")[0].prompt
-    )
-    choices = read("a.json", '{"q": "Q", "options": ["a"]}', template="{q} {options}")
-    assert choices[0].prompt == 'Q ["a"]'
-    assert read("a.csv", "T\nThe Text,n\nhi,1", template="<{the_text}>")[0].prompt == "<hi>"
 
 
 def test_id_field_and_system(read):
