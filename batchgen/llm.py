@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from batchgen.data.chat_options import checked_chat_options
 from batchgen.data.errors import BatchgenError, RequestError, UsageError, shown
+from batchgen.data.logprobs import unpacked
 from batchgen.data.options import UNNAMED, Options
 from batchgen.data.prompt import (
     PROMPT_FIELDS,
@@ -242,7 +243,7 @@ class LLM:
                     log.warning("Request %s failed: %s", result.id, result.error.message)
                     if isinstance(request.prompt, str):
                         result = dataclasses.replace(result, prompt=request.prompt)
-                yield result
+                yield unpacked(result)
 
 
 def _check_params(params: object) -> None:

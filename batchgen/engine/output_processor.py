@@ -1,13 +1,13 @@
 """The output processor: from a request's finished sequences to its result."""
 
 import math
-from collections import deque
-from collections.abc import Iterable, Iterator
-from itertools import repeat
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from batchgen.data.errors import RequestError
+from batchgen.data.logprobs import PackedLogprobs
 from batchgen.data.request import (
     Failure,
     FinishReason,
@@ -26,9 +26,8 @@ from batchgen.runner.sequence import Sequence
 from batchgen.text.replies import Reply
 
 LEAST_LOGPROB = -9999.0  # JSON has no -inf.
-_LOGPROB_SETTERS = [
-    getattr(Logprob, name).__set__ for name in ("token_id", "token", "logprob", "top")
-]
+_POWERS_OF_TEN = np.array([float(10**power) for power in range(23)])  # all that are exact
+_DIGITS = np.array([[6], [7], [8], [9]])  # A float32 needs at most 9, and 6 stand for any fewer.
 
 
 def result_of(request: Request, work: list[tuple[SequenceGroup, list[Sequence]]]) -> Result:
@@ -84,7 +83,8 @@ def _outputs(group: SequenceGroup, sequences: list[Sequence]) -> Iterator[tuple[
         made, logprobs = sequence.output.tolist() if sampling.max_tokens else [], None
         if (count := sampling.logprobs) is not None:
             table = LogprobsTable.of(sequence.output_logprobs, count)
-            logprobs = echoed + _logprobs(group, table, count)[: len(made)]
+            logprobs = _logprobs(group, table, count, len(made))
+            logprobs = [*echoed, *logprobs] if echoed else logprobs
         reason: FinishReason = "stop" if sequence.outcome == "stop" else "length"
         reply, stop = _reply(group, made, reason == "stop")
         if stop is None and reason == "stop":
@@ -121,16 +121,18 @@ def _prompt_table(sequence: Sequence) -> LogprobsTable:
     return LogprobsTable.of(sequence.prompt_logprobs, sequence.sampling.prompt_logprobs)
 
 
-def _prompt_logprobs(group: SequenceGroup, sequence: Sequence) -> list[Logprob | None] | None:
+def _prompt_logprobs(group: SequenceGroup, sequence: Sequence) -> Any:
     if group.prompt_logprobs is None:
         return None
-    return [None, *_logprobs(group, _prompt_table(sequence), group.prompt_logprobs)]
+    packed = _logprobs(group, _prompt_table(sequence), group.prompt_logprobs)
+    packed.is_prompt = True
+    return packed
 
 
 def _score(group: SequenceGroup, sequence: Sequence) -> Score:
     tokens, logprobs = (part[-group.continuation :] for part in _prompt_table(sequence))
     return Score(
-        logprob=math.fsum(_written(logprobs[:, 0])),
+        logprob=math.fsum(shortest(logprobs[:, 0])),
         tokens=group.continuation,
         is_greedy=bool((tokens[:, 0] == tokens[:, 1]).all()),
     )
@@ -138,27 +140,38 @@ def _score(group: SequenceGroup, sequence: Sequence) -> Score:
 
 def _choices(tree: ChoiceTree, branches: list[Sequence]) -> list[ScoredChoice]:
     logprobs = np.frombuffer(b"".join(one.candidate_logprobs for one in branches), np.float32)
-    return scored_choices(tree, _written(logprobs))
+    return scored_choices(tree, shortest(logprobs).tolist())
 
 
-def _logprobs(group: SequenceGroup, table: LogprobsTable, count: int) -> list[Logprob]:
-    """An entry for each position, with its `count` likeliest tokens.
+def _logprobs(
+    group: SequenceGroup, table: LogprobsTable, count: int, positions: int | None = None
+) -> Any:
+    """With each position's `count` likeliest tokens. They stand in for a list of `Logprob`."""
+    token_ids, logprobs = (part[:positions, : 1 + count].flatten() for part in table)
+    tokens = list(map(group.spell, token_ids.tolist()))
+    return PackedLogprobs(token_ids, tokens, shortest(logprobs), 1 + count)
 
-    A job can have millions. They are filled in a field at a time, by loops that run in C, which is
-    several times as fast as a frozen dataclass's constructor.
+
+def shortest(logprobs: np.ndarray) -> np.ndarray:
+    """As float64, the shortest decimals that give back each float32.
+
+    To print and parse them is the plain way. Rounding all to each length is five times as fast.
     """
-    width = 1 + count
-    tokens = table.tokens[:, :width].ravel().tolist()
-    entries = list(map(object.__new__, repeat(Logprob, len(tokens))))
-    tops: list[list[Logprob] | None] = [None] * len(tokens)
-    tops[::width] = [entries[start + 1 : start + width] for start in range(0, len(tokens), width)]
-    logprobs = _written(table.logprobs[:, :width].ravel())
-    columns: list[Iterable[object]] = [tokens, map(group.spell, tokens), logprobs, tops]
-    for setter, column in zip(_LOGPROB_SETTERS, columns, strict=True):
-        deque(map(setter, entries, column), maxlen=0)
-    return entries[::width]
+    logprobs = np.maximum(logprobs, np.float32(LEAST_LOGPROB))
+    if len(logprobs) < 32:
+        return _printed(logprobs)
+    exact = logprobs.astype(float)
+    sizes = np.fmax(abs(exact), 1e-14)
+    scales = _POWERS_OF_TEN.take(_DIGITS - 1 - np.floor(np.log10(sizes)).astype(int), mode="clip")
+    rounded = np.rint(exact * scales) / scales
+    fits = rounded.astype(np.float32) == logprobs
+    found: np.ndarray = rounded[3]
+    for row in (2, 1, 0):
+        found = np.where(fits[row], rounded[row], found)
+    if (tiny := (sizes == 1e-14) & (exact != 0)).any():
+        found[tiny] = _printed(logprobs[tiny])
+    return found
 
 
-def _written(logprobs: np.ndarray) -> list[float]:
-    """The shortest decimals that give back each float32."""
-    return list(map(float, np.maximum(logprobs, np.float32(LEAST_LOGPROB)).astype(bytes).tolist()))
+def _printed(values: np.ndarray) -> np.ndarray:
+    return np.array([*map(float, values.astype(bytes).tolist())])

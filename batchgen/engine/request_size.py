@@ -3,6 +3,7 @@
 from typing import Any
 
 from batchgen.data.errors import RequestError
+from batchgen.data.logprobs import PackedLogprobs
 from batchgen.data.request import EXPECTED_OUTPUT_TOKENS, Result
 from batchgen.runner.sequence import SamplingMetadata
 
@@ -42,7 +43,9 @@ def expected_logprobs(sampling: SamplingMetadata, prompt_length: int, samples: i
 def count_logprobs(result: Result) -> int:
     lists: list[Any] = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
     return len(result.choices or ()) + sum(
-        len(entries) * (1 + len(entries[-1].top or ()))
+        len(entries.tokens)
+        if isinstance(entries, PackedLogprobs)
+        else len(entries) * (1 + len(entries[-1].top or ()))
         for entries in lists
-        if entries and entries[-1]
+        if isinstance(entries, PackedLogprobs) or (entries and entries[-1])
     )

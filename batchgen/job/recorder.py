@@ -19,9 +19,10 @@ from batchgen.job.resume.journal import Journal, key_of
 from batchgen.job.resume.progress import Counts, ProgressWriter
 from batchgen.job.rows import Rows
 from batchgen.job.shards import Shard
+from batchgen.job.writers.encoding import json_bytes
 from batchgen.job.writers.flat import ArrowRow, Columns, Entry, asked_by
 from batchgen.job.writers.formats import OutputWriter
-from batchgen.job.writers.results import json_bytes, outcome_of, result_line
+from batchgen.job.writers.results import outcome_of, result_line
 
 
 class Recorder:
@@ -115,12 +116,11 @@ class Recorder:
         self._counts.journal_bytes = self._journal.size
 
     def write(self, request: Request, result: Result) -> None:
-        encoded = self._journal.take_encoded(result) if self._journal else None
         if self._writer.format.flat:
             columns, asked = self._held.popleft()
             self._writer.write(Entry(request.id, columns, outcome_of(result), asked))
         else:
-            self._writer.write_bytes(result_line(request, result, self._model, encoded))
+            self._writer.write_bytes(result_line(request, result, self._model))
 
     def checkpoint(self, seconds_left: int | None) -> None:
         """Call this after every step."""

@@ -18,7 +18,8 @@ from batchgen.data.prompt import Chat, Prompt, Several
 from batchgen.data.request import Request, Result
 from batchgen.data.sampling_params import given
 from batchgen.job.disk import scratch_table, write_all, writing
-from batchgen.job.writers.results import json_bytes, outcome_of, result_from
+from batchgen.job.writers.encoding import json_line
+from batchgen.job.writers.results import outcome_of, result_from
 
 log = logging.getLogger("batchgen")
 
@@ -98,7 +99,6 @@ class Journal:
         )
         self._unsynced_since: float | None = None
         self._has_old = False
-        self._unwritten: dict[int, tuple[int, int]] = {}  # See `take_encoded`.
         try:
             self._lock()
             if not os.fstat(self._file.fileno()).st_nlink:  # Its last holder removed it.
@@ -177,20 +177,9 @@ class Journal:
     def record(self, request: Request, result: Result) -> None:
         """Keep what the engine made. Other failures cost nothing to find again, or may be cured."""
         if result.error is None or result.error.code == "overflow":
-            name, outcome = json_bytes(str(request.id)), json_bytes(outcome_of(result))
-            head = b'{"key": %b, "id": %b, "occurrence": %d, "outcome": ' % (
-                json_bytes(key_of(request)),
-                name,
-                request.occurrence,
-            )
-            self._unwritten[id(result)] = self.size + len(head), len(outcome)
-            self._append(head + outcome + b"}\n")
+            name = {"id": str(request.id), "occurrence": request.occurrence}
+            self._append(json_line({"key": key_of(request), **name, "outcome": outcome_of(result)}))
             self.entries += 1
-
-    def take_encoded(self, result: Result) -> bytes | None:
-        """A recorded outcome's JSON, once. To read it back is quicker than to encode it again."""
-        start, size = self._unwritten.pop(id(result), (0, 0))
-        return os.pread(self._file.fileno(), size, start) if size else None
 
     def sync(self, now: bool = False) -> None:
         """A written line survives the process. After this it survives the machine."""

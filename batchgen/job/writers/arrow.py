@@ -126,7 +126,11 @@ def _sizes(array: Any) -> Any:
 
 def _numbers(array: Any) -> Any:
     """Nulls count as 0."""
-    return np.array([number or 0 for number in array.to_pylist()], int)
+    return np.from_dlpack(pa.concat_arrays([pc.coalesce(array, _zero(array.type))])).astype(int)
+
+
+def _zero(kind: Any) -> Any:
+    return pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(bytes(8))])[0]
 
 
 def gathered(rows: Sequence[ArrowRow]) -> Any:

@@ -13,8 +13,8 @@ from typing import Any
 from batchgen.data.errors import BatchgenError, UsageError
 from batchgen.data.options import one_of
 from batchgen.job.disk import streaming
+from batchgen.job.writers.encoding import json_line
 from batchgen.job.writers.flat import Columns, Entry, as_dict, flat_objects
-from batchgen.job.writers.results import json_line
 from batchgen.job.writers.tables import CsvWriter, TableWriter
 
 log = logging.getLogger("batchgen")

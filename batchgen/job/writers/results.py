@@ -1,8 +1,9 @@
 """A result as JSON, and back."""
 
-import json
+from collections.abc import Iterable
 from typing import Any
 
+from batchgen.data.logprobs import PackedLogprobs, unpacked
 from batchgen.data.request import (
     Logprob,
     Output,
@@ -13,34 +14,15 @@ from batchgen.data.request import (
 )
 from batchgen.job.openai.results import result_object
 from batchgen.job.validation import validated
-
-# JSON allows these raw, but some programs take them for the end of a line.
-_LINE_BREAKS = {chr(code): f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
+from batchgen.job.writers.encoding import json_line
 
 
-def json_bytes(value: object) -> bytes:
-    text = _encode(value)
-    if not text.isascii():
-        for raw, escaped in _LINE_BREAKS.items():
-            text = text.replace(raw, escaped)
-    return text.encode(errors="replace")  # An error's message may quote broken text.
-
-
-def json_line(value: object) -> bytes:
-    return json_bytes(value) + b"\n"
-
-
-def result_line(
-    request: Request, result: Result, model: str, encoded: bytes | None = None
-) -> bytes:
-    """`encoded` is the outcome's JSON, if that has been made already."""
+def result_line(request: Request, result: Result, model: str) -> bytes:
     if request.endpoint:
-        line = result_object(request, result, model)
-        return json_line(line | {"metadata": result.metadata} if result.metadata else line)
-    members = (encoded or json_bytes(outcome_of(result)))[1:-1]
-    data = b', "metadata": ' + json_bytes(result.metadata) if result.metadata else b""
-    return b'{"id": %b, %b%b}\n' % (json_bytes(result.id), members, data)
+        line = result_object(request, unpacked(result), model)
+    else:
+        line = {"id": result.id, **outcome_of(result)}
+    return json_line(line | {"metadata": result.metadata} if result.metadata else line)
 
 
 def outcome_of(result: Result) -> dict[str, Any]:
@@ -53,9 +35,7 @@ def outcome_of(result: Result) -> dict[str, Any]:
     if result.prompt_token_ids:
         outcome["prompt_token_ids"] = result.prompt_token_ids
     if result.prompt_logprobs is not None:
-        outcome["prompt_logprobs"] = [
-            one and _logprob_object(one) for one in result.prompt_logprobs
-        ]
+        outcome["prompt_logprobs"] = _logprob_objects(result.prompt_logprobs)
     if result.score:
         outcome["score"] = vars(result.score)
     if result.choices:
@@ -74,8 +54,17 @@ def _output_object(output: Output) -> dict[str, Any]:
     if output.token_ids is not None:
         found["token_ids"] = output.token_ids
     if output.logprobs is not None:
-        found["logprobs"] = [_logprob_object(one) for one in output.logprobs]
+        found["logprobs"] = _logprob_objects(output.logprobs)
     return found
+
+
+def _logprob_objects(logprobs: Any) -> Any:
+    """Packed ones stay so, since every format is written faster from their columns."""
+    return logprobs if isinstance(logprobs, PackedLogprobs) else as_objects(logprobs)
+
+
+def as_objects(logprobs: Iterable[Logprob | None]) -> list[dict[str, Any] | None]:
+    return [None if one is None else _logprob_object(one) for one in logprobs]
 
 
 def _logprob_object(one: Logprob) -> dict[str, Any]:

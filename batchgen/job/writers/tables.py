@@ -5,17 +5,16 @@ So rows wait in a temporary file, and the table is written from that when the jo
 """
 
 import abc
-import csv
 import json
 import pickle
 import tempfile
-import types
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from batchgen.job.disk import writing
 from batchgen.job.formulas import guarded
+from batchgen.job.writers.encoding import json_bytes
 from batchgen.job.writers.flat import (
     Columns,
     Entry,
@@ -101,16 +100,16 @@ class TableWriter(abc.ABC):
 
 class CsvWriter(TableWriter):
     def _add_rows(self, columns: Columns, results: list[dict[str, Any]]) -> None:
-        self._put((as_dict(columns), results))
+        cells = [{name: _cell(value) for name, value in row.items()} for row in results]
+        self._put((as_dict(columns), cells))
 
     def finish(self) -> None:
         inputs, results = self._header()
-        file = types.SimpleNamespace(write=lambda line: self._send(line.encode(errors="replace")))
-        table = csv.writer(file)
-        table.writerow(map(_cell, inputs + results))
+        self._send(b",".join(map(_cell, inputs + results)) + b"\r\n")
         for columns, rows in self._spooled():
             start = [*map(_cell, map(self._fitted(columns).get, self._inputs))]
-            table.writerows([*start, *map(_cell, map(row.get, results))] for row in rows)
+            for row in rows:
+                self._send(b",".join(start + [row.get(name, b"") for name in results]) + b"\r\n")
 
 
 def as_text(value: Any) -> str | None:
@@ -120,5 +119,10 @@ def as_text(value: Any) -> str | None:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _cell(value: Any) -> str:
-    return guarded(as_text(value) or "")
+def _cell(value: Any) -> bytes:
+    """Quoted as by the csv module, which takes ten times as long over a large cell."""
+    if value is None:
+        return b""
+    text = guarded(value).encode(errors="replace") if isinstance(value, str) else json_bytes(value)
+    needs_quotes = b'"' in text or b"," in text or b"\n" in text or b"\r" in text
+    return b'"%b"' % text.replace(b'"', b'""') if needs_quotes else text

@@ -13,15 +13,19 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from batchgen.data.errors import UsageError
+from batchgen.data.logprobs import PackedLogprobs
+from batchgen.engine.output_processor import shortest
 from batchgen.job.formulas import guarded, unguarded
 from batchgen.job.writers import arrow, parquet
 from batchgen.job.writers.flat import Entry
 from batchgen.job.writers.formats import OutputWriter, format_for, stream_writer
+from batchgen.job.writers.results import as_objects
 from batchgen.job.writers.stored import StoredOutput
 from harness import DATA
 from jobs import COMMAND_OF_0_2_1 as COMMAND
@@ -223,6 +227,44 @@ def test_lines_that_each_have_their_own_field():
     table = parquet_of([{f"f{n}": n} for n in range(1200)])
     assert table.num_columns == 1002 + len(RESULT)
     assert table["other_columns"].to_pylist()[1000:1002] == [None, '{"f1001": 1001}']
+
+
+def test_csv_has_the_bytes_of_pythons_own_writer():
+    rng = random.Random(0)
+    cells = ["".join(rng.choices('a",\r\n é;', k=rng.randrange(5))) for _ in range(500)]
+    expected = io.StringIO(newline="")
+    rows = ([guarded(cell), '[1, "a"]', "ok", "stop", None] for cell in cells)
+    csv.writer(expected).writerows([["x", "y", *RESULT], *rows])
+    found = written("x.csv", [{"x": cell, "y": [1, "a"]} for cell in cells])
+    assert found.decode() == expected.getvalue()
+
+
+@pytest.mark.parametrize("name", ["x.parquet", "x.csv", "x.jsonl"])
+def test_packed_logprobs_are_written_as_their_lists_are(name):
+    """A resumed job has both: lists from its journal, and packed ones from the engine."""
+    rng = np.random.default_rng(0)
+
+    def packed(is_prompt):
+        width = int(rng.integers(1, 4))
+        ids = rng.integers(0, 6, width * rng.integers(0, 20), np.int32)
+        tokens = [["a", '", "', "\u2028é", None, "\0\\", "%b"][token] for token in ids]
+        values = -(10 ** rng.uniform(-16, 5, len(ids)) * (ids > 0)).astype(np.float32)
+        return PackedLogprobs(ids, tokens, shortest(values), width, is_prompt)
+
+    pairs = [(packed(False), packed(True)) if n % 7 else (None, None) for n in range(60)]
+    files = set()
+    for lists in (0, 30, 60):
+        forms = [[x and as_objects(x) for x in pair] for pair in pairs[:lists]] + pairs[lists:]
+        outcomes = [outcome(logprobs=own) | {"prompt_logprobs": prompt} for own, prompt in forms]
+        files.add(written(name, [{}] * 60, outcomes))
+    assert len(files) == 1
+
+
+def test_a_logprob_is_the_shortest_decimal_of_its_float32():
+    bits = np.random.default_rng(0).integers(0x25000000, 0x461C0000, 50_000, np.int32)
+    edges = [0, *2.0 ** np.arange(-140, 14), *10.0 ** np.arange(-30, 4)]
+    values = -np.concatenate([bits.view(np.float32), np.array(edges, np.float32)])
+    assert [*map(repr, shortest(values).tolist())] == [repr(float(str(x))) for x in values]
 
 
 def test_a_formula_stays_text():
