@@ -136,13 +136,13 @@ class LLM:
     ) -> list[Result]:
         """One result for each prompt, in order. A prompt that fails has `error` set.
 
-        A prompt is text, a list of token ids, or a dict with one of `prompt`, `messages` and
-        `prompt_token_ids`. `sampling_params` is one for all prompts, or one for each.
+        A prompt is text, a list of token ids, a conversation, or a dict with one of `prompt`,
+        `messages` and `prompt_token_ids`. `sampling_params` is one for all, or one for each.
         `use_tqdm` may be a function that makes the progress bar.
         """
         listed = list(_each_prompt(prompts))
-        if sampling_params is None or isinstance(sampling_params, SamplingParams):
-            each: Sequence[SamplingParams | None] = [sampling_params] * len(listed)
+        if isinstance(sampling_params, Mapping) or not isinstance(sampling_params, Iterable):
+            each: Sequence[Any] = [sampling_params] * len(listed)
         else:
             each = list(sampling_params)
         if len(each) != len(listed):
@@ -270,8 +270,9 @@ def _column(prompts: Any) -> Any:
 
 def _each_prompt(prompts: Any) -> Iterable[Any]:
     prompts = _column(prompts)
-    is_tokens = isinstance(prompts, list | tuple) and prompts and type(plain(prompts[0])) is int
-    return [prompts] if is_tokens or isinstance(prompts, str | Mapping) else prompts
+    first = plain(prompts[0]) if isinstance(prompts, list | tuple) and prompts else None
+    is_part = type(first) is int or (isinstance(first, Mapping) and "role" in first)
+    return [prompts] if is_part or isinstance(prompts, str | bytes | Mapping) else prompts
 
 
 def _checked(prompt: object) -> Prompt:

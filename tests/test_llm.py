@@ -121,6 +121,15 @@ def test_tables_are_refused_and_their_columns_run(checkpoint):
         assert tokens_of(llm.generate(prompts, TEN) + llm.chat(chats, TEN)) == expected
 
 
+def test_one_thing_is_not_taken_for_a_list_of_its_parts(checkpoint):
+    llm = start(checkpoint())
+    assert tokens_of(generate(llm, CONVERSATION, TEN)) == tokens_of(llm.chat(CONVERSATION, TEN))
+    (result,) = generate(llm, b"abc", TEN)
+    assert "must be a string, not b'abc'" in result.error.message
+    with pytest.raises(ValueError, match=r"must be SamplingParams, not \{'n': 1"):
+        generate(llm, "a", {"n": 1, "seed": 0})
+
+
 @contextlib.contextmanager
 def interrupted_at(line):
     """Ctrl-C, once so many lines of batchgen have run. Yields a counter of them."""
