@@ -33,6 +33,8 @@ _NEED_A_MODEL = (
     "response_format",
     "structured_outputs",
     "json_schema",
+    "reasoning_parser",
+    "thinking_token_budget",
 )
 # The machine that checks a job need not be the one that runs it.
 _ANYWHERE: dict[str, Any] = {

@@ -129,6 +129,9 @@ def run(
     tool_call_parser: Annotated[
         str, flag("How to read tool calls: auto, none, or a format such as hermes.", metavar="NAME")
     ] = "auto",
+    enable_auto_tool_choice: Annotated[
+        bool, flag("vLLM needs it. Here it is always on.", "--enable-auto-tool-choice", hidden=True)
+    ] = False,
     # Engine
     attention_backend: flags.AttentionBackend = None,
     deterministic: flags.Deterministic = False,

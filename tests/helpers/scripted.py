@@ -1,7 +1,5 @@
 """Tiny models with a real family's chat template and markers, which say what a test tells them."""
 
-import importlib.util
-from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -10,6 +8,7 @@ import pytest
 import tiny
 from batchgen import SamplingParams
 from harness import engine_of, generate, start
+from templates import TEMPLATES
 
 QUESTION = [{"role": "user", "content": "hi"}]
 
@@ -58,13 +57,16 @@ FAMILIES = {
 }
 
 
+def quick_only(names, *quick):
+    """Parameters for a test, which is slow for every family but these."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
 def template_of(name):
     source = FAMILIES[name].template
     if not source.isidentifier():
         return f"{{# {source} #}}{{{{ tools | tojson if tools }}}}{tiny.TEMPLATE}"
-    if not (trl := importlib.util.find_spec("trl")):
-        pytest.skip("needs trl's chat templates")
-    return (Path(trl.origin).parent / "chat_templates" / f"{source}.jinja").read_text("utf-8")
+    return TEMPLATES[source]
 
 
 def save(name, folder, response_template=None):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import scripted
-from scripted import parts
+from scripted import parts, quick_only
 
 PARAMETERS = {
     "type": "object",
@@ -48,7 +48,7 @@ AROUND = {
 }
 
 
-@pytest.mark.parametrize("name", AROUND)
+@pytest.mark.parametrize("name", quick_only(AROUND, "qwen3", "r1-distill", "granite3.3", "gpt-oss"))
 def test_reasoning_with_a_schema_and_a_budget(family, name):
     model, (opening, closing) = family(name, reasoning_parser="auto"), AROUND[name]
     thought, skipped = opening + "\nxyz", "q" * len(model.ids(closing))
@@ -85,13 +85,11 @@ def message(calls, thought="xyz"):
     return {"role": "assistant", "content": "", "tool_calls": tool_calls, **thoughts}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("qwen2.5", "qwen3", "qwen3-untokenised", "qwen3-thinking", "qwen3-coder", "qwen3.5"),
-        *("qwen3.6", "nemotron3", "llama3", "mistral", "gemma4", "gpt-oss"),
-    ],
-)
+CALLERS = ["qwen2.5", "qwen3", "qwen3-untokenised", "qwen3-thinking", "qwen3-coder", "qwen3.5"]
+CALLERS += ["qwen3.6", "nemotron3", "llama3", "mistral", "gemma4", "gpt-oss"]
+
+
+@pytest.mark.parametrize("name", quick_only(CALLERS, "qwen3", "qwen3.6", "mistral", "gemma4"))
 def test_calls_are_read_as_the_template_writes_them(family, name):
     model, calls = family(name), CALLS[:1] if name in ("llama3", "gpt-oss") else CALLS
     reply, thought = model.written(message(calls), tools=TOOLS), "xyz" * (name in AROUND)
@@ -327,7 +325,13 @@ def test_flags_and_result_lines(run, tmp_path):
     call = {"messages": scripted.QUESTION, "tools": [tool], "tool_choice": "required"}
     lines = [line | {"thinking_token_budget": "mine"}, call | {"parallel_tool_calls": False}]
     flags = ["--model", folder, "--max-tokens", 300, "--reasoning-parser", "auto"]
-    flags += ["--thinking-token-budget", 0, "-o", tmp_path / "out.jsonl"]
+    flags += [
+        "--enable-auto-tool-choice",
+        "--thinking-token-budget",
+        0,
+        "-o",
+        tmp_path / "out.jsonl",
+    ]
     for _ in range(2):  # The second time, the first lines come from the journal.
         assert run(lines, *flags)[0] == 0
         first, second, *_ = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())

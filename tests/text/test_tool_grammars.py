@@ -7,8 +7,9 @@ import pytest
 
 import harness
 from batchgen import SamplingParams
+from batchgen.text.reply_formats import CALL_FORMATS, REASONING_FORMATS, format_of
 from harness import engine_of, generate, start
-from scripted import QUESTION, parts
+from scripted import FAMILIES, QUESTION, parts, quick_only, template_of
 
 jsonschema = pytest.importorskip("jsonschema")
 
@@ -42,14 +43,8 @@ PARAMETERS = {
 }
 
 
-def slow(*names):
-    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
-
-
-NOTATIONS = ["qwen3.6", "gemma4", "gpt-oss"]
-NOTATIONS += slow(
-    "qwen3", "qwen3-untokenised", "llama3", "mistral", "mistral-v3", "granite3.3", "nemotron2"
-)
+NOTATIONS = ["qwen3.6", "gemma4", "gpt-oss", "qwen3", "qwen3-untokenised", "llama3", "mistral"]
+NOTATIONS += ["mistral-v3", "granite3.3", "nemotron2"]
 
 
 def tools_of(parameters):
@@ -64,7 +59,7 @@ def assert_fit(output, parameters):
         jsonschema.validate(call.arguments, parameters[call.name], format_checker=checker)
 
 
-@pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.parametrize("name", quick_only(NOTATIONS, "gemma4"))
 def test_every_call_that_ends_fits_its_schema(family, name):
     model, chat = family(name), {"messages": QUESTION, "tools": tools_of(PARAMETERS)}
     spaces = model.tokenizer.convert_tokens_to_ids(["▁", "<0x20>", "<0x0A>", "<0x0D>", "<0x09>"])
@@ -130,28 +125,23 @@ def test_a_schema_that_cannot_be_enforced_names_its_function(family):
 
 
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-@pytest.mark.parametrize("name", ["gpt-oss", "nemotron2", *slow("qwen3.6", "gemma4", "mistral")])
+@pytest.mark.parametrize("name", quick_only(FAMILIES, "gpt-oss", "nemotron2"))
 def test_the_same_bytes_in_any_batch(family, name, where):
     """Some reason until their budget is spent, some close it themselves, and some are free."""
+    real = template_of(name)
+    reasoning, calls = (format_of(known, real, None) for known in (REASONING_FORMATS, CALL_FORMATS))
+    # The real template shows the formats from inside a comment. Its prompts would be long.
+    template = "{# " + real.replace("#}", "") + " #}{{ messages[0].content }}{{ tools or '' }}"
+    template += reasoning.opening if reasoning else ""
     tools = {"tools": tools_of({"f": {"properties": {"a": WORD}}}), "tool_choice": "required"}
-    opening = {
-        "qwen3.6": "<think>",
-        "gpt-oss": "<|channel|>analysis<|message|>",
-        "gemma4": "<|channel>thought",
-        "mistral": "[THINK]",
-        "nemotron2": "<think>",
-    }[name]
-    signs = {"qwen3.6": "<think> <tool_call> <function=", "gemma4": "<|channel> <|tool_call>"}
-    signs |= {
-        "gpt-oss": "<|channel|>",
-        "mistral": "[THINK] [ARGS]",
-        "nemotron2": "<think> <TOOLCALL>",
-    }
-    template = f"{{# {signs[name]} #}}{{{{ messages[0].content }}}}{{{{ tools or '' }}}}{opening}"
+
+    def budget(tokens):
+        return {"thinking_token_budget": tokens} if reasoning else {}
+
     styles = [
-        ({}, dict(thinking_token_budget=20)),
-        ({}, dict(thinking_token_budget=12, response_format={"type": "json_object"})),
-        (tools, dict(thinking_token_budget=15)),
+        ({}, budget(20)),
+        ({}, budget(12) | dict(response_format={"type": "json_object"})),
+        (tools if calls else {}, budget(15)),
         ({}, dict(allowed_token_ids=[*range(260, 280)])),
         ({}, {}),
     ] * 2
@@ -168,7 +158,8 @@ def test_the_same_bytes_in_any_batch(family, name, where):
         engine_of(llm).scheduler.horizon = 0
         found.append(generate(llm, prompts, params))
     assert engine_of(llm).scheduler.preemptions and not any(r.error for r in found[0])
-    assert found[0] == found[1] == found[2] and found[0][2].usage.reasoning_tokens
+    assert found[0] == found[1] == found[2]
+    assert bool(found[0][2].usage.reasoning_tokens) == bool(reasoning)
 
 
 @pytest.mark.slow
