@@ -29,7 +29,7 @@ class Limits:
     sequences: int
     step_tokens: int
     pages: int
-    idle_pages: int
+    idle_pages: int  # `PagePool`'s `idle_limit`
     prefix_caching: bool
 
 
@@ -82,14 +82,14 @@ class EngineCore:
                 salt=sibling.salt if sibling else salt.to_bytes(8),
                 sampling=sampling,
                 prompt_length=length,
-                scored=prompt,
+                whole_prompt=prompt,
                 seed=seed,
                 is_first=index == 0 and not sibling,
             )
             for index, seed in enumerate(seeds)
         ]
         if sampling.scored_from is not None and sampling.scored_from < len(prompt):
-            sequences[0].needed_from = sampling.scored_from - 1
+            sequences[0].logits_from = sampling.scored_from - 1
         for sequence in sequences:
             self.scheduler.add(sequence)
         return sequences
@@ -125,8 +125,9 @@ class EngineCore:
         return launched, self.scheduler.running.serials[launched.slots]
 
     def _collect(self, step: LaunchedStep, serials: np.ndarray) -> list[Sequence]:
+        """Wait for a step's tokens, and finish the sequences that they end."""
         running, tokens = self.scheduler.running, step.tokens()
-        # The others have ended, or been pre-empted, while this step was in flight.
+        # Drop the tokens of sequences that ended, or were pre-empted, with this step in flight.
         wanted = running.serials[step.slots] == serials
         overflowed = tokens < 0
         if step.prompt_logprobs:
@@ -140,14 +141,15 @@ class EngineCore:
         self.output_tokens += len(slots)
 
         lengths, finished = running.received[slots], []
-        suspect = overflowed | (lengths == running.limits[slots]) | self._has_grammar[slots]
-        suspect |= lengths == self.runner.prompt_lengths[slots] + 1
-        suspect |= self._may_stop(slots, np.maximum(tokens, 0))
-        for slot, failed in zip(slots[suspect].tolist(), overflowed[suspect].tolist(), strict=True):
+        is_first_token = lengths == self.runner.prompt_lengths[slots] + 1
+        may_end = overflowed | (lengths == running.limits[slots]) | self._has_grammar[slots]
+        may_end |= is_first_token  # A prompt is counted, and its logprobs are checked, only then.
+        may_end |= self._may_stop(slots, np.maximum(tokens, 0))
+        for slot, failed in zip(slots[may_end].tolist(), overflowed[may_end].tolist(), strict=True):
             sequence = running.sync(slot)
             if len(sequence.tokens) == sequence.prompt_length + 1:
                 self.prompt_tokens += sequence.prompt_length * sequence.is_first
-                self.output_tokens -= not sequence.sampling.max_tokens
+                self.output_tokens -= not sequence.sampling.max_tokens  # Scoring discards it.
                 failed = failed or _has_nan_prompt_logprob(sequence)
             self._check_stop(sequence, failed)
             if sequence.outcome is not None:

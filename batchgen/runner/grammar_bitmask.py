@@ -24,7 +24,7 @@ class GrammarBitmask:
         self._masks: np.ndarray = np.empty((0, 0), np.int32)  # megabytes, so kept between steps
         self._ahead: Future[list[Matcher]] | None = None  # whose masks those will be, in order
 
-    def admit(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
+    def fill_slots(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
         """A pre-empted sequence's old matcher may have taken a token that was then dropped."""
         self._has_grammar[slots] = [sequence.sampling.grammar is not None for sequence in sequences]
         for sequence in sequences:

@@ -12,9 +12,7 @@ _COPY_BYTES = 2**28  # Copied pages pass through a buffer of this size, within t
 
 
 class KVCache:
-    """Attributes:
-    layers: each layer's keys and values, [2, pages, ...].
-    """
+    """`layers` has each layer's keys and values, [2, pages, ...]."""
 
     def __init__(
         self, platform: Platform, shapes: list[tuple[int, ...]], dtype: torch.dtype

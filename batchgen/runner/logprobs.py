@@ -50,11 +50,11 @@ class ScoredSpan(NamedTuple):
 
 def claim_span(sequence: Sequence, start: int, end: int, first_row: int) -> ScoredSpan | None:
     """What a chunk scores. A position is claimed once, even if it is computed again."""
-    first = sequence.needed_from
+    first = sequence.logits_from
     if first is None or first >= end:
         return None
-    last = min(end, len(sequence.scored) - 1)
-    sequence.needed_from = last if last < len(sequence.scored) - 1 else None
+    last = min(end, len(sequence.whole_prompt) - 1)
+    sequence.logits_from = last if last < len(sequence.whole_prompt) - 1 else None
     return ScoredSpan(sequence, first, last, first_row + first - start)
 
 
@@ -80,7 +80,7 @@ class LogprobsProcessor:
         self._counts = np.full(slots, -1)  # of the likeliest tokens to report, or -1 for nothing
         self._outputs = np.full(slots, None, object)  # each sequence's `output_logprobs`
 
-    def admit(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
+    def fill_slots(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
         for slot, sequence in zip(slots.tolist(), sequences, strict=True):
             count = sequence.sampling.logprobs
             self._counts[slot] = -1 if count is None else count
@@ -88,7 +88,7 @@ class LogprobsProcessor:
 
     def on_prompts(self, hidden: torch.Tensor, spans: list[ScoredSpan]) -> Callable[[], None]:
         """`hidden` holds the spans' rows. Their logits need no more room than a step's own."""
-        targets = np.concatenate([s.sequence.scored[s.start + 1 : s.end + 1] for s in spans])
+        targets = np.concatenate([s.sequence.whole_prompt[s.start + 1 : s.end + 1] for s in spans])
         rows, candidates = _candidates(spans)
         count = max(s.sequence.sampling.prompt_logprobs for s in spans)
         tokens, rows_there, candidates_there = to_device(self._platform, targets, rows, candidates)

@@ -5,6 +5,8 @@ them as one batch, rows 0 and 3 get logits, and the sampler draws a token from e
 
 A's token was drawn by the step before, and may not have reached the host. So the device keeps each
 slot's latest token, and the batch refers to it as `-1 - slot`.
+
+In this package, a name that ends in `_there` is a host array's copy on the device.
 """
 
 from collections.abc import Callable
@@ -27,12 +29,12 @@ from batchgen_kernels.ragged import ranges
 
 
 class LaunchedStep(NamedTuple):
-    """The functions wait for the device. `LogprobsProcessor` describes the last two."""
+    """A step in flight. Each function waits for the device, and then gives a part of its result."""
 
     slots: np.ndarray  # of the sequences that draw a token
     tokens: Callable[[], np.ndarray]
-    prompt_logprobs: Callable[[], None] | None
-    output_logprobs: Callable[[np.ndarray], np.ndarray] | None
+    prompt_logprobs: Callable[[], None] | None  # see `LogprobsProcessor.on_prompts`
+    output_logprobs: Callable[[np.ndarray], np.ndarray] | None  # and `on_outputs`
 
 
 class ModelRunner:
@@ -53,9 +55,9 @@ class ModelRunner:
         self.graphs = Graphs(platform) if use_graphs else None
         self._adapters, self.prompt_lengths = np.zeros((2, slots), np.int64)
         # Graphs read and write fixed addresses: each slot's latest token, and the hidden states.
-        self._latest = torch.zeros(slots, dtype=torch.int32, device=platform.device)
+        self._last_tokens = torch.zeros(slots, dtype=torch.int32, device=platform.device)
         rows = GRAPH_TOKENS if use_graphs else 0
-        self._hidden = self._latest.new_empty((rows, hidden_size), dtype=attention.dtype)
+        self._hidden = self._last_tokens.new_empty((rows, hidden_size), dtype=attention.dtype)
 
     def launch(
         self, step: SchedulerOutput[Sequence], scheduler: Scheduler[Sequence]
@@ -65,37 +67,37 @@ class ModelRunner:
         token_ids, spans = self._token_ids(step, scheduler, end_rows - counts)
         slots = step.slots[step.samples]
         scoring = (s.first_row + np.arange(s.end - s.start) for s in spans)
-        wanted = np.concatenate([end_rows[step.samples] - 1, *scoring])
-        if not len(wanted):  # Keep a row all the same, so that no tensor is empty.
-            wanted = end_rows[:1] - 1
+        logit_rows = np.concatenate([end_rows[step.samples] - 1, *scoring])
+        if not len(logit_rows):  # Keep a row all the same, so that no tensor is empty.
+            logit_rows = end_rows[:1] - 1
 
         with self.platform.active():
             if step.admitted:
-                self._admit(step.slots[-len(step.admitted) :], step.admitted)
+                self._fill_slots(step.slots[-len(step.admitted) :], step.admitted)
             self.kv_cache.copy_pages(step.copies)
-            wanted_there, slots_there = to_device(self.platform, wanted, slots)
-            hidden = self._forward(step, scheduler, token_ids, wanted_there)
-            last, scored = hidden.tensor_split([len(slots)])
-            prompt_logprobs = self._logprobs.on_prompts(scored, spans) if spans else None
+            logit_rows_there, slots_there = to_device(self.platform, logit_rows, slots)
+            hidden = self._forward(step, scheduler, token_ids, logit_rows_there)
+            to_sample, to_score = hidden.tensor_split([len(slots)])
+            prompt_logprobs = self._logprobs.on_prompts(to_score, spans) if spans else None
             if not len(slots):  # Still wait for this step, so that the host stays only one ahead.
-                nothing = self.platform.download_array(self._latest[:0])
+                nothing = self.platform.download_array(self._last_tokens[:0])
                 return LaunchedStep(slots, nothing, prompt_logprobs, None)
 
             positions = step.ends[step.samples] - self.prompt_lengths[slots]
             rows = SampledRows(slots, scheduler.running.sequences[slots], positions)
-            logits = self.model.compute_logits(last)
+            logits = self.model.compute_logits(to_sample)
             report = self._logprobs.on_outputs(logits, rows)
             tokens = self.sampler.draw(logits, rows)
-            self._latest.index_copy_(0, slots_there, tokens)
+            self._last_tokens.index_copy_(0, slots_there, tokens)
             output_logprobs = report(tokens) if report else None
             download = self.platform.download_array(tokens)
             return LaunchedStep(slots, download, prompt_logprobs, output_logprobs)
 
-    def _admit(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
+    def _fill_slots(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
         self._adapters[slots] = [sequence.sampling.adapter for sequence in sequences]
         self.prompt_lengths[slots] = [sequence.prompt_length for sequence in sequences]
-        self.sampler.admit(slots, sequences)
-        self._logprobs.admit(slots, sequences)
+        self.sampler.fill_slots(slots, sequences)
+        self._logprobs.fill_slots(slots, sequences)
 
     def _token_ids(
         self,
@@ -107,7 +109,9 @@ class ModelRunner:
         running, spans = scheduler.running, []
         token_ids = np.repeat(-1 - step.slots, step.ends - step.starts)
         chunks = np.stack([step.slots, step.starts, step.ends, first_rows], 1)
-        for slot, start, end, row in chunks[step.starts < running.prefill[step.slots]].tolist():
+        for slot, start, end, row in chunks[
+            step.starts < running.prefill_lengths[step.slots]
+        ].tolist():
             sequence = running.sequences[slot]
             token_ids[row : row + end - start] = sequence.tokens[start:end]
             if span := claim_span(sequence, start, end, row):
@@ -130,7 +134,8 @@ class ModelRunner:
 
         def forward(tensors: list[torch.Tensor], rows: torch.Tensor | None = None) -> torch.Tensor:
             token_ids, positions, slot_mapping, adapters, *planned = tensors
-            latest = self._latest.index_select(0, (~token_ids).clamp_(min=0))
+            slots = (~token_ids).clamp_(min=0)  # ~x is -1 - x.
+            latest = self._last_tokens.index_select(0, slots)
             # A failed draw is -1. It runs as token 0, and its sequence ends a step later.
             token_ids = torch.where(token_ids < 0, latest, token_ids).clamp_(min=0)
             inputs = (token_ids, positions, slot_mapping, adapters, self.kv_cache.layers)
@@ -155,7 +160,7 @@ class ModelRunner:
         arrays[0, :count] = token_ids
         arrays[1, :count] = positions
         arrays[2, :count] = pages * page_size + positions % page_size
-        arrays[2, count:] = -1
+        arrays[2, count:] = -1  # Padding writes nothing to the cache.
         arrays[3, :count] = self._adapters[step.slots][owner]
         return arrays
 

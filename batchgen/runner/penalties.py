@@ -29,7 +29,7 @@ class Penalties:
         self._histories = torch.zeros((slots, 1), dtype=torch.int64, device=platform.device)
         self._counts: torch.Tensor | None = None  # [slots, vocabulary], once a request needs them
 
-    def admit(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
+    def fill_slots(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
         self._sizes[slots] = 0
         self._admitted += (s for s in sequences if _penalties(s) != _NO_PENALTIES)
 

@@ -33,7 +33,7 @@ class Sampler:
         self._allowed = np.full(slots, None, object)  # a mask of `allowed_token_ids`
         self._bias_tokens, self._biases, self._end_tokens = np.full((3, slots), None, object)
 
-    def admit(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
+    def fill_slots(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
         settings = [sequence.sampling for sequence in sequences]
         self._params[slots] = [*map(_params, settings)]
         self._seeds[slots] = [sequence.seed for sequence in sequences]
@@ -48,8 +48,8 @@ class Sampler:
                 self._biases[slot] = np.fromiter(sampling.logit_bias.values(), np.float32)
             if sampling.min_tokens:
                 self._end_tokens[slot] = np.fromiter(sampling.stop_filter.end_tokens, np.int64)
-        self._penalties.admit(slots, sequences)
-        self._bitmask.admit(slots, sequences)
+        self._penalties.fill_slots(slots, sequences)
+        self._bitmask.fill_slots(slots, sequences)
 
     def draw(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
         """int32 [rows]: a token for each row, or -1 if it has overflowed. `logits` are changed."""
@@ -66,8 +66,8 @@ class Sampler:
         filtered = bool((params[:, 1:] != _GREEDY[1:]).any())
         params_there, noise_there = to_device(self._platform, params, noise)
         drawn = self._ops.sample(real, params_there, noise_there, filtered)
-        for note in filter(None, (follow_drawn, count_drawn)):
-            note(drawn)
+        for update_state in filter(None, (follow_drawn, count_drawn)):
+            update_state(drawn)
         return drawn
 
     def _add_biases(self, logits: torch.Tensor, rows: SampledRows) -> None:

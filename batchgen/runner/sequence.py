@@ -30,7 +30,7 @@ class SamplingMetadata(NamedTuple):
     allowed_token_ids: tuple[int, ...] | None
     adapter: int  # 0 is the base model, and i + 1 is adapter i
     stop_filter: StopFilter  # has the end tokens, and knows which others may complete a stop string
-    completes_stop: Callable[["array[int]"], bool] | None  # whether the last of these tokens has
+    completes_stop: Callable[["array[int]"], bool] | None  # whether the last token ends a string
     grammar: Grammar | None
     logprobs: int | None  # how many of the likeliest tokens to report, or None for no logprobs
     scored_from: int | None  # the first token of the prompt to report on
@@ -46,7 +46,7 @@ class Sequence(ScheduledSequence):
     is_first: bool = True  # among its request's sequences
     outcome: FinishReason | RequestError | None = None
     matcher: Matcher | None = None  # its place in its grammar, while it runs
-    scored: "array[int]"  # the whole prompt, even if its last token is not run
+    whole_prompt: "array[int]"  # `tokens` lacks the last of a prompt that is only scored
     # Rows of `runner.logprobs.LogprobsTable`, as bytes.
     prompt_logprobs: bytearray = field(default_factory=bytearray)
     output_logprobs: bytearray = field(default_factory=bytearray)

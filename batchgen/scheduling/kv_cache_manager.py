@@ -19,13 +19,15 @@ class PrefixHit(NamedTuple):
     pages: list[int]  # full ones, to share
     source: int | None  # a page that begins as the next one will, to copy
     tokens: int  # in all of those
-    improves: bool  # whether the step being scheduled will leave a longer prefix to copy
+    longer_next_step: bool  # whether the step being scheduled leaves more of it to copy
 
 
 class KVCacheManager:
-    """Attributes:
-    block_table: [slots, *], the pages of each running sequence.
-    num_pages: [slots], how many those are.
+    """Which pages each slot has. `PagePool` keeps the state of each page.
+
+    Attributes:
+        block_table: [slots, *], the pages of each running sequence.
+        num_pages: [slots], how many those are.
     """
 
     def __init__(self, pool: "PagePool", page_size: int, slots: int) -> None:
@@ -34,20 +36,21 @@ class KVCacheManager:
         self.num_pages = np.zeros(slots, np.int64)
         self._published = [0] * slots  # leading pages that the prefix cache has been told of
         self._least_copy = max(1, page_size // 8)  # Fewer tokens cost less to compute.
-        # A page can be copied only once it is written, so this step's wait here for its end.
-        self._unwritten: list[tuple[bytes, bytes, int]] = []
-        self._latest_unwritten: dict[bytes, bytes] = {}
+        # Copies are made before a step, so the pages that it writes are on offer only after it.
+        self._unwritten: list[tuple[bytes, bytes, int]] = []  # parent hash, tokens and page
+        self._latest_unwritten: dict[bytes, bytes] = {}  # their tokens, by parent hash
 
     def pages_of(self, slot: int) -> list[int]:
         pages: list[int] = self.block_table[slot, : self.num_pages[slot]].tolist()
         return pages
 
-    def find(self, sequence: ScheduledSequence) -> PrefixHit:
+    def find_prefix(self, sequence: ScheduledSequence) -> PrefixHit:
         """The longest cached prefix of a sequence."""
         size, reusable = self.page_size, sequence.reusable
         hashes = sequence.hashes_to(reusable, size)
         pages = self.pool.find(hashes)
-        start, parent = len(pages) * size, hashes[len(pages) - 1] if pages else sequence.salt
+        start = len(pages) * size
+        parent = hashes[len(pages) - 1] if pages else sequence.salt
         rest = sequence.tokens[start : min(start + size, reusable)].tobytes()
         common, source = self.pool.closest(parent, rest)
         if common < self._least_copy:
@@ -72,7 +75,7 @@ class KVCacheManager:
         return pages
 
     def publish(self, slot: int, sequence: ScheduledSequence, end: int) -> None:
-        """Offer the first `end` tokens, which the step being scheduled will have computed.
+        """Put the first `end` tokens in the prefix cache. The step being scheduled computes them.
 
         Full pages can be shared at once: a layer writes all of a step's keys before it reads any.
         """
@@ -86,7 +89,7 @@ class KVCacheManager:
 
     def end_step(self) -> None:
         for parent, tokens, page in self._unwritten:
-            self.pool.describe(page, parent, tokens)
+            self.pool.offer_to_copy(page, parent, tokens)
         self._unwritten.clear()
         self._latest_unwritten.clear()
 
@@ -135,7 +138,7 @@ class PagePool:
         # By a prefix's hash, the tokens of the pages that go on from it. They are sorted, so those
         # with the most in common are neighbours.
         self._children: dict[bytes, list[tuple[bytes, int]]] = {}
-        self._description: dict[int, tuple[bytes, bytes]] = {}
+        self._offers: dict[int, tuple[bytes, bytes]] = {}  # by page: its parent's hash and tokens
 
     @property
     def available(self) -> int:
@@ -151,7 +154,7 @@ class PagePool:
         else:
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._hash_of.pop(page)]
-        self._forget(page)
+        self._withdraw_offer(page)
         self._holders[page] = 1
         return page
 
@@ -183,10 +186,10 @@ class PagePool:
         pages = [*map(self._page_of.get, block_hashes), None]
         return pages[: pages.index(None)]  # type: ignore[return-value]
 
-    def describe(self, page: int, parent: bytes, tokens: bytes) -> None:
+    def offer_to_copy(self, page: int, parent: bytes, tokens: bytes) -> None:
         """Note that a page begins with `tokens`, after the prefix whose hash is `parent`."""
-        self._forget(page)
-        self._description[page] = parent, tokens
+        self._withdraw_offer(page)
+        self._offers[page] = parent, tokens
         bisect.insort(self._children.setdefault(parent, []), (tokens, page))
 
     def closest(self, parent: bytes, tokens: bytes) -> tuple[int, int | None]:
@@ -197,9 +200,9 @@ class PagePool:
         matches = [(_common_tokens(tokens, other), page) for other, page in neighbours]
         return max(matches, default=(0, None))
 
-    def _forget(self, page: int) -> None:
-        if page in self._description:
-            parent, tokens = self._description.pop(page)
+    def _withdraw_offer(self, page: int) -> None:
+        if page in self._offers:
+            parent, tokens = self._offers.pop(page)
             children = self._children[parent]
             del children[bisect.bisect_left(children, (tokens, page))]
             if not children:

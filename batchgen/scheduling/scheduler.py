@@ -22,6 +22,7 @@ from batchgen.scheduling.sequence import PersistentBatch, S
 # A sequence waits a step if it can then copy a longer prefix: once for an instruction that all
 # lines share, say, and once for the rest of the prompt that its `n` siblings share.
 _MOST_DEFERRALS = 2
+_HORIZON_DECAY = 0.994  # for each sequence that leaves
 
 
 class SchedulerOutput(NamedTuple, Generic[S]):
@@ -31,7 +32,7 @@ class SchedulerOutput(NamedTuple, Generic[S]):
     starts: np.ndarray
     ends: np.ndarray
     samples: np.ndarray  # whether the chunk ends its sequence, so that the next token is drawn
-    admitted: list[S]  # the sequences that have just been given their slots
+    admitted: list[S]  # the sequences that have just been given slots. Their chunks come last.
     copies: list[tuple[int, int]]  # pages to copy before the step: from, and to
 
 
@@ -53,7 +54,7 @@ class Scheduler(Generic[S]):
     def finish(self, sequence: S) -> None:
         """A running sequence has ended."""
         self._free(sequence)
-        self.horizon *= 0.994
+        self.horizon *= _HORIZON_DECAY
 
     def withdraw(self, sequences: list[S]) -> None:
         """Take unfinished sequences out. One that is added again goes on as if pre-empted."""
@@ -91,6 +92,7 @@ class Scheduler(Generic[S]):
         """Share the budget among the running sequences. Returns slots, and where each will end."""
         running, kv_cache = self.running, self.kv_cache
         slots = running.oldest_first()
+        # A sequence at its limit is only waiting for its last token to reach the host.
         slots = slots[running.lengths[slots] < running.limits[slots]]
         starts = running.computed[slots]
         gaps = running.lengths[slots] - starts
@@ -99,19 +101,21 @@ class Scheduler(Generic[S]):
 
         for index in np.flatnonzero(ends > kv_cache.num_pages[slots] * kv_cache.page_size):
             self._allocate_or_preempt(int(slots[index]), int(ends[index]))
-        scheduled = (ends > starts) & (running.serials[slots] > 0)
-        for index in np.flatnonzero(scheduled & (starts < running.prefill[slots])):
+        not_preempted = running.serials[slots] > 0
+        scheduled = (ends > starts) & not_preempted
+        for index in np.flatnonzero(scheduled & (starts < running.prefill_lengths[slots])):
             kv_cache.publish(int(slots[index]), running.sequences[slots[index]], int(ends[index]))
         return slots[scheduled], ends[scheduled]
 
     def _allocate_or_preempt(self, slot: int, length: int) -> None:
         """Find pages for `length` tokens, at the cost of the youngest, which may be this one."""
         missing = self.kv_cache.missing(slot, length)
-        while self.running.serials[slot]:
+        while self.running.serials[slot]:  # until it is pre-empted itself
             if missing <= self.kv_cache.pool.available:
                 self.kv_cache.allocate(slot, missing)
                 return
-            self._preempt(self.running.sequences[self.running.serials.argmax()])
+            youngest = self.running.sequences[self.running.serials.argmax()]
+            self._preempt(youngest)
 
     def _preempt(self, victim: S) -> None:
         """Free its pages. It will be the next to start, and is recomputed."""
@@ -128,14 +132,14 @@ class Scheduler(Generic[S]):
         spare, chunks, deferred = self._spare_pages(), [], []
         for _ in range(min(free_slots, len(self.waiting))):
             sequence = self.waiting.pop()
-            hit = self.kv_cache.find(sequence)
-            if hit.improves and sequence.deferrals < _MOST_DEFERRALS:
+            hit = self.kv_cache.find_prefix(sequence)
+            if hit.longer_next_step and sequence.deferrals < _MOST_DEFERRALS:
                 sequence.deferrals += 1
                 deferred.append(sequence)
                 continue
             length = min(len(sequence.tokens) + int(self.horizon), sequence.limit - 1)
             spare -= self._pages(length) - self.kv_cache.pool.count_held(hit.pages)
-            if spare < 0 and self.running:
+            if spare < 0 and self.running:  # Alone, it starts even with no room to grow.
                 deferred.append(sequence)
                 break
             end = min(len(sequence.tokens), hit.tokens + budget)

@@ -16,16 +16,16 @@ class ScheduledSequence:
     tokens: "array[int]"
     limit: int  # No token is sampled beyond this length. All but the last must fit in the cache.
     salt: bytes = b""  # Only sequences with equal salts share pages.
-    needed_from: int | None = None  # a position before the last whose logits are still needed
+    logits_from: int | None = None  # for prompt logprobs: the first position not yet scored
     slot: int | None = None  # in the persistent batch, while it runs
     deferrals: int = 0  # steps for which it has waited for another sequence's prefix
-    horizon: float = 0  # the scheduler's, when this was admitted
+    horizon: float = 0  # `Scheduler.horizon` when this was admitted
     block_hashes: list[bytes] = field(default_factory=list)  # one for each full page of `tokens`
 
     @property
     def reusable(self) -> int:
         """How many tokens may come from the prefix cache. Those that need logits may not."""
-        return len(self.tokens) - 1 if self.needed_from is None else self.needed_from
+        return len(self.tokens) - 1 if self.logits_from is None else self.logits_from
 
     def hashes_to(self, length: int, page_size: int) -> list[bytes]:
         """A chained hash for each full page among the first `length` tokens."""
@@ -48,17 +48,19 @@ class PersistentBatch(Generic[S]):
 
     Attributes:
         serials: 0 for a free slot, and otherwise the sequence's place in the order of admission.
-        prefill: how many tokens it had when it was admitted.
+            No two admissions have the same, so it also shows that a slot has changed hands.
+        prefill_lengths: its tokens at admission: the prompt, and any output from before a
+            pre-emption. Later ones are fed to the model on the device.
         computed: its tokens that are in the KV cache, once all launched steps have run.
         lengths: all its tokens, those that launched steps will sample included.
         received: its tokens that have reached the host.
+        limits: its `limit`.
     """
 
     def __init__(self, slots: int) -> None:
         self.sequences = np.full(slots, None, object)
-        self.serials, self.prefill, self.computed, self.lengths, self.received, self.limits = (
-            np.zeros((6, slots), np.int64)
-        )
+        self.serials, self.prefill_lengths, self.limits = np.zeros((3, slots), np.int64)
+        self.computed, self.lengths, self.received = np.zeros((3, slots), np.int64)
         self._buffer = np.zeros((slots, _BUFFERED_TOKENS), np.int32)
         self._buffered = np.zeros(slots, np.int64)
         self._free = list(reversed(range(slots)))
@@ -75,7 +77,7 @@ class PersistentBatch(Generic[S]):
         sequence.slot = slot = self._free.pop()
         self._admissions += 1
         self.sequences[slot], self.serials[slot] = sequence, self._admissions
-        self.prefill[slot] = self.lengths[slot] = self.received[slot] = len(sequence.tokens)
+        self.prefill_lengths[slot] = self.lengths[slot] = self.received[slot] = len(sequence.tokens)
         self.computed[slot], self.limits[slot] = computed, sequence.limit
         return slot
 

@@ -116,4 +116,4 @@ def assert_balanced(scheduler):
     assert pool._page_of == {block_hash: page for page, block_hash in pool._hash_of.items()}
     assert pool._idle.keys() <= pool._hash_of.keys()
     children = pool._children.items()
-    assert pool._description == {page: (k, tokens) for k, own in children for tokens, page in own}
+    assert pool._offers == {page: (k, tokens) for k, own in children for tokens, page in own}
