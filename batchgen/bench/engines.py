@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -19,6 +20,7 @@ from batchgen.llm import LLM
 from batchgen.platforms.base import dtype_name
 
 T = TypeVar("T")
+LOGPROB_VALUE = operator.attrgetter("logprob")
 
 
 class Generated(NamedTuple):
@@ -136,4 +138,5 @@ def _answer(result: Result) -> Generated | None:
 
 def _read(entries: Iterable[Logprob | None]) -> int:
     """Read every logprob, as a user would, and count the tokens that have them."""
-    return len([[one.logprob for one in (entry, *(entry.top or ()))] for entry in entries if entry])
+    least = [min(map(LOGPROB_VALUE, (entry, *(entry.top or ())))) for entry in entries if entry]
+    return len(least)

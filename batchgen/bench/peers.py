@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 
-from batchgen.bench.engines import BenchmarkEngine, Generate, Generated, sampling_params
+from batchgen.bench.engines import (
+    LOGPROB_VALUE,
+    BenchmarkEngine,
+    Generate,
+    Generated,
+    sampling_params,
+)
 from batchgen.bench.workloads import BenchRequest
 from batchgen.data.errors import BatchgenError, UsageError
 from batchgen.data.options import Options
@@ -97,7 +103,7 @@ class Vllm(BenchmarkEngine):
     def _answer(result: Any) -> Generated:
         lists = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
         entries = (entry for entries in lists for entry in entries or () if entry)
-        read = [[one.logprob for one in entry.values()] for entry in entries]
+        read = [min(map(LOGPROB_VALUE, entry.values())) for entry in entries]
         outputs = [list(output.token_ids) for output in result.outputs]
         return Generated(result.prompt_token_ids, outputs, len(read))
 

@@ -5,7 +5,6 @@ long again. So the engine's results hold a `PackedLogprobs` in place of each lis
 The writers use its columns, and `unpacked` makes the lists for everyone else.
 """
 
-import dataclasses
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -52,9 +51,10 @@ class PackedLogprobs:
 
 
 def unpacked(result: Result) -> Result:
+    """The same result, changed in place: to copy it would cost more than its few logprobs do."""
     if result.prompt_logprobs is not None:
-        result = dataclasses.replace(result, prompt_logprobs=list(result.prompt_logprobs))
-    if result.outputs and result.outputs[0].logprobs is not None:
-        outputs = [dataclasses.replace(x, logprobs=list(x.logprobs or ())) for x in result.outputs]
-        result = dataclasses.replace(result, outputs=outputs)
+        object.__setattr__(result, "prompt_logprobs", list(result.prompt_logprobs))
+    for output in result.outputs:
+        if output.logprobs is not None:
+            object.__setattr__(output, "logprobs", list(output.logprobs))
     return result

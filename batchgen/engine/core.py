@@ -160,10 +160,11 @@ class EngineCore:
 
     def _may_stop(self, slots: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """Which tokens pass their stop filters. Most jobs have one filter for all their lines."""
-        order = np.argsort(self._filter_ids[slots], kind="stable")
-        edges = np.flatnonzero(np.diff(self._filter_ids[slots[order]])) + 1
+        filter_ids = self._filter_ids[slots]
+        order = filter_ids.argsort(kind="stable")
+        edges = np.flatnonzero(np.diff(filter_ids[order])) + 1
         passes = np.empty(len(slots), bool)
-        for rows in np.split(order, edges):
+        for rows in np.split(order, edges) if len(edges) else [order]:
             sequence = self.scheduler.running.sequences[slots[rows[0]]]
             passes[rows] = sequence.sampling.stop_filter.may_stop(tokens[rows])
         return passes

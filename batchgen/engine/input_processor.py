@@ -55,6 +55,7 @@ _PASSED_ON = (  # the values that reach the sampler as they are
     *("temperature", "min_p", "top_k", "top_p", "min_tokens", "logit_bias", "adapter"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty"),
 )
+_NO_SPELLINGS: dict[int, str] = {}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
@@ -241,10 +242,11 @@ class InputProcessor:
             scored_from=scored_from,
             prompt_logprobs=top or 0,
         )
+        indices = range(number * n, (number + 1) * n)
         return SequenceGroup(
             prompt=tokens,
             sampling=sampling,
-            seeds=[self._seed(request, number * n + index) for index in range(n)],
+            seeds=[self._seed(request, i) if sampling.temperature else 0 for i in indices],
             stops=stops,
             stop_reasons=self._stop_reasons(
                 values["stop"], values["stop_token_ids"], values["ignore_eos"]
@@ -255,7 +257,7 @@ class InputProcessor:
             continuation=encoded.continuation,
             prompt_logprobs=prompt_logprobs,
             echo=self._echo(prompt, tokens, encoded.cut) if request.echo else None,
-            spell=self.tokenizer.spell if self.tokenizer else lambda token: None,
+            spell=self.tokenizer.spell if self.tokenizer else _NO_SPELLINGS.get,
             prompt_text=encoded.text if request.returns_prompt else None,
             choices=choice_tree(values["score_choices"], encoded.choices)
             if encoded.choices

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from array import array
 from collections.abc import Callable
 from typing import cast
 
@@ -25,6 +26,8 @@ from batchgen.runner.kv_cache import KVCache
 from batchgen.runner.logprobs import LEAST_SLICE, LogprobsProcessor
 from batchgen.runner.model_runner import ModelRunner
 from batchgen.runner.sampler import Sampler
+from batchgen.runner.sequence import SamplingMetadata
+from batchgen.text.stops import StopFilter
 
 log = logging.getLogger("batchgen")
 
@@ -86,6 +89,8 @@ def start_engine(
             setup.uses_graphs,
         )
 
+    if setup.uses_graphs:
+        _warm_up(EngineCore(runner, limits))
     engine = EngineCore(runner, limits)
     log.info("Same bytes in any batch: %s", _promise(setup))
     log.info(
@@ -137,6 +142,17 @@ def _load(
     return model
 
 
+def _warm_up(engine: EngineCore) -> None:
+    """A process's first step takes a second longer, as Triton and cuBLAS start and kernels load.
+
+    Paid here, that stays out of the job's rate and of its estimate of the time left.
+    """
+    sampling = SamplingMetadata(max_tokens=2, stop_filter=StopFilter(None, frozenset(), ()))
+    [sequence] = engine.add(array("i", [0, 0]), sampling, seeds=[0])
+    while sequence.outcome is None:
+        engine.step()
+
+
 def _attention_variation(setup: Setup, caches: list[torch.Tensor]) -> str | None:
     features = setup.model_config.features
     for heads, cache in dict(zip(setup.model_config.caches, caches, strict=True)).items():
@@ -176,6 +192,11 @@ def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
     else:
         spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
         graphs = platform.has_graphs and not platform.triton_problem()
+        # A small model's steps must be larger, to last as long as the host takes over each.
+        if graphs and not (options.max_num_batched_tokens or options.max_num_seqs):
+            doubled = 2 * step_tokens, 2 * sequences
+            if _working_bytes(setup.model_config, *doubled, graphs) <= spare // 8:
+                step_tokens, sequences = doubled
         working = _working_bytes(setup.model_config, step_tokens, sequences, graphs)
         # Beside large weights, full-size steps would leave too little cache to fill them.
         for _ in range(_MOST_HALVINGS):

@@ -11,12 +11,8 @@ from batchgen.runner.input_buffers import InputBuffers
 
 _UNITS = ((64, 16), (256, 32), (512, 64), (2048, 128), (GRAPH_TOKENS, 256))
 _QUIET_STEPS = 16  # A job as short as this is over before a graph would pay.
-
-
-def padded_size(tokens: int) -> int:
-    """Round up, so that few graphs serve all steps, by less than the linear layers' tiles do."""
-    unit = next(unit for most, unit in _UNITS if tokens <= most)
-    return -(-tokens // unit) * unit
+# Tokens of padding times bytes of weights. Running this much takes about as long as a recording.
+_PADDING_WORTH_A_GRAPH = 1e13
 
 
 class Graphs:
@@ -25,13 +21,29 @@ class Graphs:
     The first time runs normally, which compiles the kernels.
     """
 
-    def __init__(self, platform: Platform) -> None:
+    def __init__(self, platform: Platform, weight_bytes: int) -> None:
         self._platform = platform
         self._steps = 0
         self._seen: set[Hashable] = set()
         self.recorded: dict[Hashable, tuple[InputBuffers, Callable[[], object]]] = {}
+        self._sizes: set[int] = set()  # in tokens, of the recorded graphs
+        self._padding, self._most_padding = 0, _PADDING_WORTH_A_GRAPH / max(weight_bytes, 1)
 
-    def run(self, work: Callable[[list[torch.Tensor]], object], arrays: list[np.ndarray]) -> None:
+    def padded_size(self, tokens: int) -> int:
+        """Round up, so that few graphs serve all steps, by less than the linear layers' tiles do.
+
+        A job's last steps shrink through every size. They borrow a larger size that has a graph,
+        until the padding has cost as much as recording another would.
+        """
+        unit = next(unit for most, unit in _UNITS if tokens <= most)
+        own = -(-tokens // unit) * unit
+        borrowed = min((size for size in self._sizes if size >= own), default=own)
+        self._padding += borrowed - own
+        return borrowed if self._padding <= self._most_padding else own
+
+    def run(
+        self, work: Callable[[list[torch.Tensor]], object], arrays: list[np.ndarray], size: int
+    ) -> None:
         """Call `work` on device copies of `arrays`. It must leave its result in a fixed place."""
         shapes = tuple(array.shape for array in arrays)
         if shapes in self.recorded:
@@ -44,6 +56,8 @@ class Graphs:
         if shapes in self._seen and self._steps > _QUIET_STEPS:
             replay = self._platform.record(lambda: work(buffers.tensors))
             self.recorded[shapes] = buffers, replay
+            self._sizes.add(size)
+            self._padding = 0
             replay()
         else:
             work(buffers.tensors)

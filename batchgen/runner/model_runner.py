@@ -18,7 +18,7 @@ import torch
 from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Plan
 from batchgen.models.base import ForwardBatch, Model
 from batchgen.platforms.base import Platform
-from batchgen.runner.graphs import Graphs, padded_size
+from batchgen.runner.graphs import Graphs
 from batchgen.runner.input_buffers import to_device
 from batchgen.runner.kv_cache import KVCache
 from batchgen.runner.logprobs import LogprobsProcessor, ScoredSpan, claim_span
@@ -52,7 +52,7 @@ class ModelRunner:
     ) -> None:
         self.platform, self.model, self.attention = platform, model, attention
         self.sampler, self._logprobs, self.kv_cache = sampler, logprobs, kv_cache
-        self.graphs = Graphs(platform) if use_graphs else None
+        self.graphs = Graphs(platform, model.nbytes) if use_graphs else None
         self._adapters, self.prompt_lengths = np.zeros((2, slots), np.int64)
         # Graphs read and write fixed addresses: each slot's latest token, and the hidden states.
         self._last_tokens = torch.zeros(slots, dtype=torch.int32, device=platform.device)
@@ -128,7 +128,7 @@ class ModelRunner:
         """Run the model, and return these rows of its hidden states."""
         batch, count = _attention_batch(step, scheduler), len(token_ids)
         graphs = self.graphs if count <= GRAPH_TOKENS and self.attention.can_replay(batch) else None
-        size = padded_size(count) if graphs else count
+        size = graphs.padded_size(count) if graphs else count
         plan = self.attention.plan(batch, size)
         arrays = [*self._token_arrays(step, batch, token_ids, size), *plan.arrays]
 
@@ -144,7 +144,7 @@ class ModelRunner:
 
         if graphs is None:
             return forward(to_device(self.platform, *arrays), rows)
-        graphs.run(lambda tensors: self._hidden[:size].copy_(forward(tensors)), arrays)
+        graphs.run(lambda tensors: self._hidden[:size].copy_(forward(tensors)), arrays, size)
         return self._hidden.index_select(0, rows)
 
     def _token_arrays(

@@ -18,23 +18,23 @@ class SamplingMetadata(NamedTuple):
     """A request's sampling settings, with every default filled in. Its sequences share it."""
 
     max_tokens: int  # With 0, the prompt is only scored.
-    min_tokens: int
-    temperature: float
-    min_p: float
-    top_k: int
-    top_p: float
-    repetition_penalty: float
-    frequency_penalty: float
-    presence_penalty: float
-    logit_bias: dict[int, float]
-    allowed_token_ids: tuple[int, ...] | None
-    adapter: int  # 0 is the base model, and i + 1 is adapter i
     stop_filter: StopFilter  # has the end tokens, and knows which others may complete a stop string
-    completes_stop: Callable[["array[int]"], bool] | None  # whether the last token ends a string
-    grammar: Grammar | None
-    logprobs: int | None  # how many of the likeliest tokens to report, or None for no logprobs
-    scored_from: int | None  # the first token of the prompt to report on
-    prompt_logprobs: int  # how many of the likeliest tokens to report beside those
+    completes_stop: Callable[["array[int]"], bool] | None = None  # by the last token
+    min_tokens: int = 0
+    temperature: float = 0
+    min_p: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    repetition_penalty: float = 1
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: tuple[int, ...] | None = None
+    adapter: int = 0  # 0 is the base model, and i + 1 is adapter i
+    grammar: Grammar | None = None
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each drawn one
+    scored_from: int | None = None  # the first token of the prompt to report on
+    prompt_logprobs: int = 0  # how many of the likeliest tokens to report beside those
     candidates: tuple[tuple[int, ...], ...] = ()  # from `scored_from` on, more tokens to report
 
 

@@ -1,5 +1,6 @@
 """What the scheduler knows of one sequence, and of all that are running."""
 
+import functools
 import hashlib
 from array import array
 from dataclasses import dataclass, field
@@ -32,9 +33,13 @@ class ScheduledSequence:
         hashes = self.block_hashes
         for start in range(len(hashes) * page_size, length - page_size + 1, page_size):
             before = hashes[-1] if hashes else self.salt
-            page = self.tokens[start : start + page_size].tobytes()
-            hashes.append(hashlib.blake2b(before + page, digest_size=16).digest())
+            hashes.append(_block_hash(before + self.tokens[start : start + page_size].tobytes()))
         return hashes[: length // page_size]
+
+
+@functools.lru_cache(maxsize=8192)  # A job's prompts mostly begin alike.
+def _block_hash(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=16).digest()
 
 
 S = TypeVar("S", bound=ScheduledSequence)

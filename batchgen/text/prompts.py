@@ -148,7 +148,8 @@ class PromptEncoder(NamedTuple):
         ids = checked_ids("the prompt", tokens, self.embeddings)
         if self.side and length < len(ids):
             ids = truncated(ids, length, self.side, self._frame(prompt))
-        ids += checked_ids("score_continuation", scored, self.embeddings)
+        if scored:
+            ids += checked_ids("score_continuation", scored, self.embeddings)
         return Encoded(ids, len(scored), unread + len(tokens) - length, text)
 
     def _frame(self, prompt: Prompt) -> tuple[int, int]:

@@ -9,6 +9,7 @@ of the output, where they do.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -105,20 +106,23 @@ class StopStrings:
         self._longest = max((len(string.encode()) for string in stops.strings), default=0)
 
     def completed_by_last(self, tokens: Sequence[int]) -> bool:
-        is_near = any(self._is_among_last(view, tokens) for view in self._stops.views)
-        return is_near and self._cut(tokens, self._stops.apart)[1] is not None
+        for view in self._stops.views:
+            if self._is_among_last(view, tokens):
+                return self._cut(tokens, self._stops.apart)[1] is not None
+        return False
 
     def _is_among_last(self, view: _View, tokens: Sequence[int]) -> bool:
         """Look at the last few tokens first, so that the cost does not grow with the text."""
-        start, needed = len(tokens), self._longest + 4  # A token that shows is at least a byte.
-        spellings = []
-        while needed and start > self._prompt_length:
-            start -= 1
-            if tokens[start] not in view.hidden:
-                spellings.append(self._tokenizer.unspaced(tokens[start]))
-                needed -= 1
-        joined = b"".join(reversed(spellings))
-        if not any(needle in joined for needle in view.needles):
+        needed = self._longest + 4  # A token that shows is at least a byte.
+        start = max(self._prompt_length, len(tokens) - needed)
+        shown = tokens[start:]
+        if not view.hidden.isdisjoint(shown):
+            places = range(self._prompt_length, len(tokens))
+            showing = (place for place in reversed(places) if tokens[place] not in view.hidden)
+            start = min(itertools.islice(showing, needed), default=start)
+            shown = [token for token in tokens[start:] if token not in view.hidden]
+        joined = b"".join(map(self._tokenizer.unspaced, shown))
+        if not any(map(joined.__contains__, view.needles)):
             return False
         recent = view.text(self._tokenizer.pieces(tokens, start, self._stops.apart))
         return any(string in recent for string in view.strings)

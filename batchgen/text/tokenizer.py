@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from batchgen.data.errors import BatchgenError, RequestError, brief
@@ -167,8 +167,20 @@ class Tokenizer:
             shown = [token for token in shown if token < self.size]
         if not self._byte_of.keys().isdisjoint(shown):
             shown = self._mended(shown)
-        text: str = self.inner.decode(shown, clean_up_tokenization_spaces=False)
-        return text
+        return self._decoder(shown)
+
+    @functools.cached_property
+    def _decoder(self) -> Callable[[list[int]], str]:
+        """transformers takes as long to check its arguments as the Rust decoder takes to run."""
+        from transformers import PreTrainedTokenizerFast
+
+        classes = type(self.inner).__mro__
+        if PreTrainedTokenizerFast in classes:
+            subclasses = classes[: classes.index(PreTrainedTokenizerFast)]
+            if not any("decode" in name for one in subclasses for name in vars(one)):
+                decode = self.inner.backend_tokenizer.decode
+                return functools.partial(decode, skip_special_tokens=False)
+        return functools.partial(self.inner.decode, clean_up_tokenization_spaces=False)
 
     def _mended(self, tokens: list[int]) -> list[int]:
         """The decoder would discard a whole run of byte tokens for one cut character."""

@@ -1,0 +1,30 @@
+"""When a graph is recorded. Whether it computes the right thing is for the GPU tests."""
+
+import numpy as np
+import torch
+
+from batchgen.platforms.cpu import CpuPlatform
+from batchgen.runner.graphs import Graphs
+
+
+class Recording(CpuPlatform):
+    def record(self, work):
+        return work
+
+
+def sizes_run(weight_bytes, steps):
+    graphs, sizes = Graphs(Recording(torch.device("cpu")), weight_bytes), []
+    for tokens in steps:
+        size = graphs.padded_size(tokens)
+        graphs.run(lambda tensors: sizes.append(len(tensors[0])), [np.zeros(size, np.int32)], size)
+    return sizes, len(graphs.recorded)
+
+
+def test_a_small_model_borrows_graphs_and_a_large_one_records_its_own():
+    steps = [2000] * 20 + list(range(2000, 0, -8))
+    small, small_graphs = sizes_run(270e6, steps)
+    large, large_graphs = sizes_run(16e9, steps)
+    for sizes in (small, large):
+        assert all(size >= tokens for size, tokens in zip(sizes, steps, strict=True))
+    assert 1 < small_graphs <= 4 < 10 < large_graphs
+    assert sum(large) < 1.1 * sum(steps)
