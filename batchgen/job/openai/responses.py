@@ -4,6 +4,7 @@ Where a chat has one assistant's message, Responses has a run of items: `reasoni
 and a `function_call` for each call. A response's `output` can be put in the next request's `input`.
 """
 
+import json
 from typing import Any
 
 from batchgen.data.conversation import Message, checked_messages, without_nulls
@@ -48,6 +49,7 @@ def as_chat_body(given: dict[str, Any]) -> dict[str, Any]:
 def repeated(body: dict[str, Any], params: SamplingParams) -> dict[str, Any]:
     """What a response repeats of its request, which has been checked, apart from the tools."""
     fields = {name: body.get(name) for name in ("instructions", "metadata", "reasoning", "text")}
+    checked_text("the body", json.dumps(fields, ensure_ascii=False))
     numbers = {"temperature": params.temperature, "top_p": params.top_p}
     return without_nulls(fields | numbers | {"max_output_tokens": params.max_tokens})
 

@@ -128,6 +128,7 @@ def test_what_a_response_cannot_honour_is_named(run):
         "web_search": dict(tools=[{"type": "web_search"}]),
         "file_search_call.results": dict(include=["file_search_call.results"]),
         "needs schema": dict(text={"format": {"type": "json_schema", "name": "n"}}),
+        "surrogate": dict(metadata={"k": "\ud800"}),
         "n must be 1": dict(n=2),
         "max_tokens clashes": dict(max_tokens=1, max_output_tokens=2),
     }
