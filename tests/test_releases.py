@@ -56,6 +56,15 @@ def test_a_job_killed_under_0_2_1_resumes(cli, stored):
     assert not Path("killed.jsonl.batchgen-draft").exists()
 
 
+def test_conversations_give_the_result_lines_of_0_2_1(cli, stored):
+    """The template opens a reasoning. Each line's logit_bias leaves nothing to rounding."""
+    turns = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    flags = ["--chat-template", turns + "{{ mood }}{# </think> #}", "--return-token-ids"]
+    flags += ["--chat-template-kwargs", '{"mood":"<think>"}', "--max-tokens", 3]
+    status, out, _ = cli(*COMMAND[:7], *flags, "-i", "chats.jsonl")
+    assert (status, out) == (0, Path("chats-results.jsonl").read_text())
+
+
 def test_shards_of_0_2_1_merge(cli, stored):
     status, _, err = cli("merge", "part-1.jsonl", "part-0.jsonl", "-o", "merged.jsonl")
     assert status == 3 and "Merged 2 shards: 12 requests, 1 failed" in err
