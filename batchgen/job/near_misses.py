@@ -31,7 +31,7 @@ _FORMATS = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=2**16)  # The widest table must fit, or it would never be hit.
 def advice_on(field: str, could_be_option: bool) -> str | None:
     """`could_be_option` if a sampling field would count where this one stands."""
     name = folded(field[:40])
