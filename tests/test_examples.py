@@ -1,5 +1,6 @@
 """The examples, run as their users run them. test_plugins.py has the two plugins."""
 
+import csv
 import json
 import os
 import re
@@ -10,9 +11,11 @@ import sys
 from pathlib import Path
 
 import jsonschema
+import pandas as pd
 import pytest
 
 import scripted
+from batchgen.job.formulas import unguarded
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,6 +102,22 @@ def test_tool_calls_on_a_real_model(script):
     done = script("tool-calls/evaluate.sh", MODEL="")
     assert done.returncode == 0, done.stderr
     assert int(re.search(r"Accuracy: (\d+) of 9", done.stdout)[1]) >= 6
+
+
+def test_answers_are_judged(script, tmp_path):
+    done = script("judge/judge.sh")
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    questions = pd.read_csv(EXAMPLES / "judge/questions.csv", dtype=str)
+    answers = pd.read_parquet(tmp_path / "answers.parquet")
+    with open(tmp_path / "verdicts.csv", newline="") as file:
+        verdicts = list(csv.DictReader(file))
+    assert [{name: row[name] for name in questions} for row in verdicts] == questions.to_dict(
+        "records"
+    )
+    assert [unguarded(row["response_1"]) for row in verdicts] == answers["response"].tolist()
+    for row in verdicts:
+        chances = {one["text"]: one["probability"] for one in json.loads(row["choices"])}
+        assert chances.keys() == {"Yes", "No"} and row["choice"] == max(chances, key=chances.get)
 
 
 def test_the_golden_job_fails_on_the_result_that_moved(script, tmp_path):

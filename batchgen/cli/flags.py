@@ -208,8 +208,12 @@ def input_from(values: dict[str, Any]) -> Input:
 
 
 def path_from(value: Path | str | None) -> Path | None:
-    """`-` is stdin or stdout."""
-    return None if value is None or str(value) == "-" else Path(value)
+    """Of a file to write. `-` is stdout."""
+    if value is None or str(value) == "-":
+        return None
+    if re.match(r"[a-z][a-z0-9]+:/", str(value)) and not os.path.isdir(Path(value).parts[0]):
+        raise UsageError("results go to a local file, not to a URL: upload it when it is whole")
+    return Path(value)
 
 
 def sampling_from(values: dict[str, Any]) -> SamplingParams:

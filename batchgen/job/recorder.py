@@ -86,7 +86,9 @@ class Recorder:
         request = parse(record._replace(read=read))
         if isinstance(value, str):
             value = {self._prompt_field: value}
-        return request, value if isinstance(value, dict) else {}
+        if not isinstance(value, dict):  # A broken OpenAI line has a stand-in for its id.
+            value = {"custom_id": request.id, "body": None} if request.endpoint else {}
+        return request, value
 
     def _own(self, row: ArrowRow) -> ArrowRow:
         """The row in a batch that has none of the other shards', which would be held with it."""

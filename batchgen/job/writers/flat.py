@@ -34,6 +34,7 @@ _ASKED_BY = {
     "truncated_tokens": ("truncate",),
     "id": (),
 }
+_CAUSES = frozenset(itertools.chain.from_iterable(_ASKED_BY.values()))
 _RANK = {name: rank for rank, name in enumerate((*ALWAYS, *_ASKED_BY))}
 _OF_THE_REQUEST = ("prompt_token_ids", "prompt_logprobs", "score", "choice", "choices")
 
@@ -73,8 +74,10 @@ def asked_by(options: Mapping[str, Any]) -> list[str]:
     """The columns that these flags and sampling fields ask for."""
     is_on = {
         name
-        for name, value in options.items()
-        if value is not None and value is not False and value not in ("none", (), [])
+        for name in options.keys() & _CAUSES
+        if (value := options[name]) is not None
+        and value is not False
+        and value not in ("none", (), [])
     }
     asked = [name for name, causes in _ASKED_BY.items() if not is_on.isdisjoint(causes)]
     return ["output_index", *asked] if options.get("n", 1) > 1 else asked

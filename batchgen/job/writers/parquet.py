@@ -46,6 +46,8 @@ class ParquetWriter(TableWriter):
         self._kinds: dict[str, arrow.Kind] = {}  # of the columns that came as JSON or text
         self._has_values = False
         self._schemas: list[Any] = []  # of those that came as Arrow
+        self._categories: dict[str, Any] = {}  # the first of each column that has them
+        self._varied: set[str] = set()  # the columns whose categories differ between batches
         # The chunk that is being gathered. Its input is all of one schema, or all pickled.
         self._sources: list[Any] = []
         self._cells: list[bytes] = []
@@ -60,10 +62,13 @@ class ParquetWriter(TableWriter):
             else:
                 self._kinds[OTHER_COLUMNS] = arrow.TEXT
 
-    def _add_schema(self, schema: Any) -> None:
-        if schema not in self._schemas:
-            super()._add_schema(schema)
-            self._schemas.append(schema)
+    def _add_batch(self, batch: Any) -> None:
+        if batch.schema not in self._schemas:
+            super()._add_batch(batch)
+            self._schemas.append(batch.schema)
+        for name, categories in _categories(batch).items():
+            if self._categories.setdefault(name, categories) != categories:
+                self._varied.add(name)
 
     def _add_rows(self, columns: Columns, results: list[dict[str, Any]]) -> None:
         source = columns if isinstance(columns, ArrowRow) else pickle.dumps(columns)
@@ -117,7 +122,11 @@ class ParquetWriter(TableWriter):
             found = [each.get(name) for each in known]
             if self._has_values:
                 found.append(pa.field(arrow.valid(name), arrow.type_of(self._kinds.get(name))))
-            fields.append(arrow.common_field(arrow.valid(name), found))
+            field = arrow.common_field(arrow.valid(name), found)
+            if name in self._varied and pa.types.is_dictionary(kind := field.type):
+                # Together there may be more of them than the parts' narrow indexes can count.
+                field = field.with_type(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
+            fields.append(field)
         return fields
 
     def _input_arrays(self, sources: bytes | list[bytes], fields: list[Any]) -> list[Any]:
@@ -139,7 +148,14 @@ class ParquetWriter(TableWriter):
 def _are_alike(a: ArrowRow | bytes, b: ArrowRow | bytes) -> bool:
     if isinstance(a, bytes) or isinstance(b, bytes):
         return type(a) is type(b)
-    return bool(a.batch is b.batch or a.batch.schema == b.batch.schema)
+    return a.batch is b.batch or (
+        a.batch.schema == b.batch.schema and _categories(a.batch) == _categories(b.batch)
+    )
+
+
+def _categories(batch: Any) -> dict[str, Any]:
+    columns = zip(batch.schema.names, batch.columns, strict=True)
+    return {name: one.dictionary for name, one in columns if isinstance(one, pa.DictionaryArray)}
 
 
 def _array(values: list[Any], kind: Any) -> Any:

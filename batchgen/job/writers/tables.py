@@ -50,7 +50,7 @@ class TableWriter(abc.ABC):
             self._add_values(columns)
         elif columns.batch is not self._batch:
             self._batch = columns.batch
-            self._add_schema(columns.batch.schema)
+            self._add_batch(columns.batch)
 
     def write(self, entry: Entry) -> None:
         self._results.update(result_names(entry))
@@ -72,8 +72,8 @@ class TableWriter(abc.ABC):
                     has_room = len(self._inputs) < len(columns) + SPARE_COLUMNS
                     self._inputs[name if has_room else OTHER_COLUMNS] = None
 
-    def _add_schema(self, schema: Any) -> None:
-        self._inputs.update(dict.fromkeys(schema.names))
+    def _add_batch(self, batch: Any) -> None:
+        self._inputs.update(dict.fromkeys(batch.schema.names))
 
     def _fitted(self, columns: dict[str, Any]) -> dict[str, Any]:
         if columns.keys() <= self._inputs.keys():

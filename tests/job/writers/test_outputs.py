@@ -197,6 +197,23 @@ def test_files_whose_columns_differ():
     }
 
 
+def test_parts_that_each_have_their_own_categories():
+    names, kind = [f"c{n}" for n in range(300)], pa.dictionary(pa.int8(), pa.string())
+    parts = [pa.record_batch({"c": pa.array(names[n : n + 100], kind)}) for n in (0, 100, 200)]
+    column = parquet_of([row for part in parts for row in arrow.rows_of(part)])["c"]
+    assert pa.types.is_dictionary(column.type) and column.to_pylist() == names
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out.csv", "out.jsonl"])
+def test_openai_lines_make_flat_rows_too(run, cli, tmp_path, name):
+    body = {"messages": [{"role": "user", "content": "a"}], "logprobs": True}
+    lines = [{"custom_id": "c", "url": "/v1/chat/completions", "body": body}, "{", LINES[0]]
+    assert run(lines, "-o", tmp_path / "nested")[0] == 3
+    assert run(None, "-o", tmp_path / name, "--flat")[0] == 3
+    status, report, _ = cli("compare", tmp_path / "nested", tmp_path / name, "--json")
+    assert (status, json.loads(report)["results"]) == (0, 3)
+
+
 def test_the_bytes_of_parquet_do_not_depend_on_the_inputs_batches(monkeypatch):
     monkeypatch.setattr(parquet, "_GROUP_BYTES", 3000)
     rng = random.Random(0)
@@ -316,6 +333,7 @@ def test_tables_go_to_stdout_but_only_text_to_a_terminal(cli, checkpoint):
 
 def test_formats_that_cannot_be_written(run, tmp_path):
     assert "must be one of" in run(LINES, "--output-format", "xml")[2]
+    assert "not to a URL" in run(None, "-o", "memory://bucket/out.parquet")[2]
     assert "leave .gz off" in run(None, "-o", tmp_path / "out.parquet.gz")[2]
     with mock.patch.dict("sys.modules", pyarrow=None):
         assert "batchgen[parquet]" in run(None, "-o", tmp_path / "out.parquet")[2]

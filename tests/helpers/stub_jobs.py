@@ -1,0 +1,47 @@
+"""Runs a command with an engine that costs nothing, and prints its CPU seconds and peak MiB.
+
+python stub_jobs.py run --model any -i in.jsonl -o out.parquet
+"""
+
+import re
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+from batchgen.cli.app import app
+from batchgen.cluster.protocol import Description
+from batchgen.data.request import Output, Result, Usage
+
+
+class Echo:
+    """Answers each request with its prompt, at once."""
+
+    def __init__(self, *arguments):
+        pass
+
+    def describe(self, file_digests):
+        return Description(settings={}, environment={}, summary={})
+
+    def start(self):
+        return {}
+
+    def counts(self):
+        return Counter()
+
+    def run(self, requests, tally, on_progress, store):
+        usage = Usage(prompt_tokens=1, completion_tokens=1)
+        for request in filter(None, requests):
+            outputs = [Output(text=request.prompt, finish_reason="stop", token_ids=None)]
+            result = Result(id=request.id, outputs=outputs, usage=usage, metadata=request.metadata)
+            store.record(request, result)
+            yield request, result
+
+
+if __name__ == "__main__":
+    with mock.patch("batchgen.job.run.LocalEngine", Echo):
+        status = app(sys.argv[1:], standalone_mode=False)
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    print(round(time.process_time(), 1), int(peak) >> 10)
+    sys.exit(status)
