@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -56,7 +56,7 @@ def result_of(request: Request, work: list[tuple[SequenceGroup, list[Sequence]]]
             truncated_tokens=truncated_tokens,
             reasoning_tokens=reasoning_tokens,
         ),
-        prompt_token_ids=group.prompt.tolist() if group.returns_token_ids else None,
+        prompt_token_ids=_prompt_token_ids(request, group) if group.returns_token_ids else None,
         prompt_logprobs=_prompt_logprobs(group, first),
         score=_score(group, first) if group.continuation else None,
         metadata=request.metadata,
@@ -115,6 +115,14 @@ def _reply(
         return group.parser.parse(group.prompt, made, pieces, has_ended), stop
     pieces, stop = group.stops.pieces(tokens)
     return Reply((group.echo or "") + "".join(piece.text for piece in pieces)), stop
+
+
+def _prompt_token_ids(request: Request, group: SequenceGroup) -> list[int]:
+    """Ids that came as ids are handed back, since a new integer takes 32 bytes for each."""
+    is_changed = group.truncated_tokens or group.continuation or group.choices
+    if type(request.prompt) is tuple and not is_changed:
+        return list(cast(tuple[int, ...], request.prompt))
+    return group.prompt.tolist()
 
 
 def _prompt_table(sequence: Sequence) -> LogprobsTable:
