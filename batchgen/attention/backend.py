@@ -120,6 +120,10 @@ class Backend(ABC):
     ) -> torch.Tensor:
         """A contiguous result, shaped like `q`."""
 
+    def internal_page_shape(self, heads: Heads) -> tuple[int, ...]:
+        """The shape of one page of keys, or of values. No part of the plugin interface."""
+        return heads.keys, self.page_size, heads.size
+
 
 def plan_on(device: torch.device, plan: Plan[np.ndarray]) -> Plan[torch.Tensor]:
     """A plain copy, for checks that run a backend with no runner."""
@@ -138,6 +142,9 @@ class MixedBackend(Backend):
         first = backends[0]
         super().__init__(first.heads, first.dtype, first.device)
         self.backends, self.page_size = backends, first.page_size
+
+    def internal_page_shape(self, heads: Heads) -> tuple[int, ...]:
+        return self.backends[0].internal_page_shape(heads)
 
     def can_replay(self, batch: Batch) -> bool:
         return all(backend.can_replay(batch) for backend in self.backends)

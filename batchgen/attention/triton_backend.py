@@ -5,15 +5,11 @@ from abc import abstractmethod
 import numpy as np
 import torch
 
-from batchgen.attention.backend import FEATURES, Backend, Batch, Heads, Plan, Rule, power_of_two
-from batchgen_kernels import launch, variants
+from batchgen.attention.backend import FEATURES, Backend, Batch, Heads, Plan, Rule
+from batchgen_kernels import kv_cache, launch, variants
 from batchgen_kernels.attention import attention
-from batchgen_kernels.attention_work import Work, plan_work
+from batchgen_kernels.attention_work import Sequences, Work, plan_work
 from batchgen_kernels.variants import Variant
-
-
-def _table_size(pages: int) -> int:
-    return 8192 if pages <= 8192 else power_of_two(pages, 65536)
 
 
 class TritonBackend(Backend):
@@ -29,14 +25,18 @@ class TritonBackend(Backend):
     def variant(self, rule: Rule) -> Variant:
         return variants.built_in(rule.window, rule.soft_cap, rule.alibi, rule.sinks)
 
+    def internal_page_shape(self, heads: Heads) -> tuple[int, ...]:
+        # A plugin's subclass may read the cache itself, and was promised the plain layout.
+        if self.dtype == torch.float32 and type(self) is TritonBackend:
+            return kv_cache.planes_shape(heads.keys, heads.size)
+        return super().internal_page_shape(heads)
+
     def can_replay(self, batch: Batch) -> bool:
         return True
 
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
-        table = np.zeros(_table_size(len(batch.pages)), np.int32)
-        table[: len(batch.pages)] = batch.pages
-        sequences = (batch.counts, batch.lengths, batch.first_page, table, self.page_size)
-        return Plan((table, *plan_work(*sequences, self.heads.group, self._tiles, tokens)))
+        step = Sequences(batch.counts, batch.lengths, batch.first_page, batch.pages, self.page_size)
+        return Plan(tuple(plan_work(step, self.heads.group, self._tiles, tokens)))
 
     def attend(
         self,
@@ -46,9 +46,8 @@ class TritonBackend(Backend):
         plan: Plan[torch.Tensor],
         rule: Rule,
     ) -> torch.Tensor:
-        table, *work = plan.arrays
-        variant = self.variant(rule)
-        return attention(q, keys, values, table, Work(*work), self._tiles, rule.scale, variant)
+        work, variant = Work(*plan.arrays), self.variant(rule)
+        return attention(q, keys, values, work, self._tiles, rule.scale, variant)
 
 
 class VariantBackend(TritonBackend):

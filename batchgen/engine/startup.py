@@ -176,8 +176,8 @@ def _promise(setup: Setup) -> str:
 
 
 def cache_shapes(setup: Setup, pages: int) -> list[tuple[int, ...]]:
-    page_size = setup.attention.page_size
-    return [(2, pages, heads.keys, page_size, heads.size) for heads in setup.model_config.caches]
+    page_shape = setup.attention.internal_page_shape
+    return [(2, pages, *page_shape(heads)) for heads in setup.model_config.caches]
 
 
 def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
@@ -233,5 +233,5 @@ def _working_bytes(model_config: ModelConfig, tokens: int, sequences: int, graph
         return tokens * token + logits + _SLACK_BYTES
     from batchgen_kernels.attention_work import MAX_SPANS  # It imports Triton.
 
-    spans = MAX_SPANS * queries * size * 4  # the softmax states of long contexts
+    spans = MAX_SPANS * queries * (size + 16) * 4  # the softmax states of long contexts
     return (tokens + min(tokens, GRAPH_TOKENS)) * token + 2 * spans + logits + 4 * _SLACK_BYTES

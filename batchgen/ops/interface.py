@@ -146,12 +146,16 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def normaliser(self, logits: torch.Tensor) -> torch.Tensor:
-        """[rows, 2]: two numbers that, subtracted in turn, make a row's logits its logprobs."""
+    def logprobs(
+        self, logits: torch.Tensor, own: torch.Tensor, count: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A table of logprobs, and the rows' normalisers.
 
-    @abstractmethod
-    def likeliest(self, logits: torch.Tensor, count: int) -> torch.Tensor:
-        """[rows, count] tokens, the likeliest first. Of two that are equal, the lower is first."""
+        The table is int32 [rows, 1 + count, 2]: tokens, each with the bits of its logprob. A row's
+        `own` token is followed by its likeliest. Of two equals, the lower is first.
+
+        A normaliser is two numbers that, subtracted in turn, make the row's logits its logprobs.
+        """
 
     @abstractmethod
     def mask(self, logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:

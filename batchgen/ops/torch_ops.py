@@ -108,15 +108,19 @@ class TorchOps(Ops):
         keys[where], values[where] = k.to(self.dtype), v.to(self.dtype)
         return q.to(self.dtype).contiguous()
 
-    def normaliser(self, logits: torch.Tensor) -> torch.Tensor:
+    def logprobs(
+        self, logits: torch.Tensor, own: torch.Tensor, count: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        tokens = own[:, None].int()
+        if count:
+            likeliest = np.stack([_top_k(row, count) for row in logits.cpu().numpy()])
+            tokens = torch.cat([tokens, torch.from_numpy(likeliest).to(tokens)], 1)
         top = logits.amax(1, keepdim=True)
         # PyTorch shares a long sum among threads as the batch allows. NumPy has one order.
         totals = [row.sum() for row in (logits - top).clamp_(min=-80).exp_().cpu().numpy()]
-        return torch.cat([top, top.new_tensor([[math.log(total)] for total in totals])], 1)
-
-    def likeliest(self, logits: torch.Tensor, count: int) -> torch.Tensor:
-        tokens = np.stack([_top_k(row, count) for row in logits.cpu().numpy()])
-        return torch.from_numpy(tokens).to(logits.device)
+        log_totals = top.new_tensor([[math.log(total)] for total in totals])
+        logprobs = logits.gather(1, tokens.long()) - top - log_totals
+        return torch.stack([tokens, logprobs.view(torch.int32)], 2), torch.cat([top, log_totals], 1)
 
     def mask(self, logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
         for row, words in zip(rows.tolist(), masks.cpu().numpy(), strict=True):

@@ -109,11 +109,10 @@ class TritonOps(Ops):
     ) -> torch.Tensor:
         return rotary.rotate_and_cache(qkv, keys, values, slots, angles, norms)
 
-    def normaliser(self, logits: torch.Tensor) -> torch.Tensor:
-        return logprobs.normaliser(logits.contiguous())
-
-    def likeliest(self, logits: torch.Tensor, count: int) -> torch.Tensor:
-        return logprobs.likeliest(logits.contiguous(), count)
+    def logprobs(
+        self, logits: torch.Tensor, own: torch.Tensor, count: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return logprobs.logprobs(logits.contiguous(), own, count)
 
     def mask(self, logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
         sampling.mask(logits, rows, masks)

@@ -97,8 +97,8 @@ class LogprobsProcessor:
         for start in range(0, len(hidden), self._slice):
             end = start + self._slice
             logits = self._model.compute_logits(hidden[start:end])
-            normaliser = self._ops.normaliser(logits)
-            tables.append(self._table(logits, normaliser, tokens[start:end], count))
+            table, normaliser = self._ops.logprobs(logits, tokens[start:end], count)
+            tables.append(table)
             here = slice(*rows.searchsorted([start, end]).tolist())
             if here.start < here.stop:
                 own_rows = rows_there[here].long() - start
@@ -149,18 +149,8 @@ class LogprobsProcessor:
 
         def report(drawn: torch.Tensor) -> Callable[[np.ndarray], np.ndarray]:
             tokens = drawn.index_select(0, there).clamp_(min=0)
-            table = self._table(raw, self._ops.normaliser(raw), tokens, int(counts.max()))
+            table, _ = self._ops.logprobs(raw, tokens, int(counts.max()))
             download = self._platform.download_array(table)
             return lambda wanted: deliver(download(), wanted)
 
         return report
-
-    def _table(
-        self, logits: torch.Tensor, normaliser: torch.Tensor, tokens: torch.Tensor, count: int
-    ) -> torch.Tensor:
-        tokens = tokens[:, None]
-        if count:
-            tokens = torch.cat([tokens, self._ops.likeliest(logits, count).int()], 1)
-        top, log_total = normaliser.split(1, 1)
-        logprobs = logits.gather(1, tokens.long()) - top - log_total
-        return torch.stack([tokens, logprobs.view(torch.int32)], 2)

@@ -57,6 +57,38 @@ def dot_pieces(a: tl.tuple, b: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def half_scale(largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The power of two that divides `largest` into [2^14, 2^15), and its inverse."""
+    exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 15)  # with float32's bias
+    scale, inverse = exponent - 14, 2 * 127 + 14 - exponent
+    return (scale << 23).to(tl.float32, bitcast=True), (inverse << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Cut rows that `half_scale` has scaled into float16 `high` and `low`.
+
+    Their sum is `x` to one part in 2^23, or to 2^-39 of the row's largest element if that is more.
+    """
+    high = x.to(tl.float16)
+    return high, (x - high.to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
+def two_halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Rows as `(high + low) * scale`, with a `half_scale` for each."""
+    scale, inverse = half_scale(tl.max(tl.abs(x), 1))
+    high, low = halves(x * inverse[:, None])
+    return high, low, scale
+
+
+@triton.jit
+def dot_halves(a: tl.tensor, a_low: tl.tensor, b: tl.tensor, b_low: tl.tensor) -> tl.tensor:
+    """The product of two results of `two_halves`, unscaled. The lows' own product is negligible."""
+    return dot(a, b, dot(a, b_low, dot(a_low, b)))
+
+
+@triton.jit
 def ordered_sum(x: tl.tensor) -> tl.tensor:
     """Sum each row of `x` as a balanced tree of neighbours.
 

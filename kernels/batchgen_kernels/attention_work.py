@@ -1,21 +1,22 @@
 """Cut a step's attention into work items, on the host. An item is some rows and a range of keys.
 
 A *row* is one query head of one token, among those that share a key head. With 2 rows to a token,
-spans of 256 keys and blocks of 128 rows, this step becomes:
+spans of 512 keys and blocks of 128 rows, this step becomes:
 
-    a decoding sequence of 300 tokens    spans    rows 0-2: keys 0-256, and keys 256-300
+    a decoding sequence of 600 tokens    spans    rows 0-2: keys 0-512, and keys 512-600
     a new prompt of 100 tokens           blocks   rows 2-130: keys 0-64; rows 130-202: keys 0-100
 
-A sequence with one query has too few rows to fill the chip, so each *span* of its keys is an item.
-A span that several such sequences hold in the same pages is *shared*. Their queries are its
-*members*, and are the rows of one item, so its keys are read once and multiplied as a matrix.
+A sequence with one query has too few rows to fill the chip, so each *span* of its keys is an item,
+which leaves its softmax state in a *slot*. Where several such sequences hold the same pages, a
+*shared* item takes those keys. Their queries are its *members*, so the keys are read once and
+multiplied as a matrix. If the shared pages end inside a span, each sequence *resumes* from there.
 
 Any other sequence is cut into *blocks* of rows, and each block walks all its keys. Neighbours with
 a long prefix in common fill blocks together. Such a block walks the prefix, and then a *tail* for
 each sequence in it: an item with that sequence's rows and the rest of its keys.
 """
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,143 +27,186 @@ Array = TypeVar("Array")
 
 # Bounds the memory for span states. Sequences past it run as blocks, with the same result.
 MAX_SPANS = 16384
-LEAST_SHARERS = 4  # With fewer, reading a span for each costs less than a mostly empty block.
+# With fewer, reading the keys for each sequence costs less than a mostly empty shared item.
+LEAST_SHARERS, LEAST_SHARED_KEYS = 4, 1024  # The keys are counted once for each sharer.
 
 
-class Item(NamedTuple, Generic[Array]):
-    """The columns of a table of items. The kernel reads a row into this same record."""
+class Item(NamedTuple):
+    """The columns of a table of items. The kernel reads one of its rows into this same record."""
 
-    first_page: Array  # where the sequence's pages start in the page table
-    first_row: Array
-    end_row: Array
-    first_key: Array
-    end_key: Array
-    least_position: Array  # none of its rows is before this
-    slot: Array  # a span's: where its softmax state is stored
-    first_tail: Array  # a block's tails, as indices into its table
-    end_tail: Array
+    first_page: Any  # where the sequence's pages start in the page table
+    first_row: Any
+    end_row: Any
+    first_key: Any
+    end_key: Any
+    least_position: Any  # of its rows
+    slot: Any = 0  # a span's: where its softmax state is stored
+    resumes: Any = 0  # a span's: whether a shared item has begun that state
+    first_tail: Any = 0  # a block's tails, as indices into its table
+    end_tail: Any = 0
+    reach: Any = 0  # a block's: the largest `end_key` of itself and its tails
 
 
 class Work(NamedTuple, Generic[Array]):
-    """Padded to a few sizes, so that steps of about the same size have the same shapes."""
+    """Each set of shapes needs a CUDA graph, so arrays are either empty or amply padded."""
 
+    page_table: Array
     positions: Array  # [tokens]
+    block_count: Array  # [1], like the next two
+    span_count: Array
+    shared_count: Array
     blocks: Array  # items, and after them their tails
-    block_count: Array  # [1]
     spans: Array  # items, padded to at least the number of slots
-    span_count: Array  # [1]
     shared: Array  # items
-    shared_count: Array  # [1]
     members: Array  # [*, 2]: a token, and the slot that receives its state
     merges: Array  # [*, 3]: a token, its first slot, the slot after its last
 
 
-def plan_work(
-    counts: np.ndarray,
-    lengths: np.ndarray,
-    first_page: np.ndarray,
-    table: np.ndarray,
-    page_size: int,
-    group: int,
-    tiles: AttentionTiles,
-    tokens: int,
-) -> Work[np.ndarray]:
-    """Plan for sequences with `counts` queries and `lengths` keys, in a step padded to `tokens`."""
+class Sequences(NamedTuple):
+    """A step's sequences. Equal pages mean equal keys, from the start to the end of that page."""
+
+    counts: np.ndarray  # queries
+    lengths: np.ndarray  # keys, this step's included
+    first_page: np.ndarray  # where each one's pages start in `pages`
+    pages: np.ndarray
+    page_size: int
+
+    def prefix_name(self, owner: np.ndarray | slice, keys: np.ndarray) -> np.ndarray:
+        """A number that is equal for sequences whose first `keys` keys are the same."""
+        at = self.first_page[owner] + (keys - 1) // self.page_size
+        return np.asarray(self.pages.take(at, mode="clip"))
+
+
+def plan_work(step: Sequences, group: int, tiles: AttentionTiles, tokens: int) -> Work[np.ndarray]:
+    """Plan a step that is padded to `tokens`, with `group` rows to a token."""
+    usual = max(min(tokens, 1024), 128)  # Room for so many sequences of a few thousand keys.
+    if len(step.pages) > 64 * usual:  # Leave out the gaps between sequences.
+        used = -(-step.lengths // step.page_size)
+        owner, index = ranges(used)
+        pages = step.pages[step.first_page[owner] + index]
+        step = step._replace(first_page=np.cumsum(used) - used, pages=pages)
+    counts, lengths = step.counts, step.lengths
     first_token = np.cumsum(counts) - counts
-    positions = np.zeros(tokens, np.int32)
     owner, index = ranges(counts)
-    positions[: len(owner)] = (lengths - counts)[owner] + index
+    positions = (lengths - counts)[owner] + index
 
-    def prefix_name(owner: np.ndarray, end: np.ndarray) -> np.ndarray:
-        """Sequences with the same page agree on every key up to its end."""
-        return np.asarray(table[first_page[owner] + (end - 1) // page_size])
-
-    spans_each = np.where(counts == 1, -(-lengths // tiles.span), 0)
+    edges = tiles.span_edges(int(lengths.max()))
+    spans_each = np.searchsorted(edges, lengths) * (counts == 1)
     spans_each[np.cumsum(spans_each) > MAX_SPANS] = 0
     split, end_slot = spans_each > 0, np.cumsum(spans_each)
     merges = np.stack([first_token, end_slot - spans_each, end_slot], 1)[split]
-    owner, index = ranges(spans_each)
-    slot, row, length = np.arange(len(owner)), first_token[owner] * group, lengths[owner]
-    begin = index * tiles.span
-    end = np.minimum(begin + tiles.span, length)
-    spans = _table(*Item(first_page[owner], row, row + group, begin, end, length - 1, slot, 0, 0))
-    name = np.where(end < length, prefix_name(owner, end), -1 - slot)  # A last span is not shared.
-    spans, shared, members = _share(spans, name, group, tiles.shared.rows)
-    slots = MAX_SPANS if len(slot) > MAX_SPANS // 8 else MAX_SPANS // 8
+    slots = min(_room(int(end_slot[-1]), 6 * usual), MAX_SPANS)
+    spans, shared, members = _spans(step, first_token, spans_each, edges, group, tiles.shared.rows)
 
     rows, blocks, tails = tiles.prefill.rows, spans[:0], spans[:0]
     if not split.all():
-        # Sequences join if their tails would at most double a block's walk.
-        prefix = (lengths - counts) // tiles.span * tiles.span
-        willing = (counts > 1) & ((lengths - prefix) * rows <= prefix * counts * group)
-        own = np.arange(len(counts))
-        name = np.where(willing, prefix_name(own, prefix), -1 - own)
-        blocks, tails = _blocks(counts, first_page, prefix, name, split, positions, group, rows)
-
+        blocks, tails = _blocks(step, split, positions, group, rows)
     return Work(
-        positions,
-        *_listed(blocks, 2 * tokens * group // rows + tokens, tails),
-        *_listed(spans, slots),
-        *_listed(shared, slots // LEAST_SHARERS + slots * group // tiles.shared.rows),
+        _padded(step.pages, _room(len(step.pages), 64 * usual)),
+        _padded(positions, tokens),
+        np.array([len(blocks)], np.int32),
+        np.array([len(spans)], np.int32),
+        np.array([len(shared)], np.int32),
+        _padded(np.concatenate([blocks, tails]), 2 * tokens * group // rows + tokens),
+        _padded(spans, slots),
+        _padded(shared, _room(len(shared), usual)),
         _padded(members, slots),
-        _padded(merges, min(tokens, -(-len(merges) // 1024) * 1024)),
+        _padded(merges, min(tokens, _room(len(merges), 1024))),
     )
 
 
-def _share(
-    spans: np.ndarray, name: np.ndarray, group: int, rows: int
+def _spans(
+    step: Sequences,
+    first_token: np.ndarray,
+    spans_each: np.ndarray,
+    edges: np.ndarray,
+    group: int,
+    rows: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Gather spans of equal `name`. Returns the other spans, the shared items and the members."""
-    order = np.argsort(name, kind="stable")
-    sizes = np.diff(_run_edges(name[order]))
-    is_shared = np.repeat(sizes >= LEAST_SHARERS, sizes)
-    members, sizes = Item(*spans[order[is_shared]].T), sizes[sizes >= LEAST_SHARERS]
-    first = np.cumsum(sizes) - sizes
-    least_position = np.minimum.reduceat(members.least_position, first)
+    """The decoding sequences' own items, their shared items, and the members of those."""
+    owner, index = ranges(spans_each)  # for each slot
+    begin, end = edges[index], np.minimum(edges[index + 1], step.lengths[owner])
+    middle = begin.copy()  # where a span's shared part ends
+    shared, members = np.zeros((0, len(Item._fields)), np.int32), np.zeros((0, 2), np.int32)
 
-    owner, first_row, end_row = _cut(first * group, (first + sizes) * group, rows)
-    shared = Item(*(field[first[owner]] for field in members))._replace(
-        first_row=first_row, end_row=end_row, least_position=least_position[owner]
-    )
-    alone = spans[np.sort(order[~is_shared])]
-    return alone, _table(*shared), _table(members.first_row // group, members.slot)
+    prefix = _shared_prefixes(step, spans_each > 0)[owner]
+    if len(slot := np.flatnonzero(prefix > begin)):
+        stop = np.minimum(prefix, end)[slot]
+        # A page that is longer than a span has a name for each of its spans.
+        name = step.prefix_name(owner[slot], stop).astype(np.int64) * len(edges) + index[slot]
+        order = np.argsort(name)
+        slot, stop, runs = slot[order], stop[order], _run_edges(name[order])
+        sizes, keys = np.diff(runs), (stop - begin[slot])[runs[:-1]]
+        pays = (sizes >= LEAST_SHARERS) & (sizes * keys >= LEAST_SHARED_KEYS)
+        kept, sizes = np.repeat(pays, sizes), sizes[pays]
+        slot = slot[kept]
+        middle[slot] = stop[kept]
+        first = np.cumsum(sizes) - sizes
+        run, first_row, end_row = _cut(first * group, (first + sizes) * group, rows)
+        one = slot[first[run]]
+        pages = step.first_page[owner[one]]
+        shared = _longest_first(
+            Item(pages, first_row, end_row, begin[one], middle[one], middle[one])
+        )
+        members = np.stack([first_token[owner[slot]], slot], 1)
+
+    own = np.flatnonzero(middle < end)
+    row, pages, start = first_token[owner[own]] * group, step.first_page[owner[own]], middle[own]
+    position, resumes = step.lengths[owner[own]] - 1, start > begin[own]
+    spans = Item(pages, row, row + group, start, end[own], position, own, resumes)
+    return _longest_first(spans), shared, members
+
+
+def _shared_prefixes(step: Sequences, decoding: np.ndarray) -> np.ndarray:
+    """How many keys each sequence shares with enough others, in whole pages before its last key."""
+    most = (step.lengths - 1) // step.page_size * decoding
+
+    def is_shared(pages: np.ndarray) -> np.ndarray:
+        name = step.prefix_name(slice(None), pages * step.page_size)
+        name = np.where(pages <= most, name + 1, 0)
+        return np.asarray((np.bincount(name)[name] >= LEAST_SHARERS) & (name > 0))
+
+    found = np.zeros_like(most)
+    if is_shared(found + 1).any():
+        for bit in reversed(range(int(most.max()).bit_length())):  # a binary search, for all
+            found += is_shared(found + (1 << bit)) * (1 << bit)
+    return np.asarray(found * step.page_size)
 
 
 def _blocks(
-    counts: np.ndarray,
-    first_page: np.ndarray,
-    prefix: np.ndarray,
-    name: np.ndarray,
-    split: np.ndarray,
-    positions: np.ndarray,
-    group: int,
-    rows: int,
+    step: Sequences, split: np.ndarray, positions: np.ndarray, group: int, rows: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Blocks and tails for the sequences that are not `split`. Neighbours of equal `name` join."""
-    starts, edges = np.append(0, np.cumsum(counts)) * group, _run_edges(name)
-    kept = ~split[edges[:-1]]
-    _, first_row, end_row = _cut(starts[edges[:-1][kept]], starts[edges[1:][kept]], rows)
+    """Blocks and tails for the sequences that are not `split` into spans."""
+    counts, lengths = step.counts, step.lengths
+    prefix = (lengths - counts) // step.page_size * step.page_size
+    # Neighbours of one name fill blocks together, if their tails add at most half to the walk.
+    willing = (counts > 1) & (2 * (lengths - prefix) * rows <= prefix * counts * group)
+    name = np.where(willing, step.prefix_name(slice(None), prefix), -1 - np.arange(len(counts)))
+    starts, runs = np.append(0, np.cumsum(counts)) * group, _run_edges(name)
+    kept = ~split[runs[:-1]]
+    _, first_row, end_row = _cut(starts[runs[:-1][kept]], starts[runs[1:][kept]], rows)
     first, last = (np.searchsorted(starts, row, "right") - 1 for row in (first_row, end_row - 1))
 
-    def walk(owner: np.ndarray, a: np.ndarray, z: np.ndarray, begin: np.ndarray) -> np.ndarray:
+    def walk(owner: np.ndarray, a: np.ndarray, z: np.ndarray, begin: np.ndarray | int) -> Item:
         end, least = positions[(z - 1) // group] + 1, positions[a // group]
-        return _table(*Item(first_page[owner], a, z, begin, end, least, 0, 0, 0))
+        return Item(step.first_page[owner], a, z, begin, end, least)
 
-    blocks, mixed = walk(first, first_row, end_row, 0 * first), first < last
+    blocks, mixed = walk(first, first_row, end_row, 0), first < last
     tails_each = (last - first + 1) * mixed
-    end_tail = len(blocks) + np.cumsum(tails_each)
-    fields = Item(*blocks.T)  # views of its columns
-    fields.end_key[mixed] = fields.least_position[mixed] = prefix[first][mixed]
-    fields.first_tail[:], fields.end_tail[:] = end_tail - tails_each, end_tail
+    end_tail = len(first) + np.cumsum(tails_each)
+    blocks.end_key[mixed] = blocks.least_position[mixed] = prefix[first[mixed]]
+    blocks = blocks._replace(first_tail=end_tail - tails_each, end_tail=end_tail)
     block, index = ranges(tails_each)
     owner = first[block] + index
-    own_rows = (np.clip(starts[owner + i], first_row[block], end_row[block]) for i in (0, 1))
-    return blocks, walk(owner, next(own_rows), next(own_rows), prefix[owner])
+    a, z = (np.clip(starts[owner + i], first_row[block], end_row[block]) for i in (0, 1))
+    tails, reach = walk(owner, a, z, prefix[owner]), blocks.end_key.copy()
+    np.maximum.at(reach, block, tails.end_key)
+    return _longest_first(blocks._replace(reach=reach)), _table(tails)
 
 
 def _run_edges(names: np.ndarray) -> np.ndarray:
     """[7, 7, 3] -> [0, 2, 3]"""
-    return np.flatnonzero(np.diff(names, prepend=np.nan, append=np.nan))
+    return np.flatnonzero(np.concatenate([[True], names[1:] != names[:-1], [True]]))
 
 
 def _cut(begin: np.ndarray, end: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
@@ -172,17 +216,25 @@ def _cut(begin: np.ndarray, end: np.ndarray, size: int) -> tuple[np.ndarray, ...
     return owner, start, np.minimum(start + size, end[owner])
 
 
-def _table(*fields: np.ndarray | int) -> np.ndarray:
-    return np.stack(np.broadcast_arrays(*fields), 1)
+def _table(items: Item) -> np.ndarray:
+    table = np.empty((len(items.end_key), len(items)), np.int32)
+    for column, field in enumerate(items):
+        table[:, column] = field
+    return table
 
 
-def _listed(items: np.ndarray, size: int, *others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Items with the most keys first, so that the launch ends on short ones, and their count."""
-    order = np.argsort(Item(*items.T).first_key - Item(*items.T).end_key, kind="stable")
-    return _padded(np.concatenate([items[order], *others]), size), np.array([len(items)], np.int32)
+def _longest_first(items: Item) -> np.ndarray:
+    """A table in the order that makes a launch end on its shortest work."""
+    return _table(items).take(np.argsort(items.first_key - items.end_key), 0)
+
+
+def _room(needed: int, usual: int) -> int:
+    while usual < needed:
+        usual *= 4
+    return usual
 
 
 def _padded(rows: np.ndarray, size: int) -> np.ndarray:
-    padded = np.zeros((size if len(rows) else 0, rows.shape[1]), np.int32)
+    padded = np.zeros((size if len(rows) else 0, *rows.shape[1:]), np.int32)
     padded[: len(rows)] = rows
     return padded

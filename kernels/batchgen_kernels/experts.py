@@ -112,7 +112,7 @@ def grouped_linear(
     pairs, outputs, device = len(routes.shares), len(weight.values) // experts, x.pieces.device
     long_list = min(tokens, 3 * pairs // (2 * experts))
     gpu = launch.device_properties(device)
-    tiles = linear_tiles(gpu, long_list, outputs, experts, pieces, weight.values.itemsize)
+    tiles = linear_tiles(gpu, long_list, outputs, experts, pieces, weight.values.itemsize, True)
     dtype = x.pieces.dtype if pieces == 1 else torch.float32
     out = torch.empty((pairs, outputs), dtype=dtype, device=device)
 

@@ -1,6 +1,6 @@
 """How kernels are launched: shared options, and tile sizes. Nothing is tuned at run time.
 
-Only `SUM_TILE`, `segments`, and attention's `span` and `keys` decide the order of a sum. None of
+Only `SUM_TILE`, `segments`, and attention's spans and `keys` decide the order of a sum. None of
 them depends on the batch. Everything else here changes speed and leaves the bits alone.
 
 The sizes for Hopper were measured on an H100. Other GPUs get sizes that fit in 99 KiB of shared
@@ -10,6 +10,7 @@ memory, the least that any supported GPU has.
 import functools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -63,18 +64,24 @@ class LinearTiles(NamedTuple):
 
 class Launch(NamedTuple):
     rows: int
-    reach: int  # keys whose scores are computed together
     warps: int
-    stages: int
+    stages: int  # tiles of keys in flight
+    bulk_copy: bool = False
 
 
 class AttentionTiles(NamedTuple):
-    span: int
-    keys: int
+    span: int  # keys in each span, up to position `long_span`
+    long_span: int  # and from there on, where fewer spans still fill the chip
+    keys: int  # in a tile
     prefill: Launch
     decode: Launch
     shared: Launch
     decode_programs: int
+
+    def span_edges(self, keys: int) -> np.ndarray:
+        """Where spans start, up to the end of the span that holds `keys` keys."""
+        long = self.long_span
+        return np.append(np.arange(0, long, self.span), np.arange(long, keys + long, long))
 
 
 def segments(outputs: int, inputs: int) -> int:
@@ -94,15 +101,31 @@ _HOPPER_LINEAR = (
     LinearTiles(32, 64, 4, 6),
     LinearTiles(16, 64, 4, 6),
 )
+# An input of one piece leaves registers and shared memory for wider tiles and more stages.
+_HOPPER_LINEAR_16_BITS = (
+    LinearTiles(128, 256, 8, 4, bulk_copy=True),
+    LinearTiles(128, 128, 4, 6, bulk_copy=True),
+    LinearTiles(128, 64, 4, 8, bulk_copy=True),
+    LinearTiles(64, 64, 4, 8, bulk_copy=True),
+    LinearTiles(32, 64, 4, 12, bulk_copy=True),
+    LinearTiles(16, 64, 4, 6),
+)
 _PORTABLE_LINEAR = (LinearTiles(64, 128, 8, 3), LinearTiles(16, 64, 4, 4))
 
 
 @functools.lru_cache(maxsize=4096)
 def linear_tiles(
-    gpu: DeviceProperties, rows: int, outputs: int, parts: int, pieces: int, weight_bytes: int
+    gpu: DeviceProperties,
+    rows: int,
+    outputs: int,
+    parts: int,
+    pieces: int,
+    weight_bytes: int,
+    experts: bool = False,
 ) -> LinearTiles:
     hopper = gpu.capability == 90
-    for tiles in _HOPPER_LINEAR if hopper else _PORTABLE_LINEAR:
+    measured = _HOPPER_LINEAR if pieces > 1 or experts else _HOPPER_LINEAR_16_BITS
+    for tiles in measured if hopper else _PORTABLE_LINEAR:
         programs = triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.columns) * parts
         if rows > tiles.rows // 2 and programs >= 0.7 * gpu.num_sms:
             break
@@ -111,30 +134,26 @@ def linear_tiles(
     return tiles._replace(stages=max(1, min(tiles.stages, room // stage_bytes)))
 
 
-# For prompts and for shared spans, by the bytes in an element.
-_HOPPER_BLOCKS = {
-    4: (Launch(128, 64, 8, 2), Launch(128, 64, 8, 2)),
-    2: (Launch(128, 64, 8, 3), Launch(64, 64, 4, 3)),
-}
-
-
 def attention_tiles(
     gpu: DeviceProperties, element_bytes: int, head_size: int, group: int
 ) -> AttentionTiles:
-    wide, hopper = head_size > 128, gpu.capability == 90
-    decode_rows = max(16, triton.next_power_of_2(group))
-    if element_bytes == 4:
-        span, keys = 256, 16
-        decode = Launch(decode_rows, keys, 4 if wide else 2, 2 if wide else 3)
-        prefill = shared = Launch(32, keys, 4, 1 + hopper) if wide else Launch(64, 32, 4, 1)
+    hopper, float32 = gpu.capability == 90, element_bytes == 4
+    head_bytes = element_bytes * max(64, triton.next_power_of_2(head_size))
+    decode = Launch(max(16, triton.next_power_of_2(group)), 4, 2)
+    if hopper and head_size <= 128:
+        keys, bulk = 64, head_size % 16 == 0
+        if float32:
+            shared = Launch(128, 8, 2) if head_size > 64 else Launch(64, 4, 2)
+        else:
+            shared = Launch(64, 4, 3)
+        prefill = shared._replace(bulk_copy=bulk)
+        if head_size <= 64 and decode.rows == 16:
+            decode = decode._replace(warps=2 if float32 else 1)
     else:
-        span, keys = 512, 32 if wide else 64
-        decode = Launch(decode_rows, keys, 4, 3)
-        prefill = shared = Launch(64, keys, 4, 2)
-    if head_size > 256:
-        keys, stages = 16, 2 if hopper else 1
-        prefill = shared = Launch(64 // element_bytes, keys, 8, stages)
-        decode = Launch(decode_rows, keys, 8, stages)
-    if hopper and not wide:
-        prefill, shared = _HOPPER_BLOCKS[element_bytes]
-    return AttentionTiles(span, keys, prefill, decode, shared, 48 * gpu.num_sms)
+        keys = min(max((32768 if hopper else 16384) // head_bytes, 16), 64)
+        warps, stages = 8 if head_size > 256 else 4, 2 if hopper or head_bytes <= 1024 else 1
+        prefill = shared = Launch(min(32768 // head_bytes, 64), warps, stages)
+        decode = decode._replace(warps=warps, stages=stages)
+        if hopper and float32 and head_size == 256:
+            prefill = Launch(64, 4, 2, bulk_copy=True)
+    return AttentionTiles(512, 2048, keys, prefill, decode, shared, 48 * gpu.num_sms)

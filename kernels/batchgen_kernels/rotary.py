@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from batchgen_kernels.kv_cache import head_of_page, layout_of, store_tokens
 from batchgen_kernels.launch import launch_options, pdl_wait
 
 
@@ -45,7 +46,7 @@ def _rotate_and_cache(
     slots_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, q_norm_ptr: tl.tensor,
     k_norm_ptr: tl.tensor, eps: tl.tensor, NORM_VALUES: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
+    PLANES: tl.constexpr, ROWS: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     HEADS: tl.constexpr = KV_HEADS * GROUP
@@ -57,7 +58,7 @@ def _rotate_and_cache(
     # All loads come before any store, so that they overlap.
     q = _prepare(qkv_ptr + head * DIM, live, q_norm_ptr, eps, cos_ptr, sin_ptr, DIM, PAIRS)
     if slots_ptr is not None:
-        slot = tl.load(slots_ptr + token).to(tl.int64)
+        slot = tl.load(slots_ptr + token)
         key_ptr = qkv_ptr + (HEADS + kv_head) * DIM
         k = _prepare(key_ptr, column < DIM, k_norm_ptr, eps, cos_ptr, sin_ptr, DIM, PAIRS)
         v = tl.load(key_ptr + KV_HEADS * DIM + column, column < DIM, 0.0).to(tl.float32)
@@ -67,9 +68,13 @@ def _rotate_and_cache(
         # An overflowed value would spoil earlier tokens too (0 * inf). In the key it spoils only
         # the tokens that see it.
         finite = tl.abs(v) < float("inf")
-        at = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * DIM + column
-        tl.store(k_ptr + at, tl.where(finite, k, float("nan")), (column < DIM) & (slot >= 0))
-        tl.store(v_ptr + at, tl.where(finite, v, 0.0), (column < DIM) & (slot >= 0))
+        k, v = tl.where(finite, k, float("nan")), tl.where(finite, v, 0.0)
+        place, wanted = tl.full((1, 1), slot % PAGE, tl.int32), slot >= 0
+        index = slot // PAGE * KV_HEADS + kv_head
+        k_ptr = head_of_page(k_ptr, index, PAGE, DIM, PLANES)
+        v_ptr = head_of_page(v_ptr, index, PAGE, DIM, PLANES)
+        store_tokens(k_ptr, place, k, wanted, PAGE, DIM, PLANES)
+        store_tokens(v_ptr, place, v, wanted, PAGE, DIM, PLANES)
     tl.store(q_ptr + (token * HEADS + head) * DIM + column, q, live)
 
 
@@ -87,14 +92,15 @@ def rotate_and_cache(
         slots: negative for padding. If None, `qkv` holds only queries, and nothing is cached.
         norms: RMS weights for queries and keys, epsilon, and whether values are normalised too.
     """
-    _, kv_heads, page, size = keys.shape
+    kv_heads, page, size, planes = layout_of(keys)
     heads = qkv.shape[1] // size - (0 if slots is None else 2 * kv_heads)
     group, pairs = heads // kv_heads, angles[0].shape[1] if angles else 0
-    rows, width = triton.next_power_of_2(group), triton.next_power_of_2(size)
+    rows, block_d = triton.next_power_of_2(group), triton.next_power_of_2(size)
     q = qkv.new_empty((len(qkv), heads, size))
     _rotate_and_cache[len(qkv), kv_heads](
         qkv, q, keys, values, slots, *(angles or (None, None)),
-        *(norms or (None, None, None, False)), kv_heads, group, size, pairs, page, rows, width,
-        num_warps=min(8, max(1, rows * width // 1024)), **launch_options(qkv.device),
+        *(norms or (None, None, None, False)), kv_heads, group, size, pairs, page, planes,
+        rows, block_d,
+        num_warps=min(8, max(1, rows * block_d // 1024)), **launch_options(qkv.device),
     )  # fmt: skip
     return q

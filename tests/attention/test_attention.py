@@ -1,7 +1,6 @@
 """Every backend against attention written out in float64."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -61,10 +60,11 @@ def sequences(step, heads, dtype, device):
     ]
 
 
-def attend(name, inputs, rule, unused_pages=0, shared_keys=()):
+def attend(name, inputs, rule, unused_pages=0, shared_keys=(), plain=False):
     """Scatter the keys over the end of a pool that is otherwise NaN, and run the backend.
 
-    Each sequence reads its first `shared_keys` keys from the first sequence's pages.
+    Each sequence reads its first `shared_keys` keys from the first sequence's pages. The cache
+    has the backend's own layout, or with `plain` the one that plugins get.
     """
     q = torch.cat([q for q, _, _ in inputs])
     heads = Heads(q.shape[1], *inputs[0][1].shape[1:])
@@ -77,6 +77,10 @@ def attend(name, inputs, rule, unused_pages=0, shared_keys=()):
         position = torch.arange(len(k))
         cache[0, own[position // page], :, position % page] = k
         cache[1, own[position // page], :, position % page] = v
+    if not plain and backend.internal_page_shape(heads) != cache.shape[2:]:
+        from batchgen_kernels.kv_cache import to_planes
+
+        cache = to_planes(cache)
 
     for own, keys in zip(order.split(needed), shared_keys, strict=False):
         own[: keys // page] = order[: keys // page].clone()
@@ -86,6 +90,20 @@ def attend(name, inputs, rule, unused_pages=0, shared_keys=()):
     )
     arrays = tuple(torch.from_numpy(array).to(q.device) for array in plan.arrays)
     return backend.attend(q, *cache, Plan(arrays, plan.constants), rule)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The work that the Triton backend plans, as it is made."""
+    triton_backend = pytest.importorskip("batchgen.attention.triton_backend")
+    made, plan_work = [], triton_backend.plan_work
+
+    def recorded(*arguments):
+        made.append(plan_work(*arguments))
+        return made[-1]
+
+    monkeypatch.setattr(triton_backend, "plan_work", recorded)
+    return made
 
 
 def error(name, step, variant, heads, device, dtype=torch.float32, **options):
@@ -122,6 +140,41 @@ def test_sdpa_in_several_rounds():
 )
 def test_triton_head_shapes(kernel_device, heads):
     assert error("triton", STEPS["mixed"], "causal", Heads(*heads), kernel_device) < 1e-6
+
+
+def test_triton_on_the_cache_that_plugins_get(kernel_device):
+    heads = Heads(16, 4, 128) if kernel_device.type == "cuda" else Heads(2, 1, 32)
+    assert error("triton", STEPS["mixed"], "causal", heads, kernel_device, plain=True) < 1e-6
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e-6, 1e6, 1e30])
+@pytest.mark.parametrize("what", ["keys", "values", "one key", "one value", "an unseen value"])
+def test_numbers_outside_float16s_range(kernel_device, what, size):
+    heads = Heads(16, 4, 128) if kernel_device.type == "cuda" else Heads(2, 1, 32)
+    inputs = sequences([(1, 130), (9, 70)], heads, torch.float32, kernel_device)
+    for q, k, v in inputs:
+        if what == "keys":
+            q /= size
+            k *= size
+        elif what == "one key":
+            k[65] *= size
+        else:
+            v[slice(None) if what == "values" else 65] *= size
+        if what == "an unseen value":  # Its weight is zero, so it must cost the rest no digits.
+            q[..., 0], k[..., 0] = 1, 0
+            k[65, :, 0] = -1e4
+    rule = Rule(heads.size**-0.5)
+    wanted = torch.cat([exact(*x, rule) for x in inputs])
+    errors = (attend("triton", inputs, rule) - wanted).norm(dim=2) / wanted.norm(dim=2)
+    assert errors.max() < 2e-6
+
+
+@pytest.mark.parametrize("spoilt", [math.inf, math.nan])
+def test_a_key_that_has_overflowed_spoils_only_those_who_see_it(kernel_device, spoilt):
+    inputs = sequences([(8, 8)], Heads(2, 1, 32), torch.float32, kernel_device)
+    inputs[0][1][5, 0, 3] = spoilt
+    found = attend("triton", inputs, Rule(0.2))
+    assert found[:5].isfinite().all() and found[5:].isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -168,14 +221,17 @@ def test_sdpa_bits_on_a_cpu(variant):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("variant", "dtype"),
-    [(variant, torch.float32) for variant in VARIANTS] + [("causal", torch.bfloat16)],
+    ("variant", "dtype", "heads"),
+    [(variant, torch.float32, (16, 4, 128)) for variant in VARIANTS]
+    + [
+        ("causal", dtype, heads)
+        for dtype in (torch.float32, torch.bfloat16)
+        for heads in ((9, 3, 64), (16, 8, 128), (2, 1, 256))
+    ],
     ids=str,
 )
-def test_triton_bits(variant, dtype):
-    assert_any_chunking_gives_the_same_bits(
-        "triton", variant, Heads(16, 4, 128), "cuda", dtype, 1400
-    )
+def test_triton_bits(variant, dtype, heads):
+    assert_any_chunking_gives_the_same_bits("triton", variant, Heads(*heads), "cuda", dtype, 4400)
 
 
 @pytest.mark.parametrize(
@@ -183,22 +239,21 @@ def test_triton_bits(variant, dtype):
     [("causal", torch.float32), ("all", torch.float32), ("causal", torch.bfloat16)],
     ids=str,
 )
-def test_a_shared_prefix_gives_the_same_bits(kernel_device, variant, dtype, monkeypatch):
-    from batchgen_kernels import attention_work
+def test_a_shared_prefix_gives_the_same_bits(kernel_device, variant, dtype, plans):
+    from batchgen_kernels.attention_work import Item
 
-    on_gpu, span = kernel_device.type == "cuda", 1024 // dtype.itemsize
+    on_gpu, span = kernel_device.type == "cuda", 512
     heads = Heads(12, 4, 128) if on_gpu else Heads(3, 1, 16)
-    prefixes = [2 * span] * 4 + [span + 64] * (40 if on_gpu else 1) + [64]  # one inside another
+    prefixes = [span + 320] * 4 + [span] * (40 if on_gpu else 1) + [64]  # one inside another
     inputs = sequences(
         [(1, p + 1 + 3 * i) for i, p in enumerate(prefixes)], heads, dtype, kernel_device
     )
     for (_, k, v), keys in zip(inputs, prefixes, strict=True):
         k[:keys], v[:keys] = inputs[0][1][:keys].clone(), inputs[0][2][:keys].clone()
-    rule, share = rule_for(variant, heads, kernel_device), mock.Mock(wraps=attention_work._share)
+    rule = rule_for(variant, heads, kernel_device)
 
-    monkeypatch.setattr(attention_work, "_share", share)
     together = attend("triton", inputs, rule, shared_keys=prefixes)
-    assert len(share(*share.call_args.args)[2]) == 4 + len(prefixes) - 1
+    assert len(plans[0].shared) and Item(*plans[0].spans.T).resumes.any()
     exactly = torch.cat([exact(*x, rule) for x in inputs])
     assert distance(together, exactly) < (1e-6 if dtype == torch.float32 else 8e-3)
     if on_gpu:  # The interpreter's products do not sum as tensor cores do.
@@ -210,20 +265,21 @@ def test_a_shared_prefix_gives_the_same_bits(kernel_device, variant, dtype, monk
     [("causal", torch.float32), ("all", torch.float32), ("causal", torch.bfloat16)],
     ids=str,
 )
-def test_prompts_that_fill_blocks_together(kernel_device, variant, dtype, monkeypatch):
-    from batchgen_kernels import attention_work
+def test_prompts_that_fill_blocks_together(kernel_device, variant, dtype, plans):
+    from batchgen_kernels.attention_work import Item
 
-    on_gpu, prefix = kernel_device.type == "cuda", 512
+    on_gpu, prefix = kernel_device.type == "cuda", 960  # Some tails cross into the next span.
     heads = Heads(12, 4, 128) if on_gpu else Heads(3, 1, 16)
-    step = [(9, 521), (30, 560), (5, 517), (1, 530), (12, 524), (2, 514)] + [(70, 590)] * 9 * on_gpu
+    step = [(9, 969), (30, 1030), (5, 965), (1, 978), (12, 972), (2, 962)]
+    step += [(70, 1038)] * 9 * on_gpu
     inputs = sequences(step, heads, dtype, kernel_device)
     for _, k, v in inputs:
         k[:prefix], v[:prefix] = inputs[0][1][:prefix].clone(), inputs[0][2][:prefix].clone()
-    rule, cut = rule_for(variant, heads, kernel_device), mock.Mock(wraps=attention_work._blocks)
+    rule = rule_for(variant, heads, kernel_device)
 
-    monkeypatch.setattr(attention_work, "_blocks", cut)
     together = attend("triton", inputs, rule, shared_keys=[prefix] * len(step))
-    assert len(cut(*cut.call_args.args)[1]) >= 4
+    blocks = Item(*plans[0].blocks.T)
+    assert (blocks.end_tail - blocks.first_tail).sum() >= 3
     exactly = torch.cat([exact(*x, rule) for x in inputs])
     assert distance(together, exactly) < (1e-6 if dtype == torch.float32 else 8e-3)
     if on_gpu:

@@ -36,11 +36,12 @@ def pretend(capability):
     return compiled
 
 
-def attention(heads, dtype, **features):
+def attention(heads, dtype, plain=False, **features):
     backend = TritonBackend(heads, dtype, CPU)
     arrays = backend.plan(Batch.of([1] * 4 + [12], [600] * 5, [range(10)] * 5), 16).arrays
     q = torch.empty(16, heads.queries, heads.size, dtype=dtype)
-    cache = torch.empty(2, 1, heads.keys, 64, heads.size, dtype=dtype)
+    page = (heads.keys, 64, heads.size) if plain else backend.internal_page_shape(heads)
+    cache = torch.empty(2, 1, *page, dtype=dtype)
     backend.attend(q, *cache, Plan(tuple(map(torch.from_numpy, arrays))), Rule(1.0, **features))
 
 
@@ -50,7 +51,9 @@ def layer(stored, dtype, rows):
     residual, norm = torch.empty(rows, 1024, dtype=dtype), Norm(vector, None, 1e-6, False)
     qkv = linear(ops.add_and_norm(residual[None], residual, norm, to=linear))
     ops.activate(qkv, "silu", True, to=linear)
-    cache, angles = torch.empty(2, 1, 8, 64, 128, dtype=dtype), torch.empty(2, rows, 64)
+    heads = Heads(16, 8, 128)
+    page = TritonBackend(heads, dtype, CPU).internal_page_shape(heads)
+    cache, angles = torch.empty(2, 1, *page, dtype=dtype), torch.empty(2, rows, 64)
     slots = torch.empty(rows, dtype=torch.int32)
     ops.rotate_and_cache(qkv, *cache, slots, tuple(angles), HeadNorms(vector, vector, 1e-6, False))
 
@@ -70,8 +73,8 @@ def everything(thorough):
     params, noise = torch.empty(4, 4), torch.empty(4, 2, dtype=torch.int64)
     ops, logits = TritonOps(torch.float32, True), torch.zeros(4, 5000)
     ops.sample(logits, params, noise, True)
-    ops.normaliser(logits)
-    ops.likeliest(logits, 3)
+    ops.sample(logits, params, noise, False)
+    ops.logprobs(logits, torch.zeros(4, dtype=torch.int32), 3)
     ops.mask(logits, torch.zeros(4, dtype=torch.int32), torch.zeros(4, 157, dtype=torch.int32))
     attention(
         Heads(9, 3, 80), torch.bfloat16, window=8, soft_cap=3.0, alibi=per_head, sinks=per_head
@@ -82,6 +85,10 @@ def everything(thorough):
         attention(Heads(8, 1, 512), torch.float32)
         attention(Heads(8, 1, 512), torch.bfloat16)
         attention(Heads(64, 1, 128), torch.float32)
+        attention(Heads(16, 8, 128), torch.bfloat16)
+        attention(Heads(9, 3, 64), torch.float32)
+        for size in (128, 256, 512):
+            attention(Heads(2, 1, size), torch.float32, plain=True)
         attention(
             Heads(9, 3, 96), torch.float32, window=8, soft_cap=3.0, alibi=per_head, sinks=per_head
         )

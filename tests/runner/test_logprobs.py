@@ -276,13 +276,18 @@ def test_kernels_agree_with_the_host(kernel_device):
     logits = torch.randn(3, 9000, generator=torch.Generator().manual_seed(0)).mul(4).round()
     logits[1, :5000] = -math.inf
     host, ours = TorchOps(torch.float32, logits.device, False), TritonOps(torch.float32, True)
-    there = logits.to(kernel_device)
-    wanted = logits.argsort(dim=1, descending=True, stable=True)[:, :7].tolist()
-    assert ours.likeliest(there, 7).tolist() == host.likeliest(logits, 7).tolist() == wanted
-    for found in (ours.normaliser(there).cpu(), host.normaliser(logits)):
-        assert torch.allclose(
-            found.double().sum(1), logits.double().logsumexp(1), atol=2e-6, rtol=0
-        )
+    own = torch.tensor([0, 8999, 64], dtype=torch.int32)
+    likeliest = logits.argsort(dim=1, descending=True, stable=True)[:, :7]
+    tokens = torch.cat([own[:, None], likeliest], 1)
+    for ops, device in ((host, "cpu"), (ours, kernel_device)):
+        table, normalisers = (x.cpu() for x in ops.logprobs(logits.to(device), own.to(device), 7))
+        found, exact = table[..., 1].view(torch.float32), logits.double().log_softmax(1)
+        assert table[..., 0].tolist() == tokens.tolist()
+        assert torch.allclose(found.double(), exact.gather(1, tokens), atol=2e-6, rtol=0)
+        top, log_total = normalisers.split(1, 1)
+        assert torch.equal(found, logits.gather(1, tokens) - top - log_total)
+    narrow, _ = ours.logprobs(logits.to(kernel_device, torch.bfloat16), own.to(kernel_device), 7)
+    assert torch.allclose(narrow[..., 1].cpu().view(torch.float32), found, atol=2e-6, rtol=0)
 
 
 @pytest.mark.gpu

@@ -80,6 +80,14 @@ def test_the_kernel_draws_what_the_host_draws(kernel_device):
     assert torch.equal(drawn, HOST.sample(logits, params, noise, True))
 
 
+def test_16_bit_logits_draw_what_their_float32_copy_draws(kernel_device):
+    generator = torch.Generator().manual_seed(0)
+    logits = (4 * torch.randn(len(SETTINGS), 3000, generator=generator)).bfloat16()
+    rest = params_for(SETTINGS), torch.randint(1000, (len(logits), 2), generator=generator)
+    drawn = kernel_sample(kernel_device, logits, *rest)
+    assert torch.equal(drawn, HOST.sample(logits.float(), *rest, True))
+
+
 def test_nothing_is_drawn_from_an_overflow(kernel_device):
     logits = torch.randn(8, 5000, generator=torch.Generator().manual_seed(0))
     logits[0::4, 4500], logits[1::4, 3], logits[2::4] = math.nan, math.inf, -math.inf
