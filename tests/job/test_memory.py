@@ -83,9 +83,9 @@ def peak_bytes(child):
 @pytest.mark.parametrize("case", ["objects", "objects in parquet", "pipe", "csv", "quoted csv"])
 def test_the_window_holds_behind_a_slow_line(tmp_path, case):
     model = tiny.save("gpt2", tmp_path / "model", n_layer=1, n_embd=16, n_positions=4096)
-    slow = {"max_tokens": 4000, "ignore_eos": True}
 
     def peak_with(count):
+        slow = {"max_tokens": 4000 if count else 1, "ignore_eos": True}
         path = tmp_path / {"objects in parquet": "in.parquet"}.get(case, f"in.{case.split()[-1]}")
         with path.open("w") as file:
             if "csv" in case:

@@ -193,7 +193,7 @@ class _Scanner:
                 return at, True
 
     def _finish(self) -> Record:
-        text = self._value.text() if self._value else ""
+        text = self._value.take() if self._value else ""
         self._value, self._depth, self._in_string, self._escaped = None, 0, False, False
         if text is None:
             return Record.too_large(self._line)

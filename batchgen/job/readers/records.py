@@ -103,8 +103,9 @@ class Gathered:
         if self._size > LONGEST:
             self._parts.clear()
 
-    def text(self) -> str | None:
-        return None if self._size > LONGEST else "".join(self._parts)
+    def take(self) -> str | None:
+        parts, self._parts = self._parts, []
+        return None if self._size > LONGEST else "".join(parts)
 
 
 def lines(source: Iterator[Piece]) -> Iterator[Line]:
@@ -118,7 +119,7 @@ def lines(source: Iterator[Piece]) -> Iterator[Line]:
             gathered.add(piece.text)
             if piece.text.endswith(_LINE_ENDS):
                 break
-        yield line, gathered.text()
+        yield line, gathered.take()
 
 
 def with_windows_1252(source: Iterator[Line], warn: Warn) -> Iterator[Line]:
