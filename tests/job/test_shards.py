@@ -32,7 +32,8 @@ def shard(cli, checkpoint, tmp_path):
     def call(which, *flags):
         common = ["--model", checkpoint(), "--device", "cpu", "--max-tokens", 6, "--temperature", 1]
         place = ["--shard", which, "-o", tmp_path / f"part-{which.split('/')[0]}"] if which else []
-        status, out, err = cli("run", *common, "-i", tmp_path / "in", *place, *flags)
+        common += [] if "-i" in flags else ["-i", tmp_path / "in"]
+        status, out, err = cli("run", *common, *place, *flags)
         return status, err if which else out
 
     return call
