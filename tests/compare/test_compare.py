@@ -92,7 +92,10 @@ def test_repeated_ids_pair_in_order_and_the_rest_are_missing(compare):
 
 
 FIRST = step("a", a=-0.5, b=-1.5)
+CALL = {"name": "f", "arguments": {"x": 1}}
 KINDS = [
+    ("reasoning", result(output(FIRST, reasoning="hm")), result(output(FIRST, reasoning="ha"))),
+    ("tool_calls", result(output(FIRST, tool_calls=[CALL])), result(output(FIRST))),
     ("error", result("a"), failure("overflow")),
     ("error", failure("empty_prompt"), failure("overflow")),
     ("prompt_tokens", result("a"), result("b", usage={"prompt_tokens": 4, "completion_tokens": 2})),

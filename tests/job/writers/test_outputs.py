@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import scripted
 from batchgen.data.errors import UsageError
 from batchgen.data.logprobs import PackedLogprobs
 from batchgen.engine.output_processor import shortest
@@ -238,6 +239,30 @@ def test_reasoning_and_tool_calls_come_back(name):
     assert [
         entry.outcome for entry in StoredOutput(file, name).entries(None, iter(range(3)))
     ] == outcomes
+
+
+def test_a_model_that_reasons_and_calls_fills_their_columns(run, tmp_path):
+    schema = {"type": "object", "properties": {"x": {"const": 1}}, "required": ["x"]}
+    tool = {"name": "f", "parameters": schema | {"additionalProperties": False}}
+    flags = ["--model", scripted.save("qwen3-thinking", tmp_path / "model"), "--max-tokens", 200]
+    flags += ["--tools", json.dumps([{"type": "function", "function": tool}])]
+    flags += ["--tool-choice", '{"type": "function", "function": {"name": "f"}}']
+    flags += ["--thinking-token-budget", 5]
+    output = run(['"a"'], *flags)[1][0]["outputs"][0]
+    assert run(None, *flags, "-o", tmp_path / "out.parquet")[0] == 0
+    (row,) = pq.read_table(tmp_path / "out.parquet").to_pylist()
+    assert row["reasoning"] == output["reasoning"] != "" and row["finish_reason"] == "tool_calls"
+    assert row["tool_calls"] == [{"name": "f", "arguments": '{"x": 1}'}]
+
+
+@pytest.mark.parametrize("name", NAMES[:2])
+def test_a_disk_that_fills_under_a_table_loses_no_result(run, tmp_path, name):
+    full = mock.patch("tempfile.TemporaryFile", lambda dir: open("/dev/full", "w+b"))  # noqa: SIM115
+    with full:
+        status, _, err = run(LINES, "-o", tmp_path / name)
+    assert status == 1 and "cannot write a temporary file" in err and "No space" in err
+    assert not (tmp_path / name).exists()
+    assert "the journal has every result" in run(None, "-o", tmp_path / name)[2]
 
 
 def test_lines_that_each_have_their_own_field():
