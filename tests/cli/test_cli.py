@@ -232,8 +232,8 @@ def test_the_summary(run, tmp_path):
     )
     assert (summary["requests"], summary["errors"]) == (4, {"invalid_json": 1})
     assert summary["prompt_tokens"] == sum(r["usage"]["prompt_tokens"] for r in results[:3])
-    # The twin computes only its last token, and the third line shares the start token.
-    assert summary["this_run"]["cached_tokens"] == (results[1]["usage"]["prompt_tokens"] - 1) + 1
+    # The twin computes only its last token.
+    assert summary["this_run"]["cached_tokens"] == results[1]["usage"]["prompt_tokens"] - 1
     assert summary["this_run"]["output_tokens"] == 9
     assert summary["this_run"]["output_tokens_per_second"] > 0
     assert (

@@ -10,10 +10,10 @@ import pytest
 
 import stub_jobs
 
-# Lines, columns and a cell's characters. The larger job of each pair has 100 MB or more as objects.
+# Lines, columns and a cell's characters. The smaller job of each pair fills a Parquet row group.
 SHAPES = {
     "lines": [(5_000, 2, 2_000), (50_000, 2, 2_000)],
-    "columns": [(200, 500, 40), (200, 5_000, 40)],
+    "columns": [(100, 500, 400), (100, 5_000, 400)],
     "cells": [(100, 1, 100_000), (100, 1, 1_000_000)],
 }
 
@@ -23,6 +23,7 @@ def peak_mib(*arguments):
     command = [sys.executable, stub_jobs.__file__, *map(str, arguments), "--quiet"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+    print(arguments[0], done.stdout.splitlines()[-1])  # `pytest -s` shows the seconds and MiB.
     return int(done.stdout.split()[-1])
 
 
@@ -43,4 +44,4 @@ def test_memory_stays_flat(tmp_path, growing, name):
         for path in tmp_path.iterdir():
             path.unlink()
     for small, large in zip(*peaks, strict=True):
-        assert large < small + (100 if name == "out.parquet" else 40)  # A row group has filled.
+        assert large < small + (100 if name == "out.parquet" else 40)
