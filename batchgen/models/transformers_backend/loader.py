@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import transformers
+from transformers.utils import logging
 
 from batchgen.data.errors import BatchgenError, brief
 from batchgen.models.base import LoadContext, Model, ModelConfig
@@ -22,11 +24,14 @@ from batchgen.models.loader.checkpoint import (
     weight_files,
 )
 from batchgen.models.loader.files import ModelFiles
-from batchgen.models.transformers_backend.config import context_of, model_class, read_config
-from batchgen.models.transformers_backend.hooks import PLUGGED, contained
-from batchgen.models.transformers_backend.model import TransformersModel
-from batchgen.models.transformers_backend.probe import Probe, probe
-from batchgen.models.transformers_backend.selfcheck import check_route
+from batchgen.models.transformers_backend.model import PLUGGED, TransformersModel, check_route
+from batchgen.models.transformers_backend.probe import (
+    Probe,
+    context_of,
+    model_class,
+    probe,
+    read_config,
+)
 from batchgen.platforms.host_memory import exhausted
 from batchgen.text.transformers_private import call_private, private
 
@@ -38,7 +43,7 @@ def transformers_model_config(
     files: ModelFiles, family: str, max_model_len: int | None
 ) -> ModelConfig:
     subject = f"{files.name} (model_type {family})"
-    with _refusing(subject), contained():
+    with _refusing(subject), _contained():
         config = read_config(files.require("config.json"))
         context = context_of(config, max_model_len)
         found = probe(config, context)
@@ -46,9 +51,7 @@ def transformers_model_config(
     dtype = stored_dtype(config.dtype)
 
     def load(loading: LoadContext) -> Model:
-        with _refusing(subject), contained(loading.on_layer):
-            if loading.lora:
-                raise BatchgenError("--lora is only for the families that our own decoder runs")
+        with _refusing(subject), _contained(loading.on_layer):
             inner = _load_weights(files, config, found.skeleton, dtype, loading)
             model = TransformersModel(inner, found.calls, found.output_type, loading.ops)
             check_route(inner, model, caches, loading)
@@ -152,3 +155,24 @@ def _account_for(report: dict[str, Any]) -> None:
         raise left_over("its checkpoint", extra)
     if misfits := report["mismatched_keys"]:
         raise misshapen(*min(misfits))
+
+
+@contextlib.contextmanager
+def _contained(progress: Callable[[int, int], None] = lambda done, total: None) -> Iterator[None]:
+    """Keep transformers off stderr, and away from the caller's random numbers."""
+
+    def bar(factory: Any, arguments: tuple[Iterable[Any], ...], options: Any) -> Iterator[Any]:
+        items = list(arguments[0])
+        for done, item in enumerate(items, 1):
+            yield item
+            progress(done, len(items))
+
+    verbosity, hook = logging.get_verbosity(), logging.set_tqdm_hook(bar)
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
