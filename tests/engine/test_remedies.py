@@ -178,7 +178,7 @@ def test_out_of_memory(cli, checkpoint, monkeypatch, where):
     flags = ("--device", where, "--kv-cache-tokens", 256)
     monkeypatch.setattr(Decoder, "forward", too_much(where))
     assert f"{whose} ran out of memory during a step: lower" in last_line(cli, checkpoint(), *flags)
-    monkeypatch.setattr("batchgen.models.loader.weights.Weights.table", too_much(where))
+    monkeypatch.setattr("batchgen.models.loader.decoder_loader.Weights.table", too_much(where))
     assert f"free memory of {whose}: free some" in last_line(cli, checkpoint(), *flags)
 
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 import harness
 import tiny
 from batchgen import BatchgenError, SamplingParams
-from batchgen.models.families import FAMILIES
 from batchgen.models.generation_config import model_defaults
+from batchgen.models.registry import FAMILIES
 from harness import start
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"

@@ -10,8 +10,8 @@ import harness
 import tiny
 from batchgen import BatchgenError, SamplingParams
 from batchgen.models.decoder import Decoder
-from batchgen.models.families import FAMILIES
-from batchgen.models.loader.moe import expand_mxfp4
+from batchgen.models.loader.decoder_loader import expand_mxfp4
+from batchgen.models.registry import FAMILIES
 from harness import distance, generate_with_logits, random_prompts, reference_logits, start
 
 

@@ -19,9 +19,8 @@ from batchgen import SamplingParams
 from batchgen.data.errors import BatchgenError
 from batchgen.models.base import LoadContext
 from batchgen.models.decoder import Decoder
-from batchgen.models.families import FAMILIES
 from batchgen.models.loader.files import ModelFiles
-from batchgen.models.registry import read_model_config
+from batchgen.models.registry import FAMILIES, read_model_config
 from batchgen.text import transformers_private
 from harness import distance, generate, generate_with_logits, random_prompts, start, tokens_of
 

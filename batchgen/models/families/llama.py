@@ -19,6 +19,7 @@ NAMES = Names(
     moe=("layers.{}.mlp", "layers.{}.block_sparse_moe"),
 )
 QUERY_KEY_NORMS = (_ATTENTION + "q_norm", _ATTENTION + "k_norm")
+_SHARED_MLP = "layers.{}.shared_mlp."
 
 
 def like_llama(
@@ -43,14 +44,17 @@ def _same_windows(config: Config) -> list[int | None]:
     return [config.sliding_window] * int(config.num_hidden_layers)
 
 
-def with_layers(plain: Description, **changes: object) -> Description:
+def _biases(config: Config) -> frozenset[str]:
+    return common.attention_biases(config) | ({"mlp"} if config.mlp_bias else set())
+
+
+def _with_layers(plain: Description, **changes: object) -> Description:
     """`plain`, with the same changes to every layer."""
     return plain | dict(layers=tuple(layer._replace(**changes) for layer in plain["layers"]))
 
 
 def llama(config: Config) -> Description:
-    biases = common.attention_biases(config) | ({"mlp"} if config.mlp_bias else set())
-    return like_llama(config, [None] * config.num_hidden_layers, biases=biases)
+    return like_llama(config, [None] * config.num_hidden_layers, biases=_biases(config))
 
 
 def mistral(config: Config) -> Description:
@@ -61,7 +65,7 @@ def mistral(config: Config) -> Description:
 def mixtral(config: Config) -> Description:
     names = NAMES._replace(expert_parts=("w1", "w3", "w2"))
     dense = like_llama(config, _same_windows(config), names=names)
-    return with_layers(dense, routing=common.routing(config))
+    return _with_layers(dense, routing=common.routing(config))
 
 
 def qwen2(config: Config) -> Description:
@@ -102,4 +106,43 @@ def gpt_oss(config: Config) -> Description:
         biases=common.attention_biases(config) | {"mlp"},
         activation="clamped_swiglu",
     )
-    return with_layers(dense, routing=common.routing(config))
+    return _with_layers(dense, routing=common.routing(config))
+
+
+def granite(config: Config) -> Description:
+    """Llama, with a constant factor on its embeddings, scores, updates and logits."""
+    return _like_granite(config) | dict(biases=_biases(config))
+
+
+def granitemoehybrid(config: Config) -> Description:
+    """Granite 4's dense models, all of whose layers are attention."""
+    common.refuse(config, "num_local_experts")
+    if set(config.layer_types) - {"attention", "full_attention"}:
+        raise Unsupported("state-space (Mamba) layers are not supported")
+    changes: Description = {"intermediate_size": config.shared_intermediate_size}
+    if config.position_embedding_type != "rope":
+        changes["rope"] = None
+    names = NAMES._replace(
+        mlp_in=(_SHARED_MLP + "input_linear",), mlp_out=_SHARED_MLP + "output_linear"
+    )
+    biases = common.attention_biases(config)
+    return _like_granite(config, **changes) | dict(names=names, biases=biases)
+
+
+def _like_granite(config: Config, **layer_changes: object) -> Description:
+    """Granite adds `update * m` to its residual. We hold `residual / m`, and add `update` as it is.
+
+    Only RMS norms read the residual, and they give the same for both once eps is divided by m ** 2.
+    """
+    multiplier = config.residual_multiplier
+    if multiplier <= 0:
+        raise Unsupported("a residual_multiplier that is not positive is not supported")
+    plain = like_llama(
+        config,
+        [None] * config.num_hidden_layers,
+        norm_eps=config.rms_norm_eps / multiplier**2,
+        embedding_scale=config.embedding_multiplier,
+        residual_divisor=multiplier,
+        logit_divisor=config.logits_scaling,
+    )
+    return _with_layers(plain, rule=Rule(config.attention_multiplier), **layer_changes)

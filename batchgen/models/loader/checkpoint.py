@@ -6,7 +6,6 @@ import logging
 import re
 import zipfile
 import zlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -33,20 +32,7 @@ _MAPPED_BYTES = 2**28  # What has been read counts as our memory until its file 
 _DERIVED = (".attn.bias", ".attention.bias", ".masked_bias", ".rotary_emb.inv_freq")
 
 
-class Checkpoint(ABC):
-    @abstractmethod
-    def has(self, name: str) -> bool: ...
-
-    @abstractmethod
-    def take(self, name: str, *shape: int, packed: bool = False) -> torch.Tensor:
-        """A tensor on the device, in the type that it is stored in: floats, or `packed` bytes."""
-
-    @abstractmethod
-    def finish(self) -> None:
-        """Raise if a tensor was never taken."""
-
-
-class StoredCheckpoint(Checkpoint):
+class StoredCheckpoint:
     """Tensors go by their names without the first of `bases` that they begin with.
 
     Those that then begin with one of `unused` are passed over.
@@ -68,6 +54,7 @@ class StoredCheckpoint(Checkpoint):
         return name in self._readers
 
     def take(self, name: str, *shape: int, packed: bool = False) -> torch.Tensor:
+        """A tensor on the device, in the type that it is stored in: floats, or `packed` bytes."""
         if name not in self._readers:
             raise absent(self._owner, name)
         tensor = reading(*self._readers.pop(name))
@@ -80,11 +67,12 @@ class StoredCheckpoint(Checkpoint):
         return tensor.detach().to(self._device, copy=True)  # Keep nothing mapped from the file.
 
     def finish(self) -> None:
+        """Raise if a tensor was never taken."""
         if self._readers:
             raise left_over(self._owner, self._readers)
 
 
-class RandomCheckpoint(Checkpoint):
+class RandomCheckpoint:
     """`--load-format dummy`: weights that depend only on their name, shape, type and device."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
@@ -101,6 +89,9 @@ class RandomCheckpoint(Checkpoint):
 
     def finish(self) -> None:
         """There is nothing to leave over."""
+
+
+Checkpoint = StoredCheckpoint | RandomCheckpoint
 
 
 def has_weights(files: ModelFiles) -> bool:
