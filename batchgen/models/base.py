@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
 from batchgen.attention.backend import Backend, Heads, Plan
-from batchgen.ops.interface import Linear, Ops
+from batchgen.models.lora.layers import LoraManager
+from batchgen.ops.interface import Ops
 
 
 class ForwardBatch(NamedTuple):
@@ -35,30 +36,11 @@ class Model(ABC):
         """float32 [rows, vocabulary], from rows of `hidden`."""
 
 
-class PackedModules(NamedTuple):
-    """The checkpoint's modules that one linear layer is made of, their outputs side by side."""
-
-    names: Sequence[str]  # without `LoraWrapper.wrap`'s base
-    outputs: Sequence[int]
-    inputs: int
-    order: torch.Tensor | None = None  # If set, the layer's output i is their output `order[i]`.
-
-
-class LoraWrapper(Protocol):
-    """Adapters, which change linear layers as they are loaded."""
-
-    def wrap(self, layer: Linear, parts: PackedModules, bases: Sequence[str]) -> Linear:
-        """`bases` are the prefixes that may stand before the parts' names."""
-
-    def finish(self, unused: Sequence[str]) -> None:
-        """Raise if a tensor found no layer, unless it is for a module that the model never runs."""
-
-
 class LoadContext(NamedTuple):
     ops: Ops
     device: torch.device
     dummy: bool  # whether to make the weights at random
-    lora: LoraWrapper | None
+    lora: LoraManager | None
     on_layer: Callable[[int, int], None]  # is told (done, total)
 
 

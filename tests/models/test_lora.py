@@ -15,10 +15,8 @@ import invariance
 import tiny
 from batchgen import BatchgenError, SamplingParams
 from batchgen.engine import setup
-from batchgen.models.base import PackedModules
-from batchgen.models.lora.adapter import Adapter, Factors, adapter_files, read_adapter
-from batchgen.models.lora.config import LoraConfig
-from batchgen.models.lora.layers import LoraManager
+from batchgen.models.lora.adapter import Adapter, Factors, LoraConfig, adapter_files, read_adapter
+from batchgen.models.lora.layers import LoraManager, PackedModules
 from harness import distance, engine_of, generate_with_logits, random_prompts, start
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

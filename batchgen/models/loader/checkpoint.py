@@ -44,7 +44,7 @@ class StoredCheckpoint:
         self._owner, self._device = f"the checkpoint of {files.name}", device
         self._readers: dict[str, tuple[Path, Callable[[], torch.Tensor]]] = {}
         for path in weight_files(files):
-            readers = reading(path, functools.partial(_index, path))
+            readers = reading(path, functools.partial(tensor_readers, path))
             for stored, read in by_plain_name(readers, files.name).items():
                 name = stored.removeprefix(next(filter(stored.startswith, bases), ""))
                 if not (name.endswith(_DERIVED) or name.startswith(tuple(unused))):
@@ -149,7 +149,7 @@ def by_plain_name(tensors: dict[str, T], model: str) -> dict[str, T]:
     return plain
 
 
-def _index(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+def tensor_readers(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
     if path.suffix == ".safetensors":
         shard = _Shard(path)
         return {name: functools.partial(shard.read, name) for name in shard.names}

@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 
 from batchgen.data.errors import BatchgenError
-from batchgen.models.base import LoadContext, LoraWrapper, PackedModules
+from batchgen.models.base import LoadContext
 from batchgen.models.decoder import Decoder, PerLayerEmbeddings, Sublayer
 from batchgen.models.layers import MLP, Attention, Block, MoE, PerLayerInput
 from batchgen.models.loader.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from batchgen.models.loader.files import ModelFiles
+from batchgen.models.lora.layers import LoraManager, PackedModules
 from batchgen.models.spec import Spec
 from batchgen.ops.interface import HeadNorms, Linear, Norm, Ops, Routing, Stack
 
@@ -22,7 +23,7 @@ class Weights:
     """A checkpoint's tensors, as the layers, norms and tables that a decoder is made of."""
 
     def __init__(
-        self, spec: Spec, checkpoint: Checkpoint, ops: Ops, lora: LoraWrapper | None
+        self, spec: Spec, checkpoint: Checkpoint, ops: Ops, lora: LoraManager | None
     ) -> None:
         self.spec, self.checkpoint, self.ops, self._lora = spec, checkpoint, ops, lora
         self.nbytes = 0  # what all that it has made holds on the device

@@ -1,21 +1,58 @@
 """Read a PEFT adapter from a folder or the hub. All that its own files can show is refused here."""
 
 import logging
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import torch
-from safetensors.torch import load_file
+from pydantic import BaseModel, BeforeValidator, FiniteFloat, PositiveInt, ValidationError
 
-from batchgen.data.errors import BatchgenError
+from batchgen.data.errors import BatchgenError, shown
 from batchgen.data.options import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from batchgen.models.loader.checkpoint import absent, by_plain_name, reading, require_floats
+from batchgen.models.loader.checkpoint import (
+    absent,
+    by_plain_name,
+    reading,
+    require_floats,
+    tensor_readers,
+)
 from batchgen.models.loader.files import ModelFiles, read_json
-from batchgen.models.lora.config import MERGE, LoraConfig
 
 log = logging.getLogger("batchgen")
+
+T = TypeVar("T")
+
+# These change nothing once training is over, or only qualify something that is refused.
+_HARMLESS = (
+    "auto_mapping",
+    "base_model_name_or_path",
+    "revision",
+    "peft_version",
+    "inference_mode",
+    "runtime_config",
+    "lora_dropout",
+    "fan_in_fan_out",  # This is the base weight's layout. A and B are stored the same either way.
+    "merge_weights",
+    "ensure_weight_tying",
+    "megatron_core",
+    "qalora_group_size",
+    "astra_config",
+    "corda_config",
+    "eva_config",
+    "loftq_config",
+    "lora_ga_config",
+)
+_ONLY: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "bias": ("none",),
+    # The others, such as PiSSA, take their start out of the base weights.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+MERGE = "Merge it into the model with peft's merge_and_unload, and run that."
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 _UNSUPPORTED = {
@@ -26,6 +63,89 @@ _UNSUPPORTED = {
 _OTHER_SENSES = re.compile(
     r"(^|\.)((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
 )
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+_Selection = re.Pattern[str] | list[str]  # a pattern for the whole name, or the ends of names
+_EMPTY_IF_OFF = BeforeValidator(lambda value: value or {})
+
+
+class _Honoured(BaseModel, strict=True):
+    """The options that decide the arithmetic. A list of layers or patterns may be a single one."""
+
+    r: PositiveInt = 8
+    lora_alpha: FiniteFloat = 8
+    use_rslora: bool | None = None
+    rank_pattern: Annotated[dict[re.Pattern[str], PositiveInt], _EMPTY_IF_OFF] = {}
+    alpha_pattern: Annotated[dict[re.Pattern[str], FiniteFloat], _EMPTY_IF_OFF] = {}
+    target_modules: _Selection
+    exclude_modules: Annotated[_Selection, BeforeValidator(lambda value: value or [])] = []
+    layers_to_transform: Annotated[list[int], BeforeValidator(_listed)] = []
+    layers_pattern: Annotated[list[re.Pattern[str]], BeforeValidator(_listed)] = []
+
+
+class LoraConfig:
+    """Modules are named in full, as the model that was trained named them."""
+
+    def __init__(self, values: dict[str, Any], adapter: str) -> None:
+        if not values.get("peft_type"):
+            raise BatchgenError(f"the config of the adapter {adapter} has no peft_type")
+        known = (*_Honoured.model_fields, *_HARMLESS)
+        # An option that is unknown here is off if it is null, false or empty, as all of peft's are.
+        refused = [
+            f"{name} to {shown(value)}"
+            for name, value in values.items()
+            if value and name not in known and value not in _ONLY.get(name, ())
+        ]
+        if refused:
+            raise BatchgenError(
+                f"the adapter {adapter} sets {' and '.join(refused)}, which is not supported. "
+                + MERGE
+            )
+        try:
+            self._options = _Honoured.model_validate(values)
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            found = shown(values.get(name))
+            raise BatchgenError(f"the adapter {adapter} has an invalid {name}: {found}") from None
+
+    def rank(self, module: str) -> int:
+        return _for_module(module, self._options.rank_pattern, self._options.r)
+
+    def scale(self, module: str) -> float:
+        options, rank = self._options, self.rank(module)
+        alpha = _for_module(module, options.alpha_pattern, options.lora_alpha)
+        return alpha / (math.sqrt(rank) if options.use_rslora else rank)
+
+    def targets(self, module: str) -> bool:
+        wanted = self._options.target_modules
+        if _selects(self._options.exclude_modules, module):
+            return False
+        if isinstance(wanted, re.Pattern):
+            return wanted.pattern.lower() == "all-linear" or _selects(wanted, module)
+        return module in wanted or (_selects(wanted, module) and self._in_chosen_layer(module))
+
+    def _in_chosen_layer(self, module: str) -> bool:
+        layers = self._options.layers_to_transform
+        stacks = "|".join(stack.pattern for stack in self._options.layers_pattern) or r"[^.]+"
+        found = re.search(rf"(?:^|\.)(?:{stacks})\.(?P<layer>\d+)\.", module)
+        return not layers or (found is not None and int(found["layer"]) in layers)
+
+
+def _for_module(module: str, exceptions: dict[re.Pattern[str], T], usual: T) -> T:
+    for key, value in exceptions.items():
+        if re.fullmatch(rf"(.*\.)?({key.pattern})", module):
+            return value
+    return usual
+
+
+def _selects(selection: _Selection, module: str) -> bool:
+    if isinstance(selection, re.Pattern):
+        return selection.fullmatch(module) is not None
+    return any(f".{module}".endswith(f".{end}") for end in selection)
 
 
 class Factors(NamedTuple):
@@ -56,7 +176,8 @@ def read_adapter(files: ModelFiles) -> Adapter:
     if path is None:
         raise BatchgenError(f"cannot find {' or '.join(ADAPTER_WEIGHTS)} of {source}")
 
-    stored = by_plain_name(reading(path, lambda: _tensors(path)), source)
+    found = reading(path, lambda: {name: read() for name, read in tensor_readers(path).items()})
+    stored = by_plain_name(found, source)
     tensors = {name.removeprefix("base_model.model."): x for name, x in stored.items()}
     sides = _by_module(tensors, source)
     if not sides:
@@ -81,13 +202,6 @@ def _chat_template(files: ModelFiles) -> object:
         return path.read_text("utf-8", errors="replace")
     path = files.glance("tokenizer_config.json")
     return path and read_json(path).get("chat_template")
-
-
-def _tensors(path: Path) -> dict[str, torch.Tensor]:
-    with torch.device("cpu"):
-        is_safetensors = path.suffix == ".safetensors"
-        found = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    return {name: x.detach() for name, x in found.items()}
 
 
 def _by_module(tensors: dict[str, torch.Tensor], source: str) -> dict[str, dict[str, torch.Tensor]]:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 
 from batchgen.data.errors import BatchgenError
-from batchgen.models.base import PackedModules
 from batchgen.models.lora.adapter import Adapter, Factors
 from batchgen.ops.interface import Linear, Ops
 
@@ -50,6 +49,15 @@ class LoraLinear(Linear):
         return layer(self.ops.operand(x, to=layer))
 
 
+class PackedModules(NamedTuple):
+    """The checkpoint's modules that one linear layer is made of, their outputs side by side."""
+
+    names: Sequence[str]  # without `LoraManager.wrap`'s base
+    outputs: Sequence[int]
+    inputs: int
+    order: torch.Tensor | None = None  # If set, the layer's output i is their output `order[i]`.
+
+
 class _Block(NamedTuple):
     """What one adapter does to one of the modules that a layer is made of."""
 
@@ -67,6 +75,7 @@ class LoraManager:
         self._examples = [next(iter(adapter.factors)) for adapter in adapters]
 
     def wrap(self, layer: Linear, parts: PackedModules, bases: Sequence[str]) -> Linear:
+        """`bases` are the prefixes that may stand before the parts' names."""
         blocks = [
             block for i in range(len(self._adapters)) for block in self._take(i, parts, bases)
         ]
@@ -96,6 +105,7 @@ class LoraManager:
         )
 
     def finish(self, unused: Sequence[str]) -> None:
+        """Raise if a tensor found no layer, unless it is for a module that the model never runs."""
         for adapter in self._adapters:
             left = [name for name in adapter.factors if not any(f".{u}" in name for u in unused)]
             if left:
