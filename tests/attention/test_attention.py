@@ -1,13 +1,15 @@
 """Every backend against attention written out in float64."""
 
+import json
 import math
 
 import pytest
 import torch
+import transformers
 
 from batchgen.attention.backend import Batch, Heads, Plan, Rule
 from batchgen.engine.setup import backend_class
-from harness import distance
+from harness import DATA, distance
 
 STEPS = {  # (queries, keys) of each sequence
     "prefill": [(70, 70), (19, 300)],
@@ -123,6 +125,45 @@ def test_triton_float32(kernel_device, variant, step, record_property):
     found = error("triton", STEPS[step] + LONG_STEPS[step] * on_gpu, variant, heads, kernel_device)
     record_property("error", float(found))
     assert found < 1e-6
+
+
+def activations(name, device):
+    """Each layer's queries, keys and values, as the model reads 2,048 tokens of GSM8K."""
+    layers = []
+
+    def recording(module, q, k, v, mask, **_):
+        layers.append([x[0].transpose(0, 1).contiguous() for x in (q, k, v)])
+        return pytorch(*layers[-1])[None], None
+
+    transformers.AttentionInterface.register("recording", recording)
+    lines = (DATA / "gsm8k-sample.jsonl").read_text().splitlines()
+    text = "\n".join(json.loads(line)["question"] for line in lines * 2)
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text).input_ids[:2048]
+    model = transformers.AutoModel.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="recording"
+    )
+    with torch.no_grad():
+        model.to(device)(torch.tensor([tokens], device=device))
+    return layers
+
+
+def pytorch(q, k, v):
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return out[0].transpose(0, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"])
+def test_real_activations_are_as_exact_as_in_pytorch(name, record_property):
+    errors = []
+    for layer in activations(name, "cuda"):
+        rule = Rule(layer[0].shape[-1] ** -0.5)
+        outputs = attend("triton", [layer], rule), pytorch(*layer)
+        errors.append([distance(output, exact(*layer, rule)) for output in outputs])
+    ours, theirs = torch.tensor(errors).T
+    record_property("errors", errors)
+    assert (ours <= theirs).all(), errors
 
 
 @pytest.mark.parametrize("step", STEPS)
