@@ -30,6 +30,7 @@ from batchgen.data.request import Request, Result, Tally
 from batchgen.data.sampling_params import SamplingParams, checked_text, plain
 from batchgen.data.vllm_arguments import refuses_vllm_arguments
 from batchgen.engine.llm_engine import LLMEngine
+from batchgen.platforms.host_memory import making_lasting_objects
 from batchgen.text.chat import read_chat_template
 
 log = logging.getLogger("batchgen")
@@ -152,7 +153,7 @@ class LLM:
             _check_params(params)
 
         requests = map(self._request, listed, each)  # Most are checked while the device is at work.
-        with self._alone():
+        with self._alone(), making_lasting_objects():
             if not use_tqdm:
                 return list(self._run(requests))
             make_bar = use_tqdm if callable(use_tqdm) else tqdm

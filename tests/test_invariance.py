@@ -53,6 +53,8 @@ def test_ordinary_linear_layers_break_it(tmp_path, where, monkeypatch):
         "batchgen.engine.setup._ops",
         lambda platform, dtype, invariant: torch_ops.TorchOps(dtype, platform.device, False),
     )
+    if where == "cuda":  # PyTorch's operations write only the plain cache.
+        monkeypatch.delattr("batchgen.attention.triton_backend.TritonBackend.internal_page_shape")
     folder, pairs = tiny.save("qwen3", tmp_path, hidden_size=1024), requests()
     together, alone = (
         run(start(folder, where, enforce_eager=True, max_num_seqs=count), pairs)

@@ -186,8 +186,8 @@ def test_repeats_of_a_sampled_request_differ(models):
 def test_a_stopped_run_leaves_its_results_in_the_cache(letters, tmp_path):
     model = BatchgenLM(letters)
     cached = CachingLM(model, str(tmp_path / "cache.db"))
-    requests = requests_of(("a", {"max_gen_toks": 2}), ("b", {"until": ["x</s>"]}))
-    with pytest.raises(BatchgenError, match=r"a request failed: .*special token"):
+    requests = requests_of(("a", {"max_gen_toks": 2}), ("b", {"min_new_tokens": 300}))
+    with pytest.raises(BatchgenError, match=r"a request failed: min_tokens is 300"):
         cached.generate_until(requests)
     assert list(cached.dbdict.values()) == model.generate_until(requests[:1])
     cached.dbdict.close()

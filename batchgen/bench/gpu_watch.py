@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from batchgen.data.errors import brief
+from batchgen.platforms.cuda import busy_percent
 
 log = logging.getLogger("batchgen")
 
@@ -50,10 +51,9 @@ class GpuWatch:
         self.kernels_compiled = self._cached_kernels() - self._cached
 
     def _wait_until_idle(self) -> None:
-        torch.cuda.synchronize(self._device)
         deadline = time.monotonic() + _LAG_SECONDS[1]
         time.sleep(_LAG_SECONDS[0])
-        while torch.cuda.utilization(self._device):
+        while busy_percent(self._device):
             if time.monotonic() > deadline:
                 raise RuntimeError("something else is using it")
             time.sleep(_POLL_SECONDS)
@@ -62,7 +62,7 @@ class GpuWatch:
         busy, percent, waited, before = 0.0, 0, 0.0, time.monotonic()
         while waited < _LAG_SECONDS[1 if percent else 0]:
             time.sleep(_POLL_SECONDS)
-            percent, now = torch.cuda.utilization(self._device), time.monotonic()
+            percent, now = busy_percent(self._device), time.monotonic()
             busy += percent / 100 * (now - before)
             waited += now - before if self._ended.is_set() else 0
             before = now

@@ -21,6 +21,7 @@ from batchgen.bench.process import in_new_process
 from batchgen.bench.workloads import SCHEMA, SHAPES, BenchRequest, Workload, roofline_seconds
 from batchgen.data.errors import BatchgenError
 from batchgen.data.options import Options
+from batchgen.platforms.cuda import CudaPlatform
 
 log = logging.getLogger("batchgen")
 
@@ -77,7 +78,7 @@ def time_jobs(
 
 
 def _has_kernel_cache(options: Options) -> bool:
-    return options.device != "cpu" and torch.cuda.is_available()
+    return options.device != "cpu" and CudaPlatform.is_present()
 
 
 def options_for(model: str, options: Options) -> Options:

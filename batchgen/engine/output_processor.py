@@ -121,7 +121,7 @@ def _prompt_token_ids(request: Request, group: SequenceGroup) -> list[int]:
     """Ids that came as ids are handed back, since a new integer takes 32 bytes for each."""
     is_changed = group.truncated_tokens or group.continuation or group.choices
     if type(request.prompt) is tuple and not is_changed:
-        return list(cast(tuple[int, ...], request.prompt))
+        return list(cast("tuple[int, ...]", request.prompt))
     return group.prompt.tolist()
 
 

@@ -69,7 +69,7 @@ def start_engine(
         limits = plan_memory(setup, model.nbytes)
         shapes = cache_shapes(setup, limits.pages)
         try:
-            kv_cache = KVCache(platform, shapes, ops.dtype)
+            kv_cache = KVCache(platform, ops, shapes)
         except RuntimeError as error:
             raise BatchgenError(
                 f"cannot allocate the KV cache: lower --kv-cache-tokens. {brief(error)}"

@@ -146,6 +146,10 @@ class Ops(ABC):
         """
 
     @abstractmethod
+    def copy_pages(self, caches: torch.Tensor, pairs: torch.Tensor) -> None:
+        """In `caches`, [*, pages, numbers], copy from and to each int64 pair of pages in turn."""
+
+    @abstractmethod
     def logprobs(
         self, logits: torch.Tensor, own: torch.Tensor, count: int
     ) -> tuple[torch.Tensor, torch.Tensor]:

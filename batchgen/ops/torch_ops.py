@@ -108,6 +108,10 @@ class TorchOps(Ops):
         keys[where], values[where] = k.to(self.dtype), v.to(self.dtype)
         return q.to(self.dtype).contiguous()
 
+    def copy_pages(self, caches: torch.Tensor, pairs: torch.Tensor) -> None:
+        for source, destination in pairs[:, :, None]:
+            caches.index_copy_(1, destination, caches.index_select(1, source))
+
     def logprobs(
         self, logits: torch.Tensor, own: torch.Tensor, count: int
     ) -> tuple[torch.Tensor, torch.Tensor]:

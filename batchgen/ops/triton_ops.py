@@ -14,7 +14,17 @@ from batchgen.ops.interface import (
     Stack,
 )
 from batchgen.ops.torch_linear import LibraryLinear
-from batchgen_kernels import experts, launch, linear, logprobs, operands, rotary, rowwise, sampling
+from batchgen_kernels import (
+    experts,
+    kv_cache,
+    launch,
+    linear,
+    logprobs,
+    operands,
+    rotary,
+    rowwise,
+    sampling,
+)
 
 
 class TritonLinear(Linear):
@@ -108,6 +118,9 @@ class TritonOps(Ops):
         norms: HeadNorms | None,
     ) -> torch.Tensor:
         return rotary.rotate_and_cache(qkv, keys, values, slots, angles, norms)
+
+    def copy_pages(self, caches: torch.Tensor, pairs: torch.Tensor) -> None:
+        kv_cache.copy_pages(caches, pairs)
 
     def logprobs(
         self, logits: torch.Tensor, own: torch.Tensor, count: int

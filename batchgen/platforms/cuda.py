@@ -17,6 +17,11 @@ from batchgen.platforms.base import Platform, refuse_lowered_precision
 log = logging.getLogger("batchgen")
 
 
+def busy_percent(device: torch.device) -> int:
+    """The driver's latest reading of how much of the time a kernel ran. It needs nvidia-ml-py."""
+    return torch.cuda.utilization(device)
+
+
 class CudaPlatform(Platform):
     device_type = built_in_kind = "cuda"
     backends: tuple[str, ...] = ("flash", "triton", "sdpa")

@@ -10,7 +10,7 @@ import torch
 
 from batchgen.platforms.machine import cgroup_rooms
 
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_MANY_OBJECTS = 100_000
 
 
 def room() -> int:
@@ -33,20 +33,34 @@ def exhausted(error: BaseException, device: torch.device) -> str | None:
 
 
 @contextlib.contextmanager
-def rare_collections() -> Iterator[None]:
-    """Have Python look for reference cycles less often. A job's results pile up and hold none.
+def rare_collections(objects: int = _MANY_OBJECTS) -> Iterator[None]:
+    """Have Python look for reference cycles only after this many new objects.
 
     A full search walks all of torch's and transformers' objects too, and lasts for many steps.
     """
     usual = gc.get_threshold()
-    if not 0 < usual[0] < _OBJECTS_BETWEEN_COLLECTIONS:
+    if not 0 < usual[0] < objects:
         yield
         return
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(objects)
     try:
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+@contextlib.contextmanager
+def making_lasting_objects() -> Iterator[None]:
+    """For results that pile up and hold no cycles. Many go straight to the oldest generation.
+
+    Python would search them once in each generation, which can be a third of a job's host time.
+    """
+    with rare_collections(10 * _MANY_OBJECTS):
+        yield
+        # Python 3.12 freezes a few hundred objects itself. More are the program's, and stay so.
+        if gc.get_count()[0] > _MANY_OBJECTS and gc.get_freeze_count() < 1000:
+            gc.freeze()
+            gc.unfreeze()
 
 
 class GrowthWatch:

@@ -155,3 +155,23 @@ def to_planes(cache: torch.Tensor) -> torch.Tensor:
         cache.contiguous(), planes, page, size, triton.next_power_of_2(size), 16
     )
     return planes
+
+
+@triton.jit(do_not_specialize=["count", "pages"])
+def _copy_pages(
+    caches_ptr: tl.tensor, pairs_ptr: tl.tensor, count: tl.tensor, pages: tl.tensor,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program has the same part of every page, so the copies keep their order."""
+    part = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    first_page_ptr = caches_ptr + tl.program_id(1).to(tl.int64) * pages * SIZE + part
+    for pair in range(count):
+        source, destination = tl.load(pairs_ptr + 2 * pair), tl.load(pairs_ptr + 2 * pair + 1)
+        numbers = tl.load(first_page_ptr + source * SIZE, part < SIZE)
+        tl.store(first_page_ptr + destination * SIZE, numbers, part < SIZE)
+
+
+def copy_pages(caches: torch.Tensor, pairs: torch.Tensor) -> None:
+    """In contiguous `caches`, [*, pages, numbers], copy from and to each pair of pages in turn."""
+    (layers, pages, size), block = caches.shape, 4096 // caches.element_size()
+    _copy_pages[triton.cdiv(size, block), layers](caches, pairs, len(pairs), pages, size, block)

@@ -183,7 +183,23 @@ def test_steps_shrink_to_leave_room_for_a_cache(checkpoint, monkeypatch):
     assert limits(2**29, max_num_batched_tokens=500) == (500, 8)
 
 
+@pytest.mark.parametrize("has_frozen", [False, True])
+def test_many_results_skip_the_young_generations(checkpoint, has_frozen):
+    llm = start(checkpoint())
+    if has_frozen:
+        gc.freeze()
+    try:
+        params = SamplingParams(max_tokens=1, prompt_logprobs=100)
+        results = generate(llm, [[5] * 400] * 3, params)
+        assert (gc.get_freeze_count() > 1000) == has_frozen
+        assert has_frozen or any(x is results[0] for x in gc.get_objects(generation=2))
+    finally:
+        gc.unfreeze()
+
+
 def test_a_job_leaves_the_garbage_collector_as_it_was(checkpoint):
+    gc.collect()  # An earlier test may have left a stream open.
+    gc.set_threshold(700)
     llm, usual = start(checkpoint()), gc.get_threshold()
     first, second = llm.stream(["a"] * 2, TEN), llm.stream(["b"] * 2, TEN)
     next(first), next(second)

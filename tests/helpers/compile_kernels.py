@@ -72,6 +72,7 @@ def everything(thorough):
     experts(torch.bfloat16, torch.float32, 1024)
     params, noise = torch.empty(4, 4), torch.empty(4, 2, dtype=torch.int64)
     ops, logits = TritonOps(torch.float32, True), torch.zeros(4, 5000)
+    ops.copy_pages(torch.empty(2, 3, 4160), noise)
     ops.sample(logits, params, noise, True)
     ops.sample(logits, params, noise, False)
     ops.logprobs(logits, torch.zeros(4, dtype=torch.int32), 3)

@@ -25,10 +25,9 @@ def test_compiles(capability, flags):
     pytest.importorskip("triton")
     script = ROOT / "tests" / "helpers" / "compile_kernels.py"
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    environment["DISABLE_PTXAS_OPT"] = "1"  # Nothing runs, and the shared memory is the same.
     command = [sys.executable, script, str(capability), *flags]
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-3000:]
     kernels = json.loads(process.stdout)
-    assert len({name for name, _, _ in kernels}) == 13
+    assert len({name for name, _, _ in kernels}) == 14
     assert [k for k in kernels if k[1] > SHARED_KIB[capability] * 1024 or k[2]] == []

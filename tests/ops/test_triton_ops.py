@@ -39,3 +39,15 @@ def test_norms_of_heads(both, normal, weighted):
         q = ops.rotate_and_cache(qkv.clone(), *cache, slots, (angles.cos(), angles.sin()), norms)
         found.append((q, cache))
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_pages_are_copied_in_turn(both, kernel_device, dtype):
+    bits = torch.randint(
+        256, (3, 6, 2500 * dtype.itemsize), dtype=torch.uint8, device=kernel_device
+    )
+    pairs = torch.tensor([[0, 1], [2, 0], [3, 3], [2, 4]], device=kernel_device)
+    for ops in both:
+        caches = bits.clone()
+        ops.copy_pages(caches.view(dtype), pairs)
+        assert torch.equal(caches, bits[:, [2, 0, 2, 3, 2, 5]])

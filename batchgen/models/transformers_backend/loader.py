@@ -52,6 +52,8 @@ def transformers_model_config(
 
     def load(loading: LoadContext) -> Model:
         with _refusing(subject), _contained(loading.on_layer):
+            if loading.lora:
+                raise BatchgenError("--lora is only for the families that our own decoder runs")
             inner = _load_weights(files, config, found.skeleton, dtype, loading)
             model = TransformersModel(inner, found.calls, found.output_type, loading.ops)
             check_route(inner, model, caches, loading)
