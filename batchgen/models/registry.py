@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING
 
 from batchgen.data.errors import BatchgenError, brief
 from batchgen.models.base import ModelConfig
-from batchgen.models.families import gemma, gpt, llama
+from batchgen.models.families import gemma, gpt, llama, multimodal
 from batchgen.models.families.common import Config, Description, Unsupported, stored_dtype
 from batchgen.models.loader.decoder_loader import load_decoder
 from batchgen.models.loader.files import ModelFiles, read_json
@@ -42,7 +42,7 @@ FAMILIES: dict[str, Callable[[Config], Description]] = {
 def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> ModelConfig:
     stored = read_json(files.require("config.json"))
     family = str(stored.get("model_type"))
-    if family not in FAMILIES:
+    if family not in FAMILIES and family not in multimodal.WRAPPERS:
         return _from_transformers(files, family, max_model_len)
     try:
         spec = _read_spec(files, stored, max_model_len)
@@ -89,7 +89,8 @@ def _read_spec(files: ModelFiles, stored: dict[str, Any], max_model_len: int | N
             tied=whole.tie_word_embeddings,
             end_tokens=stored.get("eos_token_id", config.eos_token_id),
         )
-        spec = Spec(**common | FAMILIES[family](config))
+        describe = FAMILIES.get(family, multimodal.language_model)
+        spec = Spec(**common | describe(config))
         if any(heads.queries % heads.keys for heads in spec.caches):
             raise BatchgenError("num_key_value_heads does not divide num_attention_heads")
     except Unsupported as refusal:
