@@ -15,6 +15,7 @@ from batchgen.job.readers.records import LONGEST, Line, Record, Row, UnreadableF
 _HEADER_LINES, _HEADER_CHARACTERS = 50, 2**20  # The header begins within both.
 _MOST_LINES = 500_000  # in a row
 _NO_DELIMITER = "\x1f"
+_INNER_LINE = "\udc01"  # No decoding gives it.
 _BLANK = ",; \t\r\n"
 _ESCAPED = re.compile(r'\\["\\]')  # as Spark writes a quote and a backslash
 _CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
@@ -210,15 +211,20 @@ class _RowReader:
                 yield line, self._unless_a_piece(line, cells, text.count('"') % 2 == count == 1)
 
     def _parse(self, line: int) -> tuple[list[str] | None, int]:
-        """The cells of the next row, if it has any, and its count of lines."""
-        header, seen = self._header, list[str]()
+        """The cells of the next row, if it has any, and its count of lines.
+
+        `csv` takes four bytes for each character, so lines that lie wholly in a cell go round it.
+        """
+        header, seen, inner = self._header, list[str](), deque[str]()
 
         def texts() -> Iterator[str]:
             for number, more in self._lines.ahead():
                 if line < number <= self._hopeless_until:
                     return
                 seen.append(more or "")
-                yield seen[-1]
+                if is_inner := number > line and '"' not in seen[-1]:
+                    inner.append(seen[-1])
+                yield _INNER_LINE if is_inner else seen[-1]
 
         try:
             cells: list[str] | None = next(
@@ -234,6 +240,11 @@ class _RowReader:
         if cells is None or (len(seen) > 1 and self._are_whole_rows(seen)):
             self._hopeless_until = max(self._hopeless_until, line + len(seen) - 1)
             return None, 1
+        if inner:
+            cells = [
+                re.sub(_INNER_LINE, lambda m: inner.popleft() if inner else m[0], cell)
+                for cell in cells
+            ]
         return cells, len(seen)
 
     def _split(self, text: str) -> list[str]:

@@ -22,6 +22,8 @@ from batchgen.job.writers.tables import OTHER_COLUMNS, TableWriter, as_text
 
 _CHUNK_ROWS, _CHUNK_BYTES = 2**10, 2**21  # of rows as Python objects
 _GROUP_ROWS, _GROUP_BYTES = 2**16, 2**24  # of a row group
+# Each group's least and greatest cells wait in memory for the footer, so wider tables go without.
+_MOST_COLUMNS_WITH_STATISTICS = 256
 
 _TOKEN = [("token_id", pa.int64()), ("token", pa.string()), ("logprob", pa.float64())]
 _LOGPROBS = pa.list_(pa.struct([*_TOKEN, ("top", pa.list_(pa.struct(_TOKEN)))]))
@@ -110,9 +112,13 @@ class ParquetWriter(TableWriter):
                 )
                 for sources, cells in self._spooled()
             )
-            with pq.ParquetWriter(_File(self._send), schema, write_batch_size=128) as file:
+            is_narrow = len(schema) <= _MOST_COLUMNS_WITH_STATISTICS
+            with pq.ParquetWriter(
+                _File(self._send), schema, write_batch_size=128, write_statistics=is_narrow
+            ) as file:
                 for group in _row_groups(chunks):
                     file.write_table(group)
+                    del group  # before the next is gathered
 
     def _input_fields(self) -> list[Any]:
         """A column keeps its type. If files differ it gets one that holds them all, or is text."""
@@ -256,8 +262,9 @@ def _row_groups(chunks: Iterable[Any]) -> Iterator[Any]:
         for end, row_bytes in enumerate(arrow.row_sizes(chunk), 1):
             rows, size = rows + 1, size + row_bytes
             if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
-                yield pa.concat_tables([*held, chunk[start:end]]).combine_chunks()
-                held, rows, size, start = [], 0, 0, end
+                held = [pa.concat_tables([*held, chunk[start:end]]).combine_chunks()]
+                yield held.pop()  # Its pieces are gone before it is written.
+                rows, size, start = 0, 0, end
         if start < len(chunk):
             held.append(chunk[start:])
     if rows:
