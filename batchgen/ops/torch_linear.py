@@ -104,7 +104,10 @@ class OneDnnLinear(CpuLinear):
 
 
 class ShortSumOneDnnLinear(OneDnnLinear):
-    """A little slower. It avoids kernels for few rows, and sums that threads might share."""
+    """Slower. It avoids kernels for few rows, and sums that are long enough for oneDNN to cut.
+
+    With AVX-512, torch 2.16 cuts those of over 512 terms, by the number of rows and threads.
+    """
 
     library = "oneDNN in short sums"
     least_rows = 8

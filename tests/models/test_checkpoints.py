@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import shutil
 
 import pytest
@@ -142,7 +143,14 @@ def test_shards(checkpoint, tmp_path):
 @pytest.mark.parametrize("archive", [True, False])
 def test_pytorch_model_bin(checkpoint, tmp_path, archive):
     folder = as_pickle(checkpoint("opt"), tmp_path, _use_new_zipfile_serialization=archive)
-    assert torch.equal(logits(folder), logits(checkpoint("opt")))
+    try:
+        torch.load(folder / "pytorch_model.bin", weights_only=True)
+    except pickle.UnpicklingError:  # torch 2.16 reads the old format only by running its code.
+        assert not archive
+        with pytest.raises(BatchgenError, match=r"pytorch_model\.bin.*before PyTorch 1\.6"):
+            start(folder)
+    else:
+        assert torch.equal(logits(folder), logits(checkpoint("opt")))
 
 
 def test_a_pickle_runs_no_code(checkpoint, tmp_path):

@@ -31,6 +31,16 @@ def operands(rows, outputs, inputs):
     return x, 0.02 * torch.randn(outputs, inputs, generator=generator)
 
 
+def onednn_varies():
+    """With AVX-512, torch 2.16's oneDNN orders a sum of over 512 terms by the batch."""
+    if INSTRUCTIONS != "AVX512" or torch.__version__ < "2.14":
+        return False
+    x, weight = operands(90, 200, 600)
+    with using_threads(1):
+        layer = OneDnnLinear(weight, None)
+        return not torch.equal(layer(x[:2]), layer(x)[:2])
+
+
 @pytest.fixture
 def probed_afresh():
     usable_kinds.cache_clear()
@@ -50,7 +60,10 @@ def test_every_kind_is_exact_and_ignores_the_batch(kind, inputs, record_property
     whole = layer(x)
     assert distance(whole, F.linear(x.double(), weight.double(), bias.double())) < 2e-6
     differing = [n for n in (*range(1, 10), 33, 64) if not torch.equal(layer(x[-n:]), whole[-n:])]
-    assert differing == [], INSTRUCTIONS
+    if kind is OneDnnLinear and onednn_varies():
+        assert kind not in usable_kinds()
+    else:
+        assert differing == [], INSTRUCTIONS
 
     x[:, 5::509] *= 1e4
     assert distance(layer(x), F.linear(x.double(), weight.double(), bias.double())) < 1e-6
@@ -65,7 +78,8 @@ def test_the_fastest_kinds_are_chosen(shape, threads):
     with using_threads(threads):
         chooser = CpuLinearChooser()
         kinds = [type(chooser.linear(stored, None)) for stored in (weight.half(), weight)]
-    assert kinds == [FbgemmLinear, OneDnnLinear], INSTRUCTIONS
+    for_float32 = ShortSumOneDnnLinear if onednn_varies() else OneDnnLinear
+    assert kinds == [FbgemmLinear, for_float32], INSTRUCTIONS
     assert chooser.varies is None
 
 
@@ -78,7 +92,7 @@ def test_no_weight_is_rounded():
 
 @pytest.mark.skipif(not IS_X86, reason="oneDNN's packing is for x86")
 @pytest.mark.parametrize("when", ["a lone row", "several threads"])
-def test_a_shape_that_fails_gets_the_next_kind(monkeypatch, when):
+def test_a_shape_that_fails_gets_the_next_kind(monkeypatch, probed_afresh, when):
     """As oneDNN does with AVX-512 if a lone row is not padded: only long sums go wrong."""
     true_call = OneDnnLinear.__call__
 
@@ -87,6 +101,7 @@ def test_a_shape_that_fails_gets_the_next_kind(monkeypatch, when):
         strays = odd and type(self) is OneDnnLinear and x.shape[1] > 1024
         return true_call(self, x) * (1 + 2**-22 * strays)
 
+    monkeypatch.setattr(OneDnnLinear, "most_terms", 512)  # Only the planted fault may show.
     chooser = CpuLinearChooser()
     monkeypatch.setattr(OneDnnLinear, "__call__", call)
     short, long = (operands(1, 64, inputs)[1] for inputs in (1024, 1025))
