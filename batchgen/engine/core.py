@@ -38,6 +38,7 @@ class EngineCore:
         self.runner, self.limits = runner, limits
         self.cache_tokens = limits.pages * runner.attention.page_size
         self.prompt_tokens = self.output_tokens = 0
+        self.draft_tokens = self.accepted_draft_tokens = 0
         self._salts = itertools.count()
         # By slot: its stop filter's identity, and whether each of its tokens needs a look.
         self._filter_ids = np.zeros(limits.sequences, np.int64)
@@ -65,10 +66,12 @@ class EngineCore:
         sampling: SamplingMetadata,
         seeds: list[int],
         sibling: Sequence | None = None,
+        drafts: "tuple[array[int], ...]" = (),
     ) -> list[Sequence]:
         """Queue a sequence for each seed. `step` works on them until each has an `outcome`.
 
         They share pages with a `sibling` of the same request, even with prefix caching off.
+        `drafts` are guesses at the outputs, in their order. Further outputs get the last one.
         """
         self.require_room(prompt, sampling)
         length = _input_length(prompt, sampling)
@@ -85,6 +88,7 @@ class EngineCore:
                 whole_prompt=prompt,
                 seed=seed,
                 is_first=index == 0 and not sibling,
+                draft=drafts[min(index, len(drafts) - 1)] if drafts else None,
             )
             for index, seed in enumerate(seeds)
         ]

@@ -12,16 +12,29 @@ from batchgen.models.lora.layers import LoraManager
 from batchgen.ops.interface import Ops
 
 
+class PagedCache(NamedTuple):
+    """One attention layer's cache, and what a step does with it."""
+
+    keys_and_values: torch.Tensor  # [2, pages, key heads, page size, head size]
+    slots: torch.Tensor  # int32 [tokens]: see `Ops.rotate_and_cache`
+    plan: Plan[torch.Tensor]
+
+
 class ForwardBatch(NamedTuple):
-    """One step's inputs, on the device. The first four are int32 [tokens]."""
+    """One step's inputs, on the device. The first three are int32 [tokens].
+
+    `chunks` is for recurrent layers: int32 [*, 4]. A row has a chunk's first token in the step, its
+    number of tokens, the state that it starts from (-1 for a sequence's start), and the state that
+    it ends in. The two may be one. Rows of no tokens are padding.
+    """
 
     tokens: torch.Tensor
     positions: torch.Tensor
-    slots: torch.Tensor  # see `Ops.rotate_and_cache`
     lora_ids: torch.Tensor  # 0 is the base model, and i + 1 is adapter i
-    caches: Sequence[torch.Tensor]  # each [2, pages, key heads, page size, head size]
     attention: Backend
-    plan: Plan[torch.Tensor]
+    caches: Sequence[PagedCache]
+    states: Sequence[torch.Tensor] = ()  # for each recurrent layer, float32 [states, its size]
+    chunks: torch.Tensor | None = None
 
 
 class Model(ABC):
@@ -56,6 +69,8 @@ class ModelConfig:
     hidden_size: int  # of what `Model.forward` returns
     token_bytes: int  # a bound on the working memory for each token of a step
     caches: tuple[Heads, ...]  # one for each layer that writes keys and values
+    windows: tuple[int | None, ...]  # for each of those: how far back any layer reads it
+    state_sizes: tuple[int, ...] = ()  # for each recurrent layer, the numbers in a sequence's state
     features: frozenset[str]  # see `Rule.features`
     load: Callable[[LoadContext], Model]
     route: str | None = None  # what to tell the user, if the model is not run by our decoder

@@ -62,13 +62,13 @@ class Attention:
 
     def __call__(self, x: Operand, context: ForwardContext) -> torch.Tensor:
         ops, batch = context.ops, context.batch
-        keys, values = batch.caches[self.cache_index]
-        slots = batch.slots if self.writes_cache else None
+        (keys, values), slots, plan = batch.caches[self.cache_index]
         angles = context.angles.get(self.rope)
 
         qkv = self.qkv_proj.for_tokens(context.lora_ids)(x)
-        q = ops.rotate_and_cache(qkv, keys, values, slots, angles, self.qk_norms)
-        attended = batch.attention.attend(q, keys, values, batch.plan, self.rule)
+        written = slots if self.writes_cache else None
+        q = ops.rotate_and_cache(qkv, keys, values, written, angles, self.qk_norms)
+        attended = batch.attention.attend(q, keys, values, plan, self.rule)
         x = ops.operand(attended.flatten(1), to=self.o_proj)
         return self.o_proj.for_tokens(context.lora_ids).in_parts(x)
 

@@ -62,6 +62,7 @@ def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> Mo
         hidden_size=spec.hidden_size,
         token_bytes=spec.token_bytes,
         caches=spec.caches,
+        windows=spec.windows,
         features=spec.features,
         load=functools.partial(load_decoder, spec, files),
     )

@@ -86,6 +86,11 @@ class Spec:
         return tuple(layer.heads for layer in self.layers if layer.reads is None)
 
     @property
+    def windows(self) -> tuple[int | None, ...]:
+        """A layer that reads another's cache has the same window."""
+        return tuple(layer.rule.window for layer in self.layers if layer.reads is None)
+
+    @property
     def features(self) -> frozenset[str]:
         learnt = frozenset({"sinks"} if self.names.sinks else ())
         return learnt.union(*(layer.rule.features for layer in self.layers))

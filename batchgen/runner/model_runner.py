@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Plan
-from batchgen.models.base import ForwardBatch, Model
+from batchgen.models.base import ForwardBatch, Model, PagedCache
 from batchgen.platforms.base import Platform
 from batchgen.runner.graphs import Graphs
 from batchgen.runner.input_buffers import to_device
@@ -138,9 +138,10 @@ class ModelRunner:
             latest = self._last_tokens.index_select(0, slots)
             # A failed draw is -1. It runs as token 0, and its sequence ends a step later.
             token_ids = torch.where(token_ids < 0, latest, token_ids).clamp_(min=0)
-            inputs = (token_ids, positions, slot_mapping, adapters, self.kv_cache.layers)
             plan_there = Plan(tuple(planned), plan.constants)
-            return self.model.forward(ForwardBatch(*inputs, self.attention, plan_there), rows)
+            caches = [PagedCache(layer, slot_mapping, plan_there) for layer in self.kv_cache.layers]
+            inputs = ForwardBatch(token_ids, positions, adapters, self.attention, caches)
+            return self.model.forward(inputs, rows)
 
         if graphs is None:
             return forward(to_device(self.platform, *arrays), rows)

@@ -44,6 +44,7 @@ class Sequence(ScheduledSequence):
     prompt_length: int
     seed: int  # a signed 64-bit key for its noise
     is_first: bool = True  # among its request's sequences
+    draft: "array[int] | None" = None  # a guess at its output
     outcome: FinishReason | RequestError | None = None
     matcher: Matcher | None = None  # its place in its grammar, while it runs
     whole_prompt: "array[int]"  # `tokens` lacks the last of a prompt that is only scored

@@ -68,6 +68,7 @@ def transformers_model_config(
         hidden_size=found.hidden_size,
         token_bytes=_token_bytes(found),
         caches=tuple(caches),
+        windows=tuple(call.rule.window for call in found.calls),
         features=frozenset().union(*(call.rule.features for call in found.calls)),
         load=load,
         route=f"{code}, with batchgen's paged attention",

@@ -18,7 +18,7 @@ from transformers import AttentionInterface
 from batchgen.attention.backend import Batch, Heads, MixedBackend, Rule, plan_on
 from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.data.errors import BatchgenError
-from batchgen.models.base import ForwardBatch, LoadContext, Model
+from batchgen.models.base import ForwardBatch, LoadContext, Model, PagedCache
 from batchgen.ops.interface import Ops
 from batchgen.text.transformers_private import swap_attention
 from batchgen_kernels.ragged import ranges
@@ -113,13 +113,13 @@ class _PagedAttention:
         s_aux: torch.Tensor | None = None,
         **_: Any,  # The probe has put these in the rule, or refused them.
     ) -> torch.Tensor:
-        batch, ((heads, rule), (keys, values)) = self._batch, next(self._pending)
+        (heads, rule), ((keys, values), slots, plan) = next(self._pending)
         if s_aux is not None:
             rule = dataclasses.replace(rule, sinks=s_aux.float())
         parts = [_padded(x[0].transpose(0, 1), heads.size) for x in (q, k, v)]
         qkv = torch.cat(parts, 1).flatten(1).to(self._ops.dtype)
-        queries = self._ops.rotate_and_cache(qkv, keys, values, batch.slots, None, None)
-        attended = batch.attention.attend(queries, keys, values, batch.plan, rule)
+        queries = self._ops.rotate_and_cache(qkv, keys, values, slots, None, None)
+        attended = self._batch.attention.attend(queries, keys, values, plan, rule)
         return attended[None, ..., : v.shape[3]].to(v.dtype).contiguous()
 
 
@@ -170,7 +170,8 @@ def _paged_logits(
         arrays = (tokens[owner, positions], positions, owner * page + positions)
         ids, places, slots = (torch.tensor(x, dtype=torch.int32, device=device) for x in arrays)
         plan = plan_on(device, backend.plan(Batch.of(list(counts), list(lengths), pages), len(ids)))
-        step = ForwardBatch(ids, places, slots, torch.zeros_like(ids), caches, backend, plan)
+        paged = [PagedCache(cache, slots, plan) for cache in caches]
+        step = ForwardBatch(ids, places, torch.zeros_like(ids), backend, paged)
         pieces.append(model.compute_logits(model.forward(step)).split(counts.tolist()))
     return torch.stack([torch.cat(own) for own in zip(*pieces, strict=True)])
 
