@@ -142,6 +142,13 @@ def run(
     kv_cache_tokens: flags.KvCacheTokens = None,
     enforce_eager: flags.EnforceEager = False,
     enable_prefix_caching: flags.PrefixCaching = True,
+    speculate: Annotated[
+        bool | None,
+        flag(
+            "Guess the next tokens from repeated text, and check several in a step. "
+            "Default: on wherever the same bytes are promised."
+        ),
+    ] = None,
     # Scaling
     shard: Annotated[
         str | None, flag("Run the requests whose position mod N is I. See merge.", metavar="I/N")

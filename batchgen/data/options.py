@@ -52,6 +52,8 @@ class Options:
     kv_cache_tokens: int | None = field(default=None, metadata=HARMLESS)
     enforce_eager: bool = field(default=False, metadata=HARMLESS)
     enable_prefix_caching: bool = field(default=True, metadata=HARMLESS)
+    # None is on wherever the same bytes are promised.
+    speculate: bool | None = field(default=None, metadata=HARMLESS)
     seed: int = 0
     truncate: str | None = None
     generation_config: str = "auto"
@@ -76,6 +78,7 @@ class Options:
             self._require(name, size is None or (type(size) is int and size > 0), "1 or more")
         for name in _SWITCHES:
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        self._require("speculate", isinstance(self.speculate, bool | None), "True, False or None")
         share = self.gpu_memory_utilization
         fits = isinstance(share, int | float) and 0 < share <= 1
         self._require("gpu_memory_utilization", fits, "above 0 and at most 1")
