@@ -112,7 +112,7 @@ def decide(options: Options) -> Setup:
         choice=choice,
         attention=backends[0] if len(backends) == 1 else MixedBackend(backends),
         attention_package=plugin.package if plugin else None,
-        uses_graphs=wants_graphs and not here.triton_problem and model_config.replayable,
+        uses_graphs=wants_graphs and not here.triton_problem,
         varies=varies if steady else f"{choice.backend} attention varies with it on this device",
     )
     setup.check_precision()

@@ -66,6 +66,9 @@ def start_engine(
     with platform.active(), using_threads(thread_count()):
         loading_ops = cast(Ops, ProbedOps(ops)) if probes else ops
         model = _load(setup, loading_ops, adapters, on_layer)
+        if setup.uses_graphs and (why := model.replay_problem(platform, setup.context)):
+            log.info("Graphs: off, since %s", why)
+            setup.uses_graphs = False
         limits = plan_memory(setup, model.nbytes)
         shapes = cache_shapes(setup, limits.pages)
         try:

@@ -10,6 +10,7 @@ import torch
 from batchgen.attention.backend import Backend, Heads, Plan
 from batchgen.models.lora.layers import LoraManager
 from batchgen.ops.interface import Ops
+from batchgen.platforms.base import Platform
 
 
 class PagedCache(NamedTuple):
@@ -48,6 +49,10 @@ class Model(ABC):
     def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """float32 [rows, vocabulary], from rows of `hidden`."""
 
+    def replay_problem(self, platform: Platform, context: int) -> str | None:
+        """Why a step must not be recorded as a graph, if it must not."""
+        return None
+
 
 class LoadContext(NamedTuple):
     ops: Ops
@@ -75,7 +80,6 @@ class ModelConfig:
     load: Callable[[LoadContext], Model]
     route: str | None = None  # what to tell the user, if the model is not run by our decoder
     varies: str | None = None  # why its own code makes a row's bits depend on the batch
-    replayable: bool = True  # whether a step may be recorded as a graph
 
     @property
     def head_shapes(self) -> list[Heads]:

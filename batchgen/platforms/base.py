@@ -94,6 +94,11 @@ class Platform:
         shape, download = tensor.shape, self.download(tensor.view(-1))
         return lambda: np.array(download(), np.int32).reshape(shape)
 
+    @contextlib.contextmanager
+    def refusing_to_wait(self) -> Iterator[None]:
+        """In here, an operator that would wait for the device raises `RuntimeError`."""
+        yield
+
     def lasting_array(self, *shape: int) -> np.ndarray:
         """int32 host memory that is filled and uploaded again and again."""
         return np.empty(shape, np.int32)

@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -106,6 +107,16 @@ class CudaPlatform(Platform):
             return host.numpy()
 
         return wait
+
+    @contextlib.contextmanager
+    def refusing_to_wait(self) -> Iterator[None]:
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(action="ignore"):  # PyTorch calls the mode a prototype.
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         # `torch.cuda.graph` would wait for the running step. Recording needs no such wait.

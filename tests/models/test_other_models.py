@@ -1,7 +1,9 @@
 """Architectures that run through transformers' own code, and those that are refused."""
 
 import ast
+import contextlib
 import functools
+import itertools
 import json
 import logging
 import shutil
@@ -12,6 +14,8 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import harness
 import tiny
@@ -271,6 +275,83 @@ def test_the_check_at_load_finds_what_a_trace_cannot(saved, monkeypatch, module,
     monkeypatch.setattr(faulty, "forward", fault(faulty.forward))
     with pytest.raises(BatchgenError, match="away from those of its own forward pass"):
         start(folder, dtype=dtype)
+
+
+def reads_back(forward):
+    return lambda self, x: forward(self, x if x.is_meta or x.isfinite().all() else x * 0)
+
+
+def counts_steps(forward):
+    calls = itertools.count()
+    return lambda self, x: forward(self, x) + next(calls)
+
+
+class NoReading(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator in (
+            torch.ops.aten.is_nonzero.default,
+            torch.ops.aten._local_scalar_dense.default,
+        ):
+            raise RuntimeError("called a synchronizing operation")
+        return operator(*arguments, **options or {})
+
+
+@contextlib.contextmanager
+def tracing_for_graphs():
+    """As in a CUDA graph, a replay repeats the operators and runs none of the model's Python."""
+    gpu = harness.InterpretedGpu
+    with (
+        mock.patch.object(gpu, "record", lambda self, work: make_fx(work)()),
+        mock.patch.object(gpu, "refusing_to_wait", lambda self: NoReading()),
+        mock.patch("batchgen.engine.startup._warm_up"),
+        mock.patch("batchgen.models.transformers_backend.loader.check_route"),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("where", [harness.INTERPRETED, harness.ON_GPU])
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [(None, None), (reads_back, "waits for the device"), (counts_steps, "gives other results")],
+)
+def test_only_code_that_replays_rightly_gets_graphs(
+    saved, monkeypatch, caplog, where, fault, reason
+):
+    folder, layer = saved("olmo2"), olmo2_code().Olmo2MLP
+    if fault:
+        monkeypatch.setattr(layer, "forward", fault(layer.forward))
+    with caplog.at_level(logging.INFO, "batchgen"), tracing_for_graphs():
+        llm = start(folder, where)
+    lines = [line for line in caplog.messages if line.startswith("Graphs: off")]
+    assert [reason in line for line in lines] == ([True] if fault else [])
+    assert (harness.engine_of(llm).runner.graphs is None) == bool(fault)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "dtype", "replays"),
+    [
+        ("olmo2", "float32", True),
+        ("granite_swa", "float32", True),
+        ("olmoe", "bfloat16", True),
+        ("olmoe", "float32", False),  # PyTorch's grouped product then reads its offsets back.
+    ],
+)
+def test_graphs_on_a_gpu(saved, family, dtype, replays):
+    folder, prompts = saved(family), random_prompts([5, 30, 70])
+    params = [SamplingParams(max_tokens=count, ignore_eos=True) for count in (24, 32, 40)]
+    llm = start(folder, "cuda", dtype=dtype)
+    results, logits = generate_with_logits(llm, prompts, params)
+    graphs = harness.engine_of(llm).runner.graphs
+    assert bool(graphs and graphs.recorded) == replays
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    expected = torch.cat([harness.reference_logits(reference, result) for result in results])
+    errors = torch.tensor(
+        [distance(*pair) for pair in zip(torch.cat(logits), expected, strict=True)]
+    )
+    assert errors.max() < 1e-5 if dtype == "float32" else errors.quantile(0.75) < 5e-2
 
 
 NORM = "model.norm.weight"

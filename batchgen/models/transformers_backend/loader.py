@@ -73,7 +73,6 @@ def transformers_model_config(
         load=load,
         route=f"{code}, with batchgen's paged attention",
         varies="transformers' layers round differently in batches of different sizes",
-        replayable=False,  # Its code may wait for the device, or count on the host.
     )
 
 

@@ -19,7 +19,9 @@ from batchgen.attention.backend import Batch, Heads, MixedBackend, Rule, plan_on
 from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.data.errors import BatchgenError
 from batchgen.models.base import ForwardBatch, LoadContext, Model, PagedCache
+from batchgen.models.transformers_backend.replay import ReplayCheck, attend_to_itself
 from batchgen.ops.interface import Ops
+from batchgen.platforms.base import Platform
 from batchgen.text.transformers_private import swap_attention
 from batchgen_kernels.ragged import ranges
 
@@ -76,10 +78,22 @@ class TransformersModel(Model):
 
     def forward(self, batch: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
         self._attention.begin(batch)
-        tokens, positions = batch.tokens[None].long(), batch.positions[None].long()
+        hidden = self._hidden(batch.tokens, batch.positions)
+        return hidden if rows is None else hidden.index_select(0, rows)
+
+    def _hidden(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        tokens, positions = tokens[None].long(), positions[None].long()
         output = self._body(input_ids=tokens, position_ids=positions, use_cache=False)
         hidden: torch.Tensor = output.last_hidden_state[0]
-        return hidden if rows is None else hidden.index_select(0, rows)
+        return hidden
+
+    def replay_problem(self, platform: Platform, context: int) -> str | None:
+        self._replay_check = ReplayCheck(self._hidden, self._body.config.vocab_size, context)
+        plug(self._body, attend_to_itself)
+        try:
+            return self._replay_check.problem(platform)
+        finally:
+            plug(self._body, self._attention)
 
     def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self._head(inputs_embeds=hidden[None]).logits[0]
@@ -103,6 +117,7 @@ class _PagedAttention:
 
     def begin(self, batch: ForwardBatch) -> None:
         self._batch, self._pending = batch, zip(self._calls, batch.caches, strict=True)
+        self._padding = batch.caches[0].slots[:, None, None] < 0
 
     def __call__(
         self,
@@ -120,6 +135,8 @@ class _PagedAttention:
         qkv = torch.cat(parts, 1).flatten(1).to(self._ops.dtype)
         queries = self._ops.rotate_and_cache(qkv, keys, values, slots, None, None)
         attended = self._batch.attention.attend(queries, keys, values, plan, rule)
+        # Those rows are left unwritten, and a router might make an index out of a NaN.
+        attended.masked_fill_(self._padding, 0)
         return attended[None, ..., : v.shape[3]].to(v.dtype).contiguous()
 
 
