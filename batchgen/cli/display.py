@@ -110,6 +110,9 @@ class Display(logging.Handler):
             facts.append(counted(totals.truncated_prompts, "prompt") + " truncated")
         if summary.resumed:
             facts.append(f"{summary.resumed:,} from earlier runs")
+        if summary.draft_tokens:
+            guessed = counted(summary.draft_tokens, "guessed token")
+            facts.append(f"{summary.accepted_draft_tokens:,} of {guessed} right")
         if summary.tally.output_tokens:
             facts.append(f"{summary.seconds:.1f} s at {_speeds(summary.tally, summary.seconds)}")
         log.info("Done: %s", ", ".join(facts))

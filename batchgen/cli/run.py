@@ -149,6 +149,10 @@ def run(
             "Default: on wherever the same bytes are promised."
         ),
     ] = None,
+    draft_file: Annotated[
+        Path | None,
+        flag("An earlier output, whose results are checked as guesses, by id.", metavar="FILE"),
+    ] = None,
     # Scaling
     shard: Annotated[
         str | None, flag("Run the requests whose position mod N is I. See merge.", metavar="I/N")
@@ -191,6 +195,9 @@ def job_from(values: dict[str, Any]) -> Job:
             "--tensor-parallel-size above 1 is not supported: the model must fit on one GPU. "
             f"For a copy on each GPU, pass --data-parallel-size {split}."
         )
+    draft_file = values["draft_file"] and Path(values["draft_file"])
+    if draft_file == Path("-"):
+        raise UsageError("--draft-file must be a file, not stdin")
     flags.warn_of_escapes(values)
     workers = Workers(values["data_parallel_size"], values["ray_address"])
     output = path_from(values["output_file"])
@@ -201,6 +208,7 @@ def job_from(values: dict[str, Any]) -> Job:
         flags=sampling_from(values),
         output=output,
         output_format=format_for(output, values["output_format"], values["flat"]),
+        draft_file=draft_file or None,
         overwrite=values["overwrite"],
         summary=values["summary"] and (path_from(values["summary"]) or Path("/dev/stdout")),
         shard=None if values["shard"] is None else shard_from(values["shard"]),

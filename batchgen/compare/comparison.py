@@ -1,19 +1,17 @@
 """Join two files by id, and count what differs, keeping the first few such results."""
 
 import contextlib
-import itertools
-import json
 import math
-import pickle
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from batchgen.compare.differences import Difference, Gap, examine
-from batchgen.compare.outcomes import STDIN, Outcome, read_outcomes
+from batchgen.compare.outcomes import Outcome, read_outcomes
 from batchgen.data.errors import UsageError
-from batchgen.job.disk import scratch_table
+from batchgen.job.earlier_output import ById
+from batchgen.job.readers.files import STDIN
 
 FORMAT = 1
 
@@ -123,30 +121,7 @@ def compare_files(
 def joined(
     a: Iterator[Outcome], b: Iterator[Outcome]
 ) -> Iterator[tuple[Outcome | None, Outcome | None]]:
-    """In A's order, and then what only B has. A repeated id is paired first with first.
-
-    B is read just as far as the next partner, so files in the same order set nothing aside.
-    """
-    # B's results that came before their partners.
-    passed = scratch_table("passed (id, number, outcome, PRIMARY KEY (id, number))")
-    earliest = "SELECT number, outcome FROM passed WHERE id = ? ORDER BY number LIMIT 1"
-    numbers = itertools.count()
-    for outcome in a:
-        key, partner = _key(outcome), None
-        if row := passed.execute(earliest, (key,)).fetchone():
-            passed.execute("DELETE FROM passed WHERE id = ? AND number = ?", (key, row[0]))
-            partner = pickle.loads(row[1])
-        while partner is None and (other := next(b, None)):
-            if _key(other) == key:
-                partner = other
-            else:
-                row = _key(other), next(numbers), pickle.dumps(other)
-                passed.execute("INSERT INTO passed VALUES (?, ?, ?)", row)
-        yield outcome, partner
-    rest = passed.execute("SELECT outcome FROM passed ORDER BY number")
-    yield from ((None, pickle.loads(other)) for (other,) in rest)
-    yield from ((None, other) for other in b)
-
-
-def _key(outcome: Outcome) -> str:
-    return json.dumps(str(outcome.id))  # Escaped, because SQLite refuses a lone surrogate.
+    """In A's order, and then what only B has. A repeated id is paired first with first."""
+    partners = ById((other.id, other) for other in b)
+    yield from ((outcome, partners.take(outcome.id)) for outcome in a)
+    yield from ((None, other) for other in partners.rest())

@@ -1,29 +1,16 @@
 """Result lines, batchgen's or OpenAI's, read into one form. None is what a line does not give."""
 
-import contextlib
-import io
-import itertools
-import os
-import shutil
-import sys
-import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field, StrictBool, StrictFloat, StrictInt
 
 from batchgen.data.errors import BatchgenError, RequestError
-from batchgen.job.disk import stamp, writing
-from batchgen.job.resume.manifest import load_manifest
-from batchgen.job.resume.output import companions
-from batchgen.job.shards import shard_from
+from batchgen.job.earlier_output import earlier_output
 from batchgen.job.validation import validated
 from batchgen.job.writers.flat import Entry
-from batchgen.job.writers.stored import StoredOutput
 
-STDIN = "-"
 # Tables with gaps turn 5 into 5.0.
 Whole = Annotated[StrictInt, BeforeValidator(lambda x: int(x) if _is_whole(x) else x)]
 _TOP = Field(validation_alias=AliasChoices("top", "top_logprobs"))
@@ -99,50 +86,13 @@ class Outcome:
 
 def read_outcomes(name: str, id_field: str | None = None) -> Generator[Outcome, None, None]:
     """A line that is no result ends the comparison: skipping it could hide a difference."""
-    shown_name, settings = ("stdin", {}) if name == STDIN else (name, _settings_beside(Path(name)))
-    shard = shard_from(settings.get("--shard", "0/1"))
-    with _seekable(name) as file:
-        before = stamp(os.fstat(file.fileno()))
-        positions = itertools.count(shard.index, shard.count)
-        stored = StoredOutput(file, shown_name)
-        for entry in stored.entries(id_field or settings.get("--id-field"), positions):
+    with earlier_output(name, id_field) as earlier:
+        for entry in earlier.entries:
             try:
                 outcome = _outcome(entry)
             except RequestError as error:
-                raise BatchgenError(f"{shown_name}:{entry.line}: {error}") from None
+                raise BatchgenError(f"{earlier.name}:{entry.line}: {error}") from None
             yield outcome
-        if stamp(os.fstat(file.fileno())) != before:
-            raise BatchgenError(f"{shown_name} changed while it was being read")
-
-
-def _settings_beside(output: Path) -> dict[str, Any]:
-    """They say where a flat row's id is. A file needs no manifest to be compared."""
-    with contextlib.suppress(BatchgenError):
-        if manifest := load_manifest(companions(output)[1], remedy=""):
-            return manifest.settings
-    return {}
-
-
-@contextlib.contextmanager
-def _seekable(name: str) -> Iterator[io.BufferedReader]:
-    """A pipe is copied, since Parquet is read from its end."""
-    with contextlib.ExitStack() as stack:
-        try:
-            file: Any = stack.enter_context(
-                open(os.dup(sys.stdin.fileno()) if name == STDIN else name, "rb")
-            )
-        except (OSError, AttributeError) as error:
-            raise BatchgenError(
-                f"cannot read {name}: {getattr(error, 'strerror', 'it is closed')}"
-            ) from None
-        if file.isatty():
-            raise BatchgenError("no input: pipe a file of results in")
-        if not file.seekable() or file.tell():
-            with writing("a temporary copy of the input"):
-                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(pipe, file)
-                file.seek(0)
-        yield file
 
 
 def _outcome(entry: Entry) -> Outcome:

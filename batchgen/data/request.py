@@ -2,15 +2,26 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from batchgen.data.errors import RequestError
+from batchgen.data.options import HARMLESS
 from batchgen.data.prompt import Prompt, Several
 from batchgen.data.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 ReplyWarning = Literal["unfinished_reasoning", "unparsed_tool_call"]
+
+
+class Draft(NamedTuple):
+    """A guess at one output. If it has `token_ids`, they are all of it."""
+
+    text: str | None = None
+    token_ids: Sequence[int] = ()
+    reasoning: str | None = None
+    tool_calls: "tuple[ToolCall, ...]" = ()
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,7 @@ class Request:
     file: str | None = None  # set unless the input is one file, given by its own name
     repeated: dict[str, Any] = field(default_factory=dict)  # from an OpenAI body, for its result
     returns_prompt: bool = False  # whether its result is to have the prompt's text
+    drafts: tuple[Draft, ...] = field(default=(), metadata=HARMLESS)  # an earlier run's outputs
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -174,7 +186,8 @@ def request_bytes(request: Request) -> int:
     prompts = request.prompt.prompts if isinstance(request.prompt, Several) else [request.prompt]
     # What outweighs the line's text by more than that came from a flag, and all requests share it.
     asked = [*prompts, request.repeated, *vars(request.params).values()]
-    return 2048 + request.size + _bytes_of(asked, 32 * request.size) + _bytes_of([request.metadata])
+    own = _bytes_of([request.metadata, request.drafts])
+    return 2048 + request.size + _bytes_of(asked, 32 * request.size) + own
 
 
 def _bytes_of(values: list[Any], enough: float = math.inf) -> int:
@@ -189,4 +202,6 @@ def _bytes_of(values: list[Any], enough: float = math.inf) -> int:
             total += _INTEGER_BYTES * len(value)
         elif isinstance(value, list | tuple):
             pending += value
+        elif isinstance(value, ToolCall):
+            pending.append(value.arguments)
     return total

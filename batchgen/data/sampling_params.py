@@ -87,6 +87,26 @@ def _continuation(name: str, value: object) -> object:
     return (checked_text if isinstance(value, str) else checked_token_ids)(name, value)
 
 
+def _prediction(name: str, value: object) -> str | tuple[int, ...]:
+    """Text, token ids, or OpenAI's object, whose content is text or a list of text parts."""
+    if isinstance(value, list | tuple):
+        return checked_token_ids(name, value)
+    if isinstance(value, str):
+        return checked_text(name, value)
+    if not isinstance(value, Mapping) or value.get("type") != "content":
+        raise RequestError(
+            f'{name} must be text, token ids or {{"type": "content", "content": ...}}, '
+            f"not {shown(value)}"
+        )
+    content = value.get("content")
+    if not isinstance(content, list | tuple):
+        return checked_text(f"{name}.content", content)
+    for part in content:
+        if not isinstance(part, Mapping) or part.get("type") != "text":
+            raise RequestError(f"{name}.content may have only text parts, not {shown(part)}")
+    return "".join(checked_text(f"a text in {name}.content", part.get("text")) for part in content)
+
+
 def _choices(name: str, value: object) -> tuple[str, ...]:
     if not (isinstance(value, list | tuple) and value and all(isinstance(x, str) for x in value)):
         raise RequestError(f"{name} must be a list of strings, not {shown(value)}")
@@ -146,6 +166,7 @@ class SamplingParams:
     allowed_token_ids: Annotated[Sequence[int] | None, _some_token_ids] = None
     thinking_token_budget: Annotated[int | None, _Range(int, 0)] = None
     score_choices: Annotated[Sequence[str] | None, _choices] = None
+    prediction: Annotated[str | Sequence[int] | Mapping[str, Any] | None, _prediction] = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in _CHECKS:
@@ -163,6 +184,7 @@ _NOT_WITH_CHOICES = ("score_continuation", "prompt_logprobs")
 _EXCLUSIVE = {"structured_outputs", "response_format", "score_choices", *_NOT_WITH_CHOICES}
 # At the top level of a line, these names are the user's own columns.
 OPTIONS_ONLY = (
+    "prediction",
     "score_choices",
     "thinking_token_budget",
 )

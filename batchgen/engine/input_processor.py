@@ -16,9 +16,10 @@ from batchgen.data import constraints
 from batchgen.data.errors import BatchgenError, RequestError, UsageError, shown
 from batchgen.data.options import UNNAMED
 from batchgen.data.prompt import Chat, Prompt, Several
-from batchgen.data.request import Request
+from batchgen.data.request import Draft, Request
 from batchgen.data.sampling_params import MOST_SAMPLES, SamplingParams, given, refuse_clashes
 from batchgen.engine.choices import ChoiceTree, choice_tree
+from batchgen.engine.draft_encoder import DraftEncoder
 from batchgen.engine.reply_planner import ReplyPlanner
 from batchgen.engine.request_size import expected_logprobs, require_bounded
 from batchgen.engine.setup import Setup
@@ -74,6 +75,7 @@ class SequenceGroup(NamedTuple):
     spell: Callable[[int], str | None]
     prompt_text: str | None  # if the result is to have it
     choices: ChoiceTree | None  # If set, its branches are the sequences, and `seeds` are unused.
+    drafts: "tuple[array[int], ...]"  # guesses at its outputs. Further outputs get the last.
 
     @property
     def sequence_count(self) -> int:
@@ -95,6 +97,7 @@ class InputProcessor:
         self._encoder = PromptEncoder(
             tokenizer, model_config.vocab_size, setup.context, options.truncate
         )
+        self._drafts = DraftEncoder(tokenizer, model_config.vocab_size, setup.context)
         self._options = options
 
         config = generation_config.read_generation_config(setup.files)
@@ -242,6 +245,8 @@ class InputProcessor:
             scored_from=scored_from,
             prompt_logprobs=top or 0,
         )
+        echo = self._echo(prompt, tokens, encoded.cut) if request.echo else None
+        drafts = _drafts_for(request, number) if sampling.max_tokens else ()
         indices = range(number * n, (number + 1) * n)
         return SequenceGroup(
             prompt=tokens,
@@ -256,12 +261,13 @@ class InputProcessor:
             truncated_tokens=encoded.cut,
             continuation=encoded.continuation,
             prompt_logprobs=prompt_logprobs,
-            echo=self._echo(prompt, tokens, encoded.cut) if request.echo else None,
+            echo=echo,
             spell=self.tokenizer.spell if self.tokenizer else _NO_SPELLINGS.get,
             prompt_text=encoded.text if request.returns_prompt else None,
             choices=choice_tree(values["score_choices"], encoded.choices)
             if encoded.choices
             else None,
+            drafts=self._drafts.encode(drafts[:n], plan.parser, echo) if drafts else (),
         )
 
     def _make_stop_filter(
@@ -308,6 +314,16 @@ class InputProcessor:
         source = [self._options.seed, str(request.id), request.occurrence] if own is None else [own]
         digest = hashlib.blake2b(json.dumps([*source, index]).encode(), digest_size=8).digest()
         return int.from_bytes(digest, "little", signed=True)
+
+
+def _drafts_for(request: Request, number: int) -> tuple[Draft, ...]:
+    """Those of its `number`th prompt. The run that made them may have had another `n`."""
+    prediction: Any = request.params.prediction  # Its check has made it text or token ids.
+    if prediction:
+        return (Draft(prediction) if isinstance(prediction, str) else Draft(token_ids=prediction),)
+    prompts = len(request.prompt.prompts) if isinstance(request.prompt, Several) else 1
+    each = len(request.drafts) // prompts
+    return request.drafts[number * each : (number + 1) * each]
 
 
 def _tokenizer(setup: Setup) -> Tokenizer | None:

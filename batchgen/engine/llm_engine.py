@@ -243,6 +243,7 @@ class LLMEngine:
         for group, sequences in entry.work:
             entry.unfinished += len(sequences)
             entry.hold(4 * len(group.prompt) * (1 + len(sequences)))
+            entry.hold(4 * sum(map(len, group.drafts)))
             entry.reserve(group.expected_logprobs)
             self._entries.update(dict.fromkeys(sequences, entry))
         self._is_changing = False
@@ -250,7 +251,7 @@ class LLMEngine:
     def _add(self, group: SequenceGroup) -> list[Sequence]:
         if group.choices:
             return add_branches(self.core, group.prompt, group.sampling, group.choices)
-        return self.core.add(group.prompt, group.sampling, group.seeds)
+        return self.core.add(group.prompt, group.sampling, group.seeds, drafts=group.drafts)
 
     def _step(self, run: _Run) -> float:
         """Returns how long to read and tokenise now. A GPU is busy with the next step meanwhile."""

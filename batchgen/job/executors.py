@@ -80,8 +80,13 @@ class LocalEngine:
     def counts(self) -> Counter[str]:
         if not self._is_started:
             return Counter()
-        scheduler = self._llm_engine.core.scheduler
-        return Counter(cached_tokens=scheduler.cached_tokens, preemptions=scheduler.preemptions)
+        core = self._llm_engine.core
+        return Counter(
+            cached_tokens=core.scheduler.cached_tokens,
+            preemptions=core.scheduler.preemptions,
+            draft_tokens=core.draft_tokens,
+            accepted_draft_tokens=core.accepted_draft_tokens,
+        )
 
     def samples(self) -> tuple[int, int]:
         if not self._is_started:

@@ -17,7 +17,14 @@ from batchgen.job.readers.records import Row, Struct
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 _TRUTHS = {"true": True, "false": False}
 # Their "7" is text.
-_VERBATIM = ("stop", "lora", "score_continuation", "score_choices", *constraints.FIELDS)
+_VERBATIM = (
+    "stop",
+    "lora",
+    "score_continuation",
+    "score_choices",
+    "prediction",
+    *constraints.FIELDS,
+)
 
 
 @functools.lru_cache(maxsize=2**16)

@@ -39,7 +39,8 @@ def advice_on(field: str, could_be_option: bool) -> str | None:
         return _ADVICE[name]
     if could_be_option and len(name) > 3:
         for close in difflib.get_close_matches(name, (*FIELDS, "tools", "tool_choice"), 1, 0.85):
-            is_other_word = close == "tools" and name != close  # "tool" is a likely column.
+            # "tool" and "predictions" are likely columns.
+            is_other_word = close in ("tools", "prediction") and name != close
             return None if is_other_word else f"Did you mean {close}?"
     return None
 

@@ -16,6 +16,7 @@ from batchgen.data.options import Options, non_defaults
 from batchgen.data.request import Request, Tally
 from batchgen.data.sampling_params import SamplingParams, given
 from batchgen.job.disk import is_stream, stamp
+from batchgen.job.draft_file import DraftFile
 from batchgen.job.executors import LocalEngine, cluster_of
 from batchgen.job.readers.files import InputChanged
 from batchgen.job.readers.records import Record
@@ -58,6 +59,7 @@ class Job:
     shard: Shard | None = None
     workers: Workers | None = None  # None is one engine, in this process.
     output_format: OutputFormat = PLAIN
+    draft_file: Path | None = None
 
 
 def run_job(job: Job, watcher: Watcher) -> Summary:
@@ -104,6 +106,9 @@ class _JobRun:
     ) -> None:
         self._job, self._source, self._watcher, self._cleanup = job, source, watcher, cleanup
         self._whole: WholeInput | None = None  # of a shard's latest pass over the input
+        # Now, since it may be the output, whose manifest is about to be replaced.
+        old = job.draft_file
+        self._drafts = DraftFile(old, job.rows.id_field, cleanup) if old else None
         self.summary = Summary()
 
     def to_stream(self) -> None:
@@ -225,13 +230,21 @@ class _JobRun:
         return lacking, runnable
 
     def _requests(
-        self, records: Iterable[Record | None], recorder: Recorder | None = None
+        self,
+        records: Iterable[Record | None],
+        recorder: Recorder | None = None,
+        drafts: DraftFile | None = None,
     ) -> Iterator[Request | None]:
         parser = RequestParser(self._job.rows, self._job.options, given(self._job.flags))
         parse = recorder.watching(parser) if recorder else parser
-        requests = (record and parse(record) for record in records)
-        self._whole = WholeInput(self._job.shard) if self._job.shard else None
-        return self._whole.pick(requests) if self._whole else requests
+        requests: Iterator[Request | None] = (record and parse(record) for record in records)
+        shard = self._job.shard
+        self._whole = WholeInput(shard) if shard else None
+        # A draft file meets the requests that it was made from, so that repeated ids pair up.
+        if drafts and drafts.shard != shard:
+            requests = drafts.attached(requests)
+        requests = self._whole.pick(requests) if self._whole else requests
+        return drafts.attached(requests) if drafts and drafts.shard == shard else requests
 
     def _executor(self, file_digests: dict[str, str] | None) -> tuple[Executor, Description]:
         job, watcher = self._job, self._watcher
@@ -281,10 +294,12 @@ class _JobRun:
 
         self._watcher.begin(total, resumed)
         began = time.perf_counter()
-        requests = self._requests(self._source.records_as_they_come(), recorder)
+        requests = self._requests(self._source.records_as_they_come(), recorder, self._drafts)
         for request, result in executor.run(requests, summary.tally, on_progress, recorder):
             recorder.write(request, result)
             summary.totals.add(result)
+            if self._drafts:
+                self._drafts.note(request, result)
             if result.error and summary.totals.failed <= _FAILURES_SHOWN:
                 where = f"Line {result.error.line}" if result.error.line else "A prompt"
                 where += f" of {result.error.file}" if result.error.file else ""
@@ -293,6 +308,10 @@ class _JobRun:
         summary.seconds = time.perf_counter() - began
         engine = executor.counts()
         summary.cached_tokens, summary.preemptions = engine["cached_tokens"], engine["preemptions"]
+        summary.draft_tokens = engine["draft_tokens"]
+        summary.accepted_draft_tokens = engine["accepted_draft_tokens"]
+        if self._drafts:
+            self._drafts.warn_if_useless()
         if not summary.totals.requests:
             subject = "shard" if self._job.shard else "input"
             log.warning("The %s has no requests, so the output is empty.", subject)

@@ -11,8 +11,11 @@ fi
 out=$(mktemp -d)
 trap 'rm -rf "$out"' EXIT
 
+# The golden file is also the guess, so an output that has not moved is checked in a few steps.
+draft=()
+if [[ -f $golden ]]; then draft=(--draft-file "$golden"); fi
 batchgen run --model "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --dtype float32 \
-  --temperature 0 --logprobs 2 -i "$here/prompts.jsonl" -o "$out/now.jsonl"
+  --temperature 0 --logprobs 2 -i "$here/prompts.jsonl" -o "$out/now.jsonl" ${draft[@]+"${draft[@]}"}
 
 if [[ $# -gt 0 ]]; then
   cp "$out/now.jsonl" "$golden"

@@ -45,7 +45,9 @@ def key_of(request: Request) -> str | None:
 
     if isinstance(request.prompt, RequestError):
         return None
-    what = [described(request.prompt), given(request.params), request.endpoint]
+    params = given(request.params)
+    params.pop("prediction", None)  # A guess decides only how long the request takes.
+    what = [described(request.prompt), params, request.endpoint]
     what += ["echo"] * request.echo + sorted(request.declined)
     if others := non_defaults(request, but=_IN_EVERY_KEY + _NOT_IN_KEY):
         what.append(others)

@@ -53,6 +53,8 @@ class Summary:
     seconds: float = 0
     cached_tokens: int = 0
     preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
     def save(self, path: Path) -> None:
         tally, seconds = self.tally, self.seconds
@@ -65,6 +67,8 @@ class Summary:
             "output_tokens_per_second": seconds and tally.output_tokens / seconds,
             "cached_tokens": self.cached_tokens,
             "preemptions": self.preemptions,
+            "draft_tokens": self.draft_tokens,
+            "accepted_draft_tokens": self.accepted_draft_tokens,
         }
         content = {"batchgen_summary": FORMAT_VERSION, **dataclasses.asdict(self.totals)}
         content |= {"this_run": this_run, "settings": self.settings}
