@@ -81,7 +81,7 @@ def main():
         if model != loaded:
             engine = None  # The next one needs its memory.
             gc.collect()
-            options = Options(model=model, generation_config="none", **settings)
+            options = Options(model=model, generation_config="none", speculate=False, **settings)
             engine, loaded = Batchgen(options_for(model, options)), model
         print(f"\n{name}: {model} in {engine.dtype} on {engine.device_name}", flush=True)
         engine.prepare(shortened(items))()

@@ -90,6 +90,7 @@ class Batchgen(BenchmarkEngine):
         self.version, self.device = f"batchgen {__version__}", self._setup.platform.device
         self.dtype = dtype_name(self._setup.ops.dtype)
         self.device_name = self._setup.platform.describe()
+        self.promises_same_bytes = self._setup.varies is None
         self._used = False
 
     def prepare(self, items: list[BenchRequest]) -> Generate:

@@ -45,7 +45,7 @@ def start_peer(peer: str, options: Options, items: list[BenchRequest]) -> Benchm
 
 
 class Vllm(BenchmarkEngine):
-    """vLLM with its defaults."""
+    """vLLM with its defaults, but for two that would hold it back on a multimodal hybrid."""
 
     def __init__(self, options: Options, tokenizes: bool) -> None:
         import vllm
@@ -62,6 +62,8 @@ class Vllm(BenchmarkEngine):
             load_format=options.load_format,
             skip_tokenizer_init=not tokenizes,
             max_model_len=options.max_model_len or -1,  # the model's, or else the most that fits
+            language_model_only=True,
+            enable_prefix_caching=True,  # With recurrent layers, it is off unless asked for.
         )
         # vLLM's worker does this too, but it may be in another process.
         torch.set_float32_matmul_precision(vllm.envs.VLLM_FLOAT32_MATMUL_PRECISION)

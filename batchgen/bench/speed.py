@@ -7,6 +7,7 @@ disk already filled. So each timed run has a process to itself, in batchgen and 
 import dataclasses
 import json
 import logging
+import operator
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,13 +20,14 @@ from batchgen.bench.gpu_watch import GpuWatch
 from batchgen.bench.peers import check_peer, start_peer
 from batchgen.bench.process import in_new_process
 from batchgen.bench.workloads import SCHEMA, SHAPES, BenchRequest, Workload, roofline_seconds
-from batchgen.data.errors import BatchgenError
+from batchgen.data.errors import BatchgenError, UsageError
 from batchgen.data.options import Options
 from batchgen.platforms.cuda import CudaPlatform
 
 log = logging.getLogger("batchgen")
 
 OURS = "batchgen"
+DRAFTED = "batchgen-drafted"  # Like a peer: batchgen, with its own outputs as predictions.
 
 
 class TimedJob(NamedTuple):
@@ -48,6 +50,7 @@ class TimedRun(NamedTuple):
     output_tokens: int
     refused: set[int]  # the items that the engine would not run
     is_complete: bool  # whether it made every token and logprob that was asked for
+    outputs: list[list[list[int]]]  # for each item that ran, its samples
 
 
 class _Setting(NamedTuple):
@@ -56,6 +59,7 @@ class _Setting(NamedTuple):
     dtype: str
     device: str
     device_name: str
+    promises_same_bytes: bool
 
 
 class _KernelErrors(NamedTuple):
@@ -67,7 +71,13 @@ def time_jobs(
     jobs: list[TimedJob], options: Options, peers: list[str], repeats: int, fill_cache: bool
 ) -> Iterator[dict[str, Any]]:
     """For each job, the report that `--json` prints. Jobs on the same model come together."""
-    for peer in peers:
+    is_random = options.load_format == "dummy" or any(job.model in SHAPES for job in jobs)
+    for peer in filter(DRAFTED.__ne__, peers):
+        if is_random and options.speculate is not False:
+            raise UsageError(
+                "--speculate cannot be combined with --peer on random weights, whose outputs "
+                "repeat themselves"
+            )
         check_peer(peer, [item for job in jobs for item in job.items])
     for model in dict.fromkeys(job.model for job in jobs):
         own = [job for job in jobs if job.model == model]
@@ -100,24 +110,46 @@ def shortened(items: list[BenchRequest]) -> list[BenchRequest]:
     ]
 
 
+def with_drafts(items: list[BenchRequest], outputs: list[list[list[int]]]) -> list[BenchRequest]:
+    """A request has one prediction, so of `n` samples only the first is guessed rightly."""
+    return [
+        item.with_params(prediction=samples[0]) if samples[0] else item
+        for item, samples in zip(items, outputs, strict=True)
+    ]
+
+
 class _Timer:
     """Times the jobs of one model, in batchgen first."""
 
     def __init__(self, jobs: list[TimedJob], options: Options, fills_cache: bool) -> None:
         self.jobs, self._options, self._fills_cache = jobs, options, fills_cache
-        self._device_name = ""
+        self._device_name, self._promises_same_bytes = "", False
         self._runs: dict[str, dict[str, list[TimedRun]]] = {job.name: {} for job in jobs}
         self._errors: dict[str, _KernelErrors] = {}
 
     def measure(self, engine: str, repeats: int) -> None:
+        jobs = list(map(self._with_drafts, self.jobs)) if engine == DRAFTED else self.jobs
         if self._fills_cache:
             log.info("Filling %s's kernel cache", engine)
-            list(self._process(engine, [shortened(job.items) for job in self.jobs]))
-        for job in self.jobs:
+            list(self._process(engine, [shortened(job.items) for job in jobs]))
+        for job in jobs:
             runs = [self._time(engine, job) for _ in range(repeats)]
             self._runs[job.name][engine] = runs
+            if engine == DRAFTED and self._promises_same_bytes and self._changed(job, runs):
+                raise BatchgenError(f"drafts changed the outputs of {job.name}: please report this")
         if engine == OURS:
             self.jobs = list(map(self._without_refused, self.jobs))
+
+    def _with_drafts(self, job: TimedJob) -> TimedJob:
+        first = self._runs[job.name][OURS][0]
+        if first.refused:  # A request's seed follows from its place among the others.
+            raise BatchgenError("--own-draft needs every request to run, and some failed")
+        return job._replace(items=with_drafts(job.items, first.outputs))
+
+    def _changed(self, job: TimedJob, runs: list[TimedRun]) -> int:
+        """How many requests' outputs are not those of the first run, in the worst of these."""
+        first = self._runs[job.name][OURS][0]
+        return max(sum(map(operator.ne, first.outputs, run.outputs)) for run in runs)
 
     def _time(self, engine: str, job: TimedJob) -> TimedRun:
         run = self._run_once(engine, job)
@@ -144,7 +176,7 @@ class _Timer:
         task = engine, self._options, jobs, engine not in self._errors, time.monotonic()
         for message in in_new_process(engine, _run_jobs, *task):
             if isinstance(message, _Setting):
-                dtype, device, self._device_name = message
+                dtype, device, self._device_name, self._promises_same_bytes = message
                 self._options = dataclasses.replace(self._options, dtype=dtype, device=device)
             elif isinstance(message, _KernelErrors):
                 self._errors[engine] = message
@@ -169,6 +201,7 @@ class _Timer:
         scale = job.file_requests and job.file_requests / (len(job.items) + len(ours.refused))
 
         def row(engine: str, run: TimedRun) -> dict[str, Any]:
+            compared = DRAFTED in runs and engine in (OURS, DRAFTED)
             return {
                 "engine": engine,
                 "version": run.version,
@@ -182,6 +215,7 @@ class _Timer:
                 "gpu_busy": run.gpu_busy,
                 "kernels_compiled": run.kernels_compiled,
                 "whole_file_seconds": scale and run.load_seconds + scale * run.seconds,
+                "outputs_changed": self._changed(job, runs[engine]) if compared else None,
             }
 
         return {
@@ -192,6 +226,7 @@ class _Timer:
             "dtype": dtype,
             "device": self._device_name,
             "torch": torch.__version__,
+            "speculate": self._options.speculate,
             "seed": self._options.seed,
             "requests": len(job.items),
             "file_requests": job.file_requests,
@@ -206,11 +241,11 @@ def _run_jobs(
 ) -> Iterator[_Setting | TimedRun | _KernelErrors]:
     """This is the new process."""
     every = [item for items in jobs for item in items]
-    engine = Batchgen(options) if name == OURS else start_peer(name, options, every)
+    engine = Batchgen(options) if name in (OURS, DRAFTED) else start_peer(name, options, every)
     load_seconds, dtype = time.monotonic() - started, options.dtype
     if isinstance(engine, Batchgen):
         dtype = engine.dtype
-        yield _Setting(dtype, str(engine.device), engine.device_name)
+        yield _Setting(dtype, str(engine.device), engine.device_name, engine.promises_same_bytes)
     for items in jobs:
         yield time_run(engine, items, load_seconds)
     if with_errors and dtype == "float32":
@@ -234,6 +269,7 @@ def time_run(engine: BenchmarkEngine, items: list[BenchRequest], load_seconds: f
         output_tokens=sum(len(output) for answer in made for output in answer.outputs),
         refused={index for index, answer in enumerate(answers) if not answer},
         is_complete=all(map(_is_complete, items, answers)),
+        outputs=[answer.outputs for answer in made],
     )
 
 

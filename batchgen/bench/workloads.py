@@ -36,7 +36,24 @@ def _qwen3(width: int, mlp_width: int, layers: int, heads: int, tied: bool) -> d
     }
 
 
-SHAPES = {  # These run with random weights.
+def _qwen3_5(family: str, architecture: str, **sizes: int) -> dict[str, Any]:
+    """Wrapped as it is published, since vLLM knows no other form."""
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    return {
+        "model_type": family,
+        "architectures": [f"{architecture}ForConditionalGeneration"],
+        "dtype": "bfloat16",
+        "text_config": {
+            **sizes,
+            "max_position_embeddings": 262144,
+            "rope_parameters": rope | {"mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+            "mamba_ssm_dtype": "float32",
+            "eos_token_id": 248044,
+        },
+    }
+
+
+SHAPES: dict[str, dict[str, Any]] = {  # These run with random weights.
     "qwen3-0.6b": _qwen3(1024, 3072, 28, 16, tied=True),
     "qwen3-8b": _qwen3(4096, 12288, 36, 32, tied=False),
     "gpt-oss-20b": {  # transformers' defaults for the family are those of the larger model.
@@ -45,6 +62,38 @@ SHAPES = {  # These run with random weights.
         "dtype": "bfloat16",
         "num_hidden_layers": 24,
         "num_local_experts": 32,
+    },
+    "qwen3.5-9b": _qwen3_5("qwen3_5", "Qwen3_5"),  # Here the defaults are the model's own sizes.
+    "qwen3.5-27b": _qwen3_5(
+        "qwen3_5",
+        "Qwen3_5",
+        hidden_size=5120,
+        intermediate_size=17408,
+        num_hidden_layers=64,
+        num_attention_heads=24,
+        linear_num_value_heads=48,
+    ),
+    "qwen3.5-35b-a3b": _qwen3_5("qwen3_5_moe", "Qwen3_5Moe"),
+    "gemma-4-26b-a4b": {
+        "model_type": "gemma4",
+        "architectures": ["Gemma4ForConditionalGeneration"],
+        "dtype": "bfloat16",
+        "text_config": {
+            "hidden_size": 2816,
+            "intermediate_size": 2112,
+            "hidden_size_per_layer_input": 0,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 8,
+            "num_global_key_value_heads": 2,
+            "attention_k_eq_v": True,
+            "sliding_window": 1024,
+            "enable_moe_block": True,
+            "num_experts": 128,
+            "top_k_experts": 8,
+            "moe_intermediate_size": 704,
+            "final_logit_softcapping": 30.0,
+            "max_position_embeddings": 262144,
+        },
     },
 }
 
@@ -146,7 +195,7 @@ def roofline_seconds(workload: Workload, items: list[BenchRequest], dtype: str) 
 
     In float32 a linear layer counts as two 16-bit products, and attention as three. A shared
     prefix is computed once, and attending to it costs arithmetic only. So does attending to a
-    prompt in all but one of its `n` samples.
+    prompt in all but one of its `n` samples. This is for the workload's own shape, a dense Qwen3.
     """
     shape, prefix = SHAPES[workload.model], workload.prefix_tokens
     layers, width = shape["num_hidden_layers"], shape["hidden_size"]

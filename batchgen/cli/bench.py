@@ -4,7 +4,7 @@ import datetime
 import json
 import re
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich import box
@@ -16,10 +16,14 @@ from batchgen.cli import flags
 from batchgen.cli.display import counted, displayed, reported
 from batchgen.cli.flags import flag, input_from, options_from, rows_from, sampling_from
 from batchgen.data.errors import UsageError, shown
-from batchgen.data.options import flag_name, one_of
+from batchgen.data.options import Options, flag_name, one_of
 from batchgen.data.sampling_params import FIELDS, given
 
+if TYPE_CHECKING:
+    from batchgen.bench.speed import TimedJob
+
 _PEERS = ("vllm", "vllm-tf32", "transformers")
+_NOTES = {"vllm-tf32": ", TF32", "batchgen-drafted": ", with drafts"}
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("Seconds", lambda runs: ", ".join(f"{seconds:.2f}" for seconds in runs)),
     "output_tokens_per_second": ("Output tok/s", "{:,.0f}".format),
@@ -28,6 +32,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "roofline_share": ("Of roofline", "{:.0%}".format),
     "load_seconds": ("Loading", "{:.1f} s".format),
     "whole_file_seconds": ("Whole file", lambda s: str(datetime.timedelta(seconds=round(s)))),
+    "outputs_changed": ("Outputs changed", "{:,}".format),
     "linear_error": ("Linear error", "{:.1e}".format),
     "attention_error": ("Attention error", "{:.1e}".format),
     "answers_off_path": ("Leave float64's path", "{:,}".format),
@@ -38,8 +43,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 _ROW_FLAGS = ("input_format", "encoding", "prompt_field", "id_field", "template", "chat", "system")
 _FILE_TIMING_FLAGS = ("sample", "generation_config")
 _WORKLOAD_FLAGS = ("requests", "prompt_tokens", "prefix_tokens", "output_tokens", "schema")
-_TIMING_FLAGS = ("repeats", "fill_cache", "load_format", "tokenizer", "json_schema")
-_BATCHGEN_FLAGS = ("schema", "tokenizer", "lora", "truncate")
+_TIMING_FLAGS = ("repeats", "fill_cache", "own_draft", "load_format", "tokenizer", "json_schema")
+_BATCHGEN_FLAGS = ("schema", "tokenizer", "lora", "truncate", "own_draft")
 
 
 def bench(
@@ -52,6 +57,9 @@ def bench(
     ] = None,
     repeats: Annotated[int, flag("Timed runs, each in a new process. The best counts.", min=1)] = 2,
     fill_cache: Annotated[bool, flag("First fill the kernel cache, in a short pass.")] = True,
+    own_draft: Annotated[
+        bool, flag("Also time it with its own outputs as predictions.", "--own-draft")
+    ] = False,
     limit: Annotated[int | None, flag("Run only the first N requests.", metavar="N", min=1)] = None,
     as_json: Annotated[bool, flag("Print each report as a line of JSON.", "--json")] = False,
     model: Annotated[
@@ -105,6 +113,7 @@ def bench(
     kv_cache_tokens: flags.KvCacheTokens = None,
     enforce_eager: flags.EnforceEager = False,
     enable_prefix_caching: flags.PrefixCaching = True,
+    speculate: Annotated[bool, flag("Guess the next tokens from repeated text.")] = False,
     # Sampling
     max_tokens: flags.MaxTokens = None,
     min_tokens: flags.MinTokens = None,
@@ -180,7 +189,7 @@ def _time_workloads(
             raise UsageError(f"--prefix-tokens is not for {name}, which has no shared prefix")
     options = options_from(values | {"model": "each job's own", "generation_config": "none"})
 
-    from batchgen.bench.speed import TimedJob, time_jobs
+    from batchgen.bench.speed import TimedJob
 
     jobs = []
     for name in names:
@@ -188,7 +197,16 @@ def _time_workloads(
         items = [item.with_params(**params) for item in workload.items(options.seed)]
         model = values["model"] or workload.model
         jobs.append(TimedJob(name, model, items[: values["limit"]], workload))
-    return time_jobs(jobs, options, peers, values["repeats"], values["fill_cache"])
+    return _timed(jobs, options, peers, values)
+
+
+def _timed(
+    jobs: "list[TimedJob]", options: Options, peers: list[str], values: dict[str, Any]
+) -> Iterable[dict[str, Any]]:
+    from batchgen.bench.speed import DRAFTED, time_jobs
+
+    others = [DRAFTED] if values["own_draft"] else peers
+    return time_jobs(jobs, options, others, values["repeats"], values["fill_cache"])
 
 
 def _lengths(name: str, text: str | None) -> tuple[int, int] | None:
@@ -205,7 +223,7 @@ def _time_file(values: dict[str, Any], peers: list[str]) -> Iterable[dict[str, A
     file, rows, sampling = input_from(values), rows_from(values), sampling_from(values)
     options = options_from(values)
 
-    from batchgen.bench.speed import TimedJob, options_for, time_jobs
+    from batchgen.bench.speed import TimedJob, options_for
     from batchgen.bench.user_file import read_items, sample_of
     from batchgen.platforms.registry import platform_for
 
@@ -217,7 +235,7 @@ def _time_file(values: dict[str, Any], peers: list[str]) -> Iterable[dict[str, A
     job = TimedJob(file.name, options.model, items, file_requests=total)
     # The items spell out the model's defaults.
     options = options_from(values | {"generation_config": "none"})
-    return time_jobs([job], options, peers, values["repeats"], values["fill_cache"])
+    return _timed([job], options, peers, values)
 
 
 def _exact(context: typer.Context, peers: list[str]) -> dict[str, Any]:
@@ -250,7 +268,7 @@ def _table(report: dict[str, Any]) -> str:
     table = Table("Engine", *(title for title, _ in columns.values()), box=box.MARKDOWN)
     for row in rows:
         cells = ("-" if row[key] is None else form(row[key]) for key, (_, form) in columns.items())
-        table.add_row(row["version"] + (", TF32" if row["engine"] == "vllm-tf32" else ""), *cells)
+        table.add_row(row["version"] + _NOTES.get(row["engine"], ""), *cells)
     console = Console(markup=False, highlight=False, width=160)
     with console.capture() as captured:
         console.print(table)

@@ -77,6 +77,35 @@ def test_sampled_is_text_in_both_engines(cli, checkpoint, processes):
     assert [name for name, _ in processes] == ["batchgen"] * 2 + ["transformers"] * 2
 
 
+SMALL_CHAT = ["chat", "--requests", 2, "--prompt-tokens", 4, "--output-tokens", 6, "--json"]
+
+
+@pytest.mark.parametrize(("flags", "speculate"), [([], False), (["--speculate"], True)])
+def test_guessing_is_off_unless_asked_for(bench, flags, speculate):
+    with mock.patch.object(
+        Batchgen, "__init__", autospec=True, side_effect=Batchgen.__init__
+    ) as spy:
+        (report,) = bench(*SMALL_CHAT, *flags)
+    assert report["speculate"] is spy.call_args.args[0]._setup.options.speculate is speculate
+
+
+def test_a_workload_with_its_own_outputs_as_drafts(bench, processes):
+    (report,) = bench(*SMALL_CHAT, "--own-draft", "--dtype", "float32")
+    changed = {row["engine"]: row["outputs_changed"] for row in report["engines"]}
+    assert changed == {"batchgen": 0, "batchgen-drafted": 0}
+    (_, (plain,)), (_, (drafted,)) = processes
+    assert [len(item.params.pop("prediction")) for item in drafted] == [6, 6]
+    assert drafted == plain
+
+
+def test_drafts_that_change_an_output_are_an_error(bench):
+    def prepare(engine, items):
+        return lambda: [Generated([1], [[len(item.params)] * 6]) for item in items]
+
+    with mock.patch.object(Batchgen, "prepare", prepare):
+        assert "drafts changed" in bench(*SMALL_CHAT, "--own-draft", "--dtype", "float32")
+
+
 def test_a_sample_of_a_file(bench, processes, tmp_path):
     lines = [json.dumps({"question": f"ab {number}"}) for number in range(40)]
     (tmp_path / "in.jsonl").write_text("\n".join([*lines, "{broken"]))
@@ -155,6 +184,8 @@ def test_busy_time_from_readings_that_trail_the_work(monkeypatch, period):
         (["sampled", "--prompt-tokens", 5], "--prompt-tokens is not for sampled"),
         (["chat", "--schema", "--peer", "vllm"], "--schema cannot be combined with --peer"),
         (["cpu", "--presence-penalty", 1, "--peer", "transformers"], "given presence_penalty"),
+        (["chat", "--speculate", "--peer", "transformers"], "--peer on random weights"),
+        (["chat", "--own-draft", "--peer", "transformers"], "--own-draft cannot be combined"),
         ([], "name a workload"),
     ],
 )

@@ -1,8 +1,12 @@
 """Published figures stay comparable only while the workloads stay the same."""
 
-import pytest
+import copy
 
-from batchgen.bench.workloads import WORKLOADS, roofline_seconds
+import pytest
+import torch
+import transformers
+
+from batchgen.bench.workloads import SHAPES, WORKLOADS, roofline_seconds
 
 
 @pytest.mark.parametrize(
@@ -45,3 +49,14 @@ def test_sampled_asks_every_question():
     questions = [item.prompt["messages"][0]["content"] for item in items]
     assert len(set(questions)) == len(items) == 1319 and questions[0].startswith("Janet")
     assert {item.output_tokens for item in items} == {4 * 256}
+
+
+@pytest.mark.parametrize(
+    ("shape", "billions"),
+    [("qwen3.5-9b", 9), ("qwen3.5-27b", 27), ("qwen3.5-35b-a3b", 35), ("gemma-4-26b-a4b", 25)],
+)
+def test_a_shape_has_the_size_of_its_models_text(shape, billions):
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(SHAPES[shape]))
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config.get_text_config())
+    assert round(model.num_parameters() / 1e9) == billions
