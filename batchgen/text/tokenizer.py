@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence, Set
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchgen.data.errors import BatchgenError, RequestError, brief
@@ -210,6 +211,25 @@ def load_pretrained(name: str, revision: str | None, trust_remote_code: bool) ->
         raise BatchgenError(f"cannot load the tokenizer of {name}: {brief(error)}") from None
     if len(inner) <= len(inner.added_tokens_decoder) + 1:  # transformers makes up an empty one.
         raise BatchgenError(f"{name} has no tokenizer files: name others with --tokenizer")
+    return inner
+
+
+def load_tekken(name: str, path: Path) -> Any:
+    """Mistral's own format. `AutoTokenizer` would read it too, but with no BOS and no EOS.
+
+    The chat template is the one beside `path`, or else mistral-common's if that is installed.
+    """
+    convert = private("convert_tekken")
+    try:
+        inner = convert(str(path))
+    except ImportError:
+        raise BatchgenError(
+            f"tekken.json of {name} does not list its special tokens: "
+            "pip install 'batchgen[mistral]', or name another tokenizer with --tokenizer"
+        ) from None
+    except Exception as error:  # It takes the file's structure on trust.
+        raise BatchgenError(f"cannot load tekken.json of {name}: {brief(error)}") from None
+    inner.add_bos_token = True
     return inner
 
 

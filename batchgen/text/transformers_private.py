@@ -14,6 +14,7 @@ MEMBERS = {
     "bytes_to_unicode": "transformers.convert_slow_tokenizer:bytes_to_unicode",
     "render_jinja_template": "transformers.utils.chat_template_utils:render_jinja_template",
     "load_state_dict": "transformers.modeling_utils:load_state_dict",
+    "convert_tekken": "transformers.integrations.mistral:convert_tekken_tokenizer",
     # These three are class methods. Call them with `call_private`.
     "from_config": "transformers:PreTrainedModel._from_config",
     "can_set_attention": "transformers:PreTrainedModel._can_set_attn_implementation",
