@@ -9,7 +9,7 @@ import pickle
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -39,13 +39,14 @@ def earlier_output(name: str, id_field: str | None) -> Iterator[EarlierOutput]:
     with _seekable(name) as file:
         before, stored = stamp(os.fstat(file.fileno())), StoredOutput(file, shown_name)
 
-        def entries() -> Iterator[Entry]:
+        def entries() -> Generator[Entry, None, None]:
             positions = itertools.count(shard.index, shard.count)
             yield from stored.entries(id_field or settings.get("--id-field"), positions)
             if stamp(os.fstat(file.fileno())) != before:
                 raise BatchgenError(f"{shown_name} changed while it was being read")
 
-        yield EarlierOutput(shown_name, shard, entries())
+        with contextlib.closing(entries()) as opened:
+            yield EarlierOutput(shown_name, shard, opened)
 
 
 class ById(Generic[T]):

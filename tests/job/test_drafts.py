@@ -242,6 +242,7 @@ def test_guesses_are_no_part_of_a_job(run, tmp_path, guesses):
         (None, "No such file"),
         (b"", "no output for any of this job's ids"),
         (b'{"prompt": "hi"}', "not a result"),
+        (b"id;response;finish_reason;error\r\n", "the header must have response,finish_reason"),
         (b"PAR1 and no more", "not valid Parquet"),
         (gzip.compress(json.dumps(result("a", "x")).encode())[:-9], "cannot read"),
         (json.dumps(result("z", "x")).encode(), "no output for any of this job's ids"),

@@ -27,6 +27,7 @@ from batchgen.job.writers.formats import OutputFormat, zstd
 _HEADER_BYTES = 2**24
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"')
 _CSV = re.compile(rb'(^|,|\xef\xbb\xbf)"?response"?,"?finish_reason"?,"?error"?[,\r\n]')
+_OTHER_TABLE = re.compile(rb"(?i)[^{\r\n]*finish.?reason")  # as a spreadsheet may save ours
 _JSON_CELLS = {
     "output_index",
     "tool_calls",
@@ -86,10 +87,12 @@ class StoredOutput:
             return OutputFormat("parquet", flat=True)
         if start[:2] == b"\x1f\x8b" or start == b"\x28\xb5\x2f\xfd":
             self._compression = "gzip" if start[:2] == b"\x1f\x8b" else "zstd"
-        if not _JSON.match(self._opened().read(256)) and _CSV.search(
-            self._opened().read(_HEADER_BYTES)
-        ):
-            return OutputFormat("csv", True, self._compression)
+        if not _JSON.match(self._opened().read(256)):
+            head = self._opened().read(_HEADER_BYTES)
+            if _CSV.search(head):
+                return OutputFormat("csv", True, self._compression)
+            if _OTHER_TABLE.match(head):
+                raise RequestError(f"the header must have {','.join(ALWAYS)} as `run` wrote them")
         first = next(self._objects(), None)
         return (
             None
