@@ -29,7 +29,7 @@ from batchgen.text.chat import read_chat_template
 from batchgen.text.prompts import PromptEncoder, checked_ids, needs_tokenizer
 from batchgen.text.replies import ReplyParser
 from batchgen.text.stops import StopFilter, StopStrings
-from batchgen.text.tokenizer import Tokenizer, load_pretrained
+from batchgen.text.tokenizer import Tokenizer, load_pretrained, load_tekken
 
 log = logging.getLogger("batchgen")
 
@@ -330,7 +330,11 @@ def _tokenizer(setup: Setup) -> Tokenizer | None:
     options = setup.options
     template = read_chat_template(options.chat_template) if options.chat_template else None
     files = setup.tokenizer_files
-    if options.tokenizer or any(map(files.find, _TOKENIZER_FILES)):
+    has_usual_files = any(map(files.find, _TOKENIZER_FILES))
+    if not has_usual_files and (tekken := files.find("tekken.json")):
+        any(map(files.find, ("chat_template.jinja", "chat_template.json")))  # It is read beside it.
+        inner = load_tekken(files.name, tekken)
+    elif options.tokenizer or has_usual_files:
         inner = load_pretrained(files.name, files.commit(), options.trust_remote_code)
     elif options.load_format == "dummy":
         return None
