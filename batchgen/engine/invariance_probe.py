@@ -50,7 +50,7 @@ class ProbedOps:
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
         experts = self._ops.experts(gate_up, down, routing, activation)
         self.varies = self.varies or self._ops.varies
-        if self._is_new((gate_up.weight.shape, experts.nbytes, routing), gate_up.weight):
+        if self._is_new((gate_up.weight.shape, experts.nbytes, routing.chosen), gate_up.weight):
             widths = [gate_up.weight.shape[2], routing.experts]
             self._try("a layer of experts", experts, gate_up.weight[: routing.chosen], widths)
         return experts

@@ -11,8 +11,8 @@ A Llama with one layer is two sublayers, and runs like this:
     logits = lm_head(hidden)                                      `compute_logits`
 
 So a block's update is added by the next sublayer, in the kernel that makes its input. The tokens of
-all sequences lie end to end in one [tokens, hidden size] tensor, and only attention tells them
-apart. The blocks are in `layers.py`.
+all sequences lie end to end in one [tokens, hidden size] tensor, and only attention and recurrent
+blocks tell them apart. The blocks are in `layers.py`.
 """
 
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from typing import NamedTuple
 import torch
 
 from batchgen.models.base import ForwardBatch, Model
-from batchgen.models.layers import Attention, Block, ForwardContext
+from batchgen.models.layers import Attention, Block, ForwardContext, Recurrent
 from batchgen.models.spec import Rope, Spec
 from batchgen.ops.interface import Angles, Linear, Norm, Operand, Ops
 
@@ -71,8 +71,11 @@ class Decoder(Model):
         residual = self._embed(batch)
         angles = self._angles(batch.positions)
         per_layer_inputs = self._per_layer_inputs(batch, residual)
-        context = ForwardContext(self.ops, batch, angles, batch.lora_ids, per_layer_inputs)
-        last_attention = next(s for s in reversed(self.sublayers) if isinstance(s.block, Attention))
+        scales = self._query_scales(batch.positions)
+        context = ForwardContext(self.ops, batch, angles, scales, batch.lora_ids, per_layer_inputs)
+        last_mixer = next(
+            s for s in reversed(self.sublayers) if isinstance(s.block, Attention | Recurrent)
+        )
 
         update: Update | None = None
         for sublayer in self.sublayers:
@@ -81,8 +84,8 @@ class Decoder(Model):
             parts = sublayer.block(x, context)
             if sublayer.parallel and update:  # The two blocks' updates are added together.
                 parts = torch.cat([update.parts, parts])
-            if sublayer is last_attention and rows is not None:
-                # The other tokens have left their keys and values, and nothing more needs them.
+            if sublayer is last_mixer and rows is not None:
+                # The other tokens have left their keys and states, and nothing more needs them.
                 residual = residual[rows]
                 parts = parts.index_select(1, rows)
                 context = context.select(rows)
@@ -140,6 +143,14 @@ class Decoder(Model):
             if rope.amplitude != 1:
                 cos, sin = cos * rope.amplitude, sin * rope.amplitude
             found[rope] = (cos, sin)
+        return found
+
+    def _query_scales(self, positions: torch.Tensor) -> dict[Rope | None, torch.Tensor]:
+        found: dict[Rope | None, torch.Tensor] = {}
+        for rope in self.frequencies:
+            if rope.query_scaling:
+                beta, period = rope.query_scaling
+                found[rope] = 1 + beta * (positions[:, None, None] // period + 1).float().log()
         return found
 
     def _look_up(self, table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,8 @@ import torch
 from batchgen.attention.backend import Rule
 from batchgen.models.base import ForwardBatch
 from batchgen.models.spec import Rope
-from batchgen.ops.interface import Angles, Experts, HeadNorms, Linear, Operand, Ops
+from batchgen.ops.interface import Angles, Experts, HeadNorms, Linear, Norm, Operand, Ops
+from batchgen.ops.recurrent import RecurrentLayer
 
 
 class ForwardContext(NamedTuple):
@@ -28,11 +29,12 @@ class ForwardContext(NamedTuple):
     ops: Ops
     batch: ForwardBatch
     angles: dict[Rope | None, Angles]
+    query_scales: dict[Rope | None, torch.Tensor]  # [tokens, 1, 1], for a rope that has them
     lora_ids: torch.Tensor  # [rows]
     per_layer_inputs: torch.Tensor | None  # Gemma 4's, [rows, layers, their size]
 
     def select(self, rows: torch.Tensor) -> "ForwardContext":
-        """For the blocks after the last attention, which need not run every token."""
+        """For the blocks after the last that mixes tokens, which need not run every token."""
         inputs = None if self.per_layer_inputs is None else self.per_layer_inputs[rows]
         return self._replace(lora_ids=self.lora_ids[rows], per_layer_inputs=inputs)
 
@@ -54,6 +56,7 @@ class Attention:
     rule: Rule  # the scale, the window and the like
     cache_index: int
     writes_cache: bool  # False if it reads an earlier layer's keys and values
+    gates: int = 0  # how many last outputs of `qkv_proj` gate the result
     o_proj: Linear
 
     @property
@@ -66,11 +69,39 @@ class Attention:
         angles = context.angles.get(self.rope)
 
         qkv = self.qkv_proj.for_tokens(context.lora_ids)(x)
+        qkv, gate = qkv.tensor_split([qkv.shape[1] - self.gates], 1) if self.gates else (qkv, None)
         written = slots if self.writes_cache else None
         q = ops.rotate_and_cache(qkv, keys, values, written, angles, self.qk_norms)
-        attended = batch.attention.attend(q, keys, values, plan, self.rule)
-        x = ops.operand(attended.flatten(1), to=self.o_proj)
+        if self.rope in context.query_scales:
+            q *= context.query_scales[self.rope]
+        attended = batch.attention.attend(q, keys, values, plan, self.rule).flatten(1)
+        if gate is None:
+            x = ops.operand(attended, to=self.o_proj)
+        else:
+            x = ops.sigmoid_gate(attended, gate, to=self.o_proj)
         return self.o_proj.for_tokens(context.lora_ids).in_parts(x)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrent:
+    """Gated DeltaNet or Mamba 2: a state of fixed size stands for all the earlier tokens."""
+
+    in_proj: Linear
+    layer: RecurrentLayer
+    state_index: int
+    out_proj: Linear
+
+    @property
+    def input_proj(self) -> Linear:
+        return self.in_proj
+
+    def __call__(self, x: Operand, context: ForwardContext) -> torch.Tensor:
+        states = context.batch.states[self.state_index]
+        chunks = cast(torch.Tensor, context.batch.chunks)
+
+        projected = self.in_proj.for_tokens(context.lora_ids)(x)
+        x = context.ops.recur(projected, self.layer, states, chunks, to=self.out_proj)
+        return self.out_proj.for_tokens(context.lora_ids).in_parts(x)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,9 +116,15 @@ class MLP:
         return self.gate_up_proj
 
     def __call__(self, x: Operand, context: ForwardContext) -> torch.Tensor:
+        return self.down_proj.for_tokens(context.lora_ids).in_parts(self._inner(x, context))
+
+    def whole(self, x: Operand, context: ForwardContext) -> torch.Tensor:
+        """The update in one part, [rows, hidden size]."""
+        return self.down_proj.for_tokens(context.lora_ids)(self._inner(x, context))
+
+    def _inner(self, x: Operand, context: ForwardContext) -> Operand:
         gate_up = self.gate_up_proj.for_tokens(context.lora_ids)(x)
-        x = context.ops.activate(gate_up, self.activation, self.gated, to=self.down_proj)
-        return self.down_proj.for_tokens(context.lora_ids).in_parts(x)
+        return context.ops.activate(gate_up, self.activation, self.gated, to=self.down_proj)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,12 +133,67 @@ class MoE:
 
     router: Linear
     experts: Experts
+    shared_expert: MLP | None = None  # Every token takes it, as one more part.
+    shared_expert_gate: Linear | None = None  # The sigmoid of its one output is that part's share.
     input_proj: None = None
 
     def __call__(self, x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
-        router_input = context.ops.operand(x, to=self.router)
-        router_logits = self.router(router_input)
-        return self.experts(x, router_logits)
+        ops, mlp, gate = context.ops, self.shared_expert, self.shared_expert_gate
+        if mlp is None:
+            return self.experts(x, self.router(ops.operand(x, to=self.router)))
+        readers = [self.router, mlp.input_proj, gate or self.router]
+        for_router, for_mlp, for_gate = ops.operands(x, to=readers)
+        shared = mlp.whole(for_mlp, context)
+        if gate:
+            shared = ops.sigmoid_gate(shared, gate.for_tokens(context.lora_ids)(for_gate), to=None)
+        return self.experts(x, self.router(for_router), shared)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentMoE:
+    """Nemotron's larger models: the experts work on a narrower projection of the input."""
+
+    router: Linear
+    fc1_latent_proj: Linear
+    experts: Experts
+    fc2_latent_proj: Linear
+    shared_expert: MLP
+    input_proj: None = None
+
+    def __call__(self, x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
+        ops, mlp = context.ops, self.shared_expert
+        readers = [self.router, self.fc1_latent_proj, mlp.input_proj]
+        for_router, for_latent, for_mlp = ops.operands(x, to=readers)
+
+        latent = self.fc1_latent_proj.for_tokens(context.lora_ids)(for_latent)
+        parts = self.experts(latent, self.router(for_router))
+        summed = ops.add_and_norm(parts, torch.zeros_like(latent), None, to=self.fc2_latent_proj)
+        routed = self.fc2_latent_proj.for_tokens(context.lora_ids).in_parts(summed)
+        return torch.cat([routed, mlp(for_mlp, context)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLPAndMoE:
+    """Gemma 4: an MLP beside experts. It takes the residual itself, and each has its own norms."""
+
+    mlp: MLP
+    mlp_norms: tuple[Norm, Norm]  # of its input and of its output
+    router: Linear
+    router_norm: Norm
+    experts: Experts
+    experts_norms: tuple[Norm, Norm]
+    input_proj: None = None
+
+    def __call__(self, x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
+        add_and_norm = context.ops.add_and_norm
+        dense = self.mlp(add_and_norm(None, x, self.mlp_norms[0], self.mlp.input_proj), context)
+        router_logits = self.router(add_and_norm(None, x, self.router_norm, self.router))
+        routed = self.experts(add_and_norm(None, x, self.experts_norms[0], None), router_logits)
+
+        total = torch.zeros_like(x)
+        add_and_norm(dense, total, None, None, update_norm=self.mlp_norms[1])
+        add_and_norm(routed, total, None, None, update_norm=self.experts_norms[1])
+        return total[None]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING
 
 from batchgen.data.errors import BatchgenError, brief
 from batchgen.models.base import ModelConfig
-from batchgen.models.families import gemma, gpt, llama, multimodal
+from batchgen.models.families import gemma, gpt, hybrid, llama, multimodal
 from batchgen.models.families.common import Config, Description, Unsupported, stored_dtype
 from batchgen.models.loader.decoder_loader import load_decoder
 from batchgen.models.loader.files import ModelFiles, read_json
@@ -20,10 +20,17 @@ log = logging.getLogger("batchgen")
 FAMILIES: dict[str, Callable[[Config], Description]] = {
     "llama": llama.llama,
     "mistral": llama.mistral,
+    "ministral3": llama.ministral3,
     "mixtral": llama.mixtral,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
     "qwen3_moe": llama.qwen3_moe,
+    "qwen3_5": hybrid.qwen3_5,
+    "qwen3_5_text": hybrid.qwen3_5,
+    "qwen3_5_moe": hybrid.qwen3_5_moe,
+    "qwen3_5_moe_text": hybrid.qwen3_5_moe,
+    "qwen3_next": hybrid.qwen3_next,
+    "nemotron_h": hybrid.nemotron_h,
     "phi3": llama.phi3,
     "gpt_oss": llama.gpt_oss,
     "gemma2": gemma.gemma2,
@@ -31,6 +38,8 @@ FAMILIES: dict[str, Callable[[Config], Description]] = {
     "gemma3_text": gemma.gemma3,
     "gemma4": gemma.gemma4,
     "gemma4_text": gemma.gemma4,
+    "gemma4_unified": gemma.gemma4,
+    "gemma4_unified_text": gemma.gemma4,
     "granite": llama.granite,
     "granitemoehybrid": llama.granitemoehybrid,
     "gpt2": gpt.gpt2,
@@ -63,6 +72,7 @@ def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> Mo
         token_bytes=spec.token_bytes,
         caches=spec.caches,
         windows=spec.windows,
+        state_sizes=spec.state_sizes,
         features=spec.features,
         load=functools.partial(load_decoder, spec, files),
     )

@@ -1,5 +1,6 @@
 """The description of a model that drives the decoder."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 
 from batchgen.attention.backend import Heads, Rule
 from batchgen.ops.interface import Routing
+from batchgen.ops.recurrent import RecurrentShape
 
 
 class Names(NamedTuple):
@@ -30,24 +32,41 @@ class Names(NamedTuple):
     layer_factor: str | None = None  # multiplies the residual after a layer
     moe: tuple[str, ...] = ()  # any one of these holds the router and `.experts`
     router: str = "gate"
-    expert_parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    expert_parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    shared_expert: str | None = None  # beside the router, with the same parts
+    shared_expert_gate: str | None = None
+    recurrent: str = ""  # holds a recurrent layer's tensors
+    recurrent_in: tuple[str, ...] = ()  # the modules there that make its input projection
     unused: tuple[str, ...] = ()  # prefixes of tensors that text does not need
     transposed: bool = False  # whether a layer's weights are stored as [inputs, outputs]
     qkv_by_head: bool = False  # whether a fused tensor holds each head's q, k and v together
+    experts_transposed: bool = False  # whether they may be stored as [experts, inputs, outputs]
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: torch.Tensor  # float32, one for each pair of a head's elements that turns
     amplitude: float
+    # Ministral 3 scales queries by 1 + beta * log(1 + position // period). This is (beta, period).
+    query_scaling: tuple[float, int] | None = None
+
+
+class MoESpec(NamedTuple):
+    routing: Routing
+    intermediate_size: int  # of each expert
+    latent_size: int | None = None  # if set, the experts work on a projection of this width
+    sigmoid_factor: float | None = None  # if set, shares are sigmoids times this
 
 
 class LayerSpec(NamedTuple):
-    heads: Heads
-    rule: Rule
-    intermediate_size: int  # of each expert, if it has those
+    """Attention or a recurrent block, and then an MLP, experts or both. Any may be absent."""
+
+    heads: Heads | None = None
+    rule: Rule = Rule(1.0)
+    intermediate_size: int = 0  # of the MLP, which beside experts is the shared expert
     rope: Rope | None = None
-    routing: Routing | None = None
+    moe: MoESpec | None = None
+    recurrent: RecurrentShape | None = None
     reads: int | None = None  # an earlier layer, whose keys and values it uses for its own
     values_from_keys: bool = False  # whether one projection makes both
 
@@ -65,7 +84,7 @@ class Spec:
     activation: str
     gated: bool
     tied: bool
-    biases: frozenset[str]  # among qkv, o_proj, mlp and norm
+    biases: frozenset[str]  # among qkv, o_proj, mlp, norm, conv and recurrent
     norm_eps: float
     layer_norm: bool = False  # not RMS norm
     norm_weights: bool = True
@@ -73,6 +92,9 @@ class Spec:
     norm_after: bool = False  # normalise the residual after each block, not a block's input
     norm_values: bool = False
     parallel: bool = False  # whether a layer's MLP reads the same residual as its attention
+    gated_attention: bool = False  # whether q_proj also makes a gate for each head's output
+    experts_apart: bool = False  # whether experts and the MLP have their own norms, as in Gemma 4
+    time_step_limits: tuple[float, float] = (0, math.inf)  # of recurrent layers
     position_offset: int = 0
     embedding_scale: float | None = None
     residual_divisor: float = 1  # the residual is held divided by this: see Granite
@@ -83,12 +105,17 @@ class Spec:
 
     @property
     def caches(self) -> tuple[Heads, ...]:
-        return tuple(layer.heads for layer in self.layers if layer.reads is None)
+        return tuple(layer.heads for layer in self.layers if layer.heads and layer.reads is None)
 
     @property
     def windows(self) -> tuple[int | None, ...]:
         """A layer that reads another's cache has the same window."""
-        return tuple(layer.rule.window for layer in self.layers if layer.reads is None)
+        writers = (layer for layer in self.layers if layer.heads and layer.reads is None)
+        return tuple(layer.rule.window for layer in writers)
+
+    @property
+    def state_sizes(self) -> tuple[int, ...]:
+        return tuple(layer.recurrent.state_size for layer in self.layers if layer.recurrent)
 
     @property
     def features(self) -> frozenset[str]:
@@ -100,9 +127,17 @@ class Spec:
         """Room for four float32 copies of the widest activations."""
 
         def widths(layer: LayerSpec) -> int:
-            queries, keys, size = layer.heads
-            chosen = layer.routing.chosen if layer.routing else 1
-            mlp = chosen * (layer.intermediate_size + self.hidden_size)
-            return self.hidden_size + (queries + 2 * keys) * size + mlp
+            total = self.hidden_size
+            if layer.heads:
+                queries, keys, size = layer.heads
+                total += ((1 + self.gated_attention) * queries + 2 * keys) * size
+            if layer.recurrent:
+                total += layer.recurrent.projected + 2 * layer.recurrent.values
+            if layer.intermediate_size:
+                total += layer.intermediate_size + self.hidden_size
+            if layer.moe:
+                routing, inner = layer.moe.routing, layer.moe.intermediate_size
+                total += routing.experts + routing.chosen * (inner + self.hidden_size)
+            return total
 
         return 16 * (max(map(widths, self.layers)) + len(self.layers) * self.per_layer_input_size)

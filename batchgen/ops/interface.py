@@ -11,9 +11,12 @@ form, an `Operand`. In float32 on a GPU, that is each number cut into 16-bit pie
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+from batchgen.ops.recurrent import RecurrentLayer
 
 Operand = Any  # A linear layer's input [rows, inputs], in the form that this layer wants.
 Angles = tuple[torch.Tensor, torch.Tensor]  # cosines and sines, float32 [tokens, turning pairs]
@@ -37,9 +40,14 @@ class HeadNorms(NamedTuple):
 
 
 class Routing(NamedTuple):
+    """How a token's router logits become its shares of a few experts: by default, a softmax."""
+
     experts: int
     chosen: int  # for each token
     renormalise: bool  # whether the chosen experts' shares are made to add up to one
+    # These two are float32 [experts].
+    sigmoid_bias: torch.Tensor | None = None  # Shares are sigmoids, and chosen with this added.
+    scales: torch.Tensor | None = None  # the last factor on each expert's share
 
 
 class Stack(NamedTuple):
@@ -68,13 +76,18 @@ class Linear(ABC):
 
 
 class Experts(ABC):
-    """A mixture of experts (MoE): gated MLPs, of which each token takes a few."""
+    """A mixture of experts (MoE): MLPs, of which each token takes a few."""
 
     nbytes: int
 
     @abstractmethod
-    def __call__(self, x: torch.Tensor, router_logits: torch.Tensor) -> torch.Tensor:
-        """[top k, rows, hidden size], to be summed by `Ops.add_and_norm`."""
+    def __call__(
+        self, x: torch.Tensor, router_logits: torch.Tensor, shared: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """[top k, rows, hidden size], to be summed by `Ops.add_and_norm`.
+
+        `shared` is the output of a shared expert, and becomes one more part.
+        """
 
 
 class Ops(ABC):
@@ -98,7 +111,10 @@ class Ops(ABC):
 
     @abstractmethod
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
-        """The outputs of `gate_up` are a gate, and then what it gates."""
+        """The outputs of `gate_up` are a gate, and then what it gates.
+
+        If it has only as many outputs as `down` has inputs, the experts have no gate.
+        """
 
     @abstractmethod
     def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> Operand:
@@ -110,6 +126,14 @@ class Ops(ABC):
     def operand(self, x: torch.Tensor, to: Linear) -> Operand:
         """`x` itself, in the form that `to` wants."""
         return self.activate(x, "identity", False, to)
+
+    def operands(self, x: torch.Tensor, to: Sequence[Linear]) -> list[Operand]:
+        """`operand` for several layers, which share one where they want the same form."""
+        return [self.operand(x, layer) for layer in to]
+
+    @abstractmethod
+    def sigmoid_gate(self, x: torch.Tensor, gate: torch.Tensor, to: Linear | None) -> Operand:
+        """`x * sigmoid(gate)`, where `gate` has the shape of `x`, or one column."""
 
     @abstractmethod
     def add_and_norm(
@@ -142,8 +166,20 @@ class Ops(ABC):
         overflowed is cached as zero with NaN in its key. That spoils only the tokens that see it,
         where a weight of zero times infinity would spoil the earlier ones too.
 
-        With no `slots`, `qkv` holds only queries, and nothing is cached.
+        With no `slots`, `qkv` holds only queries, and nothing is cached. It may be the first
+        columns of a wider tensor.
         """
+
+    @abstractmethod
+    def recur(
+        self,
+        x: torch.Tensor,
+        layer: RecurrentLayer,
+        states: torch.Tensor,
+        chunks: torch.Tensor,
+        to: Linear | None,
+    ) -> Operand:
+        """A recurrent layer between its two projections. `chunks` advance rows of `states`."""
 
     @abstractmethod
     def copy_pages(self, caches: torch.Tensor, pairs: torch.Tensor) -> None:

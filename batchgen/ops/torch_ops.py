@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from batchgen.ops.interface import Angles, Experts, HeadNorms, Linear, Norm, Ops, Routing, Stack
+from batchgen.ops.recurrent import RecurrentLayer, recur
 from batchgen.ops.torch_linear import CpuLinearChooser, LibraryLinear
 
 # PyTorch's fused activations round a tensor's last few elements differently from the rest, so a
@@ -24,6 +25,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     ),
     "clamped_swiglu": lambda x: x.clamp(max=7) / x.clamp(max=7).mul_(-1.702).exp_().add_(1),
     "relu": torch.relu,
+    "relu2": lambda x: x.relu().square_(),
     "identity": lambda x: x,
 }
 
@@ -57,6 +59,9 @@ class TorchOps(Ops):
         if function == "clamped_swiglu":
             up = up.clamp(-7, 7).add_(1)
         return (_ACTIVATIONS[function](gate) * up).to(self.dtype)
+
+    def sigmoid_gate(self, x: torch.Tensor, gate: torch.Tensor, to: Linear | None) -> torch.Tensor:
+        return (x / gate.float().neg().exp_().add_(1)).to(self.dtype)
 
     def add_and_norm(
         self,
@@ -108,6 +113,16 @@ class TorchOps(Ops):
         keys[where], values[where] = k.to(self.dtype), v.to(self.dtype)
         return q.to(self.dtype).contiguous()
 
+    def recur(
+        self,
+        x: torch.Tensor,
+        layer: RecurrentLayer,
+        states: torch.Tensor,
+        chunks: torch.Tensor,
+        to: Linear | None,
+    ) -> torch.Tensor:
+        return recur(x, layer, states, chunks)
+
     def copy_pages(self, caches: torch.Tensor, pairs: torch.Tensor) -> None:
         for source, destination in pairs[:, :, None]:
             caches.index_copy_(1, destination, caches.index_select(1, source))
@@ -152,27 +167,38 @@ class TorchExperts(Experts):
             return ops.linear(stack.weight[expert], bias)
 
         self._ops, self._routing, self._activation = ops, routing, activation
+        self._gated = gate_up.weight.shape[1] != down.weight.shape[2]
         self._mlps = [(layer(gate_up, i), layer(down, i)) for i in range(routing.experts)]
         self.nbytes = sum(proj.nbytes for mlp in self._mlps for proj in mlp)
 
-    def __call__(self, x: torch.Tensor, router_logits: torch.Tensor) -> torch.Tensor:
+    def __call__(
+        self, x: torch.Tensor, router_logits: torch.Tensor, shared: torch.Tensor | None = None
+    ) -> torch.Tensor:
         topk_weights, topk_ids = self._route(router_logits)
         out = x.new_empty((len(topk_ids), *x.shape))
         for expert in topk_ids.unique().tolist():
             gate_up_proj, down_proj = self._mlps[expert]
             rank, row = torch.where(topk_ids == expert)
-            inner = self._ops.activate(gate_up_proj(x[row]), self._activation, True, to=down_proj)
+            gate_up = gate_up_proj(x[row])
+            inner = self._ops.activate(gate_up, self._activation, self._gated, to=down_proj)
             out[rank, row] = down_proj(inner).mul_(topk_weights[rank, row, None])
-        return out
+        return out if shared is None else torch.cat([out, shared[None]])
 
     def _route(self, router_logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's softmax weights and the experts that they belong to, both [top k, rows]."""
-        _, top_k, renormalise = self._routing
-        ranked, ids = router_logits.float().sort(dim=1, descending=True, stable=True)
-        weights = (ranked - ranked[:, :1]).exp_()
-        # A running sum has one order, whatever the number of rows.
-        total = weights.cumsum(1)[:, top_k - 1 if renormalise else -1, None]
-        return (weights / total).T[:top_k], ids.T[:top_k]
+        """Each row's weights and the experts that they belong to, both [top k, rows]."""
+        _, top_k, renormalise, sigmoid_bias, scales = self._routing
+        if sigmoid_bias is None:
+            ranked, ids = router_logits.float().sort(dim=1, descending=True, stable=True)
+            weights = (ranked - ranked[:, :1]).exp_()
+        else:
+            sigmoids = 1 / router_logits.float().neg().exp_().add_(1)
+            ids = (sigmoids + sigmoid_bias).argsort(dim=1, descending=True, stable=True)
+            weights = sigmoids.gather(1, ids)
+        if renormalise or sigmoid_bias is None:
+            # A running sum has one order, whatever the number of rows. Sigmoids can all be zero.
+            weights /= weights.cumsum(1)[:, top_k - 1 if renormalise else -1, None] + 1e-20
+        weights, ids = weights.T[:top_k], ids.T[:top_k]
+        return weights if scales is None else weights * scales[ids], ids
 
 
 def _normalised(x: torch.Tensor, norm: Norm) -> torch.Tensor:

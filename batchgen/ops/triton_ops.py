@@ -1,7 +1,10 @@
 """The operations as our fused Triton kernels."""
 
+from collections.abc import Sequence
+
 import torch
 
+from batchgen.ops import recurrent_triton
 from batchgen.ops.interface import (
     Angles,
     Experts,
@@ -13,6 +16,7 @@ from batchgen.ops.interface import (
     Routing,
     Stack,
 )
+from batchgen.ops.recurrent import RecurrentLayer
 from batchgen.ops.torch_linear import LibraryLinear
 from batchgen_kernels import (
     experts,
@@ -45,18 +49,30 @@ class TritonExperts(Experts):
         layers: list[tuple[operands.Weight, torch.Tensor | None]],
         routing: Routing,
         activation: str,
+        gated: bool,
     ) -> None:
-        self._layers, self._routing, self._activation = layers, routing, activation
+        self._layers, self._routing = layers, routing
+        self._activation, self._gated = activation, gated
         self.nbytes = sum(weight.values.nbytes for weight, _ in layers)
 
-    def __call__(self, x: torch.Tensor, router_logits: torch.Tensor) -> torch.Tensor:
-        (gate_up, down), (_, chosen, renormalise) = self._layers, self._routing
-        routes = experts.route(router_logits, chosen, renormalise)
-        operand = rowwise.activate(x, "identity", False, gate_up[0].pieces)
+    def __call__(
+        self, x: torch.Tensor, router_logits: torch.Tensor, shared: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        (gate_up, down), spare_rows = self._layers, 0 if shared is None else len(x)
+        routes = experts.route(router_logits, *self._routing[1:])
+        operand = _cut(x, gate_up[0].pieces)
         inner = experts.grouped_linear(operand, *gate_up, routes, apply_shares=False)
-        operand = rowwise.activate(inner, self._activation, True, down[0].pieces)
-        out = experts.grouped_linear(operand, *down, routes, apply_shares=True)
-        return out.view(-1, *x.shape)
+        operand = rowwise.activate(inner, self._activation, self._gated, down[0].pieces)
+        out = experts.grouped_linear(operand, *down, routes, True, spare_rows).view(-1, *x.shape)
+        if shared is not None:
+            out[-1] = shared
+        return out
+
+
+def _cut(x: torch.Tensor, pieces: int) -> operands.Operand:
+    if pieces == 1:
+        return operands.Operand(x[None], None)
+    return rowwise.activate(x, "identity", False, pieces)
 
 
 def _pieces(layer: Linear | None) -> int:
@@ -84,7 +100,8 @@ class TritonOps(Ops):
 
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
         layers = [(self._held(weight.flatten(0, 1)), bias) for weight, bias in (gate_up, down)]
-        return TritonExperts(layers, routing, activation)
+        gated = gate_up.weight.shape[1] != down.weight.shape[2]
+        return TritonExperts(layers, routing, activation, gated)
 
     def _held(self, weight: torch.Tensor) -> operands.Weight:
         if self.dtype == torch.float32:
@@ -92,9 +109,17 @@ class TritonOps(Ops):
         return operands.Weight(weight.to(self.dtype), None, 1)
 
     def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> Operand:
-        if function == "identity" and not gated and _pieces(to) == 1:
-            return _for(to, operands.Operand(x[None], None))
         return _for(to, rowwise.activate(x, function, gated, _pieces(to)))
+
+    def operand(self, x: torch.Tensor, to: Linear) -> Operand:
+        return _for(to, _cut(x, _pieces(to)))
+
+    def operands(self, x: torch.Tensor, to: Sequence[Linear]) -> list[Operand]:
+        forms = {pieces: _cut(x, pieces) for pieces in set(map(_pieces, to))}
+        return [_for(layer, forms[_pieces(layer)]) for layer in to]
+
+    def sigmoid_gate(self, x: torch.Tensor, gate: torch.Tensor, to: Linear | None) -> Operand:
+        return _for(to, rowwise.sigmoid_gate(x, gate, _pieces(to)))
 
     def add_and_norm(
         self,
@@ -118,6 +143,17 @@ class TritonOps(Ops):
         norms: HeadNorms | None,
     ) -> torch.Tensor:
         return rotary.rotate_and_cache(qkv, keys, values, slots, angles, norms)
+
+    def recur(
+        self,
+        x: torch.Tensor,
+        layer: RecurrentLayer,
+        states: torch.Tensor,
+        chunks: torch.Tensor,
+        to: Linear | None,
+    ) -> Operand:
+        invariant = not self.varies
+        return _for(to, recurrent_triton.recur(x, layer, states, chunks, _pieces(to), invariant))
 
     def copy_pages(self, caches: torch.Tensor, pairs: torch.Tensor) -> None:
         kv_cache.copy_pages(caches, pairs)

@@ -32,13 +32,17 @@ class Routes(NamedTuple):
 @triton.jit
 def _route(
     logits_ptr: tl.tensor, lists_ptr: tl.tensor, lengths_ptr: tl.tensor, shares_ptr: tl.tensor,
-    EXPERTS: tl.constexpr, BLOCK: tl.constexpr, CHOSEN: tl.constexpr, RENORMALISE: tl.constexpr,
-    PDL: tl.constexpr,
+    bias_ptr: tl.tensor, scales_ptr: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
+    CHOSEN: tl.constexpr, RENORMALISE: tl.constexpr, SIGMOID: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     token, tokens, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
     x = tl.load(logits_ptr + token * EXPERTS + expert, expert < EXPERTS).to(tl.float32)
-    weights = tl.exp(x - tl.max(tl.where(expert < EXPERTS, x, LEAST)))
+    if SIGMOID:
+        weights = tl.div_rn(1.0, 1.0 + tl.exp(-x))
+        x = weights + tl.load(bias_ptr + expert, expert < EXPERTS)
+    else:
+        weights = tl.exp(x - tl.max(tl.where(expert < EXPERTS, x, LEAST)))
     # A token that has overflowed must still choose distinct experts, or a list would overrun.
     left = tl.where(expert < EXPERTS, tl.where(x > LEAST, x, LEAST), float("-inf"))
     rank = tl.full((BLOCK,), -1, tl.int32)
@@ -48,7 +52,11 @@ def _route(
 
     chosen, pair = rank >= 0, rank * tokens + token
     total = tl.sum(tl.where(chosen if RENORMALISE else expert < EXPERTS, weights, 0.0))
-    tl.store(shares_ptr + pair, tl.div_rn(weights, total), chosen)
+    if RENORMALISE or not SIGMOID:
+        weights = tl.div_rn(weights, total + 1e-20)  # Sigmoids can all be zero.
+    if scales_ptr is not None:
+        weights *= tl.load(scales_ptr + expert, expert < EXPERTS)
+    tl.store(shares_ptr + pair, weights, chosen)
     place = tl.atomic_add(lengths_ptr + expert, 1, chosen, sem="relaxed")
     tl.store(lists_ptr + expert * tokens + place, pair, chosen)
 
@@ -89,8 +97,18 @@ def _grouped_linear(
         tl.store(at, total, (place < length)[None, :] & (column < outputs)[:, None])
 
 
-def route(logits: torch.Tensor, chosen: int, renormalise: bool) -> Routes:
-    """Shares are a softmax of `logits` [tokens, experts], over the chosen if `renormalise`."""
+def route(
+    logits: torch.Tensor,
+    chosen: int,
+    renormalise: bool,
+    bias: torch.Tensor | None = None,
+    scales: torch.Tensor | None = None,
+) -> Routes:
+    """Shares are a softmax of `logits` [tokens, experts], over the chosen if `renormalise`.
+
+    With a `bias` they are sigmoids, and experts are chosen by sigmoid plus bias. Last, each is
+    multiplied by its expert's entry in `scales`.
+    """
     tokens, experts = logits.shape
     routes = Routes(
         logits.new_empty((experts, tokens), dtype=torch.int32),
@@ -98,23 +116,28 @@ def route(logits: torch.Tensor, chosen: int, renormalise: bool) -> Routes:
         logits.new_empty(chosen * tokens, dtype=torch.float32),
     )
     _route[(tokens,)](
-        logits, *routes, experts, triton.next_power_of_2(experts), chosen, renormalise,
-        num_warps=1, **launch_options(logits.device),
+        logits, *routes, bias, scales, experts, triton.next_power_of_2(experts), chosen,
+        renormalise, bias is not None, num_warps=1, **launch_options(logits.device),
     )  # fmt: skip
     return routes
 
 
 def grouped_linear(
-    x: Operand, weight: Weight, bias: torch.Tensor | None, routes: Routes, apply_shares: bool
+    x: Operand,
+    weight: Weight,
+    bias: torch.Tensor | None,
+    routes: Routes,
+    apply_shares: bool,
+    spare_rows: int = 0,
 ) -> torch.Tensor:
-    """[pairs, outputs]: each pair's input through its own expert's layer."""
+    """[pairs + spare rows, outputs]: each pair's input through its own expert's layer."""
     (pieces, rows, inputs), (experts, tokens) = x.pieces.shape, routes.lists.shape
     pairs, outputs, device = len(routes.shares), len(weight.values) // experts, x.pieces.device
     long_list = min(tokens, 3 * pairs // (2 * experts))
     gpu = launch.device_properties(device)
     tiles = linear_tiles(gpu, long_list, outputs, experts, pieces, weight.values.itemsize, True)
     dtype = x.pieces.dtype if pieces == 1 else torch.float32
-    out = torch.empty((pairs, outputs), dtype=dtype, device=device)
+    out = torch.empty((pairs + spare_rows, outputs), dtype=dtype, device=device)
 
     right, bulk = weight.values, tiles.bulk_copy and inputs % 8 == 0
     if bulk:

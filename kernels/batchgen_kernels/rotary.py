@@ -46,13 +46,14 @@ def _rotate_and_cache(
     slots_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, q_norm_ptr: tl.tensor,
     k_norm_ptr: tl.tensor, eps: tl.tensor, NORM_VALUES: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
-    PLANES: tl.constexpr, ROWS: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
+    PLANES: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK_D: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     HEADS: tl.constexpr = KV_HEADS * GROUP
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     member, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    qkv_ptr += token * (HEADS if slots_ptr is None else HEADS + 2 * KV_HEADS) * DIM
+    qkv_ptr += token * STRIDE
     head, live = kv_head * GROUP + member, (member < GROUP) & (column < DIM)
 
     # All loads come before any store, so that they overlap.
@@ -100,7 +101,7 @@ def rotate_and_cache(
     _rotate_and_cache[len(qkv), kv_heads](
         qkv, q, keys, values, slots, *(angles or (None, None)),
         *(norms or (None, None, None, False)), kv_heads, group, size, pairs, page, planes,
-        rows, block_d,
+        qkv.stride(0), rows, block_d,
         num_warps=min(8, max(1, rows * block_d // 1024)), **launch_options(qkv.device),
     )  # fmt: skip
     return q

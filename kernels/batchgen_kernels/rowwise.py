@@ -87,6 +87,8 @@ def _activate(
         x = 0.5 * x * (1.0 + tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))
     elif FUNCTION == "relu":
         x = tl.where(x < 0.0, 0.0, x)  # Unlike `maximum`, this passes NaN on.
+    elif FUNCTION == "relu2":
+        x = tl.where(x < 0.0, 0.0, x * x)
     else:
         tl.static_assert(FUNCTION == "identity", "unknown activation")
     if GATED:
@@ -94,6 +96,20 @@ def _activate(
         if FUNCTION == "clamped_swiglu":
             up = tl.where(up > 7.0, 7.0, tl.where(up < -7.0, -7.0, up)) + 1.0
         x *= up
+    store_operand(x, pieces_ptr, scale_ptr, HIDDEN, PIECES)
+
+
+@triton.jit
+def _sigmoid_gate(
+    x_ptr: tl.tensor, gate_ptr: tl.tensor, GATE_STRIDE: tl.constexpr, ONE_GATE: tl.constexpr,
+    pieces_ptr: tl.tensor, scale_ptr: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
+    PIECES: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_wait(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    gate_ptr += row * GATE_STRIDE
+    gate = tl.load(gate_ptr).to(tl.float32) if ONE_GATE else _load(gate_ptr, HIDDEN, BLOCK)
+    x = _load(x_ptr + row * HIDDEN, HIDDEN, BLOCK) / (1.0 + tl.exp(-gate))
     store_operand(x, pieces_ptr, scale_ptr, HIDDEN, PIECES)
 
 
@@ -129,3 +145,9 @@ def add_and_norm(
 def activate(x: torch.Tensor, function: str, gated: bool, pieces: int) -> Operand:
     """`function(x)`, or when gated `function(left half) * right half`."""
     return _launch(_activate, x, x.shape[1] // (1 + gated), pieces, x, function, gated)
+
+
+def sigmoid_gate(x: torch.Tensor, gate: torch.Tensor, pieces: int) -> Operand:
+    """`x * sigmoid(gate)`. `gate` has one column or all, and may be a slice of a wider tensor."""
+    args = (x.contiguous(), gate, gate.stride(0), gate.shape[1] == 1)
+    return _launch(_sigmoid_gate, x, x.shape[1], pieces, *args)

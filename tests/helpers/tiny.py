@@ -69,6 +69,44 @@ _GRANITE = _PHI3 | dict(
 _GRANITE4 = _GRANITE | dict(
     layer_types=["attention"] * 2, num_local_experts=0, shared_intermediate_size=96
 )
+_DELTA_NET = _LLAMA | dict(
+    num_hidden_layers=3,
+    layer_types=["linear_attention", "full_attention", "linear_attention"],
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=32,
+    linear_value_head_dim=16,
+)
+_QWEN3_5 = _DELTA_NET | dict(
+    rope_parameters=dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25)
+    | dict(mrope_section=[3, 3, 2], mrope_interleaved=True)
+)
+_SHARED_EXPERT = dict(
+    num_experts=6,
+    num_experts_per_tok=2,
+    moe_intermediate_size=48,
+    shared_expert_intermediate_size=80,
+)
+_NEMOTRON = _LLAMA | dict(
+    num_hidden_layers=5,
+    hybrid_override_pattern="ME*M-",
+    mamba_num_heads=4,
+    mamba_head_dim=16,
+    n_groups=2,
+    ssm_state_size=32,
+    chunk_size=16,
+    time_step_min=1e-9,  # Some releases of transformers clamp time steps to this.
+    n_routed_experts=6,
+    num_experts_per_tok=2,
+    moe_intermediate_size=48,
+    moe_shared_expert_intermediate_size=80,
+    routed_scaling_factor=2.5,
+)
+_GEMMA4_PLAIN = _GEMMA | dict(global_head_dim=128, attention_k_eq_v=True)
+_MINISTRAL3_ROPE = dict(
+    rope_type="yarn", rope_theta=1e4, factor=32.0, mscale=1.0, mscale_all_dim=1.0
+)
+_MINISTRAL3_ROPE |= dict(original_max_position_embeddings=32, llama_4_scaling_beta=0.1)
 # name: (family, the type that it is stored in, settings)
 MODELS = {
     "llama": ("llama", torch.bfloat16, _LLAMA | dict(tie_word_embeddings=True)),
@@ -130,6 +168,28 @@ MODELS = {
         torch.bfloat16,
         _MOE | dict(sliding_window=24, num_experts_per_tok=3, max_position_embeddings=131072),
     ),
+    "ministral3": ("ministral3", torch.bfloat16, _LLAMA | dict(rope_parameters=_MINISTRAL3_ROPE)),
+    "gemma4-moe": (
+        "gemma4_text",
+        torch.bfloat16,
+        _GEMMA4_PLAIN
+        | dict(enable_moe_block=True, num_experts=6, top_k_experts=2, moe_intermediate_size=48)
+        | dict(hidden_size_per_layer_input=0),
+    ),
+    "gemma4-unified": ("gemma4_unified_text", torch.bfloat16, _GEMMA4_PLAIN),
+    "qwen3.5": ("qwen3_5_text", torch.bfloat16, _QWEN3_5),
+    "qwen3.5-moe": ("qwen3_5_moe_text", torch.bfloat16, _QWEN3_5 | _SHARED_EXPERT),
+    "qwen3-next": (
+        "qwen3_next",
+        torch.bfloat16,
+        _DELTA_NET | _SHARED_EXPERT | dict(mlp_only_layers=[1], norm_topk_prob=False),
+    ),
+    "nemotron-h": ("nemotron_h", torch.bfloat16, _NEMOTRON),
+    "nemotron-h-latent": (
+        "nemotron_h",
+        torch.bfloat16,
+        _NEMOTRON | dict(moe_latent_size=32, norm_topk_prob=False, use_bias=True),
+    ),
 }
 
 
@@ -143,14 +203,25 @@ def model(name, **changes):
 def randomised(made):
     generator = torch.Generator().manual_seed(0)
     for key, parameter in made.named_parameters():  # Large enough for each of them to matter.
-        mean = float(parameter.ndim == 1 and key.endswith("weight"))
+        mean = float(parameter.ndim == 1 and key.endswith(("weight", "scale", ".D")))
+        if (
+            made.config.model_type.startswith(("qwen3_5", "qwen3_next"))
+            and "linear_attn" not in key
+        ):
+            mean = 0.0  # These families add one to their norms' weights.
         if made.config.model_type.startswith("gemma4") and key.endswith("q_norm.weight"):
             mean = 0.1  # This family leaves the scaling of scores to these weights.
         spread = 4.0 if key.endswith("gate_up_proj_bias") else 0.1  # gpt-oss clamps at 7.
+        if key.endswith("A_log"):  # Some heads forget at once, and some over hundreds of tokens.
+            mean, spread = -3.0, 2.5
+        elif key.endswith("conv1d.weight"):
+            spread = 0.5
         parameter.data.normal_(mean, spread, generator=generator)
     for key, buffer in made.named_buffers():
         if key.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5, generator=generator)
+        elif key.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2, generator=generator)
     return made
 
 

@@ -10,7 +10,7 @@ import harness
 import tiny
 from batchgen import BatchgenError, SamplingParams
 from batchgen.models.decoder import Decoder
-from batchgen.models.loader.decoder_loader import expand_mxfp4
+from batchgen.models.loader.moe_loader import expand_mxfp4
 from batchgen.models.registry import FAMILIES
 from harness import distance, generate_with_logits, random_prompts, reference_logits, start
 
@@ -48,7 +48,7 @@ def assert_close_in_16_bits(folder, name, dtype, **options):
         folder, "cuda", [1, 63, 600], 6, dtype=dtype, max_num_batched_tokens=200, **options
     )
     # Rounding can tip a near tie between two experts, and that token then differs by far more.
-    has_experts = "num_experts_per_tok" in tiny.MODELS[name][2]
+    has_experts = {"num_experts_per_tok", "top_k_experts"} & tiny.MODELS[name][2].keys()
     assert found.quantile(0.75 if has_experts else 1) < {"float16": 1e-2, "bfloat16": 5e-2}[dtype]
 
 

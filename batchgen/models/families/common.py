@@ -9,6 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from batchgen.data.errors import BatchgenError
 from batchgen.models.spec import Rope
 from batchgen.ops.interface import Routing
+from batchgen.ops.recurrent import RecurrentShape
 from batchgen.platforms.base import DTYPES
 
 log = logging.getLogger("batchgen")
@@ -20,6 +21,7 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
     "relu": "relu",
+    "relu2": "relu2",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
@@ -56,10 +58,24 @@ def windows(config: Config) -> list[int | None]:
     return [by_type[kind] for kind in config.layer_types]
 
 
-def routing(config: Config, renormalise: bool = True) -> Routing:
-    if not 0 < config.num_experts_per_tok <= config.num_local_experts:
-        raise BatchgenError("num_experts_per_tok is not between 1 and the number of experts")
-    return Routing(config.num_local_experts, config.num_experts_per_tok, renormalise)
+def routing(experts: int, chosen: int, renormalise: bool = True) -> Routing:
+    if not 0 < chosen <= experts:
+        raise BatchgenError(
+            "num_experts_per_tok (or top_k_experts) is not between 1 and the number of experts"
+        )
+    return Routing(experts, chosen, renormalise)
+
+
+def require(config: Config, setting: str, *values: object) -> None:
+    """A setting that is absent has the first of `values`."""
+    if (found := getattr(config, setting, values[0])) not in values:
+        raise Unsupported(f"a {setting} of {found} is not supported")
+
+
+def recurrent(shape: RecurrentShape) -> RecurrentShape:
+    if shape.value_heads % shape.key_heads:
+        raise BatchgenError("a recurrent layer's key heads or groups do not divide its heads")
+    return shape
 
 
 def rope(config: Config, size: int, layer_type: str | None = None, partial: bool = False) -> Rope:

@@ -6,7 +6,7 @@ from batchgen.attention.backend import Heads, Rule
 from batchgen.data.errors import BatchgenError
 from batchgen.models.families import common, llama
 from batchgen.models.families.common import Config, Description, Unsupported
-from batchgen.models.spec import LayerSpec
+from batchgen.models.spec import LayerSpec, MoESpec
 
 _NAMES = llama.NAMES._replace(
     bases=("language_model.model.", "model.language_model.", "language_model.", "model."),
@@ -16,6 +16,7 @@ _NAMES = llama.NAMES._replace(
         "multi_modal_projector.",
         "embed_vision.",
         "embed_audio.",
+        "vision_embedder.",
     ),
     mlp_norm="layers.{}.pre_feedforward_layernorm",
     update_norms=("layers.{}.post_attention_layernorm", "layers.{}.post_feedforward_layernorm"),
@@ -69,12 +70,15 @@ def gemma3(config: Config) -> Description:
 
 def gemma4(config: Config) -> Description:
     """Its last layers have no keys or values, and read those of the last earlier one of a type."""
-    common.refuse(config, "enable_moe_block")
+    moe = None
+    if getattr(config, "enable_moe_block", False):  # The unified models lack this setting.
+        routing = common.routing(config.num_experts, config.top_k_experts)
+        moe = MoESpec(routing, config.moe_intermediate_size)
 
     def layer(kind: str, window: int | None) -> LayerSpec:
         own = config.per_layer_config[kind]
         rope = common.rope(own, own.head_dim, kind)
-        plain = LayerSpec(_heads(own), Rule(1.0, window), own.intermediate_size, rope)
+        plain = LayerSpec(_heads(own), Rule(1.0, window), own.intermediate_size, rope, moe)
         return plain._replace(values_from_keys=config.attention_k_eq_v and window is None)
 
     described = _like_gemma(config, layer)
@@ -91,6 +95,7 @@ def gemma4(config: Config) -> Description:
     names = _NAMES._replace(
         query_key_norms=llama.QUERY_KEY_NORMS,
         layer_factor="layers.{}.layer_scalar",
+        router="router.proj",
         unused=tuple(unused),
     )
     return described | dict(
@@ -98,5 +103,6 @@ def gemma4(config: Config) -> Description:
         layers=tuple(layers),
         norm_offset=0,
         norm_values=True,
-        per_layer_input_size=config.hidden_size_per_layer_input or 0,
+        experts_apart=moe is not None,
+        per_layer_input_size=getattr(config, "hidden_size_per_layer_input", 0) or 0,
     )

@@ -1,9 +1,11 @@
 """Llama, and the families that differ from it in a few points."""
 
+from dataclasses import replace
+
 from batchgen.attention.backend import Heads, Rule
 from batchgen.models.families import common
 from batchgen.models.families.common import Config, Description, Unsupported
-from batchgen.models.spec import LayerSpec, Names
+from batchgen.models.spec import LayerSpec, MoESpec, Names
 
 _ATTENTION, _MLP = "layers.{}.self_attn.", "layers.{}.mlp."
 NAMES = Names(
@@ -53,6 +55,17 @@ def _with_layers(plain: Description, **changes: object) -> Description:
     return plain | dict(layers=tuple(layer._replace(**changes) for layer in plain["layers"]))
 
 
+def _with_experts(dense: Description, config: Config) -> Description:
+    """`dense`, with experts of the same size in place of every MLP."""
+    routing = common.routing(config.num_local_experts, config.num_experts_per_tok)
+    return _with_layers(dense, intermediate_size=0, moe=MoESpec(routing, config.intermediate_size))
+
+
+def has_experts(config: Config, index: int) -> bool:
+    """In the Qwen families that can mix them with plain MLPs."""
+    return index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
+
+
 def llama(config: Config) -> Description:
     return like_llama(config, [None] * config.num_hidden_layers, biases=_biases(config))
 
@@ -62,10 +75,17 @@ def mistral(config: Config) -> Description:
     return like_llama(config, common.windows(config) if by_layer else _same_windows(config))
 
 
+def ministral3(config: Config) -> Description:
+    """Mistral, whose queries grow with the logarithm of their position."""
+    plain, settings = like_llama(config, _same_windows(config)), config.rope_parameters
+    scaling = (settings["llama_4_scaling_beta"], settings["original_max_position_embeddings"])
+    return _with_layers(plain, rope=replace(plain["layers"][0].rope, query_scaling=scaling))
+
+
 def mixtral(config: Config) -> Description:
     names = NAMES._replace(expert_parts=("w1", "w3", "w2"))
     dense = like_llama(config, _same_windows(config), names=names)
-    return _with_layers(dense, routing=common.routing(config))
+    return _with_experts(dense, config)
 
 
 def qwen2(config: Config) -> Description:
@@ -80,11 +100,11 @@ def qwen3(config: Config, windows: list[int | None] | None = None) -> Descriptio
 
 def qwen3_moe(config: Config) -> Description:
     dense = qwen3(config, _same_windows(config))
-    routing = common.routing(config, config.norm_topk_prob)
+    renormalise = config.model_type == "qwen3_vl_moe_text" or config.norm_topk_prob
+    routing = common.routing(config.num_local_experts, config.num_experts_per_tok, renormalise)
+    moe = MoESpec(routing, config.moe_intermediate_size)
     layers = [
-        layer
-        if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
-        else layer._replace(routing=routing, intermediate_size=config.moe_intermediate_size)
+        layer._replace(intermediate_size=0, moe=moe) if has_experts(config, index) else layer
         for index, layer in enumerate(dense["layers"])
     ]
     return dense | dict(layers=tuple(layers))
@@ -106,7 +126,7 @@ def gpt_oss(config: Config) -> Description:
         biases=common.attention_biases(config) | {"mlp"},
         activation="clamped_swiglu",
     )
-    return _with_layers(dense, routing=common.routing(config))
+    return _with_experts(dense, config)
 
 
 def granite(config: Config) -> Description:

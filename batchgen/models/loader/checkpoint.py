@@ -53,6 +53,9 @@ class StoredCheckpoint:
     def has(self, name: str) -> bool:
         return name in self._readers
 
+    def has_other_shape(self, name: str, shape: Sequence[int]) -> bool:
+        return self.has(name) and reading(*self._readers[name]).shape != shape
+
     def take(self, name: str, *shape: int, packed: bool = False) -> torch.Tensor:
         """A tensor on the device, in the type that it is stored in: floats, or `packed` bytes."""
         if name not in self._readers:
@@ -81,9 +84,12 @@ class RandomCheckpoint:
     def has(self, name: str) -> bool:
         return False
 
+    def has_other_shape(self, name: str, shape: Sequence[int]) -> bool:
+        return False
+
     def take(self, name: str, *shape: int, packed: bool = False) -> torch.Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        mean = 1.0 if len(shape) == 1 and name.endswith((".weight", "_scalar")) else 0.0
+        mean = float(len(shape) == 1 and name.endswith((".weight", "_scalar", "scale", ".D")))
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
         return tensor.normal_(mean, 0.02, generator=generator)
 

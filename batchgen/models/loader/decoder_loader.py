@@ -1,79 +1,22 @@
-"""Assemble a decoder from a spec and a checkpoint: its tables, norms, linear layers and experts."""
+"""Assemble a decoder from a spec and a checkpoint: its tables, and each layer's blocks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from batchgen.data.errors import BatchgenError
+from batchgen.attention.backend import Heads
 from batchgen.models.base import LoadContext
 from batchgen.models.decoder import Decoder, PerLayerEmbeddings, Sublayer
-from batchgen.models.layers import MLP, Attention, Block, MoE, PerLayerInput
+from batchgen.models.layers import MLP, Attention, Block, PerLayerInput
 from batchgen.models.loader.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from batchgen.models.loader.files import ModelFiles
-from batchgen.models.lora.layers import LoraManager, PackedModules
+from batchgen.models.loader.moe_loader import load_mlp_and_moe, load_moe
+from batchgen.models.loader.recurrent_loader import load_recurrent
+from batchgen.models.loader.weights import Weights
+from batchgen.models.lora.layers import PackedModules
 from batchgen.models.spec import Spec
-from batchgen.ops.interface import HeadNorms, Linear, Norm, Ops, Routing, Stack
-
-_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # A code's top bit is its sign.
-_FP4_BLOCK = 32  # weights that share an exponent
-
-
-class Weights:
-    """A checkpoint's tensors, as the layers, norms and tables that a decoder is made of."""
-
-    def __init__(
-        self, spec: Spec, checkpoint: Checkpoint, ops: Ops, lora: LoraManager | None
-    ) -> None:
-        self.spec, self.checkpoint, self.ops, self._lora = spec, checkpoint, ops, lora
-        self.nbytes = 0  # what all that it has made holds on the device
-
-    def stored(self, names: Sequence[str], suffix: str = ".weight") -> str:
-        """Whichever of `names` the checkpoint has, or else the first."""
-        return next((name for name in names if self.checkpoint.has(name + suffix)), names[0])
-
-    def linear(self, parts: PackedModules, biased: bool = False, tunable: bool = True) -> Linear:
-        take, sizes = self.checkpoint.take, dict(zip(parts.names, parts.outputs, strict=True))
-
-        def joined(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
-            whole = torch.cat([tensors[name] for name in parts.names]).contiguous()
-            return whole if parts.order is None else whole[parts.order.to(whole.device)]
-
-        def weight(name: str) -> torch.Tensor:
-            if self.spec.names.transposed:
-                return take(name + ".weight", parts.inputs, sizes[name]).T
-            return take(name + ".weight", sizes[name], parts.inputs)
-
-        biases = {name: self.vector(name + ".bias", sizes[name]) for name in sizes if biased}
-        layer = self.ops.linear(
-            joined({name: weight(name) for name in sizes}), joined(biases) if biased else None
-        )
-        if self._lora and tunable:
-            layer = self._lora.wrap(layer, parts, self.spec.names.bases)
-        self.nbytes += layer.nbytes
-        return layer
-
-    def norm(self, name: str, size: int, replaces: bool = False) -> Norm:
-        spec, weight, bias = self.spec, None, None
-        if spec.norm_weights:
-            weight = self.vector(name + ".weight", size)
-            bias = self.vector(name + ".bias", size) if "norm" in spec.biases else None
-            if spec.norm_offset:
-                weight = weight.float() + spec.norm_offset
-        return Norm(weight, bias, spec.norm_eps, spec.layer_norm, replaces)
-
-    def table(self, name: str, rows: int, width: int) -> torch.Tensor:
-        """An embedding. A float32 run widens each row as it is looked up, and loses nothing."""
-        table = self.checkpoint.take(name + ".weight", rows, width)
-        if self.ops.dtype != torch.float32:
-            table = table.to(self.ops.dtype)
-        self.nbytes += table.nbytes
-        return table
-
-    def vector(self, name: str, *shape: int) -> torch.Tensor:
-        vector = self.checkpoint.take(name, *shape).to(self.ops.dtype)
-        self.nbytes += vector.nbytes
-        return vector
+from batchgen.ops.interface import HeadNorms, Linear
 
 
 def load_decoder(spec: Spec, files: ModelFiles, loading: LoadContext) -> Decoder:
@@ -161,11 +104,12 @@ class _LayerLoader:
 
     def sublayers(self) -> list[Sublayer]:
         spec, names = self._spec, self._names
-        after = names.update_norms or (None, None)
-        sublayers = [
-            self._sublayer(names.attention_norm, self._attention(), after[0]),
-            self._sublayer(names.mlp_norm, self._mlp(), after[1], spec.parallel),
-        ]
+        after, sublayers = names.update_norms or (None, None), []
+        if mixer := self._mixer():
+            sublayers.append(self._sublayer(names.attention_norm, mixer, after[0]))
+        if feed_forward := self._feed_forward():
+            before = None if spec.experts_apart else names.mlp_norm
+            sublayers.append(self._sublayer(before, feed_forward, after[1], spec.parallel))
         if spec.per_layer_input_size:
             norm = "layers.{}.post_per_layer_input_norm"
             sublayers.append(self._sublayer(None, self._layer_input(), norm))
@@ -184,9 +128,14 @@ class _LayerLoader:
         )
         return Sublayer(norm, block, update_norm, parallel=parallel)
 
-    def _attention(self) -> Attention:
+    def _mixer(self) -> Block | None:
+        if self._layer.recurrent:
+            return load_recurrent(self._weights, self._index, self._layer.recurrent)
+        return self._attention(self._layer.heads) if self._layer.heads else None
+
+    def _attention(self, heads: Heads) -> Attention:
         spec, names, layer = self._spec, self._names, self._layer
-        (queries, keys, size), writes, rule = layer.heads, layer.reads is None, layer.rule
+        (queries, keys, size), writes, rule = heads, layer.reads is None, layer.rule
         parts, outputs, order = names.qkv, [queries * size, keys * size, keys * size], None
         if layer.values_from_keys:
             parts = (parts[0], parts[1], parts[1])
@@ -198,25 +147,32 @@ class _LayerLoader:
             order = (
                 torch.arange(outputs[0], device="cpu").view(-1, 3, size).transpose(0, 1).flatten()
             )
+        if spec.gated_attention:  # Each query is stored with its gate. We put the gates last.
+            outputs[0] *= 2
+            rows = torch.arange(sum(outputs), device="cpu")
+            own, gates = rows[: outputs[0]].view(queries, 2, size).unbind(1)
+            order = torch.cat([own.flatten(), rows[outputs[0] :], gates.flatten()])
         if names.sinks:
             sinks = self._weights.vector(names.sinks.format(self._index), queries)
             rule = replace(rule, sinks=sinks.float())
 
         source = self._index if layer.reads is None else layer.reads
+        writers = [other for other in spec.layers[:source] if other.heads and other.reads is None]
         return Attention(
             qkv_proj=self._linear("qkv", parts, outputs, spec.hidden_size, order),
-            qk_norms=self._head_norms(writes),
+            qk_norms=self._head_norms(size, writes),
             rope=layer.rope,
             rule=rule,
-            cache_index=sum(earlier.reads is None for earlier in spec.layers[:source]),
+            cache_index=len(writers),
             writes_cache=writes,
+            gates=queries * size if spec.gated_attention else 0,
             o_proj=self._linear("o_proj", [names.o_proj], [spec.hidden_size], queries * size),
         )
 
-    def _head_norms(self, writes: bool) -> HeadNorms | None:
+    def _head_norms(self, size: int, writes: bool) -> HeadNorms | None:
         if not self._names.query_key_norms:
             return None
-        (query, key), size = self._names.query_key_norms, self._layer.heads.size
+        query, key = self._names.query_key_norms
         return HeadNorms(
             self._weights.norm(query.format(self._index), size).weight,
             self._weights.norm(key.format(self._index), size).weight if writes else None,
@@ -224,17 +180,18 @@ class _LayerLoader:
             self._spec.norm_values,
         )
 
-    def _mlp(self) -> Block:
-        spec, names, inner = self._spec, self._names, self._layer.intermediate_size
-        if self._layer.routing:
-            return _load_moe(self._weights, self._index, self._layer.routing, inner)
-        outputs = [inner * (1 + spec.gated) // len(names.mlp_in)] * len(names.mlp_in)
-        return MLP(
-            gate_up_proj=self._linear("mlp", names.mlp_in, outputs, spec.hidden_size),
-            activation=spec.activation,
-            gated=spec.gated,
-            down_proj=self._linear("mlp", [names.mlp_out], [spec.hidden_size], inner),
-        )
+    def _feed_forward(self) -> Block | None:
+        moe, size = self._layer.moe, self._layer.intermediate_size
+        if moe is None:
+            return self._mlp() if size else None
+        if self._spec.experts_apart:
+            return load_mlp_and_moe(self._weights, self._index, moe, self._mlp())
+        return load_moe(self._weights, self._index, moe, size)
+
+    def _mlp(self) -> MLP:
+        names = (*self._names.mlp_in, self._names.mlp_out)
+        *inputs, output = (name.format(self._index) for name in names)
+        return self._weights.mlp(inputs, output, self._layer.intermediate_size)
 
     def _layer_input(self) -> PerLayerInput:
         spec, inner = self._spec, self._spec.per_layer_input_size
@@ -259,68 +216,3 @@ class _LayerLoader:
     ) -> Linear:
         parts = PackedModules([name.format(self._index) for name in names], outputs, inputs, order)
         return self._weights.linear(parts, biased=kind in self._spec.biases)
-
-
-def _load_moe(weights: Weights, index: int, routing: Routing, intermediate_size: int) -> MoE:
-    """From any of the layouts in which checkpoints keep their experts."""
-    spec, names, biased = weights.spec, weights.spec.names, "mlp" in weights.spec.biases
-    home = weights.stored([m.format(index) for m in names.moe], f".{names.router}.weight")
-    shapes = (
-        (routing.experts, 2 * intermediate_size, spec.hidden_size),
-        (routing.experts, spec.hidden_size, intermediate_size),
-    )
-    fused = [f"{home}.experts.{part}_proj" for part in ("gate_up", "down")]
-
-    if biased:
-        gate_up, down = (_gpt_oss(weights, *pair) for pair in zip(fused, shapes, strict=True))
-        gate_up = Stack(*(torch.cat([x[:, 0::2], x[:, 1::2]], 1) for x in gate_up if x is not None))
-    elif weights.checkpoint.has(f"{home}.experts.0.{names.expert_parts[0]}.weight"):
-        gate_up = _one_by_one(weights, home, names.expert_parts[:2], shapes[0])
-        down = _one_by_one(weights, home, names.expert_parts[2:], shapes[1])
-    else:
-        gate_up, down = (Stack(weights.checkpoint.take(fused[i], *shapes[i]), None) for i in (0, 1))
-
-    experts = weights.ops.experts(gate_up, down, routing, spec.activation)
-    weights.nbytes += experts.nbytes
-    router = PackedModules([f"{home}.{names.router}"], [routing.experts], spec.hidden_size)
-    return MoE(router=weights.linear(router, biased, tunable=False), experts=experts)
-
-
-def _one_by_one(
-    weights: Weights, home: str, parts: tuple[str, ...], shape: tuple[int, int, int]
-) -> Stack:
-    experts, outputs, inputs = shape
-    names = [
-        f"{home}.experts.{expert}.{part}.weight" for expert in range(experts) for part in parts
-    ]
-    tensors = [weights.checkpoint.take(name, outputs // len(parts), inputs) for name in names]
-    return Stack(torch.cat(tensors).view(shape), None)
-
-
-def _gpt_oss(weights: Weights, name: str, shape: tuple[int, int, int]) -> Stack:
-    """Its weights are MXFP4 or else transposed, and the rows of its gates alternate with others."""
-    (experts, outputs, inputs), take = shape, weights.checkpoint.take
-    if weights.checkpoint.has(name + "_blocks"):
-        blocks = (experts, outputs, inputs // _FP4_BLOCK)
-        codes = take(name + "_blocks", *blocks, _FP4_BLOCK // 2, packed=True)
-        weight = expand_mxfp4(name, codes, take(name + "_scales", *blocks, packed=True))
-    else:
-        weight = take(name, experts, inputs, outputs).mT.contiguous()
-    return Stack(weight, weights.vector(name + "_bias", experts, outputs))
-
-
-def expand_mxfp4(name: str, codes: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
-    """Two codes to a byte, the low half first, to bfloat16. That holds every weight exactly."""
-    if exponents.max() > 252:
-        raise BatchgenError(f"{name} has an MXFP4 scale that is NaN or too large for float32")
-
-    def table(values: list[float] | list[list[float]]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=codes.device)
-
-    signed = [sign * size for sign in (1.0, -1.0) for size in _FP4_MAGNITUDES]
-    pairs = table([[signed[byte & 15], signed[byte >> 4]] for byte in range(256)])
-    scales = table([2.0 ** (exponent - 127) for exponent in range(253)])
-    out = codes.new_empty((*codes.shape, 2), dtype=torch.bfloat16)
-    for expert, own_codes, own_exponents in zip(out, codes, exponents, strict=True):
-        expert.copy_(pairs[own_codes.int()] * scales[own_exponents.int()][..., None, None])
-    return out.flatten(2)
