@@ -22,6 +22,15 @@ def test_float32(checkpoint, name, where):
     assert broken_factors(checkpoint(name), where) == []
 
 
+@pytest.mark.parametrize("where", [pytest.param("cpu", marks=pytest.mark.slow), harness.ON_GPU])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h", "nemotron-h-latent", "gemma4-moe"],
+)
+def test_recurrent_layers_and_shared_experts(checkpoint, name, where):
+    assert broken_factors(checkpoint(name), where) == []
+
+
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_deterministic_16_bits(checkpoint, dtype, where):

@@ -1,7 +1,7 @@
 """Check "the same bytes in any batch" at start-up, on hardware that the tests have not run on.
 
 Libraries and compilers pick their instructions by processor, so the promise is tried with the
-model's own shapes: each shape of linear layer and of experts as it is loaded, and then attention.
+model's own shapes: each shape of linear, expert or recurrent layer as it loads, then attention.
 """
 
 from collections.abc import Callable, Hashable, Sequence, Set
@@ -12,6 +12,7 @@ import torch
 from batchgen.attention.backend import Backend, Batch, Heads, Rule, plan_on
 from batchgen.ops.interface import Experts, Linear, Ops, Routing, Stack
 from batchgen.ops.invariance import batch_sizes, noise, same_bits, variation
+from batchgen.ops.recurrent import RecurrentLayer
 from batchgen.platforms.base import Platform
 
 TESTED_CAPABILITIES = (90,)  # NVIDIA's Hopper
@@ -55,6 +56,13 @@ class ProbedOps:
             self._try("a layer of experts", experts, gate_up.weight[: routing.chosen], widths)
         return experts
 
+    def recurrent(self, layer: RecurrentLayer) -> RecurrentLayer:
+        layer = self._ops.recurrent(layer)
+        is_tried = not self.varies and self._is_new(layer.shape, layer.conv_weight)
+        if is_tried and not _recurs_alike(self._ops, layer):
+            self.varies = "a recurrent layer gives other bits for a prompt in pieces on this device"
+        return layer
+
     def _is_new(self, shape: Hashable, weight: torch.Tensor) -> bool:
         if shape in self._tried or not weight.any():  # Zeros would pass any trial.
             return False
@@ -70,6 +78,26 @@ class ProbedOps:
         inputs = [x.contiguous() for x in rows.split(widths, 1)]
         if not self.varies and (fault := variation(run, inputs, sizes)):
             self.varies = f"{what} {fault} on this device"
+
+
+def _recurs_alike(ops: Ops, layer: RecurrentLayer) -> bool:
+    """One text is run whole, and again in pieces: alone, beside another, and a token at a time."""
+    device = layer.a_log.device
+    x = noise(80, layer.shape.projected, device=device, dtype=ops.dtype)
+    states = torch.zeros(3, layer.shape.state_size, dtype=torch.float32, device=device)
+
+    def run(rows: torch.Tensor, *chunks: tuple[int, int, int, int]) -> torch.Tensor:
+        table = torch.tensor(chunks, dtype=torch.int32, device=device)
+        out: torch.Tensor = ops.recur(rows.clone(), layer, states, table, to=None)
+        return out
+
+    whole = run(x, (0, 80, -1, 0))
+    pieces = [
+        run(x[:69], (0, 69, -1, 1)),
+        run(x[69:70], (0, 1, 1, 1)),
+        run(x[65:], (0, 5, -1, 2), (5, 10, 1, 1))[5:],
+    ]
+    return same_bits(torch.cat(pieces), whole)
 
 
 def attention_variation(

@@ -116,6 +116,10 @@ class Ops(ABC):
         If it has only as many outputs as `down` has inputs, the experts have no gate.
         """
 
+    def recurrent(self, layer: RecurrentLayer) -> RecurrentLayer:
+        """Prepare a layer for `recur`."""
+        return layer
+
     @abstractmethod
     def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> Operand:
         """`function(x)`, or when gated `function(left half) * right half`.

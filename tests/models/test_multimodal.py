@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import tiny
 from batchgen import LLM, BatchgenError, SamplingParams
@@ -28,6 +28,10 @@ CONFIGS = {  # the language model, and the tower
     "qwen2_vl": (dict(rope_parameters=AXES), QWEN_EYE | dict(embed_dim=16)),
     "qwen2_5_vl": (dict(rope_parameters=AXES), QWEN_EYE | dict(out_hidden_size=32)),
     "qwen3_vl": (dict(rope_parameters=AXES, head_dim=16), QWEN_EYE | dict(out_hidden_size=32)),
+    "qwen3_vl_moe": (
+        dict(rope_parameters=AXES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24),
+        QWEN_EYE | dict(out_hidden_size=32),
+    ),
 }
 
 
@@ -54,6 +58,26 @@ def test_logits(tmp_path, wrapper, published_names, tied):
     whole.save_pretrained(tmp_path, save_original_format=published_names)
     tiny.tokenizer().save_pretrained(tmp_path)
     assert any("vis" in name for name in load_file(tmp_path / "model.safetensors"))
+    assert_same_logits(whole, tmp_path)
+
+
+def test_ministral_3_inside_mistral_3(tmp_path):
+    settings = tiny.MODELS["ministral3"][2] | dict(model_type="ministral3", sliding_window=None)
+    whole = tiny.randomised(Whole.from_config(config_of("mistral3", **settings)))
+    whole.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert_same_logits(whole, tmp_path)
+
+
+def test_experts_stored_with_their_inputs_first(tmp_path):
+    """As Qwen3-VL's published ones are."""
+    whole = tiny.randomised(Whole.from_config(config_of("qwen3_vl_moe")))
+    whole.save_pretrained(tmp_path, save_original_format=False)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    turned = {name: x.mT.contiguous() for name, x in tensors.items() if ".experts." in name}
+    assert len(turned) == 4
+    save_file(tensors | turned, tmp_path / "model.safetensors")
     assert_same_logits(whole, tmp_path)
 
 

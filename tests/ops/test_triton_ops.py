@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from batchgen.ops.interface import HeadNorms, Norm
+from batchgen.ops.interface import HeadNorms, Norm, Routing, Stack
 from batchgen.ops.torch_ops import TorchOps
+from harness import distance
 
 
 @pytest.fixture
@@ -39,6 +40,33 @@ def test_norms_of_heads(both, normal, weighted):
         q = ops.rotate_and_cache(qkv.clone(), *cache, slots, (angles.cos(), angles.sin()), norms)
         found.append((q, cache))
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("columns", [1, 40])
+def test_a_gate_that_is_a_slice(both, normal, columns):
+    x, gate = normal(3, 40), normal(3, 70)[:, -columns:]
+    for ops in both:
+        torch.testing.assert_close(ops.sigmoid_gate(x, gate, None), x * gate.sigmoid())
+
+
+@pytest.mark.parametrize(("sigmoid", "renormalise"), [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize("count", [6, 512])
+def test_experts_with_no_gate_beside_a_shared_one(both, normal, count, sigmoid, renormalise):
+    up, down = normal(count, 24, 16) / 10, normal(count, 16, 24) / 10
+    bias, scales = normal(count) / 10, normal(count)
+    x, logits, shared = normal(2, 16), normal(2, count) / 3, normal(2, 16)
+
+    shares = logits.sigmoid() if sigmoid else logits.softmax(1)
+    ids = (shares + bias * sigmoid).topk(3).indices
+    shares = shares.gather(1, ids)
+    shares = shares / (shares.sum(1, keepdim=True) if renormalise else 1) * scales[ids]
+    inner = (up[ids].double() @ x[:, None, :, None].double()).relu() ** 2
+    wanted = shared + ((down[ids].double() @ inner)[..., 0] * shares[..., None]).sum(1)
+
+    routing = Routing(count, 3, renormalise, bias if sigmoid else None, scales)
+    for ops in both:
+        experts = ops.experts(Stack(up, None), Stack(down, None), routing, "relu2")
+        assert distance(experts(x, logits, shared).sum(0), wanted) < 1e-6
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

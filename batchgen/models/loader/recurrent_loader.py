@@ -46,7 +46,7 @@ def load_recurrent(weights: Weights, index: int, shape: RecurrentShape) -> Recur
     out_proj = PackedModules([f"{home}.out_proj"], [spec.hidden_size], shape.values)
     return Recurrent(
         in_proj=weights.linear(in_proj, biased),
-        layer=layer,
+        layer=weights.ops.recurrent(layer),
         state_index=sum(earlier.recurrent is not None for earlier in spec.layers[:index]),
         out_proj=weights.linear(out_proj, biased),
     )
