@@ -11,7 +11,7 @@ from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.bench.workloads import SHAPES
 from batchgen.engine import invariance_probe
 from batchgen.ops import torch_linear
-from batchgen.ops.torch_ops import TorchExperts
+from batchgen.ops.torch_ops import TorchExperts, TorchOps
 from harness import start
 
 LINE = "Same bytes in any batch: "
@@ -63,9 +63,14 @@ def spoil_attention(monkeypatch, where):
 
 
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-@pytest.mark.parametrize("name", ["qwen3", "gpt2", "gemma4", "gpt-oss"])
+@pytest.mark.parametrize("name", ["qwen3", "gpt2", "gemma4", "gpt-oss", "nemotron-h"])
 def test_sound_layers_pass(promise, checkpoint, name, where):
     assert promise(checkpoint(name), where) == "yes"
+
+
+def test_a_recurrent_layer_that_varies(promise, checkpoint, monkeypatch):
+    spoil(monkeypatch, TorchOps, "recur", lambda out: len(out) == 1)
+    assert promise(checkpoint("qwen3.5")).startswith("no, a recurrent layer gives other bits")
 
 
 @pytest.mark.gpu

@@ -61,7 +61,7 @@ _UNSUPPORTED = {
     "a mixture of experts": re.compile(r"\.(experts|router|gate)\."),
 }
 _OTHER_SENSES = re.compile(
-    r"(^|\.)((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+    r"(^|\.)((vision|audio)_tower|visual|embed_(vision|audio)|multi_modal_projector)\."
 )
 
 
