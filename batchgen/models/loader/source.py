@@ -25,6 +25,11 @@ def resolve_model(options: Options) -> ModelSource:
     files = ModelFiles(options.model, options.revision)
     dummy = options.load_format == "dummy"
     has_config = files.glance("config.json")
+    if not has_config and files.glance("params.json"):
+        raise BatchgenError(
+            f"{files.name} has Mistral's params.json and no config.json: use a checkpoint in "
+            "transformers' format"
+        )
     if files.glance(ADAPTER_CONFIG):
         if not (has_config and (dummy or has_weights(files))):
             return _with_base(options, files)
