@@ -26,9 +26,6 @@ class Columns(NamedTuple):
     """Where each part of the input projection's output starts."""
 
     convolved: int  # q, k and v, which lie together
-    q: int
-    k: int
-    v: int
     gate: int
     strength: int
     time_step: int
@@ -73,10 +70,19 @@ class RecurrentShape(NamedTuple):
     @property
     def columns(self) -> Columns:
         """The checkpoints' own orders: q, k, v, z, b, a for Qwen3.5; z, x, B, C, dt for Mamba 2."""
-        keys, values, scalars = self.keys, self.values, self.channels + self.values
+        scalars = self.channels + self.values
         if self.delta:
-            return Columns(0, 0, keys, 2 * keys, self.channels, scalars, scalars + self.value_heads)
-        return Columns(values, 2 * values + keys, 2 * values, values, 0, scalars, scalars)
+            return Columns(0, self.channels, scalars, scalars + self.value_heads)
+        return Columns(self.values, 0, scalars, scalars)
+
+    def split(self, mixed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The convolution's output as q, k and v, each a view [tokens, heads, size]."""
+        if self.delta:
+            q, k, v = mixed.split([self.keys, self.keys, self.values], 1)
+        else:
+            v, k, q = mixed.split([self.values, self.keys, self.keys], 1)
+        q, k = (x.unflatten(1, (self.key_heads, self.key_size)) for x in (q, k))
+        return q, k, v.unflatten(1, (self.value_heads, self.value_size))
 
     @property
     def norm_size(self) -> int:
@@ -164,11 +170,7 @@ def recur(
             states[chunk.destination] = states[chunk.source]
 
     mixed = _convolve(x.narrow(1, at.convolved, shape.channels), layer, states, longest_first)
-    q, k = (
-        mixed.narrow(1, start - at.convolved, shape.keys).unflatten(1, (shape.key_heads, -1))
-        for start in (at.q, at.k)
-    )
-    v = mixed.narrow(1, at.v - at.convolved, shape.values).unflatten(1, (shape.value_heads, -1))
+    q, k, v = shape.split(mixed)
     if shape.delta:
         q, k = (y / (y * y).sum(-1, keepdim=True).add_(1e-6).sqrt_() for y in (q, k))
         q *= shape.key_size**-0.5

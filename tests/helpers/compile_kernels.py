@@ -13,7 +13,9 @@ from triton.backends.compiler import GPUTarget
 
 from batchgen.attention.backend import Batch, Heads, Plan, Rule
 from batchgen.attention.triton_backend import TritonBackend
+from batchgen.ops import recurrent_triton
 from batchgen.ops.interface import HeadNorms, Norm, Routing, Stack
+from batchgen.ops.recurrent import RecurrentLayer, RecurrentShape
 from batchgen.ops.triton_ops import TritonOps
 from batchgen_kernels import launch
 
@@ -65,6 +67,18 @@ def experts(stored, dtype, rows):
     mixture(torch.empty(rows, 512, dtype=dtype), torch.empty(rows, 8, dtype=dtype))
 
 
+def recurrent(shape, dtype):
+    per_head, per_channel = torch.ones(shape.value_heads), torch.ones(shape.channels)
+    layer = RecurrentLayer.of(
+        shape, conv_weight=torch.ones(shape.channels, 1, 4), a_log=per_head, dt_bias=per_head,
+        conv_bias=None if shape.delta else per_channel, skip=None if shape.delta else per_head,
+        norm_weight=torch.ones(shape.values), eps=1e-6,
+    )  # fmt: skip
+    x, states = torch.empty(32, shape.projected, dtype=dtype), torch.empty(1, shape.state_size)
+    exact, chunks = dtype == torch.float32, torch.zeros(4, 4, dtype=torch.int32)
+    recurrent_triton.recur(x, layer, states, chunks, 2 if exact else 1, invariant=exact)
+
+
 def everything(thorough):
     per_head = torch.ones(9)
     attention(Heads(16, 8, 128), torch.float32)
@@ -81,7 +95,12 @@ def everything(thorough):
         Heads(9, 3, 80), torch.bfloat16, window=8, soft_cap=3.0, alibi=per_head, sinks=per_head
     )
     attention(Heads(2, 1, 256), torch.float32)
+    qwen = RecurrentShape("gated_delta", 16, 32, 128, 128, 4)
+    recurrent(qwen, torch.bfloat16)
     if thorough:
+        recurrent(qwen, torch.float32)
+        recurrent(RecurrentShape("mamba2", 8, 128, 128, 80, 4), torch.float32)
+        recurrent(RecurrentShape("mamba2", 8, 64, 128, 64, 4), torch.bfloat16)
         attention(Heads(2, 1, 256), torch.float16)
         attention(Heads(8, 1, 512), torch.float32)
         attention(Heads(8, 1, 512), torch.bfloat16)

@@ -1,0 +1,47 @@
+"""The operation of `recurrent.py` as Triton kernels. The host never reads `chunks`."""
+
+import torch
+
+from batchgen.ops.recurrent import RecurrentLayer
+from batchgen_kernels import recurrent_inputs, recurrent_norm, recurrent_scan, recurrent_tiled
+from batchgen_kernels.operands import Operand
+
+
+def recur(
+    x: torch.Tensor,
+    layer: RecurrentLayer,
+    states: torch.Tensor,
+    chunks: torch.Tensor,
+    pieces: int,
+    invariant: bool,
+) -> Operand:
+    """Unless `invariant`, long chunks of bfloat16 go to the tensor cores."""
+    shape, at = layer.shape, layer.shape.columns
+    tiled = not invariant and x.dtype == torch.bfloat16
+    gate_inputs = recurrent_inputs.GateInputs(
+        x[:, at.time_step :],
+        x[:, at.strength :] if shape.delta else None,
+        layer.a_log,
+        layer.dt_bias,
+        *layer.time_step_limits,
+    )
+    mixed, gates = recurrent_inputs.convolve(
+        x.narrow(1, at.convolved, shape.channels),
+        layer.conv_weight,
+        layer.conv_bias,
+        states[:, shape.window_start :],
+        chunks,
+        gate_inputs,
+        shape.key_size,
+        unit_heads=2 * shape.key_heads if shape.delta else 0,
+        dtype=torch.bfloat16 if tiled else torch.float32,
+    )
+
+    out = mixed.new_empty(len(x), shape.values)
+    tensors = recurrent_scan.Tensors(*shape.split(mixed), gates, layer.skip, states, chunks, out)
+    if tiled:
+        recurrent_tiled.scan_tiles(tensors, shape.delta)
+    recurrent_scan.scan(tensors, shape.delta, recurrent_tiled.LEAST_TOKENS if tiled else 2**31 - 1)
+    return recurrent_norm.gated_norm(
+        out, x[:, at.gate :], layer.norm_weight, layer.eps, shape.norm_size, not shape.delta, pieces
+    )

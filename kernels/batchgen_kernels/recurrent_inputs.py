@@ -1,0 +1,179 @@
+"""The inputs of a recurrence: a causal convolution, SiLU, the norms of q and k, and the gates.
+
+A program walks along a few tokens, with the convolution's last inputs, its window, in registers.
+There are two kinds of program, which run the same loop:
+
+- One for each chunk takes its first few tokens, those that reach back into the sequence's state.
+  It also writes the state's new window. No other program touches that, so it may do so in place.
+- One for each `_RUN` rows of the step takes the other tokens, whose windows lie in the step itself.
+  When every sequence is decoding there are none, and it stops at once.
+
+The channels are seen as rows of one key's size: the heads of q and k, and then v, cut alike.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from batchgen_kernels.arithmetic import ordered_sum
+from batchgen_kernels.launch import launch_options, pdl_wait
+
+_RUN = 16  # tokens; each has a bit in an int32
+_NUMBERS, _WARPS, _STAGES = 512, 4, 3  # a program's channels
+
+
+class GateInputs(NamedTuple):
+    time_step: torch.Tensor  # [tokens, value heads], columns of the same tensor as q, k and v
+    strength: torch.Tensor | None  # likewise; without it, the time step serves
+    a_log: torch.Tensor  # float32 [value heads]
+    dt_bias: torch.Tensor
+    least_step: float
+    most_step: float
+
+
+@triton.jit
+def _store_gates(
+    step_ptr: tl.tensor, strength_ptr: tl.tensor, a_log_ptr: tl.tensor, dt_bias_ptr: tl.tensor,
+    least_step: tl.tensor, most_step: tl.tensor, gates_ptr: tl.tensor, token: tl.tensor,
+    tokens: tl.tensor, PROJECTED: tl.constexpr, HEADS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A decay near one would lose its digits to rounding, so store its distance from one.
+
+    These numbers are few, and an error in them grows with the sequence. They are made in float64.
+    """
+    head = tl.arange(0, triton.next_power_of_2(HEADS))[None, :]
+    inside = (token[:, None] < tokens) & (head < HEADS)
+    at = token[:, None] * PROJECTED + head
+    raw = tl.load(step_ptr + at, inside, 0.0).to(tl.float32).to(tl.float64)
+    raw += tl.load(dt_bias_ptr + head, head < HEADS, 0.0)
+    step = tl.where(raw > 0, raw, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(raw)))
+    step = tl.where(step < least_step, least_step, tl.where(step > most_step, most_step, step))
+    log_decay = -step * tl.exp(tl.load(a_log_ptr + head, head < HEADS, 0.0).to(tl.float64))
+    if strength_ptr is not None:
+        raw = tl.load(strength_ptr + at, inside, 0.0).to(tl.float32).to(tl.float64)
+        strength = 1.0 / (1.0 + tl.exp(-raw))
+    else:
+        strength = step
+    gates_ptr += (token[:, None] * HEADS + head) * 4
+    tl.store(gates_ptr, tl.exp(log_decay) - 1.0, inside)
+    tl.store(gates_ptr + 1, strength, inside)
+    tl.store(gates_ptr + 2, log_decay * 1.4426950408889634, inside)
+
+
+@triton.jit
+def _inner_tokens(
+    chunks_ptr: tl.tensor, chunks: tl.tensor, start: tl.tensor, PAST: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A bit for each of `RUN` tokens from `start` that has its whole window in its own chunk."""
+    bits = tl.zeros((256,), tl.int32)
+    for base in range(0, chunks, 256):
+        chunk = base + tl.arange(0, 256)
+        first = tl.load(chunks_ptr + 4 * chunk, chunk < chunks, 0) - start
+        count = tl.load(chunks_ptr + 4 * chunk + 1, chunk < chunks, 0)
+        low = tl.minimum(tl.maximum(first + PAST, 0), RUN)
+        high = tl.minimum(tl.maximum(first + count, low), RUN)
+        bits += (1 << high) - (1 << low)
+    return tl.sum(bits)
+
+
+@triton.jit(do_not_specialize=["chunks", "tokens"])
+def _convolve(
+    x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, windows_ptr: tl.tensor,
+    chunks_ptr: tl.tensor, mixed_ptr: tl.tensor, step_ptr: tl.tensor, strength_ptr: tl.tensor,
+    a_log_ptr: tl.tensor, dt_bias_ptr: tl.tensor, least_step: tl.tensor, most_step: tl.tensor,
+    gates_ptr: tl.tensor, chunks: tl.tensor, tokens: tl.tensor, STATE: tl.constexpr,
+    PROJECTED: tl.constexpr, CHANNELS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr,
+    UNIT_HEADS: tl.constexpr, PAST: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr,
+    STAGES: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_wait(PDL)
+    BLOCKS: tl.constexpr = triton.cdiv(CHANNELS, ROWS * KEY)
+    block, program = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS
+    row = block * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, triton.next_power_of_2(KEY))[None, :]
+    channel = row * KEY + column
+    inside = (column < KEY) & (channel < CHANNELS)
+
+    opens_chunk = program < chunks
+    chunk_ptr = chunks_ptr + 4 * program
+    if opens_chunk:
+        first, count = tl.load(chunk_ptr), tl.minimum(tl.load(chunk_ptr + 1), PAST)
+        wanted = (1 << count) - 1
+    else:
+        first = (program - chunks) * RUN
+        count = tl.minimum(tokens - first, RUN)
+        wanted = _inner_tokens(chunks_ptr, chunks, first, PAST, RUN)
+        if block == 0:
+            _store_gates(
+                step_ptr, strength_ptr, a_log_ptr, dt_bias_ptr, least_step, most_step, gates_ptr,
+                first.to(tl.int64) + tl.arange(0, RUN), tokens, PROJECTED, HEADS,
+            )  # fmt: skip
+    if wanted == 0:
+        return
+
+    x_ptr += first.to(tl.int64) * PROJECTED
+    mixed_ptr += first.to(tl.int64) * CHANNELS
+    source = tl.load(chunk_ptr + 2, opens_chunk, -1).to(tl.int64)
+    window, weights = (), ()
+    for tap in tl.static_range(PAST):
+        kept_ptr = windows_ptr + source * STATE + tap * CHANNELS
+        kept = tl.load(kept_ptr + channel, inside & (source >= 0), 0.0)
+        in_step = inside & ~opens_chunk & (first + tap >= PAST)
+        near = tl.load(x_ptr + (tap - PAST) * PROJECTED + channel, in_step, 0.0).to(tl.float32)
+        window += (tl.where(opens_chunk, kept, near),)  # type: ignore[assignment]
+    for tap in tl.static_range(PAST + 1):
+        weights += (tl.load(weight_ptr + tap * CHANNELS + channel, inside, 0.0),)  # type: ignore[assignment]
+    bias = tl.zeros(channel.shape, tl.float32)
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + channel, inside, 0.0)
+
+    for token in tl.range(count, num_stages=STAGES):
+        taps = window + (tl.load(x_ptr + token * PROJECTED + channel, inside, 0.0).to(tl.float32),)  # noqa: RUF005
+        window, y = taps[1:], bias
+        for tap in tl.static_range(PAST + 1):
+            y = tl.fma(taps[tap], weights[tap], y)
+        y = y / (1.0 + tl.exp(-y))
+        if block * ROWS < UNIT_HEADS:
+            length = tl.sqrt_rn(ordered_sum(y * y) + 1e-6)[:, None]
+            y *= tl.where(row < UNIT_HEADS, tl.div_rn(1.0, length), 1.0)
+        tl.store(mixed_ptr + token * CHANNELS + channel, y, inside & ((wanted >> token) & 1 != 0))
+
+    if opens_chunk:
+        end, destination = tl.load(chunk_ptr + 1).to(tl.int64), tl.load(chunk_ptr + 3).to(tl.int64)
+        tl.debug_barrier()  # In a small tile, several threads have read each number.
+        for tap in tl.static_range(PAST):
+            last_ptr = x_ptr + (end - PAST + tap) * PROJECTED
+            last = tl.load(last_ptr + channel, inside & (end > PAST), 0.0).to(tl.float32)
+            at = windows_ptr + destination * STATE + tap * CHANNELS + channel
+            tl.store(at, tl.where(end > PAST, last, window[tap]), inside)
+
+
+def convolve(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    windows: torch.Tensor,
+    chunks: torch.Tensor,
+    gate_inputs: GateInputs,
+    key_size: int,
+    unit_heads: int,
+    dtype: torch.dtype,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """q, k and v as [tokens, channels] of `dtype`, and the gates. Advances the states' `windows`.
+
+    The first `unit_heads` heads of `key_size` channels are scaled to length one. The gates are
+    float32 [tokens, value heads, 4]: decay - 1, the strength, log2(decay), and a gap.
+    """
+    (tokens, channels), heads = x.shape, len(gate_inputs.a_log)
+    mixed, gates = x.new_empty(x.shape, dtype=dtype), weight.new_empty(tokens, heads, 4)
+    rows = max(1, _NUMBERS // triton.next_power_of_2(key_size))
+    blocks = triton.cdiv(channels, rows * key_size)
+    _convolve[((len(chunks) + triton.cdiv(tokens, _RUN)) * blocks,)](
+        x, weight, bias, windows, chunks, mixed, *gate_inputs, gates, len(chunks), tokens,
+        windows.stride(0), x.stride(0), channels, heads, key_size, unit_heads, len(weight) - 1,
+        _RUN, rows, _STAGES, num_warps=_WARPS, **launch_options(x.device),
+    )  # fmt: skip
+    return mixed, gates
