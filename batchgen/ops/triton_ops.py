@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from batchgen.ops import recurrent_triton
 from batchgen.ops.interface import (
     Angles,
     Experts,
@@ -15,7 +16,7 @@ from batchgen.ops.interface import (
     Routing,
     Stack,
 )
-from batchgen.ops.recurrent import RecurrentLayer, recur
+from batchgen.ops.recurrent import RecurrentLayer
 from batchgen.ops.torch_linear import LibraryLinear
 from batchgen_kernels import (
     experts,
@@ -151,7 +152,8 @@ class TritonOps(Ops):
         chunks: torch.Tensor,
         to: Linear | None,
     ) -> Operand:
-        return _for(to, _cut(recur(x, layer, states, chunks), _pieces(to)))
+        invariant = not self.varies
+        return _for(to, recurrent_triton.recur(x, layer, states, chunks, _pieces(to), invariant))
 
     def copy_pages(self, caches: torch.Tensor, pairs: torch.Tensor) -> None:
         kv_cache.copy_pages(caches, pairs)
