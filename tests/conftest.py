@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 
@@ -9,6 +10,10 @@ from batchgen.cli.app import app
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # This must come before any kernel is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        import fast_interpreter
+
+        fast_interpreter.install()
 os.environ.pop("BATCHGEN_ATTENTION_BACKEND", None)
 
 
