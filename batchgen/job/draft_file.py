@@ -11,9 +11,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import Field
+from typing import Any
 
 from batchgen.data.errors import BatchgenError, RequestError
 from batchgen.data.request import Draft, Output, Request, Result, ToolCall
@@ -24,19 +22,18 @@ from batchgen.job.validation import validated
 
 log = logging.getLogger("batchgen")
 
-_TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 _BEGINNING = 8  # characters, by which a guess is judged to be of this job
 
 
 @dataclass
 class _Token:
-    token_id: _TokenId | None = None  # OpenAI's formats have none.
+    token_id: int | None = None  # OpenAI's formats have none.
 
 
 @dataclass
 class _Output:
     text: str | None = None
-    token_ids: list[_TokenId] | None = None
+    token_ids: list[int] | None = None
     logprobs: list[_Token | None] | None = None
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
@@ -46,6 +43,8 @@ class _Output:
         checked_text("the result", json.dumps(said, ensure_ascii=False))
         scored = (one.token_id for one in self.logprobs or () if one)
         tokens = self.token_ids or [token for token in scored if token is not None]
+        if tokens and not 0 <= min(tokens) <= max(tokens) < 2**31:
+            raise RequestError("token_ids has a number that is no token's id")
         calls = tuple(validated(ToolCall, call) for call in self.tool_calls or ())
         return Draft(self.text, array("i", tokens), self.reasoning, calls)
 
