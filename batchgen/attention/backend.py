@@ -9,7 +9,7 @@ Plugins see these records, so none is a tuple: a new field must not break code t
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -124,6 +124,10 @@ class Backend(ABC):
         """The shape of one page of keys, or of values. No part of the plugin interface."""
         return heads.keys, self.page_size, heads.size
 
+    def internal_plan(self, batch: Batch, tokens: int, shapes: Set[Heads]) -> Plan[np.ndarray]:
+        """A plan that need serve only these shapes of heads. No part of the plugin interface."""
+        return self.plan(batch, tokens)
+
 
 def plan_on(device: torch.device, plan: Plan[np.ndarray]) -> Plan[torch.Tensor]:
     """A plain copy, for checks that run a backend with no runner."""
@@ -150,8 +154,14 @@ class MixedBackend(Backend):
         return all(backend.can_replay(batch) for backend in self.backends)
 
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
+        return self.internal_plan(batch, tokens, {backend.heads for backend in self.backends})
+
+    def internal_plan(self, batch: Batch, tokens: int, shapes: Set[Heads]) -> Plan[np.ndarray]:
         """All the plans in a row. The constants begin with where each one's pieces start."""
-        plans = [backend.plan(batch, tokens) for backend in self.backends]
+        plans = [
+            backend.plan(batch, tokens) if backend.heads in shapes else Plan(())
+            for backend in self.backends
+        ]
         sizes = [(len(plan.arrays), len(plan.constants)) for plan in plans]
         starts = np.cumsum([(0, 2 * len(plans) + 2), *sizes], 0).ravel().tolist()
         arrays = tuple(array for plan in plans for array in plan.arrays)

@@ -5,22 +5,32 @@
 
 So the device never waits for the host, and the host learns of a stop one step late. A step's tokens
 are screened as an array, and Python looks only at the sequences that may have ended.
+
+A guessed token is kept if it equals the token that the sampler drew in its place. That draw had
+the logits and the noise that it would have had with no guess, so the output is the same:
+
+    fed      the   cat   sat   on
+    drawn    cat   sat   by    the       "cat sat by" is kept, and the last draw is dropped
 """
 
 import itertools
 from array import array
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from batchgen.data.errors import BatchgenError, RequestError
 from batchgen.platforms.host_memory import exhausted
-from batchgen.runner.logprobs import LogprobsTable
-from batchgen.runner.model_runner import LaunchedStep, ModelRunner
+from batchgen.runner.logprobs import LogprobsTable, drop_late_logprobs
+from batchgen.runner.model_runner import NO_GUESS, LaunchedStep, ModelRunner
 from batchgen.runner.sequence import SamplingMetadata, Sequence
-from batchgen.scheduling.kv_cache_manager import PagePool
+from batchgen.scheduling.cache_layout import CacheLayout
+from batchgen.scheduling.guesser import Guesser
 from batchgen.scheduling.scheduler import Scheduler
+
+_LONGEST_STATEFUL_GUESS = 16  # Each of its tokens takes a turn of the sampler.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,17 +38,31 @@ class Limits:
     context: int
     sequences: int
     step_tokens: int
-    pages: int
-    idle_pages: int  # `PagePool`'s `idle_limit`
+    cache: CacheLayout
+    longest: int  # tokens of one sequence that the cache can hold
     prefix_caching: bool
+    speculates: bool  # whether to guess from repeated text
+
+
+class _Draws(NamedTuple):
+    """Rows of a step whose tokens are still wanted."""
+
+    slots: np.ndarray
+    tokens: np.ndarray
+    may_end: np.ndarray
+    overflowed: np.ndarray
+
+    def select(self, rows: np.ndarray) -> "_Draws":
+        return _Draws(*(array[rows] for array in self))
 
 
 class EngineCore:
     def __init__(self, runner: ModelRunner, limits: Limits) -> None:
         self.runner, self.limits = runner, limits
-        self.cache_tokens = limits.pages * runner.attention.page_size
+        self.cache_tokens = limits.cache.tokens
         self.prompt_tokens = self.output_tokens = 0
         self.draft_tokens = self.accepted_draft_tokens = 0
+        self._is_overlapped = runner.platform.has_graphs
         self._salts = itertools.count()
         # By slot: its stop filter's identity, and whether each of its tokens needs a look.
         self._filter_ids = np.zeros(limits.sequences, np.int64)
@@ -46,9 +70,9 @@ class EngineCore:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        limits, page_size = self.limits, self.runner.attention.page_size
-        pool = PagePool(limits.pages, limits.idle_pages)
-        self.scheduler = Scheduler[Sequence](pool, page_size, limits.sequences, limits.step_tokens)
+        limits, slots = self.limits, self.limits.sequences
+        guesser = Guesser(slots, limits.speculates, self._is_overlapped)
+        self.scheduler = Scheduler[Sequence](limits.cache, slots, limits.step_tokens, guesser)
         self._in_flight: tuple[LaunchedStep, np.ndarray] | None = None  # with its slots' serials
 
     @property
@@ -57,7 +81,7 @@ class EngineCore:
         return len(self.scheduler.waiting) / self.limits.sequences
 
     def require_room(self, prompt: "array[int]", sampling: SamplingMetadata) -> None:
-        if _input_length(prompt, sampling) > self.cache_tokens:
+        if _input_length(prompt, sampling) > self.limits.longest:
             raise self._too_large(f"the prompt has {len(prompt):,} tokens")
 
     def add(
@@ -75,9 +99,10 @@ class EngineCore:
         """
         self.require_room(prompt, sampling)
         length = _input_length(prompt, sampling)
-        limit = min(length + max(1, sampling.max_tokens), self.cache_tokens + 1)
+        limit = min(length + max(1, sampling.max_tokens), self.limits.longest + 1)
         # An adapter changes the keys and values, so only its own sequences may share them.
         salt = sampling.adapter if self.limits.prefix_caching else next(self._salts)
+        longest_guess = _LONGEST_STATEFUL_GUESS if sampling.is_stateful else limit
         sequences = [
             Sequence(
                 tokens=prompt[:length],
@@ -89,6 +114,7 @@ class EngineCore:
                 seed=seed,
                 is_first=index == 0 and not sibling,
                 draft=drafts[min(index, len(drafts) - 1)] if drafts else None,
+                longest_guess=longest_guess,
             )
             for index, seed in enumerate(seeds)
         ]
@@ -108,7 +134,11 @@ class EngineCore:
     def step(self) -> list[Sequence]:
         """Advance, and return the sequences that have just ended. If this raises, call `reset`."""
         before, self._in_flight = self._in_flight, self._launch()
-        return self._collect(*before) if before else []
+        finished = self._collect(*before) if before else []
+        if not self._is_overlapped and self._in_flight and self._in_flight[0].guessed is not None:
+            done, self._in_flight = self._in_flight, None  # So nobody sits out the next step.
+            finished += self._collect(*done)
+        return finished
 
     def _launch(self) -> tuple[LaunchedStep, np.ndarray] | None:
         step = self.scheduler.schedule()
@@ -133,34 +163,76 @@ class EngineCore:
         running, tokens = self.scheduler.running, step.tokens()
         # Drop the tokens of sequences that ended, or were pre-empted, with this step in flight.
         wanted = running.serials[step.slots] == serials
+        if step.guessed is not None:
+            wanted &= _follows_right_guesses(step.guessed, tokens)
         overflowed = tokens < 0
         if step.prompt_logprobs:
             step.prompt_logprobs()
-        if step.output_logprobs:  # A grammar's mask can hide an overflow from the sampler.
-            overflowed[step.output_logprobs(wanted)] = True
+        for deliver in step.output_logprobs:  # A grammar's mask can hide an overflow from the draw.
+            overflowed[deliver(wanted)] = True
         slots, tokens, overflowed = step.slots[wanted], tokens[wanted], overflowed[wanted]
         if not len(slots):
             return []
-        running.receive(slots, tokens)
-        self.output_tokens += len(slots)
 
-        lengths, finished = running.received[slots], []
+        lengths = step.lengths[wanted]
         is_first_token = lengths == self.runner.prompt_lengths[slots] + 1
         may_end = overflowed | (lengths == running.limits[slots]) | self._has_grammar[slots]
         may_end |= is_first_token  # A prompt is counted, and its logprobs are checked, only then.
         may_end |= self._may_stop(slots, np.maximum(tokens, 0))
-        for slot, failed in zip(slots[may_end].tolist(), overflowed[may_end].tolist(), strict=True):
-            sequence = running.sync(slot)
-            if len(sequence.tokens) == sequence.prompt_length + 1:
-                self.prompt_tokens += sequence.prompt_length * sequence.is_first
-                self.output_tokens -= not sequence.sampling.max_tokens  # Scoring discards it.
-                failed = failed or _has_nan_prompt_logprob(sequence)
-            self._check_stop(sequence, failed)
-            if sequence.outcome is not None:
-                self.scheduler.finish(sequence)
-                sequence.matcher = None
-                finished.append(sequence)
+        draws = _Draws(slots, tokens, may_end, overflowed)
+        if step.guessed is not None:
+            is_guess = np.isin(slots, step.slots[step.guessed != NO_GUESS])
+            guessing = np.flatnonzero(is_guess)
+            runs = np.split(guessing, np.flatnonzero(np.diff(slots[guessing])) + 1)
+            finished = self._receive(draws.select(~is_guess))
+            finished += filter(None, (self._check_guess(draws.select(r)) for r in runs if len(r)))
+        else:
+            finished = self._receive(draws)
+        for sequence in finished:
+            self.scheduler.finish(sequence)
+            sequence.matcher = None
         return finished
+
+    def _receive(self, draws: _Draws) -> list[Sequence]:
+        """Give each slot its one token. Returns the sequences that have ended."""
+        running, (slots, tokens, may_end, overflowed) = self.scheduler.running, draws
+        running.receive(slots, tokens)
+        self.output_tokens += len(slots)
+        doubtful = zip(slots[may_end].tolist(), overflowed[may_end].tolist(), strict=True)
+        return [
+            running.sequences[slot]
+            for slot, failed in doubtful
+            if self._has_ended(running.sync(slot), failed)
+        ]
+
+    def _check_guess(self, draws: _Draws) -> Sequence | None:
+        """Give one slot a run of tokens, as far as any that ends it. Returns it if one does."""
+        running, slot, taken = self.scheduler.running, int(draws.slots[0]), 0
+        sequence, guessed = running.sync(slot), int(running.guessed[slot])
+        draws.may_end[-1] = True
+        for row in np.flatnonzero(draws.may_end).tolist():
+            running.receive_many(slot, draws.tokens[taken : row + 1])
+            taken = row + 1
+            if self._has_ended(sequence, draws.overflowed[row]):
+                break
+        self.scheduler.settle(slot)
+        self.output_tokens += taken
+        self.draft_tokens += guessed
+        self.accepted_draft_tokens += taken - 1
+        if sequence.outcome is not None:
+            drop_late_logprobs(sequence)
+            return sequence
+        if taken <= guessed and sequence.sampling.is_stateful:
+            self.runner.sampler.fill_slots(draws.slots[:1], [sequence])
+        return None
+
+    def _has_ended(self, sequence: Sequence, overflowed: bool) -> bool:
+        if len(sequence.tokens) == sequence.prompt_length + 1:
+            self.prompt_tokens += sequence.prompt_length * sequence.is_first
+            self.output_tokens -= not sequence.sampling.max_tokens  # Scoring discards it.
+            overflowed = overflowed or _has_nan_prompt_logprob(sequence)
+        self._check_stop(sequence, overflowed)
+        return sequence.outcome is not None
 
     def _may_stop(self, slots: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """Which tokens pass their stop filters. Most jobs have one filter for all their lines."""
@@ -197,7 +269,7 @@ class EngineCore:
 
     def _too_large(self, cause: str) -> RequestError:
         return RequestError(
-            f"{cause}, and the whole KV cache holds {self.cache_tokens:,} tokens: "
+            f"{cause}, and the whole KV cache holds {self.limits.longest:,} tokens: "
             "raise --kv-cache-tokens or --gpu-memory-utilization",
             "out_of_memory",
         )
@@ -206,6 +278,14 @@ class EngineCore:
         narrow = self.runner.attention.dtype != torch.float32
         remedy = "use --dtype float32" if narrow else "check the checkpoint for such weights"
         return RequestError(f"the logits hold NaN or infinity: {remedy}", "overflow")
+
+
+def _follows_right_guesses(guessed: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+    """Which rows come before their sequence's first miss, or are that miss."""
+    misses = np.append(0, np.cumsum(guessed != drawn)[:-1])  # before each row, in all sequences
+    is_first = np.append(True, guessed[:-1] == NO_GUESS)
+    same: np.ndarray = misses == np.maximum.accumulate(misses * is_first)
+    return same
 
 
 def _input_length(prompt: "array[int]", sampling: SamplingMetadata) -> int:

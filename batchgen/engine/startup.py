@@ -1,21 +1,21 @@
 """Load the weights, allocate the cache, and say what was decided."""
 
 import logging
-import math
 import time
 from array import array
 from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 import torch
 
-from batchgen.attention.backend import GRAPH_TOKENS
 from batchgen.data.errors import BatchgenError, brief
 from batchgen.data.options import UNNAMED
-from batchgen.engine.core import EngineCore, Limits
+from batchgen.engine.core import EngineCore
 from batchgen.engine.invariance_probe import ProbedOps, attention_variation, is_tested
+from batchgen.engine.memory import layer_shapes, plan_memory
 from batchgen.engine.setup import Setup
-from batchgen.models.base import LoadContext, Model, ModelConfig
+from batchgen.models.base import LoadContext, Model
 from batchgen.models.lora.adapter import Adapter, read_adapter, warn_of_own_template
 from batchgen.models.lora.layers import LoraManager
 from batchgen.ops.interface import Ops
@@ -23,17 +23,13 @@ from batchgen.platforms.base import dtype_name
 from batchgen.platforms.cpu import thread_count, using_threads
 from batchgen.platforms.host_memory import GrowthWatch, exhausted
 from batchgen.runner.kv_cache import KVCache
-from batchgen.runner.logprobs import LEAST_SLICE, LogprobsProcessor
+from batchgen.runner.logprobs import LogprobsProcessor
 from batchgen.runner.model_runner import ModelRunner
 from batchgen.runner.sampler import Sampler
 from batchgen.runner.sequence import SamplingMetadata
 from batchgen.text.stops import StopFilter
 
 log = logging.getLogger("batchgen")
-
-_IDLE_BYTES = 2**28  # what a CPU spends on prefixes that no running request uses
-_SLACK_BYTES = 2**28
-_MOST_HALVINGS = 3  # of the limits that the user has not set
 
 
 def read_adapters(setup: Setup) -> list[Adapter]:
@@ -69,16 +65,18 @@ def start_engine(
         if setup.uses_graphs and (why := model.replay_problem(platform, setup.context)):
             log.info("Graphs: off, since %s", why)
             setup.uses_graphs = False
-        limits = plan_memory(setup, model.nbytes)
-        shapes = cache_shapes(setup, limits.pages)
+        limits, (shapes, _) = plan_memory(setup, model.nbytes), layer_shapes(setup)
         try:
-            kv_cache = KVCache(platform, ops, shapes)
+            state_sizes = setup.model_config.state_sizes
+            kv_cache = KVCache(platform, ops, shapes, state_sizes, limits.cache.nbytes)
         except RuntimeError as error:
             raise BatchgenError(
                 f"cannot allocate the KV cache: lower --kv-cache-tokens. {brief(error)}"
             ) from None
+        kv_cache.divide(limits.cache.divide().tolist())
         if probes and (why := loading_ops.varies or _attention_variation(setup, kv_cache.layers)):
             setup.withdraw_promise(why)
+            limits = replace(limits, speculates=bool(options.speculate))
         sampler = Sampler(platform, ops, vocabulary, limits.sequences)
         runner = ModelRunner(
             platform,
@@ -105,7 +103,7 @@ def start_engine(
     log.info(
         "Concurrency: up to %s requests; the cache holds %.1f of the full %s tokens",
         f"{limits.sequences:,}",
-        engine.cache_tokens / limits.context,
+        kv_cache.nbytes / limits.cache.bytes_of(limits.cache.least(limits.context)),
         f"{limits.context:,}",
     )
     log.debug("%s, CUDA graphs %s", limits, "on" if setup.uses_graphs else "off")
@@ -176,65 +174,3 @@ def _promise(setup: Setup) -> str:
     if setup.ops.dtype == torch.float32 or setup.options.deterministic or setup.model_config.varies:
         return f"no, {setup.varies}"
     return "no, that needs --dtype float32 or --deterministic"
-
-
-def cache_shapes(setup: Setup, pages: int) -> list[tuple[int, ...]]:
-    page_shape = setup.attention.internal_page_shape
-    return [(2, pages, *page_shape(heads)) for heads in setup.model_config.caches]
-
-
-def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
-    """Set aside what a step can need, and give the rest to the KV cache."""
-    options, platform, page_size = setup.options, setup.platform, setup.attention.page_size
-    step_tokens = options.max_num_batched_tokens or platform.max_num_batched_tokens
-    sequences = min(options.max_num_seqs or platform.max_num_seqs, step_tokens)
-    page_bytes = sum(map(math.prod, cache_shapes(setup, 1))) * setup.ops.dtype.itemsize
-
-    if options.kv_cache_tokens:
-        pages = math.ceil(options.kv_cache_tokens / page_size)
-    else:
-        spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
-        graphs = platform.has_graphs and not platform.triton_problem()
-        # A small model's steps must be larger, to last as long as the host takes over each.
-        if graphs and not (options.max_num_batched_tokens or options.max_num_seqs):
-            doubled = 2 * step_tokens, 2 * sequences
-            if _working_bytes(setup.model_config, *doubled, graphs) <= spare // 8:
-                step_tokens, sequences = doubled
-        working = _working_bytes(setup.model_config, step_tokens, sequences, graphs)
-        # Beside large weights, full-size steps would leave too little cache to fill them.
-        for _ in range(_MOST_HALVINGS):
-            if working <= spare // 3:
-                break
-            step_tokens = options.max_num_batched_tokens or max(1, step_tokens // 2)
-            sequences = min(options.max_num_seqs or max(1, sequences // 2), step_tokens)
-            working = _working_bytes(setup.model_config, step_tokens, sequences, graphs)
-        if spare - working < page_bytes:
-            raise BatchgenError(
-                f"no memory is left for the KV cache: {max(spare, 0) / 1e9:.1f} GB is free "
-                f"after the weights, and a step may need {working / 1e9:.1f} GB. Raise "
-                "--gpu-memory-utilization, or lower --max-num-batched-tokens and --max-num-seqs."
-            )
-        useful = max(sequences, platform.max_num_seqs) * math.ceil(setup.context / page_size)
-        pages = min((spare - working) // page_bytes, useful)
-
-    return Limits(
-        context=setup.context,
-        sequences=sequences,
-        step_tokens=step_tokens,
-        pages=pages,
-        idle_pages=_IDLE_BYTES // page_bytes if platform.commits_memory_lazily else pages,
-        prefix_caching=options.enable_prefix_caching,
-    )
-
-
-def _working_bytes(model_config: ModelConfig, tokens: int, sequences: int, graphs: bool) -> int:
-    """An upper bound, with every activation in float32."""
-    (queries, _, size), token = model_config.head_shapes[0], model_config.token_bytes
-    # Logits, a raw copy for logprobs, the penalties' counts, and a 16-bit source.
-    logits = 14 * max(sequences, LEAST_SLICE) * model_config.vocab_size
-    if not graphs:
-        return tokens * token + logits + _SLACK_BYTES
-    from batchgen_kernels.attention_work import MAX_SPANS  # It imports Triton.
-
-    spans = MAX_SPANS * queries * (size + 16) * 4  # the softmax states of long contexts
-    return (tokens + min(tokens, GRAPH_TOKENS)) * token + 2 * spans + logits + 4 * _SLACK_BYTES

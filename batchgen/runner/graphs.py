@@ -26,8 +26,15 @@ class Graphs:
         self._steps = 0
         self._seen: set[Hashable] = set()
         self.recorded: dict[Hashable, tuple[InputBuffers, Callable[[], object]]] = {}
+        self._retired: object = None  # Their pool of working memory would die with the last one.
         self._sizes: set[int] = set()  # in tokens, of the recorded graphs
         self._padding, self._most_padding = 0, _PADDING_WORTH_A_GRAPH / max(weight_bytes, 1)
+
+    def forget(self) -> None:
+        """The tensors that the graphs refer to have moved."""
+        self._retired = next(iter(self.recorded.values()), self._retired)
+        self.recorded.clear()
+        self._sizes.clear()
 
     def padded_size(self, tokens: int) -> int:
         """Round up, so that few graphs serve all steps, by less than the linear layers' tiles do.

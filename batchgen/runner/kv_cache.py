@@ -1,33 +1,72 @@
 """The memory of the KV cache. `scheduling.kv_cache_manager` decides who holds which page."""
 
+import math
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from batchgen.attention.backend import Heads
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import to_device
 
 
+class LayerShape(NamedTuple):
+    """One attention layer's part of the cache."""
+
+    kind: int  # which of the layout's windows it has
+    heads: Heads
+    page: tuple[int, ...]  # of one page of keys, or of values
+
+
 class KVCache:
-    """`layers` has each layer's keys and values, [2, pages, ...]."""
+    """One allocation, which `divide` cuts up.
 
-    def __init__(self, platform: Platform, ops: Ops, shapes: list[tuple[int, ...]]) -> None:
+    Attributes:
+        layers: each attention layer's keys and values, [2, pages, ...].
+        states: each recurrent layer's, float32 [states, size].
+    """
+
+    def __init__(
+        self,
+        platform: Platform,
+        ops: Ops,
+        shapes: list[LayerShape],
+        state_sizes: tuple[int, ...],
+        nbytes: int,
+    ) -> None:
         self._platform, self._ops = platform, ops
-        # Layers of one shape lie in one tensor, so that one operation copies a page of them all.
-        stacks = {
-            shape: torch.empty((count, *shape), dtype=ops.dtype, device=platform.device)
-            for shape, count in Counter(shapes).items()
-        }
-        unused = {shape: iter(stack) for shape, stack in stacks.items()}
-        self.layers = [next(unused[shape]) for shape in shapes]
-        self.nbytes = sum(stack.nbytes for stack in stacks.values())
-        self._stacks = [stack.flatten(0, 1).flatten(2) for stack in stacks.values()]
+        self.shapes, self._state_sizes, self.nbytes = shapes, state_sizes, nbytes
+        self._memory = torch.empty(nbytes, dtype=torch.uint8, device=platform.device)
+        self.capacities: list[int] = []
+        self.layers: list[torch.Tensor] = []
+        self.states: list[torch.Tensor] = []
+        self._stacks: dict[LayerShape, torch.Tensor] = {}
 
-    def copy_pages(self, copies: list[tuple[int, int]]) -> None:
+    def divide(self, capacities: list[int]) -> None:
+        """Give each kind of layer so many pages, with the states last. All contents are lost."""
+        self.capacities, rest = capacities, self._memory
+
+        def take(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+            nonlocal rest
+            part, rest = rest.tensor_split([math.prod(shape) * dtype.itemsize])
+            return part.view(dtype).view(shape)
+
+        # Layers of one shape lie in one tensor, so that one operation copies a page of them all.
+        self._stacks = {
+            shape: take(self._ops.dtype, count, 2, capacities[shape.kind], *shape.page)
+            for shape, count in Counter(self.shapes).items()
+        }
+        unused = {shape: iter(stack) for shape, stack in self._stacks.items()}
+        self.layers = [next(unused[shape]) for shape in self.shapes]
+        self.states = [take(torch.float32, capacities[-1], size) for size in self._state_sizes]
+
+    def copy_pages(self, kind: int, copies: list[tuple[int, int]]) -> None:
         """Each pair is a source and a destination. A source may be a later destination."""
         if copies:
             (pairs,) = to_device(self._platform, np.array(copies, np.int64))
-            for stack in self._stacks:
-                self._ops.copy_pages(stack, pairs)
+            for shape, stack in self._stacks.items():
+                if shape.kind == kind:
+                    self._ops.copy_pages(stack.flatten(0, 1).flatten(2), pairs)

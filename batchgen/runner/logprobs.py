@@ -13,7 +13,7 @@ from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import to_device
 from batchgen.runner.sequence import SampledRows, Sequence
 
-LEAST_SLICE = 64  # rows of a prompt's logits that exist at a time
+LEAST_SLICE = 64  # rows of logits
 
 
 class LogprobsTable(NamedTuple):
@@ -58,6 +58,12 @@ def claim_span(sequence: Sequence, start: int, end: int, first_row: int) -> Scor
     return ScoredSpan(sequence, first, last, first_row + first - start)
 
 
+def drop_late_logprobs(sequence: Sequence) -> None:
+    """Those of the draws that followed its end, in the step that checked a guess."""
+    row_bytes = 8 * (1 + (sequence.sampling.logprobs or 0))
+    del sequence.output_logprobs[row_bytes * (len(sequence.tokens) - sequence.prompt_length) :]
+
+
 def _candidates(spans: list[ScoredSpan]) -> tuple[np.ndarray, np.ndarray]:
     """All the spans' candidates: each one's row among the spans' positions, and its token."""
     rows: list[int] = []
@@ -76,7 +82,7 @@ class LogprobsProcessor:
 
     def __init__(self, platform: Platform, ops: Ops, model: Model, slots: int) -> None:
         self._platform, self._ops, self._model = platform, ops, model
-        self._slice = max(slots, LEAST_SLICE)
+        self.most_rows = max(slots, LEAST_SLICE)  # of logits at a time
         self._counts = np.full(slots, -1)  # of the likeliest tokens to report, or -1 for nothing
         self._outputs = np.full(slots, None, object)  # each sequence's `output_logprobs`
 
@@ -94,8 +100,8 @@ class LogprobsProcessor:
         tokens, rows_there, candidates_there = to_device(self._platform, targets, rows, candidates)
 
         tables, picked = [], []
-        for start in range(0, len(hidden), self._slice):
-            end = start + self._slice
+        for start in range(0, len(hidden), self.most_rows):
+            end = start + self.most_rows
             logits = self._model.compute_logits(hidden[start:end])
             table, normaliser = self._ops.logprobs(logits, tokens[start:end], count)
             tables.append(table)
@@ -124,12 +130,12 @@ class LogprobsProcessor:
         return deliver
 
     def on_outputs(
-        self, logits: torch.Tensor, rows: SampledRows
+        self, logits: torch.Tensor, rows: SampledRows, first_row: int
     ) -> Callable[[torch.Tensor], Callable[[np.ndarray], np.ndarray]] | None:
         """Set aside the logits that the sampler is about to change. The result takes its draws.
 
-        What that returns takes a mask of the rows whose sequences still want their token. It hands
-        those their logprobs, and returns the rows in which one is NaN.
+        What that returns takes a mask of the step's rows whose tokens are still wanted, of which
+        these begin at `first_row`. It hands out their logprobs, and returns the rows with a NaN.
         """
         asking = np.flatnonzero(self._counts[rows.slots] >= 0)
         if not len(asking):
@@ -137,6 +143,7 @@ class LogprobsProcessor:
         counts, outputs = self._counts[rows.slots[asking]], self._outputs[rows.slots[asking]]
         (there,) = to_device(self._platform, asking)
         raw = logits.index_select(0, there)
+        asking = asking + first_row
 
         def deliver(table: np.ndarray, wanted: np.ndarray) -> np.ndarray:
             for count in np.unique(counts).tolist():

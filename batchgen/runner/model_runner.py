@@ -6,16 +6,19 @@ them as one batch, rows 0 and 3 get logits, and the sampler draws a token from e
 A's token was drawn by the step before, and may not have reached the host. So the device keeps each
 slot's latest token, and the batch refers to it as `-1 - slot`.
 
+A chunk that ends in guessed tokens gets logits, and a draw, for the token before them and for each.
+
 In this package, a name that ends in `_there` is a host array's copy on the device.
 """
 
 from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Plan
+from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Heads, Plan
 from batchgen.models.base import ForwardBatch, Model, PagedCache
 from batchgen.platforms.base import Platform
 from batchgen.runner.graphs import Graphs
@@ -24,17 +27,26 @@ from batchgen.runner.kv_cache import KVCache
 from batchgen.runner.logprobs import LogprobsProcessor, ScoredSpan, claim_span
 from batchgen.runner.sampler import Sampler
 from batchgen.runner.sequence import SampledRows, Sequence
+from batchgen.scheduling.page_table import PageTable
 from batchgen.scheduling.scheduler import Scheduler, SchedulerOutput
 from batchgen_kernels.ragged import ranges
 
+NO_GUESS = -2  # It equals no draw, not even a failed one.
+_MOST_SPLIT_TOKENS = 512  # See `_attention_batch`.
+
 
 class LaunchedStep(NamedTuple):
-    """A step in flight. Each function waits for the device, and then gives a part of its result."""
+    """A step in flight. Each function waits for the device, and then gives a part of its result.
 
-    slots: np.ndarray  # of the sequences that draw a token
+    The arrays have an entry for each draw.
+    """
+
+    slots: np.ndarray
+    lengths: np.ndarray  # of its sequence, with the drawn token
+    guessed: np.ndarray | None  # the token that was guessed for it, if the step has any guess
     tokens: Callable[[], np.ndarray]
     prompt_logprobs: Callable[[], None] | None  # see `LogprobsProcessor.on_prompts`
-    output_logprobs: Callable[[np.ndarray], np.ndarray] | None  # and `on_outputs`
+    output_logprobs: list[Callable[[np.ndarray], np.ndarray]]  # and `on_outputs`
 
 
 class ModelRunner:
@@ -53,6 +65,9 @@ class ModelRunner:
         self.platform, self.model, self.attention = platform, model, attention
         self.sampler, self._logprobs, self.kv_cache = sampler, logprobs, kv_cache
         self.graphs = Graphs(platform, model.nbytes) if use_graphs else None
+        self._heads: dict[int, set[Heads]] = {}  # of each kind of attention layer
+        for shape in kv_cache.shapes:
+            self._heads.setdefault(shape.kind, set()).add(shape.heads)
         self._adapters, self.prompt_lengths = np.zeros((2, slots), np.int64)
         # Graphs read and write fixed addresses: each slot's latest token, and the hidden states.
         self._last_tokens = torch.zeros(slots, dtype=torch.int32, device=platform.device)
@@ -65,33 +80,62 @@ class ModelRunner:
         counts = step.ends - step.starts
         end_rows = np.cumsum(counts)
         token_ids, spans = self._token_ids(step, scheduler, end_rows - counts)
-        slots = step.slots[step.samples]
+        chunk, turn = ranges(step.samples + step.guessed)  # for each draw
+        later = step.guessed[chunk] - turn  # draws in its chunk
+        slots, drawing_rows = step.slots[chunk], end_rows[chunk] - 1 - later
+        lengths, guessed = step.ends[chunk] + 1 - later, None
+        if len(step.guesses):
+            guessed = np.full(len(slots), NO_GUESS)
+            guessed[later > 0] = token_ids[drawing_rows[later > 0] + 1] = step.guesses
         scoring = (s.first_row + np.arange(s.end - s.start) for s in spans)
-        logit_rows = np.concatenate([end_rows[step.samples] - 1, *scoring])
+        logit_rows = np.concatenate([drawing_rows, *scoring])
         if not len(logit_rows):  # Keep a row all the same, so that no tensor is empty.
             logit_rows = end_rows[:1] - 1
 
         with self.platform.active():
             if step.admitted:
                 self._fill_slots(step.slots[-len(step.admitted) :], step.admitted)
-            self.kv_cache.copy_pages(step.copies)
+            self._prepare_cache(step, scheduler)
             logit_rows_there, slots_there = to_device(self.platform, logit_rows, slots)
             hidden = self._forward(step, scheduler, token_ids, logit_rows_there)
             to_sample, to_score = hidden.tensor_split([len(slots)])
             prompt_logprobs = self._logprobs.on_prompts(to_score, spans) if spans else None
             if not len(slots):  # Still wait for this step, so that the host stays only one ahead.
                 nothing = self.platform.download_array(self._last_tokens[:0])
-                return LaunchedStep(slots, nothing, prompt_logprobs, None)
+                return LaunchedStep(slots, lengths, None, nothing, prompt_logprobs, [])
 
-            positions = step.ends[step.samples] - self.prompt_lengths[slots]
+            positions = lengths - 1 - self.prompt_lengths[slots]
             rows = SampledRows(slots, scheduler.running.sequences[slots], positions)
-            logits = self.model.compute_logits(to_sample)
-            report = self._logprobs.on_outputs(logits, rows)
-            tokens = self.sampler.draw(logits, rows)
+            tokens, logprobs = self._sample(to_sample, rows)
+            # After a guess the host feeds the next token, so any of that slot's draws will do.
             self._last_tokens.index_copy_(0, slots_there, tokens)
-            output_logprobs = report(tokens) if report else None
             download = self.platform.download_array(tokens)
-            return LaunchedStep(slots, download, prompt_logprobs, output_logprobs)
+            return LaunchedStep(slots, lengths, guessed, download, prompt_logprobs, logprobs)
+
+    def _sample(
+        self, hidden: torch.Tensor, rows: SampledRows
+    ) -> tuple[torch.Tensor, list[Callable[[np.ndarray], np.ndarray]]]:
+        """Guesses can make more rows than the memory plan has logits for, so they go in slices."""
+        drawn, logprobs = [], []
+        for start in range(0, len(hidden), self._logprobs.most_rows):
+            own = slice(start, start + self._logprobs.most_rows)
+            logits, own_rows = self.model.compute_logits(hidden[own]), rows.select(own)
+            report = self._logprobs.on_outputs(logits, own_rows, start)
+            drawn.append(self.sampler.draw(logits, own_rows))
+            if report:
+                logprobs.append(report(drawn[-1]))
+            del logits, report
+        return torch.cat(drawn) if len(drawn) > 1 else drawn[0], logprobs
+
+    def _prepare_cache(
+        self, step: SchedulerOutput[Sequence], scheduler: Scheduler[Sequence]
+    ) -> None:
+        if (capacities := scheduler.kv_cache.capacities.tolist()) != self.kv_cache.capacities:
+            self.kv_cache.divide(capacities)
+            if self.graphs:
+                self.graphs.forget()
+        for kind, copies in enumerate(step.copies):
+            self.kv_cache.copy_pages(kind, copies)
 
     def _fill_slots(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
         self._adapters[slots] = [sequence.sampling.adapter for sequence in sequences]
@@ -105,10 +149,10 @@ class ModelRunner:
         scheduler: Scheduler[Sequence],
         first_rows: np.ndarray,
     ) -> tuple[np.ndarray, list[ScoredSpan]]:
-        """The step's tokens, and the parts of prompts that it scores."""
+        """The step's tokens but for its guesses, and the parts of prompts that it scores."""
         running, spans = scheduler.running, []
         token_ids = np.repeat(-1 - step.slots, step.ends - step.starts)
-        chunks = np.stack([step.slots, step.starts, step.ends, first_rows], 1)
+        chunks = np.stack([step.slots, step.starts, step.ends - step.guessed, first_rows], 1)
         for slot, start, end, row in chunks[
             step.starts < running.prefill_lengths[step.slots]
         ].tolist():
@@ -126,22 +170,36 @@ class ModelRunner:
         rows: torch.Tensor,
     ) -> torch.Tensor:
         """Run the model, and return these rows of its hidden states."""
-        batch, count = _attention_batch(step, scheduler), len(token_ids)
-        graphs = self.graphs if count <= GRAPH_TOKENS and self.attention.can_replay(batch) else None
+        count = len(token_ids)
+        splits = bool(self.graphs and len(step.guesses) and count <= _MOST_SPLIT_TOKENS)
+        batches = [_attention_batch(step, table, splits) for table in scheduler.kv_cache.tables]
+        replays = count <= GRAPH_TOKENS and self.attention.can_replay(batches[0])
+        graphs = self.graphs if replays else None
         size = graphs.padded_size(count) if graphs else count
-        plan = self.attention.plan(batch, size)
-        arrays = [*self._token_arrays(step, batch, token_ids, size), *plan.arrays]
+        plans = [
+            self.attention.internal_plan(batch, size, self._heads[kind])
+            for kind, batch in enumerate(batches)
+        ]
+        arrays = [
+            self._token_arrays(step, scheduler, token_ids, size),
+            _recurrent_chunks(step, min(size, len(self._adapters)) if graphs else len(step.slots)),
+            *(array for plan in plans for array in plan.arrays),
+        ]
 
         def forward(tensors: list[torch.Tensor], rows: torch.Tensor | None = None) -> torch.Tensor:
-            token_ids, positions, slot_mapping, adapters, *planned = tensors
+            (token_ids, positions, adapters, *slot_mappings), chunks, *planned = tensors
             slots = (~token_ids).clamp_(min=0)  # ~x is -1 - x.
             latest = self._last_tokens.index_select(0, slots)
             # A failed draw is -1. It runs as token 0, and its sequence ends a step later.
             token_ids = torch.where(token_ids < 0, latest, token_ids).clamp_(min=0)
-            plan_there = Plan(tuple(planned), plan.constants)
-            caches = [PagedCache(layer, slot_mapping, plan_there) for layer in self.kv_cache.layers]
-            inputs = ForwardBatch(token_ids, positions, adapters, self.attention, caches)
-            return self.model.forward(inputs, rows)
+            unused = iter(planned)
+            there = [Plan(tuple(islice(unused, len(p.arrays))), p.constants) for p in plans]
+            caches = [
+                PagedCache(layer, slot_mappings[shape.kind], there[shape.kind])
+                for layer, shape in zip(self.kv_cache.layers, self.kv_cache.shapes, strict=True)
+            ]
+            inputs = (token_ids, positions, adapters, self.attention, caches)
+            return self.model.forward(ForwardBatch(*inputs, self.kv_cache.states, chunks), rows)
 
         if graphs is None:
             return forward(to_device(self.platform, *arrays), rows)
@@ -149,25 +207,49 @@ class ModelRunner:
         return self._hidden.index_select(0, rows)
 
     def _token_arrays(
-        self, step: SchedulerOutput[Sequence], batch: Batch, token_ids: np.ndarray, size: int
+        self,
+        step: SchedulerOutput[Sequence],
+        scheduler: Scheduler[Sequence],
+        token_ids: np.ndarray,
+        size: int,
     ) -> np.ndarray:
-        """int32 [4, size]: each token, its position, its place in the KV cache and its adapter."""
+        """int32 [*, size]: each token, its position, its adapter, and its place in each table."""
         page_size, count = self.attention.page_size, len(token_ids)
-        owner, index = ranges(batch.counts)
-        positions = step.starts[owner] + index
-        pages = batch.pages[batch.first_page[owner] + positions // page_size]
+        tables = scheduler.kv_cache.tables
+        owner, index = ranges(step.ends - step.starts)
+        slots, positions = step.slots[owner], step.starts[owner] + index
 
-        arrays = np.zeros((4, size), np.int32)
-        arrays[0, :count] = token_ids
-        arrays[1, :count] = positions
-        arrays[2, :count] = pages * page_size + positions % page_size
-        arrays[2, count:] = -1  # Padding writes nothing to the cache.
-        arrays[3, :count] = self._adapters[step.slots][owner]
+        arrays = np.zeros((3 + len(tables), size), np.int32)
+        arrays[:3, :count] = token_ids, positions, self._adapters[slots]
+        for places, table in zip(arrays[3:], tables, strict=True):
+            pages = table.block_table[slots, positions // page_size]
+            places[:count] = pages * page_size + positions % page_size
+            places[count:] = -1  # Padding writes nothing to the cache.
         return arrays
 
 
-def _attention_batch(step: SchedulerOutput[Sequence], scheduler: Scheduler[Sequence]) -> Batch:
-    num_pages = scheduler.kv_cache.num_pages[step.slots]
-    table = scheduler.kv_cache.block_table[step.slots, : num_pages.max()]
-    pages = table[np.arange(table.shape[1]) < num_pages[:, None]]
-    return Batch(step.ends - step.starts, step.ends, np.cumsum(num_pages) - num_pages, pages)
+def _attention_batch(step: SchedulerOutput[Sequence], table: PageTable, splits: bool) -> Batch:
+    """If it `splits`, each token of a guess attends as a decoding sequence with the same pages.
+
+    The bits are the same. But the step then keeps the graph of a decoding one, and a long context
+    is spread over the chip.
+    """
+    num_pages = table.num_pages[step.slots]
+    rows = table.block_table[step.slots, : num_pages.max()]
+    pages = rows[np.arange(rows.shape[1]) < num_pages[:, None]]
+    counts, lengths, first_page = step.ends - step.starts, step.ends, num_pages.cumsum() - num_pages
+    if not splits:
+        return Batch(counts, lengths, first_page, pages)
+    chunk, turn = ranges(1 + step.guessed)
+    counts, lengths = (counts - step.guessed)[chunk], (lengths - step.guessed)[chunk]
+    return Batch(np.where(turn, 1, counts), lengths + turn, first_page[chunk], pages)
+
+
+def _recurrent_chunks(step: SchedulerOutput[Sequence], rows: int) -> np.ndarray:
+    """`ForwardBatch.chunks`. The longest go first, so that a launch ends on its shortest work."""
+    if step.states is None:
+        return np.zeros((0, 4), np.int32)
+    counts, chunks = step.ends - step.starts, np.zeros((rows, 4), np.int32)
+    own = np.column_stack([np.cumsum(counts) - counts, counts, step.states])
+    chunks[: len(own)] = own[np.argsort(-counts, kind="stable")]
+    return chunks

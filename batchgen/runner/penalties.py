@@ -13,10 +13,8 @@ import torch
 
 from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import to_device
-from batchgen.runner.sequence import Sequence
+from batchgen.runner.sequence import NO_PENALTIES, Sequence
 from batchgen_kernels.ragged import ranges
-
-_NO_PENALTIES = (1, 0, 0)
 
 
 class Penalties:
@@ -31,7 +29,7 @@ class Penalties:
 
     def fill_slots(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
         self._sizes[slots] = 0
-        self._admitted += (s for s in sequences if _penalties(s) != _NO_PENALTIES)
+        self._admitted += (s for s in sequences if s.sampling.penalties != NO_PENALTIES)
 
     def apply(
         self, logits: torch.Tensor, slots: np.ndarray
@@ -77,7 +75,7 @@ class Penalties:
         slots = np.array([sequence.slot for sequence in sequences])
         histories = [dict.fromkeys(s.tokens, 0) | Counter(s.output) for s in sequences]
         self._sizes[slots] = sizes = np.array([*map(len, histories)])
-        self._penalties[slots] = [*map(_penalties, sequences)]
+        self._penalties[slots] = [sequence.sampling.penalties for sequence in sequences]
         self._widen(int(sizes.max()))
 
         owner, index = ranges(sizes)
@@ -98,8 +96,3 @@ class Penalties:
         if size > self._histories.shape[1]:
             filler = self._histories[:, :1].expand(-1, size)
             self._histories = torch.cat([self._histories, filler], 1)
-
-
-def _penalties(sequence: Sequence) -> tuple[float, float, float]:
-    sampling = sequence.sampling
-    return sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty

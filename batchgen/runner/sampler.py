@@ -3,6 +3,10 @@
 The order is: bias; the penalties; the mask of `allowed_token_ids` or of a grammar; then, in
 `Ops.sample`, temperature, min-p, top-k and top-p. A sequence's settings are put in its slot when it
 is admitted, and a step gathers those of its rows.
+
+A guess gives a sequence several rows. Noise depends only on a row's position, so most can be drawn
+at once. Penalties and grammars follow each token, so their rows take turns. They follow the drawn
+tokens, which up to the first miss are the guessed ones. After a miss the slot is filled again.
 """
 
 import math
@@ -17,6 +21,7 @@ from batchgen.runner.input_buffers import to_device
 from batchgen.runner.penalties import Penalties
 from batchgen.runner.sequence import SampledRows, SamplingMetadata, Sequence
 from batchgen.text.grammars import bitmask
+from batchgen_kernels.ragged import ranges
 
 _GREEDY = (0.0, -math.inf, 0.0, 1.0)
 _COLDEST = 1e-30  # A lower temperature changes no float32 logit.
@@ -29,7 +34,7 @@ class Sampler:
         self._bitmask = GrammarBitmask(platform, ops, slots)
         self._params = np.zeros((slots, 4), np.float32)  # as `Ops.sample` takes them
         self._seeds, self._min_tokens = np.zeros((2, slots), np.int64)
-        self._is_biased, self._is_restricted = np.zeros((2, slots), bool)
+        self._is_biased, self._is_restricted, self._is_stateful = np.zeros((3, slots), bool)
         self._allowed = np.full(slots, None, object)  # a mask of `allowed_token_ids`
         self._bias_tokens, self._biases, self._end_tokens = np.full((3, slots), None, object)
 
@@ -40,6 +45,7 @@ class Sampler:
         self._min_tokens[slots] = [sampling.min_tokens for sampling in settings]
         self._is_biased[slots] = [bool(sampling.logit_bias) for sampling in settings]
         self._is_restricted[slots] = [bool(sampling.allowed_token_ids) for sampling in settings]
+        self._is_stateful[slots] = [sampling.is_stateful for sampling in settings]
         for slot, sampling in zip(slots.tolist(), settings, strict=True):
             if sampling.allowed_token_ids:
                 self._allowed[slot] = bitmask(sampling.allowed_token_ids, self._vocabulary)
@@ -53,6 +59,18 @@ class Sampler:
 
     def draw(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
         """int32 [rows]: a token for each row, or -1 if it has overflowed. `logits` are changed."""
+        follows = (rows.slots[1:] == rows.slots[:-1]) & self._is_stateful[rows.slots[1:]]
+        if not follows.any():
+            return self._draw_together(logits, rows)
+        _, turns = ranges(np.diff(np.flatnonzero(np.concatenate([[True], ~follows, [True]]))))
+        drawn = logits.new_empty(len(logits), dtype=torch.int32)
+        for turn in range(turns.max() + 1):
+            own = np.flatnonzero(turns == turn)
+            (there,) = to_device(self._platform, own)
+            drawn[there] = self._draw_together(logits[there], rows.select(own))
+        return drawn
+
+    def _draw_together(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
         real = logits[:, : self._vocabulary]  # Models pad their embeddings past the last token.
         self._add_biases(logits, rows)
         count_drawn = self._penalties.apply(logits, rows.slots)

@@ -13,6 +13,8 @@ from batchgen.scheduling.sequence import ScheduledSequence
 from batchgen.text.grammars import Grammar, Matcher
 from batchgen.text.stops import StopFilter
 
+NO_PENALTIES = (1, 0, 0)
+
 
 class SamplingMetadata(NamedTuple):
     """A request's sampling settings, with every default filled in. Its sequences share it."""
@@ -37,14 +39,21 @@ class SamplingMetadata(NamedTuple):
     prompt_logprobs: int = 0  # how many of the likeliest tokens to report beside those
     candidates: tuple[tuple[int, ...], ...] = ()  # from `scored_from` on, more tokens to report
 
+    @property
+    def penalties(self) -> tuple[float, float, float]:
+        return self.repetition_penalty, self.frequency_penalty, self.presence_penalty
+
+    @property
+    def is_stateful(self) -> bool:
+        """Whether each draw depends on the draws before it."""
+        return self.grammar is not None or self.penalties != NO_PENALTIES
+
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class Sequence(ScheduledSequence):
     sampling: SamplingMetadata
-    prompt_length: int
     seed: int  # a signed 64-bit key for its noise
     is_first: bool = True  # among its request's sequences
-    draft: "array[int] | None" = None  # a guess at its output
     outcome: FinishReason | RequestError | None = None
     matcher: Matcher | None = None  # its place in its grammar, while it runs
     whole_prompt: "array[int]"  # `tokens` lacks the last of a prompt that is only scored
@@ -59,8 +68,11 @@ class Sequence(ScheduledSequence):
 
 
 class SampledRows(NamedTuple):
-    """The rows of a step's logits: one for each sequence that draws a token."""
+    """The rows of a step's logits: one for each draw. A guess gives a sequence several."""
 
     slots: np.ndarray
     sequences: np.ndarray
     positions: np.ndarray  # of the token to be drawn, within its output
+
+    def select(self, rows: np.ndarray | slice) -> "SampledRows":
+        return SampledRows(self.slots[rows], self.sequences[rows], self.positions[rows])

@@ -3,9 +3,13 @@
 Sequences that share a prefix start together. The prefix is then computed once, stays held until
 its group is done, and is attended to for the whole group at once. Among groups and within them the
 longest outputs start first, so that a job does not end on a few long ones and an idle device.
+
+The same tree of prefixes shows where prompts branch, which is where a recurrent state is worth
+keeping.
 """
 
-from collections import deque
+import itertools
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Generic
 
@@ -15,8 +19,8 @@ from batchgen.scheduling.sequence import S
 class Planner(Generic[S]):
     """Arrivals are ordered when the ones before them have all started, so none waits for ever."""
 
-    def __init__(self, page_size: int) -> None:
-        self._page_size = page_size
+    def __init__(self, page_size: int, marks_branches: bool) -> None:
+        self._page_size, self._marks_branches = page_size, marks_branches
         self._planned: deque[S] = deque()
         self._arrivals: list[S] = []
 
@@ -35,14 +39,36 @@ class Planner(Generic[S]):
         self._planned.appendleft(sequence)
 
     def pop(self) -> S:
-        if not self._planned:
-            self._planned.extend(self._in_order())
-            self._arrivals.clear()
+        self._plan_if_due()
         return self._planned.popleft()
+
+    def peek(self, count: int) -> list[S]:
+        """The next few."""
+        self._plan_if_due()
+        return list(itertools.islice(self, count))
 
     def remove_all(self, sequences: set[S]) -> None:
         self._planned = deque(s for s in self._planned if s not in sequences)
         self._arrivals = [s for s in self._arrivals if s not in sequences]
+
+    def _plan_if_due(self) -> None:
+        if not self._planned:
+            if self._marks_branches:
+                self._mark_branches()
+            self._planned.extend(self._in_order())
+            self._arrivals.clear()
+
+    def _mark_branches(self) -> None:
+        """A prompt is at a branch where fewer prompts share its next page."""
+        sharers = Counter(itertools.chain.from_iterable(s.block_hashes for s in self._arrivals))
+        branches: set[bytes] = set()
+        for sequence in self._arrivals:
+            counts = [*map(sharers.__getitem__, sequence.block_hashes), 1]
+            steps = zip(sequence.block_hashes, itertools.pairwise(counts), strict=True)
+            branches.update(block_hash for block_hash, (here, then) in steps if here > then)
+        for sequence in self._arrivals:
+            hashes = enumerate(sequence.block_hashes, 1)
+            sequence.branches = tuple(end for end, block_hash in hashes if block_hash in branches)
 
     def _in_order(self) -> list[S]:
         """Walk the tree of shared prefixes, taking the branch with the longest output first."""

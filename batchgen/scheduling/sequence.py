@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 from array import array
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -16,12 +17,16 @@ class ScheduledSequence:
     # The prompt, then the sampled tokens. While it runs, `PersistentBatch.sync` adds the latest.
     tokens: "array[int]"
     limit: int  # No token is sampled beyond this length. All but the last must fit in the cache.
+    prompt_length: int
     salt: bytes = b""  # Only sequences with equal salts share pages.
     logits_from: int | None = None  # for prompt logprobs: the first position not yet scored
     slot: int | None = None  # in the persistent batch, while it runs
     deferrals: int = 0  # steps for which it has waited for another sequence's prefix
     horizon: float = 0  # `Scheduler.horizon` when this was admitted
     block_hashes: list[bytes] = field(default_factory=list)  # one for each full page of `tokens`
+    branches: tuple[int, ...] = ()  # the numbers of pages after which another prompt parts from it
+    draft: "array[int] | None" = None  # a guess at its output
+    longest_guess: int = sys.maxsize
 
     @property
     def reusable(self) -> int:
@@ -55,17 +60,19 @@ class PersistentBatch(Generic[S]):
         serials: 0 for a free slot, and otherwise the sequence's place in the order of admission.
             No two admissions have the same, so it also shows that a slot has changed hands.
         prefill_lengths: its tokens at admission: the prompt, and any output from before a
-            pre-emption. Later ones are fed to the model on the device.
+            pre-emption. Later ones are fed to the model on the device, but for those that the
+            check of a guess has left.
         computed: its tokens that are in the KV cache, once all launched steps have run.
         lengths: all its tokens, those that launched steps will sample included.
         received: its tokens that have reached the host.
         limits: its `limit`.
+        guessed: the guessed tokens that a launched step checks. Only `computed` counts them.
     """
 
     def __init__(self, slots: int) -> None:
         self.sequences = np.full(slots, None, object)
         self.serials, self.prefill_lengths, self.limits = np.zeros((3, slots), np.int64)
-        self.computed, self.lengths, self.received = np.zeros((3, slots), np.int64)
+        self.computed, self.lengths, self.received, self.guessed = np.zeros((4, slots), np.int64)
         self._buffer = np.zeros((slots, _BUFFERED_TOKENS), np.int32)
         self._buffered = np.zeros(slots, np.int64)
         self._free = list(reversed(range(slots)))
@@ -88,7 +95,7 @@ class PersistentBatch(Generic[S]):
 
     def remove(self, slot: int) -> None:
         self.sync(slot).slot = None
-        self.sequences[slot], self.serials[slot] = None, 0
+        self.sequences[slot], self.serials[slot], self.guessed[slot] = None, 0, 0
         self._free.append(slot)
 
     def receive(self, slots: np.ndarray, tokens: np.ndarray) -> None:
@@ -99,6 +106,10 @@ class PersistentBatch(Generic[S]):
         self.received[slots] += 1
         for slot in slots[places == _BUFFERED_TOKENS - 1].tolist():
             self.sync(slot)
+
+    def receive_many(self, slot: int, tokens: np.ndarray) -> None:
+        self.sync(slot).tokens.extend(tokens.tolist())
+        self.received[slot] += len(tokens)
 
     def sync(self, slot: int) -> S:
         """A slot's sequence, with its `tokens` brought up to date."""

@@ -63,7 +63,11 @@ class Work(NamedTuple, Generic[Array]):
 
 
 class Sequences(NamedTuple):
-    """A step's sequences. Equal pages mean equal keys, from the start to the end of that page."""
+    """A step's sequences. Equal pages mean equal keys, from the start to the end of that page.
+
+    Under a sliding window, a sequence's first live page may stand in for all earlier ones. Of
+    sequences with a page in common, the shortest still has every key before it that any can see.
+    """
 
     counts: np.ndarray  # queries
     lengths: np.ndarray  # keys, this step's included
@@ -132,9 +136,9 @@ def _spans(
     prefix = _shared_prefixes(step, spans_each > 0)[owner]
     if len(slot := np.flatnonzero(prefix > begin)):
         stop = np.minimum(prefix, end)[slot]
-        # A page that is longer than a span has a name for each of its spans.
-        name = step.prefix_name(owner[slot], stop).astype(np.int64) * len(edges) + index[slot]
-        order = np.argsort(name)
+        # One page may hold several spans, or stand in for several pages.
+        name = step.prefix_name(owner[slot], stop).astype(np.int64) * (edges[-1] + 1) + stop
+        order = np.lexsort((step.lengths[owner[slot]], name))  # The shortest lends its pages.
         slot, stop, runs = slot[order], stop[order], _run_edges(name[order])
         sizes, keys = np.diff(runs), (stop - begin[slot])[runs[:-1]]
         pays = (sizes >= LEAST_SHARERS) & (sizes * keys >= LEAST_SHARED_KEYS)

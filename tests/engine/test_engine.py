@@ -53,7 +53,7 @@ def test_a_request_larger_than_the_pool_fails_alone(checkpoint, where):
 def test_samples_share_their_prompts_pages(checkpoint, caching):
     llm = start(checkpoint(), enable_prefix_caching=caching)
     generate(llm, random_prompts([650]), SamplingParams(max_tokens=5, n=8, temperature=1))
-    assert engine_of(llm).scheduler.kv_cache.pool.touched == 10 + 8
+    assert engine_of(llm).scheduler.kv_cache.pools[0].touched == 10 + 8
 
 
 def test_a_long_context_need_not_fit(checkpoint, tmp_path, monkeypatch):

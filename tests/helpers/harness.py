@@ -109,11 +109,14 @@ def unfinished(scheduler):
 
 
 def assert_balanced(scheduler):
-    """Each page is held, idle or free, and held by the running sequences alone."""
-    pool, slots = scheduler.kv_cache.pool, scheduler.running.oldest_first()
-    assert pool._holders == Counter(p for slot in slots for p in scheduler.kv_cache.pages_of(slot))
-    assert sorted([*pool._holders, *pool._free, *pool._idle]) == list(range(pool.touched))
-    assert pool._page_of == {block_hash: page for page, block_hash in pool._hash_of.items()}
-    assert pool._idle.keys() <= pool._hash_of.keys()
-    children = pool._children.items()
-    assert pool._offers == {page: (k, tokens) for k, own in children for tokens, page in own}
+    """Each page and state is held, idle or free, and held by the running sequences alone."""
+    kv_cache, slots = scheduler.kv_cache, scheduler.running.oldest_first()
+    for table in filter(None, [*kv_cache.tables, kv_cache.states]):
+        pool = table.pool
+        assert pool._holders == Counter(page for slot in slots for page in table.pages_of(slot))
+        assert sorted([*pool._holders, *pool._free, *pool._idle]) == list(range(pool.touched))
+        assert pool.touched <= pool.capacity
+        assert pool._page_of == {block_hash: page for page, block_hash in pool._hash_of.items()}
+        assert pool._idle.keys() <= pool._hash_of.keys()
+        children = pool._children.items()
+        assert pool._offers == {page: (k, tokens) for k, own in children for tokens, page in own}

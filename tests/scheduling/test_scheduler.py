@@ -5,12 +5,15 @@ import subprocess
 import sys
 import zlib
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from batchgen.scheduling.kv_cache_manager import PagePool
+from batchgen.scheduling.cache_layout import CacheLayout
+from batchgen.scheduling.guesser import Guesser
+from batchgen.scheduling.page_pool import PagePool
 from batchgen.scheduling.scheduler import Scheduler
 from batchgen.scheduling.sequence import ScheduledSequence
 from harness import assert_balanced, unfinished
@@ -19,7 +22,9 @@ END = 0
 
 
 def next_token(tokens):
-    return zlib.crc32(bytes(tokens)) % 12
+    """Mostly a function of the whole text, but with runs that repeat."""
+    drawn = zlib.crc32(bytes(tokens))
+    return tokens[-2] if len(tokens) > 2 and drawn % 5 < 2 else drawn % 19
 
 
 def alone(prompt, limit):
@@ -29,52 +34,125 @@ def alone(prompt, limit):
     return tokens
 
 
-class Device:
-    """A place in the cache holds the whole prefix that its key came from, so a wrong page shows."""
+def sequence_of(prompt, limit, **fields):
+    tokens = array("i", prompt)
+    return ScheduledSequence(tokens=tokens, prompt_length=len(prompt), limit=limit, **fields)
 
-    def __init__(self, scheduler):
-        self.running, self.kv_cache = scheduler.running, scheduler.kv_cache
-        self.pages, self.texts = defaultdict(dict), {}
+
+def layout_of(tokens, page_size, windows=(None,), page_bytes=(1,), idle_bytes=10**12):
+    empty = CacheLayout(
+        page_size=page_size, windows=windows, page_bytes=page_bytes, nbytes=0, idle_bytes=idle_bytes
+    )
+    return replace(empty, nbytes=empty.bytes_for(tokens))
+
+
+def scheduler_of(layout, sequences, tokens, repeats=False, overlapped=True):
+    return Scheduler(layout, sequences, tokens, Guesser(sequences, repeats, overlapped))
+
+
+class Device:
+    """A key or a state holds the whole prefix that it came from, so a wrong one shows."""
+
+    def __init__(self, scheduler, layout):
+        self.scheduler, self.layout, self.running = scheduler, layout, scheduler.running
+        self.kv_cache, self.latest, self.divisions = None, {}, 0
+        self.texts = {}
 
     def run(self, step):
-        """Returns the slot, serial and token of each draw."""
-        size, table = self.kv_cache.page_size, self.kv_cache.block_table
-        for source, destination in step.copies:
-            self.pages[destination] = dict(self.pages[source])
-        self.texts |= {sequence.slot: list(sequence.tokens) for sequence in step.admitted}
-        chunks = list(zip(step.slots, step.starts, step.ends, strict=True))
-        for slot, start, end in chunks:
-            assert start < end <= len(self.texts[slot])
-            for p in range(start, end):
-                self.pages[table[slot, p // size]][p % size] = self.texts[slot][: p + 1]
-        for slot, _, end in chunks:
-            for p in range(end):
-                assert self.pages[table[slot, p // size]][p % size] == self.texts[slot][: p + 1]
-        for slot in step.slots[step.samples]:
-            self.texts[slot].append(next_token(self.texts[slot]))
-        return [(s, self.running.serials[s], self.texts[s][-1]) for s in step.slots[step.samples]]
+        """Returns the slot, serial, guess and draws of each chunk that samples."""
+        if self.kv_cache is not self.scheduler.kv_cache:
+            self.kv_cache, self.states = self.scheduler.kv_cache, {-1: []}
+            self.pages = [defaultdict(dict) for _ in self.layout.windows]
+            self.divisions += 1
+            assert self.layout.bytes_of(self.kv_cache.capacities) <= self.layout.nbytes
+        guesses, chunks = step.guesses.tolist(), []
+        for slot, start, end, guessed in zip(*step[:3], step.guessed, strict=True):
+            if start < self.running.prefill_lengths[slot]:
+                self.texts[slot] = list(self.running.sequences[slot].tokens)
+            guess, guesses = guesses[:guessed], guesses[guessed:]
+            text = (self.texts[slot] + guess)[:end]
+            assert start < end == len(text) < self.running.limits[slot]
+            chunks.append((slot, start, text, guess))
+        for kind, copies in enumerate(step.copies):
+            self.attend(kind, copies, chunks)
+        if self.layout.has_states:
+            self.recur(step.states.tolist(), chunks)
+
+        draws = []
+        for (slot, _, text, guess), samples in zip(chunks, step.samples, strict=True):
+            if samples:
+                lengths = range(len(text) - len(guess), len(text) + 1)
+                drawn = [next_token(text[:length]) for length in lengths]
+                self.texts[slot].append(drawn[0])
+                draws.append((slot, self.running.serials[slot], guess, drawn))
+        return draws
+
+    def attend(self, kind, copies, chunks):
+        pages, table = self.pages[kind], self.kv_cache.tables[kind].block_table
+        size, window = self.layout.page_size, self.layout.windows[kind] or 999
+        for source, destination in copies:
+            pages[destination] = dict(pages[source])
+        for slot, start, text, _ in chunks:
+            for p in range(start, len(text)):
+                pages[table[slot, p // size]][p % size] = text[: p + 1]
+        for slot, start, text, _ in chunks:
+            for p in range(len(text)):
+                key = pages[table[slot, p // size]][p % size]  # Even a masked one must exist.
+                assert key == text[: p + 1] or p <= start - window
+
+    def recur(self, states, chunks):
+        for index, (_, write) in enumerate(states):  # Chunks run in any order.
+            assert not any(write in other for other in states[:index] + states[index + 1 :])
+        for (read, write), (_, start, text, _) in zip(states, chunks, strict=True):
+            assert self.states[read] == text[:start]
+            self.states[write] = text
+
+
+def random_draft(rng, output):
+    changed = [token if rng.random() < 0.9 else 1 for token in output if rng.random() < 0.95]
+    return array("i", rng.choice([[], [], output, changed, rng.sample(output, len(output))]))
 
 
 def simulate(seed):
     rng = random.Random(seed)
     page_size, pages = rng.choice([1, 2, 4, 8]), rng.randint(1, 24)
     most_sequences, most_tokens = rng.randint(1, 10), rng.randint(1, 40)
-    pool = PagePool(pages, rng.choice([0, 2, pages]))
-    scheduler = Scheduler(pool, page_size, most_sequences, most_tokens)
-    device, running = Device(scheduler), scheduler.running
+    windows = rng.choice([(None,), (rng.randint(1, 12),), (None, rng.randint(1, 12)), (None, 3, 9)])
+    page_bytes = tuple(rng.randint(1, 6) for _ in range(len(windows) + (rng.random() < 0.5)))
+    layout = layout_of(pages * page_size, page_size, windows, page_bytes, rng.choice([0, 9, 999]))
+    overlapped, longest = rng.random() < 0.7, layout.longest(70)
+    scheduler = scheduler_of(layout, most_sequences, most_tokens, rng.random() < 0.5, overlapped)
+    device, running = Device(scheduler, layout), scheduler.running
     scheduler.horizon = rng.choice([0, 0, 0, 256])
 
-    stems = [[rng.randint(1, 3) for _ in range(pages * page_size)] for _ in range(3)]
+    stem = [rng.randint(1, 3) for _ in range(40)]
+    stems = [stem[: rng.randrange(30)] + [rng.randint(1, 3) for _ in range(40)] for _ in range(3)]
     expected = {}
     for _ in range(rng.randint(1, 25)):
-        prompt = rng.choice(stems)[: rng.randint(1, min(40, pages * page_size))]
-        limit = min(len(prompt) + rng.randint(1, 30), pages * page_size + 1)
-        sequence = ScheduledSequence(
-            tokens=array("i", prompt), limit=limit, salt=rng.choice([b"", b"x"])
-        )
-        expected[sequence] = alone(prompt, limit)
+        prompt = rng.choice(stems)[: rng.randint(1, min(40, longest))]
+        limit = min(len(prompt) + rng.randint(1, 30), longest + 1)
+        whole, salt = alone(prompt, limit), rng.choice([b"", b"x"])
+        draft = random_draft(rng, whole[len(prompt) :])
+        expected[sequence_of(prompt, limit, salt=salt, draft=draft)] = whole
 
-    unsent, live, in_flight, idle_steps = list(expected), set(), [], 0
+    unsent, live, in_flight, idle_steps, seen = list(expected), set(), [], 0, Counter()
+
+    def receive(slot, guess, drawn):
+        for token, guessed in zip(drawn, [*guess, None], strict=True):
+            running.receive(np.array([slot]), np.array([token]))
+            sequence, cancelled = running.sync(slot), rng.random() < 0.01
+            if cancelled:
+                del expected[sequence][len(sequence.tokens) :]
+            ended = cancelled or token == END or len(sequence.tokens) == sequence.limit
+            seen["right" if token == guessed else "wrong"] += guessed is not None
+            if ended or token != guessed:
+                break
+        if guess:
+            scheduler.settle(slot)
+        if ended:
+            scheduler.finish(sequence)
+            live.remove(sequence)
+
     for _ in range(50_000):
         while unsent and (not live or rng.random() < 0.5):
             live.add(unsent[-1])
@@ -86,29 +164,30 @@ def simulate(seed):
         assert idle_steps < 2, "stalled"
 
         arrived, in_flight = in_flight, device.run(step)
-        for slot, serial, token in arrived:
+        if len(step.guesses) and not overlapped:
+            arrived, in_flight = arrived + in_flight, []
+        for slot, serial, guess, drawn in arrived:
             if running.serials[slot] == serial:
-                running.receive(np.array([slot]), np.array([token]))
-                sequence, cancelled = running.sync(slot), rng.random() < 0.01
-                if cancelled:
-                    del expected[sequence][len(sequence.tokens) :]
-                if cancelled or token == END or len(sequence.tokens) == sequence.limit:
-                    scheduler.finish(sequence)
-                    live.remove(sequence)
+                receive(slot, guess, drawn)
         assert sorted(map(id, unfinished(scheduler))) == sorted(map(id, live))
         assert_balanced(scheduler)
         if not live and not unsent:
             break
     assert [list(sequence.tokens) for sequence in expected] == list(expected.values())
-    assert pool.available == pages
-    return scheduler
+    assert all(pool.available == pool.capacity for pool in scheduler.kv_cache.pools)
+    seen.update(preempted=scheduler.preemptions, hit=scheduler.cached_tokens)
+    seen.update(divided=device.divisions - 1)
+    kind = "recurrent" if layout.has_states else "window" if any(windows) else "full"
+    return [(kind, event) for event in +seen]
 
 
-@pytest.mark.parametrize("seeds", [300, pytest.param(10_000, marks=pytest.mark.slow)])
-def test_no_leaked_page_lost_request_or_stall(seeds):
-    schedulers = [simulate(seed) for seed in range(seeds)]
-    assert sum(scheduler.preemptions > 0 for scheduler in schedulers) > seeds // 10
-    assert sum(scheduler.cached_tokens > 0 for scheduler in schedulers) > seeds // 2
+@pytest.mark.parametrize("seeds", [150, pytest.param(3_000, marks=pytest.mark.slow)])
+def test_no_leaked_page_or_state_lost_request_or_stall(seeds):
+    seen = Counter(event for seed in range(seeds) for event in simulate(seed))
+    for kind in ("full", "window", "recurrent"):
+        for event in ("preempted", "hit", "right", "wrong"):
+            assert seen[kind, event] > seeds // 50, (kind, event)
+    assert seen["window", "divided"] and seen["recurrent", "divided"]
 
 
 def drain(scheduler, sequences, output_length=lambda sequence: None):
@@ -127,44 +206,62 @@ def drain(scheduler, sequences, output_length=lambda sequence: None):
     return steps
 
 
-def test_each_prefix_is_computed_once_however_the_file_is_ordered():
+@pytest.mark.parametrize(
+    "kinds",
+    [((None,), (1,)), ((None, 20), (1, 1)), ((None,), (2, 1)), ((None, 20), (1, 1, 1))],
+    ids=["full", "window", "recurrent", "all three"],
+)
+def test_each_prefix_is_computed_once_however_the_file_is_ordered(kinds):
     rng = random.Random(0)
     prompts = [[9] * 16 + [document] * 64 + [100 + q] for document in range(20) for q in range(10)]
     rng.shuffle(prompts)
-    sequences = [
-        ScheduledSequence(tokens=array("i", p), limit=82 + rng.randrange(5)) for p in prompts
-    ]
-    scheduler = Scheduler(PagePool(24, 24), 16, 8, 256)  # room for about three documents
-    drain(scheduler, sequences)
+    layout = layout_of((24 if kinds == ((None,), (1,)) else 40) * 16, 16, *kinds)  # a few documents
+    scheduler = scheduler_of(layout, 8, 256)
+    drain(scheduler, [sequence_of(prompt, 82 + rng.randrange(5)) for prompt in prompts])
     assert 200 * 80 - scheduler.cached_tokens == 16 + 20 * 64
 
 
 @pytest.mark.parametrize("page_size", [16, 64, 256])
 def test_an_instruction_and_a_prompt_are_computed_once_whatever_the_page_size(page_size):
     prompts = [[7] * 170 + [100 + line] * 40 for line in range(50) for _ in range(4)]
-    sequences = [ScheduledSequence(tokens=array("i", p), limit=213) for p in prompts]
-    steps = drain(Scheduler(PagePool(999, 999), page_size, 32, 512), sequences)
+    scheduler = scheduler_of(layout_of(999 * page_size, page_size), 32, 512)
+    steps = drain(scheduler, [sequence_of(prompt, 213) for prompt in prompts])
     computed = sum((step.ends - step.starts).sum() for step in steps) - 200 * 2  # less decoding
     assert computed <= 170 + 50 * (40 + 3) + 150 * (page_size == 16)  # Each needs its own logits.
 
 
+def most_at_once(layout, lengths, sequences=1024):
+    """For each length of prompt in one job, how many of that length ever decode together."""
+    scheduler = scheduler_of(layout, sequences, 8192)
+    steps = drain(scheduler, [sequence_of([i] * n, n + 200) for i, n in enumerate(lengths)])
+    return {n: max((abs(s.ends - n - 100) < 100).sum() for s in steps) for n in set(lengths)}
+
+
+def test_windows_make_room_for_long_sequences_and_cost_short_ones_nothing():
+    """Gemma 3 27B: 10 full layers, and 52 with a window of 1,024."""
+    full, mixed = (
+        layout_of(100_000, 64, (None,), (62,)),
+        layout_of(100_000, 64, (None, 1024), (10, 52)),
+    )
+    long, short = [32_000] * 15, [300] * 400
+    short_ones = most_at_once(full, short)[300]
+    assert most_at_once(full, long[:4]) == {32_000: 3}
+    assert most_at_once(mixed, short)[300] >= 0.95 * short_ones
+    both = most_at_once(mixed, long + short, sequences=256)  # The memory is divided anew.
+    assert both[32_000] >= 4 * 3 and both[300] >= short_ones / 1.5
+
+
 def test_the_longest_outputs_start_first():
-    sequences = [
-        ScheduledSequence(tokens=array("i", [i]), limit=1 + n)
-        for i, n in enumerate([5] * 30 + [50])
-    ]
-    assert len(drain(Scheduler(PagePool(99, 99), 16, 4, 256), sequences)) == 50
+    sequences = [sequence_of([i], 1 + n) for i, n in enumerate([5] * 30 + [50])]
+    assert len(drain(scheduler_of(layout_of(99 * 16, 16), 4, 256), sequences)) == 50
 
 
 @pytest.mark.parametrize("limit", [400, 100_000])
 def test_preemption_is_rare_and_the_pool_is_used(limit):
     """Whether or not the limit says anything of when outputs end."""
     rng = random.Random(0)
-    ends = {
-        ScheduledSequence(tokens=array("i", [i] * 50), limit=limit): rng.randint(60, 400)
-        for i in range(1500)
-    }
-    scheduler = Scheduler(PagePool(400, 400), 16, 256, 2048)
+    ends = {sequence_of([i] * 50, limit): rng.randint(60, 400) for i in range(1500)}
+    scheduler = scheduler_of(layout_of(400 * 16, 16), 256, 2048)
     steps = drain(scheduler, ends, ends.get)
     assert scheduler.preemptions < 0.02 * len(ends)
     assert sum(step.ends.sum() for step in steps) / len(steps) > 0.7 * 400 * 16

@@ -1,0 +1,102 @@
+"""The memory plan: set aside what a step can need, and give the rest to the KV cache."""
+
+import math
+from dataclasses import replace
+
+from batchgen.attention.backend import GRAPH_TOKENS
+from batchgen.data.errors import BatchgenError
+from batchgen.engine.core import Limits
+from batchgen.engine.setup import Setup
+from batchgen.models.base import ModelConfig
+from batchgen.runner.kv_cache import LayerShape
+from batchgen.runner.logprobs import LEAST_SLICE
+from batchgen.scheduling.cache_layout import CacheLayout
+
+_IDLE_BYTES = 2**28  # what a CPU spends on prefixes that no running request uses
+_SLACK_BYTES = 2**28
+_MOST_HALVINGS = 3  # of the limits that the user has not set
+
+
+def layer_shapes(setup: Setup) -> tuple[list[LayerShape], tuple[int | None, ...]]:
+    """Each attention layer's part of the cache, and the window of each kind."""
+    config, page_shape = setup.model_config, setup.attention.internal_page_shape
+    # A plugin may put a mask of its own in a window's place, so it keeps every page.
+    longest = 0 if setup.attention_package else setup.context
+    windows = [window if window and window < longest else None for window in config.windows]
+    kinds = tuple(sorted(set(windows), key=lambda window: window or 0))
+    layers = zip(windows, config.caches, strict=True)
+    return [LayerShape(kinds.index(own), heads, page_shape(heads)) for own, heads in layers], kinds
+
+
+def _empty_layout(setup: Setup) -> CacheLayout:
+    shapes, windows = layer_shapes(setup)
+    page_bytes = [0] * len(windows)
+    for shape in shapes:
+        page_bytes[shape.kind] += 2 * math.prod(shape.page) * setup.ops.dtype.itemsize
+    if state_size := sum(setup.model_config.state_sizes):
+        page_bytes.append(4 * state_size)
+    return CacheLayout(
+        page_size=setup.attention.page_size,
+        windows=windows,
+        page_bytes=tuple(page_bytes),
+        nbytes=0,
+        idle_bytes=0,
+    )
+
+
+def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
+    options, platform, layout = setup.options, setup.platform, _empty_layout(setup)
+    step_tokens = options.max_num_batched_tokens or platform.max_num_batched_tokens
+    sequences = min(options.max_num_seqs or platform.max_num_seqs, step_tokens)
+
+    if options.kv_cache_tokens:
+        nbytes = layout.bytes_for(options.kv_cache_tokens)
+    else:
+        spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
+        graphs = platform.has_graphs and not platform.triton_problem()
+        # A small model's steps must be larger, to last as long as the host takes over each.
+        if graphs and not (options.max_num_batched_tokens or options.max_num_seqs):
+            doubled = 2 * step_tokens, 2 * sequences
+            if _working_bytes(setup.model_config, *doubled, graphs) <= spare // 8:
+                step_tokens, sequences = doubled
+        working = _working_bytes(setup.model_config, step_tokens, sequences, graphs)
+        # Beside large weights, full-size steps would leave too little cache to fill them.
+        for _ in range(_MOST_HALVINGS):
+            if working <= spare // 3:
+                break
+            step_tokens = options.max_num_batched_tokens or max(1, step_tokens // 2)
+            sequences = min(options.max_num_seqs or max(1, sequences // 2), step_tokens)
+            working = _working_bytes(setup.model_config, step_tokens, sequences, graphs)
+        if spare - working < layout.bytes_for(1):
+            raise BatchgenError(
+                f"no memory is left for the KV cache: {max(spare, 0) / 1e9:.1f} GB is free "
+                f"after the weights, and a step may need {working / 1e9:.1f} GB. Raise "
+                "--gpu-memory-utilization, or lower --max-num-batched-tokens and --max-num-seqs."
+            )
+        useful = max(sequences, platform.max_num_seqs) * layout.bytes_for(setup.context)
+        nbytes = min(spare - working, useful)
+
+    idle_bytes = _IDLE_BYTES if platform.commits_memory_lazily else nbytes
+    layout = replace(layout, nbytes=nbytes, idle_bytes=idle_bytes)
+    return Limits(
+        context=setup.context,
+        sequences=sequences,
+        step_tokens=step_tokens,
+        cache=layout,
+        longest=layout.tokens if options.kv_cache_tokens else layout.longest(setup.context),
+        prefix_caching=options.enable_prefix_caching,
+        speculates=setup.varies is None if options.speculate is None else options.speculate,
+    )
+
+
+def _working_bytes(model_config: ModelConfig, tokens: int, sequences: int, graphs: bool) -> int:
+    """An upper bound, with every activation in float32."""
+    (queries, _, size), token = model_config.head_shapes[0], model_config.token_bytes
+    # Logits, a raw copy for logprobs, the penalties' counts, and a 16-bit source.
+    logits = 14 * max(sequences, LEAST_SLICE) * model_config.vocab_size
+    if not graphs:
+        return tokens * token + logits + _SLACK_BYTES
+    from batchgen_kernels.attention_work import MAX_SPANS  # It imports Triton.
+
+    spans = MAX_SPANS * queries * (size + 16) * 4  # the softmax states of long contexts
+    return (tokens + min(tokens, GRAPH_TOKENS)) * token + 2 * spans + logits + 4 * _SLACK_BYTES

@@ -1,0 +1,127 @@
+"""Guess a sequence's next tokens, from a draft of its output or from text that it repeats.
+
+Both come down to finding the sequence's last few tokens elsewhere, and reading on from there. With
+the draft "the cat sat on the mat all day", an output "the dog sat on" has missed at "dog". Two
+tokens later it agrees with the draft again, and the guess is "the mat all day".
+
+A guess is only ever checked, so nothing here can change an output. It decides only what is worth
+the time: a guess doubles while it is right, and a sequence whose guesses fail is left alone for
+longer and longer.
+"""
+
+from array import array
+
+import numpy as np
+
+from batchgen.scheduling.sequence import ScheduledSequence
+
+_FIRST_OF_A_DRAFT, _SHORTEST, _LONGEST = 16, 4, 1024  # tokens in a guess
+_LONGEST_PAUSE = 32  # tokens
+_IN_PLACE, _ELSEWHERE = 2, 3  # tokens that must agree with a draft, where expected or anywhere
+_LEAST_REPEAT, _MOST_REPEAT = 3, 12  # likewise, with earlier text
+_SEARCHES_AT_ONCE, _MOST_SEARCHES = 4, 256
+
+
+class Guesser:
+    """
+    Args:
+        uses_repeats: whether to guess from the sequence's own text as well.
+        is_overlapped: whether the device runs beside the host, as a GPU does. A sequence then sits
+            out the step after a guess, the host's time is dear, and more rows come for free.
+    """
+
+    def __init__(self, slots: int, uses_repeats: bool, is_overlapped: bool) -> None:
+        self._uses_repeats, self._lost_steps = uses_repeats, int(is_overlapped)
+        # Up to so many tokens, a step takes about as long as reading the weights does.
+        self._free_rows, self._searches_a_step = (256, 1) if is_overlapped else (16, 16)
+        self._has_draft, self._is_repeating = np.zeros((2, slots), bool)
+        self._sizes, self._pauses, self._next_tries, self._shifts = np.zeros((4, slots), np.int64)
+        self._searches = 0  # for repeats: how many may fail before more are earned
+        self._repeat = float(_LEAST_REPEAT)  # how long one must be. It rises when they mislead.
+        self._has_room = False  # in the step being scheduled, for repeats
+
+    def fill_slot(self, slot: int, sequence: ScheduledSequence) -> None:
+        self._has_draft[slot] = has_draft = bool(sequence.draft)
+        self._sizes[slot] = _FIRST_OF_A_DRAFT if has_draft else _SHORTEST
+        self._pauses[slot] = self._next_tries[slot] = self._shifts[slot] = 0
+
+    def begin_step(self, tokens: int) -> bool:
+        """Whether there may be anything to guess, for a step that has `tokens` of sure work."""
+        self._searches = min(self._searches + self._searches_a_step, _MOST_SEARCHES)
+        is_light = self._uses_repeats and tokens <= self._free_rows
+        self._has_room = is_light and self._searches >= _SEARCHES_AT_ONCE
+        return self._has_room or bool(self._has_draft.any())
+
+    def worth_trying(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Indices into `slots`. Those with drafts are in their own order, and come first."""
+        waited, has_draft = lengths - self._next_tries[slots], self._has_draft[slots]
+        drafted = np.flatnonzero((waited >= 0) & has_draft)
+        if not self._has_room:
+            return drafted
+        others = np.flatnonzero((waited >= 0) & ~has_draft)
+        on_a_run = self._is_repeating[slots[others]] & (self._pauses[slots[others]] == 0)
+        others = others[np.lexsort((-waited[others], ~on_a_run))]
+        return np.append(drafted, others[: self._searches])
+
+    def guess(
+        self, slot: int, sequence: ScheduledSequence, unknown: int, most: int
+    ) -> "array[int]":
+        """What follows the sequence's tokens and `unknown` more, which are still on the device."""
+        count = unknown + min(most, int(self._sizes[slot]), sequence.longest_guess)
+        found = self._from_draft(slot, sequence, count)[unknown:]
+        self._is_repeating[slot] = not found and self._has_room
+        if self._is_repeating[slot]:
+            found = _from_repeat(sequence.tokens, int(self._repeat), count)[unknown:]
+            self._searches -= not found
+        if not found:
+            self._pause(slot, len(sequence.tokens))
+        return found
+
+    def learn(self, slot: int, length: int, guessed: int, accepted: int, running: int) -> None:
+        """A guess has been checked, and has left its sequence at `length`."""
+        grown = min(2 * self._sizes[slot], _LONGEST)
+        self._sizes[slot] = grown if accepted == guessed else max(_SHORTEST, accepted // 2)
+        saved = (accepted - self._lost_steps) / running  # in steps of the whole batch
+        has_paid = saved >= (guessed - accepted) / self._free_rows
+        if has_paid or accepted == guessed:
+            self._pauses[slot], self._next_tries[slot] = 0, length
+        else:
+            self._pause(slot, length)
+        if self._is_repeating[slot]:
+            self._searches += accepted * has_paid
+            change = -0.25 if has_paid else 0.5
+            self._repeat = min(max(self._repeat + change, _LEAST_REPEAT), _MOST_REPEAT)
+
+    def _pause(self, slot: int, length: int) -> None:
+        self._next_tries[slot] = length + 1 + self._pauses[slot] // 4
+        self._pauses[slot] = min(1 + self._pauses[slot] * 3 // 2, 4 * _LONGEST_PAUSE)
+
+    def _from_draft(self, slot: int, sequence: ScheduledSequence, count: int) -> "array[int]":
+        tokens, draft = sequence.tokens, sequence.draft
+        if not draft:
+            return array("i")
+        made = len(tokens) - sequence.prompt_length
+        place, agreeing = made + int(self._shifts[slot]), min(made, _IN_PLACE)
+        if draft[max(0, place - agreeing) : place] != tokens[len(tokens) - agreeing :]:
+            text, tail = draft.tobytes(), tokens[-_ELSEWHERE:].tobytes()
+            before = _end_of(text.rfind(tail, 0, 4 * place), tail)
+            after = _end_of(text.find(tail, 4 * max(0, place - _ELSEWHERE)), tail)
+            if not (before or after):
+                return array("i")
+            place = min(filter(None, (before, after)), key=lambda end: abs(end - place))
+            self._shifts[slot] = place - made
+        return draft[place : place + count]
+
+
+def _from_repeat(tokens: "array[int]", length: int, count: int) -> "array[int]":
+    """What followed the last `length` tokens when they last came. A loop is taken to go on."""
+    text, tail = tokens.tobytes(), tokens[-length:].tobytes()
+    if not (place := _end_of(text.rfind(tail, 0, len(text) - 4), tail)):
+        return array("i")
+    following = tokens[place : place + count]
+    return (following * -(-count // len(following)))[:count]
+
+
+def _end_of(offset: int, tail: bytes) -> int:
+    """Where a match ends, in tokens. It is 0 for none, or for one that straddles their bytes."""
+    return 0 if offset < 0 or offset % 4 else (offset + len(tail)) // 4

@@ -1,0 +1,110 @@
+"""The pages of one kind of layer: which are in use, and which can be found again by their tokens.
+
+To a pool, a recurrent state is a page like any other.
+"""
+
+import bisect
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class PagePool:
+    """A page is *held* by sequences, *idle* (not held, but findable by its hash), or *free*.
+
+    Args:
+        capacity: the number of pages.
+        idle_limit: past this many idle pages, one is reused before a page that was never
+            touched. On a CPU untouched pages cost no memory, so this keeps the cache small.
+    """
+
+    def __init__(self, capacity: int, idle_limit: int) -> None:
+        self.capacity = capacity
+        self.touched = 0  # Pages from this one on have never been handed out.
+        self._idle_limit = idle_limit
+        self._holders: dict[int, int] = {}
+        self._free: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+        # By a prefix's hash, the tokens of the pages that go on from it. They are sorted, so those
+        # with the most in common are neighbours.
+        self._children: dict[bytes, list[tuple[bytes, int]]] = {}
+        self._offers: dict[int, tuple[bytes, bytes]] = {}  # by page: its parent's hash and tokens
+
+    @property
+    def available(self) -> int:
+        return self.capacity - len(self._holders)
+
+    def allocate(self) -> int:
+        """Hold a page to write into. One must be `available`."""
+        if self._free:
+            page = self._free.pop()
+        elif self.touched < self.capacity and len(self._idle) <= self._idle_limit:
+            page = self.touched
+            self.touched += 1
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._hash_of.pop(page)]
+        self._withdraw_offer(page)
+        self._holders[page] = 1
+        return page
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._idle.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+
+    def free(self, pages: list[int]) -> None:
+        # A prefix's end is of no use without its start, so it goes first.
+        for page in reversed(pages):
+            if others := self._holders.pop(page) - 1:
+                self._holders[page] = others
+            elif page in self._hash_of:
+                self._idle[page] = None
+            else:
+                self._free.append(page)
+
+    def count_held(self, pages: Iterable[int]) -> int:
+        return sum(map(self._holders.__contains__, pages))
+
+    def publish(self, page: int, block_hash: bytes) -> None:
+        """Make a full page findable by the hash of all the tokens up to its end."""
+        if block_hash not in self._page_of:
+            self._page_of[block_hash], self._hash_of[page] = page, block_hash
+
+    def find(self, block_hashes: Iterable[bytes]) -> list[int]:
+        """The pages of the longest known prefix."""
+        pages = [*map(self._page_of.get, block_hashes), None]
+        return pages[: pages.index(None)]  # type: ignore[return-value]
+
+    def knows(self, block_hash: bytes) -> bool:
+        return block_hash in self._page_of
+
+    def offer_to_copy(self, page: int, parent: bytes, tokens: bytes) -> None:
+        """Note that a page begins with `tokens`, after the prefix whose hash is `parent`."""
+        self._withdraw_offer(page)
+        self._offers[page] = parent, tokens
+        bisect.insort(self._children.setdefault(parent, []), (tokens, page))
+
+    def closest(self, parent: bytes, tokens: bytes) -> tuple[int, int]:
+        """How many of `tokens` the best page after `parent` begins with, and that page or -1."""
+        children = self._children.get(parent, [])
+        place = bisect.bisect(children, (tokens,))
+        neighbours = children[max(0, place - 1) : place + 1]
+        matches = [(common_tokens(tokens, other), page) for other, page in neighbours]
+        return max(matches, default=(0, -1))
+
+    def _withdraw_offer(self, page: int) -> None:
+        if page in self._offers:
+            parent, tokens = self._offers.pop(page)
+            children = self._children[parent]
+            del children[bisect.bisect_left(children, (tokens, page))]
+            if not children:
+                del self._children[parent]
+
+
+def common_tokens(one: bytes, other: bytes) -> int:
+    """The length of the common prefix of two runs of int32 tokens."""
+    size = min(len(one), len(other))
+    difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
+    return (8 * size - difference.bit_length()) // 32

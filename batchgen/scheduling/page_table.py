@@ -1,0 +1,135 @@
+"""Which pages each running sequence has, in one kind of attention layer.
+
+A layer with a sliding window gives a page back once no later token can see it. With pages of 4
+tokens and a window of 6, a sequence about to compute token 13 has the table [7, 7, 2, 9]. Tokens 0
+to 3 are gone, and the first page that is left stands in for theirs. A backend may still read it
+there, and finds keys that it masks anyway.
+"""
+
+import numpy as np
+
+from batchgen.scheduling.cache_layout import pages_behind
+from batchgen.scheduling.page_pool import PagePool, common_tokens
+from batchgen.scheduling.sequence import ScheduledSequence
+
+
+class PageTable:
+    """
+    Attributes:
+        block_table: [slots, *], the pages of each running sequence.
+        num_pages: [slots], how many those are, the ones that it has given back included.
+    """
+
+    def __init__(self, pool: PagePool, page_size: int, window: int | None, slots: int) -> None:
+        self.pool, self.page_size = pool, page_size
+        self.behind = pages_behind(window, page_size) if window else None
+        self.block_table = np.zeros((slots, 16), np.int32)
+        self.num_pages = np.zeros(slots, np.int64)
+        # How many of its leading pages it has given back, and how many it found in the cache.
+        self._released, self._shared = np.zeros((2, slots), np.int64)
+        self._published = [0] * slots  # leading pages that the prefix cache has been told of
+        # Copies are made before a step, so the pages that it writes are on offer only after it.
+        self._unwritten: list[tuple[bytes, bytes, int]] = []  # parent hash, tokens and page
+        self._latest_unwritten: dict[bytes, bytes] = {}  # their tokens, by parent hash
+
+    def pages_of(self, slot: int) -> list[int]:
+        """Those that it holds."""
+        own = slice(self._released[slot], self.num_pages[slot])
+        pages: list[int] = self.block_table[slot, own].tolist()
+        return pages
+
+    def visible(self, hashes: list[bytes], count: int) -> list[bytes]:
+        """Of a prefix of `count` pages, the part that the tokens after it can see."""
+        return hashes[max(0, count - self.behind) if self.behind else 0 : count]
+
+    def common_next_step(self, parent: bytes, tokens: bytes) -> int:
+        """How many of `tokens` could be copied after the step that is being scheduled."""
+        return common_tokens(tokens, self._latest_unwritten.get(parent, b""))
+
+    def share(self, slot: int, pages: list[int], count: int) -> None:
+        """Start a slot off with a prefix of `count` pages, of which these are `visible`."""
+        self.pool.share(pages)
+        self._released[slot] = gone = count - len(pages)
+        self._append(slot, pages[:1] * gone + pages)
+        self._shared[slot] = self._published[slot] = count
+
+    def room(self, slot: int) -> int:
+        """The length to which a slot can grow now."""
+        return (int(self.num_pages[slot]) + self.pool.available) * self.page_size
+
+    def grow(self, slot: int, length: int) -> None:
+        """Give a slot the pages for `length` tokens. There must be `room`."""
+        missing = -(-length // self.page_size) - int(self.num_pages[slot])
+        self._append(slot, [self.pool.allocate() for _ in range(missing)])
+
+    def shrink(self, slot: int, length: int) -> None:
+        """Give back the pages beyond `length` tokens."""
+        if (count := -(-length // self.page_size)) < self.num_pages[slot]:
+            self.pool.free(self.block_table[slot, count : self.num_pages[slot]].tolist())
+            self.num_pages[slot] = count
+
+    def slide(self, slots: np.ndarray, starts: np.ndarray) -> None:
+        """Give back the pages that lie before the window of each slot's next token."""
+        if self.behind is None:
+            return
+        firsts = starts // self.page_size - self.behind
+        moved = firsts > self._released[slots]
+        for slot, first in zip(slots[moved].tolist(), firsts[moved].tolist(), strict=True):
+            self.pool.free(self.block_table[slot, self._released[slot] : first].tolist())
+            self.block_table[slot, :first] = self.block_table[slot, first]
+            self._released[slot] = first
+
+    def wanted(self, slots: np.ndarray, lengths: np.ndarray, chunks: np.ndarray) -> int:
+        """How many more pages these slots will take, to reach `lengths` in such `chunks`."""
+        more = -(-lengths // self.page_size) - self.num_pages[slots]
+        if self.behind:  # Giving back a shared page may free nothing.
+            own = self.num_pages[slots] - np.maximum(self._released, self._shared)[slots]
+            more = np.minimum(more, self.behind + 1 + chunks // self.page_size - own)
+        return int(np.maximum(more, 0).sum())
+
+    def wanted_to_start(self, pages: list[int], count: int, length: int, chunk: int) -> int:
+        """The same for a waiting sequence, which will `share` these."""
+        more = -(-length // self.page_size) - count
+        if self.behind:
+            more = min(more, self.behind + 1 + chunk // self.page_size)
+        return more + len(pages) - self.pool.count_held(pages)
+
+    def publish(self, slot: int, sequence: ScheduledSequence, end: int) -> None:
+        """Put the first `end` tokens in the prefix cache. The step being scheduled computes them.
+
+        Full pages can be shared at once: a layer writes all of a step's keys before it reads any.
+        """
+        size, first = self.page_size, max(self._published[slot], self._released[slot])
+        hashes = self._publish_full_pages(slot, sequence, end)
+        pages = self.block_table[slot, first : -(-end // size)].tolist()
+        for index, page in enumerate(pages, first):
+            parent = hashes[index - 1] if index else sequence.salt
+            tokens = sequence.tokens[index * size : min((index + 1) * size, end)].tobytes()
+            self._unwritten.append((parent, tokens, page))
+            self._latest_unwritten[parent] = tokens
+
+    def end_step(self) -> None:
+        for parent, tokens, page in self._unwritten:
+            self.pool.offer_to_copy(page, parent, tokens)
+        self._unwritten.clear()
+        self._latest_unwritten.clear()
+
+    def free(self, slot: int, sequence: ScheduledSequence, computed: int) -> None:
+        """Give back a slot's pages. The full ones stay findable until they are needed."""
+        self._publish_full_pages(slot, sequence, min(computed, len(sequence.tokens)))
+        self.pool.free(self.pages_of(slot))
+        self.num_pages[slot] = 0
+
+    def _publish_full_pages(self, slot: int, sequence: ScheduledSequence, end: int) -> list[bytes]:
+        hashes = sequence.hashes_to(end, self.page_size)
+        for index in range(max(self._published[slot], self._released[slot]), len(hashes)):
+            self.pool.publish(int(self.block_table[slot, index]), hashes[index])
+        self._published[slot] = len(hashes)
+        return hashes
+
+    def _append(self, slot: int, pages: list[int]) -> None:
+        start = int(self.num_pages[slot])
+        self.num_pages[slot] = end = start + len(pages)
+        if end > self.block_table.shape[1]:
+            self.block_table = np.pad(self.block_table, ((0, 0), (0, end)))
+        self.block_table[slot, start:end] = pages
