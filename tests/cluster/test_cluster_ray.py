@@ -79,11 +79,14 @@ def test_two_workers_and_a_driver_with_no_torch(cli, checkpoint, tmp_path, host)
     add_lines(cli, job, ODD_LINES)
     code = "import sys; sys.modules['torch'] = None; import batchgen.__main__"
     flags = [*job.flags, *TWO, "-i", job.input, "--summary", tmp_path / "summary"]
+    (tmp_path / "old").write_bytes(job.expected)
+    flags += ["--no-speculate", "--draft-file", tmp_path / "old"]
     status, err = ended(host.python("-c", code, *flags))
     assert status == 3 and job.out.read_bytes() == job.expected, err
     assert err.count("Weights:") == 1 and "Workers: 2" in err
     summary = json.loads((tmp_path / "summary").read_text())
     assert summary["this_run"]["output_tokens"] == summary["completion_tokens"]
+    assert summary["this_run"]["draft_tokens"] >= summary["this_run"]["accepted_draft_tokens"] > 0
     assert summary["settings"]["--data-parallel-size"] == 2
     assert_soon_gone(host.processes)
 

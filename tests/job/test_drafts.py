@@ -292,3 +292,18 @@ def test_drafts_count_in_the_window_and_the_file_is_not_held(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found == 500 and peak < path.stat().st_size / 5
+
+
+def test_the_summary_and_the_closing_line_count_guesses(run, tmp_path):
+    flags = (*SAMPLED, "--return-token-ids", "--no-speculate", "--summary", tmp_path / "summary")
+
+    def counts():
+        this_run = json.loads((tmp_path / "summary").read_text())["this_run"]
+        return this_run["accepted_draft_tokens"], this_run["draft_tokens"]
+
+    _, before, err = run(LINES, *flags)
+    assert counts() == (0, 0) and "guessed" not in err
+    _, after, err = run(LINES, *flags, "--draft-file", saved(tmp_path / "old.jsonl", before))
+    right, guessed = counts()
+    assert after == before and 0 < right == guessed
+    assert f"{right} of {guessed} guessed tokens right" in err
