@@ -7,6 +7,7 @@ COMPILE_TESTS := tests/ops/test_compile.py
 UNPINNED ?= build/unpinned
 
 .PHONY: demo setup test test-tritons test-unpinned test-slow test-gpu
+.PHONY: test-triton-oldest test-triton-newest
 
 demo: setup
 	$(PYTHON) -m batchgen run --model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 \
@@ -18,14 +19,18 @@ test: setup
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist worksteal $(ARGS)
 
 # Compile the kernels with the oldest Triton that pyproject.toml admits, and with the newest.
+# `make test` compiles for sm_90, and `make test-slow` for every GPU.
 test-tritons: setup
-	$(PYTHON) -m pip install -qU --no-deps --target build/triton-oldest 'triton==$(OLDEST_TRITON)'
-	$(PYTHON) -m pip install -qU --no-deps --target build/triton-newest triton
-	PYTHONPATH=build/triton-oldest $(PYTHON) -m pytest -n 2 $(COMPILE_TESTS) $(ARGS)
-	PYTHONPATH=build/triton-newest $(PYTHON) -m pytest -n 2 $(COMPILE_TESTS) $(ARGS)
+	$(MAKE) -j2 test-triton-oldest test-triton-newest
+
+test-triton-oldest: TRITON_PIN := ==$(OLDEST_TRITON)
+test-triton-oldest: export COMPILE_FOR := 89
+test-triton-oldest test-triton-newest: test-%: setup
+	$(PYTHON) -m pip install -qU --no-deps --target build/$* 'triton$(TRITON_PIN)'
+	PYTHONPATH=build/$* $(PYTHON) -m pytest -q $(COMPILE_TESTS) $(ARGS)
 
 # The quick tests, with the versions that `pip install .` brings today. The tools follow, unpinned.
 test-unpinned:
@@ -33,12 +38,12 @@ test-unpinned:
 	$(UNPINNED)/bin/pip install -qU --upgrade-strategy eager -e .
 	sed 's/==[^;]*//' requirements-dev.txt > $(UNPINNED)/tools.txt
 	$(UNPINNED)/bin/pip install -q -r $(UNPINNED)/tools.txt -e .
-	OMP_NUM_THREADS=1 $(UNPINNED)/bin/python -m pytest -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(UNPINNED)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-slow: setup
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist worksteal -m slow \
 		--ignore $(COMPILE_TESTS) $(ARGS)
-	$(MAKE) test-tritons ARGS='--dist worksteal -m slow'
+	$(MAKE) test-tritons ARGS='-m slow'
 	$(MAKE) test-unpinned ARGS=
 
 test-gpu: setup

@@ -13,7 +13,7 @@ import pytest
 from harness import ROOT
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-QUICK = [(89, []), (90, [])]
+QUICK = [(int(os.environ.get("COMPILE_FOR", 90)), [])]
 # sm_80 and sm_86 get the tiles and the instructions of sm_89, so every kernel once is enough.
 THOROUGH = [
     pytest.param(c, [] if c < 89 else ["--thorough"], marks=pytest.mark.slow) for c in SHARED_KIB
