@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+import typer
 
 from batchgen.cli.app import app
 
@@ -45,12 +46,18 @@ def checkpoint(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def typer_command():
+    """Typer would build every command's flags anew for each call, which is a third of a job."""
+    return typer.main.get_command(app)
+
+
 @pytest.fixture
-def cli(capfd):
+def cli(capfd, typer_command):
     def call(*arguments):
         capfd.readouterr()
         with pytest.raises(SystemExit) as ended:
-            app([str(argument) for argument in arguments], prog_name="batchgen")
+            typer_command([str(argument) for argument in arguments], prog_name="batchgen")
         return ended.value.code or 0, *capfd.readouterr()
 
     return call

@@ -104,6 +104,7 @@ def test_tool_calls_on_a_real_model(script):
     assert int(re.search(r"Accuracy: (\d+) of 9", done.stdout)[1]) >= 6
 
 
+@pytest.mark.slow
 def test_answers_are_judged(script, tmp_path):
     done = script("judge/judge.sh")
     assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
@@ -133,6 +134,7 @@ def test_the_golden_job_fails_on_the_result_that_moved(script, tmp_path):
     assert script("golden/check.sh", "--updat").returncode == 2
 
 
+@pytest.mark.slow
 def test_bfloat16_is_near_float32_but_not_the_same(script):
     done = script("check-bfloat16.sh")
     assert done.returncode == 0, done.stdout + done.stderr

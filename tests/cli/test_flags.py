@@ -145,7 +145,7 @@ def test_escape_codes_stay_text(cli, run, checkpoint, tmp_path):
         assert "title" in text and not set(text) & set("\x1b\x07\x9b")
 
 
-@pytest.mark.parametrize("streams", ["unread", "closed"])
+@pytest.mark.parametrize("streams", [pytest.param("unread", marks=pytest.mark.slow), "closed"])
 def test_a_job_needs_nobody_to_listen(checkpoint, tmp_path, streams):
     (tmp_path / "in").write_text('"a"\n{\n')
     flags = ["--model", checkpoint(), "--device", "cpu", "--max-tokens", 2, "-i", tmp_path / "in"]

@@ -269,7 +269,9 @@ def test_sigkill_at_random_moments(cli, checkpoint, tmp_path, kills):
     job.assert_resumes()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM]
+)
 def test_a_signal_while_the_input_is_still_open(cli, checkpoint, tmp_path, number):
     job = Sampled(cli, checkpoint(), tmp_path, 10)
     with program(
