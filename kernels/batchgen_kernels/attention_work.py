@@ -80,6 +80,12 @@ class Sequences(NamedTuple):
         at = self.first_page[owner] + (keys - 1) // self.page_size
         return np.asarray(self.pages.take(at, mode="clip"))
 
+    def has_let_go(self, owner: np.ndarray | slice, keys: np.ndarray) -> np.ndarray:
+        """Whether another page stands in for all its first `keys` keys. More keys must follow."""
+        return np.asarray(
+            self.prefix_name(owner, keys) == self.prefix_name(owner, keys + self.page_size)
+        )
+
 
 def plan_work(step: Sequences, group: int, tiles: AttentionTiles, tokens: int) -> Work[np.ndarray]:
     """Plan a step that is padded to `tokens`, with `group` rows to a token."""
@@ -135,9 +141,11 @@ def _spans(
 
     prefix = _shared_prefixes(step, spans_each > 0)[owner]
     if len(slot := np.flatnonzero(prefix > begin)):
+        slot = slot[~step.has_let_go(owner[slot], np.minimum(prefix, end)[slot])]
+    if len(slot):
         stop = np.minimum(prefix, end)[slot]
-        # One page may hold several spans, or stand in for several pages.
-        name = step.prefix_name(owner[slot], stop).astype(np.int64) * (edges[-1] + 1) + stop
+        # A page that is longer than a span has a name for each of its spans.
+        name = step.prefix_name(owner[slot], stop).astype(np.int64) * len(edges) + index[slot]
         order = np.lexsort((step.lengths[owner[slot]], name))  # The shortest lends its pages.
         slot, stop, runs = slot[order], stop[order], _run_edges(name[order])
         sizes, keys = np.diff(runs), (stop - begin[slot])[runs[:-1]]
@@ -166,9 +174,10 @@ def _shared_prefixes(step: Sequences, decoding: np.ndarray) -> np.ndarray:
     most = (step.lengths - 1) // step.page_size * decoding
 
     def is_shared(pages: np.ndarray) -> np.ndarray:
-        name = step.prefix_name(slice(None), pages * step.page_size)
-        name = np.where(pages <= most, name + 1, 0)
-        return np.asarray((np.bincount(name)[name] >= LEAST_SHARERS) & (name > 0))
+        keys = pages * step.page_size
+        name = np.where(pages <= most, step.prefix_name(slice(None), keys) + 1, 0)
+        is_common = np.bincount(name)[name] >= LEAST_SHARERS
+        return np.asarray((is_common | step.has_let_go(slice(None), keys)) & (name > 0))
 
     found = np.zeros_like(most)
     if is_shared(found + 1).any():

@@ -9,6 +9,7 @@ import transformers
 
 from batchgen.attention.backend import Batch, Heads, Plan, Rule
 from batchgen.engine.setup import backend_class
+from batchgen.scheduling.cache_layout import pages_behind
 from harness import DATA, distance
 
 STEPS = {  # (queries, keys) of each sequence
@@ -62,11 +63,12 @@ def sequences(step, heads, dtype, device):
     ]
 
 
-def attend(name, inputs, rule, unused_pages=0, shared_keys=(), plain=False):
+def attend(name, inputs, rule, unused_pages=0, shared_keys=(), plain=False, slides=False):
     """Scatter the keys over the end of a pool that is otherwise NaN, and run the backend.
 
     Each sequence reads its first `shared_keys` keys from the first sequence's pages. The cache
-    has the backend's own layout, or with `plain` the one that plugins get.
+    has the backend's own layout, or with `plain` the one that plugins get. If it `slides`, pages
+    before the window are gone, as in `PageTable`.
     """
     q = torch.cat([q for q, _, _ in inputs])
     heads = Heads(q.shape[1], *inputs[0][1].shape[1:])
@@ -87,6 +89,10 @@ def attend(name, inputs, rule, unused_pages=0, shared_keys=(), plain=False):
     for own, keys in zip(order.split(needed), shared_keys, strict=False):
         own[: keys // page] = order[: keys // page].clone()
     counts, lengths = ([len(x[i]) for x in inputs] for i in (0, 1))
+    if slides:
+        for own, count, length in zip(order.split(needed), counts, lengths, strict=True):
+            first = max(0, (length - count) // page - pages_behind(rule.window, page))
+            own[:first] = own[first].clone()
     plan = backend.plan(
         Batch.of(counts, lengths, [p.tolist() for p in order.split(needed)]), len(q)
     )
@@ -333,6 +339,17 @@ def test_flash_and_triton_in_one_step(decoding):
     pytest.importorskip("flash_attn")
     step = [(1, 700)] * decoding + [(3000, 3300), (1, 40), (1200, 1200)]
     assert error("assisted", step, "causal", Heads(8, 2, 128), "cuda", torch.float16) < 1e-3
+
+
+def test_a_shared_prefix_whose_sequences_have_given_back_different_pages(kernel_device, plans):
+    heads, rule = Heads(2, 1, 32), Rule(0.2, window=180)
+    step = [(1, n) for n in (460, 400, 390, 330, 325)] + [(9, 340)]
+    inputs = sequences(step, heads, torch.float32, kernel_device)
+    for _, k, v in inputs[1:]:
+        k[:320], v[:320] = inputs[0][1][:320], inputs[0][2][:320]
+    found = attend("triton", inputs, rule, shared_keys=[320] * len(step), slides=True)
+    assert plans[0].shared_count > 0
+    assert distance(found, torch.cat([exact(*own, rule) for own in inputs])) < 1e-6
 
 
 def test_a_mask_of_ones_own(kernel_device, monkeypatch):

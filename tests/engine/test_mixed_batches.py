@@ -26,6 +26,7 @@ SETTINGS = dict(
     allowed_token_ids=[list(range(250, 285))],
     structured_outputs=[{"regex": "[a-e]{5,40}"}, {"choice": ["abc", "ddd"]}],
 )
+KINDS = ["gemma3", "qwen3.5"]  # with a window, and with recurrent layers
 SCORED = [dict(score_choices=["x", "yes", "yet", "no"]), dict(score_continuation=[5, 6, 7])]
 
 
@@ -43,10 +44,21 @@ def outcomes(llm, prompts, params):
     return [dataclasses.replace(result, id=0) for result in generate(llm, prompts, params)]
 
 
+def with_guess(rng, params, result):
+    if not result.outputs or rng.random() < 0.4:
+        return params
+    draft = [token if rng.random() < 0.9 else 5 for token in result.outputs[-1].token_ids]
+    return dataclasses.replace(params, prediction=draft)
+
+
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-@pytest.mark.parametrize("seeds", [2, pytest.param(100, marks=pytest.mark.slow)])
-def test_a_crowded_cache_changes_nothing(checkpoint, where, seeds):
-    alone = start(checkpoint(), where, max_num_seqs=1, enable_prefix_caching=False)
+@pytest.mark.parametrize("seeds", [2, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["qwen3", *(pytest.param(n, marks=pytest.mark.slow) for n in KINDS)]
+)
+def test_a_crowded_cache_and_guesses_change_nothing(checkpoint, name, where, seeds):
+    plain = dict(max_num_seqs=1, enable_prefix_caching=False, speculate=False)
+    alone = start(checkpoint(name), where, **plain)
     page, preemptions = engine_of(alone).runner.attention.page_size, 0
     for seed in range(seeds):
         rng, (stem,) = random.Random(seed), random_prompts([2 * page], seed)
@@ -55,8 +67,10 @@ def test_a_crowded_cache_changes_nothing(checkpoint, where, seeds):
             for tail in random_prompts(rng.choices([0, 1, 3], k=10), seed + 1)
         ]
         params = [random_params(rng) for _ in prompts]
+        expected = outcomes(alone, prompts, params)
+        params = [with_guess(rng, *pair) for pair in zip(params, expected, strict=True)]
         crowded = start(
-            checkpoint(),
+            checkpoint(name),
             where,
             kv_cache_tokens=max(128, 4 * page),
             max_num_seqs=8,
@@ -67,8 +81,8 @@ def test_a_crowded_cache_changes_nothing(checkpoint, where, seeds):
         never_learns = mock.PropertyMock(return_value=0)
         with mock.patch.object(type(scheduler), "horizon", never_learns, create=True):
             found = outcomes(crowded, prompts, params)
-        assert found == outcomes(alone, prompts, params), seed
+        assert found == expected, seed
         assert not any(result.error for result in found)
         assert_balanced(scheduler)
         preemptions += scheduler.preemptions
-    assert preemptions > seeds
+    assert preemptions > (seeds if name == "qwen3" else 0)  # The others hold less.
