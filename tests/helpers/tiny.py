@@ -94,7 +94,6 @@ _NEMOTRON = _LLAMA | dict(
     mamba_head_dim=16,
     n_groups=2,
     ssm_state_size=32,
-    chunk_size=16,
     time_step_min=1e-9,  # Some releases of transformers clamp time steps to this.
     n_routed_experts=6,
     num_experts_per_tok=2,

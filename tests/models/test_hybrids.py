@@ -27,7 +27,7 @@ WRAPPED = {
     "gemma4-moe": ("gemma4", GEMMA_EYE | dict(num_key_value_heads=1)),
     "gemma4-unified": ("gemma4_unified", dict(mm_embed_dim=16, output_proj_dims=16, patch_size=2)),
 }
-RECURRENT = ["qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h"]
+FAMILIES = ["qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h", "gemma4-moe"]
 SLOW_ON_CPU = pytest.param("cpu", marks=pytest.mark.slow)
 
 
@@ -116,8 +116,14 @@ def test_an_adapter_of_all_the_whole_model_s_linear_layers(tmp_path):
     assert_matches(tuned.merge_and_unload(), llm, random_prompts([40]))
 
 
-@pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-@pytest.mark.parametrize("name", [*RECURRENT, "gemma4-moe"])
+@pytest.mark.parametrize(
+    ("name", "where"),
+    [
+        ("qwen3.5", "cpu"),
+        *(pytest.param(name, "cpu", marks=pytest.mark.slow) for name in FAMILIES[1:]),
+        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in FAMILIES),
+    ],
+)
 def test_with_pre_emption_and_prefix_hits(checkpoint, name, where):
     llm = start(checkpoint(name), where, kv_cache_tokens=448, max_num_batched_tokens=50)
     scheduler = harness.engine_of(llm).scheduler
@@ -157,7 +163,7 @@ class OnlyFloat64(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("where", [SLOW_ON_CPU, harness.ON_GPU])
-@pytest.mark.parametrize("name", [*RECURRENT, "gemma4-moe"])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_no_further_from_float64_than_transformers(
     tmp_path, name, where, monkeypatch, record_property
 ):

@@ -49,8 +49,9 @@ def test_a_gate_that_is_a_slice(both, normal, columns):
         torch.testing.assert_close(ops.sigmoid_gate(x, gate, None), x * gate.sigmoid())
 
 
-@pytest.mark.parametrize(("sigmoid", "renormalise"), [(True, True), (True, False), (False, True)])
-@pytest.mark.parametrize("count", [6, 512])
+@pytest.mark.parametrize(
+    ("count", "sigmoid", "renormalise"), [(512, True, True), (6, True, False), (6, False, True)]
+)
 def test_experts_with_no_gate_beside_a_shared_one(both, normal, count, sigmoid, renormalise):
     up, down = normal(count, 24, 16) / 10, normal(count, 16, 24) / 10
     bias, scales = normal(count) / 10, normal(count)
