@@ -16,12 +16,13 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from batchgen_kernels.arithmetic import ordered_sum
-from batchgen_kernels.launch import launch_options, pdl_wait
+from batchgen_kernels.launch import launch_options
 
 _RUN = 16  # tokens; each has a bit in an int32
-_NUMBERS, _WARPS, _STAGES = 512, 4, 3  # a program's channels
+_CHANNELS = 1024  # for each program
 
 
 class GateInputs(NamedTuple):
@@ -31,6 +32,13 @@ class GateInputs(NamedTuple):
     dt_bias: torch.Tensor
     least_step: float
     most_step: float
+
+
+@triton.jit
+def silu(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """For a result that will be stored as `dtype`. The quicker division is off in the last bit."""
+    divisor = 1.0 + tl.exp(-x)
+    return tl.div_rn(x, divisor) if dtype == tl.float32 else x / divisor
 
 
 @triton.jit
@@ -87,9 +95,12 @@ def _convolve(
     gates_ptr: tl.tensor, chunks: tl.tensor, tokens: tl.tensor, STATE: tl.constexpr,
     PROJECTED: tl.constexpr, CHANNELS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr,
     UNIT_HEADS: tl.constexpr, PAST: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr,
-    STAGES: tl.constexpr, PDL: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    pdl_wait(PDL)
+    # Not `pdl_wait`: if the scan started up early, its few long programs would crowd onto the first
+    # SMs to fall idle, and take twice as long.
+    if PDL:
+        gdc_wait()
     BLOCKS: tl.constexpr = triton.cdiv(CHANNELS, ROWS * KEY)
     block, program = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS
     row = block * ROWS + tl.arange(0, ROWS)[:, None]
@@ -130,12 +141,12 @@ def _convolve(
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + channel, inside, 0.0)
 
-    for token in tl.range(count, num_stages=STAGES):
+    for token in range(count):
         taps = window + (tl.load(x_ptr + token * PROJECTED + channel, inside, 0.0).to(tl.float32),)  # noqa: RUF005
         window, y = taps[1:], bias
         for tap in tl.static_range(PAST + 1):
             y = tl.fma(taps[tap], weights[tap], y)
-        y = y / (1.0 + tl.exp(-y))
+        y = silu(y, mixed_ptr.dtype.element_ty)
         if block * ROWS < UNIT_HEADS:
             length = tl.sqrt_rn(ordered_sum(y * y) + 1e-6)[:, None]
             y *= tl.where(row < UNIT_HEADS, tl.div_rn(1.0, length), 1.0)
@@ -169,11 +180,11 @@ def convolve(
     """
     (tokens, channels), heads = x.shape, len(gate_inputs.a_log)
     mixed, gates = x.new_empty(x.shape, dtype=dtype), weight.new_empty(tokens, heads, 4)
-    rows = max(1, _NUMBERS // triton.next_power_of_2(key_size))
+    rows = max(1, _CHANNELS // triton.next_power_of_2(key_size))
     blocks = triton.cdiv(channels, rows * key_size)
     _convolve[((len(chunks) + triton.cdiv(tokens, _RUN)) * blocks,)](
         x, weight, bias, windows, chunks, mixed, *gate_inputs, gates, len(chunks), tokens,
         windows.stride(0), x.stride(0), channels, heads, key_size, unit_heads, len(weight) - 1,
-        _RUN, rows, _STAGES, num_warps=_WARPS, **launch_options(x.device),
+        _RUN, rows, num_warps=4, **launch_options(x.device),
     )  # fmt: skip
     return mixed, gates

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from batchgen_kernels.launch import launch_options, pdl_wait
 from batchgen_kernels.operands import Operand, empty_operand, store_operand
+from batchgen_kernels.recurrent_inputs import silu
 
 
 @triton.jit
@@ -27,7 +28,7 @@ def _gated_norm(
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     x = tl.load(x_ptr + row * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
     gate = tl.load(gate_ptr + row * GATE_STRIDE + column, column < HIDDEN, 0.0).to(tl.float32)
-    gate = gate / (1.0 + tl.exp(-gate))
+    gate = silu(gate, gate_ptr.dtype.element_ty)
     if GATE_FIRST:
         x *= gate
     if BLOCK % GROUP == 0:

@@ -23,7 +23,7 @@ from batchgen_kernels.arithmetic import ordered_sum
 from batchgen_kernels.launch import launch_options, pdl_wait
 
 _SLICE = 32  # keys. This decides the order of the sums.
-_ROWS, _WARPS, _STAGES, _UNROLL = 64, 4, 3, 1
+_ROWS, _WARPS, _STAGES = 32, 2, 4  # These only change the speed, and were measured on an H100.
 
 
 class Tensors(NamedTuple):
@@ -38,13 +38,13 @@ class Tensors(NamedTuple):
 
     def sizes(self) -> tuple[int, ...]:
         """The kernels' arguments from `STATE` to `VALUE`."""
-        return self.states.stride(0), self.q.stride(0), *self.q.shape[1:], *self.v.shape[1:]
+        (_, key_heads, key_size), (_, heads, value_size) = self.q.shape, self.v.shape
+        channels = 2 * key_heads * key_size + heads * value_size
+        return self.states.stride(0), channels, key_heads, key_size, heads, value_size
 
 
 @triton.jit
-def _slices(
-    ptr: tl.tensor, mask: tl.tensor, KEY: tl.constexpr, SLICE: tl.constexpr
-) -> tl.tuple:  # fmt: skip
+def _slices(ptr: tl.tensor, mask: tl.tensor, KEY: tl.constexpr, SLICE: tl.constexpr) -> tl.tuple:
     """Load [rows, KEY], given a pointer to each row, [rows, 1]."""
     slices = ()
     for start in tl.static_range(0, KEY, SLICE):
@@ -67,8 +67,7 @@ def _scan(
     skip_ptr: tl.tensor, states_ptr: tl.tensor, chunks_ptr: tl.tensor, out_ptr: tl.tensor,
     STATE: tl.constexpr, CHANNELS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY: tl.constexpr,
     HEADS: tl.constexpr, VALUE: tl.constexpr, DELTA: tl.constexpr, LIMIT: tl.constexpr,
-    SLICE: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
-    PDL: tl.constexpr,
+    SLICE: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     BLOCKS: tl.constexpr = triton.cdiv(VALUE, ROWS)
@@ -84,7 +83,7 @@ def _scan(
     matrix = _slices(states_ptr + source * STATE + value * KEY, inside & (source >= 0), KEY, SLICE)
     key = head // (HEADS // KEY_HEADS) * KEY
 
-    for token in tl.range(first, first + count, num_stages=STAGES, loop_unroll_factor=UNROLL):
+    for token in tl.range(first, first + count, num_stages=STAGES):
         k = _slices(k_ptr + token * CHANNELS + key, True, KEY, SLICE)
         q = _slices(q_ptr + token * CHANNELS + key, True, KEY, SLICE)
         v = tl.load(v_ptr + token * CHANNELS + value, inside, 0.0).to(tl.float32)
@@ -97,8 +96,12 @@ def _scan(
             written = v * strength
         updated = ()
         for index in tl.static_range(len(matrix)):
-            decayed = tl.fma(matrix[index], change, matrix[index])
-            updated += (tl.fma(written, k[index], decayed),)  # type: ignore[assignment]
+            old = matrix[index]
+            if DELTA:
+                new = tl.fma(written, k[index], tl.fma(old, change, old))
+            else:  # Nothing here ever corrects an error, so spend an instruction to round S once.
+                new = old + tl.fma(written, k[index], old * change)
+            updated += (new,)  # type: ignore[assignment]
         matrix = updated
         out = _times(matrix, q)
         if DELTA:
@@ -117,6 +120,6 @@ def scan(tensors: Tensors, delta: bool, limit: int) -> None:
     """Run the chunks of fewer than `limit` tokens."""
     _, heads, value_size = tensors.v.shape
     _scan[heads * triton.cdiv(value_size, _ROWS), len(tensors.chunks)](
-        *tensors, *tensors.sizes(), delta, limit, _SLICE, _ROWS, _STAGES, _UNROLL,
+        *tensors, *tensors.sizes(), delta, limit, _SLICE, _ROWS, _STAGES,
         num_warps=_WARPS, **launch_options(tensors.out.device),
     )  # fmt: skip

@@ -27,7 +27,9 @@ from batchgen_kernels.launch import launch_options, pdl_wait
 from batchgen_kernels.recurrent_scan import Tensors
 
 LEAST_TOKENS = 16  # A shorter chunk is quicker a token at a time.
-_TILE, _ROWS, _WARPS, _STAGES, _LANES = 64, 64, 4, 2, 32
+# Measured on an H100. Tiles of 64 tokens spill registers, and are slower on short chunks.
+_TILE, _ROWS, _WARPS, _STAGES = 32, 64, 4, 2
+_LANES = 32  # at most
 
 
 @triton.jit

@@ -13,7 +13,6 @@ from triton.backends.compiler import GPUTarget
 
 from batchgen.attention.backend import Batch, Heads, Plan, Rule
 from batchgen.attention.triton_backend import TritonBackend
-from batchgen.ops import recurrent_triton
 from batchgen.ops.interface import HeadNorms, Norm, Routing, Stack
 from batchgen.ops.recurrent import RecurrentLayer, RecurrentShape
 from batchgen.ops.triton_ops import TritonOps
@@ -53,6 +52,7 @@ def layer(stored, dtype, rows):
     residual, norm = torch.empty(rows, 1024, dtype=dtype), Norm(vector, None, 1e-6, False)
     qkv = linear(ops.add_and_norm(residual[None], residual, norm, to=linear))
     ops.activate(qkv, "silu", True, to=linear)
+    ops.sigmoid_gate(residual, qkv[:, -1024:], to=linear)
     heads = Heads(16, 8, 128)
     page = TritonBackend(heads, dtype, CPU).internal_page_shape(heads)
     cache, angles = torch.empty(2, 1, *page, dtype=dtype), torch.empty(2, rows, 64)
@@ -75,8 +75,19 @@ def recurrent(shape, dtype):
         norm_weight=torch.ones(shape.values), eps=1e-6,
     )  # fmt: skip
     x, states = torch.empty(32, shape.projected, dtype=dtype), torch.empty(1, shape.state_size)
-    exact, chunks = dtype == torch.float32, torch.zeros(4, 4, dtype=torch.int32)
-    recurrent_triton.recur(x, layer, states, chunks, 2 if exact else 1, invariant=exact)
+    ops = TritonOps(dtype, invariant=dtype == torch.float32)
+    out_proj = ops.linear(torch.ones(16, shape.values), None)
+    ops.recur(x, layer, states, torch.zeros(4, 4, dtype=torch.int32), out_proj)
+
+
+def shared_expert(rows):
+    """Its gate of one column, beside many ungated experts that are chosen by sigmoids."""
+    ops, x = TritonOps(torch.float32, True), torch.empty(rows, 64)
+    gate = ops.linear(torch.rand(1, 64).bfloat16(), None)
+    shared = ops.sigmoid_gate(x, gate(ops.operand(x, gate)), None)
+    stack = Stack(torch.rand(512, 64, 64).bfloat16(), None)
+    routing = Routing(512, 10, True, torch.zeros(512), torch.ones(512))
+    ops.experts(stack, stack, routing, "relu2")(x, torch.empty(rows, 512), shared)
 
 
 def everything(thorough):
@@ -117,6 +128,7 @@ def everything(thorough):
             layer(torch.float32, torch.float32, rows)
             layer(torch.bfloat16, torch.bfloat16, rows)
         for rows in (1, 1024):
+            shared_expert(rows)
             experts(torch.float32, torch.float32, rows)
             experts(torch.bfloat16, torch.bfloat16, rows)
 

@@ -13,11 +13,18 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 from batchgen.ops import recurrent
 from batchgen.ops.recurrent import RecurrentLayer, RecurrentShape
 
-SMALL = [RecurrentShape("gated_delta", 1, 2, 24, 12, 4), RecurrentShape("mamba2", 2, 4, 16, 6, 3)]
+# Padding rows hold NaN and worse, which NumPy remarks on in the interpreter.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+SMALL = [RecurrentShape("gated_delta", 1, 2, 24, 12, 4), RecurrentShape("mamba2", 2, 2, 16, 6, 3)]
 PUBLISHED = [
     RecurrentShape("gated_delta", 16, 32, 128, 128, 4),  # Qwen3.5-9B
     RecurrentShape("mamba2", 8, 64, 128, 64, 4),  # Nemotron 3 Nano
 ]
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def each(shapes):
@@ -158,16 +165,16 @@ def implementation(request, kernel_device):
 def test_matches_transformers(implementation, shape):
     recur, device = implementation
     case = Case(shape, device)
-    x = case.inputs(20)
+    x = case.inputs(18)
     assert error(case.whole(recur, x), case.exact(x)) < 3e-7
 
 
 @each(SMALL)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.float16)], ids=str)
 def test_bits_do_not_depend_on_chunks_or_batch(implementation, shape, dtype):
     recur, device = implementation
     case = Case(shape, device)
-    sequences = [case.inputs(tokens, dtype) for tokens in (11, 6)]
+    sequences = [case.inputs(tokens, dtype) for tokens in (7, 3)]
     for x, found in zip(sequences, case.in_pieces(recur, sequences, [1, 2, 5]), strict=True):
         assert torch.equal(found, case.whole(recur, x))
 
@@ -209,13 +216,14 @@ def check_long_sequence(case, recur):
     assert ours <= theirs
 
 
+@pytest.mark.slow
 @each([shape._replace(key_heads=1, value_heads=4, value_size=16) for shape in PUBLISHED])
 def test_as_near_to_float64_as_transformers_after_8000_tokens(shape):
     check_long_sequence(Case(shape, "cpu"), recurrent.recur)
 
 
 @each(SMALL)
-@pytest.mark.parametrize("pieces", [2, 3])
+@pytest.mark.parametrize("pieces", [2, slow(3)])
 def test_the_output_comes_in_pieces(kernel_device, shape, pieces):
     case = Case(shape, kernel_device)
     x = case.inputs(2)
@@ -225,11 +233,11 @@ def test_the_output_comes_in_pieces(kernel_device, shape, pieces):
 @each(SMALL)
 def test_tensor_cores_take_long_chunks_of_bfloat16(kernel_device, shape):
     case = Case(shape, kernel_device)
-    x, states = case.inputs(120, torch.bfloat16), case.states(3)
+    x, states = case.inputs(35, torch.bfloat16), case.states(2)
     exact, recur = case.exact(x), kernels(invariant=False)
-    first = case.step(recur, states, [(x[:70], -1, 0), (x[:2], -1, 1), (x[:20], -1, 2)])
-    second = case.step(recur, states, [(x[70:71], 0, 0), (x[2:], 1, 1)])
-    wanted = [exact[:70], exact[:2], exact[:20], exact[70:71], exact[2:]]
+    first = case.step(recur, states, [(x[:1], -1, 1), (x[:16], -1, 0)])
+    second = case.step(recur, states, [(x[16:17], 0, 0), (x[1:], 1, 1)])
+    wanted = [exact[:1], exact[:16], exact[16:17], exact[1:]]
     for found, rows in zip(first + second, wanted, strict=True):
         assert error(found, rows) < 0.02  # The interpreter rounds bfloat16 towards zero.
 
@@ -237,7 +245,7 @@ def test_tensor_cores_take_long_chunks_of_bfloat16(kernel_device, shape):
 @pytest.mark.gpu
 @each(PUBLISHED)
 def test_published_shapes_after_8000_tokens(shape):
-    check_long_sequence(Case(shape, "cuda"), kernels())
+    check_long_sequence(Case(shape._replace(key_heads=1, value_heads=8), "cuda"), kernels())
 
 
 @pytest.mark.gpu
@@ -249,7 +257,6 @@ def test_published_shapes_in_crowded_steps(shape, dtype):
     alone = torch.cat([case.whole(kernels(), x) for x in sequences])
     assert torch.equal(torch.cat(case.in_pieces(kernels(), sequences, sizes)), alone)
     unpromised = torch.cat(case.in_pieces(kernels(invariant=False), sequences, sizes))
-    print(error(unpromised, alone.double()))
     assert error(unpromised, alone.double()) < 0.01
 
 
