@@ -31,6 +31,20 @@ def kernel_device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture(autouse=True)
+def few_interpreted_rows(request, monkeypatch):
+    """Each row takes the interpreter a third of a second. Only slow tests keep the warm-up."""
+    if (
+        hasattr(request.node, "callspec")
+        and request.node.callspec.params.get("where") == "interpreted"
+    ):
+        from batchgen.runner import graphs
+
+        monkeypatch.setattr(graphs, "_UNITS", ((16, 4), *graphs._UNITS))
+        if not request.node.get_closest_marker("slow"):
+            monkeypatch.setattr("batchgen.engine.startup._warm_up", lambda engine: None)
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint(name) is the folder of a tiny random model. Tests must not change it."""
