@@ -29,7 +29,8 @@ def says(llm, pieces, prompt="a", **settings):
 
     def scripted(logits, rows):
         logits[:, TOKENIZER.convert_tokens_to_ids("z")] += 50
-        logits[0, script[rows.positions[0] :][:1]] += 100
+        for row, position in enumerate(rows.positions):  # A step that checks guesses has several.
+            logits[row, script[position:][:1]] += 100
         return draw(logits, rows)
 
     with mock.patch.object(sampler, "draw", scripted):
