@@ -148,7 +148,7 @@ def interrupted_at(line):
         sys.settrace(before)
 
 
-@pytest.mark.parametrize("trials", [40, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("trials", [15, pytest.param(1500, marks=pytest.mark.slow)])
 def test_ctrl_c_at_any_moment(checkpoint, trials):
     llm, generator = start(checkpoint(), max_num_seqs=3), random.Random(trials)
     prompts = ["one", "two" * 30, "three", "four"]
@@ -188,8 +188,9 @@ def sequences_by_step(llm, prompts):
 
 
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-def test_a_paused_stream_neither_slows_a_call_nor_suffers_from_it(checkpoint, where):
-    llm, prompts = start(checkpoint(), where, max_num_seqs=4), random_prompts(range(5, 45))
+@pytest.mark.parametrize("count", [16, pytest.param(40, marks=pytest.mark.slow)])
+def test_a_paused_stream_neither_slows_a_call_nor_suffers_from_it(checkpoint, where, count):
+    llm, prompts = start(checkpoint(), where, max_num_seqs=4), random_prompts(range(5, 5 + count))
     params = SamplingParams(max_tokens=9, n=3, temperature=1, seed=0, frequency_penalty=1)
     expected, alone = tokens_of(generate(llm, prompts, params)), sequences_by_step(llm, "a")
 
@@ -207,8 +208,9 @@ def test_a_paused_stream_neither_slows_a_call_nor_suffers_from_it(checkpoint, wh
     assert_balanced(engine_of(llm).scheduler)
 
 
-def test_streams_side_by_side_and_end_to_end(checkpoint):
-    llm, prompts = start(checkpoint(), max_num_seqs=4), random_prompts(range(5, 25))
+@pytest.mark.parametrize("count", [6, pytest.param(20, marks=pytest.mark.slow)])
+def test_streams_side_by_side_and_end_to_end(checkpoint, count):
+    llm, prompts = start(checkpoint(), max_num_seqs=4), random_prompts(range(5, 5 + count))
     first = tokens_of(generate(llm, prompts, TEN))
     for pair in zip(llm.stream(prompts, TEN), llm.stream(prompts, TEN), first, strict=True):
         assert tokens_of(pair[:2]) == [pair[2]] * 2

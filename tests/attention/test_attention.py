@@ -123,8 +123,20 @@ def error(name, step, variant, heads, device, dtype=torch.float32, **options):
     ).max()
 
 
-@pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("variant", VARIANTS)
+def slow_on_a_cpu(*values):
+    return pytest.param(*values, marks=[] if torch.cuda.is_available() else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("variant", "step"),
+    [
+        (variant, step)
+        if variant in ("causal", "all") or step == "mixed"
+        else slow_on_a_cpu(variant, step)
+        for variant in VARIANTS
+        for step in STEPS
+    ],
+)
 def test_triton_float32(kernel_device, variant, step, record_property):
     on_gpu = kernel_device.type == "cuda"
     heads = Heads(16, 4, 128) if on_gpu else Heads(2, 1, 32)
@@ -194,7 +206,7 @@ def test_triton_on_the_cache_that_plugins_get(kernel_device):
     assert error("triton", STEPS["mixed"], "causal", heads, kernel_device, plain=True) < 1e-6
 
 
-@pytest.mark.parametrize("size", [1e-25, 1e-6, 1e6, 1e30])
+@pytest.mark.parametrize("size", [1e-25, slow_on_a_cpu(1e-6), slow_on_a_cpu(1e6), 1e30])
 @pytest.mark.parametrize("what", ["keys", "values", "one key", "one value", "an unseen value"])
 def test_numbers_outside_float16s_range(kernel_device, what, size):
     heads = Heads(16, 4, 128) if kernel_device.type == "cuda" else Heads(2, 1, 32)
@@ -283,7 +295,11 @@ def test_triton_bits(variant, dtype, heads):
 
 @pytest.mark.parametrize(
     ("variant", "dtype"),
-    [("causal", torch.float32), ("all", torch.float32), ("causal", torch.bfloat16)],
+    [
+        slow_on_a_cpu("causal", torch.float32),
+        ("all", torch.float32),
+        slow_on_a_cpu("causal", torch.bfloat16),
+    ],
     ids=str,
 )
 def test_a_shared_prefix_gives_the_same_bits(kernel_device, variant, dtype, plans):
@@ -309,7 +325,11 @@ def test_a_shared_prefix_gives_the_same_bits(kernel_device, variant, dtype, plan
 
 @pytest.mark.parametrize(
     ("variant", "dtype"),
-    [("causal", torch.float32), ("all", torch.float32), ("causal", torch.bfloat16)],
+    [
+        slow_on_a_cpu("causal", torch.float32),
+        ("all", torch.float32),
+        slow_on_a_cpu("causal", torch.bfloat16),
+    ],
     ids=str,
 )
 def test_prompts_that_fill_blocks_together(kernel_device, variant, dtype, plans):

@@ -76,7 +76,7 @@ def requests(vocabulary=280):
     return [style(i, tail) for style in styles for i, tail in enumerate(tails)]
 
 
-def assert_same_bits_in_any_batch(folder, where, pairs):
+def assert_same_bits_in_any_batch(folder, where, pairs, factors=FACTORS):
     def run(llm):
         results = generate(llm, *zip(*pairs, strict=True))
         return [(r.error, r.outputs, r.prompt_logprobs, r.score) for r in results]
@@ -85,16 +85,23 @@ def assert_same_bits_in_any_batch(folder, where, pairs):
     baseline = run(llm)
     assert not any(error for error, *_ in baseline)
     assert run(llm) == baseline  # with every prefix cached
-    for name, changes in FACTORS.items():
-        llm = start(folder, where, **changes)
+    for name in factors:
+        llm = start(folder, where, **FACTORS[name])
         engine_of(llm).scheduler.horizon = 0
         assert run(llm) == baseline, name
         assert (engine_of(llm).scheduler.preemptions > 0) == (name == "pre-emption")
 
 
-@pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-def test_the_same_bits_in_any_batch(checkpoint, where):
-    assert_same_bits_in_any_batch(checkpoint(), where, requests())
+@pytest.mark.parametrize(
+    ("where", "factors"),
+    [
+        ("cpu", ["pre-emption"]),  # Its steps are small too.
+        pytest.param("cpu", FACTORS, marks=pytest.mark.slow),
+        pytest.param("cuda", FACTORS, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_same_bits_in_any_batch(checkpoint, where, factors):
+    assert_same_bits_in_any_batch(checkpoint(), where, requests(), factors)
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ def kernel_sample(device, logits, params, noise):
 
 
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-@pytest.mark.parametrize("varied", ["seed", "position"])
+@pytest.mark.parametrize("varied", ["seed", pytest.param("position", marks=pytest.mark.slow)])
 def test_frequencies_in_one_mixed_batch(where, varied):
     draws = 4000 if where == "cpu" else 30000
     logits = 2 * torch.randn(60, generator=torch.Generator().manual_seed(0))

@@ -115,13 +115,14 @@ def test_an_output_cut_by_length_says_so(checkpoint):
 
 
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-def test_the_same_bytes_in_any_batch(checkpoint, where):
+@pytest.mark.parametrize("sequences", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_same_bytes_in_any_batch(checkpoint, where, sequences):
     """Free requests are among them, and some are pre-empted."""
     forms = [{"json": schema} for schema in SCHEMAS] + [None] * 4
     common = dict(temperature=1, max_tokens=60, logprobs=1, repetition_penalty=1.2)
     params = [SamplingParams(structured_outputs=form, **common) for form in forms]
     prompts, found = harness.random_prompts([55] * len(forms)), []
-    for options in (dict(), dict(max_num_seqs=1), dict(kv_cache_tokens=384)):
+    for options in (dict(), dict(max_num_seqs=sequences), dict(kv_cache_tokens=384)):
         llm = start(checkpoint(), where, **options)
         engine_of(llm).scheduler.horizon = 0
         found.append(generate(llm, prompts, params))

@@ -11,6 +11,7 @@ from batchgen.data.chat_options import checked_chat_options
 from batchgen.data.errors import RequestError
 from batchgen.data.prompt import prompt_of, with_options
 from batchgen.text.tokenizer import Tokenizer
+from scripted import quick_only
 from templates import TEMPLATES
 
 INNER = tiny.tokenizer()
@@ -98,7 +99,7 @@ def messy(messages):
     return changed
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", quick_only(TEMPLATES, *(n for n in TEMPLATES if "_v" not in n)))
 def test_every_template_gives_the_clean_forms_ids_or_a_named_error(name):
     tokenizer = tokenizer_of(name)
     for messages, tools in CASES:

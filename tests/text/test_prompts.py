@@ -89,7 +89,7 @@ def test_reading_only_the_ends_keeps_the_same_tokens(side, monkeypatch):
         assert quick.cut == pytest.approx(exact.cut, rel=0.05)
 
 
-@pytest.mark.parametrize("side", ["left", "right", None])
+@pytest.mark.parametrize("side", ["left", pytest.param("right", marks=pytest.mark.slow), None])
 def test_20_mb_cost_about_what_is_kept(side, monkeypatch):
     encoder, huge = encoder_of(side), words(2000) * 10_000
     lengths = counting(encoder, monkeypatch)

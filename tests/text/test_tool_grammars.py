@@ -125,7 +125,7 @@ def test_a_schema_that_cannot_be_enforced_names_its_function(family):
 
 
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-@pytest.mark.parametrize("name", quick_only(FAMILIES, "gpt-oss", "nemotron2"))
+@pytest.mark.parametrize("name", quick_only(FAMILIES, "gpt-oss"))
 def test_the_same_bytes_in_any_batch(family, name, where):
     """Some reason until their budget is spent, some close it themselves, and some are free."""
     real = template_of(name)
