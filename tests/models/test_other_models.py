@@ -222,7 +222,7 @@ def test_the_backend_is_chosen_knowing_the_features(tmp_path, family, features):
         (dict(model_type="roberta", is_decoder=True), "it is an encoder"),
         (dict(model_type="vit"), "no causal language model"),
         (dict(model_type="mamba"), "state-space"),
-        (dict(model_type="qwen3_next"), "linear-attention"),
+        (dict(model_type="minimax"), "linear-attention"),
         (dict(model_type="rwkv"), "recurrent"),
         (dict(model_type="lfm2", full_attn_idxs=[0]), "conv layers"),
         (dict(model_type="llama4_text"), "chunked_attention"),
