@@ -27,7 +27,7 @@ from batchgen.runner.logprobs import LogprobsTable, drop_late_logprobs
 from batchgen.runner.model_runner import NO_GUESS, LaunchedStep, ModelRunner
 from batchgen.runner.sequence import SamplingMetadata, Sequence
 from batchgen.scheduling.cache_layout import CacheLayout
-from batchgen.scheduling.guesser import Guesser
+from batchgen.scheduling.guesser import CPU_COSTS, GuessCosts, Guesser
 from batchgen.scheduling.scheduler import Scheduler
 
 _LONGEST_STATEFUL_GUESS = 16  # Each of its tokens takes a turn of the sampler.
@@ -52,7 +52,7 @@ class _Draws(NamedTuple):
     may_end: np.ndarray
     overflowed: np.ndarray
 
-    def select(self, rows: np.ndarray) -> "_Draws":
+    def select(self, rows: np.ndarray | slice) -> "_Draws":
         return _Draws(*(array[rows] for array in self))
 
 
@@ -62,7 +62,8 @@ class EngineCore:
         self.cache_tokens = limits.cache.tokens
         self.prompt_tokens = self.output_tokens = 0
         self.draft_tokens = self.accepted_draft_tokens = 0
-        self._is_overlapped = runner.platform.has_graphs
+        on_gpu = runner.platform.has_graphs
+        self._guess_costs = GuessCosts.on_gpu(runner.model.nbytes) if on_gpu else CPU_COSTS
         self._salts = itertools.count()
         # By slot: its stop filter's identity, and whether each of its tokens needs a look.
         self._filter_ids = np.zeros(limits.sequences, np.int64)
@@ -71,7 +72,7 @@ class EngineCore:
 
     def _start_afresh(self) -> None:
         limits, slots = self.limits, self.limits.sequences
-        guesser = Guesser(slots, limits.speculates, self._is_overlapped)
+        guesser = Guesser(slots, limits.speculates, self._guess_costs)
         self.scheduler = Scheduler[Sequence](limits.cache, slots, limits.step_tokens, guesser)
         self._in_flight: tuple[LaunchedStep, np.ndarray] | None = None  # with its slots' serials
 
@@ -135,9 +136,10 @@ class EngineCore:
         """Advance, and return the sequences that have just ended. If this raises, call `reset`."""
         before, self._in_flight = self._in_flight, self._launch()
         finished = self._collect(*before) if before else []
-        if not self._is_overlapped and self._in_flight and self._in_flight[0].guessed is not None:
-            done, self._in_flight = self._in_flight, None  # So nobody sits out the next step.
-            finished += self._collect(*done)
+        latest = self._in_flight
+        if latest and latest[0].guessed is not None and not self._guess_costs.sits_out:
+            self._in_flight = None  # A CPU has done the step already.
+            finished += self._collect(*latest)
         return finished
 
     def _launch(self) -> tuple[LaunchedStep, np.ndarray] | None:
@@ -181,11 +183,14 @@ class EngineCore:
         may_end |= self._may_stop(slots, np.maximum(tokens, 0))
         draws = _Draws(slots, tokens, may_end, overflowed)
         if step.guessed is not None:
-            is_guess = np.isin(slots, step.slots[step.guessed != NO_GUESS])
-            guessing = np.flatnonzero(is_guess)
-            runs = np.split(guessing, np.flatnonzero(np.diff(slots[guessing])) + 1)
-            finished = self._receive(draws.select(~is_guess))
-            finished += filter(None, (self._check_guess(draws.select(r)) for r in runs if len(r)))
+            has_guess = np.zeros(self.limits.sequences, bool)
+            has_guess[step.slots[step.guessed != NO_GUESS]] = True
+            finished = self._receive(draws.select(~has_guess[slots]))
+            runs = draws.select(has_guess[slots])
+            edges = np.flatnonzero(np.diff(runs.slots, prepend=-1, append=-1)).tolist()
+            for start, end in itertools.pairwise(edges):
+                if sequence := self._check_guess(runs.select(slice(start, end))):
+                    finished.append(sequence)
         else:
             finished = self._receive(draws)
         for sequence in finished:
@@ -210,7 +215,7 @@ class EngineCore:
         running, slot, taken = self.scheduler.running, int(draws.slots[0]), 0
         sequence, guessed = running.sync(slot), int(running.guessed[slot])
         draws.may_end[-1] = True
-        for row in np.flatnonzero(draws.may_end).tolist():
+        for row in draws.may_end.nonzero()[0].tolist():
             running.receive_many(slot, draws.tokens[taken : row + 1])
             taken = row + 1
             if self._has_ended(sequence, draws.overflowed[row]):

@@ -32,7 +32,7 @@ from batchgen.scheduling.scheduler import Scheduler, SchedulerOutput
 from batchgen_kernels.ragged import ranges
 
 NO_GUESS = -2  # It equals no draw, not even a failed one.
-_MOST_SPLIT_TOKENS = 512  # See `_attention_batch`.
+_MOST_SPLIT_GUESSES = 512  # tokens in a step: see `_attention_batch`
 
 
 class LaunchedStep(NamedTuple):
@@ -171,7 +171,7 @@ class ModelRunner:
     ) -> torch.Tensor:
         """Run the model, and return these rows of its hidden states."""
         count = len(token_ids)
-        splits = bool(self.graphs and len(step.guesses) and count <= _MOST_SPLIT_TOKENS)
+        splits = self.graphs is not None and 0 < len(step.guesses) <= _MOST_SPLIT_GUESSES
         batches = [_attention_batch(step, table, splits) for table in scheduler.kv_cache.tables]
         replays = count <= GRAPH_TOKENS and self.attention.can_replay(batches[0])
         graphs = self.graphs if replays else None

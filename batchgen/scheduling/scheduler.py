@@ -14,7 +14,6 @@ A step is scheduled while the one before is still running, so the counts here de
 after all scheduled steps. Steps run in order, which makes that safe.
 """
 
-import itertools
 import operator
 from array import array
 from typing import Generic, NamedTuple
@@ -246,7 +245,7 @@ class Scheduler(Generic[S]):
         """Lengthen chunks by guesses, with the budget and the pages that sure work has left."""
         running, kv_cache, budget = self.running, self.kv_cache, self._max_tokens - tokens
         found: dict[int, array[int]] = {}
-        if budget and self._guesser.begin_step(tokens):
+        if budget and running and self._guesser.begin_step(len(running), tokens):
             if kv_cache.states:  # A miss takes the whole chunk back, so it must hold nothing else.
                 samples = samples & (running.lengths - running.computed == 1)[slots]
             drawing = np.flatnonzero(samples)
@@ -257,8 +256,7 @@ class Scheduler(Generic[S]):
                     budget -= len(guess)
                 if not budget:
                     break
-        in_order = itertools.chain.from_iterable(found[index] for index in sorted(found))
-        return np.fromiter(in_order, np.int32)
+        return np.frombuffer(b"".join(found[index] for index in sorted(found)), np.int32)
 
     def _guess_for(self, slot: int, budget: int) -> "array[int] | None":
         running, kv_cache, length = self.running, self.kv_cache, int(self.running.lengths[slot])
@@ -288,4 +286,4 @@ class Scheduler(Generic[S]):
         running.lengths[slot] = running.prefill_lengths[slot] = length
         running.guessed[slot] = 0
         kv_cache.shrink(slot, length)
-        self._guesser.learn(slot, length, guessed, accepted, len(running))
+        self._guesser.learn(slot, length, guessed, accepted)

@@ -108,7 +108,8 @@ class PersistentBatch(Generic[S]):
             self.sync(slot)
 
     def receive_many(self, slot: int, tokens: np.ndarray) -> None:
-        self.sync(slot).tokens.extend(tokens.tolist())
+        """Append int32 tokens to one slot."""
+        self.sync(slot).tokens.frombytes(tokens.tobytes())
         self.received[slot] += len(tokens)
 
     def sync(self, slot: int) -> S:

@@ -8,6 +8,7 @@ import pytest
 
 import harness
 from batchgen import SamplingParams
+from batchgen.scheduling.guesser import GuessCosts
 from harness import assert_balanced, engine_of, generate, random_prompts, start
 
 STYLES = [
@@ -57,7 +58,8 @@ def test_no_draft_changes_a_byte(checkpoint, name, where):
     outputs = [result.outputs[0].token_ids for result in expected]
 
     llm, shares = start(checkpoint(name), device), {}
-    engine_of(llm)._is_overlapped = where != "cpu"
+    if "ahead" in where:
+        engine_of(llm)._guess_costs = GuessCosts.on_gpu(0)
     for kind, draft in DRAFTS.items():
         engine_of(llm).reset()
         own = [replace(p, prediction=draft(rng, x)) for p, x in zip(params, outputs, strict=True)]

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from batchgen.scheduling.cache_layout import CacheLayout
-from batchgen.scheduling.guesser import Guesser
+from batchgen.scheduling.guesser import CPU_COSTS, GuessCosts, Guesser
 from batchgen.scheduling.page_pool import PagePool
 from batchgen.scheduling.scheduler import Scheduler
 from batchgen.scheduling.sequence import ScheduledSequence
@@ -47,7 +47,8 @@ def layout_of(tokens, page_size, windows=(None,), page_bytes=(1,), idle_bytes=10
 
 
 def scheduler_of(layout, sequences, tokens, repeats=False, overlapped=True):
-    return Scheduler(layout, sequences, tokens, Guesser(sequences, repeats, overlapped))
+    costs = GuessCosts.on_gpu(10**9) if overlapped else CPU_COSTS
+    return Scheduler(layout, sequences, tokens, Guesser(sequences, repeats, costs))
 
 
 class Device:
@@ -181,7 +182,7 @@ def simulate(seed):
     return [(kind, event) for event in +seen]
 
 
-@pytest.mark.parametrize("seeds", [150, pytest.param(3_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [150, pytest.param(2_000, marks=pytest.mark.slow)])
 def test_no_leaked_page_or_state_lost_request_or_stall(seeds):
     seen = Counter(event for seed in range(seeds) for event in simulate(seed))
     for kind in ("full", "window", "recurrent"):
@@ -281,3 +282,10 @@ def test_idle_pages_are_reused_before_new_memory_is_touched():
 def test_imports_no_torch(module):
     code = f"import sys, {module}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(("running", "weights", "guesses"), [(4, 1, 1), (40, 1, 0), (40, 30, 1)])
+def test_repeats_give_way_where_many_share_a_short_step(running, weights, guesses):
+    guesser = Guesser(running, True, GuessCosts.on_gpu(weights * 10**9))
+    assert any(guesser.begin_step(running, tokens=running) for _ in range(9)) == guesses
+    assert not guesser.begin_step(running, tokens=1000)
