@@ -47,7 +47,7 @@ class KVCache:
 
     def divide(self, capacities: list[int]) -> None:
         """Give each kind of layer so many pages, with the states last. All contents are lost."""
-        self.capacities, rest = capacities, self._memory
+        self.capacities, rest = [], self._memory  # If this is interrupted, it is done again.
 
         def take(dtype: torch.dtype, *shape: int) -> torch.Tensor:
             nonlocal rest
@@ -62,6 +62,7 @@ class KVCache:
         unused = {shape: iter(stack) for shape, stack in self._stacks.items()}
         self.layers = [next(unused[shape]) for shape in self.shapes]
         self.states = [take(torch.float32, capacities[-1], size) for size in self._state_sizes]
+        self.capacities = capacities
 
     def copy_pages(self, kind: int, copies: list[tuple[int, int]]) -> None:
         """Each pair is a source and a destination. A source may be a later destination."""

@@ -131,9 +131,9 @@ class ModelRunner:
         self, step: SchedulerOutput[Sequence], scheduler: Scheduler[Sequence]
     ) -> None:
         if (capacities := scheduler.kv_cache.capacities.tolist()) != self.kv_cache.capacities:
-            self.kv_cache.divide(capacities)
             if self.graphs:
                 self.graphs.forget()
+            self.kv_cache.divide(capacities)
         for kind, copies in enumerate(step.copies):
             self.kv_cache.copy_pages(kind, copies)
 

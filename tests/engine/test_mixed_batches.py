@@ -86,3 +86,16 @@ def test_a_crowded_cache_and_guesses_change_nothing(checkpoint, name, where, see
         assert_balanced(scheduler)
         preemptions += scheduler.preemptions
     assert preemptions > (seeds if name == "qwen3" else 0)  # The others hold less.
+
+
+@pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
+def test_the_memory_is_divided_anew_for_other_lengths(checkpoint, where):
+    """On a GPU, the graphs of the first job refer to the old places."""
+    llm = start(checkpoint("gemma3"), where, kv_cache_tokens=1024, speculate=False)
+    roomy = start(checkpoint("gemma3"), where)
+    params, divisions = SamplingParams(max_tokens=22, ignore_eos=True), []
+    for lengths in ([9] * 16, [600] * 3):
+        prompts = random_prompts(lengths)
+        assert outcomes(llm, prompts, params) == outcomes(roomy, prompts, params)
+        divisions.append(engine_of(llm).runner.kv_cache.capacities)
+    assert divisions[0][0] < divisions[1][0]
