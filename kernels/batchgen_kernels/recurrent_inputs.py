@@ -38,7 +38,7 @@ class GateInputs(NamedTuple):
 def silu(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """For a result that will be stored as `dtype`. The quicker division is off in the last bit."""
     divisor = 1.0 + tl.exp(-x)
-    return tl.div_rn(x, divisor) if dtype == tl.float32 else x / divisor
+    return tl.div_rn(x, divisor) if dtype == tl.float32 and x.dtype == dtype else x / divisor
 
 
 @triton.jit
@@ -140,13 +140,15 @@ def _convolve(
     bias = tl.zeros(channel.shape, tl.float32)
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + channel, inside, 0.0)
+    if UNIT_HEADS == 0 and x_ptr.dtype.element_ty == tl.float32:
+        bias = bias.to(tl.float64)  # Mamba 2's state never corrects an error, so round only once.
 
     for token in range(count):
         taps = window + (tl.load(x_ptr + token * PROJECTED + channel, inside, 0.0).to(tl.float32),)  # noqa: RUF005
         window, y = taps[1:], bias
         for tap in tl.static_range(PAST + 1):
-            y = tl.fma(taps[tap], weights[tap], y)
-        y = silu(y, mixed_ptr.dtype.element_ty)
+            y = tl.fma(taps[tap].to(y.dtype), weights[tap].to(y.dtype), y)
+        y = silu(y, mixed_ptr.dtype.element_ty).to(tl.float32)
         if block * ROWS < UNIT_HEADS:
             length = tl.sqrt_rn(ordered_sum(y * y) + 1e-6)[:, None]
             y *= tl.where(row < UNIT_HEADS, tl.div_rn(1.0, length), 1.0)

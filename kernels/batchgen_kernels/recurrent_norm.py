@@ -14,7 +14,11 @@ from batchgen_kernels.recurrent_inputs import silu
 
 @triton.jit
 def _inverse_root(squares: tl.tensor, eps: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
-    return tl.div_rn(1.0, tl.sqrt_rn(squares * (1.0 / GROUP) + eps))
+    if squares.dtype == tl.float64:
+        inverse = 1.0 / tl.sqrt(squares / GROUP + eps)
+    else:
+        inverse = tl.div_rn(1.0, tl.sqrt_rn(squares * (1.0 / GROUP) + eps))
+    return inverse
 
 
 @triton.jit
@@ -28,6 +32,8 @@ def _gated_norm(
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     x = tl.load(x_ptr + row * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
     gate = tl.load(gate_ptr + row * GATE_STRIDE + column, column < HIDDEN, 0.0).to(tl.float32)
+    if GATE_FIRST and gate_ptr.dtype.element_ty == tl.float32:  # Mamba 2: see `_convolve`.
+        x, gate = x.to(tl.float64), gate.to(tl.float64)
     gate = silu(gate, gate_ptr.dtype.element_ty)
     if GATE_FIRST:
         x *= gate
@@ -41,7 +47,9 @@ def _gated_norm(
             squares = tl.sum(tl.where(member, x * x, 0.0))
             x = tl.where(member, x * _inverse_root(squares, eps, GROUP), x)
     x *= tl.load(weight_ptr + column, column < HIDDEN, 0.0)
-    store_operand(x if GATE_FIRST else x * gate, pieces_ptr, scale_ptr, HIDDEN, PIECES)
+    store_operand(
+        x.to(tl.float32) if GATE_FIRST else x * gate, pieces_ptr, scale_ptr, HIDDEN, PIECES
+    )
 
 
 def gated_norm(

@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 from batchgen import LLM
 from batchgen.platforms.cpu import CpuPlatform
@@ -85,6 +86,34 @@ def reference_logits(model, result):
     output = result.outputs[0].token_ids
     tokens = torch.tensor([result.prompt_token_ids + output[:-1]], device=model.device)
     return model(tokens, logits_to_keep=len(output)).logits[0, -len(output) :].cpu()
+
+
+class OnlyFloat64(TorchFunctionMode):
+    """transformers casts to float32 in norms, routers and recurrent layers. This undoes that.
+
+    Rotary angles stay in float32: models are trained with that rounding, and we keep it too.
+    """
+
+    def __init__(self, model):
+        self.paused = False
+        for name, module in model.named_modules():
+            if name.endswith("rotary_emb"):
+                module.register_forward_pre_hook(lambda *_: setattr(self, "paused", True))
+                module.register_forward_hook(lambda *_: setattr(self, "paused", False))
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if self.paused:
+            return function(*args, **kwargs or {})
+
+        def widened(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        out = function(*map(widened, args), **{k: widened(v) for k, v in (kwargs or {}).items()})
+        if isinstance(out, torch.Tensor) and out.dtype == torch.float32:  # by default, as in zeros
+            assert not any(isinstance(x, torch.Tensor) and x.dtype == out.dtype for x in args)
+            return out.double()
+        return out
 
 
 def distance(found, exact):

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from torch.overrides import TorchFunctionMode
 
 import harness
 import tiny
@@ -134,34 +133,6 @@ def test_with_pre_emption_and_prefix_hits(checkpoint, name, where):
     assert scheduler.preemptions > 0 and scheduler.cached_tokens > 0
 
 
-class OnlyFloat64(TorchFunctionMode):
-    """transformers casts to float32 in norms, routers and recurrent layers. This undoes that.
-
-    Rotary angles stay in float32: models are trained with that rounding, and we keep it too.
-    """
-
-    def __init__(self, model):
-        self.paused = False
-        for name, module in model.named_modules():
-            if name.endswith("rotary_emb"):
-                module.register_forward_pre_hook(lambda *_: setattr(self, "paused", True))
-                module.register_forward_hook(lambda *_: setattr(self, "paused", False))
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if self.paused:
-            return function(*args, **kwargs or {})
-
-        def widened(value):
-            return torch.float64 if value is torch.float32 else value
-
-        function = torch.Tensor.double if function is torch.Tensor.float else function
-        out = function(*map(widened, args), **{k: widened(v) for k, v in (kwargs or {}).items()})
-        if isinstance(out, torch.Tensor) and out.dtype == torch.float32:  # by default, as in zeros
-            assert not any(isinstance(x, torch.Tensor) and x.dtype == out.dtype for x in args)
-            return out.double()
-        return out
-
-
 @pytest.mark.parametrize("where", [SLOW_ON_CPU, harness.ON_GPU])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_no_further_from_float64_than_transformers(
@@ -180,7 +151,7 @@ def test_no_further_from_float64_than_transformers(
     model = load(folder, dtype=torch.float32, experts_implementation="eager").to(where)
     with torch.backends.cudnn.flags(allow_tf32=False):
         theirs = [reference_logits(model, result) for result in results]
-    with OnlyFloat64(model.double()):
+    with harness.OnlyFloat64(model.double()):
         exact = [reference_logits(model, result) for result in results]
     errors = [(distance(a, x), distance(b, x)) for a, b, x in zip(ours, theirs, exact, strict=True)]
     record_property("ours and transformers", errors)

@@ -1,5 +1,7 @@
 """Logits of every family against transformers."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers
@@ -32,7 +34,9 @@ def errors(folder, where, lengths, outputs=4, reference=None, own=True, **option
     results, logits = generate_with_logits(llm, prompts, params)
     assert (harness.engine_of(llm).scheduler.cached_tokens > 0) == (max(lengths) > 64)
 
-    wanted = [reference_logits(reference, result) for result in results]
+    is_exact = reference.dtype == torch.float64
+    with harness.OnlyFloat64(reference) if is_exact else contextlib.nullcontext():
+        wanted = [reference_logits(reference, result) for result in results]
     if options.get("dtype", "float32") == "float32":
         greedy = [x[:, : len(tiny.tokenizer())].argmax(1).tolist() for x in wanted]
         assert [result.outputs[0].token_ids for result in results] == greedy
@@ -75,6 +79,9 @@ def test_the_gpu_path(checkpoint, name, where):
 @pytest.mark.parametrize("backend", ["triton", "sdpa"])
 def test_float32_on_a_gpu(checkpoint, name, backend):
     options = dict(attention_backend=backend, max_num_batched_tokens=200)
+    if name.startswith("qwen3.5"):  # transformers' float32 is itself up to 3e-5 from its float64.
+        exact = reference_model(checkpoint(name), experts_implementation="eager").double()
+        options["reference"] = exact
     assert worst_error(checkpoint(name), "cuda", [1, 63, 600], 24, **options) < 1e-5
 
 
