@@ -121,6 +121,7 @@ def test_answers_are_judged(script, tmp_path):
         assert chances.keys() == {"Yes", "No"} and row["choice"] == max(chances, key=chances.get)
 
 
+@pytest.mark.slow
 def test_the_golden_job_fails_on_the_result_that_moved(script, tmp_path):
     golden = tmp_path / "golden.jsonl"
     assert script("golden/check.sh", "--update", GOLDEN=str(golden)).returncode == 0

@@ -14,9 +14,18 @@ from harness import random_prompts, start
 from invariance import broken_factors, requests, run, same
 
 
-@pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
+def cases(quick, others):
+    """Each on a CPU and a GPU. On a CPU the `others` are slow."""
+    return [
+        *((name, "cpu") for name in quick),
+        *(pytest.param(name, "cpu", marks=pytest.mark.slow) for name in others),
+        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in quick + others),
+    ]
+
+
 @pytest.mark.parametrize(
-    "name", ["qwen3", "mistral", "gpt2", "opt-norm-after", "gemma4", "qwen3-moe", "gpt-oss"]
+    ("name", "where"),
+    cases(["qwen3", "gpt-oss"], ["mistral", "gpt2", "opt-norm-after", "gemma4", "qwen3-moe"]),
 )
 def test_float32(checkpoint, name, where):
     assert broken_factors(checkpoint(name), where) == []
@@ -31,8 +40,7 @@ def test_recurrent_layers_and_shared_experts(checkpoint, name, where):
     assert broken_factors(checkpoint(name), where) == []
 
 
-@pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("dtype", "where"), cases(["bfloat16"], ["float16"]))
 def test_deterministic_16_bits(checkpoint, dtype, where):
     assert broken_factors(checkpoint(), where, dtype=dtype, deterministic=True) == []
 

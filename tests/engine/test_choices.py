@@ -62,6 +62,7 @@ def test_against_transformers(checkpoint, where):
             assert_matches(result, model, tiny.tokenizer())
 
 
+@pytest.mark.slow
 def test_a_real_model():
     llm, model = start(SMOL), harness.reference_model(SMOL)
     question = [{"role": "user", "content": "Is the sea salty? Answer Yes or No."}]

@@ -197,7 +197,7 @@ def test_a_layer_of_real_width(checkpoint, where):
 @pytest.mark.parametrize(
     ("where", "options"),
     [
-        ("cpu", {}),
+        pytest.param("cpu", {}, marks=pytest.mark.slow),
         pytest.param("cuda", {}, marks=pytest.mark.gpu),
         pytest.param("cuda", dict(dtype="bfloat16", deterministic=True), marks=pytest.mark.gpu),
     ],

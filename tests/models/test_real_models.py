@@ -42,7 +42,7 @@ def assert_same_as_transformers(name, questions, max_tokens):
         assert result.outputs[0].text == text
 
 
-@pytest.mark.parametrize("name", [SMOL, GPT2])
+@pytest.mark.parametrize("name", [pytest.param(SMOL, marks=pytest.mark.slow), GPT2])
 @pytest.mark.parametrize(
     ("count", "max_tokens"), [(4, 24), pytest.param(32, 96, marks=pytest.mark.slow)]
 )
