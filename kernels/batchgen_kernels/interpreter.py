@@ -1,10 +1,11 @@
-"""A correction to Triton's interpreter, which runs kernels where there is no GPU.
+"""Corrections to Triton's interpreter, which runs kernels where there is no GPU.
 
 No other file touches the interpreter's internals, and compiled kernels never pass through here.
 """
 
 from typing import Any
 
+import numpy as np
 import triton.language as tl
 
 
@@ -26,3 +27,15 @@ def make_comparisons_boolean() -> None:
         return result
 
     InterpreterBuilder.binary_op = labelled
+
+
+def make_minimum_skip_nan() -> None:
+    """A GPU's minimum of a number and NaN is the number. Attention relies on it to ignore the
+    scales of tokens that were never written. The interpreter's is NaN.
+    """
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def least(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.where((a < b) | np.isnan(b), a, b)
+
+    InterpreterBuilder.create_minnumf = lambda builder, a, b: builder.binary_op(a, b, least)

@@ -16,10 +16,11 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from batchgen_kernels.interpreter import make_comparisons_boolean
+from batchgen_kernels.interpreter import make_comparisons_boolean, make_minimum_skip_nan
 
 if triton.knobs.runtime.interpret:
     make_comparisons_boolean()
+    make_minimum_skip_nan()
 
 SUM_TILE = 64  # terms of a linear layer's sum that the tensor cores add before float32 takes over
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from batchgen.attention.backend import Batch, Heads, Plan, Rule
+from batchgen.attention.backend import Batch, Heads, Plan, Rule, plan_on
 from batchgen.engine.setup import backend_class
 from batchgen.scheduling.cache_layout import pages_behind
 from harness import DATA, distance
@@ -370,6 +370,20 @@ def test_a_shared_prefix_whose_sequences_have_given_back_different_pages(kernel_
     found = attend("triton", inputs, rule, shared_keys=[320] * len(step), slides=True)
     assert plans[0].shared_count > 0
     assert distance(found, torch.cat([exact(*own, rule) for own in inputs])) < 1e-6
+
+
+def test_the_scale_of_an_unwritten_token_may_be_nan(kernel_device):
+    from batchgen_kernels.kv_cache import to_planes
+
+    heads, rule = Heads(2, 1, 32), Rule(0.2)
+    [(q, k, v)] = sequences([(3, 3)], heads, torch.float32, kernel_device)
+    cache = q.new_zeros(2, 1, 1, 64, 32)
+    cache[:, 0, 0, :3] = torch.stack([k, v])[:, :, 0]
+    cache = to_planes(cache)
+    cache[..., -61:] = math.nan
+    backend = backend_class("triton")(heads, q.dtype, q.device)
+    plan = plan_on(q.device, backend.plan(Batch.of([3], [3], [[0]]), 3))
+    assert distance(backend.attend(q, *cache, plan, rule), exact(q, k, v, rule)) < 1e-6
 
 
 def test_a_mask_of_ones_own(kernel_device, monkeypatch):
