@@ -128,6 +128,10 @@ class Backend(ABC):
         """A plan that need serve only these shapes of heads. No part of the plugin interface."""
         return self.plan(batch, tokens)
 
+    def internal_replan(self, plan: Plan[np.ndarray], batch: Batch) -> Plan[np.ndarray] | None:
+        """The same step on another table's pages, if that is quicker than planning it again."""
+        return None
+
 
 def plan_on(device: torch.device, plan: Plan[np.ndarray]) -> Plan[torch.Tensor]:
     """A plain copy, for checks that run a backend with no runner."""

@@ -8,7 +8,7 @@ import torch
 from batchgen.attention.backend import FEATURES, Backend, Batch, Heads, Plan, Rule
 from batchgen_kernels import kv_cache, launch, variants
 from batchgen_kernels.attention import attention
-from batchgen_kernels.attention_work import Sequences, Work, plan_work
+from batchgen_kernels.attention_work import Sequences, Work, plan_work, with_pages
 from batchgen_kernels.variants import Variant
 
 
@@ -37,6 +37,10 @@ class TritonBackend(Backend):
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
         step = Sequences(batch.counts, batch.lengths, batch.first_page, batch.pages, self.page_size)
         return Plan(tuple(plan_work(step, self.heads.group, self._tiles, tokens)))
+
+    def internal_replan(self, plan: Plan[np.ndarray], batch: Batch) -> Plan[np.ndarray] | None:
+        work = with_pages(Work(*plan.arrays), batch.pages) if type(self) is TritonBackend else None
+        return Plan(tuple(work)) if work else None
 
     def attend(
         self,

@@ -12,7 +12,6 @@ In this package, a name that ends in `_there` is a host array's copy on the devi
 """
 
 from collections.abc import Callable
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -176,14 +175,12 @@ class ModelRunner:
         replays = count <= GRAPH_TOKENS and self.attention.can_replay(batches[0])
         graphs = self.graphs if replays else None
         size = graphs.padded_size(count) if graphs else count
-        plans = [
-            self.attention.internal_plan(batch, size, self._heads[kind])
-            for kind, batch in enumerate(batches)
-        ]
+        plans = self._plans(batches, size)
+        distinct = {id(array): array for plan in plans for array in plan.arrays}
         arrays = [
             self._token_arrays(step, scheduler, token_ids, size),
             _recurrent_chunks(step, min(size, len(self._adapters)) if graphs else len(step.slots)),
-            *(array for plan in plans for array in plan.arrays),
+            *distinct.values(),
         ]
 
         def forward(tensors: list[torch.Tensor], rows: torch.Tensor | None = None) -> torch.Tensor:
@@ -192,8 +189,8 @@ class ModelRunner:
             latest = self._last_tokens.index_select(0, slots)
             # A failed draw is -1. It runs as token 0, and its sequence ends a step later.
             token_ids = torch.where(token_ids < 0, latest, token_ids).clamp_(min=0)
-            unused = iter(planned)
-            there = [Plan(tuple(islice(unused, len(p.arrays))), p.constants) for p in plans]
+            copy_of = dict(zip(distinct, planned, strict=True))
+            there = [Plan(tuple(copy_of[id(a)] for a in p.arrays), p.constants) for p in plans]
             caches = [
                 PagedCache(layer, slot_mappings[shape.kind], there[shape.kind])
                 for layer, shape in zip(self.kv_cache.layers, self.kv_cache.shapes, strict=True)
@@ -205,6 +202,14 @@ class ModelRunner:
             return forward(to_device(self.platform, *arrays), rows)
         graphs.run(lambda tensors: self._hidden[:size].copy_(forward(tensors)), arrays, size)
         return self._hidden.index_select(0, rows)
+
+    def _plans(self, batches: list[Batch], size: int) -> list[Plan[np.ndarray]]:
+        """One for each kind of attention layer. Mostly they differ only in their pages."""
+        plans = [self.attention.internal_plan(batches[0], size, self._heads[0])]
+        for kind, batch in enumerate(batches[1:], 1):
+            plan = self.attention.internal_replan(plans[0], batch)
+            plans.append(plan or self.attention.internal_plan(batch, size, self._heads[kind]))
+        return plans
 
     def _token_arrays(
         self,

@@ -57,10 +57,10 @@ class Guesser:
         # Of the latest step:
         self._running, self._break_even, self._has_room = 1, 0.0, False
 
-    def fill_slot(self, slot: int, sequence: ScheduledSequence) -> None:
-        self._has_draft[slot] = has_draft = bool(sequence.draft)
-        self._sizes[slot] = _FIRST_OF_A_DRAFT if has_draft else _SHORTEST
-        self._pauses[slot] = self._next_tries[slot] = self._shifts[slot] = 0
+    def fill_slots(self, slots: np.ndarray, sequences: list[ScheduledSequence]) -> None:
+        self._has_draft[slots] = has_draft = [bool(sequence.draft) for sequence in sequences]
+        self._sizes[slots] = np.where(has_draft, _FIRST_OF_A_DRAFT, _SHORTEST)
+        self._pauses[slots] = self._next_tries[slots] = self._shifts[slots] = 0
 
     def begin_step(self, running: int, tokens: int) -> bool:
         """Whether there may be anything to guess, for a step that has `tokens` of sure work."""

@@ -74,6 +74,8 @@ class KVCacheManager:
         """The most full pages that all tables can go on from, and what each must share for that."""
         full = [table.pool.find(hashes) for table in self.tables if not table.behind]
         windowed = self.tables[len(full) :]
+        if not (windowed or needs_state):
+            return len(full[0]), full
         for count in range(len(full[0] if full else hashes), 0, -1):
             if needs_state and not self.pools[-1].knows(hashes[count - 1]):
                 continue

@@ -34,7 +34,7 @@ class PageTable:
 
     def pages_of(self, slot: int) -> list[int]:
         """Those that it holds."""
-        own = slice(self._released[slot], self.num_pages[slot])
+        own = slice(self._released.item(slot), self.num_pages.item(slot))
         pages: list[int] = self.block_table[slot, own].tolist()
         return pages
 
@@ -44,23 +44,27 @@ class PageTable:
 
     def common_next_step(self, parent: bytes, tokens: bytes) -> int:
         """How many of `tokens` could be copied after the step that is being scheduled."""
-        return common_tokens(tokens, self._latest_unwritten.get(parent, b""))
+        unwritten = self._latest_unwritten.get(parent)
+        return common_tokens(tokens, unwritten) if unwritten else 0
 
     def share(self, slot: int, pages: list[int], count: int) -> None:
         """Start a slot off with a prefix of `count` pages, of which these are `visible`."""
         self.pool.share(pages)
-        self._released[slot] = gone = count - len(pages)
-        self._append(slot, pages[:1] * gone + pages)
-        self._shared[slot] = self._published[slot] = count
+        self._published[slot] = count
+        if self.behind:
+            self._released[slot], self._shared[slot] = count - len(pages), count
+            pages = pages[:1] * (count - len(pages)) + pages
+        self._append(slot, 0, pages)
 
     def room(self, slot: int) -> int:
         """The length to which a slot can grow now."""
-        return (int(self.num_pages[slot]) + self.pool.available) * self.page_size
+        return (self.num_pages.item(slot) + self.pool.available) * self.page_size
 
     def grow(self, slot: int, length: int) -> None:
         """Give a slot the pages for `length` tokens. There must be `room`."""
-        missing = -(-length // self.page_size) - int(self.num_pages[slot])
-        self._append(slot, [self.pool.allocate() for _ in range(missing)])
+        count = self.num_pages.item(slot)
+        if (missing := -(-length // self.page_size) - count) > 0:
+            self._append(slot, count, [self.pool.allocate() for _ in range(missing)])
 
     def shrink(self, slot: int, length: int) -> None:
         """Give back the pages beyond `length` tokens."""
@@ -75,9 +79,10 @@ class PageTable:
         firsts = starts // self.page_size - self.behind
         moved = firsts > self._released[slots]
         for slot, first in zip(slots[moved].tolist(), firsts[moved].tolist(), strict=True):
-            self.pool.free(self.block_table[slot, self._released[slot] : first].tolist())
-            self.block_table[slot, :first] = self.block_table[slot, first]
-            self._released[slot] = first
+            row = self.block_table[slot]
+            self.pool.free(row[self._released.item(slot) : first].tolist())
+            row[:first] = row.item(first)
+            self._released[slot], self._published[slot] = first, max(first, self._published[slot])
 
     def wanted(self, slots: np.ndarray, lengths: np.ndarray, chunks: np.ndarray) -> int:
         """How many more pages these slots will take, to reach `lengths` in such `chunks`."""
@@ -99,11 +104,11 @@ class PageTable:
 
         Full pages can be shared at once: a layer writes all of a step's keys before it reads any.
         """
-        size, first = self.page_size, max(self._published[slot], self._released[slot])
-        hashes = self._publish_full_pages(slot, sequence, end)
+        size, first = self.page_size, self._published[slot]
+        self._publish_full_pages(slot, sequence, end)
         pages = self.block_table[slot, first : -(-end // size)].tolist()
         for index, page in enumerate(pages, first):
-            parent = hashes[index - 1] if index else sequence.salt
+            parent = sequence.block_hashes[index - 1] if index else sequence.salt
             tokens = sequence.tokens[index * size : min((index + 1) * size, end)].tobytes()
             self._unwritten.append((parent, tokens, page))
             self._latest_unwritten[parent] = tokens
@@ -120,15 +125,16 @@ class PageTable:
         self.pool.free(self.pages_of(slot))
         self.num_pages[slot] = 0
 
-    def _publish_full_pages(self, slot: int, sequence: ScheduledSequence, end: int) -> list[bytes]:
-        hashes = sequence.hashes_to(end, self.page_size)
-        for index in range(max(self._published[slot], self._released[slot]), len(hashes)):
-            self.pool.publish(int(self.block_table[slot, index]), hashes[index])
-        self._published[slot] = len(hashes)
-        return hashes
+    def _publish_full_pages(self, slot: int, sequence: ScheduledSequence, end: int) -> None:
+        first, count = self._published[slot], end // self.page_size
+        if count > first or count > len(sequence.block_hashes):
+            hashes = sequence.hashes_to(end, self.page_size)[first:]
+            pages = self.block_table[slot, first:count].tolist()
+            for page, block_hash in zip(pages, hashes, strict=True):
+                self.pool.publish(page, block_hash)
+            self._published[slot] = max(first, count)
 
-    def _append(self, slot: int, pages: list[int]) -> None:
-        start = int(self.num_pages[slot])
+    def _append(self, slot: int, start: int, pages: list[int]) -> None:
         self.num_pages[slot] = end = start + len(pages)
         if end > self.block_table.shape[1]:
             self.block_table = np.pad(self.block_table, ((0, 0), (0, end)))

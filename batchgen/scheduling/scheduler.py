@@ -98,6 +98,7 @@ class Scheduler(Generic[S]):
             new_slots, new_ends = np.array(chunks).T
             slots, ends = np.append(slots, new_slots), np.append(ends, new_ends)
             admitted = running.sequences[new_slots].tolist()
+            self._guesser.fill_slots(new_slots, list(admitted))
 
         starts, samples = running.computed[slots], ends == running.lengths[slots]
         guesses = self._guess(slots, samples, int((ends - starts).sum()))
@@ -198,9 +199,8 @@ class Scheduler(Generic[S]):
         end = min(len(sequence.tokens), hit.tokens + budget, kv_cache.room(slot), *hit.branches)
         kv_cache.grow(slot, end)
         for own, table, source in zip(copies, kv_cache.tables, hit.sources, strict=False):
-            own.append((source, table.block_table[slot, hit.full_pages]))
+            own.append((source, table.block_table.item(slot, hit.full_pages)))
         kv_cache.publish(slot, sequence, end)
-        self._guesser.fill_slot(slot, sequence)
         self.cached_tokens += hit.tokens
         sequence.horizon = self.horizon
         return slot, end

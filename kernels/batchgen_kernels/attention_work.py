@@ -89,7 +89,7 @@ class Sequences(NamedTuple):
 
 def plan_work(step: Sequences, group: int, tiles: AttentionTiles, tokens: int) -> Work[np.ndarray]:
     """Plan a step that is padded to `tokens`, with `group` rows to a token."""
-    usual = max(min(tokens, 1024), 128)  # Room for so many sequences of a few thousand keys.
+    usual = _usual(tokens)
     if len(step.pages) > 64 * usual:  # Leave out the gaps between sequences.
         used = -(-step.lengths // step.page_size)
         owner, index = ranges(used)
@@ -123,6 +123,21 @@ def plan_work(step: Sequences, group: int, tiles: AttentionTiles, tokens: int) -
         _padded(members, slots),
         _padded(merges, min(tokens, _room(len(merges), 1024))),
     )
+
+
+def with_pages(work: Work[np.ndarray], pages: np.ndarray) -> Work[np.ndarray] | None:
+    """The same work for another kind of layer, whose pages lie as those planned for did.
+
+    Sequences that share a prefix in one kind have the same keys there in every kind.
+    """
+    if len(pages) > 64 * _usual(len(work.positions)):  # The plan has moved its pages together.
+        return None
+    return work._replace(page_table=_padded(pages, len(work.page_table)))
+
+
+def _usual(tokens: int) -> int:
+    """The arrays have room for so many sequences of a few thousand keys."""
+    return max(min(tokens, 1024), 128)
 
 
 def _spans(
@@ -174,10 +189,10 @@ def _shared_prefixes(step: Sequences, decoding: np.ndarray) -> np.ndarray:
     most = (step.lengths - 1) // step.page_size * decoding
 
     def is_shared(pages: np.ndarray) -> np.ndarray:
-        keys = pages * step.page_size
-        name = np.where(pages <= most, step.prefix_name(slice(None), keys) + 1, 0)
-        is_common = np.bincount(name)[name] >= LEAST_SHARERS
-        return np.asarray((is_common | step.has_let_go(slice(None), keys)) & (name > 0))
+        page = step.pages.take(last := step.first_page + pages - 1, mode="clip")
+        name = np.where(pages <= most, page + 1, 0)
+        has_let_go = page == step.pages.take(last + 1, mode="clip")
+        return np.asarray(((np.bincount(name)[name] >= LEAST_SHARERS) | has_let_go) & (name > 0))
 
     found = np.zeros_like(most)
     if is_shared(found + 1).any():

@@ -89,13 +89,16 @@ def attend(name, inputs, rule, unused_pages=0, shared_keys=(), plain=False, slid
     for own, keys in zip(order.split(needed), shared_keys, strict=False):
         own[: keys // page] = order[: keys // page].clone()
     counts, lengths = ([len(x[i]) for x in inputs] for i in (0, 1))
+    whole = Batch.of(counts, lengths, [p.tolist() for p in order.split(needed)])
     if slides:
         for own, count, length in zip(order.split(needed), counts, lengths, strict=True):
             first = max(0, (length - count) // page - pages_behind(rule.window, page))
             own[:first] = own[first].clone()
-    plan = backend.plan(
-        Batch.of(counts, lengths, [p.tolist() for p in order.split(needed)]), len(q)
-    )
+    batch = Batch.of(counts, lengths, [p.tolist() for p in order.split(needed)])
+    if slides == "beside a full layer":
+        plan = backend.internal_replan(backend.plan(whole, len(q)), batch)
+    else:
+        plan = backend.plan(batch, len(q))
     arrays = tuple(torch.from_numpy(array).to(q.device) for array in plan.arrays)
     return backend.attend(q, *cache, Plan(arrays, plan.constants), rule)
 
@@ -361,13 +364,14 @@ def test_flash_and_triton_in_one_step(decoding):
     assert error("assisted", step, "causal", Heads(8, 2, 128), "cuda", torch.float16) < 1e-3
 
 
-def test_a_shared_prefix_whose_sequences_have_given_back_different_pages(kernel_device, plans):
+@pytest.mark.parametrize("slides", ["alone", "beside a full layer"])
+def test_sharers_that_have_given_back_different_pages(kernel_device, plans, slides):
     heads, rule = Heads(2, 1, 32), Rule(0.2, window=180)
     step = [(1, n) for n in (460, 400, 390, 330, 325)] + [(9, 340)]
     inputs = sequences(step, heads, torch.float32, kernel_device)
     for _, k, v in inputs[1:]:
         k[:320], v[:320] = inputs[0][1][:320], inputs[0][2][:320]
-    found = attend("triton", inputs, rule, shared_keys=[320] * len(step), slides=True)
+    found = attend("triton", inputs, rule, shared_keys=[320] * len(step), slides=slides)
     assert plans[0].shared_count > 0
     assert distance(found, torch.cat([exact(*own, rule) for own in inputs])) < 1e-6
 
