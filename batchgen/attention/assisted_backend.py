@@ -1,31 +1,31 @@
-"""flash-attn with our kernel beside it, on one cache. Only `auto` chooses this.
+"""FlashAttention with our kernel beside it, on one cache. Only `auto` chooses this.
 
-Ours decodes faster, reads a shared prefix once, and replays mixed steps as graphs. flash-attn is
-faster on prompts, so it takes those of the steps that are too large for a graph, unless
-they mostly attend to cached prefixes.
+Ours decodes faster, reads a shared prefix once, and replays mixed steps as graphs. FlashAttention
+is faster on prompts, so it takes those of the steps that are too large for a graph, unless they
+mostly attend to cached prefixes.
 """
 
 import numpy as np
 import torch
 
-from batchgen.attention.backend import GRAPH_TOKENS, Batch, Heads, Plan, Rule
-from batchgen.attention.flash_backend import FlashBackend
+from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Heads, Plan, Rule
 from batchgen.attention.triton_backend import TritonBackend
+
+MOST_CACHED = 4  # keys that the prompts find in the cache, for each token of the step
 
 
 class AssistedFlashBackend(TritonBackend):
-    page_size = FlashBackend.page_size
-    features = FlashBackend.features
+    flash: type[Backend]  # set by `with_our_kernel`
 
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(heads, dtype, device)
         self.invariant = False
-        self._flash = FlashBackend(heads, dtype, device)
+        self._flash = self.flash(heads, dtype, device)
 
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
         decoding = batch.decoding
         cached = int((batch.lengths - batch.counts)[decoding:].sum())
-        if tokens <= GRAPH_TOKENS or decoding == tokens or cached > 4 * tokens:
+        if tokens <= GRAPH_TOKENS or decoding == tokens or cached > MOST_CACHED * tokens:
             return super().plan(batch, tokens)
         ours = super().plan(batch.part(slice(decoding)), decoding).arrays if decoding else ()
         theirs = self._flash.plan(batch.part(slice(decoding, None)), tokens - decoding)
@@ -48,3 +48,10 @@ class AssistedFlashBackend(TritonBackend):
             return prompts
         decoded = super().attend(q[:decoding], keys, values, Plan(plan.arrays[:arrays]), rule)
         return torch.cat([decoded, prompts])
+
+
+def with_our_kernel(version: type[Backend]) -> type[Backend]:
+    class Assisted(AssistedFlashBackend):
+        flash, page_size, features = version, version.page_size, version.features
+
+    return Assisted

@@ -5,18 +5,22 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 
 from batchgen.attention.backend import Backend, Heads
-from batchgen.attention.flash_backend import flash_problem
+from batchgen.attention.flash_versions import flash_offer
+from batchgen.attention.flashinfer_backend import PACKAGE, FlashInferBackend
+from batchgen.attention.library import installed_package
 from batchgen.attention.selector import Offer, Situation, missing_feature, obstacle
 from batchgen.data.errors import BatchgenError, shown
-from batchgen.data.options import BACKENDS
+from batchgen.data.options import BACKENDS, FLASHINFER
 from batchgen.platforms import entry_points
 from batchgen.platforms.base import Platform, dtype_name
 from batchgen.platforms.entry_points import FAULTS, Plugin, explained
 
 
 def backend_plugins() -> dict[str, Plugin[Backend]]:
-    reserved = ("auto", *BACKENDS)
-    return entry_points.load(entry_points.BACKENDS, Backend, reserved, _check_plugin)  # type: ignore[type-abstract]
+    """Those that are installed, after our own for FlashInfer."""
+    reserved = ("auto", *BACKENDS, FLASHINFER)
+    found = entry_points.load(entry_points.BACKENDS, Backend, reserved, _check_plugin)  # type: ignore[type-abstract]
+    return {FLASHINFER: Plugin(installed_package(PACKAGE) or PACKAGE, FlashInferBackend), **found}
 
 
 def _check_plugin(backend: type[Backend]) -> None:
@@ -37,8 +41,8 @@ def probe_backends(
     plugins: Mapping[str, Plugin[Backend]],
     candidates: Collection[str],
 ) -> Situation:
-    """Trying a backend takes time and memory, so flash-attn and the plugins that the platform
-    does not list are tried only if they are among the `candidates`.
+    """Trying a backend takes time and memory, so FlashAttention and the plugins that the
+    platform does not list are tried only if they are among the `candidates`.
     """
     here = Situation(
         platform.built_in_kind,
@@ -51,10 +55,8 @@ def probe_backends(
         backends=tuple(platform.backends),
     )
     with platform.active():
-        for heads in shapes:
-            if "flash" in candidates and not obstacle("flash", here):
-                problem = flash_problem(heads, dtype, platform.device, features)
-                here = here._replace(flash_problem=problem)
+        if "flash" in candidates and not obstacle("flash", here):
+            here = here._replace(flash=flash_offer(here, shapes, dtype, platform.device))
         offers = {
             name: _offer(plugin, here, shapes, dtype, platform.device)
             if name in candidates or name in platform.backends

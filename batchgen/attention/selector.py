@@ -4,7 +4,7 @@ from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from batchgen.data.errors import BatchgenError
-from batchgen.data.options import BACKEND_VARIABLE, BACKENDS, one_of
+from batchgen.data.options import BACKEND_VARIABLE, BACKENDS, FLASHINFER, one_of
 
 _FEATURE_NAMES = {
     "window": "sliding window",
@@ -12,11 +12,12 @@ _FEATURE_NAMES = {
     "alibi": "ALiBi",
     "sinks": "attention sinks",
 }
-FLASH_FEATURES = frozenset({"window", "soft_cap", "alibi"})
+# Whether `auto` has our kernel share the work with `flash`. See `assisted_backend`.
+ASSISTS_FLASH = True
 
 
 class Offer(NamedTuple):
-    """What a plugin's backend can do for this model on this device."""
+    """What another package's backend can do for this model on this device."""
 
     package: str
     obstacle: str | None
@@ -31,7 +32,7 @@ class Situation(NamedTuple):
     features: frozenset[str] = frozenset()  # see `Rule.features`
     deterministic: bool = False
     triton_problem: str | None = None  # what stops our Triton kernels from running
-    flash_problem: str | None = None  # what went wrong when flash-attn was tried
+    flash: Offer = Offer("FlashAttention", None)  # that of the best version installed
     backends: tuple[str, ...] = BACKENDS  # the platform's, in order of preference
     plugins: Mapping[str, Offer] = {}
 
@@ -40,6 +41,7 @@ class BackendChoice(NamedTuple):
     backend: str
     reason: str
     assisted: bool = False  # whether our kernel takes the parts of a step where it is faster
+    package: str | None = None  # with its version, if the kernels are a library's
 
 
 def obstacle(backend: str, here: Situation) -> str | None:
@@ -56,16 +58,15 @@ def obstacle(backend: str, here: Situation) -> str | None:
 
 
 def _built_in_obstacle(backend: str, here: Situation) -> str | None:
-    size, lacking = here.head_size, missing_feature(here.features, FLASH_FEATURES)
+    size = here.head_size
     checks = {
         "flash": [
             (here.device != "cuda", "it needs an NVIDIA GPU"),
             (here.capability < 80, f"it needs Ampere (sm_80) or newer, not sm_{here.capability}"),
             (here.dtype == "float32", "it has no float32"),
-            (lacking is not None, lacking),
             (size > 256, f"it takes heads of up to 256, not {size}"),
             (size % 8 != 0, f"it takes heads in multiples of 8, not {size}"),
-            (here.flash_problem is not None, here.flash_problem),
+            (here.flash.obstacle is not None, here.flash.obstacle),
         ],
         "triton": [
             (here.triton_problem is not None, here.triton_problem),
@@ -95,6 +96,17 @@ def choose(requested: str | None, here: Situation) -> BackendChoice:
     A plugin's backend that the platform does not list is used only on request, as it may compute
     something other than the model's own attention.
     """
+    choice = _choose(requested, here)
+    if choice.backend == "flash":
+        package = here.flash.package
+    elif choice.backend == FLASHINFER:
+        package = here.plugins[FLASHINFER].package
+    else:
+        return choice
+    return choice._replace(reason=f"{package}, {choice.reason}", package=package)
+
+
+def _choose(requested: str | None, here: Situation) -> BackendChoice:
     source = f"--attention-backend or {BACKEND_VARIABLE}"
     requested = one_of(source, requested or "auto", ("auto", *BACKENDS, *here.plugins))
     usable = [backend for backend in here.backends if obstacle(backend, here) is None]
@@ -114,7 +126,7 @@ def choose(requested: str | None, here: Situation) -> BackendChoice:
         return BackendChoice(usable[0], f"fell back from {why}")
     if usable[0] != "flash":
         return BackendChoice(usable[0], "the first choice on this device")
-    if "triton" not in usable:
+    if "triton" not in usable or not ASSISTS_FLASH:
         return BackendChoice("flash", "the first choice for 16-bit types")
     return BackendChoice(
         "flash", "for large steps' prompts; triton is faster at the rest", assisted=True

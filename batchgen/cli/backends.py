@@ -56,6 +56,8 @@ def backends(
             obstacle = selector.obstacle(name, here)
             usable = "usable" if name in platform.backends else "usable on request"
             origin = f" (from {plugins[name].package})" if name in plugins else ""
+            if name == "flash" and not obstacle:
+                origin = f" (from {here.flash.package})"
             print(f"  {name:{width}}", (f"not usable: {obstacle}" if obstacle else usable) + origin)
         for name, plugin in platform_plugins().items():
             present = "present" if plugin.loaded and plugin.loaded.is_present() else "not present"

@@ -49,7 +49,8 @@ Device = Annotated[
 AttentionBackend = Annotated[
     str | None,
     flag(
-        f"auto, flash, triton, sdpa or a plugin's. Default: ${BACKEND_VARIABLE}, or auto.",
+        f"auto, flash, flashinfer, triton, sdpa or a plugin's. "
+        f"Default: ${BACKEND_VARIABLE}, or auto.",
         metavar="NAME",
     ),
 ]

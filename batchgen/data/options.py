@@ -10,9 +10,11 @@ from batchgen.data.errors import UsageError, shown
 
 BACKEND_VARIABLE = "BATCHGEN_ATTENTION_BACKEND"
 BACKENDS = ("flash", "triton", "sdpa")  # in order of preference
+FLASHINFER = "flashinfer"  # It comes with batchgen, and is otherwise like a plugin's backend.
 UNNAMED = ""  # the key of the adapter for requests that name none
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
+FLASHINFER = "flashinfer"  # It comes with batchgen, and is otherwise like a plugin's backend.
 _DTYPES = {
     "auto": "auto",
     "float32": "float32",

@@ -7,11 +7,12 @@ import torch
 
 from batchgen.attention import selector
 from batchgen.attention.backend import Backend, MixedBackend
-from batchgen.attention.flash_backend import FlashBackend
+from batchgen.attention.flash_versions import flash_class
+from batchgen.attention.flashinfer_backend import FlashInferBackend
 from batchgen.attention.probe import backend_plugins, probe_backends
 from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.data.errors import BatchgenError
-from batchgen.data.options import Options
+from batchgen.data.options import FLASHINFER, Options
 from batchgen.models.base import ModelConfig
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.loader.source import resolve_model
@@ -49,16 +50,19 @@ class Setup:
 
     def check_precision(self) -> None:
         """Our own kernels ignore PyTorch's global precision. Its matrix products do not."""
-        fused = self.choice.backend in ("flash", "triton")
+        fused = self.choice.backend in ("flash", FLASHINFER, "triton")
         multiplies = isinstance(self.ops, TorchOps) or not fused or self.model_config.route
         if multiplies and (self.ops.dtype == torch.float32 or self.options.deterministic):
             self.platform.require_true_float32()
 
     def environment(self) -> dict[str, str]:
-        """The device and the backend. A plugin's version counts, as it can change the results."""
+        """The device and the backend. A package's version counts, as it can change the results."""
+        package = self.attention_package or self.choice.package
+        if package and package.startswith("flash-attn "):  # Jobs have it among their libraries.
+            package = None
         parts = {
             "device": (self.platform.name(), self.platform.plugin_package),
-            "attention": (self.choice.backend, self.attention_package),
+            "attention": (self.choice.backend, package),
         }
         return {k: f"{name} ({origin})" if origin else name for k, (name, origin) in parts.items()}
 
@@ -91,8 +95,10 @@ def decide(options: Options) -> Setup:
     ops = _ops(platform, dtype, invariant=options.deterministic or dtype == torch.float32)
     varies = model_config.varies or ops.varies
     _refuse_if_deterministic(options, varies)
-    plugin = plugins.get(choice.backend)
-    kind = (plugin and plugin.loaded) or backend_class(choice.backend, choice.assisted)
+    plugin = None if choice.package else plugins.get(choice.backend)
+    kind = (plugin and plugin.loaded) or backend_class(
+        choice.backend, choice.assisted, choice.package
+    )
     backends = [kind(heads, dtype, platform.device) for heads in shapes]
     steady = selector.is_invariant(choice.backend, here)
     setup = Setup(
@@ -132,16 +138,19 @@ def dtype_for(name: str, stored: torch.dtype, platform: Platform) -> torch.dtype
     return dtype
 
 
-def backend_class(name: str, assisted: bool = False) -> type[Backend]:
+def backend_class(name: str, assisted: bool = False, package: str | None = None) -> type[Backend]:
+    """`package` picks among the versions of FlashAttention."""
     if assisted:  # Triton is imported only where it is used.
-        from batchgen.attention.assisted_backend import AssistedFlashBackend
+        from batchgen.attention.assisted_backend import with_our_kernel
 
-        return AssistedFlashBackend
+        return with_our_kernel(flash_class(package))
     if name == "triton":
         from batchgen.attention.triton_backend import TritonBackend
 
         return TritonBackend
-    return FlashBackend if name == "flash" else SdpaBackend
+    if name == FLASHINFER:
+        return FlashInferBackend
+    return flash_class(package) if name == "flash" else SdpaBackend
 
 
 def _ops(platform: Platform, dtype: torch.dtype, invariant: bool) -> Ops:

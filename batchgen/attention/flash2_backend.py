@@ -1,20 +1,16 @@
-"""The flash-attn package, for 16-bit types."""
+"""FlashAttention 2: the flash-attn package, which is compiled when it is installed."""
 
 from typing import Any
 
 import numpy as np
 import torch
 
-from batchgen.attention.backend import Backend, Batch, Heads, Plan, Rule, plan_on, power_of_two
-from batchgen.attention.selector import FLASH_FEATURES
-from batchgen.data.errors import brief
-
-_INSTALL = "pip install --no-build-isolation 'batchgen[flash]', as docs/attention.md describes"
+from batchgen.attention.backend import Backend, Batch, Heads, Plan, Rule, power_of_two
 
 
-class FlashBackend(Backend):
+class Flash2Backend(Backend):
     page_size = 256  # flash-attn takes no smaller page.
-    features = FLASH_FEATURES
+    features = frozenset({"window", "soft_cap", "alibi"})
 
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(heads, dtype, device)
@@ -66,27 +62,3 @@ class FlashBackend(Backend):
             options["block_table"] = table[single:]
             parts += [self._prefill(q[single:], *cache, *starts, *plan.constants, **options)]
         return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
-
-
-def flash_problem(
-    heads: Heads, dtype: torch.dtype, device: torch.device, features: frozenset[str]
-) -> str | None:
-    """Try both kernels. A build may import well and still lack this GPU, head size or feature."""
-    try:
-        backend = FlashBackend(heads, dtype, device)
-        q = torch.ones(3, heads.queries, heads.size, dtype=dtype, device=device)
-        cache = q.new_ones(1, heads.keys, backend.page_size, heads.size)
-        plan = plan_on(device, backend.plan(Batch.of([1, 2], [2, 2], [[0], [0]]), 3))
-        rule = Rule(
-            1.0,
-            window=1 if "window" in features else None,
-            soft_cap=1.0 if "soft_cap" in features else None,
-            alibi=q[0, :, 0].float() if "alibi" in features else None,
-        )
-        if not torch.allclose(backend.attend(q, cache, cache, plan, rule), q, atol=0.02):
-            return "flash-attn is broken: it gave a wrong result"
-    except Exception as error:  # A build for another PyTorch can fail in any way.
-        if isinstance(error, ModuleNotFoundError) and error.name == "flash_attn":
-            return f"flash-attn is not installed ({_INSTALL})"
-        return f"flash-attn is installed but fails: {brief(error)}"
-    return None
