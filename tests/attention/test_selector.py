@@ -1,13 +1,6 @@
-import subprocess
-import sys
-from types import SimpleNamespace
-
 import pytest
-import torch
 
 from batchgen import LLM, BatchgenError
-from batchgen.attention.backend import Heads
-from batchgen.attention.flash_backend import flash_problem
 from batchgen.attention.selector import Offer, Situation, choose
 
 H100 = Situation("cuda", 90, "bfloat16", 128)
@@ -18,10 +11,9 @@ H100 = Situation("cuda", 90, "bfloat16", 128)
     [
         ({}, "flash", "triton is faster at the rest"),
         (dict(triton_problem="no compiler"), "flash", "first choice"),
-        (dict(features=frozenset({"window", "soft_cap"})), "flash", "prompts"),
+        (dict(flash=Offer("flash-attn-4 4.0", None)), "flash", "flash-attn-4 4.0, "),
         (dict(dtype="float32"), "triton", "fell back from flash: it has no float32"),
-        (dict(features=frozenset({"sinks"})), "triton", "sinks"),
-        (dict(flash_problem="undefined symbol"), "triton", "undefined symbol"),
+        (dict(flash=Offer("", "undefined symbol")), "triton", "undefined symbol"),
         (dict(head_size=100), "triton", "multiples of 8"),
         (dict(deterministic=True), "triton", "--deterministic"),
         (dict(head_size=512), "triton", "up to 256"),
@@ -58,15 +50,6 @@ def test_a_plugin_keeps_the_deterministic_promise_or_is_refused():
         choose("loose", here)
 
 
-def test_sinks_are_refused_under_python_o():
-    code = (
-        "from batchgen.attention.selector import *\n"
-        "choose('flash', Situation('cuda', 90, 'bfloat16', 64, frozenset({'sinks'})))"
-    )
-    process = subprocess.run([sys.executable, "-O", "-c", code], capture_output=True, text=True)
-    assert "no attention sinks. Use triton or sdpa" in process.stderr
-
-
 def test_the_variable_is_refused_before_weights_load(checkpoint, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_bytes((checkpoint() / "config.json").read_bytes())
     monkeypatch.setenv("BATCHGEN_ATTENTION_BACKEND", "flash")
@@ -76,23 +59,3 @@ def test_the_variable_is_refused_before_weights_load(checkpoint, tmp_path, monke
     monkeypatch.setenv("BATCHGEN_ATTENTION_BACKEND", "FLASH_ATTN")
     with pytest.raises(ValueError, match="BATCHGEN_ATTENTION_BACKEND must be one of"):
         LLM(tmp_path, device="cpu")
-
-
-def no_kernel(*args, **options):
-    raise RuntimeError("no kernel image is available")
-
-
-def zeros(q, *args, **options):
-    return torch.zeros_like(q)
-
-
-@pytest.mark.parametrize(
-    ("kernel", "problem"),
-    [(None, "not installed"), (no_kernel, "no kernel image"), (zeros, "wrong")],
-)
-def test_a_missing_or_broken_flash_attn_is_found(monkeypatch, kernel, problem):
-    fake = kernel and SimpleNamespace(flash_attn_with_kvcache=kernel, flash_attn_varlen_func=kernel)
-    monkeypatch.setitem(sys.modules, "flash_attn", fake)
-    assert problem in flash_problem(
-        Heads(2, 1, 64), torch.float16, torch.device("cpu"), frozenset()
-    )

@@ -1,6 +1,7 @@
 """Logits of every family against transformers."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +12,11 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import harness
 import tiny
 from batchgen import BatchgenError, SamplingParams
+from batchgen.attention.library import installed_package
 from batchgen.models.decoder import Decoder
 from batchgen.models.loader.moe_loader import expand_mxfp4
 from batchgen.models.registry import FAMILIES
+from batchgen.platforms.cuda import CudaPlatform
 from harness import distance, generate_with_logits, random_prompts, reference_logits, start
 
 
@@ -92,10 +95,19 @@ def test_bfloat16_on_a_gpu(checkpoint, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", sorted(tiny.MODELS.keys() - {"gpt-oss", "gemma4-wide"}))
-def test_float16_with_flash(checkpoint, name):
-    pytest.importorskip("flash_attn")
-    assert_close_in_16_bits(checkpoint(name), name, "float16", attention_backend="flash")
+@pytest.mark.parametrize("name", sorted(tiny.MODELS.keys() - {"gemma4-wide"}))
+@pytest.mark.parametrize("backend", ["flash", "flashinfer"])
+def test_a_librarys_attention_in_graphs(checkpoint, monkeypatch, backend, name):
+    pytest.importorskip("flash_attn" if backend == "flash" else backend)
+    if name == "gpt-oss" and not (backend == "flash" and installed_package("flash-attn-4")):
+        with pytest.raises(BatchgenError, match="it has no attention sinks"):
+            start(checkpoint(name), "cuda", dtype="float16", attention_backend=backend)
+        return
+    monkeypatch.setattr("batchgen.runner.graphs._QUIET_STEPS", 0)
+    spy = mock.patch.object(CudaPlatform, "record", autospec=True, side_effect=CudaPlatform.record)
+    with spy as record:
+        assert_close_in_16_bits(checkpoint(name), name, "float16", attention_backend=backend)
+    assert record.called
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
