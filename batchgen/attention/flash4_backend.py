@@ -9,6 +9,7 @@ fits a graph leaves the cache alone, and presents each page as pieces smaller th
 """
 
 import os
+import warnings
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from batchgen.attention.backend import (
     Rule,
     power_of_two,
 )
+from batchgen.attention.library import import_quietly
 from batchgen.data.errors import BatchgenError
 from batchgen_kernels.ragged import ranges
 
@@ -40,9 +42,8 @@ class Flash4Backend(Backend):
         if heads.size % 16:
             raise BatchgenError(f"it takes paged heads in multiples of 16, not {heads.size}")
         _keep_compiled_kernels()
-        from flash_attn.cute import flash_attn_varlen_func
-
-        self._attention = flash_attn_varlen_func
+        self._attention = import_quietly("flash_attn.cute").flash_attn_varlen_func
+        warnings.filterwarnings("ignore", "Argument aux_data")  # with every kernel it compiles
 
     def can_replay(self, batch: Batch) -> bool:
         return True
@@ -124,5 +125,6 @@ def _in_pieces(cache: torch.Tensor) -> torch.Tensor:
 def _keep_compiled_kernels() -> None:
     """By default every process would compile them again. It reads these when it is imported."""
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
-    folder = cached_assets_path("batchgen", "kernels", "flash-attn-4")
-    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", str(folder))
+    if "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR" not in os.environ:
+        folder = cached_assets_path("batchgen", "kernels", "flash-attn-4")
+        os.environ["FLASH_ATTENTION_CUTE_DSL_CACHE_DIR"] = str(folder)

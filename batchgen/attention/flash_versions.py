@@ -1,5 +1,6 @@
 """Find the best FlashAttention that is installed and works for this model on this GPU."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from batchgen.attention.flash4_backend import Flash4Backend
 from batchgen.attention.library import installed_package, saying_if_slow
 from batchgen.attention.selector import Offer, Situation, missing_feature
 from batchgen.data.errors import BatchgenError, brief
+
+log = logging.getLogger("batchgen")
 
 
 class _Version(NamedTuple):
@@ -36,7 +39,7 @@ def flash_offer(
     here: Situation, shapes: Sequence[Heads], dtype: torch.dtype, device: torch.device
 ) -> Offer:
     """The first version that will do, or what stops each of them."""
-    problems = []
+    problems: list[str] = []
     for name, version in _VERSIONS.items():
         if (package := installed_package(name)) is None:
             continue
@@ -47,6 +50,8 @@ def flash_offer(
         elif failure := _failure(version.backend, shapes, dtype, device, here.features):
             problem = failure
         else:
+            if problems:
+                log.info("Taking %s, since %s", package, problems[0])
             return Offer(package, None)
         problems.append(f"with {package}, {problem}")
     if not problems:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Heads, Plan, Rule, power_of_two
-from batchgen.attention.library import installed_package, saying_if_slow
+from batchgen.attention.library import import_quietly, installed_package, saying_if_slow
 from batchgen.data.errors import BatchgenError, brief
 from batchgen_kernels.ragged import ranges
 
@@ -42,9 +42,7 @@ class FlashInferBackend(Backend):
         if heads.size not in _HEAD_SIZES:
             raise BatchgenError(f"it takes heads of 64, 128 or 256, not {heads.size}")
         _require_tools()
-        from flashinfer import BatchPrefillWithPagedKVCacheWrapper
-
-        self._wrapper = BatchPrefillWithPagedKVCacheWrapper
+        self._wrapper = import_quietly("flashinfer").BatchPrefillWithPagedKVCacheWrapper
         # Left to choose, it might take cuDNN. These two never read an unwritten slot.
         self._kernels = ("fa2", "fa3" if capability // 10 == 9 else "fa2")  # decoding, prompts
         self._replayed: dict[tuple[int, _Settings], Any] = {}  # wrappers, by their sequences

@@ -4,7 +4,9 @@ import contextlib
 import importlib.metadata
 import logging
 import threading
+import warnings
 from collections.abc import Iterator
+from types import ModuleType
 
 log = logging.getLogger("batchgen")
 
@@ -17,6 +19,12 @@ def installed_package(name: str) -> str | None:
         return f"{name} {importlib.metadata.version(name)}"
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def import_quietly(name: str) -> ModuleType:
+    """NVIDIA's compiler package turns on its own deprecation warnings, and these earn dozens."""
+    with warnings.catch_warnings(record=True):
+        return importlib.import_module(name)
 
 
 @contextlib.contextmanager

@@ -19,10 +19,11 @@ from batchgen.attention.backend import Batch, Heads, Plan
 from batchgen.attention.conformance import check_backend
 from batchgen.attention.flash_versions import flash_offer
 from batchgen.attention.selector import Situation
-from batchgen.engine.setup import backend_class
+from batchgen.data.options import Options
+from batchgen.engine.setup import backend_class, decide
 from batchgen.platforms.registry import platform_for
 from batchgen.runner.input_buffers import InputBuffers
-from harness import distance
+from harness import InterpretedGpu, distance
 
 PACKAGES = {"flash": "flash-attn-4", "flashinfer": "flashinfer-python"}
 CPU, HEADS = torch.device("cpu"), Heads(4, 2, 64)
@@ -98,6 +99,19 @@ def test_the_best_version_that_fits_is_taken(packages, monkeypatch):
     packages.clear()
     assert offer().obstacle == "flash-attn-4 is not installed (pip install 'batchgen[flash]')"
     assert offer(capability=80).obstacle.startswith("flash-attn is not installed")
+
+
+def test_the_choice_names_the_version_or_why_it_fell_back(checkpoint, request, monkeypatch):
+    pytest.importorskip("batchgen.attention.assisted_backend")
+    pytest.importorskip("batchgen.ops.triton_ops")
+    model = checkpoint("gpt-oss")
+    request.getfixturevalue("packages")
+    monkeypatch.setattr("batchgen.engine.setup.platform_for", lambda _: InterpretedGpu(CPU))
+    exact, half = (decide(Options(model=model, dtype=t)) for t in ("float32", "float16"))
+    assert exact.choice[:2] == ("triton", "fell back from flash: it has no float32")
+    assert half.choice.reason.startswith("flash-attn-4 4.0.0b43, ")
+    assert half.environment()["attention"] == "flash (flash-attn-4 4.0.0b43)"
+    assert half.attention.page_size == flash4_backend.Flash4Backend.page_size
 
 
 def no_kernel(*args, **options):
@@ -186,13 +200,16 @@ def test_conformance(name, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["causal", "window"])
+@pytest.mark.parametrize(
+    ("variant", "heads", "dtype", "bound"),
+    [("causal", Heads(16, 8, 128), torch.bfloat16, 8e-3), ("window", HEADS, torch.float16, 1e-3)],
+    ids=["causal", "window"],
+)
 @pytest.mark.parametrize("name", PACKAGES)
-def test_large_steps(name, variant):
+def test_large_steps(name, variant, heads, dtype, bound):
     require(name)
     step = [(1, 700)] * 300 + [(3000, 3300), (1, 40), (1200, 1200), (2, 9000)]
-    heads, slides = Heads(16, 8, 128), variant == "window"
-    assert error(name, step, variant, heads, "cuda", torch.bfloat16, slides=slides) < 8e-3
+    assert error(name, step, variant, heads, "cuda", dtype, slides=variant == "window") < bound
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -207,10 +224,10 @@ def test_a_graph_of_one_step_serves_another(request, name, steps, device):
     """A CPU has no graphs, but still reuses the buffers and the backend's state."""
     require(name) if device == "cuda" else request.getfixturevalue("packages")
     platform, generator = platform_for(device), torch.Generator().manual_seed(0)
-    backend = backend_class(name)(HEADS, torch.bfloat16, platform.device)
+    backend = backend_class(name)(HEADS, torch.float16, platform.device)
     rule, page = rule_for("window", HEADS, device), backend.page_size
     q, cache = (
-        torch.randn(shape, generator=generator).to(device, torch.bfloat16)
+        torch.randn(shape, generator=generator).to(device, torch.float16)
         for shape in [(16, 4, 64), (2, 24, 2, page, 64)]
     )
     tables = np.random.default_rng(0).permutation(24).reshape(3, 8).tolist()
@@ -231,4 +248,4 @@ def test_a_graph_of_one_step_serves_another(request, name, steps, device):
     for (count, length), pages in zip(steps[1], tables, strict=True):
         k, v = (x[pages].transpose(1, 2).flatten(0, 1)[:length] for x in cache)
         rows, start = slice(start, start + count), start + count
-        assert distance(out[rows], exact(q[rows], k, v, rule)) < 8e-3
+        assert distance(out[rows], exact(q[rows], k, v, rule)) < 1e-3
