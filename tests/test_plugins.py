@@ -133,8 +133,8 @@ def test_backends_lists_plugins(examples, cli):
     pytest.importorskip("triton")
     status, out, _ = cli("backends", "--device", "cpu")
     assert status == 0 and "Chosen: sdpa" in out
-    assert "gather  usable on request (from batchgen-toy 1.0)" in out
-    assert "ends    not usable: it needs an NVIDIA GPU (from batchgen-ends 1.0)" in out
+    assert "gather      usable on request (from batchgen-toy 1.0)" in out
+    assert "ends        not usable: it needs an NVIDIA GPU (from batchgen-ends 1.0)" in out
     assert "Plugin device toy: present" in out
     assert "Chosen: gather" in cli("backends", *ON_TOY)[1]
 

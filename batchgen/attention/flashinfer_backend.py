@@ -10,6 +10,7 @@ once, and the graph copies each step's page lists to where the wrapper reads the
 
 import functools
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -161,9 +162,9 @@ class FlashInferBackend(Backend):
         except RuntimeError as error:
             if "Ninja" not in str(error):
                 raise
-            cause = next((x for x in str(error).splitlines() if "error:" in x), brief(error))
+            found = re.search(r"(error:|cannot find) .{,300}", str(error))
             raise BatchgenError(
-                f"FlashInfer could not compile its kernels: {cause[-300:]}. "
+                f"FlashInfer could not compile its kernels: {found[0] if found else brief(error)}. "
                 "Use --attention-backend triton."
             ) from error
 

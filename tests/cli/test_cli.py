@@ -199,7 +199,7 @@ def test_a_log_gets_a_plain_line_every_30_seconds(capfd):
 def test_backends(cli, checkpoint):
     status, out, _ = cli("backends", "--device", "cpu", "--model", checkpoint("mistral"))
     assert status == 0 and "head size 64, window" in out and "Chosen: sdpa" in out
-    assert "flash   not usable: it needs an NVIDIA GPU" in out
+    assert "flash       not usable: it needs an NVIDIA GPU" in out
 
 
 @pytest.mark.gpu
