@@ -95,8 +95,7 @@ class Flash4Backend(Backend):
             cache = keys.transpose(1, 2), values.transpose(1, 2)
         else:
             cache = _in_pieces(keys), _in_pieces(values)
-        out: torch.Tensor
-        out, _ = self._attention(
+        results: tuple[torch.Tensor, ...] = self._attention(
             q,
             *cache,
             cu_seqlens_q=starts,
@@ -108,7 +107,7 @@ class Flash4Backend(Backend):
             softcap=rule.soft_cap or 0.0,
             learnable_sink=rule.sinks,
         )
-        return out
+        return results[0]
 
 
 def _in_pieces(cache: torch.Tensor) -> torch.Tensor:

@@ -85,7 +85,7 @@ class FlashInferBackend(Backend):
         if not plan.constants:
             wrapper = self._for_replay(len(q), settings)
             self._lists[: len(lists)].copy_(lists)
-            wrapper.run(q, (keys, values), out=out)
+            wrapper.run(q, (keys, values), out=out, enable_pdl=False)  # PDL would start it early.
             return out
         for part, rows in enumerate([slice(plan.constants[0]), slice(plan.constants[0], None)]):
             if len(q[rows]):

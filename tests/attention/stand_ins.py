@@ -49,7 +49,7 @@ class BatchPrefillWithPagedKVCacheWrapper:
             self.lists = self.buffers
         self.rule = Rule(sm_scale, window_left + 1 or None, logits_soft_cap)
 
-    def run(self, q, cache, out):
+    def run(self, q, cache, out, enable_pdl=None):
         rows, starts, pages, in_last_page = self.lists
         _, key_heads, page, size = cache[0].shape
         assert self.shape == (q.shape[1], key_heads, size, page) and rows[-1] == len(q)
