@@ -25,6 +25,8 @@ from batchgen_kernels.ragged import ranges
 
 PACKAGE = "flashinfer-python"
 
+# These run on every card, and never read an unwritten slot. Left to choose, it might take cuDNN.
+_KERNELS = "fa2"
 _HEAD_SIZES = (64, 128, 256)
 _MOST_PAGES = 2**21  # in the page lists of a step that is replayed
 _COMPILING = "FlashInfer is compiling kernels, which takes minutes. It keeps them for later runs."
@@ -37,15 +39,13 @@ class FlashInferBackend(Backend):
 
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(heads, dtype, device)
-        capability = _capability(device)
+        _require_gpu(device)
         if dtype == torch.float32:
             raise BatchgenError("it has no float32")
         if heads.size not in _HEAD_SIZES:
             raise BatchgenError(f"it takes heads of 64, 128 or 256, not {heads.size}")
         _require_tools()
         self._wrapper = import_quietly("flashinfer").BatchPrefillWithPagedKVCacheWrapper
-        # Left to choose, it might take cuDNN. These two never read an unwritten slot.
-        self._kernels = ("fa2", "fa3" if capability // 10 == 9 else "fa2")  # decoding, prompts
         self._replayed: dict[tuple[int, _Settings], Any] = {}  # wrappers, by their sequences
         self._planned: dict[tuple[int, _Settings], tuple[Any, torch.Tensor]] = {}  # and by part
 
@@ -106,7 +106,7 @@ class FlashInferBackend(Backend):
                 paged_kv_indptr_buf=starts,
                 paged_kv_indices_buf=pages,
                 paged_kv_last_page_len_buf=in_last_page,
-                backend=self._kernels[0],
+                backend=_KERNELS,
             )
             # Its own room for plans is 24 MB, and there is a wrapper for each size of graph.
             tiles = sequences * (1 + self.heads.group // 16) + 1024
@@ -117,13 +117,16 @@ class FlashInferBackend(Backend):
         return self._replayed[sequences, settings]
 
     def _for_part(self, part: int, plan: Plan[torch.Tensor], settings: _Settings) -> Any:
-        """Part 0 is the leading sequences with one query, and part 1 is the rest."""
+        """Part 0 is the leading sequences with one query, and part 1 is the rest.
+
+        They are planned apart, since a plan has one size of tile.
+        """
         (pages,), (wrapper, planned) = (
             plan.arrays,
             self._planned.get((part, settings), (None, None)),
         )
         if planned is not pages:
-            wrapper = wrapper or self._wrapper(self._workspace, "HND", backend=self._kernels[part])
+            wrapper = wrapper or self._wrapper(self._workspace, "HND", backend=_KERNELS)
             decoding, (counts, lengths) = plan.constants[0], np.reshape(plan.constants[1:], (2, -1))
             own = slice(decoding, None) if part else slice(decoding)
             own_pages = pages.tensor_split([int(self._page_lists(lengths)[0][decoding])])[part]
@@ -180,13 +183,12 @@ class FlashInferBackend(Backend):
         return torch.zeros(2**20, dtype=torch.uint8, device=self.device)
 
 
-def _capability(device: torch.device) -> int:
+def _require_gpu(device: torch.device) -> None:
     if device.type != "cuda" or torch.version.hip:
         raise BatchgenError("it needs an NVIDIA GPU")
     major, minor = torch.cuda.get_device_capability(device)
     if major < 8:
         raise BatchgenError(f"it needs Ampere (sm_80) or newer, not sm_{major}{minor}")
-    return 10 * major + minor
 
 
 def _require_tools() -> None:

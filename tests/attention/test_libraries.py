@@ -31,7 +31,7 @@ CPU, HEADS = torch.device("cpu"), Heads(4, 2, 64)
 
 @pytest.fixture
 def packages(monkeypatch, tmp_path):
-    """Stand-ins for both packages on an H100, and the versions that seem to be installed."""
+    """Stand-ins for both packages, and the versions that seem to be installed."""
     versions = {"flash-attn-4": "4.0.0b43", "flashinfer-python": "0.7.6"}
 
     def version(name):
@@ -43,7 +43,7 @@ def packages(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "flash_attn.cute", stand_ins)
     monkeypatch.setitem(sys.modules, "flashinfer", stand_ins)
     monkeypatch.setattr(flash4_backend, "_keep_compiled_kernels", lambda: None)
-    monkeypatch.setattr(flashinfer_backend, "_capability", lambda device: 90)
+    monkeypatch.setattr(flashinfer_backend, "_require_gpu", lambda device: None)
     (tmp_path / "bin").mkdir()
     for tool in ("nvcc", "ninja", "c++"):
         (tmp_path / "bin" / tool).touch(0o755)
