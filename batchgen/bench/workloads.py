@@ -96,6 +96,38 @@ SHAPES: dict[str, dict[str, Any]] = {  # These run with random weights.
         },
     },
 }
+SHAPES["llama-3-70b"] = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "dtype": "bfloat16",
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 5e5,
+    "eos_token_id": 128001,
+}
+
+
+def _quantized(shape: str, method: str, **settings: Any) -> dict[str, Any]:
+    return SHAPES[shape] | {"quantization_config": {"quant_method": method, **settings}}
+
+
+_FP8: dict[str, Any] = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+SHAPES |= {
+    "qwen3-8b-fp8": _quantized("qwen3-8b", "fp8", **_FP8),
+    "qwen3-8b-int4": _quantized(
+        "qwen3-8b", "gptq", bits=4, group_size=128, sym=True, desc_act=False
+    ),
+    "qwen3.5-35b-a3b-fp8": _quantized("qwen3.5-35b-a3b", "fp8", **_FP8),
+    "gpt-oss-20b-mxfp4": _quantized("gpt-oss-20b", "mxfp4"),
+    "gpt-oss-120b-mxfp4": _quantized("gpt-oss-20b", "mxfp4")
+    | {"num_hidden_layers": 36, "num_local_experts": 128},
+}
 
 
 # For `--schema`. The list is too long to end, so each request makes its full count of tokens.

@@ -67,6 +67,9 @@ MemoryUtilization = Annotated[
     float,
     flag("The share to use of a GPU's memory, or of a CPU's available memory.", metavar="SHARE"),
 ]
+CpuOffload = Annotated[
+    float, flag("Keep this many GiB of the weights in the host's memory.", metavar="GIB")
+]
 KvCacheTokens = Annotated[int | None, flag("The cache's size. Default: what memory allows.")]
 EnforceEager = Annotated[bool, flag("Use no CUDA graphs.", "--enforce-eager")]
 PrefixCaching = Annotated[bool, flag("Reuse the cache for prompts that begin alike.")]

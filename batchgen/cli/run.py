@@ -139,6 +139,7 @@ def run(
     max_num_seqs: flags.MaxNumSeqs = None,
     max_num_batched_tokens: flags.MaxNumBatchedTokens = None,
     gpu_memory_utilization: flags.MemoryUtilization = 0.9,
+    cpu_offload_gb: flags.CpuOffload = 0,
     kv_cache_tokens: flags.KvCacheTokens = None,
     enforce_eager: flags.EnforceEager = False,
     enable_prefix_caching: flags.PrefixCaching = True,

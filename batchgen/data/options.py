@@ -51,6 +51,7 @@ class Options:
     max_num_seqs: int | None = field(default=None, metadata=HARMLESS)
     max_num_batched_tokens: int | None = field(default=None, metadata=HARMLESS)
     gpu_memory_utilization: float = field(default=0.9, metadata=HARMLESS)
+    cpu_offload_gb: float = field(default=0, metadata=HARMLESS)  # in GiB, as in vLLM
     kv_cache_tokens: int | None = field(default=None, metadata=HARMLESS)
     enforce_eager: bool = field(default=False, metadata=HARMLESS)
     enable_prefix_caching: bool = field(default=True, metadata=HARMLESS)
@@ -84,6 +85,8 @@ class Options:
         share = self.gpu_memory_utilization
         fits = isinstance(share, int | float) and 0 < share <= 1
         self._require("gpu_memory_utilization", fits, "above 0 and at most 1")
+        is_size = type(self.cpu_offload_gb) in (int, float) and 0 <= self.cpu_offload_gb < 2**30
+        self._require("cpu_offload_gb", is_size, "a number of GiB, 0 or more")
         self._require("seed", type(self.seed) is int, "an integer")
         mapping = isinstance(self.chat_template_kwargs, Mapping | None)
         self._require("chat_template_kwargs", mapping, "a JSON object")

@@ -16,7 +16,8 @@ _REMEDIES = {
     "data_parallel_size": "use `batchgen run --data-parallel-size`",
     "pipeline_parallel_size enable_expert_parallel distributed_executor_backend "
     "disable_custom_all_reduce": "leave it out, since a model runs on one device, in this process",
-    "quantization kv_cache_dtype": "use a 16- or 32-bit checkpoint, and `dtype`",
+    "quantization": "leave it out, since the checkpoint's config says how it is quantised",
+    "kv_cache_dtype": "leave it out, since the cache always has the run's `dtype`",
     "enable_lora max_loras max_lora_rank max_cpu_loras lora_dtype lora_request": (
         "use LLM(lora={name: path}), and SamplingParams(lora=name)"
     ),
@@ -26,7 +27,7 @@ _REMEDIES = {
     "tokenizer_mode tokenizer_revision skip_tokenizer_init": "use `tokenizer` to name another",
     "override_generation_config": "set those values in SamplingParams",
     "kv_cache_memory_bytes num_gpu_blocks_override block_size": "use `kv_cache_tokens`",
-    "swap_space cpu_offload_gb": "leave it out, since nothing is moved to the host's memory",
+    "swap_space": "leave it out, since the cache is never moved to the host's memory",
     "compilation_config max_seq_len_to_capture": "use `enforce_eager` to turn graphs off",
     "enable_chunked_prefill async_scheduling": "leave it out, since it is always on",
     "max_logprobs": "leave it out: `logprobs` may be up to 100",

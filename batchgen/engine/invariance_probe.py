@@ -12,6 +12,7 @@ import torch
 from batchgen.attention.backend import Backend, Batch, Heads, Rule, plan_on
 from batchgen.ops.interface import Experts, Linear, Ops, Routing, Stack
 from batchgen.ops.invariance import batch_sizes, noise, same_bits, variation
+from batchgen.ops.quantized import Matrix, stored
 from batchgen.ops.recurrent import RecurrentLayer
 from batchgen.platforms.base import Platform
 
@@ -37,23 +38,23 @@ class ProbedOps:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
-    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
-        layer = self._ops.linear(weight, bias)
-        if weight.is_cpu:  # There the layer was chosen by this same trial.
+    def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
+        layer, held = self._ops.linear(weight, bias), stored(weight)
+        if held.is_cpu:  # There the layer was chosen by this same trial.
             self.varies = self.varies or self._ops.varies
-        elif self._is_new((weight.shape, layer.nbytes, bias is None), weight):
+        elif self._is_new((weight.shape, layer.nbytes, bias is None), held):
             outputs, inputs = weight.shape
             what = f"a linear layer of {inputs:,} inputs and {outputs:,} outputs"
-            self._try(what, lambda x: layer(self._ops.operand(x, layer)), weight, [inputs])
-            self._try(what, lambda x: layer.in_parts(self._ops.operand(x, layer)), weight, [inputs])
+            self._try(what, lambda x: layer(self._ops.operand(x, layer)), held, [inputs])
+            self._try(what, lambda x: layer.in_parts(self._ops.operand(x, layer)), held, [inputs])
         return layer
 
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
         experts = self._ops.experts(gate_up, down, routing, activation)
-        self.varies = self.varies or self._ops.varies
-        if self._is_new((gate_up.weight.shape, experts.nbytes, routing.chosen), gate_up.weight):
+        self.varies, held = self.varies or self._ops.varies, stored(gate_up.weight)
+        if self._is_new((gate_up.weight.shape, experts.nbytes, routing.chosen), held):
             widths = [gate_up.weight.shape[2], routing.experts]
-            self._try("a layer of experts", experts, gate_up.weight[: routing.chosen], widths)
+            self._try("a layer of experts", experts, held[: routing.chosen], widths)
         return experts
 
     def recurrent(self, layer: RecurrentLayer) -> RecurrentLayer:

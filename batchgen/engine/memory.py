@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import replace
+from decimal import ROUND_UP, Context
 
 from batchgen.attention.backend import GRAPH_TOKENS
 from batchgen.data.errors import BatchgenError
 from batchgen.engine.core import Limits
-from batchgen.engine.setup import Setup
+from batchgen.engine.setup import Setup, offload_problem
 from batchgen.models.base import ModelConfig
+from batchgen.models.offload import BUFFERS, Offloader
 from batchgen.runner.kv_cache import LayerShape
 from batchgen.runner.logprobs import LEAST_SLICE
 from batchgen.scheduling.cache_layout import CacheLayout
@@ -15,6 +17,7 @@ from batchgen.scheduling.cache_layout import CacheLayout
 _IDLE_BYTES = 2**28  # what a CPU spends on prefixes that no running request uses
 _SLACK_BYTES = 2**28
 _MOST_HALVINGS = 3  # of the limits that the user has not set
+_USEFUL_CACHE_TOKENS = 16384  # what a suggested --cpu-offload-gb leaves room for
 
 
 def layer_shapes(setup: Setup) -> tuple[list[LayerShape], tuple[int | None, ...]]:
@@ -44,10 +47,41 @@ def _empty_layout(setup: Setup) -> CacheLayout:
     )
 
 
-def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
+def _usual_step(setup: Setup) -> tuple[int, int]:
+    """Tokens and sequences. Every step copies the offloaded weights, so it must last as long."""
+    options, platform = setup.options, setup.platform
+    usual = platform.max_num_batched_tokens * (2 if options.cpu_offload_gb else 1)
+    tokens = options.max_num_batched_tokens or usual
+    return tokens, min(options.max_num_seqs or platform.max_num_seqs, tokens)
+
+
+def offload_remedy(setup: Setup, offloader: Offloader, room: int) -> str | None:
+    """The flag that makes the model fit in `room` bytes, if one does.
+
+    Layers that have not loaded are taken to be like those that have.
+    """
+    options, platform, seen = setup.options, setup.platform, offloader.layer_bytes
+    if offload_problem(platform, setup.model_config) or not any(seen):
+        return None
+    movable = sum(seen) * offloader.layer_count // len(seen)
+    tokens, sequences = _usual_step(replace(setup, options=replace(options, cpu_offload_gb=1)))
+    tokens = options.max_num_batched_tokens or max(1, tokens >> _MOST_HALVINGS)
+    sequences = min(options.max_num_seqs or max(1, sequences >> _MOST_HALVINGS), tokens)
+    graphs = platform.has_graphs and not platform.triton_problem()
+    working = _working_bytes(setup.model_config, tokens, sequences, graphs)
+    cache_tokens = options.kv_cache_tokens or min(setup.context, _USEFUL_CACHE_TOKENS)
+    fixed = offloader.other_bytes + working + _empty_layout(setup).bytes_for(cache_tokens)
+    # Beside the buffers, a layer needs room for two more copies of itself while it loads.
+    wanted = fixed + movable + (BUFFERS + 2) * max(seen) - room
+    if not options.cpu_offload_gb * 2**30 < wanted <= movable:
+        return None
+    return f"--cpu-offload-gb {Context(prec=3, rounding=ROUND_UP).divide(wanted, 2**30):f}"
+
+
+def plan_memory(setup: Setup, weight_bytes: int, offloader: Offloader | None = None) -> Limits:
+    """`weight_bytes` are those on the device."""
     options, platform, layout = setup.options, setup.platform, _empty_layout(setup)
-    step_tokens = options.max_num_batched_tokens or platform.max_num_batched_tokens
-    sequences = min(options.max_num_seqs or platform.max_num_seqs, step_tokens)
+    step_tokens, sequences = _usual_step(setup)
 
     if options.kv_cache_tokens:
         nbytes = layout.bytes_for(options.kv_cache_tokens)
@@ -55,7 +89,8 @@ def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
         spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
         graphs = platform.has_graphs and not platform.triton_problem()
         # A small model's steps must be larger, to last as long as the host takes over each.
-        if graphs and not (options.max_num_batched_tokens or options.max_num_seqs):
+        is_set = options.max_num_batched_tokens or options.max_num_seqs or options.cpu_offload_gb
+        if graphs and not is_set:
             doubled = 2 * step_tokens, 2 * sequences
             if _working_bytes(setup.model_config, *doubled, graphs) <= spare // 8:
                 step_tokens, sequences = doubled
@@ -68,10 +103,12 @@ def plan_memory(setup: Setup, weight_bytes: int) -> Limits:
             sequences = min(options.max_num_seqs or max(1, sequences // 2), step_tokens)
             working = _working_bytes(setup.model_config, step_tokens, sequences, graphs)
         if spare - working < layout.bytes_for(1):
+            remedy = offloader and offload_remedy(setup, offloader, spare + weight_bytes)
             raise BatchgenError(
                 f"no memory is left for the KV cache: {max(spare, 0) / 1e9:.1f} GB is free "
                 f"after the weights, and a step may need {working / 1e9:.1f} GB. Raise "
                 "--gpu-memory-utilization, or lower --max-num-batched-tokens and --max-num-seqs."
+                + (f" Or use {remedy}." if remedy else "")
             )
         useful = max(sequences, platform.max_num_seqs) * layout.bytes_for(setup.context)
         nbytes = min(spare - working, useful)

@@ -89,6 +89,12 @@ def decide(options: Options) -> Setup:
     )
     choice = selector.choose(requested, here)
     wants_graphs = platform.has_graphs and not options.enforce_eager
+    if options.cpu_offload_gb:
+        if why := offload_problem(platform, model_config):
+            raise BatchgenError(f"--cpu-offload-gb cannot be used: {why}")
+        if wants_graphs:
+            log.info("Graphs: off, since weights are offloaded")
+        wants_graphs = False
     if wants_graphs and here.triton_problem:
         log.info("Graphs: off, since only our Triton kernels can be recorded")
 
@@ -123,6 +129,12 @@ def decide(options: Options) -> Setup:
     )
     setup.check_precision()
     return setup
+
+
+def offload_problem(platform: Platform, model_config: ModelConfig) -> str | None:
+    if platform.built_in_kind == "cpu":
+        return "on a CPU, all the weights are in the host's memory already"
+    return "this model runs through transformers' code" if model_config.route else None
 
 
 def _refuse_if_deterministic(options: Options, varies: str | None) -> None:

@@ -1,5 +1,6 @@
 """Load the weights, allocate the cache, and say what was decided."""
 
+import contextlib
 import logging
 import time
 from array import array
@@ -13,11 +14,12 @@ from batchgen.data.errors import BatchgenError, brief
 from batchgen.data.options import UNNAMED
 from batchgen.engine.core import EngineCore
 from batchgen.engine.invariance_probe import ProbedOps, attention_variation, is_tested
-from batchgen.engine.memory import layer_shapes, plan_memory
-from batchgen.engine.setup import Setup
+from batchgen.engine.memory import layer_shapes, offload_remedy, plan_memory
+from batchgen.engine.setup import Setup, offload_problem
 from batchgen.models.base import LoadContext, Model
 from batchgen.models.lora.adapter import Adapter, read_adapter, warn_of_own_template
 from batchgen.models.lora.layers import LoraManager
+from batchgen.models.offload import Offloader
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import dtype_name
 from batchgen.platforms.cpu import thread_count, using_threads
@@ -54,6 +56,8 @@ def start_engine(
     log.info("Model: %s in %s on %s", options.model, dtype_name(ops.dtype), platform.describe())
     if setup.model_config.route:
         log.info("Code: %s", setup.model_config.route)
+    if setup.model_config.quantization:
+        log.info("Quantised: %s", setup.model_config.quantization)
     if adapters:
         log.info("Adapters: %s", _adapters_in_use(options.lora))
     log.info("Attention: %s (%s)", setup.choice.backend, setup.choice.reason)
@@ -61,11 +65,13 @@ def start_engine(
     probes = setup.varies is None and not is_tested(platform)
     with platform.active(), using_threads(thread_count()):
         loading_ops = cast(Ops, ProbedOps(ops)) if probes else ops
-        model = _load(setup, loading_ops, adapters, on_layer)
+        offloader = Offloader(platform, int(options.cpu_offload_gb * 2**30))
+        model = _load(setup, loading_ops, adapters, offloader, on_layer)
         if setup.uses_graphs and (why := model.replay_problem(platform, setup.context)):
             log.info("Graphs: off, since %s", why)
             setup.uses_graphs = False
-        limits, (shapes, _) = plan_memory(setup, model.nbytes), layer_shapes(setup)
+        limits = plan_memory(setup, model.nbytes - offloader.saved_bytes, offloader)
+        shapes, _ = layer_shapes(setup)
         try:
             state_sizes = setup.model_config.state_sizes
             kv_cache = KVCache(platform, ops, shapes, state_sizes, limits.cache.nbytes)
@@ -111,7 +117,11 @@ def start_engine(
 
 
 def _load(
-    setup: Setup, ops: Ops, adapters: list[Adapter], on_layer: Callable[[int, int], None]
+    setup: Setup,
+    ops: Ops,
+    adapters: list[Adapter],
+    offloader: Offloader,
+    on_layer: Callable[[int, int], None],
 ) -> Model:
     device, began = setup.platform.device, time.perf_counter()
     dummy = setup.options.load_format == "dummy"
@@ -123,16 +133,14 @@ def _load(
             watch.check()
         on_layer(done, total)
 
+    model = whose = None
     try:
-        model = setup.model_config.load(LoadContext(ops, device, dummy, lora, loaded))
+        model = setup.model_config.load(LoadContext(ops, device, dummy, lora, loaded, offloader))
     except (MemoryError, RuntimeError) as error:
         if not (whose := exhausted(error, device)):
             raise
-        narrower = "--dtype bfloat16, " if setup.ops.dtype == torch.float32 else ""
-        raise BatchgenError(
-            f"the weights do not fit in the free memory of {whose}: free some, or try "
-            f"{narrower}another --device or a smaller model"
-        ) from None
+    if model is None:  # Only now has the error let go of what was loaded.
+        raise _no_room(setup, offloader, str(whose))
     log.info(
         "Weights: %.2f GB, %s in %.1f s; linear layers: %s",
         model.nbytes / 1e9,
@@ -140,7 +148,25 @@ def _load(
         time.perf_counter() - began,
         "PyTorch" if setup.model_config.route else setup.ops.describe(),
     )
+    if offloader.host_bytes:
+        log.info("Offloaded: %.2f GB of them, in the host's memory", offloader.host_bytes / 1e9)
     return model
+
+
+def _no_room(setup: Setup, offloader: Offloader, whose: str) -> BatchgenError:
+    options, platform, remedy = setup.options, setup.platform, None
+    offloader.release()
+    if whose != "the host" and not offload_problem(platform, setup.model_config):
+        with contextlib.suppress(BatchgenError):  # Not every platform can measure its memory.
+            room = platform.spare_bytes(options.gpu_memory_utilization, 0)
+            remedy = offload_remedy(setup, offloader, room)
+    remedies = [remedy] if remedy else []
+    if setup.ops.dtype == torch.float32:
+        remedies.append("--dtype bfloat16")
+    return BatchgenError(
+        f"the weights do not fit in the free memory of {whose}: free some, or try "
+        f"{', '.join([*remedies, 'another --device'])} or a smaller model"
+    )
 
 
 def _warm_up(engine: EngineCore) -> None:

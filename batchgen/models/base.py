@@ -9,6 +9,7 @@ import torch
 
 from batchgen.attention.backend import Backend, Heads, Plan
 from batchgen.models.lora.layers import LoraManager
+from batchgen.models.offload import Offloader
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
 
@@ -60,6 +61,7 @@ class LoadContext(NamedTuple):
     dummy: bool  # whether to make the weights at random
     lora: LoraManager | None
     on_layer: Callable[[int, int], None]  # is told (done, total)
+    offloader: Offloader | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,7 @@ class ModelConfig:
     state_sizes: tuple[int, ...] = ()  # for each recurrent layer, the numbers in a sequence's state
     features: frozenset[str]  # see `Rule.features`
     load: Callable[[LoadContext], Model]
+    quantization: str | None = None  # what to tell the user, if the weights are quantised
     route: str | None = None  # what to tell the user, if the model is not run by our decoder
     varies: str | None = None  # why its own code makes a row's bits depend on the batch
 

@@ -22,6 +22,7 @@ import torch
 
 from batchgen.models.base import ForwardBatch, Model
 from batchgen.models.layers import Attention, Block, ForwardContext, Recurrent
+from batchgen.models.offload import Offloader
 from batchgen.models.spec import Rope, Spec
 from batchgen.ops.interface import Angles, Linear, Norm, Operand, Ops
 
@@ -65,6 +66,7 @@ class Decoder(Model):
     final_norm: Norm | None
     project_out: Linear | None
     lm_head: Linear
+    offloader: Offloader | None
     nbytes: int
 
     def forward(self, batch: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
@@ -78,7 +80,9 @@ class Decoder(Model):
         )
 
         update: Update | None = None
-        for sublayer in self.sublayers:
+        for sublayer in (
+            self.offloader.in_turn(self.sublayers) if self.offloader else self.sublayers
+        ):
             due = None if sublayer.parallel else update
             x = self._add_and_norm(due, residual, sublayer.norm, to=sublayer.block.input_proj)
             parts = sublayer.block(x, context)

@@ -14,6 +14,7 @@ from batchgen.models.families import gemma, gpt, hybrid, llama, multimodal
 from batchgen.models.families.common import Config, Description, Unsupported, stored_dtype
 from batchgen.models.loader.decoder_loader import load_decoder
 from batchgen.models.loader.files import ModelFiles, read_json
+from batchgen.models.quantization.config import read_quantization
 from batchgen.models.spec import Spec
 
 log = logging.getLogger("batchgen")
@@ -53,8 +54,10 @@ def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> Mo
     family = str(stored.get("model_type"))
     if family not in FAMILIES and family not in multimodal.WRAPPERS:
         return _from_transformers(files, family, max_model_len)
+    quantization = read_quantization(files, stored)
     try:
-        spec = _read_spec(files, stored, max_model_len)
+        is_mxfp4 = quantization is not None and quantization.method == "mxfp4"
+        spec = _read_spec(files, stored, max_model_len, torch.bfloat16 if is_mxfp4 else None)
     except Unsupported as refusal:  # transformers' code may have what our decoder lacks.
         try:
             model_config = _from_transformers(files, family, max_model_len)
@@ -74,7 +77,8 @@ def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> Mo
         windows=spec.windows,
         state_sizes=spec.state_sizes,
         features=spec.features,
-        load=functools.partial(load_decoder, spec, files),
+        load=functools.partial(load_decoder, spec, files, quantization),
+        quantization=quantization.describe() if quantization else None,
     )
 
 
@@ -84,15 +88,17 @@ def _from_transformers(files: ModelFiles, family: str, max_model_len: int | None
     return loader.transformers_model_config(files, family, max_model_len)
 
 
-def _read_spec(files: ModelFiles, stored: dict[str, Any], max_model_len: int | None) -> Spec:
+def _read_spec(
+    files: ModelFiles, stored: dict[str, Any], max_model_len: int | None, dtype: torch.dtype | None
+) -> Spec:
+    """`dtype`, if given, replaces the config's."""
     name, family, path = files.name, stored["model_type"], files.require("config.json")
     try:
         whole = CONFIG_MAPPING[family].from_json_file(path)
         config = whole.get_text_config()
         config.max_model_len = max_model_len  # LongRoPE depends on it.
-        dtype = torch.bfloat16 if _is_mxfp4(family, stored) else whole.dtype or config.dtype
         common = dict(
-            stored_dtype=stored_dtype(dtype),
+            stored_dtype=stored_dtype(dtype or whole.dtype or config.dtype),
             vocab_size=config.vocab_size,
             context=config.max_position_embeddings,
             hidden_size=config.hidden_size,
@@ -109,11 +115,3 @@ def _read_spec(files: ModelFiles, stored: dict[str, Any], max_model_len: int | N
     except Exception as error:  # transformers checks configs with many kinds of error.
         raise BatchgenError(f"cannot use the config of {name}: {brief(error)}") from error
     return spec
-
-
-def _is_mxfp4(family: str, stored: dict[str, Any]) -> bool:
-    """Refuses any other quantisation."""
-    settings = stored.get("quantization_config")
-    if settings and (family, method := settings.get("quant_method")) != ("gpt_oss", "mxfp4"):
-        raise Unsupported(f"quantization_config ({method}) is not supported")
-    return bool(settings)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from batchgen.ops.quantized import Matrix
 from batchgen.ops.recurrent import RecurrentLayer
 
 Operand = Any  # A linear layer's input [rows, inputs], in the form that this layer wants.
@@ -53,7 +54,7 @@ class Routing(NamedTuple):
 class Stack(NamedTuple):
     """One linear layer of every expert."""
 
-    weight: torch.Tensor  # [experts, outputs, inputs], of the checkpoint's own type
+    weight: Matrix  # [experts, outputs, inputs], of the checkpoint's own type
     bias: torch.Tensor | None  # [experts, outputs]
 
 
@@ -74,6 +75,10 @@ class Linear(ABC):
         """This layer for rows that use these LoRA adapters. It takes the same operand."""
         return self
 
+    def tensors(self) -> list[torch.Tensor]:
+        """Its large tensors, which offloading may point at other memory on the device."""
+        return []
+
 
 class Experts(ABC):
     """A mixture of experts (MoE): MLPs, of which each token takes a few."""
@@ -88,6 +93,10 @@ class Experts(ABC):
 
         `shared` is the output of a shared expert, and becomes one more part.
         """
+
+    def tensors(self) -> list[torch.Tensor]:
+        """As for a `Linear`."""
+        return []
 
 
 class Ops(ABC):
@@ -106,7 +115,7 @@ class Ops(ABC):
         """What runs the linear layers, for the log."""
 
     @abstractmethod
-    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+    def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
         """Prepare a layer from a [outputs, inputs] weight of the checkpoint's own type."""
 
     @abstractmethod

@@ -32,6 +32,9 @@ class LibraryLinear(Linear):
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, self.weight, self.bias)
 
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.weight]
+
 
 class CpuLinear(Linear):
     """A layer with float32 products that is meant to sum in one order, whatever the batch."""

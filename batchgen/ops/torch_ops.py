@@ -12,8 +12,10 @@ import numpy as np
 import torch
 
 from batchgen.ops.interface import Angles, Experts, HeadNorms, Linear, Norm, Ops, Routing, Stack
+from batchgen.ops.quantized import Matrix, Quantized
 from batchgen.ops.recurrent import RecurrentLayer, recur
 from batchgen.ops.torch_linear import CpuLinearChooser, LibraryLinear
+from batchgen.ops.torch_quantized import expanded_linear
 
 # PyTorch's fused activations round a tensor's last few elements differently from the rest, so a
 # row's bits would depend on where it lies. exp, erf and tanh treat all elements alike.
@@ -42,10 +44,15 @@ class TorchOps(Ops):
         libraries = " and ".join(sorted(self._chooser.libraries)) if self._chooser else ""
         return f"PyTorch ({libraries})" if libraries else "PyTorch"
 
-    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+    def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
+        if isinstance(weight, Quantized):
+            return expanded_linear(weight, bias, self.dtype, self._plain_linear)
+        return self._plain_linear(weight.to(self.dtype), bias)
+
+    def _plain_linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
         if self._chooser is None:
-            return LibraryLinear(weight.to(self.dtype), bias)
-        layer = self._chooser.linear(weight.to(self.dtype), bias)
+            return LibraryLinear(weight, bias)
+        layer = self._chooser.linear(weight, bias)
         self.varies = self._chooser.varies
         return layer
 
@@ -170,6 +177,9 @@ class TorchExperts(Experts):
         self._gated = gate_up.weight.shape[1] != down.weight.shape[2]
         self._mlps = [(layer(gate_up, i), layer(down, i)) for i in range(routing.experts)]
         self.nbytes = sum(proj.nbytes for mlp in self._mlps for proj in mlp)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for mlp in self._mlps for proj in mlp for tensor in proj.tensors()]
 
     def __call__(
         self, x: torch.Tensor, router_logits: torch.Tensor, shared: torch.Tensor | None = None

@@ -16,6 +16,7 @@ from batchgen.ops.interface import (
     Routing,
     Stack,
 )
+from batchgen.ops.quantized import Matrix, Quantized, with_rows
 from batchgen.ops.recurrent import RecurrentLayer
 from batchgen.ops.torch_linear import LibraryLinear
 from batchgen_kernels import (
@@ -25,6 +26,7 @@ from batchgen_kernels import (
     linear,
     logprobs,
     operands,
+    packing,
     rotary,
     rowwise,
     sampling,
@@ -32,15 +34,23 @@ from batchgen_kernels import (
 
 
 class TritonLinear(Linear):
-    def __init__(self, weight: operands.Weight, bias: torch.Tensor | None) -> None:
-        self.weight, self.bias, self.nbytes = weight, bias, weight.values.nbytes
-        self._parts = launch.segments(*weight.values.shape) if weight.pieces > 1 else 1
+    def __init__(self, weight: operands.Weight, bias: torch.Tensor | None, invariant: bool) -> None:
+        self.weight, self.bias, self._invariant = weight, bias, invariant
+        self.nbytes = sum(tensor.nbytes for tensor in self.tensors())
 
     def __call__(self, x: operands.Operand) -> torch.Tensor:
         return linear.linear(x, self.weight, self.bias)[0]
 
     def in_parts(self, x: operands.Operand) -> torch.Tensor:
-        return linear.linear(x, self.weight, self.bias, self._parts)
+        (pieces, rows, inputs), weight = x.pieces.shape, self.weight
+        if weight.packing and not self._invariant:
+            parts = launch.decoding_segments(rows, weight.outputs, inputs, weight.packing.terms)
+        else:
+            parts = launch.segments(weight.outputs, inputs) if pieces > 1 else 1
+        return linear.linear(x, weight, self.bias, parts)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return self.weight.tensors()
 
 
 class TritonExperts(Experts):
@@ -53,7 +63,10 @@ class TritonExperts(Experts):
     ) -> None:
         self._layers, self._routing = layers, routing
         self._activation, self._gated = activation, gated
-        self.nbytes = sum(weight.values.nbytes for weight, _ in layers)
+        self.nbytes = sum(tensor.nbytes for tensor in self.tensors())
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for weight, _ in self._layers for tensor in weight.tensors()]
 
     def __call__(
         self, x: torch.Tensor, router_logits: torch.Tensor, shared: torch.Tensor | None = None
@@ -87,23 +100,33 @@ class TritonOps(Ops):
     def __init__(self, dtype: torch.dtype, invariant: bool) -> None:
         self.dtype = dtype
         self.varies = None if invariant else "cuBLAS varies with it"
+        self._has_packed_weights = False
 
     def describe(self) -> str:
         if self.dtype == torch.float32:
             return "Triton, exact on tensor cores"
+        if self.varies and self._has_packed_weights:
+            return "Triton where quantised, and cuBLAS"
         return "cuBLAS" if self.varies else "Triton"
 
-    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
-        if self.varies:
+    def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
+        if self.varies and not isinstance(weight, Quantized):
             return LibraryLinear(weight.to(self.dtype), bias)
-        return TritonLinear(self._held(weight), bias)
+        return TritonLinear(self._held(weight), bias, invariant=not self.varies)
 
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
-        layers = [(self._held(weight.flatten(0, 1)), bias) for weight, bias in (gate_up, down)]
+        layers = [
+            (self._held(with_rows(weight, lambda x: x.flatten(0, 1))), bias)
+            for weight, bias in (gate_up, down)
+        ]
         gated = gate_up.weight.shape[1] != down.weight.shape[2]
         return TritonExperts(layers, routing, activation, gated)
 
-    def _held(self, weight: torch.Tensor) -> operands.Weight:
+    def _held(self, weight: Matrix) -> operands.Weight:
+        if isinstance(weight, Quantized):
+            self._has_packed_weights = True
+            pieces = 2 if self.dtype == torch.float32 else 1
+            return packing.packed_weight(**vars(weight), pieces=pieces)
         if self.dtype == torch.float32:
             return operands.exact_weight(weight)
         return operands.Weight(weight.to(self.dtype), None, 1)

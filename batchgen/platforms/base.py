@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -108,6 +108,19 @@ class Platform:
         there = torch.empty(part.shape, dtype=torch.int32, device=self.device)
         self.upload(part, there)
         return there
+
+    def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy in the host's memory, of the kind that the device reads fastest."""
+        return tensor.to("cpu", copy=True)
+
+    def copy_aside(self, chunks: Sequence[torch.Tensor], into: torch.Tensor) -> Callable[[], None]:
+        """Copy `pinned` bytes end to end, after the work so far and beside later work.
+
+        Work that follows a call of the result waits for the copy.
+        """
+        for part, chunk in zip(into.split([len(c) for c in chunks]), chunks, strict=True):
+            part.copy_(chunk, non_blocking=True)
+        return lambda: None
 
     def natural_dtype(self, stored: torch.dtype) -> torch.dtype:
         """What `--dtype auto` means for a checkpoint stored as `stored`."""

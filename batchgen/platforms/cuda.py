@@ -6,7 +6,7 @@ import gc
 import importlib
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -93,6 +93,23 @@ class CudaPlatform(Platform):
 
     def upload_lasting(self, part: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(part).to(self.device, non_blocking=True)
+
+    def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.nbytes > host_memory.room():  # Pinned memory cannot be swapped out.
+            raise MemoryError
+        return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
+
+    def copy_aside(self, chunks: Sequence[torch.Tensor], into: torch.Tensor) -> Callable[[], None]:
+        self._copier.wait_stream(torch.cuda.current_stream())
+        into.record_stream(self._copier)  # If it is freed, it is not reused during the copy.
+        with torch.cuda.stream(self._copier):
+            super().copy_aside(chunks, into)
+        copied = self._copier.record_event()
+        return lambda: torch.cuda.current_stream().wait_event(copied)
+
+    @functools.cached_property
+    def _copier(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
 
     def download(self, tensor: torch.Tensor) -> Callable[[], list[int]]:
         download = self.download_array(tensor)

@@ -13,11 +13,9 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from batchgen_kernels import launch
-from batchgen_kernels.launch import SUM_TILE, launch_options, linear_tiles, pdl_wait
-from batchgen_kernels.linear import product
+from batchgen_kernels.launch import launch_options, pdl_wait
+from batchgen_kernels.linear import bulk_weights, product, tiles_for
 from batchgen_kernels.operands import Operand, Weight
 
 LEAST = tl.constexpr(-3e38)
@@ -68,7 +66,8 @@ def _grouped_linear(
     out_ptr: tl.tensor, rows: tl.tensor, tokens: tl.tensor, outputs: tl.tensor, inputs: tl.tensor,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr, M: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BULK: tl.constexpr, RAGGED: tl.constexpr,
-    PDL: tl.constexpr,
+    PDL: tl.constexpr, scales_ptr: tl.tensor = None, zeros_ptr: tl.tensor = None,
+    KIND: tl.constexpr = None, GROUP: tl.constexpr = 0, STAGES: tl.constexpr = None,
 ) -> None:  # fmt: skip
     """Each list is cut into tiles of `M` pairs. The launch has room for the most there can be."""
     pdl_wait(PDL)
@@ -85,9 +84,13 @@ def _grouped_linear(
         own = expert * outputs + tl.minimum(column, outputs - 1)
         n = expert * outputs + first_column if BULK else own
 
-        total = product(x_ptr, row, rows, w, n, 0, inputs, inputs, PIECES, M, N, K, RAGGED)
-        if PIECES == 2:
+        total = product(
+            x_ptr, row, rows, w, n, 0, inputs, inputs, PIECES, M, N, K, RAGGED,
+            scales_ptr, zeros_ptr, own, EXPERTS * outputs, KIND, GROUP, STAGES,
+        )  # fmt: skip
+        if w_scale_ptr is not None:
             total *= tl.load(w_scale_ptr + own)[:, None]
+        if PIECES == 2:
             total *= tl.load(x_scale_ptr + row)[None, :]
         if bias_ptr is not None:
             total += tl.load(bias_ptr + own).to(tl.float32)[:, None]
@@ -95,6 +98,35 @@ def _grouped_linear(
             total *= tl.load(shares_ptr + pair)[None, :]
         at = out_ptr + pair.to(tl.int64)[None, :] * outputs + column[:, None]
         tl.store(at, total, (place < length)[None, :] & (column < outputs)[:, None])
+
+
+@triton.jit(do_not_specialize=["rows", "tokens", "pairs"])
+def _reorder(
+    x_ptr: tl.tensor, order_ptr: tl.tensor, lists_ptr: tl.tensor, lengths_ptr: tl.tensor,
+    out_ptr: tl.tensor, rows: tl.tensor, tokens: tl.tensor, pairs: tl.tensor, inputs: tl.tensor,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_wait(PDL)
+    expert, place, piece = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    column, length = tl.arange(0, BLOCK), tl.load(lengths_ptr + expert)
+    source = tl.load(order_ptr + expert * inputs + column, column < inputs, 0)
+    while place < length:
+        pair = tl.load(lists_ptr + expert * tokens + place)
+        x = tl.load(x_ptr + (piece * rows + pair % rows) * inputs + source)
+        tl.store(out_ptr + (piece * pairs + pair) * inputs + column, x, column < inputs)
+        place += tl.num_programs(1)
+
+
+def _in_order(x: Operand, order: torch.Tensor, routes: Routes) -> Operand:
+    """Act-order: a row for each pair, with its inputs in the order of its own expert's columns."""
+    (pieces, rows, inputs), (experts, tokens) = x.pieces.shape, routes.lists.shape
+    pairs = len(routes.shares)
+    out = x.pieces.new_empty((pieces, pairs, inputs))
+    _reorder[experts, min(triton.cdiv(pairs, experts), 64), pieces](
+        x.pieces, order, routes.lists, routes.lengths, out, rows, tokens, pairs, inputs,
+        triton.next_power_of_2(inputs), num_warps=8, **launch_options(out.device),
+    )  # fmt: skip
+    return Operand(out, None if x.scale is None else x.scale.repeat(pairs // rows))
 
 
 def route(
@@ -131,23 +163,22 @@ def grouped_linear(
     spare_rows: int = 0,
 ) -> torch.Tensor:
     """[pairs + spare rows, outputs]: each pair's input through its own expert's layer."""
+    if weight.packing and weight.packing.order is not None:
+        x = _in_order(x, weight.packing.order, routes)
     (pieces, rows, inputs), (experts, tokens) = x.pieces.shape, routes.lists.shape
-    pairs, outputs, device = len(routes.shares), len(weight.values) // experts, x.pieces.device
+    pairs, outputs, device = len(routes.shares), weight.outputs // experts, x.pieces.device
     long_list = min(tokens, 3 * pairs // (2 * experts))
-    gpu = launch.device_properties(device)
-    tiles = linear_tiles(gpu, long_list, outputs, experts, pieces, weight.values.itemsize, True)
+    tiles, terms, arguments = tiles_for(weight, long_list, outputs, experts, experts=True)
     dtype = x.pieces.dtype if pieces == 1 else torch.float32
     out = torch.empty((pairs + spare_rows, outputs), dtype=dtype, device=device)
 
-    right, bulk = weight.values, tiles.bulk_copy and inputs % 8 == 0
-    if bulk:
-        right = TensorDescriptor.from_tensor(right, [tiles.columns, SUM_TILE])
+    bulk = tiles.bulk_copy and inputs % 8 == 0
+    right = bulk_weights(weight, tiles) if bulk else weight.values
     grid = (triton.cdiv(outputs, tiles.columns), pairs // tiles.rows + min(experts, pairs))
     _grouped_linear[grid](
         *x, right, weight.scale, bias, routes.lists, routes.lengths,
         routes.shares if apply_shares else None, out, rows, tokens, outputs, inputs,
-        experts, triton.next_power_of_2(experts), pieces, tiles.rows, tiles.columns, SUM_TILE,
-        bulk, inputs % SUM_TILE != 0,
-        num_warps=tiles.warps, num_stages=tiles.stages, **launch_options(device),
+        experts, triton.next_power_of_2(experts), pieces, tiles.rows, tiles.columns, terms,
+        bulk, inputs % terms != 0, **arguments,
     )  # fmt: skip
     return out

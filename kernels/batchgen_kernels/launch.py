@@ -1,7 +1,8 @@
 """How kernels are launched: shared options, and tile sizes. Nothing is tuned at run time.
 
 Only `SUM_TILE`, `segments`, and attention's spans and `keys` decide the order of a sum. None of
-them depends on the batch. Everything else here changes speed and leaves the bits alone.
+them depends on the batch. `decoding_segments` does, so it serves only runs that promise nothing.
+Everything else here changes speed and leaves the bits alone.
 
 The sizes for Hopper were measured on an H100. Other GPUs get sizes that fit in 99 KiB of shared
 memory, the least that any supported GPU has.
@@ -131,11 +132,52 @@ def linear_tiles(
 ) -> LinearTiles:
     hopper = gpu.capability == 90
     measured = _HOPPER_LINEAR if pieces > 1 or experts else _HOPPER_LINEAR_16_BITS
-    for tiles in measured if hopper else _PORTABLE_LINEAR:
+    tiles = _filling(measured if hopper else _PORTABLE_LINEAR, gpu, rows, outputs, parts)
+    stage_bytes = SUM_TILE * (2 * pieces * tiles.rows + weight_bytes * tiles.columns)
+    return _fitted(tiles, hopper, stage_bytes)
+
+
+# Expanding a tile of codes costs the same for any number of rows, so these favour many rows.
+# They follow from the sizes above, and are not measured themselves.
+_HOPPER_PACKED = (
+    LinearTiles(128, 128, 8, 4, bulk_copy=True),
+    LinearTiles(128, 64, 4, 3, bulk_copy=True),
+    LinearTiles(64, 64, 4, 4, bulk_copy=True),
+    LinearTiles(32, 64, 4, 6),
+    LinearTiles(16, 64, 4, 8),
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def packed_tiles(
+    gpu: DeviceProperties, rows: int, outputs: int, parts: int, pieces: int, terms: int, words: int
+) -> LinearTiles:
+    """For quantised weights, of which a row has `words` 16-bit words in a step of `terms`."""
+    hopper = gpu.capability == 90
+    tiles = _filling(_HOPPER_PACKED if hopper else _PORTABLE_LINEAR, gpu, rows, outputs, parts)
+    stage_bytes = 2 * terms * pieces * tiles.rows + (2 * words + 8) * tiles.columns
+    return _fitted(tiles, hopper, stage_bytes)
+
+
+def decoding_segments(rows: int, outputs: int, inputs: int, terms: int) -> int:
+    """`segments` for a quantised layer whose bits may depend on the batch."""
+    parts = 4 if rows <= 64 and outputs <= 8192 else 1
+    while parts > 1 and (inputs % (parts * terms) or inputs // parts < 512):
+        parts //= 2
+    return parts
+
+
+def _filling(
+    choices: tuple[LinearTiles, ...], gpu: DeviceProperties, rows: int, outputs: int, parts: int
+) -> LinearTiles:
+    for tiles in choices:
         programs = triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.columns) * parts
         if rows > tiles.rows // 2 and programs >= 0.7 * gpu.num_sms:
             break
-    stage_bytes = SUM_TILE * (2 * pieces * tiles.rows + weight_bytes * tiles.columns)
+    return tiles
+
+
+def _fitted(tiles: LinearTiles, hopper: bool, stage_bytes: int) -> LinearTiles:
     room = (220 if hopper else 96) * 1024
     return tiles._replace(stages=max(1, min(tiles.stages, room // stage_bytes)))
 

@@ -10,7 +10,12 @@ pieces' sum is too small for truncation to show. It stays on the tensor cores, w
 while the total is updated.
 
 Order of summation. Tiles of `SUM_TILE` terms from left to right, whatever the tile's other sides.
+
+Quantised weights. A tile of codes is expanded to 16-bit numbers, exactly, as it is read. A scale
+that would round them multiplies the tile's float32 sum instead. See `packing`.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -19,7 +24,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from batchgen_kernels import launch
 from batchgen_kernels.arithmetic import dot, dot_pieces, three_bfloats
-from batchgen_kernels.launch import SUM_TILE, launch_options, linear_tiles, pdl_wait
+from batchgen_kernels.expansion import expanded, group_scales
+from batchgen_kernels.launch import SUM_TILE, LinearTiles, launch_options, pdl_wait
 from batchgen_kernels.operands import Operand, Weight
 
 
@@ -41,23 +47,42 @@ def _tile(
 def product(
     x: tl.tensor, m: tl.tensor, rows: tl.tensor, w: tl.tensor, n: tl.tensor, start: tl.tensor,
     terms: tl.tensor, inputs: tl.tensor, PIECES: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-    K: tl.constexpr, RAGGED: tl.constexpr,
+    K: tl.constexpr, RAGGED: tl.constexpr, scales_ptr: tl.tensor, zeros_ptr: tl.tensor,
+    own: tl.tensor, height: tl.tensor, KIND: tl.constexpr, GROUP: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[N, M]: `terms` terms of rows `n` of the weights times rows `m` of the input, unscaled."""
+    """[N, M]: `terms` terms of rows `n` of the weights times rows `m` of the input.
+
+    Rows' scales are left to the caller. The arguments from `scales_ptr` on are for quantised
+    weights: `own` is always a vector of the rows `n`, and the whole weight has `height` rows.
+    """
+    WORDS: tl.constexpr = K // 2 if KIND == "int8" or KIND == "fp8" else K // 4
+    SCALES_SUMS: tl.constexpr = scales_ptr is not None and not (KIND == "fp4" and GROUP < K)
     total = tl.zeros((N, M), tl.float32)
     rest = tl.zeros((N, M), tl.float32)
-    for step in range(0, terms, K):
+    for step in tl.range(0, terms, K, num_stages=STAGES):  # With STAGES, scales load ahead too.
         k = start + step
-        weights = _tile(w, n, k, inputs, K, RAGGED)
+        if KIND is None:
+            weights = _tile(w, n, k, inputs, K, RAGGED)
+        else:
+            words = _tile(w, k // K * height + n, 0, WORDS, WORDS, False)
         high = _tile(x, m, k, inputs, K, RAGGED).T
         if PIECES > 1:
             middle = _tile(x, rows + m, k, inputs, K, RAGGED).T
         if PIECES > 2:
             low = _tile(x, 2 * rows + m, k, inputs, K, RAGGED).T
+        if KIND is not None:
+            weights = expanded(
+                words, scales_ptr, zeros_ptr, own, height, k, KIND, GROUP, K, high.dtype
+            )
 
-        if PIECES == 1:
+        if SCALES_SUMS:
+            scales = group_scales(scales_ptr, k // GROUP * height + own)
+            group = dot(weights, high, dot(weights, middle)) if PIECES == 2 else dot(weights, high)
+            total = tl.fma(group, scales[:, None], total)
+        elif PIECES == 1:
             rest = dot(weights, high, rest)
-        elif weights.dtype == tl.float32:
+        elif KIND is None and weights.dtype == tl.float32:
             total += dot_pieces(three_bfloats(weights), (high, middle, low))
         else:
             largest = dot(weights, high)
@@ -74,7 +99,8 @@ def _linear(
     bias_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, outputs: tl.tensor,
     inputs: tl.tensor, part_size: tl.tensor, PIECES: tl.constexpr, M: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BULK: tl.constexpr, RAGGED: tl.constexpr,
-    PDL: tl.constexpr,
+    PDL: tl.constexpr, scales_ptr: tl.tensor = None, zeros_ptr: tl.tensor = None,
+    KIND: tl.constexpr = None, GROUP: tl.constexpr = 0, STAGES: tl.constexpr = None,
 ) -> None:  # fmt: skip
     # Programs go down bands of 8 row tiles, so that those running together share data in L2.
     band_size = 8 * tl.cdiv(outputs, N)
@@ -86,10 +112,14 @@ def _linear(
         m, n = tl.minimum(row, rows - 1), tl.minimum(column, outputs - 1)
     pdl_wait(PDL)
 
-    total = product(x, m, rows, w, n, part * part_size, part_size, inputs, PIECES, M, N, K, RAGGED)
+    total = product(
+        x, m, rows, w, n, part * part_size, part_size, inputs, PIECES, M, N, K, RAGGED,
+        scales_ptr, zeros_ptr, tl.minimum(column, outputs - 1), outputs, KIND, GROUP, STAGES,
+    )  # fmt: skip
     row, column = row[None, :], column[:, None]
-    if PIECES == 2:
+    if w_scale_ptr is not None:
         total *= tl.load(w_scale_ptr + column, column < outputs)
+    if PIECES == 2:
         total *= tl.load(x_scale_ptr + row, row < rows)
     if bias_ptr is not None:
         total += tl.load(bias_ptr + column, (column < outputs) & (part == 0), 0.0).to(tl.float32)
@@ -97,23 +127,48 @@ def _linear(
     tl.store(at, total, (row < rows) & (column < outputs))
 
 
+def tiles_for(
+    weight: Weight, rows: int, outputs: int, parts: int, experts: bool = False
+) -> tuple[LinearTiles, int, dict[str, Any]]:
+    """The tiles, the terms in each, and the kernel's arguments that go with them."""
+    values, _, pieces, packing = weight
+    gpu = launch.device_properties(values.device)
+    if packing is None:
+        tiles = launch.linear_tiles(gpu, rows, outputs, parts, pieces, values.itemsize, experts)
+        terms, arguments = SUM_TILE, {}
+    else:
+        terms = packing.terms
+        tiles = launch.packed_tiles(gpu, rows, outputs, parts, pieces, terms, values.shape[1])
+        arguments = dict(
+            scales_ptr=packing.scales, zeros_ptr=packing.zeros, KIND=packing.kind,
+            GROUP=packing.group_size, STAGES=tiles.stages,
+        )  # fmt: skip
+    arguments |= dict(num_warps=tiles.warps, num_stages=tiles.stages)
+    return tiles, terms, arguments | launch_options(values.device)
+
+
+def bulk_weights(weight: Weight, tiles: LinearTiles) -> TensorDescriptor:
+    width = weight.values.shape[1] if weight.packing else SUM_TILE
+    return TensorDescriptor.from_tensor(weight.values, [tiles.columns, width])
+
+
 def linear(x: Operand, weight: Weight, bias: torch.Tensor | None, parts: int = 1) -> torch.Tensor:
     """`x @ weight^T + bias` as [parts, rows, outputs], whose parts the caller adds in order."""
     pieces, rows, inputs = x.pieces.shape
-    outputs, device = len(weight.values), x.pieces.device
-    gpu = launch.device_properties(device)
-    tiles = linear_tiles(gpu, rows, outputs, parts, pieces, weight.values.itemsize)
-    dtype = x.pieces.dtype if pieces == 1 else torch.float32
+    outputs, device = weight.outputs, x.pieces.device
+    tiles, terms, arguments = tiles_for(weight, rows, outputs, parts)
+    dtype = x.pieces.dtype if pieces == parts == 1 else torch.float32
     out = torch.empty((parts, rows, outputs), dtype=dtype, device=device)
 
     left, right = x.pieces.view(-1, inputs), weight.values
+    if weight.packing and weight.packing.order is not None:
+        left = left.index_select(1, weight.packing.order)
     bulk = tiles.bulk_copy and inputs % 8 == 0  # Bulk copies need rows aligned to 16 bytes.
     if bulk:
-        left = TensorDescriptor.from_tensor(left, [tiles.rows, SUM_TILE])
-        right = TensorDescriptor.from_tensor(right, [tiles.columns, SUM_TILE])
+        left = TensorDescriptor.from_tensor(left, [tiles.rows, terms])
+        right = bulk_weights(weight, tiles)
     _linear[triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.columns), parts](
         left, x.scale, right, weight.scale, bias, out, rows, outputs, inputs, inputs // parts,
-        pieces, tiles.rows, tiles.columns, SUM_TILE, bulk, inputs % SUM_TILE != 0,
-        num_warps=tiles.warps, num_stages=tiles.stages, **launch_options(device),
+        pieces, tiles.rows, tiles.columns, terms, bulk, inputs % terms != 0, **arguments,
     )  # fmt: skip
     return out

@@ -6,6 +6,7 @@ A float32 input is cut into pieces to suit its layer's weights:
     exact in float16, scaled by row       float16, scaled    2 float16, scaled by row
     bfloat16, of too wide a range         bfloat16           3 bfloat16
     anything else                         float32            3 bfloat16
+    quantised                             codes: `packing`   2 float16, scaled by row
 
 No weight is ever rounded. Three bfloat16 pieces hold an input exactly. Two float16 pieces hold it
 to one part in 2^23, or to 2^-39 of the row's largest element if that is more. Scales are powers
@@ -21,10 +22,32 @@ import triton.language as tl
 from batchgen_kernels.arithmetic import three_bfloats
 
 
+class Packing(NamedTuple):
+    """What it takes to expand a quantised weight's codes."""
+
+    kind: str  # int4, int8, fp8 or fp4
+    outputs: int
+    terms: int  # codes of a row that one step of the sum takes
+    group_size: int
+    scales: torch.Tensor | None  # flat [groups, outputs]; if bytes, [steps, outputs, their groups]
+    zeros: torch.Tensor | None  # uint8, flat [groups, outputs]
+    order: torch.Tensor | None  # int32 [inputs], or [experts, inputs]: the input of each column
+
+
 class Weight(NamedTuple):
-    values: torch.Tensor  # [outputs, inputs]
+    values: torch.Tensor  # [outputs, inputs], or words of codes
     scale: torch.Tensor | None  # float32 [outputs]; the weights are values * scale
     pieces: int  # how many pieces the input must come in
+    packing: Packing | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.packing.outputs if self.packing else len(self.values)
+
+    def tensors(self) -> list[torch.Tensor]:
+        """All that grows with the number of weights."""
+        by_group = (self.packing.scales, self.packing.zeros) if self.packing else ()
+        return [self.values, *(tensor for tensor in by_group if tensor is not None)]
 
 
 class Operand(NamedTuple):

@@ -180,7 +180,7 @@ def test_a_truncated_file(checkpoint, tmp_path, name):
     [
         (dict(model_type="t5"), "encoder-decoder"),
         (dict(rope_parameters=dict(rope_type="spiral", rope_theta=1e4)), "spiral"),
-        (dict(quantization_config=dict(quant_method="awq")), "quantization_config"),
+        (dict(quantization_config=dict(quant_method="hqq")), "quantization_config"),
         (dict(hidden_act="wavy"), "wavy"),
         (dict(num_key_value_heads=3), "num_key_value_heads"),
         (dict(hidden_size="wide"), "hidden_size"),

@@ -14,7 +14,7 @@ import tiny
 from batchgen import BatchgenError, SamplingParams
 from batchgen.attention.library import installed_package
 from batchgen.models.decoder import Decoder
-from batchgen.models.loader.moe_loader import expand_mxfp4
+from batchgen.models.quantization.formats import mxfp4
 from batchgen.models.registry import FAMILIES
 from batchgen.platforms.cuda import CudaPlatform
 from harness import distance, generate_with_logits, random_prompts, reference_logits, start
@@ -218,7 +218,7 @@ def test_experts_stored_as_one_tensor(tmp_path, name):
     assert worst_error(tmp_path, "cpu", [30]) < 1e-5
 
 
-@pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
+@pytest.mark.parametrize("where", ["cpu", harness.INTERPRETED, harness.ON_GPU])
 def test_mxfp4(checkpoint, tmp_path, where):
     folder = tiny.copy(
         checkpoint("gpt-oss"), tmp_path, quantization_config=dict(quant_method="mxfp4")
@@ -235,7 +235,8 @@ def test_mxfp4(checkpoint, tmp_path, where):
         tensors |= {name + "_blocks": codes, name + "_scales": scales}
         reference.get_parameter(name).data = convert_moe_packed_tensors(codes, scales).float().cpu()
     save_file(tensors, folder / "model.safetensors")
-    assert worst_error(folder, where, [100], reference=reference) < 1e-5
+    lengths, outputs = ([3], 1) if where == "interpreted" else ([100], 4)
+    assert worst_error(folder, where, lengths, outputs, reference=reference) < 1e-5
 
 
 def test_mxfp4_is_expanded_exactly():
@@ -243,6 +244,8 @@ def test_mxfp4_is_expanded_exactly():
     scales = torch.arange(253, dtype=torch.uint8).view(1, 253, 1).expand(1, 253, 16)
     unit = convert_moe_packed_tensors(codes, torch.full_like(scales, 127)).mT.double().cpu()
     wanted = unit * 2.0 ** (scales[:, :, :1].double() - 127)
-    assert torch.equal(expand_mxfp4("w", codes, scales).double(), wanted)
+    weight = mxfp4("w", codes.flatten(2), scales)[0]
+    found = weight.numbers() * weight.by_column(weight.group_scales())
+    assert torch.equal(found.double(), wanted[0])
     with pytest.raises(BatchgenError, match="NaN or too large"):
-        expand_mxfp4("w", codes, torch.full_like(scales, 255))
+        mxfp4("w", codes, torch.full_like(scales, 255))

@@ -92,7 +92,7 @@ def test_no_weight_is_rounded(kernel_device, change, held_as):
     x, weight = operands("normal", 3, 40, 128, torch.float32, "cpu")
     x, weight = x.to(kernel_device), change(weight).to(kernel_device)
     layer, operand = prepared(weight)
-    values, scale, _ = layer.weight
+    values, scale, *_ = layer.weight
     assert values.dtype == held_as
     assert torch.equal(values.double() * (1 if scale is None else scale[:, None]), weight.double())
     assert distance(layer(operand(x)), F.linear(x.double(), weight.double())) < 4e-7

@@ -35,11 +35,16 @@ _DERIVED = (".attn.bias", ".attention.bias", ".masked_bias", ".rotary_emb.inv_fr
 class StoredCheckpoint:
     """Tensors go by their names without the first of `bases` that they begin with.
 
-    Those that then begin with one of `unused` are passed over.
+    Those that then begin with one of `unused`, or end in one of `unheeded`, are passed over.
     """
 
     def __init__(
-        self, files: ModelFiles, bases: Sequence[str], unused: Sequence[str], device: torch.device
+        self,
+        files: ModelFiles,
+        bases: Sequence[str],
+        unused: Sequence[str],
+        device: torch.device,
+        unheeded: tuple[str, ...] = (),
     ) -> None:
         self._owner, self._device = f"the checkpoint of {files.name}", device
         self._readers: dict[str, tuple[Path, Callable[[], torch.Tensor]]] = {}
@@ -47,26 +52,35 @@ class StoredCheckpoint:
             readers = reading(path, functools.partial(tensor_readers, path))
             for stored, read in by_plain_name(readers, files.name).items():
                 name = stored.removeprefix(next(filter(stored.startswith, bases), ""))
-                if not (name.endswith(_DERIVED) or name.startswith(tuple(unused))):
+                if not (name.endswith(_DERIVED + unheeded) or name.startswith(tuple(unused))):
                     self._readers[name] = path, read
 
     def has(self, name: str) -> bool:
         return name in self._readers
 
     def has_other_shape(self, name: str, shape: Sequence[int]) -> bool:
-        return self.has(name) and reading(*self._readers[name]).shape != shape
+        return self.has(name) and self.peek(name).shape != shape
 
-    def take(self, name: str, *shape: int, packed: bool = False) -> torch.Tensor:
-        """A tensor on the device, in the type that it is stored in: floats, or `packed` bytes."""
+    def peek(self, name: str) -> torch.Tensor:
+        """A tensor as it is mapped from its file, for its shape and type."""
         if name not in self._readers:
             raise absent(self._owner, name)
-        tensor = reading(*self._readers.pop(name))
+        return reading(*self._readers[name])
+
+    def drop_if_zero(self, name: str) -> None:
+        if self.has(name) and not self.peek(name).float().any():
+            del self._readers[name]
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A tensor on the device, in the type that it is stored in: floats, or else `dtype`."""
+        tensor = self.peek(name)
+        del self._readers[name]
         if tensor.shape != shape:
             raise misshapen(name, tensor.shape, shape)
-        if not packed:
+        if dtype is None:
             require_floats(name, tensor)
-        elif tensor.dtype != torch.uint8:
-            raise BatchgenError(f"{name} is {tensor.dtype}: it should be bytes")
+        elif tensor.dtype != dtype:
+            raise BatchgenError(f"{name} is {tensor.dtype}: it should be {dtype}")
         return tensor.detach().to(self._device, copy=True)  # Keep nothing mapped from the file.
 
     def finish(self) -> None:
@@ -79,7 +93,7 @@ class RandomCheckpoint:
     """`--load-format dummy`: weights that depend only on their name, shape, type and device."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._device = dtype, device
+        self.dtype, self.device = dtype, device
 
     def has(self, name: str) -> bool:
         return False
@@ -87,10 +101,10 @@ class RandomCheckpoint:
     def has_other_shape(self, name: str, shape: Sequence[int]) -> bool:
         return False
 
-    def take(self, name: str, *shape: int, packed: bool = False) -> torch.Tensor:
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         mean = float(len(shape) == 1 and name.endswith((".weight", "_scalar", "scale", ".D")))
-        tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
+        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
         return tensor.normal_(mean, 0.02, generator=generator)
 
     def finish(self) -> None:

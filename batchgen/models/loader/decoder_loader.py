@@ -15,18 +15,24 @@ from batchgen.models.loader.moe_loader import load_mlp_and_moe, load_moe
 from batchgen.models.loader.recurrent_loader import load_recurrent
 from batchgen.models.loader.weights import Weights
 from batchgen.models.lora.layers import PackedModules
+from batchgen.models.quantization.config import Quantization
+from batchgen.models.quantization.formats import UNHEEDED_TENSORS
 from batchgen.models.spec import Spec
 from batchgen.ops.interface import HeadNorms, Linear
+from batchgen.ops.quantized import Matrix
 
 
-def load_decoder(spec: Spec, files: ModelFiles, loading: LoadContext) -> Decoder:
+def load_decoder(
+    spec: Spec, files: ModelFiles, quantization: Quantization | None, loading: LoadContext
+) -> Decoder:
     names, device = spec.names, loading.device
+    unheeded = UNHEEDED_TENSORS if quantization else ()
     checkpoint: Checkpoint = (
         RandomCheckpoint(spec.stored_dtype, device)
         if loading.dummy
-        else StoredCheckpoint(files, names.bases, names.unused, device)
+        else StoredCheckpoint(files, names.bases, names.unused, device, unheeded)
     )
-    weights = Weights(spec, checkpoint, loading.ops, loading.lora)
+    weights = Weights(spec, checkpoint, loading.ops, loading.lora, quantization)
     embedding, head = _embedding_and_head(weights)
     per_layer_embeddings = _per_layer_embeddings(weights) if spec.per_layer_input_size else None
     positions = project_in = project_out = None
@@ -39,9 +45,16 @@ def load_decoder(spec: Spec, files: ModelFiles, loading: LoadContext) -> Decoder
         project_out = weights.linear(PackedModules([outward], [narrow], wide), tunable=False)
 
     sublayers: list[Sublayer] = []
+    offloader = loading.offloader
     for index in range(len(spec.layers)):
+        first, weights.movable = len(sublayers), []
         sublayers += _LayerLoader(weights, index).sublayers()
+        if offloader:
+            own = range(first, len(sublayers))
+            offloader.add(weights.movable, own, len(spec.layers), weights.nbytes)
         loading.on_layer(index + 1, len(spec.layers))
+    if offloader:
+        offloader.finish()
     if spec.norm_after:  # A norm after one block is a norm before the next.
         *norms, final_norm = [None, *(sublayer.norm for sublayer in sublayers)]
         sublayers = [
@@ -66,20 +79,22 @@ def load_decoder(spec: Spec, files: ModelFiles, loading: LoadContext) -> Decoder
         final_norm=final_norm,
         project_out=project_out,
         lm_head=head,
+        offloader=offloader,
         nbytes=weights.nbytes,
     )
 
 
 def _embedding_and_head(weights: Weights) -> tuple[torch.Tensor, Linear]:
     """A tied pair may be stored under either name. If both are stored, both are used."""
-    spec, checkpoint = weights.spec, weights.checkpoint
-    both = [spec.names.embedding, weights.stored(spec.names.heads)]
+    spec, matrices = weights.spec, weights.matrices
+    both = [spec.names.embedding, next(filter(matrices.has, spec.names.heads), spec.names.heads[0])]
     shape = (spec.vocab_size, spec.embedding_size)
-    if spec.tied and not all(checkpoint.has(name + ".weight") for name in both):
+    weight: Matrix
+    if spec.tied and not all(map(matrices.has, both)):
         weight = embedding = weights.table(weights.stored(both), *shape)
     else:
         embedding = weights.table(both[0], *shape)
-        weight = checkpoint.take(both[1] + ".weight", *shape)
+        weight = matrices.take(both[1], *shape)
     head = weights.ops.linear(weight, None)
     if getattr(head, "weight", None) is not embedding:
         weights.nbytes += head.nbytes

@@ -8,14 +8,13 @@ from batchgen.models.loader.weights import Weights
 from batchgen.models.lora.layers import PackedModules
 from batchgen.models.spec import MoESpec
 from batchgen.ops.interface import Experts, Linear, Norm, Stack
-
-_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # A code's top bit is its sign.
-_FP4_BLOCK = 32  # weights that share an exponent
+from batchgen.ops.quantized import Matrix, can_join, have_one_format, joined, stacked, with_rows
 
 
 def load_moe(weights: Weights, index: int, moe: MoESpec, shared_size: int) -> MoE | LatentMoE:
     spec, names = weights.spec, weights.spec.names
-    home = weights.stored([m.format(index) for m in names.moe], f".{names.router}.weight")
+    homes = [home.format(index) for home in names.moe]
+    home = next((h for h in homes if weights.matrices.has(f"{h}.{names.router}")), homes[0])
     if moe.sigmoid_factor is not None:
         name = f"{home}.{names.router}.e_score_correction_bias"
         bias = weights.exact_vector(name, moe.routing.experts)
@@ -80,8 +79,9 @@ def _experts(weights: Weights, home: str, moe: MoESpec) -> Experts:
 
     if "mlp" in spec.biases:
         gate_up, down = (_gpt_oss(weights, *pair) for pair in fused)
-        gate_up = Stack(*(torch.cat([x[:, 0::2], x[:, 1::2]], 1) for x in gate_up if x is not None))
-    elif weights.checkpoint.has(f"{home}.experts.0.{parts[0]}.weight"):
+        bias = None if gate_up.bias is None else _gates_first(gate_up.bias)
+        gate_up = Stack(with_rows(gate_up.weight, _gates_first), bias)
+    elif weights.matrices.has(f"{home}.experts.0.{parts[0]}"):
         gate_up = _one_by_one(weights, home, parts[:-1], shapes[0])
         down = _one_by_one(weights, home, parts[-1:], shapes[1])
     else:
@@ -89,52 +89,39 @@ def _experts(weights: Weights, home: str, moe: MoESpec) -> Experts:
 
     experts = weights.ops.experts(gate_up, down, moe.routing, spec.activation)
     weights.nbytes += experts.nbytes
+    weights.movable += experts.tensors()
     return experts
 
 
 def _fused(weights: Weights, name: str, shape: tuple[int, int, int]) -> Stack:
     """Where either order may be stored, the shape tells which, as it does in transformers."""
-    (experts, outputs, inputs), checkpoint = shape, weights.checkpoint
-    if weights.spec.names.experts_transposed and checkpoint.has_other_shape(name, shape):
-        return Stack(checkpoint.take(name, experts, inputs, outputs).mT.contiguous(), None)
-    return Stack(checkpoint.take(name, *shape), None)
+    may_be = weights.spec.names.experts_transposed
+    transposed = may_be and weights.checkpoint.has_other_shape(name, shape)
+    return Stack(weights.matrices.take_experts(name, shape, transposed), None)
 
 
 def _one_by_one(
     weights: Weights, home: str, parts: tuple[str, ...], shape: tuple[int, int, int]
 ) -> Stack:
-    experts, outputs, inputs = shape
-    names = [
-        f"{home}.experts.{expert}.{part}.weight" for expert in range(experts) for part in parts
-    ]
-    tensors = [weights.checkpoint.take(name, outputs // len(parts), inputs) for name in names]
-    return Stack(torch.cat(tensors).view(shape), None)
+    (count, outputs, inputs), take = shape, weights.matrices.take
+    experts: list[Matrix] = []
+    for expert in range(count):
+        name = f"{home}.experts.{expert}"
+        own = [take(f"{name}.{part}", outputs // len(parts), inputs) for part in parts]
+        if not (can_join(own[0], own[-1]) and have_one_format((experts or own)[0], own[0])):
+            raise BatchgenError(
+                f"{name} is quantised unlike the rest: a layer's experts must have one format for "
+                f"{' and '.join(parts)}, and the parts of an expert one order of inputs"
+            )
+        experts.append(joined(own))
+    return Stack(stacked(experts), None)
 
 
 def _gpt_oss(weights: Weights, name: str, shape: tuple[int, int, int]) -> Stack:
-    """Its weights are MXFP4 or else transposed, and the rows of its gates alternate with others."""
-    (experts, outputs, inputs), take = shape, weights.checkpoint.take
-    if weights.checkpoint.has(name + "_blocks"):
-        blocks = (experts, outputs, inputs // _FP4_BLOCK)
-        codes = take(name + "_blocks", *blocks, _FP4_BLOCK // 2, packed=True)
-        weight = expand_mxfp4(name, codes, take(name + "_scales", *blocks, packed=True))
-    else:
-        weight = take(name, experts, inputs, outputs).mT.contiguous()
-    return Stack(weight, weights.vector(name + "_bias", experts, outputs))
+    weight = weights.matrices.take_experts(name, shape, transposed=True)
+    return Stack(weight, weights.vector(name + "_bias", *shape[:2]))
 
 
-def expand_mxfp4(name: str, codes: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
-    """Two codes to a byte, the low half first, to bfloat16. That holds every weight exactly."""
-    if exponents.max() > 252:
-        raise BatchgenError(f"{name} has an MXFP4 scale that is NaN or too large for float32")
-
-    def table(values: list[float] | list[list[float]]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=codes.device)
-
-    signed = [sign * size for sign in (1.0, -1.0) for size in _FP4_MAGNITUDES]
-    pairs = table([[signed[byte & 15], signed[byte >> 4]] for byte in range(256)])
-    scales = table([2.0 ** (exponent - 127) for exponent in range(253)])
-    out = codes.new_empty((*codes.shape, 2), dtype=torch.bfloat16)
-    for expert, own_codes, own_exponents in zip(out, codes, exponents, strict=True):
-        expert.copy_(pairs[own_codes.int()] * scales[own_exponents.int()][..., None, None])
-    return out.flatten(2)
+def _gates_first(x: torch.Tensor) -> torch.Tensor:
+    """In gpt-oss, the rows of an expert's gate alternate with the others."""
+    return torch.cat([x[:, 0::2], x[:, 1::2]], 1)

@@ -7,6 +7,9 @@ import torch
 from batchgen.models.layers import MLP
 from batchgen.models.loader.checkpoint import Checkpoint
 from batchgen.models.lora.layers import LoraManager, PackedModules
+from batchgen.models.quantization.config import Quantization
+from batchgen.models.quantization.matrices import Matrices
+from batchgen.models.quantization.side_by_side import fused_linear
 from batchgen.models.spec import Spec
 from batchgen.ops.interface import Linear, Norm, Ops
 
@@ -15,31 +18,30 @@ class Weights:
     """A checkpoint's tensors, as the layers, norms and tables that a decoder is made of."""
 
     def __init__(
-        self, spec: Spec, checkpoint: Checkpoint, ops: Ops, lora: LoraManager | None
+        self,
+        spec: Spec,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        lora: LoraManager | None,
+        quantization: Quantization | None,
     ) -> None:
         self.spec, self.checkpoint, self.ops, self._lora = spec, checkpoint, ops, lora
         self.nbytes = 0  # what all that it has made holds on the device
+        self.matrices = Matrices(checkpoint, quantization, spec.names)
+        self.movable: list[torch.Tensor] = []  # what could be offloaded, since it was last cleared
 
-    def stored(self, names: Sequence[str], suffix: str = ".weight") -> str:
+    def stored(self, names: Sequence[str]) -> str:
         """Whichever of `names` the checkpoint has, or else the first."""
-        return next((name for name in names if self.checkpoint.has(name + suffix)), names[0])
+        return next((name for name in names if self.checkpoint.has(name + ".weight")), names[0])
 
     def linear(self, parts: PackedModules, biased: bool = False, tunable: bool = True) -> Linear:
-        take, sizes = self.checkpoint.take, dict(zip(parts.names, parts.outputs, strict=True))
-
-        def joined(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
-            whole = torch.cat([tensors[name] for name in parts.names]).contiguous()
-            return whole if parts.order is None else whole[parts.order.to(whole.device)]
-
-        def weight(name: str) -> torch.Tensor:
-            if self.spec.names.transposed:
-                return take(name + ".weight", parts.inputs, sizes[name]).T
-            return take(name + ".weight", sizes[name], parts.inputs)
-
-        biases = {name: self.vector(name + ".bias", sizes[name]) for name in sizes if biased}
-        layer = self.ops.linear(
-            joined({name: weight(name) for name in sizes}), joined(biases) if biased else None
-        )
+        sizes, bias = dict(zip(parts.names, parts.outputs, strict=True)), None
+        if biased:
+            biases = {name: self.vector(name + ".bias", size) for name, size in sizes.items()}
+            bias = torch.cat([biases[name] for name in parts.names])
+        own = {name: self.matrices.take(name, size, parts.inputs) for name, size in sizes.items()}
+        layer = fused_linear(self.ops, [own[name] for name in parts.names], bias, parts.order)
+        self.movable += layer.tensors()
         if self._lora and tunable:
             layer = self._lora.wrap(layer, parts, self.spec.names.bases)
         self.nbytes += layer.nbytes

@@ -49,7 +49,10 @@ def read_config(path: Path) -> Config:
         raise BatchgenError(f"transformers {transformers.__version__} does not know that type")
     if quantisation := stored.get("quantization_config"):
         method = quantisation.get("quant_method", "an unnamed method")
-        raise BatchgenError(f"it is quantised with {method}. Use a 16- or 32-bit checkpoint")
+        raise BatchgenError(
+            f"it is quantised with {method}, which only batchgen's own families can be. Use a "
+            "16- or 32-bit checkpoint"
+        )
     config = transformers.CONFIG_MAPPING[family].from_json_file(path)
     if problem := _problem(config):
         raise BatchgenError(problem)

@@ -1,0 +1,1 @@
+"""Quantised checkpoints: what their configs ask for, and how each format lays out its tensors."""

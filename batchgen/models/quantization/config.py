@@ -1,0 +1,249 @@
+"""Read `quantization_config`, and refuse what cannot be run before any weight is fetched."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from batchgen.data.errors import BatchgenError, brief
+from batchgen.models.loader.files import ModelFiles, read_json
+
+MODELOPT_CONFIG = "hf_quant_config.json"
+EVERY_LAYER = "Linear"  # as a target: all but the head and the routers
+_GROUP_UNIT = 32  # The kernel multiplies at least this many codes before it applies a scale.
+_COMPRESSED_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mixed-precision",
+)
+
+Settings = dict[str, Any]
+
+
+class Scheme(NamedTuple):
+    kind: str  # see `Quantized`
+    group_size: int | None = None  # None is a whole row
+    block_rows: int | None = None  # FP8 by block: how many rows share a group's scale
+    symmetric: bool = True
+
+    def __str__(self) -> str:
+        if self.block_rows:
+            return f"fp8 in blocks of {self.block_rows} by {self.group_size}"
+        by_group = self.group_size and self.kind.startswith("int")
+        return f"{self.kind} in groups of {self.group_size}" if by_group else self.kind
+
+
+MXFP4, NVFP4 = Scheme("mxfp4", 32), Scheme("nvfp4", 16)
+_MODELOPT_SCHEMES = {
+    "FP8": Scheme("fp8"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8"),
+    "FP8_PB_WO": Scheme("fp8", 128, 128),
+    "NVFP4": NVFP4,
+    "W4A16_NVFP4": NVFP4,
+}
+
+
+class Quantization(NamedTuple):
+    """A stored layer's own tensors say which of `schemes` it has. Names decide for random ones."""
+
+    method: str
+    schemes: dict[Scheme, list[str]]  # each with the modules that it is for
+    left_out: Sequence[str] = ()
+    unheeded: Sequence[str] = ()  # what else the checkpoint would have quantised
+    zero_offset: int = 0  # GPTQ's first format stores each zero less one.
+
+    def describe(self) -> str:
+        text = f"{', '.join(map(str, self.schemes)) or 'no weights'} ({self.method})"
+        if self.unheeded:
+            text += (
+                f". The checkpoint asks to quantise {' and '.join(self.unheeded)} too: batchgen "
+                "does not, and so computes more exactly"
+            )
+        return text
+
+    def scheme_for(self, names: Sequence[str], by_default: bool) -> Scheme | None:
+        """For the module that goes by any of `names`."""
+        if _matches(self.left_out, names):
+            return None
+        named = [scheme for scheme, targets in self.schemes.items() if _matches(targets, names)]
+        usual = [scheme for scheme, targets in self.schemes.items() if EVERY_LAYER in targets]
+        return next(iter(named + usual if by_default else named), None)
+
+
+def _matches(patterns: Sequence[str], names: Sequence[str]) -> bool:
+    """A pattern is `re:` and a regex, or a glob for some of a name's dotted parts."""
+
+    def holds(pattern: str, name: str) -> bool:
+        if pattern.startswith("re:"):
+            return bool(re.match(pattern[3:], name))
+        if "*" in pattern:
+            return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+        return f".{pattern}." in f".{name}."
+
+    return any(holds(pattern, name) for pattern in patterns for name in names)
+
+
+def read_quantization(files: ModelFiles, config: Settings) -> Quantization | None:
+    source, settings = "quantization_config", config.get("quantization_config")
+    if not settings and isinstance(config.get("text_config"), dict):
+        settings = config["text_config"].get("quantization_config")
+    try:
+        if not settings and (path := files.glance(MODELOPT_CONFIG)):
+            source = MODELOPT_CONFIG
+            settings = read_json(path)["quantization"] | {"quant_method": "modelopt"}
+        if not settings:
+            return None
+        method = settings.get("quant_method") or settings.get("producer", {}).get("name")
+        _require("the method", method, list(_METHODS))
+        if method == "mxfp4":
+            _require("mxfp4 for the family", config.get("model_type"), ["gpt_oss"])
+        return _METHODS[method](settings)
+    except BatchgenError as error:
+        problem = str(error)
+    except KeyError as error:
+        problem = f"it lacks {error}"
+    except (AttributeError, TypeError, ValueError) as error:
+        problem = f"it is malformed: {brief(error)}"
+    raise BatchgenError(f"cannot use the {source} of {files.name}: {problem}")
+
+
+def _require(what: str, found: object, supported: Sequence[object]) -> None:
+    if found not in supported:
+        raise BatchgenError(
+            f"{what} {found} is not supported, only {', '.join(map(str, supported))}"
+        )
+
+
+def _group_size(size: object) -> int | None:
+    if size in (None, -1):
+        return None
+    if not isinstance(size, int) or size <= 0 or size % _GROUP_UNIT:
+        raise BatchgenError(f"the group size {size} is not a multiple of {_GROUP_UNIT}")
+    return size
+
+
+def _integers(bits: object, group_size: object, symmetric: bool) -> Scheme:
+    _require("a width in bits of", bits, [4, 8])
+    return Scheme(f"int{bits}", _group_size(group_size), symmetric=symmetric)
+
+
+def _fp8_blocks(block: Sequence[int]) -> Scheme:
+    rows, columns = block
+    if not isinstance(rows, int) or rows <= 0 or not _group_size(columns):
+        raise BatchgenError(f"{block} is not the size of a block")
+    return Scheme("fp8", columns, rows)
+
+
+def _not_converted(settings: Settings) -> list[str]:
+    return list(settings.get("modules_to_not_convert") or settings.get("ignored_layers") or ())
+
+
+def _fp8(settings: Settings) -> Quantization:
+    _require("the FP8 type", settings.get("fmt", "e4m3"), ["e4m3"])
+    block = settings.get("weight_block_size")
+    schemes = {_fp8_blocks(block) if block else Scheme("fp8"): [EVERY_LAYER]}
+    return Quantization("fp8", schemes, _not_converted(settings), ["activations"])
+
+
+def _mxfp4(settings: Settings) -> Quantization:
+    return Quantization("mxfp4", {MXFP4: ["experts"]})
+
+
+def _awq(settings: Settings) -> Quantization:
+    layout = settings.get("version") or settings.get("format") or "gemm"
+    _require("AWQ's layout", layout.lower(), ["gemm"])
+    _require("AWQ with a width in bits of", settings.get("bits", 4), [4])
+    scheme = _integers(4, settings.get("group_size", 128), not settings.get("zero_point", True))
+    return Quantization("awq", {scheme: [EVERY_LAYER]}, _not_converted(settings))
+
+
+def _gptq(settings: Settings) -> Quantization:
+    """`dynamic` leaves out the modules of a `-:regex`, and changes settings for the others."""
+    layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+    layout = "marlin" if settings.get("is_marlin_format") else layout
+    _require("GPTQ's layout", layout, ["gptq", "gptq_v2"])
+
+    def scheme(own: Settings) -> Scheme:
+        return _integers(own["bits"], own.get("group_size", 128), own.get("sym", True))
+
+    schemes = {scheme(settings): [EVERY_LAYER, *(["lm_head"] if settings.get("lm_head") else [])]}
+    left_out = []
+    for pattern, changes in (settings.get("dynamic") or {}).items():
+        if pattern.startswith("-:"):
+            left_out.append("re:" + pattern[2:])
+        else:
+            targets = schemes.setdefault(scheme(settings | changes), [])
+            targets.append("re:" + pattern.removeprefix("+:"))
+    return Quantization("gptq", schemes, left_out, zero_offset=int(layout == "gptq"))
+
+
+def _compressed_tensors(settings: Settings) -> Quantization:
+    _require("sparsity", (settings.get("sparsity_config") or {}).get("format", "dense"), ["dense"])
+    if settings.get("transform_config"):
+        raise BatchgenError("rotated weights (transform_config) are not supported")
+    schemes: dict[Scheme, list[str]] = {}
+    groups = (settings.get("config_groups") or {}).values()
+    for group in groups:
+        if group.get("weights"):
+            _require("the format", group.get("format") or settings["format"], _COMPRESSED_FORMATS)
+            if "Embedding" in group["targets"]:
+                raise BatchgenError("a quantised Embedding is not supported")
+            schemes.setdefault(_compressed_scheme(group["weights"]), []).extend(group["targets"])
+    activations = any(g.get("input_activations") or g.get("output_activations") for g in groups)
+    unheeded = _unheeded(activations, settings.get("kv_cache_scheme"))
+    return Quantization("compressed-tensors", schemes, settings.get("ignore") or (), unheeded)
+
+
+def _compressed_scheme(weights: Settings) -> Scheme:
+    bits, size = weights.get("num_bits", 8), weights.get("group_size")
+    strategy = weights.get("strategy") or ("group" if size and size > 0 else "channel")
+    _require("the type", weights.get("type", "int"), ["int", "float"])
+    if weights.get("type", "int") == "int":
+        _require("for integers, the strategy", strategy, ["group", "channel", "tensor"])
+        return _integers(bits, size, weights.get("symmetric", True))
+    _require("a float's width in bits of", bits, [4, 8])
+    if not weights.get("symmetric", True):
+        raise BatchgenError("floats with zero points are not supported")
+    if bits == 4:
+        _require("for FP4, the group size", size, [16, 32])
+        return NVFP4 if size == 16 else MXFP4
+    _require("for FP8, the strategy", strategy, ["block", "channel", "tensor"])
+    return _fp8_blocks(weights["block_structure"]) if strategy == "block" else Scheme("fp8")
+
+
+def _modelopt(settings: Settings) -> Quantization:
+    """Its own file and its part of config.json have different names for some settings."""
+    settings = settings | settings.get("quantization", {})
+    layers = {EVERY_LAYER: settings} if settings["quant_algo"] else {}
+    if settings["quant_algo"] == "MIXED_PRECISION":
+        layers = settings["quantized_layers"]
+    schemes: dict[Scheme, list[str]] = {}
+    for name, layer in layers.items():
+        _require("ModelOpt's algorithm", layer["quant_algo"], list(_MODELOPT_SCHEMES))
+        scheme = _MODELOPT_SCHEMES[layer["quant_algo"]]
+        if scheme == NVFP4:
+            _require("for NVFP4, the group size", layer.get("group_size") or 16, [16])
+        schemes.setdefault(scheme, []).append(name)
+    algorithms = {layer["quant_algo"] for layer in layers.values()}
+    cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
+    left_out = settings.get("exclude_modules") or settings.get("ignore") or ()
+    unheeded = _unheeded(algorithms - {"W4A16_NVFP4", "FP8_PB_WO"}, cache)
+    return Quantization("modelopt", schemes, left_out, unheeded)
+
+
+def _unheeded(activations: object, cache: object) -> list[str]:
+    return [name for name, asked in (("activations", activations), ("the cache", cache)) if asked]
+
+
+_METHODS: dict[str, Callable[[Settings], Quantization]] = {
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "gptq": _gptq,
+    "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
+}

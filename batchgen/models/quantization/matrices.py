@@ -1,0 +1,90 @@
+"""The weights of a linear layer or of a layer of experts, whether quantised or not."""
+
+from collections.abc import Sequence
+
+import torch
+
+from batchgen.data.errors import BatchgenError
+from batchgen.models.loader.checkpoint import Checkpoint, RandomCheckpoint
+from batchgen.models.quantization import formats
+from batchgen.models.quantization.config import MXFP4, Quantization
+from batchgen.models.quantization.dummy import random_quantized
+from batchgen.models.spec import Names
+from batchgen.ops.quantized import Matrix, Quantized
+
+_NARROW = ("in_proj_a", "in_proj_b", "in_proj_ba")  # Quantisers leave these out, like routers.
+
+
+class Matrices:
+    def __init__(
+        self, checkpoint: Checkpoint, quantization: Quantization | None, names: Names
+    ) -> None:
+        self._checkpoint, self._quantization, self._names = checkpoint, quantization, names
+
+    def has(self, module: str) -> bool:
+        parts = ("weight", "qweight", "weight_packed")
+        return any(self._checkpoint.has(f"{module}.{part}") for part in parts)
+
+    def take(self, module: str, outputs: int, inputs: int) -> Matrix:
+        """The module's bias, if it should have one, must be taken first."""
+        if (weight := self._quantized(module, outputs, inputs)) is not None:
+            return weight
+        if self._names.transposed and module not in self._names.heads:
+            return self._checkpoint.take(module + ".weight", inputs, outputs).T
+        return self._checkpoint.take(module + ".weight", outputs, inputs)
+
+    def take_experts(self, name: str, shape: tuple[int, int, int], transposed: bool) -> Matrix:
+        """From one tensor. If `transposed`, floats are stored as [experts, inputs, outputs]."""
+        checkpoint, quantization = self._checkpoint, self._quantization
+
+        def take(name: str, rows: int, columns: int, dtype: torch.dtype | None) -> torch.Tensor:
+            if transposed:
+                return checkpoint.take(name, shape[0], columns, rows, dtype=dtype).mT.contiguous()
+            return checkpoint.take(name, shape[0], rows, columns, dtype=dtype)
+
+        if isinstance(checkpoint, RandomCheckpoint):
+            if (weight := self._random(checkpoint, name, shape)) is not None:
+                return weight
+        elif checkpoint.has(name + "_blocks"):
+            blocks = (*shape[:2], formats.group_count(name, MXFP4, shape[2]))
+            codes = checkpoint.take(name + "_blocks", *blocks, 16, dtype=torch.uint8)
+            exponents = checkpoint.take(name + "_scales", *blocks, dtype=torch.uint8)
+            return formats.mxfp4(name, codes.flatten(2), exponents)
+        elif quantization and checkpoint.peek(name).dtype == formats.FP8:
+            scheme = next((scheme for scheme in quantization.schemes if scheme.block_rows), None)
+            if scheme is None or scheme.block_rows is None:
+                raise BatchgenError(f"{name} holds all experts, which in FP8 must be in blocks")
+            rows = -(-shape[1] // scheme.block_rows)
+            scales = take(
+                name + "_scale_inv", rows, formats.group_count(name, scheme, shape[2]), None
+            )
+            return formats.fp8(name, scheme, take(name, *shape[1:], formats.FP8), scales)
+        return take(name, *shape[1:], None)
+
+    def _quantized(self, module: str, outputs: int, inputs: int) -> Quantized | None:
+        checkpoint, shape = self._checkpoint, (outputs, inputs)
+        if isinstance(checkpoint, RandomCheckpoint):
+            return self._random(checkpoint, module, shape)
+        if self._quantization and formats.is_quantized(checkpoint, module):
+            checkpoint.drop_if_zero(module + ".bias")  # AutoGPTQ gives one to every layer.
+            return formats.LayerReader(checkpoint, self._quantization, module, shape).read()
+        return None
+
+    def _random(
+        self, checkpoint: RandomCheckpoint, module: str, shape: Sequence[int]
+    ) -> Quantized | None:
+        if self._quantization is None:
+            return None
+        names, (home, _, last) = self._names, module.rpartition(".")
+        spared = (*names.heads, names.router, names.shared_expert_gate, *_NARROW)
+        aliases = [module]
+        if home.endswith(".experts"):  # A config may name each expert. The first stands for all.
+            aliases.append(f"{home}.0.{last.removeprefix('gate_')}")
+        scheme = self._quantization.scheme_for(
+            [base + alias for base in ("", *names.bases) for alias in aliases],
+            by_default=not module.endswith(tuple(filter(None, spared))),
+        )
+        if scheme is None:
+            return None
+        dtype = torch.float32 if scheme.kind == "fp8" else checkpoint.dtype
+        return random_quantized(module, scheme, tuple(shape), dtype, checkpoint.device)
