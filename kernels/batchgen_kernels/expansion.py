@@ -7,6 +7,9 @@ bits instead, two at a time:
                     worth 1. Subtracting that number and the zero leaves c - zero.
     a small float   keeps its sign, exponent and mantissa in their places. Multiplying by a power
                     of two then makes up for the larger bias of the exponent.
+
+Triton expands a tile in the registers that tensor cores read only if it is computed from nothing but
+loads and constants. Anything else, even a row's number, sends the tile through shared memory.
 """
 
 import triton
@@ -38,7 +41,7 @@ def _moved(
 
 @triton.jit
 def _number(bits: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    if INTERPRETED and TYPE == tl.bfloat16:  # The interpreter has no arithmetic on bfloat16.
+    if INTERPRETED and tl.bfloat16 == TYPE:  # The interpreter has no arithmetic on bfloat16.
         number = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
         number = bits.to(TYPE, bitcast=True)
@@ -48,7 +51,7 @@ def _number(bits: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _narrow(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """A float32 vector that `TYPE` holds exactly, as a column."""
-    if not (INTERPRETED and TYPE == tl.bfloat16):
+    if not (INTERPRETED and tl.bfloat16 == TYPE):
         x = x.to(TYPE)
     return x[:, None]
 
@@ -58,7 +61,7 @@ def _plane(
     words: tl.tensor, zeros: tl.tensor, INDEX: tl.constexpr, KIND: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
     """The numbers of one plane, less their float32 `zeros`."""
-    HALF: tl.constexpr = TYPE == tl.float16
+    HALF: tl.constexpr = tl.float16 == TYPE
     MANTISSA: tl.constexpr = 10 if HALF else 7
     BIAS: tl.constexpr = 15 if HALF else 127
     BITS: tl.constexpr = 8 if KIND == "int8" or KIND == "fp8" else 4
@@ -67,8 +70,8 @@ def _plane(
         OWN_BIAS: tl.constexpr = 7 if KIND == "fp8" else 1
         sign = _moved(words, BITS * INDEX + BITS - 1, 15, 1, tl.zeros_like(words))
         bits = _moved(words, BITS * INDEX, MANTISSA - OWN_MANTISSA, BITS - 1, sign)
-        power = tl.full(words.shape, (2 * BIAS - OWN_BIAS) << MANTISSA, tl.int16)
-        plane = _number(bits, TYPE) * _number(power, TYPE)
+        plane = _number(bits, TYPE)
+        plane *= tl.full(words.shape, 2.0 ** (BIAS - OWN_BIAS), plane.dtype)
     else:
         base = tl.full(words.shape, (BIAS + MANTISSA) << MANTISSA, tl.int16)
         if BITS <= MANTISSA:
@@ -77,22 +80,25 @@ def _plane(
         else:  # The eighth bit falls in bfloat16's exponent. Alone, it turns 128 into 256.
             low = _number(_moved(words, 8 * INDEX, 0, 7, base), TYPE)
             top = _number(_moved(words, 8 * INDEX + 7, 7, 1, base), TYPE)
-            plane = (low - _number(base + 128, TYPE)) + (top - _narrow(zeros, TYPE))
+            plane = (low - tl.full(words.shape, 256, low.dtype)) + (top - _narrow(zeros, TYPE))
     return plane
 
 
 @triton.jit
-def _bits_at(pointer: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """int32 whose low bits are `pointer[index]`. Only reads of four bytes can be made ahead."""
-    EACH: tl.constexpr = 32 // pointer.dtype.element_ty.primitive_bitwidth
-    word = tl.load(pointer.to(tl.pointer_type(tl.int32)) + index // EACH)
-    return word >> (index % EACH * (32 // EACH))
+def _bytes_at(
+    pointer: tl.tensor, step: tl.tensor, own: tl.tensor, height: tl.tensor, EACH: tl.constexpr
+) -> tl.tensor:
+    """int32 that begin with the `EACH` bytes of rows `own`. See `packing._in_words`."""
+    words = pointer.to(tl.pointer_type(tl.int32))
+    word = tl.load(words + 4 + step * tl.cdiv(height * EACH, 4) + own * EACH // 4)
+    return word if EACH == 4 else word >> tl.load(words + own * EACH % 4)
 
 
 @triton.jit
 def group_scales(scales_ptr: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """`scales_ptr[index]` as float32."""
-    bits = _bits_at(scales_ptr, index)
+    """`scales_ptr[index]` as float32. Only reads of four bytes can be made ahead."""
+    EACH: tl.constexpr = 32 // scales_ptr.dtype.element_ty.primitive_bitwidth
+    bits = tl.load(scales_ptr.to(tl.pointer_type(tl.int32)) + index // EACH) >> (index % EACH * 16)
     if scales_ptr.dtype.element_ty == tl.float16:
         scales = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     elif scales_ptr.dtype.element_ty == tl.bfloat16:
@@ -130,14 +136,14 @@ def expanded(
     if zeros_ptr is None:
         zeros = tl.full(own.shape, 8 if KIND == "int4" else 128, tl.float32)
     else:
-        zeros = (_bits_at(zeros_ptr, k // GROUP * height + own) & 255).to(tl.float32)
+        zeros = (_bytes_at(zeros_ptr, k // GROUP, own, height, 1) & 255).to(tl.float32)
     a, b = _plane(words, zeros, 0, KIND, TYPE), _plane(words, zeros, 1, KIND, TYPE)
     if KIND == "int8" or KIND == "fp8":
         tile = _beside(a, b)
     else:
         c, d = _plane(words, zeros, 2, KIND, TYPE), _plane(words, zeros, 3, KIND, TYPE)
         if GROUP < K and KIND == "fp4":
-            scales = _bits_at(scales_ptr, (k // K * height + own) * (K // GROUP))
+            scales = _bytes_at(scales_ptr, k // K, own, height, K // GROUP)
             a, b = a * _byte_scale(scales, 0, GROUP, TYPE), b * _byte_scale(scales, 1, GROUP, TYPE)
             c, d = c * _byte_scale(scales, 2, GROUP, TYPE), d * _byte_scale(scales, 3, GROUP, TYPE)
         tile = _beside(_beside(a, b), _beside(c, d))

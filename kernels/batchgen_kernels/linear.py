@@ -76,10 +76,12 @@ def product(
                 words, scales_ptr, zeros_ptr, own, height, k, KIND, GROUP, K, high.dtype
             )
 
-        if SCALES_SUMS:
-            scales = group_scales(scales_ptr, k // GROUP * height + own)
+        if SCALES_SUMS or (KIND is not None and PIECES == 2):
+            scales = 1.0
+            if SCALES_SUMS:
+                scales = group_scales(scales_ptr, k // GROUP * height + own)[:, None]
             group = dot(weights, high, dot(weights, middle)) if PIECES == 2 else dot(weights, high)
-            total = tl.fma(group, scales[:, None], total)
+            total = tl.fma(group, scales, total)
         elif PIECES == 1:
             rest = dot(weights, high, rest)
         elif KIND is None and weights.dtype == tl.float32:

@@ -29,8 +29,8 @@ class Packing(NamedTuple):
     outputs: int
     terms: int  # codes of a row that one step of the sum takes
     group_size: int
-    scales: torch.Tensor | None  # flat [groups, outputs]; if bytes, [steps, outputs, their groups]
-    zeros: torch.Tensor | None  # uint8, flat [groups, outputs]
+    scales: torch.Tensor | None  # See `packing._in_words` for these two.
+    zeros: torch.Tensor | None
     order: torch.Tensor | None  # int32 [inputs], or [experts, inputs]: the input of each column
 
 

@@ -54,8 +54,8 @@ def packed_weight(
         outputs=len(codes),
         terms=terms,
         group_size=group_size,
-        scales=_by_group(scales),
-        zeros=_by_group(zeros),
+        scales=_in_words(scales),
+        zeros=_in_words(zeros),
         order=order,
     )
     row_scales = None if row_scales is None else row_scales.flatten().contiguous()
@@ -77,12 +77,18 @@ def _words(codes: torch.Tensor, bits: int, terms: int) -> torch.Tensor:
     return out.view(-1, step_bytes).view(torch.int16)
 
 
-def _by_group(values: torch.Tensor | None) -> torch.Tensor | None:
-    """Flat, with each group's rows together. The kernel reads four bytes at a time."""
+def _in_words(values: torch.Tensor | None) -> torch.Tensor | None:
+    """Flat, with each group's or step's rows together, to be read four bytes at a time.
+
+    Single bytes go into a tile, so even their shifts must be loaded. Four int32 of those come first.
+    """
     if values is None:
         return None
-    flat = values.transpose(0, 1).flatten()
-    return torch.cat([flat, flat.new_zeros(-len(flat) % 4)])
+    by_step = values.transpose(0, 1).flatten(1)
+    if values.dtype != torch.uint8:
+        return torch.cat([by_step.flatten(), values.new_zeros(by_step.numel() % 2)])
+    shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=values.device).view(torch.uint8)
+    return torch.cat([shifts, F.pad(by_step, (0, -by_step.shape[1] % 4)).flatten()])
 
 
 def _relative_exponents(

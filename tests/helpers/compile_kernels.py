@@ -5,6 +5,7 @@ The real launchers run, so tile sizes and alignment hints are those that a GPU w
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -13,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 
 from batchgen.attention.backend import Batch, Heads, Plan, Rule
 from batchgen.attention.triton_backend import TritonBackend
+from batchgen.models.quantization.config import MXFP4, NVFP4, Scheme
+from batchgen.models.quantization.dummy import random_quantized
 from batchgen.ops.interface import HeadNorms, Norm, Routing, Stack
 from batchgen.ops.recurrent import RecurrentLayer, RecurrentShape
 from batchgen.ops.triton_ops import TritonOps
@@ -67,6 +70,19 @@ def experts(stored, dtype, rows):
     mixture(torch.empty(rows, 512, dtype=dtype), torch.empty(rows, 8, dtype=dtype))
 
 
+def quantized_layer(scheme, dtype, rows):
+    ops = TritonOps(dtype, invariant=True)
+    linear = ops.linear(random_quantized("w", scheme, (2048, 256), torch.float16, CPU), None)
+    linear(ops.operand(torch.empty(rows, 256, dtype=dtype), linear))
+
+
+def quantized_experts(scheme, dtype, rows):
+    weight = random_quantized("w", scheme, (8, 512, 512), torch.float32, CPU)
+    stack = Stack(replace(weight, order=torch.zeros(8, 512, dtype=torch.int32)), None)
+    mixture = TritonOps(dtype, True).experts(stack, stack, Routing(8, 2, True), "relu2")
+    mixture(torch.empty(rows, 512, dtype=dtype), torch.empty(rows, 8, dtype=dtype))
+
+
 def recurrent(shape, dtype):
     per_head, per_channel = torch.ones(shape.value_heads), torch.ones(shape.channels)
     layer = RecurrentLayer.of(
@@ -95,6 +111,9 @@ def everything(thorough):
     attention(Heads(16, 8, 128), torch.float32)
     layer(torch.bfloat16, torch.float32, 1024)
     experts(torch.bfloat16, torch.float32, 1024)
+    with_zeros, blocks = Scheme("int4", 128, symmetric=False), Scheme("fp8", 128, 128)
+    quantized_layer(with_zeros, torch.bfloat16, 1024)
+    quantized_experts(MXFP4, torch.float32, 1024)
     params, noise = torch.empty(4, 4), torch.empty(4, 2, dtype=torch.int64)
     ops, logits = TritonOps(torch.float32, True), torch.zeros(4, 5000)
     ops.copy_pages(torch.empty(2, 3, 4160), noise)
@@ -109,6 +128,13 @@ def everything(thorough):
     qwen = RecurrentShape("gated_delta", 16, 32, 128, 128, 4)
     recurrent(qwen, torch.bfloat16)
     if thorough:
+        for rows in (1, 1024):
+            quantized_layer(Scheme("int8", 32, symmetric=False), torch.bfloat16, rows)
+            quantized_layer(Scheme("int4", 32), torch.float32, rows)
+            quantized_layer(Scheme("fp8"), torch.float16, rows)
+            quantized_layer(blocks, torch.float32, rows)
+            quantized_layer(NVFP4, torch.bfloat16, rows)
+            quantized_experts(blocks, torch.bfloat16, rows)
         recurrent(qwen, torch.float32)
         recurrent(RecurrentShape("mamba2", 8, 128, 128, 80, 4), torch.float32)
         recurrent(RecurrentShape("mamba2", 8, 64, 128, 64, 4), torch.bfloat16)

@@ -29,5 +29,5 @@ def test_compiles(capability, flags):
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-3000:]
     kernels = json.loads(process.stdout)
-    assert len({name for name, _, _ in kernels}) == 19
+    assert len({name for name, _, _ in kernels}) == 20
     assert [k for k in kernels if k[1] > SHARED_KIB[capability] * 1024 or k[2]] == []
