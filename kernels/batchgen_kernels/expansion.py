@@ -8,8 +8,8 @@ bits instead, two at a time:
     a small float   keeps its sign, exponent and mantissa in their places. Multiplying by a power
                     of two then makes up for the larger bias of the exponent.
 
-Triton expands a tile in the registers that tensor cores read only if it is computed from nothing but
-loads and constants. Anything else, even a row's number, sends the tile through shared memory.
+Triton expands a tile in the registers that tensor cores read only if it is computed from loads and
+constants alone. Anything else, even a row's number, sends the tile through shared memory.
 """
 
 import triton

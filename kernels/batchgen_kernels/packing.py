@@ -6,7 +6,7 @@ codes. Word i holds code i of every plane. With 4 bits and 64 terms:
 
     word 0 = codes 0, 16, 32, 48        word 1 = codes 1, 17, 33, 49        ...
 
-So one shift and one mask of all the words give 16 neighbouring codes, in the threads that need them.
+So one shift and one mask of the words give 16 neighbouring codes, in the threads that need them.
 
 Scales. An integer or an FP8 code is exact in 16 bits, but its product with a scale is not. So those
 scales are applied to float32 sums, and a step never spans two groups. An FP4 code times its
@@ -80,7 +80,7 @@ def _words(codes: torch.Tensor, bits: int, terms: int) -> torch.Tensor:
 def _in_words(values: torch.Tensor | None) -> torch.Tensor | None:
     """Flat, with each group's or step's rows together, to be read four bytes at a time.
 
-    Single bytes go into a tile, so even their shifts must be loaded. Four int32 of those come first.
+    Single bytes go into a tile, so even their shifts must be loaded: four int32, which come first.
     """
     if values is None:
         return None

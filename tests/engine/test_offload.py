@@ -78,7 +78,7 @@ def test_after_an_interrupted_step(deep):
 
 
 def suggested(caught):
-    return float(re.search(r"--cpu-offload-gb ([\d.]+)", str(caught.value))[1])
+    return float(re.search(r"--cpu-offload-gb (\d+(\.\d+)?)", str(caught.value))[1])
 
 
 @pytest.fixture(scope="module")

@@ -51,5 +51,5 @@ def _centred_bytes(kind: str) -> torch.Tensor:
         return (normal * _CODE_SPREADS[kind]).to(FP8).view(torch.uint8)
     if kind == "int4":
         low, high = (code.where(code > 0, 8) for code in (byte & 15, byte >> 4))
-        return low | high << 4
+        return low.bitwise_or(high << 4)
     return byte.where(byte > 0, 128) if kind == "int8" else byte

@@ -95,7 +95,7 @@ class LayerReader:
         scheme, groups = self._scheme(f"int{bits}", self._peek("weight_scale").shape[1:])
 
         def unsigned(signed: torch.Tensor) -> torch.Tensor:
-            return signed.view(torch.uint8) + 2 ** (bits - 1)
+            return signed.view(torch.uint8).add(2 ** (bits - 1))
 
         if in_words:
             codes = self._words(part, outputs, inputs, bits)
