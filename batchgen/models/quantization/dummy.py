@@ -8,7 +8,7 @@ import torch
 
 from batchgen.models.quantization.config import Scheme
 from batchgen.models.quantization.formats import FP8, group_count, with_scales
-from batchgen.ops.quantized import BITS, Quantized
+from batchgen.ops.quantized import BITS, Quantized, packed, unpacked
 
 _SPREAD = 0.02  # of the weights
 _CODE_SPREADS = {"int4": 4.2, "int8": 74.0, "fp8": 100.0, "mxfp4": 2.9, "nvfp4": 2.9}
@@ -50,6 +50,6 @@ def _centred_bytes(kind: str) -> torch.Tensor:
         normal = torch.special.ndtri((byte.float() + 0.5) / 256)
         return (normal * _CODE_SPREADS[kind]).to(FP8).view(torch.uint8)
     if kind == "int4":
-        low, high = (code.where(code > 0, 8) for code in (byte & 15, byte >> 4))
-        return low.bitwise_or(high << 4)
+        codes = unpacked(byte, 4)
+        return packed(codes.where(codes > 0, 8), 4)
     return byte.where(byte > 0, 128) if kind == "int8" else byte
