@@ -47,7 +47,7 @@ def _centred_bytes(kind: str) -> torch.Tensor:
     """What to put for each random byte, so that the weights' mean is zero and none is NaN."""
     byte = torch.arange(256, dtype=torch.uint8, device="cpu")
     if kind == "fp8":
-        normal = torch.special.ndtri((byte.float() + 0.5) / 256)
+        normal: torch.Tensor = torch.special.ndtri((byte.float() + 0.5) / 256)
         return (normal * _CODE_SPREADS[kind]).to(FP8).view(torch.uint8)
     if kind == "int4":
         codes = unpacked(byte, 4)
