@@ -218,6 +218,7 @@ WORKLOADS = {
     "fewshot": Workload("qwen3-0.6b", 2048, (32, 128), (16, 128), prefixes=16, prefix_tokens=2048),
     "chat": Workload("qwen3-0.6b", 256, (100, 1024), (100, 1024)),
     "large": Workload("qwen3-8b", 256, (100, 512), (32, 128)),
+    "decode": Workload("qwen3-8b", 4, (16, 16), (384, 384)),
     "cpu": Workload(SMOLLM2, 16, (16, 256), (16, 128)),
 }
 
