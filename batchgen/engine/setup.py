@@ -98,7 +98,8 @@ def decide(options: Options) -> Setup:
     if wants_graphs and here.triton_problem:
         log.info("Graphs: off, since only our Triton kernels can be recorded")
 
-    ops = _ops(platform, dtype, invariant=options.deterministic or dtype == torch.float32)
+    invariant = options.deterministic or dtype == torch.float32
+    ops = _ops(platform, dtype, invariant, model_config.short_sums and dtype == torch.float32)
     varies = model_config.varies or ops.varies
     _refuse_if_deterministic(options, varies)
     plugin = None if choice.package else plugins.get(choice.backend)
@@ -165,9 +166,9 @@ def backend_class(name: str, assisted: bool = False, package: str | None = None)
     return flash_class(package) if name == "flash" else SdpaBackend
 
 
-def _ops(platform: Platform, dtype: torch.dtype, invariant: bool) -> Ops:
+def _ops(platform: Platform, dtype: torch.dtype, invariant: bool, short_sums: bool) -> Ops:
     if platform.triton_problem():
-        return TorchOps(dtype, platform.device, invariant)
+        return TorchOps(dtype, platform.device, invariant, short_sums)
     from batchgen.ops.triton_ops import TritonOps
 
     return TritonOps(dtype, invariant)

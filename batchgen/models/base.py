@@ -80,6 +80,7 @@ class ModelConfig:
     state_sizes: tuple[int, ...] = ()  # for each recurrent layer, the numbers in a sequence's state
     features: frozenset[str]  # see `Rule.features`
     load: Callable[[LoadContext], Model]
+    short_sums: bool = False  # whether a CPU's float32 linear layers give up speed for precision
     quantization: str | None = None  # what to tell the user, if the weights are quantised
     route: str | None = None  # what to tell the user, if the model is not run by our decoder
     varies: str | None = None  # why its own code makes a row's bits depend on the batch

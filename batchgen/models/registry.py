@@ -77,6 +77,7 @@ def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> Mo
         windows=spec.windows,
         state_sizes=spec.state_sizes,
         features=spec.features,
+        short_sums=spec.short_sums,
         load=functools.partial(load_decoder, spec, files, quantization),
         quantization=quantization.describe() if quantization else None,
     )

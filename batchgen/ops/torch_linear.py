@@ -9,7 +9,7 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,10 @@ from batchgen.ops.invariance import batch_sizes, noise, variation
 log = logging.getLogger("batchgen")
 
 _CPU = torch.device("cpu")
+# These libraries add terms one after another, so the error grows with their number. Sums of this
+# many are more exact than BLAS's, and slower than uncut ones.
+SHORT_SUM = 128
+ANY_SUM = sys.maxsize
 
 
 class LibraryLinear(Linear):
@@ -40,15 +44,18 @@ class CpuLinear(Linear):
     """A layer with float32 products that is meant to sum in one order, whatever the batch."""
 
     library: str  # for the start-up line
+    most_terms = ANY_SUM  # Longer sums are cut into parts.
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        self.nbytes = 4 * weight.numel()
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, terms: int) -> None:
+        self.nbytes, self._terms = 4 * weight.numel(), min(terms, self.most_terms)
         self._bias = None if bias is None else bias.float()
 
     @classmethod
-    def of(cls, weight: torch.Tensor, bias: torch.Tensor | None) -> "CpuLinear | None":
-        """None if this kind cannot hold these weights exactly."""
-        return cls(weight, bias)
+    def of(
+        cls, weight: torch.Tensor, bias: torch.Tensor | None, terms: int = ANY_SUM
+    ) -> Self | None:
+        """None if this kind cannot hold these weights exactly. `terms` lowers `most_terms`."""
+        return cls(weight, bias, terms)
 
 
 class FbgemmLinear(CpuLinear):
@@ -58,16 +65,20 @@ class FbgemmLinear(CpuLinear):
     """
 
     library = "FBGEMM"
+    most_terms = 1536
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, scale: float = 1) -> None:
-        super().__init__(weight, bias)
+    def __init__(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, terms: int, scale: float = 1
+    ) -> None:
+        super().__init__(weight, bias, terms)
         self._scale, self.nbytes = scale, 2 * weight.numel()
-        # It adds terms one after another, so its error grows with their number. Cut long sums.
         pack = torch.ops.quantized.linear_prepack_fp16
-        self._parts = [pack(part, None) for part in _cut(weight, 1536)]
+        self._parts = [pack(part, None) for part in _cut(weight, self._terms)]
 
     @classmethod
-    def of(cls, weight: torch.Tensor, bias: torch.Tensor | None) -> "FbgemmLinear | None":
+    def of(
+        cls, weight: torch.Tensor, bias: torch.Tensor | None, terms: int = ANY_SUM
+    ) -> Self | None:
         """None unless every weight is exact in float16, after one power-of-two scale."""
         least, most = weight.aminmax()
         exponent = math.frexp(max(-float(least), float(most)))[1] - 15
@@ -75,7 +86,7 @@ class FbgemmLinear(CpuLinear):
             return None
         scaled = weight.to(torch.float32, copy=True).mul_(2.0**-exponent)
         exact = all(torch.equal(part.half().float(), part) for part in scaled.split(512))
-        return cls(scaled, bias, 2.0**exponent) if exact else None
+        return cls(scaled, bias, terms, 2.0**exponent) if exact else None
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         # Its kernels for one or two rows sum in another order, so leave none over.
@@ -90,12 +101,11 @@ class OneDnnLinear(CpuLinear):
 
     library = "oneDNN"
     least_rows = 2  # With AVX-512, it sums a lone row in another order.
-    most_terms = sys.maxsize
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        super().__init__(weight, bias)
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, terms: int) -> None:
+        super().__init__(weight, bias, terms)
         pack = torch.ops.mkldnn._reorder_linear_weight
-        self._parts = [pack(part, None) for part in _cut(weight.float(), self.most_terms)]
+        self._parts = [pack(part, None) for part in _cut(weight.float(), self._terms)]
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         def product(x: torch.Tensor, weight: torch.Tensor) -> Any:
@@ -122,8 +132,8 @@ class TiledLinear(CpuLinear):
 
     library = "BLAS"
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        super().__init__(weight, bias)
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, terms: int) -> None:
+        super().__init__(weight, bias, terms)
         self.weight = weight.float()
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
@@ -163,8 +173,8 @@ class CpuLinearChooser:
         libraries: those of the layers made so far.
     """
 
-    def __init__(self) -> None:
-        self._kinds = usable_kinds()
+    def __init__(self, short_sums: bool = False) -> None:
+        self._kinds, self._terms = usable_kinds(), SHORT_SUM if short_sums else ANY_SUM
         self._passes: dict[tuple[type[CpuLinear], torch.Size, bool], bool] = {}
         self.varies = None if self._kinds else "PyTorch's linear layers vary with it on this cpu"
         self.libraries: set[str] = set()
@@ -172,7 +182,7 @@ class CpuLinearChooser:
     def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
         for kind in self._kinds:
             trial = (kind, weight.shape, bias is None)
-            layer = kind.of(weight, bias) if self._passes.get(trial, True) else None
+            layer = kind.of(weight, bias, self._terms) if self._passes.get(trial, True) else None
             if layer is None:
                 continue
             if trial not in self._passes and weight.any():  # Zeros would pass any trial.

@@ -33,10 +33,13 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 class TorchOps(Ops):
-    def __init__(self, dtype: torch.dtype, device: torch.device, invariant: bool) -> None:
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, invariant: bool, short_sums: bool = False
+    ) -> None:
         self.dtype = dtype
         self.varies = f"PyTorch's linear layers vary with it on this {device.type}"
-        self._chooser = CpuLinearChooser() if invariant and device.type == "cpu" else None
+        chooses = invariant and device.type == "cpu"
+        self._chooser = CpuLinearChooser(short_sums) if chooses else None
         if self._chooser:
             self.varies = self._chooser.varies
 

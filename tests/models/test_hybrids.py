@@ -13,8 +13,6 @@ import tiny
 from batchgen import BatchgenError, SamplingParams
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.registry import read_model_config
-from batchgen.ops.torch_linear import LibraryLinear
-from batchgen.ops.torch_ops import TorchOps
 from harness import distance, generate_with_logits, random_prompts, reference_logits, start
 
 Whole = transformers.AutoModelForImageTextToText
@@ -134,13 +132,8 @@ def test_with_pre_emption_and_prefix_hits(checkpoint, name, where):
 
 
 @pytest.mark.parametrize("where", [SLOW_ON_CPU, harness.ON_GPU])
-@pytest.mark.parametrize("name", FAMILIES)
-def test_no_further_from_float64_than_transformers(
-    tmp_path, name, where, monkeypatch, record_property
-):
-    """On a CPU this holds only with transformers' own linear layers: see docs/models.md."""
-    if where == "cpu":
-        monkeypatch.setattr(TorchOps, "linear", lambda _, w, bias: LibraryLinear(w.float(), bias))
+@pytest.mark.parametrize("name", [*FAMILIES, "gemma4-unified"])
+def test_no_further_from_float64_than_transformers(tmp_path, name, where, record_property):
     widths = dict(hidden_size=512, num_attention_heads=2, num_key_value_heads=1)
     folder = tiny.save(name, tmp_path, max_position_embeddings=8192, **widths)
     params = SamplingParams(max_tokens=32, ignore_eos=True, temperature=2, seed=0)

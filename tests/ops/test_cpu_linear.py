@@ -37,7 +37,7 @@ def onednn_varies():
         return False
     x, weight = operands(90, 200, 600)
     with using_threads(1):
-        layer = OneDnnLinear(weight, None)
+        layer = OneDnnLinear.of(weight, None)
         return not torch.equal(layer(x[:2]), layer(x)[:2])
 
 
@@ -67,6 +67,16 @@ def test_every_kind_is_exact_and_ignores_the_batch(kind, inputs, record_property
 
     x[:, 5::509] *= 1e4
     assert distance(layer(x), F.linear(x.double(), weight.double(), bias.double())) < 1e-6
+
+
+@pytest.mark.skipif(not IS_X86, reason="FBGEMM and oneDNN's packing are for x86")
+def test_short_sums_are_more_exact_and_ignore_the_batch():
+    x, weight = operands(90, 200, 1536)
+    weight = weight.half()
+    exact = F.linear(x.double(), weight.double())
+    short, usual = (CpuLinearChooser(cut).linear(weight, None) for cut in (True, False))
+    assert distance(short(x), exact) < 0.5 * distance(usual(x), exact)
+    assert all(torch.equal(short(x[-n:]), short(x)[-n:]) for n in range(1, 10))
 
 
 @pytest.mark.skipif(not IS_X86, reason="FBGEMM and oneDNN's packing are for x86")
