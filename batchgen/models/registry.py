@@ -53,14 +53,14 @@ def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> Mo
     stored = read_json(files.require("config.json"))
     family = str(stored.get("model_type"))
     if family not in FAMILIES and family not in multimodal.WRAPPERS:
-        return _from_transformers(files, family, max_model_len)
+        return _from_transformers(files, stored, max_model_len)
     quantization = read_quantization(files, stored)
     try:
         is_mxfp4 = quantization is not None and quantization.method == "mxfp4"
         spec = _read_spec(files, stored, max_model_len, torch.bfloat16 if is_mxfp4 else None)
     except Unsupported as refusal:  # transformers' code may have what our decoder lacks.
         try:
-            model_config = _from_transformers(files, family, max_model_len)
+            model_config = _from_transformers(files, stored, max_model_len)
         except BatchgenError:
             raise refusal from None
         log.warning("Running transformers' code, since batchgen's own decoder %s", refusal)
@@ -83,10 +83,20 @@ def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> Mo
     )
 
 
-def _from_transformers(files: ModelFiles, family: str, max_model_len: int | None) -> ModelConfig:
+def _from_transformers(
+    files: ModelFiles, stored: dict[str, Any], max_model_len: int | None
+) -> ModelConfig:
     from batchgen.models.transformers_backend import loader  # This import takes seconds.
 
-    return loader.transformers_model_config(files, family, max_model_len)
+    family = str(stored.get("model_type"))
+    model_config = loader.transformers_model_config(files, family, max_model_len)
+    if quantization := read_quantization(files, stored):
+        raise BatchgenError(
+            f"cannot run {files.name} (model_type {family}): it is quantised with "
+            f"{quantization.method}, which only batchgen's own families can be. Use a 16- or "
+            "32-bit checkpoint"
+        )
+    return model_config
 
 
 def _read_spec(
