@@ -51,12 +51,14 @@ def load_mlp_and_moe(weights: Weights, index: int, moe: MoESpec, mlp: MLP) -> ML
 
     scales = weights.exact_vector(f"{home}.router.per_expert_scale", moe.routing.experts)
     router_scale = weights.exact_vector(f"{home}.router.scale", size) * size**-0.5
+    moe = moe._replace(routing=moe.routing._replace(scales=scales))
+    in_moe = weights.matrices.has(f"{home}.moe.experts.0.gate_proj")  # as some quantisers save them
     return MLPAndMoE(
         mlp=mlp,
         mlp_norms=norms("pre_feedforward_layernorm", "post_feedforward_layernorm_1"),
         router=_router(weights, home, moe),
         router_norm=Norm(router_scale, None, weights.spec.norm_eps, centres=False),
-        experts=_experts(weights, home, moe._replace(routing=moe.routing._replace(scales=scales))),
+        experts=_experts(weights, f"{home}.moe" if in_moe else home, moe),
         experts_norms=norms("pre_feedforward_layernorm_2", "post_feedforward_layernorm_2"),
     )
 
