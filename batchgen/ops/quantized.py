@@ -91,7 +91,7 @@ def unpacked(packed: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def packed(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    return codes.contiguous() if bits == 8 else codes[..., 0::2] | codes[..., 1::2] << 4
+    return (codes if bits == 8 else codes[..., 0::2] | codes[..., 1::2] << 4).contiguous()
 
 
 def have_one_format(a: Matrix, b: Matrix) -> bool:

@@ -39,6 +39,17 @@ RECORDED = {
     "gptq-8": _GPTQ | dict(bits=8),
     "modelopt-nvfp4": dict(quant_method="modelopt", quant_algo="NVFP4"),
     "modelopt-fp8": dict(quant_method="modelopt", quant_algo="FP8"),
+    "modelopt-fp8-channel": dict(quant_method="modelopt", quant_algo="FP8_PER_CHANNEL_PER_TOKEN"),
+    "modelopt-fp8-block": dict(quant_method="modelopt", quant_algo="fp8_pb_wo", group_size=32),
+    "gptqmodel-v1": _GPTQ | dict(bits=4, checkpoint_format="gptq", pack_dtype="int32"),
+    "gptqmodel-v2": _GPTQ | dict(bits=4, checkpoint_format="gptq_v2"),
+    "int4-act-order": dict(
+        quant_method="compressed-tensors",
+        format="pack-quantized",
+        config_groups={
+            "0": dict(targets=["Linear"], weights=_INT | dict(num_bits=4, actorder="group"))
+        },
+    ),
 }
 
 

@@ -5,6 +5,9 @@ They do not install beside our other tools, so their output is kept. To make it 
     pip install --no-deps --no-build-isolation --target DIR autoawq==0.2.9 auto-gptq==0.7.1
     pip install --no-deps --target DIR nvidia-modelopt==0.49.0 omegaconf pulp
     pip install --no-deps --target DIR antlr4-python3-runtime==4.9.3
+    pip install --no-deps --no-build-isolation --target DIR gptqmodel==7.7.0 pypcre logbar
+    pip install --no-deps --target DIR device-smi threadpoolctl tokenicer defuser accelerate
+    pip install --no-deps --target DIR compressed-tensors==0.12.2
     python tests/helpers/record_quantized_layers.py DIR
 """
 
@@ -50,6 +53,36 @@ def gptq(weight, bits, owners):
     return made.state_dict() | {"scales": made.scales.half(), "expanded": expanded}
 
 
+def gptqmodel(weight, version):
+    """Some groups have no negative weight, so their zero is 0, from which version 1 takes one."""
+    from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+    from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
+
+    weight[::3] = weight[::3].abs()
+    owners = torch.arange(SIZE) // GROUP
+    made = TorchLinear(4, GROUP, False, False, SIZE, SIZE, register_buffers=True)
+    layer, scales, zeros = rounded(weight, owners, 4)
+    made.pack_original(layer, scales, zeros.clamp(min=0), owners.int())
+    made.scales = made.scales.float()
+    expanded = super(TorchLinear, made).dequantize_weight().T
+    if version == 1:
+        convert_gptq_v2_to_v1_format_module(made, made)
+    return made.state_dict() | {"scales": made.scales.half(), "expanded": expanded}
+
+
+def compressed_act_order(weight):
+    """Later versions of compressed-tensors cannot write this."""
+    from compressed_tensors.compressors import PackedQuantizationCompressor
+    from compressed_tensors.quantization import QuantizationArgs
+
+    owners = (torch.randperm(SIZE) // GROUP).int()
+    layer, scales, _ = rounded(weight, owners, 4)
+    args, packer = QuantizationArgs(num_bits=4, group_size=GROUP), PackedQuantizationCompressor()
+    stored = packer.compress_weight(layer.weight.data, scales, args, g_idx=owners)
+    stored |= {"weight_scale": scales, "weight_g_idx": owners}
+    return stored | {"expanded": packer.decompress_weight(stored, args)}
+
+
 def modelopt_nvfp4(weight):
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
@@ -61,16 +94,19 @@ def modelopt_nvfp4(weight):
     return stored | {"input_scale": torch.ones(()), "expanded": expanded}
 
 
-def modelopt_fp8(weight):
+def modelopt_fp8(weight, **cut):
     from modelopt.torch.quantization.qtensor import FP8QTensor
 
-    made, scale = FP8QTensor.quantize(weight)
+    made, scale = FP8QTensor.quantize(weight, **cut)
+    expanded = made.dequantize(torch.float32, scale=scale, block_sizes=cut.get("block_sizes"))
+    if cut:  # as its exporter shapes them
+        scale = scale[:, None, :, None] if "block_sizes" in cut else scale.flatten()
     stored = {"weight": made._quantized_data, "weight_scale": scale, "input_scale": torch.ones(())}
-    return stored | {"expanded": made.dequantize(torch.float32, scale=scale)}
+    return stored | {"expanded": expanded}
 
 
 if __name__ == "__main__":
-    sys.path.append(sys.argv[1])
+    sys.path.insert(0, sys.argv[1])
     for package in ("awq", "auto_gptq"):  # Their front modules need an old transformers.
         sys.modules[package] = types.ModuleType(package)
         sys.modules[package].__path__ = [f"{sys.argv[1]}/{package}"]
@@ -81,6 +117,11 @@ if __name__ == "__main__":
         "gptq-8": lambda weight: gptq(weight, 8, torch.arange(SIZE) // GROUP),
         "modelopt-nvfp4": modelopt_nvfp4,
         "modelopt-fp8": modelopt_fp8,
+        "modelopt-fp8-channel": lambda weight: modelopt_fp8(weight, axis=0),
+        "modelopt-fp8-block": lambda w: modelopt_fp8(w, block_sizes={-1: GROUP, -2: GROUP}),
+        "gptqmodel-v1": lambda weight: gptqmodel(weight, 1),
+        "gptqmodel-v2": lambda weight: gptqmodel(weight, 2),
+        "int4-act-order": compressed_act_order,
     }
     tensors = {
         f"{name}.{copy}.{part}": tensor.contiguous().clone()

@@ -90,6 +90,52 @@ def test_formats_mixed_within_a_fused_layer(checkpoint, tmp_path, model, where):
     assert worst_error(folders, where) < 1e-5
 
 
+@pytest.mark.parametrize("model", ["nemotron-h-latent", "qwen3-next", "phi3", "gpt-neox"])
+def test_families_whose_rows_are_regrouped(checkpoint, tmp_path, model):
+    modules = re.compile(r"(.*(_proj|_qkvz|_ba|query_key_value|shared_expert_gate))\.weight")
+    folders = quantize(checkpoint(model), tmp_path, "fp8-channel", None, modules)
+    assert worst_error(folders, "cpu") < 1e-5
+
+
+@pytest.mark.parametrize("home", ["experts", "moe.experts"])
+def test_gemmas_experts_one_by_one(checkpoint, tmp_path, home):
+    source = shutil.copytree(checkpoint("gemma4-moe"), tmp_path / "source")
+
+    def apart(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            layer, parts = name.removesuffix("_proj").split(".experts.")
+            for i, expert in enumerate(tensors.pop(name)):
+                for part, x in zip(
+                    parts.split("_"), expert.chunk(parts.count("_") + 1), strict=True
+                ):
+                    tensors[f"{layer}.{home}.{i}.{part}_proj.weight"] = x
+        return tensors
+
+    def together(tensors):
+        for name, x in load_file(checkpoint("gemma4-moe") / "model.safetensors").items():
+            if ".experts." in name:
+                layer, parts = name.removesuffix("_proj").split(".experts.")
+                own = [f"{i}.{p}_proj.weight" for i in range(len(x)) for p in parts.split("_")]
+                tensors[name] = torch.cat(
+                    [tensors.pop(f"{layer}.{home}.{k}") for k in own]
+                ).view_as(x)
+        return tensors
+
+    folder, expanded = quantize(rewritten(source, apart), tmp_path, "fp8-channel")
+    assert worst_error((folder, rewritten(expanded, together)), "cpu") < 1e-5
+
+
+def test_block_scales_that_are_only_exponents(square, tmp_path):
+    config = dict(quant_method="fp8", weight_block_size=[48, 32], scale_fmt="ue8m0")
+    folder, expanded = quantize(square, tmp_path, "fp8-block", config)
+    tensors = load_file(folder / "model.safetensors")
+    scales = tensors.pop(f"{DOWN}.weight_scale").to(torch.float8_e8m0fnu)
+    rewritten(folder, lambda _: tensors | {f"{DOWN}.weight_scale_inv": scales})
+    weight = tensors[f"{DOWN}.weight"].float() * scales.float().kron(torch.ones(48, 32))[:64]
+    rewritten(expanded, lambda tensors: tensors | {f"{DOWN}.weight": weight})
+    assert worst_error((folder, expanded), "cpu") < 1e-5
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_fp8_as_deepseek_and_qwen_store_it(square, tmp_path, fused):
     config = dict(quant_method="fp8", weight_block_size=[48, 32], activation_scheme="dynamic")
@@ -130,7 +176,10 @@ def test_modelopts_own_file_and_the_start_up_line(square, tmp_path, caplog):
         quant_algo="MIXED_PRECISION", kv_cache_quant_algo="FP8", quantized_layers=layers
     )
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
-    rewritten(folder, lambda t: t | {"model.layers.0.self_attn.k_proj.k_scale": torch.ones(())})
+    for_cache = ["k_proj.k_scale", "v_proj.v_bias", "kv_scale"]
+    rewritten(
+        folder, lambda t: t | {f"model.layers.0.self_attn.{k}": torch.ones(()) for k in for_cache}
+    )
     with caplog.at_level(logging.INFO, "batchgen"):
         assert worst_error((folder, expanded), "cpu") < 1e-5
     [line] = [line for line in caplog.messages if "more exactly" in line]
@@ -160,10 +209,11 @@ def test_weights_stay_packed_and_so_do_random_ones(square, tmp_path, name, where
         assert model.nbytes == pytest.approx(on_disk, rel=0.1)
 
 
-def compressed_config(**changes):
+def compressed_config(targets=("Linear",), **changes):
     config = config_of("int4")
     [group] = config["config_groups"].values()
-    return config | {"config_groups": {"0": group | {"weights": group["weights"] | changes}}}
+    group |= dict(targets=targets, weights=group["weights"] | changes)
+    return config
 
 
 @pytest.mark.parametrize(
@@ -175,6 +225,13 @@ def compressed_config(**changes):
         (RECORDED["gptq-8"] | dict(bits=3), "bits of 3"),
         (RECORDED["gptq-8"] | dict(checkpoint_format="marlin"), "marlin"),
         (RECORDED["gptq-8"] | dict(dynamic={"+:.*mlp": dict(bits=2)}), "bits of 2"),
+        (RECORDED["gptq-8"] | dict(rotation="hadamard"), "rotation hadamard"),
+        (RECORDED["gptq-8"] | dict(pack_dtype="int16"), "pack_dtype int16"),
+        (RECORDED["gptq-8"] | dict(dynamic={"-:(mlp": {}}), "malformed"),
+        (dict(group_size=64, bits=4), "MLX"),
+        (dict(quant_method="fp8", expert_dtype="fp4"), "expert_dtype fp4"),
+        (compressed_config(["Embedding"]), "embedding"),
+        (compressed_config(["re:.*embed_tokens$"]), "embedding"),
         (dict(quant_method="gptq"), "lacks 'bits'"),
         (dict(quant_method="modelopt", quant_algo="W4A8_AWQ"), "W4A8_AWQ"),
         (dict(quant_method="fp8", fmt="e5m2"), "e5m2"),
@@ -198,6 +255,23 @@ def refusal(folder, **options):
         start(folder, **options)
     assert "\n" not in str(caught.value)
     return str(caught.value)
+
+
+@pytest.mark.parametrize("place", ["compression_config", "hf_quant_config.json"])
+def test_transformers_code_refuses_before_weights_are_needed(tmp_path, place):
+    config = dict(model_type="olmo2", num_hidden_layers=1)
+    if place.endswith(".json"):
+        (tmp_path / place).write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    else:
+        config[place] = config_of("int4")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "only batchgen's own families" in refusal(tmp_path)
+
+
+def test_packed_tensors_with_no_config(square, tmp_path):
+    folder, _ = quantize(square, tmp_path, "gptq-8")
+    shutil.copy(square / "config.json", folder)
+    assert refusal(folder).endswith("is quantised, but config.json has no quantization_config")
 
 
 def test_a_truncated_file(square, tmp_path):

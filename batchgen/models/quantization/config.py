@@ -10,6 +10,7 @@ from batchgen.models.loader.files import ModelFiles, read_json
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 EVERY_LAYER = "Linear"  # as a target: all but the head and the routers
+_EMBEDDINGS = ("Embedding", "embed_tokens", "embeddings")
 _GROUP_UNIT = 32  # The kernel multiplies at least this many codes before it applies a scale.
 _COMPRESSED_FORMATS = (
     "pack-quantized",
@@ -38,13 +39,7 @@ class Scheme(NamedTuple):
 
 
 MXFP4, NVFP4 = Scheme("mxfp4", 32), Scheme("nvfp4", 16)
-_MODELOPT_SCHEMES = {
-    "FP8": Scheme("fp8"),
-    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8"),
-    "FP8_PB_WO": Scheme("fp8", 128, 128),
-    "NVFP4": NVFP4,
-    "W4A16_NVFP4": NVFP4,
-}
+_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
 
 
 class Quantization(NamedTuple):
@@ -54,7 +49,7 @@ class Quantization(NamedTuple):
     schemes: dict[Scheme, list[str]]  # each with the modules that it is for
     left_out: Sequence[str] = ()
     unheeded: Sequence[str] = ()  # what else the checkpoint would have quantised
-    zero_offset: int = 0  # GPTQ's first format stores each zero less one.
+    zeros_less_one: bool = False  # as GPTQ's first format stores them
 
     def describe(self) -> str:
         text = f"{', '.join(map(str, self.schemes)) or 'no weights'} ({self.method})"
@@ -88,27 +83,46 @@ def _matches(patterns: Sequence[str], names: Sequence[str]) -> bool:
 
 
 def read_quantization(files: ModelFiles, config: Settings) -> Quantization | None:
-    source, settings = "quantization_config", config.get("quantization_config")
-    if not settings and isinstance(config.get("text_config"), dict):
-        settings = config["text_config"].get("quantization_config")
+    source, settings = _find_settings(files, config)
+    if not settings:
+        return None
     try:
-        if not settings and (path := files.glance(MODELOPT_CONFIG)):
-            source = MODELOPT_CONFIG
-            settings = read_json(path)["quantization"] | {"quant_method": "modelopt"}
-        if not settings:
-            return None
         method = settings.get("quant_method") or settings.get("producer", {}).get("name")
+        if not method:
+            raise BatchgenError("it has no quant_method. If it is MLX's, that is not supported")
         _require("the method", method, list(_METHODS))
         if method == "mxfp4":
             _require("mxfp4 for the family", config.get("model_type"), ["gpt_oss"])
-        return _METHODS[method](settings)
+        quantization = _METHODS[method](settings)
+        _check_modules(quantization)
+        return quantization
     except BatchgenError as error:
         problem = str(error)
     except KeyError as error:
         problem = f"it lacks {error}"
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, TypeError, ValueError, re.error) as error:
         problem = f"it is malformed: {brief(error)}"
     raise BatchgenError(f"cannot use the {source} of {files.name}: {problem}")
+
+
+def _find_settings(files: ModelFiles, config: Settings) -> tuple[str, Any]:
+    """Where they are, and what they say. `compression_config` is compressed-tensors' old name."""
+    for part in (config, config.get("text_config")):
+        for key in ("quantization_config", "compression_config"):
+            if isinstance(part, dict) and part.get(key):
+                return key, part[key]
+    path = files.glance(MODELOPT_CONFIG)
+    return MODELOPT_CONFIG, path and read_json(path) | {"quant_method": "modelopt"}
+
+
+def _check_modules(quantization: Quantization) -> None:
+    targets = [target for own in quantization.schemes.values() for target in own]
+    for pattern in (*targets, *quantization.left_out):
+        if pattern.startswith("re:"):
+            re.compile(pattern[3:])
+    for target in targets:
+        if target.removesuffix("$").endswith(_EMBEDDINGS):
+            raise BatchgenError(f"a quantised embedding ({target}) is not supported")
 
 
 def _require(what: str, found: object, supported: Sequence[object]) -> None:
@@ -144,18 +158,29 @@ def _not_converted(settings: Settings) -> list[str]:
 
 def _fp8(settings: Settings) -> Quantization:
     _require("the FP8 type", settings.get("fmt", "e4m3"), ["e4m3"])
+    _require("the expert_dtype", settings.get("expert_dtype", "fp8"), ["fp8"])
     block = settings.get("weight_block_size")
-    schemes = {_fp8_blocks(block) if block else Scheme("fp8"): [EVERY_LAYER]}
-    return Quantization("fp8", schemes, _not_converted(settings), ["activations"])
+    targets = [EVERY_LAYER, *(settings.get("modules_to_convert") or ())]
+    schemes = {_fp8_blocks(block) if block else Scheme("fp8"): targets}
+    unheeded = _unheeded(activations=True, cache=settings.get("kv_cache_scheme"))
+    return Quantization("fp8", schemes, _not_converted(settings), unheeded)
 
 
 def _mxfp4(settings: Settings) -> Quantization:
     return Quantization("mxfp4", {MXFP4: ["experts"]})
 
 
+def _require_plain_words(settings: Settings) -> None:
+    """GPTQModel's options. Rotated weights look like any others, but need rotated inputs."""
+    _require("the pack_dtype", settings.get("pack_dtype", "int32"), ["int32"])
+    if rotation := settings.get("rotation"):
+        raise BatchgenError(f"rotated weights (rotation {rotation}) are not supported")
+
+
 def _awq(settings: Settings) -> Quantization:
     layout = settings.get("version") or settings.get("format") or "gemm"
     _require("AWQ's layout", layout.lower(), ["gemm"])
+    _require_plain_words(settings)
     _require("AWQ with a width in bits of", settings.get("bits", 4), [4])
     scheme = _integers(4, settings.get("group_size", 128), not settings.get("zero_point", True))
     return Quantization("awq", {scheme: [EVERY_LAYER]}, _not_converted(settings))
@@ -166,6 +191,7 @@ def _gptq(settings: Settings) -> Quantization:
     layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
     layout = "marlin" if settings.get("is_marlin_format") else layout
     _require("GPTQ's layout", layout, ["gptq", "gptq_v2"])
+    _require_plain_words(settings)
 
     def scheme(own: Settings) -> Scheme:
         return _integers(own["bits"], own.get("group_size", 128), own.get("sym", True))
@@ -178,7 +204,8 @@ def _gptq(settings: Settings) -> Quantization:
         else:
             targets = schemes.setdefault(scheme(settings | changes), [])
             targets.append("re:" + pattern.removeprefix("+:"))
-    return Quantization("gptq", schemes, left_out, zero_offset=int(layout == "gptq"))
+    unheeded = _unheeded(settings.get("activation"), cache=None)
+    return Quantization("gptq", schemes, left_out, unheeded, zeros_less_one=layout == "gptq")
 
 
 def _compressed_tensors(settings: Settings) -> Quantization:
@@ -190,8 +217,6 @@ def _compressed_tensors(settings: Settings) -> Quantization:
     for group in groups:
         if group.get("weights"):
             _require("the format", group.get("format") or settings["format"], _COMPRESSED_FORMATS)
-            if "Embedding" in group["targets"]:
-                raise BatchgenError("a quantised Embedding is not supported")
             schemes.setdefault(_compressed_scheme(group["weights"]), []).extend(group["targets"])
     activations = any(g.get("input_activations") or g.get("output_activations") for g in groups)
     unheeded = _unheeded(activations, settings.get("kv_cache_scheme"))
@@ -218,21 +243,29 @@ def _compressed_scheme(weights: Settings) -> Scheme:
 def _modelopt(settings: Settings) -> Quantization:
     """Its own file and its part of config.json have different names for some settings."""
     settings = settings | settings.get("quantization", {})
-    layers = {EVERY_LAYER: settings} if settings["quant_algo"] else {}
-    if settings["quant_algo"] == "MIXED_PRECISION":
-        layers = settings["quantized_layers"]
-    schemes: dict[Scheme, list[str]] = {}
-    for name, layer in layers.items():
-        _require("ModelOpt's algorithm", layer["quant_algo"], list(_MODELOPT_SCHEMES))
-        scheme = _MODELOPT_SCHEMES[layer["quant_algo"]]
-        if scheme == NVFP4:
-            _require("for NVFP4, the group size", layer.get("group_size") or 16, [16])
-        schemes.setdefault(scheme, []).append(name)
-    algorithms = {layer["quant_algo"] for layer in layers.values()}
     cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
+    if cache and not settings.get("quant_algo"):
+        layers = {}
+    elif settings["quant_algo"] == "MIXED_PRECISION":
+        layers = settings["quantized_layers"]
+    else:
+        layers = {EVERY_LAYER: settings}
+    schemes: dict[Scheme, list[str]] = {}
+    activations = False
+    for name, layer in layers.items():
+        algorithm = str(layer["quant_algo"]).upper()  # Older versions wrote fp8_pb_wo.
+        schemes.setdefault(_modelopt_scheme(algorithm, layer.get("group_size")), []).append(name)
+        activations |= algorithm not in ("W4A16_NVFP4", "FP8_PB_WO")
     left_out = settings.get("exclude_modules") or settings.get("ignore") or ()
-    unheeded = _unheeded(algorithms - {"W4A16_NVFP4", "FP8_PB_WO"}, cache)
-    return Quantization("modelopt", schemes, left_out, unheeded)
+    return Quantization("modelopt", schemes, left_out, _unheeded(activations, cache))
+
+
+def _modelopt_scheme(algorithm: str, group_size: int | None) -> Scheme:
+    _require("ModelOpt's algorithm", algorithm, _MODELOPT_ALGORITHMS)
+    if algorithm.endswith("NVFP4"):
+        _require("for NVFP4, the group size", group_size or 16, [16])
+        return NVFP4
+    return _fp8_blocks([group_size or 128] * 2) if algorithm == "FP8_PB_WO" else Scheme("fp8")
 
 
 def _unheeded(activations: object, cache: object) -> list[str]:

@@ -25,10 +25,14 @@ UNHEEDED_TENSORS = (
     *(f".{of}_{what}" for of in ("input", "output", *"qkv") for what in ("scale", "zero_point")),
     ".input_global_scale",
     ".activation_scale",
+    ".kv_scale",
+    ".k_proj.k_bias",
+    ".v_proj.v_bias",
     ".prob_scale",
     ".weight_shape",
 )
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs lies
+_ONES = {4: 0x11111111, 8: 0x01010101}  # by bits: the word in which every code is 1
 _LARGEST_EXPONENT = 252  # Above it, MXFP4's largest code overflows float32.
 
 
@@ -61,54 +65,72 @@ class LayerReader:
 
     def read(self) -> Quantized:
         if self._has("qweight"):
-            return self._awq_or_gptq()
+            return self._awq() if self._quantization.method == "awq" else self._gptq()
         part = "weight_packed" if self._has("weight_packed") else "weight"
         dtype = self._peek(part).dtype
         if dtype in (torch.int32, torch.int8):
             return self._compressed_integers(part, dtype)
         return self._fp4(part) if dtype == torch.uint8 else self._fp8()
 
-    def _awq_or_gptq(self) -> Quantized:
-        is_awq, outputs, inputs = self._quantization.method == "awq", self._outputs, self._inputs
-        bits = 8 if not is_awq and self._peek("qweight").shape[:1] == (inputs // 4,) else 4
-        scheme, groups = self._scheme(f"int{bits}", self._peek("scales").shape[:1])
+    def _awq(self) -> Quantized:
+        scheme, groups = self._scheme("int4")
 
-        def by_output(part: str, rows: int) -> torch.Tensor:
-            codes = self._words(part, rows, outputs, bits)
-            return (
-                codes.unflatten(1, (-1, 8))[:, :, _AWQ_PLACES].flatten(1) if is_awq else codes
-            ).T
+        def by_output(part: str, columns: int) -> torch.Tensor:
+            shuffled = _codes_in(self._words(part, columns, self._outputs, 4), 4)
+            return shuffled.view(columns, -1, 8)[:, :, _AWQ_PLACES].flatten(1).T[: self._outputs]
 
-        if is_awq:
-            codes = by_output("qweight", inputs)
-        else:
-            codes = self._words("qweight", outputs, inputs, bits, transposed=True)
-        zeros = (by_output("qzeros", groups) + self._quantization.zero_offset) & (2**bits - 1)
-        scales = self._scales("scales", groups, outputs).T
-        return self._integers(scheme, codes, scales, zeros, "g_idx")
+        codes, zeros = by_output("qweight", self._inputs), by_output("qzeros", groups)
+        return self._integers(scheme, codes, self._take("scales", groups, self._outputs).T, zeros)
+
+    def _gptq(self) -> Quantized:
+        outputs, inputs = self._outputs, self._inputs
+        bits = 8 if self._size("qweight", 0) == inputs // 4 else 4
+        scheme, groups = self._scheme(f"int{bits}", self._size("scales", 0))
+        codes = _codes_in(self._words("qweight", outputs, inputs, bits, transposed=True), bits)
+        words = self._words("qzeros", groups, outputs, bits)
+        if self._quantization.zeros_less_one:  # By the word: a 0 has borrowed from its neighbour.
+            words = words + _ONES[bits]
+        scales, zeros = self._take("scales", groups, outputs).T, _codes_in(words, bits).T
+        return self._integers(scheme, codes, scales, zeros[:outputs], self._order("g_idx", scheme))
 
     def _compressed_integers(self, part: str, dtype: torch.dtype) -> Quantized:
         outputs, inputs, in_words = self._outputs, self._inputs, dtype == torch.int32
-        bits = 4 if in_words and self._peek(part).shape[1:] != (-(-inputs // 4),) else 8
-        if not in_words and all(s.kind != "int8" for s in self._quantization.schemes):
-            bits = 4  # Narrow codes may each have a byte.
-        scheme, groups = self._scheme(f"int{bits}", self._peek("weight_scale").shape[1:])
+        if in_words:
+            bits = 8 if self._size(part, 1) == -(-inputs // 4) else 4
+        else:  # Narrow codes may each have a byte.
+            bits = 8 if any(s.kind == "int8" for s in self._quantization.schemes) else 4
+        scheme, groups = self._scheme(f"int{bits}", self._size("weight_scale", 1))
 
         def unsigned(signed: torch.Tensor) -> torch.Tensor:
             return signed.view(torch.uint8).add(2 ** (bits - 1))
 
         if in_words:
-            codes = self._words(part, outputs, inputs, bits)
+            codes = _codes_in(self._words(part, outputs, inputs, bits), bits)[:, :inputs]
         else:
             codes = unsigned(self._take(part, outputs, inputs, dtype=dtype))
         zeros, point = None, "weight_zero_point"
         if self._has(point) or not scheme.symmetric:
             if self._peek(point).dtype == torch.int32:
-                zeros = self._words(point, groups, outputs, bits, transposed=True).T
+                words = self._words(point, groups, outputs, bits, transposed=True)
+                zeros = _codes_in(words, bits).T[:outputs]
             else:
                 zeros = unsigned(self._by_group(point, groups, torch.int8))
-        scales = _finite(self._name, self._by_group("weight_scale", groups))
-        return self._integers(scheme, codes, scales, zeros, "weight_g_idx")
+        scales = self._by_group("weight_scale", groups)
+        return self._integers(scheme, codes, scales, zeros, self._order("weight_g_idx", scheme))
+
+    def _order(self, part: str, scheme: Scheme) -> torch.Tensor | None:
+        """Act-order scatters a group's columns. Sorting them makes each group one run again."""
+        if not self._has(part):
+            return None
+        size = scheme.group_size or self._inputs
+        owners = self._take(part, self._inputs, dtype=torch.int32)
+        in_runs = torch.arange(self._inputs, dtype=torch.int32, device=owners.device) // size
+        if torch.equal(owners, in_runs):
+            return None
+        order = owners.argsort(stable=True).int()
+        if not torch.equal(owners[order], in_runs):
+            raise BatchgenError(f"{self._name}.{part} does not give each group {size} inputs")
+        return order
 
     def _integers(
         self,
@@ -116,39 +138,30 @@ class LayerReader:
         codes: torch.Tensor,
         scales: torch.Tensor,
         zeros: torch.Tensor | None,
-        group_index: str,
+        order: torch.Tensor | None = None,
     ) -> Quantized:
-        """Act-order scatters a group's columns. Sorting them makes each group one run again."""
-        size, order = scheme.group_size or self._inputs, None
-        if self._has(group_index):
-            owners = self._take(group_index, self._inputs, dtype=torch.int32)
-            in_runs = torch.arange(self._inputs, dtype=torch.int32, device=owners.device) // size
-            if not torch.equal(owners, in_runs):
-                order = owners.argsort(stable=True).int()
-                if not torch.equal(owners[order], in_runs):
-                    raise BatchgenError(
-                        f"{self._name}.{group_index} does not give each group {size} inputs"
-                    )
-                codes = codes[:, order]
+        """`codes` has a byte for each code, in the order of the layer's inputs."""
         weight = Quantized(
             kind=scheme.kind,
-            codes=packed(codes, BITS[scheme.kind]).contiguous(),
-            group_size=size,
+            codes=packed(codes if order is None else codes[:, order], BITS[scheme.kind]),
+            group_size=scheme.group_size or self._inputs,
             zeros=None if zeros is None else zeros.contiguous(),
             order=order,
         )
-        return with_scales(weight, scales)
+        return with_scales(weight, _finite(self._name, scales))
 
     def _fp8(self) -> Quantized:
-        part = "weight_scale_inv" if self._quantization.method == "fp8" else "weight_scale"
-        part = "weight_scale" if self._has("weight_scale") else part
-        found = self._peek(part).shape
-        scheme, groups = self._scheme("fp8", found[len(found) // 2 :][:1])
+        """Despite its name, `weight_scale_inv` multiplies the codes just as `weight_scale` does."""
+        usual = "weight_scale_inv" if self._quantization.method == "fp8" else "weight_scale"
+        part = next(filter(self._has, ("weight_scale", "weight_scale_inv")), usual)
+        is_padded = self._peek(part).dim() == 4  # ModelOpt's blocks are [rows, 1, groups, 1].
+        scheme, groups = self._scheme("fp8", self._size(part, 2 if is_padded else 1))
         codes = self._take("weight", self._outputs, self._inputs, dtype=FP8)
         if scheme.block_rows:
             rows = -(-self._outputs // scheme.block_rows)
-            shape = (rows, 1, groups, 1) if len(found) == 4 else (rows, groups)
-            scales = self._take(part, *shape).view(rows, groups)
+            shape = (rows, 1, groups, 1) if is_padded else (rows, groups)
+            scales = take_block_scales(self._checkpoint, f"{self._name}.{part}", *shape)
+            scales = scales.view(rows, groups)
         else:
             scales = self._by_group(part, 1)
         self._checkpoint.drop_if_zero(f"{self._name}.weight_zero_point")
@@ -156,7 +169,7 @@ class LayerReader:
 
     def _fp4(self, part: str) -> Quantized:
         is_mx = self._peek("weight_scale").dtype == torch.uint8
-        scheme, groups = self._scheme("mxfp4" if is_mx else "nvfp4", ())
+        scheme, groups = self._scheme("mxfp4" if is_mx else "nvfp4")
         codes = self._take(part, self._outputs, self._inputs // 2, dtype=torch.uint8)
         dtype = torch.uint8 if is_mx else FP8
         scales = self._take("weight_scale", self._outputs, groups, dtype=dtype)
@@ -174,7 +187,7 @@ class LayerReader:
             row_scales=_finite(self._name, overall),
         )
 
-    def _scheme(self, kind: str, stored_groups: tuple[int, ...]) -> tuple[Scheme, int]:
+    def _scheme(self, kind: str, stored_groups: int = 1) -> tuple[Scheme, int]:
         """The config's scheme that fits what is stored, and how many groups a row has."""
         schemes = [scheme for scheme in self._quantization.schemes if scheme.kind == kind]
         if not schemes:
@@ -182,7 +195,7 @@ class LayerReader:
 
         def misfit(scheme: Scheme) -> tuple[bool, bool]:
             groups = -(-self._inputs // (scheme.group_size or self._inputs))
-            return (groups,) != (tuple(stored_groups) or (1,)), not scheme.symmetric
+            return groups != stored_groups, not scheme.symmetric
 
         scheme = min(schemes, key=misfit)
         return scheme, group_count(self._name, scheme, self._inputs)
@@ -190,11 +203,10 @@ class LayerReader:
     def _words(
         self, part: str, rows: int, columns: int, bits: int, transposed: bool = False
     ) -> torch.Tensor:
-        """uint8 [rows, columns], from words that run along the columns."""
+        """int32 [rows, words], with `columns` codes along each row."""
         shape = (rows, -(-columns * bits // 32))
         words = self._take(part, *(shape[::-1] if transposed else shape), dtype=torch.int32)
-        in_bytes = (words.T if transposed else words).flatten().view(torch.uint8).view(rows, -1)
-        return unpacked(in_bytes, bits)[:, :columns]
+        return words.T if transposed else words
 
     def _by_group(self, part: str, groups: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """[outputs, groups]. With one group, a single number may stand for all the rows."""
@@ -204,8 +216,10 @@ class LayerReader:
         found = self._take(part, *shape, dtype=dtype)
         return found.view(-1, groups).expand(self._outputs, groups).contiguous()
 
-    def _scales(self, part: str, *shape: int) -> torch.Tensor:
-        return _finite(self._name, self._take(part, *shape))
+    def _size(self, part: str, dimension: int) -> int:
+        """As it is stored, or 1 if it lacks that dimension."""
+        shape = self._peek(part).shape
+        return shape[dimension] if dimension < len(shape) else 1
 
     def _has(self, part: str) -> bool:
         return self._checkpoint.has(f"{self._name}.{part}")
@@ -215,6 +229,18 @@ class LayerReader:
 
     def _take(self, part: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return self._checkpoint.take(f"{self._name}.{part}", *shape, dtype=dtype)
+
+
+def _codes_in(words: torch.Tensor, bits: int) -> torch.Tensor:
+    """uint8 [rows, codes], from int32 [rows, words]."""
+    return unpacked(words.flatten().view(torch.uint8).view(len(words), -1), bits)
+
+
+def take_block_scales(checkpoint: StoredCheckpoint, name: str, *shape: int) -> torch.Tensor:
+    """Floats. With `scale_fmt: ue8m0`, transformers stores only their exponents."""
+    if checkpoint.peek(name).dtype == torch.float8_e8m0fnu:
+        return checkpoint.take(name, *shape, dtype=torch.float8_e8m0fnu).float()
+    return checkpoint.take(name, *shape)
 
 
 def with_scales(weight: Quantized, scales: torch.Tensor) -> Quantized:

@@ -1,6 +1,7 @@
 """The weights of a linear layer or of a layer of experts, whether quantised or not."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -35,40 +36,48 @@ class Matrices:
 
     def take_experts(self, name: str, shape: tuple[int, int, int], transposed: bool) -> Matrix:
         """From one tensor. If `transposed`, floats are stored as [experts, inputs, outputs]."""
-        checkpoint, quantization = self._checkpoint, self._quantization
+        checkpoint, (experts, outputs, inputs) = self._checkpoint, shape
 
-        def take(name: str, rows: int, columns: int, dtype: torch.dtype | None) -> torch.Tensor:
+        def take(read: Callable[..., torch.Tensor], rows: int, columns: int) -> torch.Tensor:
             if transposed:
-                return checkpoint.take(name, shape[0], columns, rows, dtype=dtype).mT.contiguous()
-            return checkpoint.take(name, shape[0], rows, columns, dtype=dtype)
+                return read(experts, columns, rows).mT.contiguous()
+            return read(experts, rows, columns)
 
         if isinstance(checkpoint, RandomCheckpoint):
             if (weight := self._random(checkpoint, name, shape)) is not None:
                 return weight
         elif checkpoint.has(name + "_blocks"):
-            blocks = (*shape[:2], formats.group_count(name, MXFP4, shape[2]))
+            blocks = (experts, outputs, formats.group_count(name, MXFP4, inputs))
             codes = checkpoint.take(name + "_blocks", *blocks, 16, dtype=torch.uint8)
             exponents = checkpoint.take(name + "_scales", *blocks, dtype=torch.uint8)
             return formats.mxfp4(name, codes.flatten(2), exponents)
-        elif quantization and checkpoint.peek(name).dtype == formats.FP8:
-            scheme = next((scheme for scheme in quantization.schemes if scheme.block_rows), None)
+        elif self._quantization and checkpoint.peek(name).dtype == formats.FP8:
+            scheme = next((s for s in self._quantization.schemes if s.block_rows), None)
             if scheme is None or scheme.block_rows is None:
                 raise BatchgenError(f"{name} holds all experts, which in FP8 must be in blocks")
-            rows = -(-shape[1] // scheme.block_rows)
-            scales = take(
-                name + "_scale_inv", rows, formats.group_count(name, scheme, shape[2]), None
+            rows, groups = (
+                -(-outputs // scheme.block_rows),
+                formats.group_count(name, scheme, inputs),
             )
-            return formats.fp8(name, scheme, take(name, *shape[1:], formats.FP8), scales)
-        return take(name, *shape[1:], None)
+            codes = take(partial(checkpoint.take, name, dtype=formats.FP8), outputs, inputs)
+            read_scales = partial(formats.take_block_scales, checkpoint, name + "_scale_inv")
+            return formats.fp8(name, scheme, codes, take(read_scales, rows, groups))
+        return take(partial(checkpoint.take, name), outputs, inputs)
 
     def _quantized(self, module: str, outputs: int, inputs: int) -> Quantized | None:
         checkpoint, shape = self._checkpoint, (outputs, inputs)
         if isinstance(checkpoint, RandomCheckpoint):
             return self._random(checkpoint, module, shape)
-        if self._quantization and formats.is_quantized(checkpoint, module):
-            checkpoint.drop_if_zero(module + ".bias")  # AutoGPTQ gives one to every layer.
-            return formats.LayerReader(checkpoint, self._quantization, module, shape).read()
-        return None
+        if self._quantization is None:
+            if self.has(module) and not checkpoint.has(module + ".weight"):
+                raise BatchgenError(
+                    f"{module} is quantised, but config.json has no quantization_config"
+                )
+            return None
+        if not formats.is_quantized(checkpoint, module):
+            return None
+        checkpoint.drop_if_zero(module + ".bias")  # AutoGPTQ gives one to every layer.
+        return formats.LayerReader(checkpoint, self._quantization, module, shape).read()
 
     def _random(
         self, checkpoint: RandomCheckpoint, module: str, shape: Sequence[int]
