@@ -117,12 +117,13 @@ def _quantized(shape: str, method: str, **settings: Any) -> dict[str, Any]:
     return SHAPES[shape] | {"quantization_config": {"quant_method": method, **settings}}
 
 
+_GPTQ: dict[str, Any] = {"bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+# Without this list, vLLM looks in the weights' files for what is quantised, and finds nothing.
+_GPTQ["modules_in_block_to_quantize"] = ["self_attn", "mlp"]
 _FP8: dict[str, Any] = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 SHAPES |= {
     "qwen3-8b-fp8": _quantized("qwen3-8b", "fp8", **_FP8),
-    "qwen3-8b-int4": _quantized(
-        "qwen3-8b", "gptq", bits=4, group_size=128, sym=True, desc_act=False
-    ),
+    "qwen3-8b-int4": _quantized("qwen3-8b", "gptq", **_GPTQ),
     "qwen3.5-35b-a3b-fp8": _quantized("qwen3.5-35b-a3b", "fp8", **_FP8),
     "gpt-oss-20b-mxfp4": _quantized("gpt-oss-20b", "mxfp4"),
     "gpt-oss-120b-mxfp4": _quantized("gpt-oss-20b", "mxfp4")
