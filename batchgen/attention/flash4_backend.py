@@ -41,7 +41,7 @@ class Flash4Backend(Backend):
             raise BatchgenError("it has no float32")
         if heads.size % 16:
             raise BatchgenError(f"it takes paged heads in multiples of 16, not {heads.size}")
-        _keep_compiled_kernels()
+        _set_up_compiler()
         self._attention = import_quietly("flash_attn.cute").flash_attn_varlen_func
         warnings.filterwarnings("ignore", "Argument aux_data")  # with every kernel it compiles
 
@@ -121,8 +121,12 @@ def _in_pieces(cache: torch.Tensor) -> torch.Tensor:
     return cache.as_strided((count, _PIECE, heads, size), strides)
 
 
-def _keep_compiled_kernels() -> None:
-    """By default every process would compile them again. It reads these when it is imported."""
+def _set_up_compiler() -> None:
+    """These are read on import.
+
+    By default every process compiles its kernels again, and prints notes for their authors.
+    """
+    os.environ.setdefault("CUTE_DSL_WARNINGS_IGNORE", "1")
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
     if "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR" not in os.environ:
         folder = cached_assets_path("batchgen", "kernels", "flash-attn-4")

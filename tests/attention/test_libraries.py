@@ -42,7 +42,7 @@ def packages(monkeypatch, tmp_path):
     monkeypatch.setattr(importlib.metadata, "version", version)
     monkeypatch.setitem(sys.modules, "flash_attn.cute", stand_ins)
     monkeypatch.setitem(sys.modules, "flashinfer", stand_ins)
-    monkeypatch.setattr(flash4_backend, "_keep_compiled_kernels", lambda: None)
+    monkeypatch.setattr(flash4_backend, "_set_up_compiler", lambda: None)
     monkeypatch.setattr(flashinfer_backend, "_require_gpu", lambda device: None)
     (tmp_path / "bin").mkdir()
     for tool in ("nvcc", "ninja", "c++"):
