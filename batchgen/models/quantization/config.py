@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from batchgen.data.errors import BatchgenError, brief
+from batchgen.data.errors import BatchgenError, brief, shown
 from batchgen.models.loader.files import ModelFiles, read_json
 
 MODELOPT_CONFIG = "hf_quant_config.json"
@@ -122,13 +122,13 @@ def _check_modules(quantization: Quantization) -> None:
             re.compile(pattern[3:])
     for target in targets:
         if target.removesuffix("$").endswith(_EMBEDDINGS):
-            raise BatchgenError(f"a quantised embedding ({target}) is not supported")
+            raise BatchgenError(f"a quantised embedding ({shown(target)}) is not supported")
 
 
 def _require(what: str, found: object, supported: Sequence[object]) -> None:
-    if found not in supported:
+    if found not in supported or isinstance(found, float):  # To Python, 4.0 is 4.
         raise BatchgenError(
-            f"{what} {found} is not supported, only {', '.join(map(str, supported))}"
+            f"{what} {shown(found)} is not supported, only {', '.join(map(str, supported))}"
         )
 
 
@@ -136,7 +136,9 @@ def _group_size(size: object) -> int | None:
     if size in (None, -1):
         return None
     if not isinstance(size, int) or size <= 0 or size % _GROUP_UNIT:
-        raise BatchgenError(f"the group size {size} is not a multiple of {_GROUP_UNIT}")
+        raise BatchgenError(
+            f"the group size {shown(size)} is not an integer multiple of {_GROUP_UNIT}"
+        )
     return size
 
 
@@ -148,7 +150,7 @@ def _integers(bits: object, group_size: object, symmetric: bool) -> Scheme:
 def _fp8_blocks(block: Sequence[int]) -> Scheme:
     rows, columns = block
     if not isinstance(rows, int) or rows <= 0 or not _group_size(columns):
-        raise BatchgenError(f"{block} is not the size of a block")
+        raise BatchgenError(f"{shown(block)} is not the size of a block")
     return Scheme("fp8", columns, rows)
 
 
@@ -170,17 +172,17 @@ def _mxfp4(settings: Settings) -> Quantization:
     return Quantization("mxfp4", {MXFP4: ["experts"]})
 
 
-def _require_plain_words(settings: Settings) -> None:
-    """GPTQModel's options. Rotated weights look like any others, but need rotated inputs."""
+def _check_gptqmodel_options(settings: Settings) -> None:
+    """Rotated weights look like any others, but need rotated inputs."""
     _require("the pack_dtype", settings.get("pack_dtype", "int32"), ["int32"])
     if rotation := settings.get("rotation"):
-        raise BatchgenError(f"rotated weights (rotation {rotation}) are not supported")
+        raise BatchgenError(f"rotated weights (rotation {shown(rotation)}) are not supported")
 
 
 def _awq(settings: Settings) -> Quantization:
     layout = settings.get("version") or settings.get("format") or "gemm"
     _require("AWQ's layout", layout.lower(), ["gemm"])
-    _require_plain_words(settings)
+    _check_gptqmodel_options(settings)
     _require("AWQ with a width in bits of", settings.get("bits", 4), [4])
     scheme = _integers(4, settings.get("group_size", 128), not settings.get("zero_point", True))
     return Quantization("awq", {scheme: [EVERY_LAYER]}, _not_converted(settings))
@@ -191,7 +193,7 @@ def _gptq(settings: Settings) -> Quantization:
     layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
     layout = "marlin" if settings.get("is_marlin_format") else layout
     _require("GPTQ's layout", layout, ["gptq", "gptq_v2"])
-    _require_plain_words(settings)
+    _check_gptqmodel_options(settings)
 
     def scheme(own: Settings) -> Scheme:
         return _integers(own["bits"], own.get("group_size", 128), own.get("sym", True))
