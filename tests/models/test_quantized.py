@@ -47,7 +47,8 @@ def worst_error(folders, where, reference=None, **options):
     reference.config._experts_implementation = "eager"
     with harness.OnlyFloat64(reference):
         wanted = [harness.reference_logits(reference, result) for result in results]
-    return max(map(distance, torch.cat(logits), torch.cat(wanted)))
+    errors = list(map(distance, torch.cat(logits), torch.cat(wanted)))
+    return torch.tensor(errors).max().item()  # Python's `max` would pass over a NaN.
 
 
 def rewritten(folder, change):
