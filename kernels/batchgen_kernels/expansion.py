@@ -120,7 +120,7 @@ def _byte_scale(
 
 
 @triton.jit
-def _beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+def beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """This moves no data: it only names a thread's registers anew."""
     both = tl.permute(tl.join(left, right), (0, 2, 1))
     return tl.reshape(both, (left.shape[0], 2 * left.shape[1]))
@@ -139,12 +139,12 @@ def expanded(
         zeros = (_bytes_at(zeros_ptr, k // GROUP, own, height, 1) & 255).to(tl.float32)
     a, b = _plane(words, zeros, 0, KIND, TYPE), _plane(words, zeros, 1, KIND, TYPE)
     if KIND == "int8" or KIND == "fp8":
-        tile = _beside(a, b)
+        tile = beside(a, b)
     else:
         c, d = _plane(words, zeros, 2, KIND, TYPE), _plane(words, zeros, 3, KIND, TYPE)
         if GROUP < K and KIND == "fp4":
             scales = _bytes_at(scales_ptr, k // K, own, height, K // GROUP)
             a, b = a * _byte_scale(scales, 0, GROUP, TYPE), b * _byte_scale(scales, 1, GROUP, TYPE)
             c, d = c * _byte_scale(scales, 2, GROUP, TYPE), d * _byte_scale(scales, 3, GROUP, TYPE)
-        tile = _beside(_beside(a, b), _beside(c, d))
+        tile = beside(beside(a, b), beside(c, d))
     return tile

@@ -134,34 +134,46 @@ def linear_tiles(
     measured = _HOPPER_LINEAR if pieces > 1 or experts else _HOPPER_LINEAR_16_BITS
     tiles = _filling(measured if hopper else _PORTABLE_LINEAR, gpu, rows, outputs, parts)
     stage_bytes = SUM_TILE * (2 * pieces * tiles.rows + weight_bytes * tiles.columns)
-    return _fitted(tiles, hopper, stage_bytes)
+    return _fitted(tiles, (220 if hopper else 96) * 1024, stage_bytes)
 
 
-# Expanding a tile of codes costs the same for any number of rows, so these favour many rows.
-# They follow from the sizes above, and are not measured themselves.
 _HOPPER_PACKED = (
     LinearTiles(128, 128, 8, 4, bulk_copy=True),
     LinearTiles(128, 64, 4, 3, bulk_copy=True),
     LinearTiles(64, 64, 4, 4, bulk_copy=True),
     LinearTiles(32, 64, 4, 6),
-    LinearTiles(16, 64, 4, 8),
+    LinearTiles(16, 64, 4, 6, bulk_copy=True),
+    LinearTiles(8, 64, 4, 6),
 )
+_HOPPER_PACKED_TALL = LinearTiles(256, 128, 8, 5, bulk_copy=True)
 
 
 @functools.lru_cache(maxsize=4096)
 def packed_tiles(
-    gpu: DeviceProperties, rows: int, outputs: int, parts: int, pieces: int, terms: int, words: int
+    gpu: DeviceProperties,
+    rows: int,
+    outputs: int,
+    parts: int,
+    pieces: int,
+    terms: int,
+    words: int,
+    experts: bool = False,
 ) -> LinearTiles:
     """For quantised weights, of which a row has `words` 16-bit words in a step of `terms`."""
     hopper = gpu.capability == 90
-    tiles = _filling(_HOPPER_PACKED if hopper else _PORTABLE_LINEAR, gpu, rows, outputs, parts)
-    stage_bytes = 2 * terms * pieces * tiles.rows + (2 * words + 8) * tiles.columns
-    return _fitted(tiles, hopper, stage_bytes)
+    choices: tuple[LinearTiles, ...] = _HOPPER_PACKED if hopper else _PORTABLE_LINEAR
+    if hopper and pieces == 1 and not experts:
+        # With few rows, narrow tiles that share an SM waste less of the last wave.
+        choices = (_HOPPER_PACKED_TALL, *choices) if rows > 512 else choices[1:]
+    tiles = _filling(choices, gpu, rows, outputs, parts)
+    weight_bytes = (2 * words + 8) * tiles.columns
+    room = (226 if hopper else 96) * 1024 + weight_bytes  # One stage's codes are in registers.
+    return _fitted(tiles, room, 2 * terms * pieces * tiles.rows + weight_bytes)
 
 
 def decoding_segments(rows: int, outputs: int, inputs: int, terms: int) -> int:
     """`segments` for a quantised layer whose bits may depend on the batch."""
-    parts = 4 if rows <= 64 and outputs <= 8192 else 1
+    parts = 1 if outputs > 8192 or rows > 256 else 2 if rows > 64 else 4
     while parts > 1 and (inputs % (parts * terms) or inputs // parts < 512):
         parts //= 2
     return parts
@@ -177,8 +189,7 @@ def _filling(
     return tiles
 
 
-def _fitted(tiles: LinearTiles, hopper: bool, stage_bytes: int) -> LinearTiles:
-    room = (220 if hopper else 96) * 1024
+def _fitted(tiles: LinearTiles, room: int, stage_bytes: int) -> LinearTiles:
     return tiles._replace(stages=max(1, min(tiles.stages, room // stage_bytes)))
 
 

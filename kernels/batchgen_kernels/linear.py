@@ -12,7 +12,9 @@ while the total is updated.
 Order of summation. Tiles of `SUM_TILE` terms from left to right, whatever the tile's other sides.
 
 Quantised weights. A tile of codes is expanded to 16-bit numbers, exactly, as it is read. A scale
-that would round them multiplies the tile's float32 sum instead. See `packing`.
+that would round them multiplies the tile's float32 sum instead. See `packing`. Expanding costs the
+same for any number of rows, so the largest tiles have 256. They are multiplied in halves, since the
+registers do not hold a whole tile's sum beside its total.
 """
 
 from typing import Any
@@ -24,9 +26,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from batchgen_kernels import launch
 from batchgen_kernels.arithmetic import dot, dot_pieces, three_bfloats
-from batchgen_kernels.expansion import expanded, group_scales
+from batchgen_kernels.expansion import beside, expanded, group_scales
 from batchgen_kernels.launch import SUM_TILE, LinearTiles, launch_options, pdl_wait
 from batchgen_kernels.operands import Operand, Weight
+
+_ROWS_AT_ONCE = tl.constexpr(128)
 
 
 @triton.jit
@@ -44,6 +48,11 @@ def _tile(
 
 
 @triton.jit
+def _added(total: tl.tensor, weights: tl.tensor, x: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    return dot(weights, x, total) if scales is None else tl.fma(dot(weights, x), scales, total)
+
+
+@triton.jit
 def product(
     x: tl.tensor, m: tl.tensor, rows: tl.tensor, w: tl.tensor, n: tl.tensor, start: tl.tensor,
     terms: tl.tensor, inputs: tl.tensor, PIECES: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
@@ -58,8 +67,9 @@ def product(
     """
     WORDS: tl.constexpr = K // 2 if KIND == "int8" or KIND == "fp8" else K // 4
     SCALES_SUMS: tl.constexpr = scales_ptr is not None and not (KIND == "fp4" and GROUP < K)
-    total = tl.zeros((N, M), tl.float32)
-    rest = tl.zeros((N, M), tl.float32)
+    HALVES: tl.constexpr = M > _ROWS_AT_ONCE
+    total = tl.zeros((N, M // 2 if HALVES else M), tl.float32)
+    rest = tl.zeros_like(total)  # of the smaller pieces, or of the second half
     for step in tl.range(0, terms, K, num_stages=STAGES):  # With STAGES, scales load ahead too.
         k = start + step
         if KIND is None:
@@ -67,6 +77,8 @@ def product(
         else:
             words = _tile(w, k // K * height + n, 0, WORDS, WORDS, False)
         high = _tile(x, m, k, inputs, K, RAGGED).T
+        if HALVES:
+            second_half = _tile(x, m + M // 2, k, inputs, K, RAGGED).T
         if PIECES > 1:
             middle = _tile(x, rows + m, k, inputs, K, RAGGED).T
         if PIECES > 2:
@@ -75,16 +87,18 @@ def product(
             weights = expanded(
                 words, scales_ptr, zeros_ptr, own, height, k, KIND, GROUP, K, high.dtype
             )
+        scales = None
+        if SCALES_SUMS:
+            scales = group_scales(scales_ptr, k // GROUP * height + own)[:, None]
 
-        if SCALES_SUMS or (KIND is not None and PIECES == 2):
-            scales = 1.0
-            if SCALES_SUMS:
-                scales = group_scales(scales_ptr, k // GROUP * height + own)[:, None]
-            group = dot(weights, high, dot(weights, middle)) if PIECES == 2 else dot(weights, high)
-            total = tl.fma(group, scales, total)
-        elif PIECES == 1:
-            rest = dot(weights, high, rest)
-        elif KIND is None and weights.dtype == tl.float32:
+        if PIECES == 1:
+            total = _added(total, weights, high, scales)
+            if HALVES:
+                rest = _added(rest, weights, second_half, scales)
+        elif KIND is not None:
+            group = dot(weights, high, dot(weights, middle))
+            total = tl.fma(group, scales if SCALES_SUMS else 1.0, total)
+        elif weights.dtype == tl.float32:
             total += dot_pieces(three_bfloats(weights), (high, middle, low))
         else:
             largest = dot(weights, high)
@@ -92,7 +106,7 @@ def product(
                 rest = dot(weights, low, rest)
             rest = dot(weights, middle, rest)
             total = tl.fma(largest, 1.0, total)  # Triton would fold a plain `+` into the dot.
-    return total + rest
+    return beside(total, rest) if HALVES else total + rest
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -140,7 +154,8 @@ def tiles_for(
         terms, arguments = SUM_TILE, {}
     else:
         terms = packing.terms
-        tiles = launch.packed_tiles(gpu, rows, outputs, parts, pieces, terms, values.shape[1])
+        words = values.shape[1]
+        tiles = launch.packed_tiles(gpu, rows, outputs, parts, pieces, terms, words, experts)
         arguments = dict(
             scales_ptr=packing.scales, zeros_ptr=packing.zeros, KIND=packing.kind,
             GROUP=packing.group_size, STAGES=tiles.stages,
@@ -167,7 +182,7 @@ def linear(x: Operand, weight: Weight, bias: torch.Tensor | None, parts: int = 1
         left = left.index_select(1, weight.packing.order)
     bulk = tiles.bulk_copy and inputs % 8 == 0  # Bulk copies need rows aligned to 16 bytes.
     if bulk:
-        left = TensorDescriptor.from_tensor(left, [tiles.rows, terms])
+        left = TensorDescriptor.from_tensor(left, [min(tiles.rows, _ROWS_AT_ONCE.value), terms])
         right = bulk_weights(weight, tiles)
     _linear[triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.columns), parts](
         left, x.scale, right, weight.scale, bias, out, rows, outputs, inputs, inputs // parts,

@@ -112,7 +112,7 @@ def everything(thorough):
     layer(torch.bfloat16, torch.float32, 1024)
     experts(torch.bfloat16, torch.float32, 1024)
     with_zeros, blocks = Scheme("int4", 128, symmetric=False), Scheme("fp8", 128, 128)
-    quantized_layer(with_zeros, torch.bfloat16, 1024)
+    quantized_layer(with_zeros, torch.bfloat16, 2048)
     quantized_experts(MXFP4, torch.float32, 1024)
     params, noise = torch.empty(4, 4), torch.empty(4, 2, dtype=torch.int64)
     ops, logits = TritonOps(torch.float32, True), torch.zeros(4, 5000)
@@ -128,7 +128,9 @@ def everything(thorough):
     qwen = RecurrentShape("gated_delta", 16, 32, 128, 128, 4)
     recurrent(qwen, torch.bfloat16)
     if thorough:
-        for rows in (1, 1024):
+        quantized_layer(blocks, torch.bfloat16, 2048)  # These two fill Hopper's shared memory.
+        quantized_layer(Scheme("int8", 128, symmetric=False), torch.bfloat16, 2048)
+        for rows in (1, 2048):
             quantized_layer(Scheme("int8", 32, symmetric=False), torch.bfloat16, rows)
             quantized_layer(Scheme("int4", 32), torch.float32, rows)
             quantized_layer(Scheme("fp8"), torch.float16, rows)

@@ -139,14 +139,17 @@ def test_experts_that_each_have_their_own_order(kernel_device):
     assert experts_error("int4 with zeros", torch.float32, 2, kernel_device, shuffled) < 1e-6
 
 
+@pytest.mark.parametrize(("dtype", "rows"), [(torch.float32, 128), (torch.float16, 256)], ids=str)
 @pytest.mark.parametrize("form", ["int4 with zeros", "nvfp4"])
-def test_hoppers_largest_tile(kernel_device, form, monkeypatch):
+def test_hoppers_largest_tile(kernel_device, form, dtype, rows, monkeypatch):
     from batchgen_kernels import launch
 
-    monkeypatch.setattr(launch, "packed_tiles", lambda *_: launch.LinearTiles(128, 128, 8, 2, True))
+    tiles = launch.LinearTiles(rows, 128, 8, 2, True)
+    monkeypatch.setattr(launch, "packed_tiles", lambda *_: tiles)
     if kernel_device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("only Hopper takes this tile")
-    assert error(triton_ops(torch.float32), made(form, 150, 96, device=kernel_device)) < 4e-7
+    weight = made(form, 150, 96, device=kernel_device)
+    assert error(triton_ops(dtype), weight, rows - 20) < BOUNDS[dtype]
 
 
 @pytest.mark.gpu
@@ -165,6 +168,6 @@ def test_every_tile_gives_the_same_bits(form, dtype):
     x, layer = normal(1100, 4096, device="cuda", dtype=dtype), ops.linear(weight, None)
     for run in (layer, layer.in_parts):
         whole = run(ops.operand(x, to=layer))
-        for rows in (1, 17, 33, 65, 129, 300):
+        for rows in (1, 9, 17, 33, 65, 129, 300):
             found = run(ops.operand(x[-rows:].clone(), to=layer))
             assert torch.equal(found, whole[..., -rows:, :]), rows
