@@ -54,10 +54,8 @@ class FlashInferBackend(Backend):
         return bool(batch.counts.max() == 1 and pages + GRAPH_TOKENS <= _MOST_PAGES)
 
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
-        padding = (
-            0,
-            tokens - batch.counts.sum(),
-        )  # as sequences that read the first one's first key
+        # Padding becomes sequences that read the first one's first key.
+        padding = (0, tokens - batch.counts.sum())
         lengths = np.pad(batch.lengths, padding, constant_values=1)
         starts, in_last_page = self._page_lists(lengths)
         owner, index = ranges(np.diff(starts))
@@ -85,11 +83,11 @@ class FlashInferBackend(Backend):
         if not plan.constants:
             wrapper = self._for_replay(len(q), settings)
             self._lists[: len(lists)].copy_(lists)
-            wrapper.run(q, (keys, values), out=out, enable_pdl=False)  # PDL would start it early.
+            _run(wrapper, q, keys, values, out)
             return out
         for part, rows in enumerate([slice(plan.constants[0]), slice(plan.constants[0], None)]):
             if len(q[rows]):
-                self._for_part(part, plan, settings).run(q[rows], (keys, values), out=out[rows])
+                _run(self._for_part(part, plan, settings), q[rows], keys, values, out[rows])
         return out
 
     def _for_replay(self, sequences: int, settings: _Settings) -> Any:
@@ -121,10 +119,8 @@ class FlashInferBackend(Backend):
 
         They are planned apart, since a plan has one size of tile.
         """
-        (pages,), (wrapper, planned) = (
-            plan.arrays,
-            self._planned.get((part, settings), (None, None)),
-        )
+        (pages,) = plan.arrays
+        wrapper, planned = self._planned.get((part, settings), (None, None))
         if planned is not pages:
             wrapper = wrapper or self._wrapper(self._workspace, "HND", backend=_KERNELS)
             decoding, (counts, lengths) = plan.constants[0], np.reshape(plan.constants[1:], (2, -1))
@@ -181,6 +177,13 @@ class FlashInferBackend(Backend):
     def _workspace(self) -> torch.Tensor:
         """For the partial results of split sequences, of which there are none."""
         return torch.zeros(2**20, dtype=torch.uint8, device=self.device)
+
+
+def _run(
+    wrapper: Any, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, out: torch.Tensor
+) -> None:
+    """With PDL the kernel would start, and read its plan, while the plan is still being copied."""
+    wrapper.run(q, (keys, values), out=out, enable_pdl=False)
 
 
 def _require_gpu(device: torch.device) -> None:
