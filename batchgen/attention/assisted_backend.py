@@ -1,8 +1,7 @@
 """FlashAttention with our kernel beside it, on one cache. Only `auto` chooses this.
 
-Ours decodes faster, reads a shared prefix once, and replays mixed steps as graphs. FlashAttention
-is faster on prompts, so it takes those of the steps that are too large for a graph, unless they
-mostly attend to cached prefixes.
+Ours is faster at decoding and on short prompts, reads a shared prefix once, and replays mixed steps
+as graphs. FlashAttention is faster on long prompts, so a step gives it those.
 """
 
 import numpy as np
@@ -11,7 +10,10 @@ import torch
 from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Heads, Plan, Rule
 from batchgen.attention.triton_backend import TritonBackend
 
-MOST_CACHED = 4  # keys that the prompts find in the cache, for each token of the step
+# Times on an H100, in units of our kernel's time for one pair of a query and a key.
+_OUR_QUERY, _FLASH_QUERY, _FLASH_PAIR = 300, 450, 0.68
+_FLASH_TILE = 128  # queries times heads in a group. It pays for a prompt's last tile in full.
+_GRAPH = 2**23  # what a graph saves
 
 
 class AssistedFlashBackend(TritonBackend):
@@ -22,11 +24,21 @@ class AssistedFlashBackend(TritonBackend):
         self.invariant = False
         self._flash = self.flash(heads, dtype, device)
 
+    def _suits_flash(self, batch: Batch) -> bool:
+        prompts = batch.part(slice(batch.decoding, None))
+        keys_seen = prompts.lengths - prompts.counts / 2
+        tile = max(1, _FLASH_TILE // self.heads.group)
+        ours = prompts.counts * (_OUR_QUERY + keys_seen)
+        theirs = np.ceil(prompts.counts / tile) * tile * (_FLASH_QUERY + _FLASH_PAIR * keys_seen)
+        return bool((ours - theirs).sum() > _GRAPH * (batch.counts.sum() <= GRAPH_TOKENS))
+
+    def can_replay(self, batch: Batch) -> bool:
+        return not self._suits_flash(batch)
+
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
-        decoding = batch.decoding
-        cached = int((batch.lengths - batch.counts)[decoding:].sum())
-        if tokens <= GRAPH_TOKENS or decoding == tokens or cached > MOST_CACHED * tokens:
+        if not self._suits_flash(batch):
             return super().plan(batch, tokens)
+        decoding = batch.decoding
         ours = super().plan(batch.part(slice(decoding)), decoding).arrays if decoding else ()
         theirs = self._flash.plan(batch.part(slice(decoding, None)), tokens - decoding)
         return Plan(ours + theirs.arrays, (decoding, len(ours), *theirs.constants))

@@ -12,8 +12,6 @@ _FEATURE_NAMES = {
     "alibi": "ALiBi",
     "sinks": "attention sinks",
 }
-# Whether `auto` has our kernel share the work with `flash`. See `assisted_backend`.
-ASSISTS_FLASH = True
 
 
 class Offer(NamedTuple):
@@ -126,8 +124,6 @@ def _choose(requested: str | None, here: Situation) -> BackendChoice:
         return BackendChoice(usable[0], f"fell back from {why}")
     if usable[0] != "flash":
         return BackendChoice(usable[0], "the first choice on this device")
-    if "triton" not in usable or not ASSISTS_FLASH:
+    if "triton" not in usable:
         return BackendChoice("flash", "the first choice for 16-bit types")
-    return BackendChoice(
-        "flash", "for large steps' prompts; triton is faster at the rest", assisted=True
-    )
+    return BackendChoice("flash", "for long prompts; triton is faster at the rest", assisted=True)

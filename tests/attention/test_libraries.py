@@ -15,7 +15,7 @@ from test_attention import error, exact, rule_for
 
 from batchgen import BatchgenError
 from batchgen.attention import flash4_backend, flashinfer_backend, library
-from batchgen.attention.backend import Batch, Heads, Plan
+from batchgen.attention.backend import Batch, Heads, Plan, Rule, plan_on
 from batchgen.attention.conformance import check_backend
 from batchgen.attention.flash_versions import flash_offer
 from batchgen.attention.selector import Situation
@@ -210,6 +210,46 @@ def test_large_steps(name, variant, heads, dtype, bound):
     require(name)
     step = [(1, 700)] * 300 + [(3000, 3300), (1, 40), (1200, 1200), (2, 9000)]
     assert error(name, step, variant, heads, "cuda", dtype, slides=variant == "window") < bound
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PACKAGES)
+def test_a_step_never_reads_the_plan_of_the_one_before(name):
+    require(name)
+    heads, device = Heads(16, 8, 128), torch.device("cuda")
+    backend, rule = backend_class(name)(heads, torch.bfloat16, device), Rule(0.1)
+    cache = torch.randn(2, 400, 8, backend.page_size, 128, dtype=torch.bfloat16, device=device)
+    for sequences, length in [(200, 40), (400, 20), (130, 60)] * 4:
+        batch = Batch.of(*[[length] * sequences] * 2, [[page] for page in range(sequences)])
+        q = torch.randn(sequences, length, 16, 128, dtype=torch.bfloat16, device=device)
+        plan = plan_on(device, backend.plan(batch, sequences * length))
+        found = backend.attend(q.flatten(0, 1), *cache, plan, rule)
+        k, v = cache[:, :sequences, :, :length].float()
+        wanted = torch.nn.functional.scaled_dot_product_attention(
+            q.transpose(1, 2).float(), k, v, is_causal=True, scale=0.1, enable_gqa=True
+        )
+        assert distance(found, wanted.transpose(1, 2).flatten(0, 1)) < 8e-3
+
+
+@pytest.mark.parametrize(
+    ("step", "for_flash"),
+    [
+        ([(1, 20000)] * 64, False),
+        ([(40, 2088)] * 200, False),
+        ([(1, 600)] * 512 + [(256, 256)] * 30, False),
+        ([(2048, 2048)], False),
+        ([(128, 2176)] * 64, True),
+        ([(4096, 20096)], True),
+        ([(1, 20000)] * 6 + [(5000, 35000)], True),
+    ],
+)
+def test_flash_gets_only_long_prompts(packages, step, for_flash):
+    pytest.importorskip("batchgen.attention.assisted_backend")
+    backend = backend_class("flash", assisted=True)(Heads(16, 8, 128), torch.float16, CPU)
+    counts, lengths = map(list, zip(*step, strict=True))
+    batch = Batch.of(counts, lengths, [range(-(-n // backend.page_size)) for n in lengths])
+    assert bool(backend.plan(batch, sum(counts)).constants) == for_flash
+    assert backend.can_replay(batch) != for_flash
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
