@@ -68,7 +68,7 @@ def test_ordinary_linear_layers_break_it(tmp_path, where, monkeypatch):
     """The negative control: only the linear layers are swapped, for BLAS or cuBLAS."""
     monkeypatch.setattr(
         "batchgen.engine.setup._ops",
-        lambda platform, dtype, invariant: torch_ops.TorchOps(dtype, platform.device, False),
+        lambda platform, dtype, *_: torch_ops.TorchOps(dtype, platform.device, False),
     )
     if where == "cuda":  # PyTorch's operations write only the plain cache.
         monkeypatch.delattr("batchgen.attention.triton_backend.TritonBackend.internal_page_shape")
