@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Heads, Plan
+from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Plan
 from batchgen.models.base import ForwardBatch, Model, PagedCache
 from batchgen.platforms.base import Platform
 from batchgen.runner.graphs import Graphs
@@ -64,9 +64,7 @@ class ModelRunner:
         self.platform, self.model, self.attention = platform, model, attention
         self.sampler, self._logprobs, self.kv_cache = sampler, logprobs, kv_cache
         self.graphs = Graphs(platform, model.nbytes) if use_graphs else None
-        self._heads: dict[int, set[Heads]] = {}  # of each kind of attention layer
-        for shape in kv_cache.shapes:
-            self._heads.setdefault(shape.kind, set()).add(shape.heads)
+        self._heads = {(shape.kind, shape.heads) for shape in kv_cache.shapes}
         self._adapters, self.prompt_lengths = np.zeros((2, slots), np.int64)
         # Graphs read and write fixed addresses: each slot's latest token, and the hidden states.
         self._last_tokens = torch.zeros(slots, dtype=torch.int32, device=platform.device)
@@ -133,8 +131,8 @@ class ModelRunner:
             if self.graphs:
                 self.graphs.forget()
             self.kv_cache.divide(capacities)
-        for kind, copies in enumerate(step.copies):
-            self.kv_cache.copy_pages(kind, copies)
+        for kind, table in enumerate(scheduler.kv_cache.table_of):
+            self.kv_cache.copy_pages(kind, step.copies[table])
 
     def _fill_slots(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
         self._adapters[slots] = [sequence.sampling.adapter for sequence in sequences]
@@ -175,7 +173,8 @@ class ModelRunner:
         replays = count <= GRAPH_TOKENS and self.attention.can_replay(batches[0])
         graphs = self.graphs if replays else None
         size = graphs.padded_size(count) if graphs else count
-        plans = self._plans(batches, size)
+        table_of = scheduler.kv_cache.table_of
+        plans = self._plans(batches, table_of, size)
         distinct = {id(array): array for plan in plans for array in plan.arrays}
         arrays = [
             self._token_arrays(step, scheduler, token_ids, size),
@@ -191,8 +190,9 @@ class ModelRunner:
             token_ids = torch.where(token_ids < 0, latest, token_ids).clamp_(min=0)
             copy_of = dict(zip(distinct, planned, strict=True))
             there = [Plan(tuple(copy_of[id(a)] for a in p.arrays), p.constants) for p in plans]
+            by_kind = [(slot_mappings[table], there[table]) for table in table_of]
             caches = [
-                PagedCache(layer, slot_mappings[shape.kind], there[shape.kind])
+                PagedCache(layer, *by_kind[shape.kind])
                 for layer, shape in zip(self.kv_cache.layers, self.kv_cache.shapes, strict=True)
             ]
             inputs = (token_ids, positions, adapters, self.attention, caches)
@@ -203,12 +203,15 @@ class ModelRunner:
         graphs.run(lambda tensors: self._hidden[:size].copy_(forward(tensors)), arrays, size)
         return self._hidden.index_select(0, rows)
 
-    def _plans(self, batches: list[Batch], size: int) -> list[Plan[np.ndarray]]:
-        """One for each kind of attention layer. Mostly they differ only in their pages."""
-        plans = [self.attention.internal_plan(batches[0], size, self._heads[0])]
-        for kind, batch in enumerate(batches[1:], 1):
-            plan = self.attention.internal_replan(plans[0], batch)
-            plans.append(plan or self.attention.internal_plan(batch, size, self._heads[kind]))
+    def _plans(
+        self, batches: list[Batch], table_of: list[int], size: int
+    ) -> list[Plan[np.ndarray]]:
+        """One for each table. Mostly they differ only in their pages."""
+        plans: list[Plan[np.ndarray]] = []
+        for table, batch in enumerate(batches):
+            heads = {heads for kind, heads in self._heads if table_of[kind] == table}
+            plan = self.attention.internal_replan(plans[0], batch) if plans else None
+            plans.append(plan or self.attention.internal_plan(batch, size, heads))
         return plans
 
     def _token_arrays(

@@ -11,11 +11,13 @@ A model may have three kinds of layer, and a prefix counts only if every kind ca
     recurrent           needs a state at its end, so no copy    `StateTable`
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from batchgen.scheduling.cache_layout import CacheLayout
+from batchgen.scheduling.copy_sources import CopySources
 from batchgen.scheduling.page_pool import PagePool
 from batchgen.scheduling.page_table import PageTable
 from batchgen.scheduling.sequence import ScheduledSequence
@@ -26,13 +28,17 @@ class PrefixHit(NamedTuple):
     tokens: int
     full_pages: int
     pages: list[list[int]]  # for each pool, those to share
-    sources: list[int]  # for each table, a page that begins as the next one will, to copy; or none
+    sources: tuple[int, ...]  # for each table, a page to copy for the next one; or none
     longer_next_step: bool  # whether the step being scheduled leaves more of it to copy
     branches: dict[int, bytes]  # after it: the lengths at which to keep a state, with their hashes
 
 
 class KVCacheManager:
-    """`capacities` has the number of pages in each of the layout's pools."""
+    """
+    Attributes:
+        capacities: the number of pages in each of the layout's pools.
+        table_of: for each kind of attention, which of `tables` it uses.
+    """
 
     def __init__(self, layout: CacheLayout, capacities: np.ndarray, slots: int) -> None:
         self.capacities, self.page_size = capacities, layout.page_size
@@ -40,12 +46,22 @@ class KVCacheManager:
             PagePool(capacity, layout.idle_bytes // size)
             for capacity, size in zip(capacities.tolist(), layout.page_bytes, strict=True)
         ]
+        kinds = len(layout.windows)
+        self.table_of = list(range(kinds))
+        if layout.windows[0] is None and capacities[0] == capacities[:kinds].min():
+            # Full attention runs out first, so windows gain nothing from tables of their own.
+            self.table_of = [0] * kinds
+            idle_limit = layout.idle_bytes // sum(layout.page_bytes[:kinds])
+            self.pools[:kinds] = [PagePool(self.pools[0].capacity, idle_limit)]
         self.tables = [
-            PageTable(pool, self.page_size, window, slots)
-            for pool, window in zip(self.pools, layout.windows, strict=False)
+            PageTable(self.pools[kind], self.page_size, layout.windows[kind], slots)
+            for kind in sorted(set(self.table_of))
         ]
         self.states = StateTable(self.pools[-1], slots) if layout.has_states else None
         self.num_pages = self.tables[0].num_pages  # the same in every table
+        self._sources = CopySources(len(self.tables))
+        for kind, table in enumerate(self.tables):
+            table.pool.on_allocate = functools.partial(self._sources.withdraw, kind)
         self._least_copy = max(1, self.page_size // 8)  # Fewer tokens cost less to compute.
 
     def find_prefix(self, sequence: ScheduledSequence) -> PrefixHit:
@@ -59,15 +75,14 @@ class KVCacheManager:
             count, pages = self._find_pages(hashes[:count], needs_state=True)
             branches = {end * size: hashes[end - 1] for end in ends if count < end <= len(hashes)}
             pages.append(self.states.pool.find(hashes[:count][-1:]))
-            return PrefixHit(count * size, count, pages, [], False, branches)
+            return PrefixHit(count * size, count, pages, (), False, branches)
 
         start, parent = count * size, hashes[count - 1] if count else sequence.salt
         rest = sequence.tokens[start : min(start + size, reusable)].tobytes()
-        closest = [table.pool.closest(parent, rest) for table in self.tables]
-        common, sources = min(closest)[0], [page for _, page in closest]
+        common, sources = self._sources.closest(parent, rest)
         if common < self._least_copy:
-            common, sources = 0, []
-        longer = self.tables[0].common_next_step(parent, rest) >= common + self._least_copy
+            common, sources = 0, ()
+        longer = self._sources.is_coming(parent, rest, common + self._least_copy)
         return PrefixHit(start + common, count, pages, sources, longer, {})
 
     def _find_pages(self, hashes: list[bytes], needs_state: bool) -> tuple[int, list[list[int]]]:
@@ -79,8 +94,13 @@ class KVCacheManager:
         for count in range(len(full[0] if full else hashes), 0, -1):
             if needs_state and not self.pools[-1].knows(hashes[count - 1]):
                 continue
-            if all(all(map(t.pool.knows, t.visible(hashes, count))) for t in windowed):
-                recent = [table.pool.find(table.visible(hashes, count)) for table in windowed]
+            recent = []
+            for table in windowed:
+                visible = table.visible(hashes, count)
+                if len(found := table.pool.find(visible)) < len(visible):
+                    break
+                recent.append(found)
+            else:
                 return count, [pages[:count] for pages in full] + recent
         return 0, [[] for _ in self.tables]
 
@@ -124,17 +144,31 @@ class KVCacheManager:
             table.slide(slots, starts)
 
     def publish(self, slot: int, sequence: ScheduledSequence, end: int) -> None:
+        """Put the first `end` tokens in the prefix cache. The step being scheduled computes them.
+
+        Full pages can be shared at once: a layer writes all of a step's keys before it reads any.
+        """
+        size, first = self.page_size, max([table.published[slot] for table in self.tables])
+        hashes, count = sequence.hashes_to(end, size), -(-end // size)
         for table in self.tables:
-            table.publish(slot, sequence, end)
+            table.publish(slot, hashes)
+        if self.states:
+            return
+        rows = [table.block_table[slot, first:count].tolist() for table in self.tables]
+        for index, pages in enumerate(zip(*rows, strict=True), first):
+            tokens = sequence.tokens[index * size : min((index + 1) * size, end)].tobytes()
+            self._sources.offer(hashes[index - 1] if index else sequence.salt, tokens, pages)
 
     def end_step(self, slots: np.ndarray, ends: np.ndarray) -> np.ndarray | None:
         """What the step writes becomes findable. Returns its chunks' states, if there are any."""
-        for table in self.tables:
-            table.end_step()
+        self._sources.end_step()
         return self.states.advance(slots, ends) if self.states else None
 
     def free(self, slot: int, sequence: ScheduledSequence, computed: int) -> None:
+        """Give back a slot's pages. The full ones stay findable until they are needed."""
+        hashes = sequence.hashes_to(min(computed, len(sequence.tokens)), self.page_size)
         for table in self.tables:
-            table.free(slot, sequence, computed)
+            table.publish(slot, hashes)
+            table.free(slot)
         if self.states:
             self.states.free(slot)

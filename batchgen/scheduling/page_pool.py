@@ -3,9 +3,8 @@
 To a pool, a recurrent state is a page like any other.
 """
 
-import bisect
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class PagePool:
@@ -20,16 +19,13 @@ class PagePool:
     def __init__(self, capacity: int, idle_limit: int) -> None:
         self.capacity = capacity
         self.touched = 0  # Pages from this one on have never been handed out.
+        self.on_allocate: Callable[[int], None] = lambda page: None  # Its contents are then lost.
         self._idle_limit = idle_limit
         self._holders: dict[int, int] = {}
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        # By a prefix's hash, the tokens of the pages that go on from it. They are sorted, so those
-        # with the most in common are neighbours.
-        self._children: dict[bytes, list[tuple[bytes, int]]] = {}
-        self._offers: dict[int, tuple[bytes, bytes]] = {}  # by page: its parent's hash and tokens
 
     @property
     def available(self) -> int:
@@ -45,7 +41,7 @@ class PagePool:
         else:
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._hash_of.pop(page)]
-        self._withdraw_offer(page)
+        self.on_allocate(page)
         self._holders[page] = 1
         return page
 
@@ -79,32 +75,3 @@ class PagePool:
 
     def knows(self, block_hash: bytes) -> bool:
         return block_hash in self._page_of
-
-    def offer_to_copy(self, page: int, parent: bytes, tokens: bytes) -> None:
-        """Note that a page begins with `tokens`, after the prefix whose hash is `parent`."""
-        self._withdraw_offer(page)
-        self._offers[page] = parent, tokens
-        bisect.insort(self._children.setdefault(parent, []), (tokens, page))
-
-    def closest(self, parent: bytes, tokens: bytes) -> tuple[int, int]:
-        """How many of `tokens` the best page after `parent` begins with, and that page or -1."""
-        children = self._children.get(parent, [])
-        place = bisect.bisect(children, (tokens,))
-        neighbours = children[max(0, place - 1) : place + 1]
-        matches = [(common_tokens(tokens, other), page) for other, page in neighbours]
-        return max(matches, default=(0, -1))
-
-    def _withdraw_offer(self, page: int) -> None:
-        if page in self._offers:
-            parent, tokens = self._offers.pop(page)
-            children = self._children[parent]
-            del children[bisect.bisect_left(children, (tokens, page))]
-            if not children:
-                del self._children[parent]
-
-
-def common_tokens(one: bytes, other: bytes) -> int:
-    """The length of the common prefix of two runs of int32 tokens."""
-    size = min(len(one), len(other))
-    difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
-    return (8 * size - difference.bit_length()) // 32

@@ -9,8 +9,7 @@ there, and finds keys that it masks anyway.
 import numpy as np
 
 from batchgen.scheduling.cache_layout import pages_behind
-from batchgen.scheduling.page_pool import PagePool, common_tokens
-from batchgen.scheduling.sequence import ScheduledSequence
+from batchgen.scheduling.page_pool import PagePool
 
 
 class PageTable:
@@ -18,6 +17,7 @@ class PageTable:
     Attributes:
         block_table: [slots, *], the pages of each running sequence.
         num_pages: [slots], how many those are, the ones that it has given back included.
+        published: [slots], the leading pages that the prefix cache has been told of, or has lost.
     """
 
     def __init__(self, pool: PagePool, page_size: int, window: int | None, slots: int) -> None:
@@ -27,10 +27,7 @@ class PageTable:
         self.num_pages = np.zeros(slots, np.int64)
         # How many of its leading pages it has given back, and how many it found in the cache.
         self._released, self._shared = np.zeros((2, slots), np.int64)
-        self._published = [0] * slots  # leading pages that the prefix cache has been told of
-        # Copies are made before a step, so the pages that it writes are on offer only after it.
-        self._unwritten: list[tuple[bytes, bytes, int]] = []  # parent hash, tokens and page
-        self._latest_unwritten: dict[bytes, bytes] = {}  # their tokens, by parent hash
+        self.published = [0] * slots
 
     def pages_of(self, slot: int) -> list[int]:
         """Those that it holds."""
@@ -42,15 +39,10 @@ class PageTable:
         """Of a prefix of `count` pages, the part that the tokens after it can see."""
         return hashes[max(0, count - self.behind) if self.behind else 0 : count]
 
-    def common_next_step(self, parent: bytes, tokens: bytes) -> int:
-        """How many of `tokens` could be copied after the step that is being scheduled."""
-        unwritten = self._latest_unwritten.get(parent)
-        return common_tokens(tokens, unwritten) if unwritten else 0
-
     def share(self, slot: int, pages: list[int], count: int) -> None:
         """Start a slot off with a prefix of `count` pages, of which these are `visible`."""
         self.pool.share(pages)
-        self._published[slot] = count
+        self.published[slot] = count
         if self.behind:
             self._released[slot], self._shared[slot] = count - len(pages), count
             pages = pages[:1] * (count - len(pages)) + pages
@@ -82,7 +74,7 @@ class PageTable:
             row = self.block_table[slot]
             self.pool.free(row[self._released.item(slot) : first].tolist())
             row[:first] = row.item(first)
-            self._released[slot], self._published[slot] = first, max(first, self._published[slot])
+            self._released[slot], self.published[slot] = first, max(first, self.published[slot])
 
     def wanted(self, slots: np.ndarray, lengths: np.ndarray, chunks: np.ndarray) -> int:
         """How many more pages these slots will take, to reach `lengths` in such `chunks`."""
@@ -99,40 +91,17 @@ class PageTable:
             more = min(more, self.behind + 1 + chunk // self.page_size)
         return more + len(pages) - self.pool.count_held(pages)
 
-    def publish(self, slot: int, sequence: ScheduledSequence, end: int) -> None:
-        """Put the first `end` tokens in the prefix cache. The step being scheduled computes them.
+    def publish(self, slot: int, hashes: list[bytes]) -> None:
+        """Make a slot's first pages findable. `hashes` has one for each."""
+        if (first := self.published[slot]) < len(hashes):
+            pages = self.block_table[slot, first : len(hashes)].tolist()
+            for page, block_hash in zip(pages, hashes[first:], strict=True):
+                self.pool.publish(page, block_hash)
+            self.published[slot] = len(hashes)
 
-        Full pages can be shared at once: a layer writes all of a step's keys before it reads any.
-        """
-        size, first = self.page_size, self._published[slot]
-        self._publish_full_pages(slot, sequence, end)
-        pages = self.block_table[slot, first : -(-end // size)].tolist()
-        for index, page in enumerate(pages, first):
-            parent = sequence.block_hashes[index - 1] if index else sequence.salt
-            tokens = sequence.tokens[index * size : min((index + 1) * size, end)].tobytes()
-            self._unwritten.append((parent, tokens, page))
-            self._latest_unwritten[parent] = tokens
-
-    def end_step(self) -> None:
-        for parent, tokens, page in self._unwritten:
-            self.pool.offer_to_copy(page, parent, tokens)
-        self._unwritten.clear()
-        self._latest_unwritten.clear()
-
-    def free(self, slot: int, sequence: ScheduledSequence, computed: int) -> None:
-        """Give back a slot's pages. The full ones stay findable until they are needed."""
-        self._publish_full_pages(slot, sequence, min(computed, len(sequence.tokens)))
+    def free(self, slot: int) -> None:
         self.pool.free(self.pages_of(slot))
         self.num_pages[slot] = 0
-
-    def _publish_full_pages(self, slot: int, sequence: ScheduledSequence, end: int) -> None:
-        first, count = self._published[slot], end // self.page_size
-        if count > first or count > len(sequence.block_hashes):
-            hashes = sequence.hashes_to(end, self.page_size)[first:]
-            pages = self.block_table[slot, first:count].tolist()
-            for page, block_hash in zip(pages, hashes, strict=True):
-                self.pool.publish(page, block_hash)
-            self._published[slot] = max(first, count)
 
     def _append(self, slot: int, start: int, pages: list[int]) -> None:
         self.num_pages[slot] = end = start + len(pages)

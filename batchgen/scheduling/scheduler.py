@@ -85,7 +85,7 @@ class Scheduler(Generic[S]):
 
     def schedule(self) -> SchedulerOutput[S]:
         """The next step. Call this only when no more than one step's tokens are awaited."""
-        if len(self.kv_cache.pools) > 1 and self.waiting:
+        if len(self.kv_cache.capacities) > 1 and self.waiting:
             self._review_division()
         running, preemptions = self.running, self.preemptions
         slots, ends = self._advance_running()
@@ -230,7 +230,8 @@ class Scheduler(Generic[S]):
 
         now, then = (min(1, (own / demand).min()) for own in (kv_cache.capacities, capacities))
         is_needed = not running and (layout.least(length) > kv_cache.capacities).any()
-        is_free = not kv_cache.pools[0].touched
+        # The first division is even. That suits no states, but saves windows their own tables.
+        is_free = layout.has_states and not kv_cache.pools[0].touched
         # A new division empties the cache, and what is running must be computed again.
         pays = then / now > 1.1 + min(0.4, len(running) / len(self.waiting))
         if is_needed or is_free or pays:

@@ -184,7 +184,7 @@ class PromptEncoder(NamedTuple):
 def checked_ids(name: str, tokens: Sequence[int], size: int) -> "array[int]":
     with contextlib.suppress(OverflowError):
         ids = array("I", tokens)  # It refuses a negative id, and fills faster than a signed array.
-        if not ids or np.frombuffer(ids, np.uint32).max() < size:
+        if not ids or ids[np.frombuffer(ids, np.uint32).argmax()] < size:
             return array("i", ids.tobytes())
     wrong = next(token for token in tokens if not 0 <= token < size)
     message = f"{name} has token id {wrong}, and ids run from 0 to {size - 1}"

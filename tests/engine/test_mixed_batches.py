@@ -97,5 +97,6 @@ def test_the_memory_is_divided_anew_for_other_lengths(checkpoint, where):
     for lengths in ([9] * 16, [600] * 3):
         prompts = random_prompts(lengths)
         assert outcomes(llm, prompts, params) == outcomes(roomy, prompts, params)
-        divisions.append(engine_of(llm).runner.kv_cache.capacities)
-    assert divisions[0][0] < divisions[1][0]
+        divisions.append(engine_of(llm).scheduler.kv_cache)
+    assert divisions[0].capacities[0] < divisions[1].capacities[0]
+    assert [len(division.tables) for division in divisions] == [1, 2]

@@ -147,5 +147,7 @@ def assert_balanced(scheduler):
         assert pool.touched <= pool.capacity
         assert pool._page_of == {block_hash: page for page, block_hash in pool._hash_of.items()}
         assert pool._idle.keys() <= pool._hash_of.keys()
-        children = pool._children.items()
-        assert pool._offers == {page: (k, tokens) for k, own in children for tokens, page in own}
+    sources = [source for own in kv_cache._sources._children.values() for source in own]
+    for kind, by_page in enumerate(kv_cache._sources._by_page):
+        assert len(by_page) == len(sources)
+        assert by_page == {source[1][kind]: source for source in sources}

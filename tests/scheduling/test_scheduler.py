@@ -57,7 +57,7 @@ class Device:
     def __init__(self, scheduler, layout):
         self.scheduler, self.layout, self.running = scheduler, layout, scheduler.running
         self.kv_cache, self.latest, self.divisions = None, {}, 0
-        self.texts = {}
+        self.texts, self.tables = {}, set()
 
     def run(self, step):
         """Returns the slot, serial, guess and draws of each chunk that samples."""
@@ -74,8 +74,9 @@ class Device:
             text = (self.texts[slot] + guess)[:end]
             assert start < end == len(text) < self.running.limits[slot]
             chunks.append((slot, start, text, guess))
-        for kind, copies in enumerate(step.copies):
-            self.attend(kind, copies, chunks)
+        for kind, table in enumerate(self.kv_cache.table_of):
+            self.attend(kind, self.kv_cache.tables[table].block_table, step.copies[table], chunks)
+        self.tables.add(len(self.kv_cache.tables))
         if self.layout.has_states:
             self.recur(step.states.tolist(), chunks)
 
@@ -88,8 +89,8 @@ class Device:
                 draws.append((slot, self.running.serials[slot], guess, drawn))
         return draws
 
-    def attend(self, kind, copies, chunks):
-        pages, table = self.pages[kind], self.kv_cache.tables[kind].block_table
+    def attend(self, kind, table, copies, chunks):
+        pages = self.pages[kind]
         size, window = self.layout.page_size, self.layout.windows[kind] or 999
         for source, destination in copies:
             pages[destination] = dict(pages[source])
@@ -177,7 +178,8 @@ def simulate(seed):
     assert [list(sequence.tokens) for sequence in expected] == list(expected.values())
     assert all(pool.available == pool.capacity for pool in scheduler.kv_cache.pools)
     seen.update(preempted=scheduler.preemptions, hit=scheduler.cached_tokens)
-    seen.update(divided=device.divisions - 1)
+    seen.update(divided=device.divisions - 1, separate=max(device.tables) > 1)
+    seen.update(together=min(device.tables) < len(windows))
     kind = "recurrent" if layout.has_states else "window" if any(windows) else "full"
     return [(kind, event) for event in +seen]
 
@@ -188,7 +190,9 @@ def test_no_leaked_page_or_state_lost_request_or_stall(seeds):
     for kind in ("full", "window", "recurrent"):
         for event in ("preempted", "hit", "right", "wrong"):
             assert seen[kind, event] > seeds // 50, (kind, event)
-    assert seen["window", "divided"] and seen["recurrent", "divided"]
+    for kind in ("window", "recurrent"):
+        for event in ("divided", "separate", "together"):
+            assert seen[kind, event] > seeds // 50, (kind, event)
 
 
 def drain(scheduler, sequences, output_length=lambda sequence: None):
