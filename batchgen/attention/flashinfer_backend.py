@@ -39,7 +39,6 @@ class FlashInferBackend(Backend):
 
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(heads, dtype, device)
-        _require_gpu(device)
         if dtype == torch.float32:
             raise BatchgenError("it has no float32")
         if heads.size not in _HEAD_SIZES:
@@ -184,14 +183,6 @@ def _run(
 ) -> None:
     """With PDL the kernel would start, and read its plan, while the plan is still being copied."""
     wrapper.run(q, (keys, values), out=out, enable_pdl=False)
-
-
-def _require_gpu(device: torch.device) -> None:
-    if device.type != "cuda" or torch.version.hip:
-        raise BatchgenError("it needs an NVIDIA GPU")
-    major, minor = torch.cuda.get_device_capability(device)
-    if major < 8:
-        raise BatchgenError(f"it needs Ampere (sm_80) or newer, not sm_{major}{minor}")
 
 
 def _require_tools() -> None:

@@ -59,8 +59,7 @@ def _built_in_obstacle(backend: str, here: Situation) -> str | None:
     size = here.head_size
     checks = {
         "flash": [
-            (here.device != "cuda", "it needs an NVIDIA GPU"),
-            (here.capability < 80, f"it needs Ampere (sm_80) or newer, not sm_{here.capability}"),
+            (unfit_device(here) is not None, unfit_device(here)),
             (here.dtype == "float32", "it has no float32"),
             (size > 256, f"it takes heads of up to 256, not {size}"),
             (size % 8 != 0, f"it takes heads in multiples of 8, not {size}"),
@@ -74,6 +73,15 @@ def _built_in_obstacle(backend: str, here: Situation) -> str | None:
     }[backend]
     unlisted = None if backend in here.backends else "this device does not have it"
     return next((reason for fails, reason in checks if fails), unlisted)
+
+
+def unfit_device(here: Situation) -> str | None:
+    """Why the attention libraries cannot run on this device, or None if they can."""
+    if here.device != "cuda":
+        return "it needs an NVIDIA GPU"
+    if here.capability < 80:
+        return f"it needs Ampere (sm_80) or newer, not sm_{here.capability}"
+    return None
 
 
 def missing_feature(needed: Set[str], offered: Set[str]) -> str | None:

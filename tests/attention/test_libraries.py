@@ -14,7 +14,7 @@ import torch
 from test_attention import error, exact, rule_for
 
 from batchgen import BatchgenError
-from batchgen.attention import flash4_backend, flashinfer_backend, library
+from batchgen.attention import flash4_backend, library
 from batchgen.attention.backend import Batch, Heads, Plan, Rule, plan_on
 from batchgen.attention.conformance import check_backend
 from batchgen.attention.flash_versions import flash_offer
@@ -43,7 +43,7 @@ def packages(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "flash_attn.cute", stand_ins)
     monkeypatch.setitem(sys.modules, "flashinfer", stand_ins)
     monkeypatch.setattr(flash4_backend, "_set_up_compiler", lambda: None)
-    monkeypatch.setattr(flashinfer_backend, "_require_gpu", lambda device: None)
+    monkeypatch.setattr("batchgen.attention.probe.unfit_device", lambda here: None)
     (tmp_path / "bin").mkdir()
     for tool in ("nvcc", "ninja", "c++"):
         (tmp_path / "bin" / tool).touch(0o755)
