@@ -139,17 +139,21 @@ def test_experts_that_each_have_their_own_order(kernel_device):
     assert experts_error("int4 with zeros", torch.float32, 2, kernel_device, shuffled) < 1e-6
 
 
-@pytest.mark.parametrize(("dtype", "rows"), [(torch.float32, 128), (torch.float16, 256)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "rows"), [(torch.float32, 128), (torch.float16, 256), (torch.float16, 8)], ids=str
+)
 @pytest.mark.parametrize("form", ["int4 with zeros", "nvfp4"])
-def test_hoppers_largest_tile(kernel_device, form, dtype, rows, monkeypatch):
+def test_hoppers_largest_and_smallest_tiles(kernel_device, form, dtype, rows, monkeypatch):
     from batchgen_kernels import launch
 
-    tiles = launch.LinearTiles(rows, 128, 8, 2, True)
+    tiles = (
+        launch.LinearTiles(rows, 128, 8, 2, True) if rows > 8 else launch.LinearTiles(8, 64, 4, 2)
+    )
     monkeypatch.setattr(launch, "packed_tiles", lambda *_: tiles)
     if kernel_device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("only Hopper takes this tile")
     weight = made(form, 150, 96, device=kernel_device)
-    assert error(triton_ops(dtype), weight, rows - 20) < BOUNDS[dtype]
+    assert error(triton_ops(dtype), weight, rows * 7 // 8) < BOUNDS[dtype]
 
 
 @pytest.mark.gpu
