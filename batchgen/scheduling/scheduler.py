@@ -230,14 +230,21 @@ class Scheduler(Generic[S]):
 
         now, then = (min(1, (own / demand).min()) for own in (kv_cache.capacities, capacities))
         is_needed = not running and (layout.least(length) > kv_cache.capacities).any()
-        # The first division is even. That suits no states, but saves windows their own tables.
-        is_free = layout.has_states and not kv_cache.pools[0].touched
+        is_free = not kv_cache.pools[0].touched and not self._can_stay_even(coming)
         # A new division empties the cache, and what is running must be computed again.
         pays = then / now > 1.1 + min(0.4, len(running) / len(self.waiting))
         if is_needed or is_free or pays:
             for sequence in reversed(started):
                 self._preempt(sequence)
             self.kv_cache = self._new_cache(capacities)
+
+    def _can_stay_even(self, coming: list[S]) -> bool:
+        """Whether the first division costs nothing. It spares windows tables of their own."""
+        layout = self._layout
+        if layout.has_states or layout.idle_bytes < layout.nbytes:  # Untouched pages are free.
+            return False
+        at_limits = layout.demand(coming, max(s.limit for s in coming), self._max_tokens)
+        return bool((at_limits <= self.kv_cache.capacities).all())
 
     def _new_cache(self, capacities: np.ndarray) -> KVCacheManager:
         return KVCacheManager(self._layout, capacities, self._max_sequences)

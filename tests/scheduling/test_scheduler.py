@@ -256,6 +256,17 @@ def test_windows_make_room_for_long_sequences_and_cost_short_ones_nothing():
     assert both[32_000] >= 4 * 3 and both[300] >= short_ones / 1.5
 
 
+@pytest.mark.parametrize(
+    ("output", "idle_bytes", "tables"),
+    [(30, 10**12, 1), (1000, 10**12, 2), (30, 100, 2)],
+    ids=["all fits", "the outputs will not fit", "memory is taken as it is touched"],
+)
+def test_windows_share_a_table_only_if_that_costs_nothing(output, idle_bytes, tables):
+    scheduler = scheduler_of(layout_of(8000, 16, (None, 64), (1, 5), idle_bytes), 8, 512)
+    drain(scheduler, [sequence_of([i] * 400, 400 + output) for i in range(8)])
+    assert (len(scheduler.kv_cache.tables), scheduler.preemptions) == (tables, 0)
+
+
 def test_the_longest_outputs_start_first():
     sequences = [sequence_of([i], 1 + n) for i, n in enumerate([5] * 30 + [50])]
     assert len(drain(scheduler_of(layout_of(99 * 16, 16), 4, 256), sequences)) == 50
