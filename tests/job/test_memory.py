@@ -105,6 +105,7 @@ def test_the_window_holds_behind_a_slow_line(tmp_path, case):
                     [json.dumps(line) + "\n"] * min(count, 90 if case == "pipe" else 400)
                 )
         flags = ["--model", model, "--device", "cpu", "--max-tokens", 1, "-q"]
+        flags += ["--no-speculate"]  # Guesses would make the line quick, and its steps large.
         with subprocess.Popen(["cat", path], stdout=subprocess.PIPE) as cat:
             flags += [] if case == "pipe" else ["-i", path]
             with program("run", *flags, stdin=cat.stdout, stdout=subprocess.DEVNULL) as child:
