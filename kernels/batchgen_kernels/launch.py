@@ -145,6 +145,14 @@ _HOPPER_PACKED = (
     LinearTiles(16, 64, 4, 6, bulk_copy=True),
     LinearTiles(8, 64, 4, 6),
 )
+# For dense layers with an input of one piece. Few stages let more programs share an SM.
+_HOPPER_PACKED_16_BITS = (
+    LinearTiles(128, 64, 4, 3, bulk_copy=True),
+    LinearTiles(64, 64, 4, 4, bulk_copy=True),
+    LinearTiles(32, 64, 4, 4, bulk_copy=True),
+    LinearTiles(16, 64, 4, 4, bulk_copy=True),
+    LinearTiles(8, 64, 4, 4),
+)
 _HOPPER_PACKED_TALL = LinearTiles(256, 128, 8, 5, bulk_copy=True)
 
 
@@ -157,14 +165,17 @@ def packed_tiles(
     pieces: int,
     terms: int,
     words: int,
+    zeros: bool,
     experts: bool = False,
 ) -> LinearTiles:
     """For quantised weights, of which a row has `words` 16-bit words in a step of `terms`."""
     hopper = gpu.capability == 90
     choices: tuple[LinearTiles, ...] = _HOPPER_PACKED if hopper else _PORTABLE_LINEAR
     if hopper and pieces == 1 and not experts:
-        # With few rows, narrow tiles that share an SM waste less of the last wave.
-        choices = (_HOPPER_PACKED_TALL, *choices) if rows > 512 else choices[1:]
+        if rows <= 512:  # Narrow tiles waste less of the last wave.
+            choices = _HOPPER_PACKED_16_BITS
+        elif not zeros:  # With zeros, the tall tile is a fifth slower than the next.
+            choices = (_HOPPER_PACKED_TALL, *choices)
     tiles = _filling(choices, gpu, rows, outputs, parts)
     weight_bytes = (2 * words + 8) * tiles.columns
     room = (226 if hopper else 96) * 1024 + weight_bytes  # One stage's codes are in registers.

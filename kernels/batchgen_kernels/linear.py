@@ -123,6 +123,8 @@ def _linear(
     band, index = tl.program_id(0) // band_size, tl.program_id(0) % band_size
     height = tl.minimum(tl.cdiv(rows, M) - band * 8, 8)
     m, n, part = (band * 8 + index % height) * M, index // height * N, tl.program_id(1)
+    if BULK:  # A copy that runs past the end is slow, so the last tile overlaps the one before.
+        m = tl.maximum(tl.minimum(m, rows - M), 0)
     row, column = m + tl.arange(0, M), n + tl.arange(0, N)
     if not BULK:  # Rows past the end may hold anything. They are never stored.
         m, n = tl.minimum(row, rows - 1), tl.minimum(column, outputs - 1)
@@ -153,9 +155,8 @@ def tiles_for(
         tiles = launch.linear_tiles(gpu, rows, outputs, parts, pieces, values.itemsize, experts)
         terms, arguments = SUM_TILE, {}
     else:
-        terms = packing.terms
-        words = values.shape[1]
-        tiles = launch.packed_tiles(gpu, rows, outputs, parts, pieces, terms, words, experts)
+        terms, words, zeros = packing.terms, values.shape[1], packing.zeros is not None
+        tiles = launch.packed_tiles(gpu, rows, outputs, parts, pieces, terms, words, zeros, experts)
         arguments = dict(
             scales_ptr=packing.scales, zeros_ptr=packing.zeros, KIND=packing.kind,
             GROUP=packing.group_size, STAGES=tiles.stages,

@@ -153,7 +153,8 @@ def test_hoppers_largest_and_smallest_tiles(kernel_device, form, dtype, rows, mo
     if kernel_device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("only Hopper takes this tile")
     weight = made(form, 150, 96, device=kernel_device)
-    assert error(triton_ops(dtype), weight, rows * 7 // 8) < BOUNDS[dtype]
+    for count in (rows * 7 // 8, rows * 9 // 8):  # A second tile overlaps the first.
+        assert error(triton_ops(dtype), weight, count) < BOUNDS[dtype]
 
 
 @pytest.mark.gpu
