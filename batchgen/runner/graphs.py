@@ -9,7 +9,7 @@ from batchgen.attention.backend import GRAPH_TOKENS
 from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import InputBuffers
 
-_UNITS = ((64, 16), (256, 32), (512, 64), (2048, 128), (GRAPH_TOKENS, 256))
+_UNITS = ((8, 8), (64, 16), (256, 32), (512, 64), (2048, 128), (GRAPH_TOKENS, 256))
 _QUIET_STEPS = 16  # A job as short as this is over before a graph would pay.
 # Tokens of padding times bytes of weights. Running this much takes about as long as a recording.
 _PADDING_WORTH_A_GRAPH = 1e13

@@ -28,3 +28,7 @@ def test_a_small_model_borrows_graphs_and_a_large_one_records_its_own():
         assert all(size >= tokens for size, tokens in zip(sizes, steps, strict=True))
     assert 1 < small_graphs <= 4 < 10 < large_graphs
     assert sum(large) < 1.1 * sum(steps)
+
+
+def test_a_few_sequences_get_the_smallest_tile_of_quantised_layers():
+    assert sizes_run(6e9, [1, 4, 8, 9])[0] == [8, 8, 8, 16]
