@@ -42,17 +42,14 @@ class KVCacheManager:
 
     def __init__(self, layout: CacheLayout, capacities: np.ndarray, slots: int) -> None:
         self.capacities, self.page_size = capacities, layout.page_size
-        self.pools = [
-            PagePool(capacity, layout.idle_bytes // size)
-            for capacity, size in zip(capacities.tolist(), layout.page_bytes, strict=True)
-        ]
         kinds = len(layout.windows)
         self.table_of = list(range(kinds))
+        sizes = list(zip(capacities.tolist(), layout.page_bytes, strict=True))
         if layout.windows[0] is None and capacities[0] == capacities[:kinds].min():
             # Full attention runs out first, so windows gain nothing from tables of their own.
             self.table_of = [0] * kinds
-            idle_limit = layout.idle_bytes // sum(layout.page_bytes[:kinds])
-            self.pools[:kinds] = [PagePool(self.pools[0].capacity, idle_limit)]
+            sizes[:kinds] = [(int(capacities[0]), sum(layout.page_bytes[:kinds]))]
+        self.pools = [PagePool(pages, layout.idle_bytes // size) for pages, size in sizes]
         self.tables = [
             PageTable(self.pools[kind], self.page_size, layout.windows[kind], slots)
             for kind in sorted(set(self.table_of))
