@@ -8,7 +8,7 @@ from batchgen.attention.backend import Backend, Heads
 from batchgen.attention.flash_versions import flash_offer
 from batchgen.attention.flashinfer_backend import PACKAGE, FlashInferBackend
 from batchgen.attention.library import installed_package
-from batchgen.attention.selector import Offer, Situation, missing_feature, obstacle, unfit_device
+from batchgen.attention.selector import Offer, Situation, missing_feature, obstacle
 from batchgen.data.errors import BatchgenError, shown
 from batchgen.data.options import BACKENDS, FLASHINFER
 from batchgen.platforms import entry_points
@@ -79,8 +79,6 @@ def _offer(
     if lacking := missing_feature(here.features, backend.features):
         return Offer(plugin.package, lacking)
     if backend.runs_our_kernel and (problem := obstacle("triton", here)):
-        return Offer(plugin.package, problem)
-    if backend is FlashInferBackend and (problem := unfit_device(here)):
         return Offer(plugin.package, problem)
     try:
         made = [backend(heads, dtype, device) for heads in shapes]

@@ -44,6 +44,8 @@ class BackendChoice(NamedTuple):
 
 def obstacle(backend: str, here: Situation) -> str | None:
     """Why `backend` cannot be used, or None if it can."""
+    if backend in ("flash", FLASHINFER) and (unfit := _unfit_device(here)):
+        return unfit
     if backend in BACKENDS:
         reason = _built_in_obstacle(backend, here)
     else:
@@ -59,7 +61,6 @@ def _built_in_obstacle(backend: str, here: Situation) -> str | None:
     size = here.head_size
     checks = {
         "flash": [
-            (unfit_device(here) is not None, unfit_device(here)),
             (here.dtype == "float32", "it has no float32"),
             (size > 256, f"it takes heads of up to 256, not {size}"),
             (size % 8 != 0, f"it takes heads in multiples of 8, not {size}"),
@@ -75,7 +76,7 @@ def _built_in_obstacle(backend: str, here: Situation) -> str | None:
     return next((reason for fails, reason in checks if fails), unlisted)
 
 
-def unfit_device(here: Situation) -> str | None:
+def _unfit_device(here: Situation) -> str | None:
     """Why the attention libraries cannot run on this device, or None if they can."""
     if here.device != "cuda":
         return "it needs an NVIDIA GPU"

@@ -43,7 +43,7 @@ def packages(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "flash_attn.cute", stand_ins)
     monkeypatch.setitem(sys.modules, "flashinfer", stand_ins)
     monkeypatch.setattr(flash4_backend, "_set_up_compiler", lambda: None)
-    monkeypatch.setattr("batchgen.attention.probe.unfit_device", lambda here: None)
+    monkeypatch.setattr("batchgen.attention.selector._unfit_device", lambda here: None)
     (tmp_path / "bin").mkdir()
     for tool in ("nvcc", "ninja", "c++"):
         (tmp_path / "bin" / tool).touch(0o755)
