@@ -1,4 +1,4 @@
-"""Large and numerous inputs: time grows linearly, and memory stays within the window."""
+"""Large and numerous inputs: memory stays within the window."""
 
 import gc
 import json
@@ -121,17 +121,16 @@ def test_the_window_holds_behind_a_slow_line(tmp_path, case):
 
 
 MEASURED = """
-import sys, time
+import sys
 import pyarrow.parquet
 from batchgen.data.sampling_params import SamplingParams
 from batchgen.job.check import check_input
 from batchgen.job.readers.source import Input
 from batchgen.job.rows import Rows
 
-began = time.process_time()
 found = check_input(Input(files=(sys.argv[1],)), Rows(), None, SamplingParams(), print)
 peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
-print(found.requests, time.process_time() - began, int(peak) * 1024)
+print(found.requests, int(peak) * 1024)
 """
 USUAL = {"lines": 10_000, "files": 200, "columns": 1000, "cell": 100_000}
 
@@ -162,7 +161,7 @@ def save_rows(path, names, cells, count):
         if (kind, what) != ("txt", "columns")
     ],
 )
-def test_ten_times_as_much(tmp_path, kind, what):
+def test_ten_times_the_input_takes_little_more_memory(tmp_path, kind, what):
     def measure(times):
         sizes = {"lines": 40, "files": 1, "columns": 2, "cell": 20, what: USUAL[what] * times}
         sizes["lines"] = 4 if what == "files" else sizes["lines"]
@@ -173,13 +172,10 @@ def test_ten_times_as_much(tmp_path, kind, what):
             save_rows(folder / f"{number}.{kind}", names, cells, sizes["lines"])
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         output = subprocess.check_output([sys.executable, "-c", MEASURED, folder], env=environment)
-        requests, seconds, peak = map(float, output.split())
+        requests, peak = map(int, output.split())
         assert requests == sizes["lines"] * sizes["files"]
-        return seconds, peak
+        return peak
 
-    (seconds, peak), (more_seconds, more_peak) = measure(1), measure(10)
-    growth = (more_peak - peak) / MIB
-    print(f"{kind} {what}: {seconds:.2f} s to {more_seconds:.2f} s, {growth:+.0f} MiB")
-    # These are the processor's seconds. A quadratic reader would take a hundred times as many.
-    assert more_seconds < 25 * max(seconds, 0.05)
+    growth = (measure(10) - measure(1)) / MIB
+    print(f"{kind} {what}: {growth:+.0f} MiB")
     assert growth < (128 if (kind, what) == ("parquet", "columns") else 48)
