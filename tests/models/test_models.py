@@ -17,6 +17,7 @@ from batchgen.models.decoder import Decoder
 from batchgen.models.quantization.formats import mxfp4
 from batchgen.models.registry import FAMILIES
 from batchgen.platforms.cuda import CudaPlatform
+from batchgen.scheduling.page_table import PageTable
 from harness import distance, generate_with_logits, random_prompts, reference_logits, start
 
 
@@ -64,6 +65,19 @@ def assert_close_in_16_bits(folder, name, dtype, **options):
 @pytest.mark.parametrize("name", tiny.MODELS)
 def test_on_a_cpu(checkpoint, name):
     assert worst_error(checkpoint(name), "cpu", [1, 63, 200], max_num_batched_tokens=90) < 1e-5
+
+
+WINDOWED = [name for name, (*_, config) in tiny.MODELS.items() if config.get("sliding_window")]
+
+
+@pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
+@pytest.mark.parametrize("name", WINDOWED)
+def test_windows_that_give_their_pages_back(checkpoint, name, where):
+    """They do so only in a cache that is short of room."""
+    options = dict(kv_cache_tokens=768, max_num_batched_tokens=90)
+    with mock.patch.object(PageTable, "slide", autospec=True, side_effect=PageTable.slide) as slide:
+        assert worst_error(checkpoint(name), where, [1, 63, 300, 600], **options) < 1e-5
+    assert any(call.args[0].behind for call in slide.call_args_list)
 
 
 QUICK = ["qwen3", "opt-norm-after", "gpt-neox", "gpt-oss"]
