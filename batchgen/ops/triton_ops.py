@@ -1,6 +1,7 @@
 """The operations as our fused Triton kernels."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -39,7 +40,7 @@ class TritonLinear(Linear):
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors())
 
     def __call__(self, x: operands.Operand) -> torch.Tensor:
-        return linear.linear(x, self.weight, self.bias)[0]
+        return linear.linear(x, self.weight, self.bias, invariant=self._invariant)[0]
 
     def in_parts(self, x: operands.Operand) -> torch.Tensor:
         (pieces, rows, inputs), weight = x.pieces.shape, self.weight
@@ -47,7 +48,7 @@ class TritonLinear(Linear):
             parts = launch.decoding_segments(rows, weight.outputs, inputs, weight.packing.terms)
         else:
             parts = launch.segments(weight.outputs, inputs) if pieces > 1 else 1
-        return linear.linear(x, weight, self.bias, parts)
+        return linear.linear(x, weight, self.bias, parts, self._invariant)
 
     def tensors(self) -> list[torch.Tensor]:
         return self.weight.tensors()
@@ -60,8 +61,9 @@ class TritonExperts(Experts):
         routing: Routing,
         activation: str,
         gated: bool,
+        invariant: bool,
     ) -> None:
-        self._layers, self._routing = layers, routing
+        self._layers, self._routing, self._invariant = layers, routing, invariant
         self._activation, self._gated = activation, gated
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors())
 
@@ -74,9 +76,10 @@ class TritonExperts(Experts):
         (gate_up, down), spare_rows = self._layers, 0 if shared is None else len(x)
         routes = experts.route(router_logits, *self._routing[1:])
         operand = _cut(x, gate_up[0].pieces)
-        inner = experts.grouped_linear(operand, *gate_up, routes, apply_shares=False)
+        grouped_linear = partial(experts.grouped_linear, invariant=self._invariant)
+        inner = grouped_linear(operand, *gate_up, routes, apply_shares=False)
         operand = rowwise.activate(inner, self._activation, self._gated, down[0].pieces)
-        out = experts.grouped_linear(operand, *down, routes, True, spare_rows).view(-1, *x.shape)
+        out = grouped_linear(operand, *down, routes, True, spare_rows).view(-1, *x.shape)
         if shared is not None:
             out[-1] = shared
         return out
@@ -120,7 +123,7 @@ class TritonOps(Ops):
             for weight, bias in (gate_up, down)
         ]
         gated = gate_up.weight.shape[1] != down.weight.shape[2]
-        return TritonExperts(layers, routing, activation, gated)
+        return TritonExperts(layers, routing, activation, gated, invariant=not self.varies)
 
     def _held(self, weight: Matrix) -> operands.Weight:
         if isinstance(weight, Quantized):

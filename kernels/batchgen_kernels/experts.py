@@ -161,6 +161,7 @@ def grouped_linear(
     routes: Routes,
     apply_shares: bool,
     spare_rows: int = 0,
+    invariant: bool = True,
 ) -> torch.Tensor:
     """[pairs + spare rows, outputs]: each pair's input through its own expert's layer."""
     if weight.packing and weight.packing.order is not None:
@@ -168,7 +169,9 @@ def grouped_linear(
     (pieces, rows, inputs), (experts, tokens) = x.pieces.shape, routes.lists.shape
     pairs, outputs, device = len(routes.shares), weight.outputs // experts, x.pieces.device
     long_list = min(tokens, 3 * pairs // (2 * experts))
-    tiles, terms, arguments = tiles_for(weight, long_list, outputs, experts, experts=True)
+    tiles, terms, arguments = tiles_for(
+        weight, long_list, outputs, experts, invariant, experts=True
+    )
     dtype = x.pieces.dtype if pieces == 1 else torch.float32
     out = torch.empty((pairs + spare_rows, outputs), dtype=dtype, device=device)
 

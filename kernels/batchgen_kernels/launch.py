@@ -1,8 +1,8 @@
 """How kernels are launched: shared options, and tile sizes. Nothing is tuned at run time.
 
 Only `SUM_TILE`, `segments`, and attention's spans and `keys` decide the order of a sum. None of
-them depends on the batch. `decoding_segments` does, so it serves only runs that promise nothing.
-Everything else here changes speed and leaves the bits alone.
+them depends on the batch. `decoding_segments` and the tile of 8 rows do, so they serve only runs
+that promise nothing. Everything else here changes speed and leaves the bits alone.
 
 The sizes for Hopper were measured on an H100. Other GPUs get sizes that fit in 99 KiB of shared
 memory, the least that any supported GPU has.
@@ -143,7 +143,6 @@ _HOPPER_PACKED = (
     LinearTiles(64, 64, 4, 4, bulk_copy=True),
     LinearTiles(32, 64, 4, 6),
     LinearTiles(16, 64, 4, 6, bulk_copy=True),
-    LinearTiles(8, 64, 4, 6),
 )
 # For dense layers with an input of one piece. Few stages let more programs share an SM.
 _HOPPER_PACKED_16_BITS = (
@@ -151,9 +150,10 @@ _HOPPER_PACKED_16_BITS = (
     LinearTiles(64, 64, 4, 4, bulk_copy=True),
     LinearTiles(32, 64, 4, 4, bulk_copy=True),
     LinearTiles(16, 64, 4, 4, bulk_copy=True),
-    LinearTiles(8, 64, 4, 4),
 )
 _HOPPER_PACKED_TALL = LinearTiles(256, 128, 8, 5, bulk_copy=True)
+# Under 16 rows, Triton uses `mma.sync` for `wgmma`, and gives it the terms in another order.
+_HOPPER_PACKED_SHORT = LinearTiles(8, 64, 4, 4)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -166,6 +166,7 @@ def packed_tiles(
     terms: int,
     words: int,
     zeros: bool,
+    invariant: bool,
     experts: bool = False,
 ) -> LinearTiles:
     """For quantised weights, of which a row has `words` 16-bit words in a step of `terms`."""
@@ -176,6 +177,8 @@ def packed_tiles(
             choices = _HOPPER_PACKED_16_BITS
         elif not zeros:  # With zeros, the tall tile is a fifth slower than the next.
             choices = (_HOPPER_PACKED_TALL, *choices)
+    if hopper and not invariant:
+        choices = (*choices, _HOPPER_PACKED_SHORT)
     tiles = _filling(choices, gpu, rows, outputs, parts)
     weight_bytes = (2 * words + 8) * tiles.columns
     room = (226 if hopper else 96) * 1024 + weight_bytes  # One stage's codes are in registers.

@@ -146,7 +146,7 @@ def _linear(
 
 
 def tiles_for(
-    weight: Weight, rows: int, outputs: int, parts: int, experts: bool = False
+    weight: Weight, rows: int, outputs: int, parts: int, invariant: bool, experts: bool = False
 ) -> tuple[LinearTiles, int, dict[str, Any]]:
     """The tiles, the terms in each, and the kernel's arguments that go with them."""
     values, _, pieces, packing = weight
@@ -156,7 +156,9 @@ def tiles_for(
         terms, arguments = SUM_TILE, {}
     else:
         terms, words, zeros = packing.terms, values.shape[1], packing.zeros is not None
-        tiles = launch.packed_tiles(gpu, rows, outputs, parts, pieces, terms, words, zeros, experts)
+        tiles = launch.packed_tiles(
+            gpu, rows, outputs, parts, pieces, terms, words, zeros, invariant, experts
+        )
         arguments = dict(
             scales_ptr=packing.scales, zeros_ptr=packing.zeros, KIND=packing.kind,
             GROUP=packing.group_size, STAGES=tiles.stages,
@@ -170,11 +172,16 @@ def bulk_weights(weight: Weight, tiles: LinearTiles) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(weight.values, [tiles.columns, width])
 
 
-def linear(x: Operand, weight: Weight, bias: torch.Tensor | None, parts: int = 1) -> torch.Tensor:
-    """`x @ weight^T + bias` as [parts, rows, outputs], whose parts the caller adds in order."""
+def linear(
+    x: Operand, weight: Weight, bias: torch.Tensor | None, parts: int = 1, invariant: bool = True
+) -> torch.Tensor:
+    """`x @ weight^T + bias` as [parts, rows, outputs], whose parts the caller adds in order.
+
+    Unless `invariant`, a row's last bits may depend on the number of rows.
+    """
     pieces, rows, inputs = x.pieces.shape
     outputs, device = weight.outputs, x.pieces.device
-    tiles, terms, arguments = tiles_for(weight, rows, outputs, parts)
+    tiles, terms, arguments = tiles_for(weight, rows, outputs, parts, invariant)
     dtype = x.pieces.dtype if pieces == parts == 1 else torch.float32
     out = torch.empty((parts, rows, outputs), dtype=dtype, device=device)
 

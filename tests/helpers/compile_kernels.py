@@ -4,6 +4,7 @@ The real launchers run, so tile sizes and alignment hints are those that a GPU w
 """
 
 import json
+import re
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -113,6 +114,7 @@ def everything(thorough):
     experts(torch.bfloat16, torch.float32, 1024)
     with_zeros, blocks = Scheme("int4", 128, symmetric=False), Scheme("fp8", 128, 128)
     quantized_layer(with_zeros, torch.bfloat16, 2048)
+    quantized_layer(with_zeros, torch.bfloat16, 1)
     quantized_experts(MXFP4, torch.float32, 1024)
     params, noise = torch.empty(4, 4), torch.empty(4, 2, dtype=torch.int64)
     ops, logits = TritonOps(torch.float32, True), torch.zeros(4, 5000)
@@ -161,7 +163,15 @@ def everything(thorough):
             experts(torch.bfloat16, torch.bfloat16, rows)
 
 
+def needs(kernel):
+    ptx = kernel.asm["ptx"]
+    products = sorted(set(re.findall(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx)))
+    return dict(
+        name=kernel.name, shared=kernel.metadata.shared, tf32=".tf32" in ptx, products=products
+    )
+
+
 if __name__ == "__main__":
     kernels = pretend(int(sys.argv[1]))
     everything(thorough="--thorough" in sys.argv)
-    print(json.dumps([[k.name, k.metadata.shared, ".tf32" in k.asm["ptx"]] for k in kernels]))
+    print(json.dumps([needs(kernel) for kernel in kernels]))

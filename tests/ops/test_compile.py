@@ -29,5 +29,8 @@ def test_compiles(capability, flags):
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-3000:]
     kernels = json.loads(process.stdout)
-    assert len({name for name, _, _ in kernels}) == 20
-    assert [k for k in kernels if k[1] > SHARED_KIB[capability] * 1024 or k[2]] == []
+    assert len({k["name"] for k in kernels}) == 20
+    assert [k for k in kernels if k["shared"] > SHARED_KIB[capability] * 1024 or k["tf32"]] == []
+    # Each instruction adds its terms in its own order, so the batch must not choose between them.
+    products = {tuple(k["products"]) for k in kernels if k["name"].endswith("_linear")}
+    assert [len(used) for used in products] == [1], products
