@@ -152,7 +152,7 @@ _HOPPER_PACKED_16_BITS = (
     LinearTiles(16, 64, 4, 4, bulk_copy=True),
 )
 _HOPPER_PACKED_TALL = LinearTiles(256, 128, 8, 5, bulk_copy=True)
-# Under 16 rows, Triton uses `mma.sync` for `wgmma`, and gives it the terms in another order.
+# Under 16 rows, Triton swaps `wgmma` for `mma.sync`, and gives it the terms in another order.
 _HOPPER_PACKED_SHORT = LinearTiles(8, 64, 4, 4)
 
 
