@@ -71,8 +71,8 @@ def experts(stored, dtype, rows):
     mixture(torch.empty(rows, 512, dtype=dtype), torch.empty(rows, 8, dtype=dtype))
 
 
-def quantized_layer(scheme, dtype, rows):
-    ops = TritonOps(dtype, invariant=True)
+def quantized_layer(scheme, dtype, rows, invariant=True):
+    ops = TritonOps(dtype, invariant)
     linear = ops.linear(random_quantized("w", scheme, (2048, 256), torch.float16, CPU), None)
     linear(ops.operand(torch.empty(rows, 256, dtype=dtype), linear))
 
@@ -115,6 +115,7 @@ def everything(thorough):
     with_zeros, blocks = Scheme("int4", 128, symmetric=False), Scheme("fp8", 128, 128)
     quantized_layer(with_zeros, torch.bfloat16, 2048)
     quantized_layer(with_zeros, torch.bfloat16, 1)
+    quantized_layer(Scheme("int4", 128), torch.bfloat16, 2048)  # Hopper's tile of 256 rows
     quantized_experts(MXFP4, torch.float32, 1024)
     params, noise = torch.empty(4, 4), torch.empty(4, 2, dtype=torch.int64)
     ops, logits = TritonOps(torch.float32, True), torch.zeros(4, 5000)
@@ -131,6 +132,7 @@ def everything(thorough):
     recurrent(qwen, torch.bfloat16)
     if thorough:
         quantized_layer(blocks, torch.bfloat16, 2048)  # These two fill Hopper's shared memory.
+        quantized_layer(Scheme("int8", 128), torch.bfloat16, 2048)
         quantized_layer(Scheme("int8", 128, symmetric=False), torch.bfloat16, 2048)
         for rows in (1, 2048):
             quantized_layer(Scheme("int8", 32, symmetric=False), torch.bfloat16, rows)
@@ -174,4 +176,5 @@ def needs(kernel):
 if __name__ == "__main__":
     kernels = pretend(int(sys.argv[1]))
     everything(thorough="--thorough" in sys.argv)
+    quantized_layer(Scheme("int4", 128), torch.bfloat16, 1, invariant=False)  # It must be last.
     print(json.dumps([needs(kernel) for kernel in kernels]))
