@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from batchgen.llm import LLM
 
 __all__ = ["LLM", "BatchgenError", "Result", "SamplingParams"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 
 def __getattr__(name: str) -> object:

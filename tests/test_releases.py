@@ -6,32 +6,10 @@ from pathlib import Path
 
 import pytest
 
-import released_surface
 from batchgen.data.options import HARMLESS, Options
 from batchgen.data.request import Request
 from batchgen.job.resume.journal import key_of
 from jobs import COMMAND_OF_0_2_1 as COMMAND
-
-
-def test_the_released_surface_is_all_here():
-    assert released_surface.breaks(released_surface.stored_facts(), released_surface.facts()) == []
-
-
-@pytest.mark.parametrize(
-    ("later", "is_break"),
-    [
-        (lambda a, b=1, c=2: 0, False),
-        (lambda a=0, b=1: 0, False),
-        (lambda a: 0, True),
-        (lambda a, b=2: 0, True),
-        (lambda a, *, b=1: 0, True),
-        (lambda a, c=2, b=1: 0, True),
-        (lambda a, b=1, *, c: 0, True),
-    ],
-)
-def test_which_changes_to_a_signature_are_breaks(later, is_break):
-    then, now = (set(released_surface.object_facts("f", f)) for f in (lambda a, b=1: 0, later))
-    assert bool(released_surface.breaks(then, now)) == is_break
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from batchgen.data.defaults import Defaults
 from batchgen.data.errors import UsageError, shown
 
 BACKEND_VARIABLE = "BATCHGEN_ATTENTION_BACKEND"
@@ -14,7 +15,6 @@ FLASHINFER = "flashinfer"  # It comes with batchgen, and is otherwise like a plu
 UNNAMED = ""  # the key of the adapter for requests that name none
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
-FLASHINFER = "flashinfer"  # It comes with batchgen, and is otherwise like a plugin's backend.
 _DTYPES = {
     "auto": "auto",
     "float32": "float32",
@@ -64,6 +64,8 @@ class Options:
     chat_template_kwargs: Mapping[str, Any] | None = None
     reasoning_parser: str | None = None
     tool_call_parser: str = "auto"
+    # No flag sets these. A manifest stores them apart from the settings.
+    defaults: Defaults = field(default_factory=Defaults, metadata=HARMLESS)
 
     def __post_init__(self) -> None:
         self.dtype = _DTYPES[one_of("--dtype", str(self.dtype).removeprefix("torch."), _DTYPES)]

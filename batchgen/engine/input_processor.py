@@ -23,13 +23,12 @@ from batchgen.engine.draft_encoder import DraftEncoder
 from batchgen.engine.reply_planner import ReplyPlanner
 from batchgen.engine.request_size import expected_logprobs, require_bounded
 from batchgen.engine.setup import Setup
+from batchgen.engine.tokenizer_loader import load_tokenizer
 from batchgen.models import generation_config
 from batchgen.runner.sequence import SamplingMetadata
-from batchgen.text.chat import read_chat_template
 from batchgen.text.prompts import PromptEncoder, checked_ids, needs_tokenizer
 from batchgen.text.replies import ReplyParser
 from batchgen.text.stops import StopFilter, StopStrings
-from batchgen.text.tokenizer import Tokenizer, load_pretrained, load_tekken
 
 log = logging.getLogger("batchgen")
 
@@ -57,7 +56,6 @@ _PASSED_ON = (  # the values that reach the sampler as they are
     *("repetition_penalty", "frequency_penalty", "presence_penalty"),
 )
 _NO_SPELLINGS: dict[int, str] = {}
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
 class SequenceGroup(NamedTuple):
@@ -90,7 +88,7 @@ class InputProcessor:
     def __init__(self, setup: Setup, flags: SamplingParams) -> None:
         """A value comes from the request, else `flags`, else the model, else a fallback."""
         options, model_config = setup.options, setup.model_config
-        self.tokenizer = tokenizer = _tokenizer(setup)
+        self.tokenizer = tokenizer = load_tokenizer(setup)
         self.vocabulary = (
             min(model_config.vocab_size, tokenizer.size) if tokenizer else model_config.vocab_size
         )
@@ -324,20 +322,3 @@ def _drafts_for(request: Request, number: int) -> tuple[Draft, ...]:
     prompts = len(request.prompt.prompts) if isinstance(request.prompt, Several) else 1
     each = len(request.drafts) // prompts
     return request.drafts[number * each : (number + 1) * each]
-
-
-def _tokenizer(setup: Setup) -> Tokenizer | None:
-    options = setup.options
-    template = read_chat_template(options.chat_template) if options.chat_template else None
-    files = setup.tokenizer_files
-    has_usual_files = any(map(files.find, _TOKENIZER_FILES))
-    if not has_usual_files and (tekken := files.find("tekken.json")):
-        any(map(files.find, ("chat_template.jinja", "chat_template.json")))  # It is read beside it.
-        inner = load_tekken(files.name, tekken)
-    elif options.tokenizer or has_usual_files:
-        inner = load_pretrained(files.name, files.commit(), options.trust_remote_code)
-    elif options.load_format == "dummy":
-        return None
-    else:
-        raise BatchgenError(f"{options.model} has no tokenizer files: name others with --tokenizer")
-    return Tokenizer(inner, template, options.chat_template_kwargs)

@@ -1,0 +1,33 @@
+"""What a job does where neither a flag nor a request says.
+
+A job's manifest stores these, and a resumed job uses the stored ones. So an output never mixes two
+dates, or the behaviour of two releases.
+"""
+
+import datetime
+import os
+from dataclasses import dataclass, field
+
+from batchgen.data.errors import UsageError, shown
+
+DATE_VARIABLE = "SOURCE_DATE_EPOCH"
+
+
+def _today() -> str:
+    """Today's date, or the one that `SOURCE_DATE_EPOCH` fixes for reproducible outputs."""
+    if not (seconds := os.environ.get(DATE_VARIABLE)):
+        return datetime.date.today().isoformat()
+    try:
+        return datetime.datetime.fromtimestamp(int(seconds), datetime.UTC).date().isoformat()
+    except (ValueError, OverflowError, OSError):
+        raise UsageError(
+            f"{DATE_VARIABLE} must be a number of seconds since 1970, not {shown(seconds)}"
+        ) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    date: str = field(default_factory=_today)  # for chat templates that write it, as YYYY-MM-DD
+    split_reasoning: bool = True
+    chat_max_tokens: int | None = None  # With None, the model or the context ends a reply.
+    answer_after_assistant: bool = False  # whether a conversation may end with the assistant

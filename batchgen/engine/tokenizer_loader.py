@@ -1,0 +1,25 @@
+"""Finds and loads a model's tokenizer."""
+
+from batchgen.data.errors import BatchgenError
+from batchgen.engine.setup import Setup
+from batchgen.text.chat import read_chat_template
+from batchgen.text.tokenizer import Tokenizer, load_pretrained, load_tekken
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+def load_tokenizer(setup: Setup) -> Tokenizer | None:
+    options = setup.options
+    template = read_chat_template(options.chat_template) if options.chat_template else None
+    files = setup.tokenizer_files
+    has_usual_files = any(map(files.find, _TOKENIZER_FILES))
+    if not has_usual_files and (tekken := files.find("tekken.json")):
+        any(map(files.find, ("chat_template.jinja", "chat_template.json")))  # It is read beside it.
+        inner = load_tekken(files.name, tekken)
+    elif options.tokenizer or has_usual_files:
+        inner = load_pretrained(files.name, files.commit(), options.trust_remote_code)
+    elif options.load_format == "dummy":
+        return None
+    else:
+        raise BatchgenError(f"{options.model} has no tokenizer files: name others with --tokenizer")
+    return Tokenizer(inner, template, options.chat_template_kwargs)
