@@ -70,8 +70,10 @@ def test_ordinary_linear_layers_break_it(tmp_path, where, monkeypatch):
         "batchgen.engine.setup._ops",
         lambda platform, dtype, *_: torch_ops.TorchOps(dtype, platform.device, False),
     )
-    if where == "cuda":  # PyTorch's operations write only the plain cache.
-        monkeypatch.delattr("batchgen.attention.triton_backend.TritonBackend.internal_page_shape")
+    if where == "cuda":  # Only our kernel writes the Triton backend's float32 cache.
+        from batchgen.ops.triton_ops import TritonOps
+
+        monkeypatch.setattr(torch_ops.TorchOps, "rotate_and_cache", TritonOps.rotate_and_cache)
     folder, pairs = tiny.save("qwen3", tmp_path, hidden_size=1024), requests()
     together, alone = (
         run(start(folder, where, enforce_eager=True, max_num_seqs=count), pairs)

@@ -43,6 +43,9 @@ class AssistedFlashBackend(TritonBackend):
         theirs = self._flash.plan(batch.part(slice(decoding, None)), tokens - decoding)
         return Plan(ours + theirs.arrays, (decoding, len(ours), *theirs.constants))
 
+    def replan(self, plan: Plan[np.ndarray], batch: Batch) -> None:
+        """Always plan again: FlashAttention's part of a plan has its own block table."""
+
     def attend(
         self,
         q: torch.Tensor,

@@ -9,7 +9,7 @@ Plugins see these records, so none is a tuple: a new field must not break code t
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -91,12 +91,13 @@ class Backend(ABC):
         page_size: the tokens in a page of the cache.
         features: the optional fields of `Rule` that it honours. It never meets the others.
         invariant: whether a token's bits are the same in any step.
+        runs_our_kernel: whether it needs a device on which batchgen's Triton kernels run.
     """
 
     page_size = 64
     features: frozenset[str] = frozenset()
     invariant = False
-    runs_our_kernel = False  # no part of the plugin interface
+    runs_our_kernel = False
 
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         self.heads, self.dtype, self.device = heads, dtype, device
@@ -120,17 +121,17 @@ class Backend(ABC):
     ) -> torch.Tensor:
         """A contiguous result, shaped like `q`."""
 
-    def internal_page_shape(self, heads: Heads) -> tuple[int, ...]:
-        """The shape of one page of keys, or of values. No part of the plugin interface."""
-        return heads.keys, self.page_size, heads.size
-
-    def internal_plan(self, batch: Batch, tokens: int, shapes: Set[Heads]) -> Plan[np.ndarray]:
-        """A plan that need serve only these shapes of heads. No part of the plugin interface."""
-        return self.plan(batch, tokens)
-
-    def internal_replan(self, plan: Plan[np.ndarray], batch: Batch) -> Plan[np.ndarray] | None:
-        """The same step on another table's pages, if that is quicker than planning it again."""
+    def replan(self, plan: Plan[np.ndarray], batch: Batch) -> Plan[np.ndarray] | None:
+        """`plan` moved to `batch`'s pages, or None to plan again. Nothing else differs."""
         return None
+
+    def page_shape(self) -> tuple[int, ...]:
+        """The shape of one page of keys, or of values."""
+        return self.heads.keys, self.page_size, self.heads.size
+
+    def convert_cache(self, cache: torch.Tensor) -> torch.Tensor:
+        """Convert pages of [key heads, page size, size] to `page_shape`, for conformance checks."""
+        return cache
 
 
 def plan_on(device: torch.device, plan: Plan[np.ndarray]) -> Plan[torch.Tensor]:
@@ -141,46 +142,3 @@ def plan_on(device: torch.device, plan: Plan[np.ndarray]) -> Plan[torch.Tensor]:
 
 def power_of_two(size: int, least: int) -> int:
     return max(least, 1 << (size - 1).bit_length())
-
-
-class MixedBackend(Backend):
-    """One backend for each shape of heads, for a model whose layers differ in it."""
-
-    def __init__(self, backends: list[Backend]) -> None:
-        first = backends[0]
-        super().__init__(first.heads, first.dtype, first.device)
-        self.backends, self.page_size = backends, first.page_size
-
-    def internal_page_shape(self, heads: Heads) -> tuple[int, ...]:
-        return self.backends[0].internal_page_shape(heads)
-
-    def can_replay(self, batch: Batch) -> bool:
-        return all(backend.can_replay(batch) for backend in self.backends)
-
-    def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
-        return self.internal_plan(batch, tokens, {backend.heads for backend in self.backends})
-
-    def internal_plan(self, batch: Batch, tokens: int, shapes: Set[Heads]) -> Plan[np.ndarray]:
-        """All the plans in a row. The constants begin with where each one's pieces start."""
-        plans = [
-            backend.plan(batch, tokens) if backend.heads in shapes else Plan(())
-            for backend in self.backends
-        ]
-        sizes = [(len(plan.arrays), len(plan.constants)) for plan in plans]
-        starts = np.cumsum([(0, 2 * len(plans) + 2), *sizes], 0).ravel().tolist()
-        arrays = tuple(array for plan in plans for array in plan.arrays)
-        return Plan(arrays, (*starts, *(n for plan in plans for n in plan.constants)))
-
-    def attend(
-        self,
-        q: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        plan: Plan[torch.Tensor],
-        rule: Rule,
-    ) -> torch.Tensor:
-        heads = Heads(q.shape[1], keys.shape[1], q.shape[2])
-        index = [backend.heads for backend in self.backends].index(heads)
-        array, constant, end_array, end_constant = plan.constants[2 * index : 2 * index + 4]
-        own = Plan(plan.arrays[array:end_array], plan.constants[constant:end_constant])
-        return self.backends[index].attend(q, keys, values, own, rule)

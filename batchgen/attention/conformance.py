@@ -157,8 +157,8 @@ class _Trial:
         backend, counts = self.backend, [count for _, count, _ in step]
         rows = [self.q[text, end - count : end] for text, count, end in step]
         q = torch.cat([*rows, self.q[0, :padding]]).to(backend.device)
-        written = self._cache(step)
-        cache = written.to(backend.device, copy=True)
+        cache = backend.convert_cache(self._cache(step).to(backend.device))
+        written = cache.to("cpu", copy=True)
 
         plan = backend.plan(self._batch(step), len(q))
         kinds = {array.dtype.name for array in plan.arrays} - {"int32", "int64", "float32"}

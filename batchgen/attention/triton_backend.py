@@ -21,15 +21,20 @@ class TritonBackend(Backend):
         self.invariant = device.type != "cpu"  # The interpreter does not sum as tensor cores do.
         gpu = launch.device_properties(device)
         self._tiles = launch.attention_tiles(gpu, dtype.itemsize, heads.size, heads.group)
+        self._uses_planes = dtype == torch.float32  # See `batchgen_kernels.kv_cache`.
+        if self._uses_planes:
+            self.page_size = kv_cache.PLANES_PAGE
 
     def variant(self, rule: Rule) -> Variant:
         return variants.built_in(rule.window, rule.soft_cap, rule.alibi, rule.sinks)
 
-    def internal_page_shape(self, heads: Heads) -> tuple[int, ...]:
-        # A plugin's subclass may read the cache itself, and was promised the plain layout.
-        if self.dtype == torch.float32 and type(self) is TritonBackend:
-            return kv_cache.planes_shape(heads.keys, heads.size)
-        return super().internal_page_shape(heads)
+    def page_shape(self) -> tuple[int, ...]:
+        if self._uses_planes:
+            return kv_cache.planes_shape(self.heads.keys, self.heads.size)
+        return super().page_shape()
+
+    def convert_cache(self, cache: torch.Tensor) -> torch.Tensor:
+        return kv_cache.to_planes(cache) if self._uses_planes else cache
 
     def can_replay(self, batch: Batch) -> bool:
         return True
@@ -38,8 +43,8 @@ class TritonBackend(Backend):
         step = Sequences(batch.counts, batch.lengths, batch.first_page, batch.pages, self.page_size)
         return Plan(tuple(plan_work(step, self.heads.group, self._tiles, tokens)))
 
-    def internal_replan(self, plan: Plan[np.ndarray], batch: Batch) -> Plan[np.ndarray] | None:
-        work = with_pages(Work(*plan.arrays), batch.pages) if type(self) is TritonBackend else None
+    def replan(self, plan: Plan[np.ndarray], batch: Batch) -> Plan[np.ndarray] | None:
+        work = with_pages(Work(*plan.arrays), batch.pages)
         return Plan(tuple(work)) if work else None
 
     def attend(

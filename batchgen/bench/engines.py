@@ -117,12 +117,14 @@ class Batchgen(BenchmarkEngine):
 
     def attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         setup, (tokens, heads, size) = self._setup, q.shape
-        backend = type(setup.attention)(Heads(heads, k.shape[1], size), q.dtype, q.device)
+        backend_class = type(next(iter(setup.backends.values())))
+        backend = backend_class(Heads(heads, k.shape[1], size), q.dtype, q.device)
         k, v = (
             x.unflatten(0, (-1, backend.page_size)).transpose(1, 2).contiguous() for x in (k, v)
         )
         plan = backend.plan(Batch.of([tokens], [tokens], [list(range(len(k)))]), tokens)
         with setup.platform.active():
+            k, v = backend.convert_cache(k), backend.convert_cache(v)
             return backend.attend(q, k, v, plan_on(q.device, plan), Rule(size**-0.5))
 
 

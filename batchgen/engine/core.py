@@ -280,7 +280,7 @@ class EngineCore:
         )
 
     def _overflow(self) -> RequestError:
-        narrow = self.runner.attention.dtype != torch.float32
+        narrow = self.runner.dtype != torch.float32
         remedy = "use --dtype float32" if narrow else "check the checkpoint for such weights"
         return RequestError(f"the logits hold NaN or infinity: {remedy}", "overflow")
 

@@ -101,18 +101,16 @@ def _recurs_alike(ops: Ops, layer: RecurrentLayer) -> bool:
     return same_bits(torch.cat(pieces), whole)
 
 
-def attention_variation(
-    ops: Ops, backend: Backend, heads: Heads, like: torch.Tensor, features: Set[str]
-) -> str | None:
+def attention_variation(ops: Ops, backend: Backend, features: Set[str]) -> str | None:
     """How attention depends on the step, or None if it does not.
 
     One text is attended to as a whole prompt, and then again in pieces, which must match it.
-    `like` is one layer's cache, and only lends its format.
     """
-    device, page_size = like.device, backend.page_size
-    length = 150 if like.is_cpu else 1100  # On a GPU: enough to split keys, and share a prefix.
+    heads, device, page_size = backend.heads, backend.device, backend.page_size
+    # On a GPU, the text is long enough for the kernel to split keys and to share a prefix.
+    length = 150 if device.type == "cpu" else 1100
     pages = list(range(-(-length // page_size)))
-    keys, values = like.new_zeros((2, len(pages), *like.shape[2:]))
+    keys, values = torch.zeros(2, len(pages), *backend.page_shape(), dtype=ops.dtype, device=device)
     width = (heads.queries + 2 * heads.keys) * heads.size
     qkv = noise(length, width, device=device, dtype=ops.dtype)
     slots = torch.arange(length, dtype=torch.int32, device=device)

@@ -22,24 +22,26 @@ _USEFUL_CACHE_TOKENS = 16384  # what a suggested --cpu-offload-gb leaves room fo
 
 def layer_shapes(setup: Setup) -> tuple[list[LayerShape], tuple[int | None, ...]]:
     """Each attention layer's part of the cache, and the window of each kind."""
-    config, page_shape = setup.model_config, setup.attention.internal_page_shape
+    config = setup.model_config
     # A plugin may put a mask of its own in a window's place, so it keeps every page.
     longest = 0 if setup.attention_package else setup.context
     windows = [window if window and window < longest else None for window in config.windows]
     kinds = tuple(sorted(set(windows), key=lambda window: window or 0))
     layers = zip(windows, config.caches, strict=True)
-    return [LayerShape(kinds.index(own), heads, page_shape(heads)) for own, heads in layers], kinds
+    return [LayerShape(kinds.index(own), setup.backends[heads]) for own, heads in layers], kinds
 
 
 def _empty_layout(setup: Setup) -> CacheLayout:
     shapes, windows = layer_shapes(setup)
     page_bytes = [0] * len(windows)
     for shape in shapes:
-        page_bytes[shape.kind] += 2 * math.prod(shape.page) * setup.ops.dtype.itemsize
+        page_bytes[shape.kind] += (
+            2 * math.prod(shape.backend.page_shape()) * setup.ops.dtype.itemsize
+        )
     if state_size := sum(setup.model_config.state_sizes):
         page_bytes.append(4 * state_size)
     return CacheLayout(
-        page_size=setup.attention.page_size,
+        page_size=shapes[0].backend.page_size,
         windows=windows,
         page_bytes=tuple(page_bytes),
         nbytes=0,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from batchgen.attention import selector
-from batchgen.attention.backend import Backend, MixedBackend
+from batchgen.attention.backend import Backend, Heads
 from batchgen.attention.flash_versions import flash_class
 from batchgen.attention.flashinfer_backend import FlashInferBackend
 from batchgen.attention.probe import backend_plugins, probe_backends
@@ -38,7 +38,7 @@ class Setup:
     platform: Platform
     ops: Ops
     choice: selector.BackendChoice
-    attention: Backend
+    backends: dict[Heads, Backend]  # one for each shape of heads in the model
     attention_package: str | None  # the plugin that it came from
     uses_graphs: bool
     varies: str | None  # why results may depend on the batch, or None if they never do
@@ -106,7 +106,6 @@ def decide(options: Options) -> Setup:
     kind = (plugin and plugin.loaded) or backend_class(
         choice.backend, choice.assisted, choice.package
     )
-    backends = [kind(heads, dtype, platform.device) for heads in shapes]
     steady = selector.is_invariant(choice.backend, here)
     setup = Setup(
         options=options,
@@ -123,7 +122,7 @@ def decide(options: Options) -> Setup:
         platform=platform,
         ops=ops,
         choice=choice,
-        attention=backends[0] if len(backends) == 1 else MixedBackend(backends),
+        backends={heads: kind(heads, dtype, platform.device) for heads in shapes},
         attention_package=plugin.package if plugin else None,
         uses_graphs=wants_graphs and not here.triton_problem,
         varies=varies if steady else f"{choice.backend} attention varies with it on this device",

@@ -80,7 +80,7 @@ def start_engine(
                 f"cannot allocate the KV cache: lower --kv-cache-tokens. {brief(error)}"
             ) from None
         kv_cache.divide(limits.cache.divide().tolist())
-        if probes and (why := loading_ops.varies or _attention_variation(setup, kv_cache.layers)):
+        if probes and (why := loading_ops.varies or _attention_variation(setup)):
             setup.withdraw_promise(why)
             limits = replace(limits, speculates=bool(options.speculate))
         sampler = Sampler(platform, ops, vocabulary, limits.sequences)
@@ -88,7 +88,6 @@ def start_engine(
             platform,
             model,
             setup.model_config.hidden_size,
-            setup.attention,
             sampler,
             LogprobsProcessor(platform, ops, model, limits.sequences),
             kv_cache,
@@ -180,10 +179,9 @@ def _warm_up(engine: EngineCore) -> None:
         engine.step()
 
 
-def _attention_variation(setup: Setup, caches: list[torch.Tensor]) -> str | None:
-    features = setup.model_config.features
-    for heads, cache in dict(zip(setup.model_config.caches, caches, strict=True)).items():
-        if why := attention_variation(setup.ops, setup.attention, heads, cache, features):
+def _attention_variation(setup: Setup) -> str | None:
+    for backend in setup.backends.values():
+        if why := attention_variation(setup.ops, backend, setup.model_config.features):
             return why
     return None
 

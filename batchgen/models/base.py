@@ -17,8 +17,9 @@ from batchgen.platforms.base import Platform
 class PagedCache(NamedTuple):
     """One attention layer's cache, and what a step does with it."""
 
-    keys_and_values: torch.Tensor  # [2, pages, key heads, page size, head size]
+    keys_and_values: torch.Tensor  # [2, pages, *backend.page_shape()]
     slots: torch.Tensor  # int32 [tokens]: see `Ops.rotate_and_cache`
+    backend: Backend
     plan: Plan[torch.Tensor]
 
 
@@ -33,7 +34,6 @@ class ForwardBatch(NamedTuple):
     tokens: torch.Tensor
     positions: torch.Tensor
     lora_ids: torch.Tensor  # 0 is the base model, and i + 1 is adapter i
-    attention: Backend
     caches: Sequence[PagedCache]
     states: Sequence[torch.Tensor] = ()  # for each recurrent layer, float32 [states, its size]
     chunks: torch.Tensor | None = None

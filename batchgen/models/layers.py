@@ -64,8 +64,8 @@ class Attention:
         return self.qkv_proj
 
     def __call__(self, x: Operand, context: ForwardContext) -> torch.Tensor:
-        ops, batch = context.ops, context.batch
-        (keys, values), slots, plan = batch.caches[self.cache_index]
+        ops = context.ops
+        (keys, values), slots, backend, plan = context.batch.caches[self.cache_index]
         angles = context.angles.get(self.rope)
 
         qkv = self.qkv_proj.for_tokens(context.lora_ids)(x)
@@ -74,7 +74,7 @@ class Attention:
         q = ops.rotate_and_cache(qkv, keys, values, written, angles, self.qk_norms)
         if self.rope in context.query_scales:
             q *= context.query_scales[self.rope]
-        attended = batch.attention.attend(q, keys, values, plan, self.rule).flatten(1)
+        attended = backend.attend(q, keys, values, plan, self.rule).flatten(1)
         if gate is None:
             x = ops.operand(attended, to=self.o_proj)
         else:

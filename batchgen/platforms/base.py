@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from batchgen.data.errors import BatchgenError, UsageError, brief
 from batchgen.data.options import Options, flag_name
@@ -71,9 +72,9 @@ class Platform:
         """Copy to the device, without waiting for earlier work if the device allows."""
         into.copy_(torch.from_numpy(host))
 
-    def download(self, tensor: torch.Tensor) -> Callable[[], list[int]]:
+    def download(self, tensor: torch.Tensor) -> Callable[[], ArrayLike]:
         """Start a copy to the host. The result waits for that copy, and not for later work."""
-        return tensor.tolist
+        return lambda: tensor.to("cpu", copy=True).numpy()
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         """Return a cheaper way to repeat `work`, which has run before with the same shapes."""
@@ -88,11 +89,6 @@ class Platform:
 
     def describe(self) -> str:
         return f"{self.name()} ({self.plugin_package})" if self.plugin_package else str(self.device)
-
-    def download_array(self, tensor: torch.Tensor) -> Callable[[], np.ndarray]:
-        """Like `download`, for an int32 tensor of any shape."""
-        shape, download = tensor.shape, self.download(tensor.view(-1))
-        return lambda: np.array(download(), np.int32).reshape(shape)
 
     @contextlib.contextmanager
     def refusing_to_wait(self) -> Iterator[None]:

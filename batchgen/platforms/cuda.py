@@ -111,11 +111,7 @@ class CudaPlatform(Platform):
     def _copier(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.device)
 
-    def download(self, tensor: torch.Tensor) -> Callable[[], list[int]]:
-        download = self.download_array(tensor)
-        return lambda: download().tolist()
-
-    def download_array(self, tensor: torch.Tensor) -> Callable[[], np.ndarray]:
+    def download(self, tensor: torch.Tensor) -> Callable[[], np.ndarray]:
         host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
         copied.record()
 

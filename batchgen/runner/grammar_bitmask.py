@@ -12,6 +12,7 @@ import torch
 
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
+from batchgen.runner.input_buffers import to_host
 from batchgen.runner.sequence import SampledRows, Sequence
 from batchgen.text.grammars import Matcher, advance, fill_masks
 
@@ -77,10 +78,10 @@ class GrammarBitmask:
         self, row_of: dict[Matcher, int], ends: list[frozenset[int]], drawn: torch.Tensor
     ) -> None:
         """Start on the masks that come after these draws."""
-        download = self._platform.download(drawn)
+        download = to_host(self._platform, drawn)
 
         def next_masks() -> list[Matcher]:
-            tokens = download()
+            tokens = download().tolist()
             moves = {
                 matcher: tokens[row]
                 for (matcher, row), own_ends in zip(row_of.items(), ends, strict=True)

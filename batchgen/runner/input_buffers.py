@@ -1,6 +1,6 @@
-"""Move many small arrays to the device in one copy."""
+"""Move many small arrays to the device in one copy, and results back to the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -39,3 +39,10 @@ class InputBuffers:
 
 def to_device(platform: Platform, *arrays: np.ndarray) -> list[torch.Tensor]:
     return InputBuffers(platform, arrays).tensors
+
+
+def to_host(platform: Platform, tensor: torch.Tensor) -> Callable[[], np.ndarray]:
+    """Start to copy an int32 tensor. The result waits for that copy, and not for later work."""
+    shape = tensor.shape
+    wait = platform.download(tensor.view(-1))
+    return lambda: np.asarray(wait(), np.int32).reshape(shape)

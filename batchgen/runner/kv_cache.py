@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from batchgen.attention.backend import Heads
+from batchgen.attention.backend import Backend
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import to_device
@@ -17,8 +17,7 @@ class LayerShape(NamedTuple):
     """One attention layer's part of the cache."""
 
     kind: int  # which of the layout's windows it has
-    heads: Heads
-    page: tuple[int, ...]  # of one page of keys, or of values
+    backend: Backend  # the one for its shape of heads, which also gives a page's shape
 
 
 class KVCache:
@@ -56,7 +55,9 @@ class KVCache:
 
         # Layers of one shape lie in one tensor, so that one operation copies a page of them all.
         self._stacks = {
-            shape: take(self._ops.dtype, count, 2, capacities[shape.kind], *shape.page)
+            shape: take(
+                self._ops.dtype, count, 2, capacities[shape.kind], *shape.backend.page_shape()
+            )
             for shape, count in Counter(self.shapes).items()
         }
         unused = {shape: iter(stack) for shape, stack in self._stacks.items()}

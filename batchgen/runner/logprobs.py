@@ -10,7 +10,7 @@ import torch
 from batchgen.models.base import Model
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
-from batchgen.runner.input_buffers import to_device
+from batchgen.runner.input_buffers import to_device, to_host
 from batchgen.runner.sequence import SampledRows, Sequence
 
 LEAST_SLICE = 64  # rows of logits
@@ -110,9 +110,9 @@ class LogprobsProcessor:
                 own_rows = rows_there[here].long() - start
                 top, log_total = normaliser[own_rows].unbind(1)
                 picked.append(logits[own_rows, candidates_there[here].long()] - top - log_total)
-        download = self._platform.download_array(torch.cat(tables))
+        download = to_host(self._platform, torch.cat(tables))
         bits = torch.cat(picked).view(torch.int32) if picked else None
-        download_picked = None if bits is None else self._platform.download_array(bits)
+        download_picked = None if bits is None else to_host(self._platform, bits)
 
         def deliver() -> None:
             rest = download()
@@ -157,7 +157,7 @@ class LogprobsProcessor:
         def report(drawn: torch.Tensor) -> Callable[[np.ndarray], np.ndarray]:
             tokens = drawn.index_select(0, there).clamp_(min=0)
             table, _ = self._ops.logprobs(raw, tokens, int(counts.max()))
-            download = self._platform.download_array(table)
+            download = to_host(self._platform, table)
             return lambda wanted: deliver(download(), wanted)
 
         return report

@@ -21,7 +21,7 @@ from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Plan
 from batchgen.models.base import ForwardBatch, Model, PagedCache
 from batchgen.platforms.base import Platform
 from batchgen.runner.graphs import Graphs
-from batchgen.runner.input_buffers import to_device
+from batchgen.runner.input_buffers import to_device, to_host
 from batchgen.runner.kv_cache import KVCache
 from batchgen.runner.logprobs import LogprobsProcessor, ScoredSpan, claim_span
 from batchgen.runner.sampler import Sampler
@@ -54,22 +54,22 @@ class ModelRunner:
         platform: Platform,
         model: Model,
         hidden_size: int,
-        attention: Backend,
         sampler: Sampler,
         logprobs: LogprobsProcessor,
         kv_cache: KVCache,
         slots: int,
         use_graphs: bool,
     ) -> None:
-        self.platform, self.model, self.attention = platform, model, attention
+        self.platform, self.model = platform, model
         self.sampler, self._logprobs, self.kv_cache = sampler, logprobs, kv_cache
         self.graphs = Graphs(platform, model.nbytes) if use_graphs else None
-        self._heads = {(shape.kind, shape.heads) for shape in kv_cache.shapes}
+        self._backends = list(dict.fromkeys(shape.backend for shape in kv_cache.shapes))
+        self.page_size, self.dtype = self._backends[0].page_size, self._backends[0].dtype
         self._adapters, self.prompt_lengths = np.zeros((2, slots), np.int64)
         # Graphs read and write fixed addresses: each slot's latest token, and the hidden states.
         self._last_tokens = torch.zeros(slots, dtype=torch.int32, device=platform.device)
         rows = GRAPH_TOKENS if use_graphs else 0
-        self._hidden = self._last_tokens.new_empty((rows, hidden_size), dtype=attention.dtype)
+        self._hidden = self._last_tokens.new_empty((rows, hidden_size), dtype=self.dtype)
 
     def launch(
         self, step: SchedulerOutput[Sequence], scheduler: Scheduler[Sequence]
@@ -98,7 +98,7 @@ class ModelRunner:
             to_sample, to_score = hidden.tensor_split([len(slots)])
             prompt_logprobs = self._logprobs.on_prompts(to_score, spans) if spans else None
             if not len(slots):  # Still wait for this step, so that the host stays only one ahead.
-                nothing = self.platform.download_array(self._last_tokens[:0])
+                nothing = to_host(self.platform, self._last_tokens[:0])
                 return LaunchedStep(slots, lengths, None, nothing, prompt_logprobs, [])
 
             positions = lengths - 1 - self.prompt_lengths[slots]
@@ -106,7 +106,7 @@ class ModelRunner:
             tokens, logprobs = self._sample(to_sample, rows)
             # After a guess the host feeds the next token, so any of that slot's draws will do.
             self._last_tokens.index_copy_(0, slots_there, tokens)
-            download = self.platform.download_array(tokens)
+            download = to_host(self.platform, tokens)
             return LaunchedStep(slots, lengths, guessed, download, prompt_logprobs, logprobs)
 
     def _sample(
@@ -170,12 +170,12 @@ class ModelRunner:
         count = len(token_ids)
         splits = self.graphs is not None and 0 < len(step.guesses) <= _MOST_SPLIT_GUESSES
         batches = [_attention_batch(step, table, splits) for table in scheduler.kv_cache.tables]
-        replays = count <= GRAPH_TOKENS and self.attention.can_replay(batches[0])
+        replays = count <= GRAPH_TOKENS and all(b.can_replay(batches[0]) for b in self._backends)
         graphs = self.graphs if replays else None
         size = graphs.padded_size(count) if graphs else count
         table_of = scheduler.kv_cache.table_of
         plans = self._plans(batches, table_of, size)
-        distinct = {id(array): array for plan in plans for array in plan.arrays}
+        distinct = {id(array): array for plan in plans.values() for array in plan.arrays}
         arrays = [
             self._token_arrays(step, scheduler, token_ids, size),
             _recurrent_chunks(step, min(size, len(self._adapters)) if graphs else len(step.slots)),
@@ -189,13 +189,19 @@ class ModelRunner:
             # A failed draw is -1. It runs as token 0, and its sequence ends a step later.
             token_ids = torch.where(token_ids < 0, latest, token_ids).clamp_(min=0)
             copy_of = dict(zip(distinct, planned, strict=True))
-            there = [Plan(tuple(copy_of[id(a)] for a in p.arrays), p.constants) for p in plans]
-            by_kind = [(slot_mappings[table], there[table]) for table in table_of]
-            caches = [
-                PagedCache(layer, *by_kind[shape.kind])
-                for layer, shape in zip(self.kv_cache.layers, self.kv_cache.shapes, strict=True)
-            ]
-            inputs = (token_ids, positions, adapters, self.attention, caches)
+            there = {
+                key: Plan(tuple(copy_of[id(array)] for array in plan.arrays), plan.constants)
+                for key, plan in plans.items()
+            }
+            caches = []
+            for layer, (kind, backend) in zip(
+                self.kv_cache.layers, self.kv_cache.shapes, strict=True
+            ):
+                table = table_of[kind]
+                caches.append(
+                    PagedCache(layer, slot_mappings[table], backend, there[table, backend])
+                )
+            inputs = (token_ids, positions, adapters, caches)
             return self.model.forward(ForwardBatch(*inputs, self.kv_cache.states, chunks), rows)
 
         if graphs is None:
@@ -205,13 +211,17 @@ class ModelRunner:
 
     def _plans(
         self, batches: list[Batch], table_of: list[int], size: int
-    ) -> list[Plan[np.ndarray]]:
-        """One for each table. Mostly they differ only in their pages."""
-        plans: list[Plan[np.ndarray]] = []
-        for table, batch in enumerate(batches):
-            heads = {heads for kind, heads in self._heads if table_of[kind] == table}
-            plan = self.attention.internal_replan(plans[0], batch) if plans else None
-            plans.append(plan or self.attention.internal_plan(batch, size, heads))
+    ) -> dict[tuple[int, Backend], Plan[np.ndarray]]:
+        """One for each block table and backend. A backend's plans differ only in their pages."""
+        plans: dict[tuple[int, Backend], Plan[np.ndarray]] = {}
+        used = {(table_of[kind], backend) for kind, backend in self.kv_cache.shapes}
+        for backend in self._backends:
+            first = None
+            for table, batch in enumerate(batches):
+                if (table, backend) in used:
+                    moved = backend.replan(first, batch) if first else None
+                    plans[table, backend] = moved or backend.plan(batch, size)
+                    first = first or plans[table, backend]
         return plans
 
     def _token_arrays(
@@ -222,7 +232,7 @@ class ModelRunner:
         size: int,
     ) -> np.ndarray:
         """int32 [*, size]: each token, its position, its adapter, and its place in each table."""
-        page_size, count = self.attention.page_size, len(token_ids)
+        page_size, count = self.page_size, len(token_ids)
         tables = scheduler.kv_cache.tables
         owner, index = ranges(step.ends - step.starts)
         slots, positions = step.slots[owner], step.starts[owner] + index

@@ -316,8 +316,6 @@ def attention(
     scale *= 1.0 if variant.score else LOG2_E.value
 
     def run(shape: Launch, grid: tuple[int, int], *own: torch.Tensor | None) -> None:
-        if q.dtype == torch.float32 and not layout.planes:  # Cutting tiles takes shared memory.
-            shape = Launch(shape.rows, shape.warps, stages=1)
         k = v = (None, None)
         if shape.bulk_copy:
             k, v = (bulk_descriptors(cache, tiles.keys, block_d) for cache in (keys, values))

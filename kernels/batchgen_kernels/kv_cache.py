@@ -1,8 +1,8 @@
 """How our kernels write and read the keys, or the values, of one layer.
 
-A *plain* cache is [pages, key heads, page size, head size] in the model's type. For float32 it may
-hold *planes* instead, which tensor cores multiply as they are. It is then [pages, key heads, *],
-with pages of 64 tokens, and the bytes of each page and head are:
+A *plain* cache is [pages, key heads, page size, head size] in the model's type. In float32, our
+attention kernel reads *planes* instead, which tensor cores multiply as they are. The cache is then
+[pages, key heads, *], with pages of 64 tokens, and the bytes of each page and head are:
 
     float16 [64, head size]    each number's high 11 bits, scaled
     float16 [64, head size]    the rest of it, scaled likewise
@@ -126,10 +126,8 @@ def load_tokens(
             scale = tl.load(page_ptr + PAGE * DIM + first + token)
         else:
             high = tl.load(page_ptr + first * DIM + at, live, 0.0)
-    if PLANES:
+    if PLANES:  # noqa: SIM108 (The two tuples differ in length.)
         tile = high, low, scale
-    elif high.dtype == tl.float32:
-        tile = two_halves(high)
     else:
         tile = (high,)  # type: ignore[assignment]
     return tile

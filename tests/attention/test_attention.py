@@ -63,12 +63,11 @@ def sequences(step, heads, dtype, device):
     ]
 
 
-def attend(name, inputs, rule, unused_pages=0, shared_keys=(), plain=False, slides=False):
+def attend(name, inputs, rule, unused_pages=0, shared_keys=(), slides=False):
     """Scatter the keys over the end of a pool that is otherwise NaN, and run the backend.
 
-    Each sequence reads its first `shared_keys` keys from the first sequence's pages. The cache
-    has the backend's own layout, or with `plain` the one that plugins get. If it `slides`, pages
-    before the window are gone, as in `PageTable`.
+    Each sequence reads its first `shared_keys` keys from the first sequence's pages. If it
+    `slides`, pages before the window are gone, as in `PageTable`.
     """
     q = torch.cat([q for q, _, _ in inputs])
     heads = Heads(q.shape[1], *inputs[0][1].shape[1:])
@@ -81,10 +80,7 @@ def attend(name, inputs, rule, unused_pages=0, shared_keys=(), plain=False, slid
         position = torch.arange(len(k))
         cache[0, own[position // page], :, position % page] = k
         cache[1, own[position // page], :, position % page] = v
-    if not plain and backend.internal_page_shape(heads) != cache.shape[2:]:
-        from batchgen_kernels.kv_cache import to_planes
-
-        cache = to_planes(cache)
+    cache = backend.convert_cache(cache)
 
     for own, keys in zip(order.split(needed), shared_keys, strict=False):
         own[: keys // page] = order[: keys // page].clone()
@@ -96,7 +92,7 @@ def attend(name, inputs, rule, unused_pages=0, shared_keys=(), plain=False, slid
             own[:first] = own[first].clone()
     batch = Batch.of(counts, lengths, [p.tolist() for p in order.split(needed)])
     if slides == "beside a full layer":
-        plan = backend.internal_replan(backend.plan(whole, len(q)), batch)
+        plan = backend.replan(backend.plan(whole, len(q)), batch)
     else:
         plan = backend.plan(batch, len(q))
     arrays = tuple(torch.from_numpy(array).to(q.device) for array in plan.arrays)
@@ -202,11 +198,6 @@ def test_sdpa_in_several_rounds():
 )
 def test_triton_head_shapes(kernel_device, heads):
     assert error("triton", STEPS["mixed"], "causal", Heads(*heads), kernel_device) < 1e-6
-
-
-def test_triton_on_the_cache_that_plugins_get(kernel_device):
-    heads = Heads(16, 4, 128) if kernel_device.type == "cuda" else Heads(2, 1, 32)
-    assert error("triton", STEPS["mixed"], "causal", heads, kernel_device, plain=True) < 1e-6
 
 
 @pytest.mark.parametrize("size", [1e-25, slow_on_a_cpu(1e-6), slow_on_a_cpu(1e6), 1e30])

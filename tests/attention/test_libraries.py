@@ -111,7 +111,7 @@ def test_the_choice_names_the_version_or_why_it_fell_back(checkpoint, request, m
     assert exact.choice[:2] == ("triton", "fell back from flash: it has no float32")
     assert half.choice.reason.startswith("flash-attn-4 4.0.0b43, ")
     assert half.environment()["attention"] == "flash (flash-attn-4 4.0.0b43)"
-    assert half.attention.page_size == flash4_backend.Flash4Backend.page_size
+    assert next(iter(half.backends.values())).page_size == flash4_backend.Flash4Backend.page_size
 
 
 def no_kernel(*args, **options):

@@ -59,7 +59,7 @@ def with_guess(rng, params, result):
 def test_a_crowded_cache_and_guesses_change_nothing(checkpoint, name, where, seeds):
     plain = dict(max_num_seqs=1, enable_prefix_caching=False, speculate=False)
     alone = start(checkpoint(name), where, **plain)
-    page, preemptions = engine_of(alone).runner.attention.page_size, 0
+    page, preemptions = engine_of(alone).runner.page_size, 0
     for seed in range(seeds):
         rng, (stem,) = random.Random(seed), random_prompts([2 * page], seed)
         prompts = [

@@ -41,11 +41,11 @@ def pretend(capability):
     return compiled
 
 
-def attention(heads, dtype, plain=False, **features):
+def attention(heads, dtype, **features):
     backend = TritonBackend(heads, dtype, CPU)
     arrays = backend.plan(Batch.of([1] * 4 + [12], [600] * 5, [range(10)] * 5), 16).arrays
     q = torch.empty(16, heads.queries, heads.size, dtype=dtype)
-    page = (heads.keys, 64, heads.size) if plain else backend.internal_page_shape(heads)
+    page = backend.page_shape()
     cache = torch.empty(2, 1, *page, dtype=dtype)
     backend.attend(q, *cache, Plan(tuple(map(torch.from_numpy, arrays))), Rule(1.0, **features))
 
@@ -58,7 +58,7 @@ def layer(stored, dtype, rows):
     ops.activate(qkv, "silu", True, to=linear)
     ops.sigmoid_gate(residual, qkv[:, -1024:], to=linear)
     heads = Heads(16, 8, 128)
-    page = TritonBackend(heads, dtype, CPU).internal_page_shape(heads)
+    page = TritonBackend(heads, dtype, CPU).page_shape()
     cache, angles = torch.empty(2, 1, *page, dtype=dtype), torch.empty(2, rows, 64)
     slots = torch.empty(rows, dtype=torch.int32)
     ops.rotate_and_cache(qkv, *cache, slots, tuple(angles), HeadNorms(vector, vector, 1e-6, False))
@@ -150,8 +150,7 @@ def everything(thorough):
         attention(Heads(64, 1, 128), torch.float32)
         attention(Heads(16, 8, 128), torch.bfloat16)
         attention(Heads(9, 3, 64), torch.float32)
-        for size in (128, 256, 512):
-            attention(Heads(2, 1, size), torch.float32, plain=True)
+        attention(Heads(2, 1, 256), torch.float32)
         attention(
             Heads(9, 3, 96), torch.float32, window=8, soft_cap=3.0, alibi=per_head, sinks=per_head
         )

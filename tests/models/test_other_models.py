@@ -96,7 +96,7 @@ def compare(folder, where, lengths=(1, 63, 150), outputs=5, step=50, **options):
     runner = harness.engine_of(llm).runner
     with mock.patch.object(runner, "launch", wraps=runner.launch) as launch:
         again, more = generate_with_logits(llm, [[*prompts[-1][:-1], 5, 6]], params)
-    first, page = launch.call_args_list[0].args[0].starts[0], runner.attention.page_size
+    first, page = launch.call_args_list[0].args[0].starts[0], runner.page_size
     assert first >= (lengths[-1] - 1) // page * page  # The prefix was cached.
 
     reference = transformers.AutoModelForCausalLM.from_pretrained(

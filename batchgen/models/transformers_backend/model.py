@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AttentionInterface
 
-from batchgen.attention.backend import Batch, Heads, MixedBackend, Rule, plan_on
+from batchgen.attention.backend import Batch, Heads, Rule, plan_on
 from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.data.errors import BatchgenError
 from batchgen.models.base import ForwardBatch, LoadContext, Model, PagedCache
@@ -116,7 +116,7 @@ class _PagedAttention:
         self._calls, self._ops = calls, ops
 
     def begin(self, batch: ForwardBatch) -> None:
-        self._batch, self._pending = batch, zip(self._calls, batch.caches, strict=True)
+        self._pending = zip(self._calls, batch.caches, strict=True)
         self._padding = batch.caches[0].slots[:, None, None] < 0
 
     def __call__(
@@ -128,13 +128,13 @@ class _PagedAttention:
         s_aux: torch.Tensor | None = None,
         **_: Any,  # The probe has put these in the rule, or refused them.
     ) -> torch.Tensor:
-        (heads, rule), ((keys, values), slots, plan) = next(self._pending)
+        (heads, rule), ((keys, values), slots, backend, plan) = next(self._pending)
         if s_aux is not None:
             rule = dataclasses.replace(rule, sinks=s_aux.float())
         parts = [_padded(x[0].transpose(0, 1), heads.size) for x in (q, k, v)]
         qkv = torch.cat(parts, 1).flatten(1).to(self._ops.dtype)
         queries = self._ops.rotate_and_cache(qkv, keys, values, slots, None, None)
-        attended = self._batch.attention.attend(queries, keys, values, plan, rule)
+        attended = backend.attend(queries, keys, values, plan, rule)
         # Those rows are left unwritten, and a router might make an index out of a NaN.
         attended.masked_fill_(self._padding, 0)
         return attended[None, ..., : v.shape[3]].to(v.dtype).contiguous()
@@ -177,8 +177,8 @@ def _paged_logits(
 ) -> torch.Tensor:
     """Each sequence has one page. The plain backend will do, since only the model is in doubt."""
     dtype, device = loading.ops.dtype, loading.device
-    backend = MixedBackend([SdpaBackend(heads, dtype, device) for heads in set(shapes)])
-    page, pages = backend.page_size, [[index] for index in range(len(tokens))]
+    backends = {heads: SdpaBackend(heads, dtype, device) for heads in set(shapes)}
+    page, pages = SdpaBackend.page_size, [[index] for index in range(len(tokens))]
     caches = [torch.zeros(2, 2, h.keys, page, h.size, dtype=dtype, device=device) for h in shapes]
     pieces: list[tuple[torch.Tensor, ...]] = []
     for counts, lengths in zip(steps, steps.cumsum(0), strict=True):
@@ -186,9 +186,13 @@ def _paged_logits(
         positions = (lengths - counts)[owner] + index
         arrays = (tokens[owner, positions], positions, owner * page + positions)
         ids, places, slots = (torch.tensor(x, dtype=torch.int32, device=device) for x in arrays)
-        plan = plan_on(device, backend.plan(Batch.of(list(counts), list(lengths), pages), len(ids)))
-        paged = [PagedCache(cache, slots, plan) for cache in caches]
-        step = ForwardBatch(ids, places, torch.zeros_like(ids), backend, paged)
+        batch = Batch.of(list(counts), list(lengths), pages)
+        plans = {heads: plan_on(device, b.plan(batch, len(ids))) for heads, b in backends.items()}
+        paged = [
+            PagedCache(cache, slots, backends[heads], plans[heads])
+            for cache, heads in zip(caches, shapes, strict=True)
+        ]
+        step = ForwardBatch(ids, places, torch.zeros_like(ids), paged)
         pieces.append(model.compute_logits(model.forward(step)).split(counts.tolist()))
     return torch.stack([torch.cat(own) for own in zip(*pieces, strict=True)])
 
