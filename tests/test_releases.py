@@ -1,6 +1,7 @@
 """What was written against a release, or by one, keeps working."""
 
 import dataclasses
+import json
 import shutil
 from pathlib import Path
 
@@ -49,11 +50,27 @@ def test_shards_of_0_2_1_merge(cli, stored):
     assert Path("merged.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
 
 
-def test_a_shard_of_0_2_1_merges_with_one_of_today(cli, stored):
+def test_a_shard_of_0_2_1_is_not_merged_with_one_that_has_other_defaults(cli, stored):
     assert cli(*COMMAND, "--shard", "1/2", "-o", "today.jsonl")[0] == 3
-    status, out, _ = cli("merge", "part-0.jsonl", "today.jsonl")
-    assert status == 3
-    assert out.encode().splitlines()[::2] == Path("part-0.jsonl").read_bytes().splitlines()
+    status, out, err = cli("merge", "part-0.jsonl", "today.jsonl")
+    assert (status, out) == (1, "") and "chat_max_tokens is 256 in one" in err
+    assert cli(*COMMAND, "--shard", "0/2", "-o", "part-0.jsonl", "--overwrite")[0] == 0
+    assert cli("merge", "part-0.jsonl", "today.jsonl")[:2] == cli(*COMMAND)[:2]
+
+
+@pytest.mark.parametrize("results", [0, 2])
+def test_a_killed_shard_of_0_2_1_resumes_and_merges_with_its_sibling(cli, stored, results):
+    """The killed shard is a finished one, put back to how its files were before its end."""
+    manifest, journal = Path("part-1.jsonl.manifest"), Path("part-1.jsonl.journal")
+    unfinished = json.loads(manifest.read_text()) | {"outputs": [], "finished": None}
+    manifest.write_text(json.dumps(unfinished))
+    journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:results]))
+    Path("part-1.jsonl").unlink()
+    assert cli(*COMMAND, "--shard", "1/2", "-o", "part-1.jsonl")[0] == 3
+    status, out, _ = cli("merge", "part-0.jsonl", "part-1.jsonl")
+    lines = out.encode().splitlines()
+    assert status == 3 and lines[::2] == Path("part-0.jsonl").read_bytes().splitlines()
+    assert lines[1::2] == Path("part-1.jsonl").read_bytes().splitlines()
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ class Description:
     model: dict[str, Any] = field(default_factory=dict)  # its commit, or its files' digests
     references: list[str] = field(default_factory=list)  # the hub's files that change with it
     file_digests: dict[str, str] = field(default_factory=dict)
+    writes_date: bool = False  # whether the chat template may put the date into prompts
 
 
 class Executor(Protocol):

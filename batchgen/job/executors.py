@@ -46,12 +46,20 @@ class LocalEngine:
                 "sampling": self._llm_engine.input_processor.effective_defaults(),
                 "same_bytes_in_any_batch": setup.varies is None,
             },
+            writes_date=self._writes_date(),
         )
         if file_digests is None:
             return found
         digests = dict(file_digests)
         model, references = identity.model_identity(setup, digests)
         return dataclasses.replace(found, model=model, references=references, file_digests=digests)
+
+    def _writes_date(self) -> bool:
+        """Templates read the date from `strftime_now`. Llama's take `date_string` in its place."""
+        tokenizer = self._llm_engine.input_processor.tokenizer
+        source = str(tokenizer.inner.chat_template) if tokenizer else ""
+        given = self._options.chat_template_kwargs or {}
+        return "strftime_now" in source and not ("date_string" in source and "date_string" in given)
 
     def can_run(self, request: Request) -> bool:
         try:

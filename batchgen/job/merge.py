@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import io
 import itertools
 import logging
@@ -9,6 +10,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from batchgen.data.defaults import DATE_VARIABLE, Defaults
 from batchgen.data.errors import BatchgenError, UsageError, differences
 from batchgen.job.convert import convert, destination
 from batchgen.job.disk import DRAFT_SUFFIX, digest_of, stamp
@@ -35,6 +37,7 @@ class _Part(NamedTuple):
     stamp: list[int] | None
     shard: Shard
     settings: dict[str, Any]  # all but --shard
+    defaults: Defaults
     environments: list[dict[str, Any]]
     whole: InputFingerprint
     failed: int
@@ -60,10 +63,18 @@ def merge_shards(
     # A pattern such as part-* also names the shards' journals and manifests.
     parts = [_read_part(path) for path in paths if path.resolve() not in beside]
     parts.sort(key=lambda part: part.shard.index)
-    for part in parts[1:]:
+    first_of_version: dict[int, _Part] = {}
+    for part in parts:
         _require_same_job(parts[0], part)
+        _require_same_job(first_of_version.setdefault(part.whole.version, part), part)
     _require_each_once(parts)
     _warn_of_environments(parts)
+    if len(first_of_version) > 1:
+        log.warning(
+            "%s and %s were finished by different releases, so only the lengths of their inputs "
+            "were compared.",
+            *(part.path for part in first_of_version.values()),
+        )
 
     stored = [
         StoredOutput(io.BufferedReader(_Reopened(part.path)), str(part.path)) for part in parts
@@ -108,7 +119,8 @@ def _read_part(path: Path) -> _Part:
         if whole := finished.whole_input:
             shard, failed = shard_from(str(shard)), finished.totals.failed
             environments = [manifest.environment, *manifest.earlier_environments]
-            return _Part(path, before, shard, manifest.settings, environments, whole, failed)
+            settings, defaults = manifest.settings, manifest.defaults
+            return _Part(path, before, shard, settings, defaults, environments, whole, failed)
     raise BatchgenError(f"the manifest of {path} is damaged: copy it again")
 
 
@@ -116,10 +128,25 @@ def _require_same_job(first: _Part, other: _Part) -> None:
     both = f"{first.path} and {other.path}"
     if first.shard.count != other.shard.count:
         raise BatchgenError(f"{both} are of different splits: {first.shard} and {other.shard}")
-    if changes := differences(first.settings, other.settings, "is {} in one and {} in the other"):
+    wording = "is {} in one and {} in the other"
+    if changes := differences(first.settings, other.settings, wording):
         raise BatchgenError(f"{both} have different settings: {'; '.join(changes.values())}")
+    changes = differences(vars(first.defaults), vars(other.defaults), wording)
+    changes.pop("date", None)  # It matters only where prompts hold it, which is checked below.
+    if changes:
+        raise BatchgenError(
+            f"{both} were begun by releases with different defaults "
+            f"({'; '.join(changes.values())}): run the older shard again with --overwrite"
+        )
     a, b = first.whole, other.whole
-    if a.fingerprint != b.fingerprint:
+    if a.date and b.date and a.date != b.date:
+        midnight = datetime.datetime.fromisoformat(a.date).replace(tzinfo=datetime.UTC)
+        raise BatchgenError(
+            f"the chat template wrote different dates into the prompts of {both}: {a.date} and "
+            f"{b.date}. Run the second again with --overwrite, and with "
+            f"{DATE_VARIABLE}={midnight.timestamp():.0f} in the environment."
+        )
+    if a.requests != b.requests or (a.version == b.version and a.fingerprint != b.fingerprint):
         sizes = f" ({a.requests:,} and {b.requests:,} requests)" if a.requests != b.requests else ""
         raise BatchgenError(
             f"{both} were made from different input{sizes}: "

@@ -1,6 +1,7 @@
 """One run of a file through a model. Whatever can be refused is, before the weights load."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import time
@@ -11,6 +12,7 @@ from typing import Protocol
 
 from batchgen.cluster.placement import Workers
 from batchgen.cluster.protocol import Description, Executor
+from batchgen.data.defaults import Defaults
 from batchgen.data.errors import BatchgenError
 from batchgen.data.options import Options, non_defaults
 from batchgen.data.request import Request, Tally
@@ -109,6 +111,7 @@ class _JobRun:
         # Now, since it may be the output, whose manifest is about to be replaced.
         old = job.draft_file
         self._drafts = DraftFile(old, job.rows.id_field, cleanup) if old else None
+        self._workers = cleanup.enter_context(contextlib.ExitStack())
         self.summary = Summary()
 
     def to_stream(self) -> None:
@@ -132,10 +135,14 @@ class _JobRun:
             self._source.make_repeatable()
         total = self._count()
 
+        todays_defaults = self._job.options.defaults
+        if output.earlier:
+            self._use(output.earlier.defaults)
         executor, found = self._executor(output.earlier.file_digests if output.earlier else {})
         signature = self._signature(found.references)  # now, in case a file changes later
         manifest = Manifest(
             settings=found.model | found.settings,
+            defaults=self._job.options.defaults,
             environment=found.environment,
             file_digests=found.file_digests,
         )
@@ -143,6 +150,10 @@ class _JobRun:
         needs_engine = total != 0
         if output.resumes:
             total, needs_engine = self._survey(output, executor) or (total, needs_engine)
+        if manifest.defaults != todays_defaults and not output.keeps_defaults(manifest):
+            manifest.defaults = todays_defaults
+            self._use(todays_defaults)
+            executor, _ = self._executor(found.file_digests)  # No weights have been loaded yet.
         if manifest.earlier_environments:
             self.summary.settings["earlier_environments"] = manifest.earlier_environments
 
@@ -163,12 +174,13 @@ class _JobRun:
                 self._generate(executor, total, writer, output)
                 writer.finish()
                 totals, whole = self.summary.totals, self._whole
+                date = manifest.defaults.date if found.writes_date else None
                 completion = Completion(
                     signature=None if _TRIED_AGAIN & totals.errors.keys() else signature,
                     watched=found.references,
                     totals=totals,
                     summary_settings=self.summary.settings,
-                    whole_input=whole.fingerprint(self._job.options.model) if whole else None,
+                    whole_input=whole.fingerprint(self._job.options.model, date) if whole else None,
                     output_format=str(form),
                 )
                 output.finish(manifest, draft, completion)
@@ -180,6 +192,10 @@ class _JobRun:
                 )
                 log.warning("%s. Run the same command to go on.", kept)
                 raise
+
+    def _use(self, defaults: Defaults) -> None:
+        options = dataclasses.replace(self._job.options, defaults=defaults)
+        self._job = dataclasses.replace(self._job, options=options)
 
     def _is_unchanged(self, output: ResumableOutput) -> bool:
         finished = output.earlier and output.earlier.finished
@@ -249,8 +265,9 @@ class _JobRun:
     def _executor(self, file_digests: dict[str, str] | None) -> tuple[Executor, Description]:
         job, watcher = self._job, self._watcher
         if job.workers:
+            self._workers.close()  # those that were started with other defaults, if any
             cluster = cluster_of(job.workers, job.options, job.flags, job.rows, watcher.gathering)
-            executor = self._cleanup.enter_context(cluster)
+            executor = self._workers.enter_context(cluster)
         else:
             executor = LocalEngine(job.options, job.flags, job.rows, watcher.loading)
         found = executor.describe(file_digests)

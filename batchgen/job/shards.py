@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from batchgen.data.errors import UsageError, shown
+from batchgen.data.prompt import Chat
 from batchgen.data.request import Request
 from batchgen.job.resume.journal import key_of
 from batchgen.job.resume.manifest import InputFingerprint
@@ -44,20 +45,27 @@ class WholeInput:
 
     def __init__(self, shard: Shard) -> None:
         self._shard, self._digest = shard, hashlib.sha256()
-        self._requests, self._has_openai = 0, False
+        self._requests = 0
+        self._has_openai = self._has_chat = False
 
     def pick(self, requests: Iterable[Request | None]) -> Iterator[Request | None]:
         for request in requests:
             if request is None:
                 yield None
                 continue
-            what = [key_of(request) or str(request.prompt), request.id, request.metadata]
+            what = [key_of(request), request.id, request.metadata]
             self._digest.update(json.dumps(what).encode())
             self._has_openai |= request.endpoint is not None
+            self._has_chat |= isinstance(request.prompt, Chat)
             self._requests += 1
             if (self._requests - 1) % self._shard.count == self._shard.index:
                 yield request
 
-    def fingerprint(self, model: str) -> InputFingerprint:
-        name = model if self._has_openai else None
-        return InputFingerprint(self._requests, self._digest.hexdigest(), name)
+    def fingerprint(self, model: str, date: str | None) -> InputFingerprint:
+        """`date` is the one that the chat template writes, if it writes any."""
+        return InputFingerprint(
+            self._requests,
+            self._digest.hexdigest(),
+            model_name=model if self._has_openai else None,
+            date=date if self._has_chat else None,
+        )

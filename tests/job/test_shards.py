@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+from batchgen.data.errors import RequestError
 from batchgen.job.resume.journal import Journal
 from batchgen.platforms.cpu import CpuPlatform
 
@@ -117,6 +118,29 @@ def test_mismatched_shards(cli, shard, parts, checkpoint, tmp_path):
         shard(which, *flags, "-o", odd)
         status, out, err = cli("merge", *parts[:2], odd)
         assert (status, out) == (1, "") and cause in err and odd.name in err
+
+
+def test_shards_merge_though_an_error_was_reworded(cli, shard, tmp_path):
+    shard("1/2")
+    with mock.patch.object(RequestError, "detached", lambda self: RequestError("other words")):
+        shard("0/2")
+    status, out, _ = cli("merge", *tmp_path.glob("part-*"))
+    assert status == 3 and len(out.splitlines()) == 14 and "other words" in out
+
+
+@pytest.mark.parametrize("date", ["", "{{ strftime_now('%d') }}"])
+def test_shards_that_were_begun_on_different_days(cli, shard, tmp_path, monkeypatch, date):
+    (tmp_path / "in").write_text('"a"\n"b"\n')
+    flags = ["--chat", "--chat-template", date + "{{ messages[0].content }}"]
+    for index in range(2):
+        monkeypatch.setenv("SOURCE_DATE_EPOCH", str(86400 * (index + 1)))
+        assert shard(f"{index}/2", *flags)[0] == 0
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "86400")
+    if date:
+        status, _, err = cli("merge", *tmp_path.glob("part-*"))
+        assert status == 1 and "1970-01-02 and 1970-01-03" in err and "EPOCH=86400 " in err
+        shard("1/2", *flags, "--overwrite")
+    assert cli("merge", *tmp_path.glob("part-*"))[:2] == shard(None, *flags)
 
 
 def test_a_corrected_line_runs_alone(cli, shard, parts, tmp_path):

@@ -31,7 +31,7 @@ _IN_EVERY_KEY = ("id", "occurrence", "prompt", "params", "endpoint", "echo", "de
 _NOT_IN_KEY = ("metadata", "line", "size", "fallback", "file", "repeated")
 
 
-def key_of(request: Request) -> str | None:
+def key_of(request: Request) -> str:
     """A hash of all that decides a request's result. Stored journals depend on every detail."""
 
     def described(prompt: Prompt) -> object:
@@ -43,16 +43,19 @@ def key_of(request: Request) -> str | None:
         options = {"options": json.dumps(prompt.options)} if prompt.options else {}
         return {"messages": prompt.messages} | options
 
-    if isinstance(request.prompt, RequestError):
-        return None
+    if isinstance(request.prompt, RequestError):  # Its message is left out, as it may be reworded.
+        return _digest([str(request.id), request.occurrence])
     params = given(request.params)
     params.pop("prediction", None)  # A guess decides only how long the request takes.
     what = [described(request.prompt), params, request.endpoint]
     what += ["echo"] * request.echo + sorted(request.declined)
     if others := non_defaults(request, but=_IN_EVERY_KEY + _NOT_IN_KEY):
         what.append(others)
-    text = json.dumps([str(request.id), request.occurrence, *what], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return _digest([str(request.id), request.occurrence, *what])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def read_entries(file: IO[bytes], start: int = 0) -> Iterator[tuple[int, int, dict[str, Any]]]:

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from batchgen.data.defaults import Defaults
 from batchgen.data.errors import BatchgenError, brief
 from batchgen.job.disk import replace_file
+from batchgen.job.resume.migrations import from_version_1
 from batchgen.job.validation import validated
 from batchgen.job.writers.summary import Totals
 
-FORMAT_VERSION = 1  # of the manifest and its journal together
+FORMAT_VERSION = 2  # of the manifest and its journal together
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class InputFingerprint:
     requests: int
     fingerprint: str
     model_name: str | None  # which OpenAI results quote
+    date: str | None = None  # set if the chat template writes it into prompts
+    version: int = FORMAT_VERSION  # Fingerprints of different versions cannot be compared.
 
 
 @dataclass(kw_only=True)
@@ -39,6 +43,7 @@ class Completion:
 class Manifest:
     __pydantic_config__: ClassVar = {"extra": "forbid"}  # Saving it again would lose the key.
     settings: dict[str, Any]  # Results with different settings are never mixed.
+    defaults: Defaults  # A resumed job uses these, and not today's.
     environment: dict[str, Any]  # the device and the libraries
     earlier_environments: list[dict[str, Any]] = field(default_factory=list)  # if it moved
     file_digests: dict[str, str] = field(default_factory=dict)  # saves hashing a model again
@@ -48,8 +53,6 @@ class Manifest:
 
     def save(self, path: Path) -> None:
         content = {"batchgen_manifest": FORMAT_VERSION, **dataclasses.asdict(self)}
-        if not self.input_changed:  # Earlier releases refuse a key that they do not know.
-            del content["input_changed"]
         replace_file(path, json.dumps(content, indent=2).encode() + b"\n")
 
 
@@ -57,7 +60,9 @@ def load_manifest(path: Path, remedy: str) -> Manifest | None:
     try:
         content = json.loads(path.read_bytes())
         version = content.pop("batchgen_manifest")
-        if version != FORMAT_VERSION:
+        if version == 1:
+            content = from_version_1(content, path.stat().st_mtime)
+        elif version != FORMAT_VERSION:
             raise BatchgenError(
                 f"{path} has format version {version!r}, and this batchgen reads {FORMAT_VERSION}: "
                 f"upgrade batchgen, or {remedy}"

@@ -123,6 +123,11 @@ class ResumableOutput:
         elif not found and self.journal.entries > 1:
             raise BatchgenError(f"{self.path} was made from wholly different requests. {_AFRESH}")
 
+    def keeps_defaults(self, now: Manifest) -> bool:
+        """A shard keeps its defaults even if it has no results yet, to match the other shards."""
+        is_same_job = self.earlier is not None and self.earlier.settings == now.settings
+        return self.resumes or (is_same_job and "--shard" in now.settings and not self._overwrite)
+
     def begin(self, now: Manifest) -> Draft:
         self.remove_progress()
         if self.resumes:

@@ -184,7 +184,7 @@ def test_only_our_own_files_are_replaced(job, out):
     out.unlink()
     assert len(job(None, "--seed", 1)[1]) == 8
     manifest = Path(f"{out}.manifest")
-    for content, cause in [('{"batchgen_manifest": 2}', "version 2"), ("x", "not a batchgen")]:
+    for content, cause in [('{"batchgen_manifest": 3}', "version 3"), ("x", "not a batchgen")]:
         manifest.write_text(content)
         assert cause in job(None)[2] and manifest.read_text() == content
     manifest.unlink()
