@@ -95,9 +95,8 @@ def test_other_arguments_are_refused_with_what_to_use(checkpoint):
         (lambda: llm.generate("a", lora_request=None), r"SamplingParams\(lora=name\)"),
         (lambda: llm.chat(CONVERSATION, mm_processor_kwargs={}), "only text"),
     ]:
-        with pytest.raises(TypeError, match=remedy) as caught:
+        with pytest.raises(ValueError, match=remedy):
             call()
-        assert isinstance(caught.value, ValueError)
     with pytest.raises(ValueError, match="--data-parallel-size"):
         LLM("m", tensor_parallel_size=2)
 

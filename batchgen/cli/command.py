@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -22,11 +21,10 @@ _SECTIONS = {
     "shard": "Scaling",
     "config": "General",
 }
-_WRITTEN = ("output_file", "summary", "export")  # Scripts override these, and no data is lost.
 
 
 class Command(TyperCommand):
-    """The last of a repeated flag wins, unless that would pass over a file that is to be read."""
+    """The last of a repeated flag wins, unless the flag names a file."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         single = [
@@ -49,10 +47,9 @@ class Command(TyperCommand):
             values = dict.fromkeys(given.get(one.name) or ())
             if len(values) < 2 or not (one.metavar == "FILE" or any(v[:1] == "@" for v in values)):
                 continue
-            flag, listed = one.opts[0], " and ".join(map(repr, values))
-            if one.name not in _WRITTEN:
-                ctx.fail(f"{flag} takes one file, and was given {listed}")
-            print(f"Warning: {flag} was given {listed}: only the last is written.", file=sys.stderr)
+            ctx.fail(
+                f"{one.opts[0]} takes one file, and was given {' and '.join(map(repr, values))}"
+            )
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:

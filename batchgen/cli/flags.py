@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import os
 import re
 from pathlib import Path
@@ -18,12 +17,14 @@ from batchgen.data.sampling_params import SamplingParams
 from batchgen.job.readers.source import FORMATS, Input
 from batchgen.job.rows import Rows
 
-log = logging.getLogger("batchgen")
-
-# What a user may have meant by a backslash in each flag. Prose holds LaTeX's \text and \right.
-_ESCAPES = {"stop": r"\\[nrt]", "choice": r"\\[nrt]"} | dict.fromkeys(
-    ("template", "system", "prompt"), r"\\n"
+# A shell passes '\n' on as a backslash and a letter, which is seldom what was meant. In prose, only
+# \n is suspect, and not where it begins one of LaTeX's commands.
+_ESCAPE = re.compile(r"(?<!\\)\\[nrt]")
+_ESCAPE_IN_PROSE = re.compile(
+    r"\\n(?!(abla|atural|e|earrow|eg|eq|ew(command|line|page)|exists|geq|i|leq|mid|o(indent|number|t"
+    r"|tin)|parallel|subseteq|u|warrow)(?![a-zA-Z]))"
 )
+_SHORT_TEXTS = ("stop", "score_choices")  # In these, a doubled backslash writes an escape as text.
 
 
 def flag(meaning: str, *names: str, metavar: str = "N", **settings: Any) -> Any:
@@ -124,7 +125,7 @@ PromptField = Annotated[
 IdField = Annotated[str | None, flag("The field with the id.", metavar="NAME")]
 Template = Annotated[str | None, flag("A prompt with {column} in it, or @file.", metavar="TEXT")]
 Chat = Annotated[bool, flag("Send each text prompt as a user's message.", "--chat")]
-System = Annotated[str | None, flag("A system message. Implies --chat.", metavar="TEXT")]
+System = Annotated[str | None, flag("A system message, or @file. Implies --chat.", metavar="TEXT")]
 ChatTemplate = Annotated[str | None, flag("A Jinja chat template, or its file.", metavar="TEXT")]
 ChatTemplateKwargs = Annotated[str | None, flag("Variables for the chat template.", metavar="JSON")]
 Truncate = Annotated[str | None, flag("Cut over-long prompts at this end.", metavar="left|right")]
@@ -142,7 +143,9 @@ Lora = Annotated[
     ),
 ]
 MaxModelLen = Annotated[int | None, flag("The context. Default: the model's.")]
-MaxTokens = Annotated[int | None, flag("Most tokens to generate. Default: 256.")]
+MaxTokens = Annotated[
+    int | None, flag("Most tokens to generate. Default: 256, and no limit for a conversation.")
+]
 MinTokens = Annotated[int | None, flag("Tokens to generate before any stop.")]
 Temperature = Annotated[float | None, flag("0, the default, is greedy.", metavar="T")]
 TopP = Annotated[float | None, flag("Keep the likeliest tokens up to this mass.", metavar="P")]
@@ -196,9 +199,9 @@ def _adapters(given: list[str]) -> dict[str, str]:
 
 
 def rows_from(values: dict[str, Any]) -> Rows:
-    template = values["template"] and _text_or_file("template", values["template"])
-    tools = values.get("tools") and _text_or_file("tools", values["tools"])
-    return Rows(**_fields_of(Rows, values | {"template": template, "tools": tools}))
+    names = [name for name in ("template", "system", "tools") if values.get(name)]
+    texts = {name: _text_or_file(name, values[name]) for name in names}
+    return Rows(**_fields_of(Rows, values | texts))
 
 
 def input_from(values: dict[str, Any]) -> Input:
@@ -233,7 +236,12 @@ def sampling_from(values: dict[str, Any]) -> SamplingParams:
     if choices and forms:
         raise UsageError(f"--choice generates nothing, so it cannot follow {flag_name(min(forms))}")
     if len(choices) == 1:
-        log.warning("There is one --choice, so its probability is 1. Repeat the flag for each.")
+        raise UsageError(
+            f"there is one --choice, {shown(choices[0])}, whose probability would always be 1: "
+            "repeat the flag for each label"
+        )
+    for name in _SHORT_TEXTS:
+        chosen[name] = [re.sub(r"\\(\\[nrt])", r"\1", text) for text in chosen.get(name) or ()]
     if chosen.get("max_tokens") == 0 and chosen.get("prompt_logprobs") is None and not choices:
         raise UsageError("--max-tokens must be at least 1, unless --prompt-logprobs is given")
     # A switch at its default, or a repeatable flag that is not given, is unset.
@@ -249,19 +257,25 @@ def sampling_from(values: dict[str, Any]) -> SamplingParams:
         raise UsageError(f"{flag_name(name)} {rest}") from None
 
 
-def warn_of_escapes(values: dict[str, Any]) -> None:
-    """A shell passes '\\n' on as two characters. They may be meant, so they are left alone."""
-    for name, escape in _ESCAPES.items():
+def refuse_escapes(values: dict[str, Any]) -> None:
+    """Text that has a real newline was written by someone who knows how to make one."""
+    as_written = {
+        "stop": "double the backslash",
+        "score_choices": "double the backslash",
+        "template": "put the text in a file, and give @file",
+        "system": "put the text in a file, and give @file",
+        "prompt": "put the text in a file, and give it with -i",
+    }
+    for name, remedy in as_written.items():
+        escape = _ESCAPE if name in _SHORT_TEXTS else _ESCAPE_IN_PROSE
         given = values.get(name) or ()
         for text in [given] if isinstance(given, str) else given:
-            if (found := re.search(escape, text)) and "\n" not in text:
+            if (found := escape.search(text)) and "\n" not in text:
                 quoted = text.replace("'", "\\'") if len(text) <= 60 else f"...{found[0]}..."
-                log.warning(
-                    "%s holds %s as a backslash and a letter. If you meant the character, "
-                    "write $'%s' in the shell, or use double quotes in YAML.",
-                    flag_name(name),
-                    found[0],
-                    quoted,
+                raise UsageError(
+                    f"{flag_name(name)} holds {found[0]} as a backslash and a letter. For the "
+                    f"character, write $'{quoted}' in the shell, or use double quotes in YAML. "
+                    f"To keep it as written, {remedy}."
                 )
 
 

@@ -199,7 +199,7 @@ def job_from(values: dict[str, Any]) -> Job:
     draft_file = values["draft_file"] and Path(values["draft_file"])
     if draft_file == Path("-"):
         raise UsageError("--draft-file must be a file, not stdin")
-    flags.warn_of_escapes(values)
+    flags.refuse_escapes(values)
     workers = Workers(values["data_parallel_size"], values["ray_address"])
     output = path_from(values["output_file"])
     return Job(

@@ -31,3 +31,6 @@ class Defaults:
     split_reasoning: bool = True
     chat_max_tokens: int | None = None  # With None, the model or the context ends a reply.
     answer_after_assistant: bool = False  # whether a conversation may end with the assistant
+    ends_loops: bool = True  # in outputs that have no `max_tokens`
+    needs_temperature: bool = True  # whether `n` or `top_p` without one is an error
+    whole_generation_config: bool = True  # or only its lengths, sampling and repetition penalty

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -11,8 +11,17 @@ from batchgen.data.options import HARMLESS
 from batchgen.data.prompt import Prompt, Several
 from batchgen.data.sampling_params import SamplingParams
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
 ReplyWarning = Literal["unfinished_reasoning", "unparsed_tool_call"]
+UNLIMITED = 2**62  # as `max_tokens`: the model, the context or a loop ends the output
+
+
+def needs_temperature(values: Mapping[str, Any]) -> str | None:
+    """A field of `values` that asks for sampling, if none of them is a temperature."""
+    if values.keys() & {"temperature", "score_choices", "score_continuation"}:
+        return None
+    greedy = {"n": (1,), "top_p": (0, 1), "top_k": (-1, 0, 1), "min_p": (0, 1)}
+    return next((k for k in greedy if k in values and values[k] not in greedy[k]), None)
 
 
 class Draft(NamedTuple):

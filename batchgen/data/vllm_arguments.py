@@ -57,19 +57,12 @@ _REMEDIES = {
 _REMEDY = {name: remedy for names, remedy in _REMEDIES.items() for name in names.split()}
 
 
-class UnknownArgument(UsageError, TypeError, AttributeError):
-    """Python would raise one of the last two, so callers may be catching them."""
-
-    def __init__(self, message: str) -> None:
-        UsageError.__init__(self, message)
-
-
-def unknown_argument(owner: str, name: str, known: Collection[str]) -> UnknownArgument:
+def unknown_argument(owner: str, name: str, known: Collection[str]) -> UsageError:
     if name in _REMEDY:
-        return UnknownArgument(f"{owner} does not have vLLM's {name}: {_REMEDY[name]}")
+        return UsageError(f"{owner} does not have vLLM's {name}: {_REMEDY[name]}")
     close = difflib.get_close_matches(name, known, 1, 0.8)
     remedy = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known)}"
-    return UnknownArgument(f"{owner} does not have {name}: {remedy}")
+    return UsageError(f"{owner} does not have {name}: {remedy}")
 
 
 def refuses_vllm_arguments(method: Callable[P, T]) -> Callable[P, T]:

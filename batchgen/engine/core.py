@@ -22,6 +22,7 @@ import numpy as np
 import torch
 
 from batchgen.data.errors import BatchgenError, RequestError
+from batchgen.engine.repetition import LOOP_TOKENS, tokens_until_loop
 from batchgen.platforms.host_memory import exhausted
 from batchgen.runner.logprobs import LogprobsTable, drop_late_logprobs
 from batchgen.runner.model_runner import NO_GUESS, LaunchedStep, ModelRunner
@@ -68,6 +69,7 @@ class EngineCore:
         # By slot: its stop filter's identity, and whether each of its tokens needs a look.
         self._filter_ids = np.zeros(limits.sequences, np.int64)
         self._has_grammar = np.zeros(limits.sequences, bool)
+        self._next_loop_check = np.zeros(limits.sequences, np.int64)  # at this length
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -149,6 +151,11 @@ class EngineCore:
         for sequence in step.admitted:
             self._filter_ids[sequence.slot] = id(sequence.sampling.stop_filter)
             self._has_grammar[sequence.slot] = sequence.sampling.grammar is not None
+            first_check = sequence.prompt_length + LOOP_TOKENS
+            never = sequence.limit + 1
+            self._next_loop_check[sequence.slot] = (
+                first_check if sequence.sampling.ends_loops else never
+            )
         try:
             launched = self.runner.launch(step, self.scheduler)
         except (MemoryError, RuntimeError) as error:
@@ -180,6 +187,7 @@ class EngineCore:
         is_first_token = lengths == self.runner.prompt_lengths[slots] + 1
         may_end = overflowed | (lengths == running.limits[slots]) | self._has_grammar[slots]
         may_end |= is_first_token  # A prompt is counted, and its logprobs are checked, only then.
+        may_end |= lengths >= self._next_loop_check[slots]
         may_end |= self._may_stop(slots, np.maximum(tokens, 0))
         draws = _Draws(slots, tokens, may_end, overflowed)
         if step.guessed is not None:
@@ -267,10 +275,19 @@ class EngineCore:
             and sampling.completes_stop(sequence.tokens)
         ):
             sequence.outcome = "stop"
+        elif self._is_looping(sequence):
+            sequence.outcome = "repetition"
         elif generated == sampling.max_tokens:
             sequence.outcome = "length"
         elif len(sequence.tokens) == sequence.limit:
             sequence.outcome = self._too_large("the output has outgrown the cache")
+
+    def _is_looping(self, sequence: Sequence) -> bool:
+        if len(sequence.tokens) < self._next_loop_check[sequence.slot]:
+            return False
+        remaining = tokens_until_loop(sequence.tokens)
+        self._next_loop_check[sequence.slot] = len(sequence.tokens) + remaining
+        return not remaining
 
     def _too_large(self, cause: str) -> RequestError:
         return RequestError(

@@ -7,7 +7,7 @@ every default filled in, and two seeds. A request with a list of prompts has a g
 import functools
 import hashlib
 import json
-import logging
+import math
 from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from batchgen.data import constraints
 from batchgen.data.errors import BatchgenError, RequestError, UsageError, shown
 from batchgen.data.options import UNNAMED
 from batchgen.data.prompt import Chat, Prompt, Several
-from batchgen.data.request import Draft, Request
+from batchgen.data.request import UNLIMITED, Draft, Request, needs_temperature
 from batchgen.data.sampling_params import MOST_SAMPLES, SamplingParams, given, refuse_clashes
 from batchgen.engine.choices import ChoiceTree, choice_tree
 from batchgen.engine.draft_encoder import DraftEncoder
@@ -30,11 +30,9 @@ from batchgen.text.prompts import PromptEncoder, checked_ids, needs_tokenizer
 from batchgen.text.replies import ReplyParser
 from batchgen.text.stops import StopFilter, StopStrings
 
-log = logging.getLogger("batchgen")
-
 _LAST_RESORT = given(
     SamplingParams(
-        max_tokens=256,
+        max_tokens=256,  # for a raw prompt
         min_tokens=0,
         temperature=0,
         top_p=1,
@@ -106,10 +104,13 @@ class InputProcessor:
         self._ends = frozenset(
             t for t in generation_config.end_tokens(*ends) if 0 <= t < self.vocabulary
         )
+        if not options.defaults.whole_generation_config:
+            config = generation_config.basic_fields(config)
         model = generation_config.model_defaults(
-            config if options.generation_config == "auto" else {}, flags
+            config if options.generation_config == "auto" else {}
         )
-        self._model_defaults, self._flags, self._warned = given(model), given(flags), False
+        self._model_defaults, self._flags = given(model.params), given(flags)
+        self._bans = {t: -math.inf for t in model.banned_tokens if 0 <= t < self.vocabulary}
         self._stop_filter = functools.lru_cache(maxsize=64)(self._make_stop_filter)
         self._stop_reasons = functools.lru_cache(maxsize=64)(self._make_stop_reasons)
         self._replies = ReplyPlanner(tokenizer, options, self._ends)
@@ -161,8 +162,15 @@ class InputProcessor:
             declined |= {"score_choices"}
         chosen = {name: value for name, value in self._flags.items() if name not in declined} | own
         fallback = given(request.fallback) if request.fallback else {}
-        values = _LAST_RESORT | fallback | self._model_defaults | chosen
-        self._warn_if_greedy(chosen, values)
+        if not request.fallback and isinstance(request.prompt, Chat):
+            fallback = {"max_tokens": self._options.defaults.chat_max_tokens or UNLIMITED}
+        values = fallback | self._model_defaults | chosen
+        if self._options.defaults.needs_temperature and (name := needs_temperature(values)):
+            raise RequestError(
+                f"{name} has no effect without a temperature, since the default is greedy: set "
+                "temperature, such as 0.7"
+            )
+        values = _LAST_RESORT | values
         if "max_tokens" not in chosen:
             values["max_tokens"] = max(values["max_tokens"], values["min_tokens"])
         if "score_choices" in values:
@@ -185,6 +193,7 @@ class InputProcessor:
                 checked_ids(name, tuple(values[name]), self.vocabulary)
         for name in values.keys() & ("logprobs", "prompt_logprobs"):
             values[name] = min(values[name], self._encoder.embeddings)
+        values["logit_bias"] = values["logit_bias"] | self._bans
         return values | {"adapter": self._adapter(values.get("lora"))}
 
     def _adapter(self, name: str | None) -> int:
@@ -218,6 +227,8 @@ class InputProcessor:
         allowed, stops = values.get("allowed_token_ids"), None
         if allowed and values["min_tokens"] and stop_filter.end_tokens.issuperset(allowed):
             raise RequestError("allowed_token_ids has only end tokens, which min_tokens forbids")
+        if allowed and self._bans.keys() >= set(allowed):
+            raise RequestError("allowed_token_ids has only tokens that the model's config bans")
         if self.tokenizer:
             include = values.get("include_stop_str_in_output", False)
             stops = StopStrings(
@@ -235,6 +246,7 @@ class InputProcessor:
         sampling = SamplingMetadata(
             **{name: values[name] for name in _PASSED_ON},
             max_tokens=max(0, min(values["max_tokens"], self._encoder.context - len(tokens))),
+            ends_loops=values["max_tokens"] == UNLIMITED and self._options.defaults.ends_loops,
             allowed_token_ids=allowed,
             grammar=plan.grammar,
             stop_filter=stop_filter,
@@ -297,15 +309,6 @@ class InputProcessor:
         if isinstance(text, str) and not cut:
             return text
         return self.tokenizer.continuation(prompt, 0, len(prompt)) if self.tokenizer else None
-
-    def _warn_if_greedy(self, chosen: dict[str, Any], values: dict[str, Any]) -> None:
-        if self._warned or values["temperature"] or "temperature" in chosen:
-            return
-        for name in ("n", "top_p", "top_k", "min_p"):
-            if chosen.get(name, -1) not in (-1, _LAST_RESORT[name]):
-                self._warned = True
-                log.warning("%s is set but temperature is not, so decoding is greedy.", name)
-                return
 
     def _seed(self, request: Request, index: int) -> int:
         own = request.params.seed

@@ -85,7 +85,7 @@ def _outputs(group: SequenceGroup, sequences: list[Sequence]) -> Iterator[tuple[
             table = LogprobsTable.of(sequence.output_logprobs, count)
             logprobs = _logprobs(group, table, count, len(made))
             logprobs = [*echoed, *logprobs] if echoed else logprobs
-        reason: FinishReason = "stop" if sequence.outcome == "stop" else "length"
+        reason = cast(FinishReason, sequence.outcome)
         reply, stop = _reply(group, made, reason == "stop")
         if stop is None and reason == "stop":
             stop = group.stop_reasons.get(made[-1])

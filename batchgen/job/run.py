@@ -13,9 +13,9 @@ from typing import Protocol
 from batchgen.cluster.placement import Workers
 from batchgen.cluster.protocol import Description, Executor
 from batchgen.data.defaults import Defaults
-from batchgen.data.errors import BatchgenError
-from batchgen.data.options import Options, non_defaults
-from batchgen.data.request import Request, Tally
+from batchgen.data.errors import BatchgenError, UsageError
+from batchgen.data.options import Options, flag_name, non_defaults
+from batchgen.data.request import Request, Tally, needs_temperature
 from batchgen.data.sampling_params import SamplingParams, given
 from batchgen.job.disk import is_stream, stamp
 from batchgen.job.draft_file import DraftFile
@@ -219,6 +219,20 @@ class _JobRun:
         others = [what, non_defaults(job.rows), given(job.flags)]
         return identity.quick_signature(job.options, others, watched)
 
+    def _require_temperature(self, found: Description) -> None:
+        """Refuse flags that ask for sampling, unless the model or a line sets a temperature."""
+        name = needs_temperature(given(self._job.flags))
+        is_strict = self._job.options.defaults.needs_temperature
+        if not (name and is_strict) or found.summary["sampling"]["temperature"]:
+            return
+        self._source.make_repeatable()
+        requests = filter(None, self._requests(self._source.records()))
+        if not any(one.endpoint or one.params.temperature is not None for one in requests):
+            raise UsageError(
+                f"{flag_name(name)} has no effect without a temperature, since the default is "
+                "greedy: add --temperature, such as 0.7"
+            )
+
     def _count(self) -> int | None:
         """This pass also finds a file that cannot be read at all."""
         if not self._source.repeatable:
@@ -271,6 +285,7 @@ class _JobRun:
         else:
             executor = LocalEngine(job.options, job.flags, job.rows, watcher.loading)
         found = executor.describe(file_digests)
+        self._require_temperature(found)
         if job.shard:
             found.settings["--shard"] = str(job.shard)
         self.summary.settings = {

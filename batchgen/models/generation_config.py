@@ -2,38 +2,47 @@
 
 import logging
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchgen.data.errors import BatchgenError, RequestError, shown
-from batchgen.data.options import flag_name
-from batchgen.data.sampling_params import SamplingParams, given
+from batchgen.data.sampling_params import FIELDS, SamplingParams, checked_token_ids, given
 from batchgen.models.loader.files import ModelFiles, read_json
 
 log = logging.getLogger("batchgen")
 
-_ALWAYS = {
+# transformers' name for each field that is applied, and ours.
+_BASIC = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "repetition_penalty": "repetition_penalty",
 }
-_WHEN_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
-_HAVE_FLAGS = (*_WHEN_SAMPLING, "presence_penalty", "frequency_penalty")
-# These do not change which tokens transformers would give, or only qualify a field that is named.
+_APPLIED = _BASIC | {
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "stop_strings": "stop",
+    "num_return_sequences": "n",
+}
+_WHEN_SAMPLING = ("temperature", "top_p", "top_k", "min_p")  # As in transformers, with do_sample.
+# These change no token, or only qualify another field. `max_length` is transformers' limit for a
+# call that gives none, and batchgen has its own.
 _HARMLESS = re.compile(
     r"_.*|transformers_version|(bos|eos|pad|decoder_start)_token_id|do_sample|output_.*"
     r"|return_dict_in_generate|.*cache.*|.*compile.*|.*assistant.*|target_lookbehind|low_memory"
     r"|prompt_lookup_num_tokens|max_matching_ngram_size|prefill_chunk_size|renormalize_logits"
-    r"|continuous_batching_config|early_stopping|length_penalty"
+    r"|continuous_batching_config|early_stopping|length_penalty|max_length"
 )
 # The value at which a field asks for nothing. For all others, that is 0, false or empty.
 _OFF: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), (1,)),
-    **dict.fromkeys(("typical_p", "top_p", "guidance_scale", "encoder_repetition_penalty"), (1,)),
+    **dict.fromkeys(("typical_p", "guidance_scale", "encoder_repetition_penalty"), (1,)),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), ()),  # 0 is a token.
-    "temperature": (0, 1),
-    "top_k": (0, 50),  # Old versions of transformers saved its defaults: this 50, and that 20.
-    "max_length": (20,),
 }
+_REMEDY = "Pass --generation-config none to run without the file's defaults."
+
+
+class ModelDefaults(NamedTuple):
+    params: SamplingParams
+    banned_tokens: tuple[int, ...] = ()
 
 
 def read_generation_config(files: ModelFiles) -> dict[str, Any]:
@@ -41,39 +50,58 @@ def read_generation_config(files: ModelFiles) -> dict[str, Any]:
     return {k: v for k, v in read_json(path).items() if v is not None} if path else {}
 
 
-def model_defaults(config: dict[str, Any], flags: SamplingParams) -> SamplingParams:
-    """Each field is honoured, overridden by one of the `flags`, or named in a warning."""
-    values = {ours: config.get(theirs) for theirs, ours in _ALWAYS.items()}
+def basic_fields(config: dict[str, Any]) -> dict[str, Any]:
+    """The part that applies in a job without `Defaults.whole_generation_config`."""
+    return {k: v for k, v in config.items() if k in (*_BASIC, *_WHEN_SAMPLING, "do_sample")}
+
+
+def model_defaults(config: dict[str, Any]) -> ModelDefaults:
+    """Every field that would change a token is applied, or else the model is refused."""
+    asked = {
+        name: value
+        for name, value in config.items()
+        if not _HARMLESS.fullmatch(name) and value not in _OFF.get(name, (0, "", [], {}))
+    }
+    values = {ours: asked.pop(theirs) for theirs, ours in _APPLIED.items() if theirs in asked}
     if config.get("do_sample"):
         values |= {"temperature": 1.0} | {k: config[k] for k in _WHEN_SAMPLING if k in config}
     try:
-        params = SamplingParams(**values)
+        defaults = ModelDefaults(SamplingParams(**values), _take_banned_tokens(asked))
     except RequestError as error:
         raise BatchgenError(
-            f"the model's generation_config.json is wrong: {error}. Use --generation-config none."
+            f"the model's generation_config.json is wrong: {error}. {_REMEDY}"
         ) from None
-    if settings := given(params):
-        listed = ", ".join(f"{name}={value}" for name, value in settings.items())
-        log.info("Defaults from the model's generation_config.json: %s", listed)
-    if ignored := _not_applied(config, flags):
-        log.warning("Not applied from the model's generation_config.json: %s", ", ".join(ignored))
-    return params
+    _refuse_unsupported({k: v for k, v in asked.items() if k not in _WHEN_SAMPLING})
+
+    applied = [f"{name}={value}" for name, value in given(defaults.params).items()]
+    if defaults.banned_tokens:
+        applied.append(f"{len(defaults.banned_tokens)} banned tokens")
+    if applied:
+        log.info("Defaults from the model's generation_config.json: %s", ", ".join(applied))
+    return defaults
 
 
-def _not_applied(config: dict[str, Any], flags: SamplingParams) -> list[str]:
-    settled = {*_ALWAYS, *given(flags)}
-    if "do_sample" in config:  # If it is false, greedy decoding is what the model asks for.
-        settled.update(_WHEN_SAMPLING)
-    if "max_new_tokens" in config or flags.max_tokens is not None:
-        settled.add("max_length")
-    return [
-        f"{shown(name)[1:-1]}={shown(value)}"
-        + (f" ({flag_name(name)} sets it)" if name in _HAVE_FLAGS else "")
-        for name, value in config.items()
-        if name not in settled
-        and not _HARMLESS.fullmatch(name)
-        and value not in _OFF.get(name, (0, "", [], {}))
-    ]
+def _take_banned_tokens(asked: dict[str, Any]) -> tuple[int, ...]:
+    """A bad word of several tokens cannot be applied, so its field stays in `asked`."""
+    banned = checked_token_ids("suppress_tokens", asked.pop("suppress_tokens", ()))
+    words = asked.get("bad_words_ids")
+    if isinstance(words, list) and all(isinstance(w, list) and len(w) == 1 for w in words):
+        banned += checked_token_ids("bad_words_ids", [w[0] for w in asked.pop("bad_words_ids")])
+    return banned
+
+
+def _refuse_unsupported(asked: dict[str, Any]) -> None:
+    """A key that neither transformers nor batchgen knows is the publisher's own note."""
+    if not asked:
+        return
+    from transformers import GenerationConfig
+
+    known = {*vars(GenerationConfig()), *FIELDS}
+    if fields := [f"{name}={shown(value)}" for name, value in asked.items() if name in known]:
+        raise BatchgenError(
+            f"the model's generation_config.json sets {', '.join(fields)}, which batchgen cannot "
+            f"apply. {_REMEDY}"
+        )
 
 
 def end_tokens(*sources: object) -> frozenset[int]:

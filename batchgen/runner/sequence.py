@@ -22,6 +22,7 @@ class SamplingMetadata(NamedTuple):
     max_tokens: int  # With 0, the prompt is only scored.
     stop_filter: StopFilter  # has the end tokens, and knows which others may complete a stop string
     completes_stop: Callable[["array[int]"], bool] | None = None  # by the last token
+    ends_loops: bool = False
     min_tokens: int = 0
     temperature: float = 0
     min_p: float = 0

@@ -100,7 +100,7 @@ def test_prompt_field_chat_and_limit(run):
 
 
 def test_the_line_then_the_flag_then_the_model(cli, checkpoint, tmp_path):
-    settings = dict(max_new_tokens=3, do_sample=True, temperature=9.0, num_beams=4)
+    settings = dict(max_new_tokens=3, do_sample=True, temperature=9.0)
     model = tiny.copy(checkpoint(), tmp_path, "generation_config.json", **settings)
     (tmp_path / "in").write_text('{"prompt": "a", "max_tokens": 1}\n"a"\n"a"')
 
@@ -111,7 +111,7 @@ def test_the_line_then_the_flag_then_the_model(cli, checkpoint, tmp_path):
 
     tokens, err = outputs()
     assert [*map(len, tokens)] == [1, 3, 3] and tokens[1] != tokens[2]
-    assert "max_tokens=3, temperature=9.0" in err and "Not applied" in err
+    assert "max_tokens=3, temperature=9.0" in err
     tokens, _ = outputs("--max-tokens", 2, "--temperature", 0)
     assert [*map(len, tokens)] == [1, 2, 2] and tokens[1] == tokens[2]
     tokens, _ = outputs("--generation-config", "none")

@@ -49,7 +49,7 @@ def test_the_help_of_run_has_sections_and_examples_that_parse(cli):
 def test_check_takes_the_command_of_run(cli, checkpoint, tmp_path):
     run, check = ({o for one in COMMANDS[n].params for o in one.opts} for n in ("run", "check"))
     assert run <= check
-    flags = ["--model", checkpoint(), "--prompt", "a", "-o", tmp_path / "out.jsonl", "--top-p", 0.5]
+    flags = ["--model", checkpoint(), "--prompt", "a", "-o", tmp_path / "out.jsonl", "--seed", 5]
     flags += ["--device", "cuda", "--attention-backend", "flash", "--dtype", "bf16", "-dp", 8]
     flags += ["--summary", tmp_path / "summary", "--deterministic", "--shard", "1/2"]
     status, _, err = cli("check", *flags)
@@ -119,15 +119,36 @@ def test_no_repeated_flag_loses_a_file(cli, flag):
     assert status == 2 and "'@a' and '@b'" in err
 
 
-def test_an_output_that_is_overridden_is_named(run, tmp_path):
+def test_two_outputs_are_refused(run, tmp_path):
     status, _, err = run(['"a"'], "-o", tmp_path / "a", "-o", tmp_path / "b")
-    assert status == 0 and "only the last is written" in err and (tmp_path / "b").exists()
+    assert status == 2 and "takes one file" in err and not (tmp_path / "b").exists()
 
 
-def test_an_escape_that_the_shell_left_alone(run):
-    assert r"write $'\ndef' in the shell" in run(['"a"'], "--stop", r"\ndef")[2]
-    assert r"$'Q: {q}\nA:'" in run([{"q": "a"}], "--template", r"Q: {q}\nA:")[2]
-    assert "Warning" not in run(['"a"'], "--stop", "\ndef", "--system", r"Use \text{}.")[2]
+@pytest.mark.parametrize(
+    ("flag", "text"),
+    [("--stop", r"\ndef"), ("--choice", r"\t"), ("--template", r"Q: {q}\nanswer:")],
+)
+def test_an_escape_that_the_shell_left_alone_is_refused(run, flag, text):
+    status, _, err = run([{"q": "a"}], flag, text)
+    assert status == 2 and f"write $'{text}' in the shell" in err
+
+
+def test_backslashes_that_are_meant(run, tmp_path):
+    (tmp_path / "system").write_text(r"Write \n for a newline.")
+    summary = ["--summary", tmp_path / "summary"]
+    assert run(['"a"'], "--stop", "\ndef", "--system", r"Is \nu \neq \text{0}?")[0] == 0
+    assert run(None, "--stop", r"\\n", "--system", f"@{tmp_path / 'system'}", *summary)[0] == 0
+    settings = json.loads((tmp_path / "summary").read_text())["settings"]
+    assert (settings["--stop"], settings["--system"]) == ([r"\n"], r"Write \n for a newline.")
+
+
+def test_sampling_flags_need_a_temperature(run):
+    status, lines, err = run(['"a"'], "--n", 3, "--top-p", 0.9)
+    assert (status, lines) == (2, []) and "add --temperature" in err
+    assert run(None, "--n", 3, "--temperature", 0)[0] == run(None, "--top-k", 1)[0] == 0
+    status, (warm, cold), _ = run([{"prompt": "a", "temperature": 1}, '"a"'], "--n", 3)
+    assert status == 3 and len({output["text"] for output in warm["outputs"]}) == 3
+    assert "without a temperature" in cold["error"]["message"]
 
 
 def test_escape_codes_stay_text(cli, run, checkpoint, tmp_path):

@@ -210,7 +210,8 @@ def test_flags_that_are_wrong(run):
     status, _, err = run(['"k"'], "--choice", "a", "--choice", "a")
     assert status == 2 and "--choice has 'a' more than once" in err
     assert run(None, *FLAGS, "--json-schema", "{}")[0] == 2
-    assert "one --choice" in run(None, "--choice", "yes,no")[2]
+    status, _, err = run(None, "--choice", "yes,no")
+    assert status == 2 and "one --choice" in err
 
 
 def test_a_job_resumes_with_the_same_choices_only(run, tmp_path):

@@ -191,43 +191,51 @@ def test_a_config_that_cannot_be_honoured(checkpoint, tmp_path, changes, message
         start(tiny.copy(checkpoint(), tmp_path, **changes))
 
 
-def not_applied(caplog, config, **flags):
-    caplog.clear()
-    model_defaults(config, SamplingParams(**flags))
-    return caplog.text.partition("Not applied from the model's generation_config.json: ")[2].strip()
-
-
 @pytest.mark.parametrize(
-    "name",
+    "field",
     [
-        "presence_penalty",
-        "frequency_penalty",
-        "temperature",
-        "top_h",
-        "num_beams",
-        "num_return_sequences",
-        "max_time",
-        "max_length",
-        "guidance_scale",
-        "stop_strings",
-        "token_healing",
-        "a_field_of_next_year",
+        dict(num_beams=2),
+        dict(top_h=0.4),
+        dict(max_time=2),
+        dict(guidance_scale=2),
+        dict(token_healing=True),
+        dict(no_repeat_ngram_size=3),
+        dict(forced_bos_token_id=0),
+        dict(bad_words_ids=[[5], [6, 7]]),
     ],
 )
-def test_a_generation_field_that_is_not_honoured_is_named(caplog, name):
-    assert not_applied(caplog, {name: 2}).startswith(f"{name}=2")
+def test_a_generation_field_that_cannot_be_applied_is_refused(field):
+    with pytest.raises(BatchgenError, match=f"{min(field)}=.*--generation-config none"):
+        model_defaults(field)
 
 
-def test_generation_fields_that_ask_for_nothing_earn_no_warning(caplog):
+def test_generation_fields_that_ask_for_nothing_are_accepted():
     defaults = transformers.GenerationConfig._get_default_generation_params()
     saved = {name: value for name, value in defaults.items() if value is not None}
-    assert not_applied(caplog, saved | dict(presence_penalty=0.0, bos_token_id=1)) == ""
-    assert not_applied(caplog, dict(presence_penalty=1.5), presence_penalty=1.5) == ""
-    assert not_applied(caplog, dict(do_sample=True, top_k=3, max_new_tokens=9, max_length=99)) == ""
+    found = model_defaults(saved | dict(presence_penalty=0.0, bos_token_id=1, chat_format="chatml"))
+    assert found == (SamplingParams(repetition_penalty=1), ())
 
 
-def test_a_model_s_penalty_is_named_with_its_flag_and_changes_no_result(run, checkpoint, tmp_path):
-    folder = tiny.copy(checkpoint(), tmp_path, "generation_config.json", presence_penalty=-2)
-    _, lines, err = run(['"abc"'], "--model", folder)
-    assert "presence_penalty=-2 (--presence-penalty sets it)" in err
-    assert lines == run(None)[1] != run(None, "--presence-penalty", -2)[1]
+def test_a_model_s_penalty_and_stop_strings_are_applied(run, checkpoint, tmp_path):
+    plain = run(['"abc"'])[1]
+    stop = plain[0]["outputs"][0]["text"][-1]
+    for name, flags, field in [
+        ("penalty", ["--presence-penalty", -2], dict(presence_penalty=-2)),
+        ("stop", ["--stop", stop], dict(stop_strings=[stop])),
+    ]:
+        folder = tiny.copy(checkpoint(), tmp_path / name, "generation_config.json", **field)
+        assert run(None, "--model", folder)[1] == run(None, *flags)[1] != plain
+        assert run(None, "--model", folder, "--generation-config", "none")[1] == plain
+
+
+def test_banned_tokens_give_what_transformers_gives(checkpoint, tmp_path):
+    prompt, params = [5, 6, 7], SamplingParams(max_tokens=8, ignore_eos=True)
+    first, *others = dict.fromkeys(
+        start(checkpoint()).generate(prompt, params)[0].outputs[0].token_ids
+    )
+    padding = range(len(tiny.tokenizer()), harness.reference_model(checkpoint()).config.vocab_size)
+    bans = dict(suppress_tokens=[first, *padding], bad_words_ids=[[token] for token in others])
+    folder = tiny.copy(checkpoint(), tmp_path, "generation_config.json", **bans)
+    wanted = harness.reference_model(folder).generate(torch.tensor([prompt]), max_new_tokens=8)
+    found = start(folder).generate(prompt, params)[0].outputs[0].token_ids
+    assert found == wanted[0, 3:].tolist() and not {first, *others} & set(found)

@@ -131,8 +131,8 @@ def test_allowed_token_ids(llm):
 def test_surprises_earn_one_warning(checkpoint, caplog):
     llm = start(checkpoint(), chat_template="{{ strftime_now('%Y') + messages[0].content }}")
     chats = [[{"role": "user", "content": "a"}]] * 2
-    llm.chat(chats, SamplingParams(max_tokens=1, top_p=0.9), use_tqdm=False)
-    assert caplog.text.count("today's date") == caplog.text.count("decoding is greedy") == 1
+    llm.chat(chats, SamplingParams(max_tokens=1), use_tqdm=False)
+    assert caplog.text.count("today's date") == 1
 
 
 def test_either_end_token_stops(checkpoint, tmp_path):

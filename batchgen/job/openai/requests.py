@@ -4,6 +4,7 @@ from typing import Any
 
 from batchgen.data.errors import RequestError, shown
 from batchgen.data.prompt import Prompt, Several, prompt_of
+from batchgen.data.request import UNLIMITED
 from batchgen.data.sampling_params import SamplingParams
 from batchgen.job.fields import chat_options, sampling_params, typed
 from batchgen.job.openai import responses
@@ -12,7 +13,7 @@ CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/r
 KEYS = ("custom_id", "method", "url", "body")
 
 _PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
-_TO_THE_END = SamplingParams(temperature=1, max_tokens=2**62)  # of the context
+_TO_THE_END = SamplingParams(temperature=1, max_tokens=UNLIMITED)
 _DEFAULTS = {
     CHAT: _TO_THE_END,
     COMPLETIONS: SamplingParams(temperature=1, max_tokens=16),

@@ -8,6 +8,9 @@ _DEFAULTS_OF_VERSION_1 = {
     "split_reasoning": False,
     "chat_max_tokens": 256,
     "answer_after_assistant": True,
+    "ends_loops": False,
+    "needs_temperature": False,
+    "whole_generation_config": False,
 }
 
 
