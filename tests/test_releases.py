@@ -1,7 +1,9 @@
 """What was written against a release, or by one, keeps working."""
 
 import dataclasses
+import datetime
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,13 +12,139 @@ import pytest
 from batchgen.data.options import HARMLESS, Options
 from batchgen.data.request import Request
 from batchgen.job.resume.journal import key_of
+from harness import DATA
 from jobs import COMMAND_OF_0_2_1 as COMMAND
+from jobs import files_of, stopped_after
+
+COMMANDS_OF_0_3_0 = json.loads((DATA / "release-0.3.0" / "commands.json").read_text())
 
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     source = Path(__file__).parent / "data" / "release-0.2.1"
     monkeypatch.chdir(shutil.copytree(source, tmp_path / "job"))
+
+
+@pytest.fixture
+def job_of_0_3_0(tmp_path, monkeypatch):
+    """job_of_0_3_0(name) gives its command and its outputs' paths. Today is a later day."""
+    monkeypatch.chdir(shutil.copytree(DATA / "release-0.3.0", tmp_path / "job"))
+    then = datetime.datetime(2026, 12, 31, 12).timestamp()
+    for manifest in Path().glob("*/*.manifest"):
+        os.utime(manifest, (then, then))
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", str(int(then) + 40 * 86400))
+
+    def job(name):
+        suffix = name if name in ("csv", "parquet") else "jsonl"
+        stems = ("whole", "killed", "part-0", "part-1")
+        return COMMANDS_OF_0_3_0[name].split(), *(Path(name, f"{x}.{suffix}") for x in stems)
+
+    return job
+
+
+def lines_of(path):
+    return [*map(json.loads, Path(path).read_bytes().splitlines())]
+
+
+def results_of(path):
+    return {line["id"]: line for line in lines_of(path)}
+
+
+def outcomes_of(output):
+    """What a journal holds for each id, however often it holds it."""
+    found = {}
+    for entry in lines_of(f"{output}.journal"):
+        outcome = found.setdefault((entry["id"], entry["occurrence"]), entry["outcome"])
+        assert outcome == entry["outcome"]
+    return found
+
+
+@pytest.mark.parametrize("name", COMMANDS_OF_0_3_0)
+def test_jobs_of_0_3_0_open(cli, job_of_0_3_0, name):
+    _, whole, killed, *parts = job_of_0_3_0(name)
+    total = json.loads(cli("status", whole, "--json")[1])["done"]
+    assert total >= 8 and cli("status", killed)[1].startswith("Stopped: ")
+    merged = f"merged{whole.suffix}"
+    assert cli("merge", *parts, "-o", merged)[0] in (0, 3)
+    if name != "parquet":  # Its footer has pyarrow's version.
+        assert Path(merged).read_bytes() == whole.read_bytes()
+    for export in ("all.jsonl", "all.csv", "all.parquet"):
+        assert cli("status", whole, "--export", export)[0] == 0
+    id_field = ["--id-field", "review_id"] * (name == "csv")
+    for other in (merged, "all.jsonl", "all.csv", "all.parquet"):
+        status, report, _ = cli("compare", whole, other, "--json", *id_field)
+        assert (status, json.loads(report)["results"]) == (0, total)
+
+    assert cli("status", killed, "--export", f"some{whole.suffix}")[0] == 0
+    report = json.loads(cli("compare", whole, f"some{whole.suffix}", "--json", *id_field)[1])
+    done = json.loads(cli("status", killed, "--json")[1])["done"]
+    assert report["kinds"] == {"only_in_a": total - done}
+
+
+@pytest.mark.parametrize("name", COMMANDS_OF_0_3_0)
+def test_a_job_killed_under_0_3_0_resumes_with_its_results(cli, job_of_0_3_0, name):
+    command, whole, killed, *_ = job_of_0_3_0(name)
+    kept = outcomes_of(killed)
+    with stopped_after(1):  # The first attempt replaces the manifest and the progress file.
+        status, _, err = cli(*command, "-o", killed)
+    assert status == 130 and f"Resuming: {len(kept)} done" in err
+    assert cli(*command, "-o", killed)[0] in (0, 3)
+    assert outcomes_of(killed).items() >= kept.items()
+    report = json.loads(cli("compare", whole, killed, "--json", "--tolerance", 1e-4)[1])
+    # In these, a release gave the model a wrong prompt. One that ran again has the right one.
+    corrected = {"forged-2", "fields-1", "fields-2", "r5", 105}
+    assert {difference["id"] for difference in report["differences"]} <= corrected
+
+
+def test_a_job_of_0_3_0_keeps_its_defaults_and_its_date(cli, job_of_0_3_0):
+    command, whole, killed, *_ = job_of_0_3_0("chats")
+    journal = Path(f"{killed}.journal")
+    journal.write_bytes(journal.read_bytes().splitlines(keepends=True)[0])
+    assert cli(*command, "-o", killed)[0] == 3
+    then, now = results_of(whole), results_of(killed)
+    for name in ("unlimited-2", "short-2", "regex-2", "answered-2"):
+        assert now[name] == then[name]
+    date = slice(len("<31 Dec 2026"))
+    assert now["forged-2"]["prompt_token_ids"][date] == then["forged-2"]["prompt_token_ids"][date]
+
+    assert cli(*command, "-o", killed, "--overwrite")[0] == 3
+    afresh = results_of(killed)
+    assert afresh["short-2"]["outputs"][0]["reasoning"] == "QQQ" and afresh["answered-2"]["error"]
+    assert afresh["forged-2"]["prompt_token_ids"][date] != now["forged-2"]["prompt_token_ids"][date]
+
+
+def test_a_line_that_is_read_differently_keeps_its_result(cli, job_of_0_3_0):
+    """Release 0.3.0 took this line's `system` for data."""
+    command, whole, killed, *_ = job_of_0_3_0("prompts")
+    cli(*command, "-o", killed)
+    assert results_of(killed)["data"]["outputs"] == results_of(whole)["data"]["outputs"]
+    assert [entry["id"] for entry in lines_of(f"{killed}.journal")].count("data") == 2
+
+
+def test_an_edited_line_does_not_get_the_result_of_another_release(cli, job_of_0_3_0):
+    command, _, killed, *_ = job_of_0_3_0("prompts")
+    source, before = Path("prompts.jsonl"), files_of(killed)
+    source.write_bytes(source.read_bytes().replace(b'"q1", "prompt": "', b'"q1", "prompt": "new'))
+    status, _, err = cli(*command, "-o", killed)
+    assert status == 1 and "1 of the results" in err and "id 'q1'" in err
+    assert files_of(killed) == before
+    assert "Resuming: 3 done" in cli(*command, "-o", killed, "--overwrite")[2]
+    assert results_of(killed)["q1"]["usage"]["prompt_tokens"] == 13
+
+
+def test_results_of_cells_that_0_2_1_read_differently_are_not_replaced(cli, stored):
+    """That release turned CRLF within a cell into LF. It was killed after its fourth result."""
+    shutil.copytree(DATA / "release-0.2.1-crlf", ".", dirs_exist_ok=True)
+    command, killed = [*COMMAND[:9], "-i", "in.csv", "-o", "killed.jsonl"], Path("killed.jsonl")
+    before, kept = files_of(killed), outcomes_of(killed)
+    status, _, err = cli(*command)
+    assert status == 1 and "2 of the results" in err and "id 'q1'" in err and "0.2.1" in err
+    assert files_of(killed) == before
+    assert cli("status", killed, "--export", "so-far.jsonl")[0] == 0
+    exported = {line["id"]: line["outputs"] for line in lines_of("so-far.jsonl")}
+    assert exported == {name: outcome["outputs"] for (name, _), outcome in kept.items()}
+    status, _, err = cli(*command, "--overwrite")
+    assert status == 0 and "Resuming: 2 done, 4 to go" in err and "They run again" in err
 
 
 def test_a_job_killed_under_0_2_1_resumes(cli, stored):

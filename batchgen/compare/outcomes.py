@@ -32,7 +32,12 @@ class Token:
             self.top.sort(key=lambda token: -token.logprob)
 
 
-Tokens = list[Token | None]  # A prompt's first token has no logprob.
+def _unless_unscored(token: object) -> object:
+    return None if isinstance(token, dict) and token.get("logprob", 0) is None else token
+
+
+# A prompt's first token has no logprob. It is null, or with `echo` a token whose logprob is null.
+Tokens = list[Annotated[Token | None, BeforeValidator(_unless_unscored)]]
 
 
 @dataclass

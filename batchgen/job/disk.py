@@ -4,11 +4,13 @@ import contextlib
 import hashlib
 import os
 import re
+import secrets
 import sqlite3
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from batchgen.data.errors import BatchgenError, UsageError
 
@@ -18,7 +20,7 @@ _CONTROLS = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x
 
 
 class writing:
-    """In this block, an error of the system's names what was being written.
+    """In this block, an `OSError` becomes an error that names the file being written.
 
     It is a class because it is entered for every line, and a generator costs five times as much.
     """
@@ -86,15 +88,43 @@ def digest_of(path: Path) -> str:
         raise BatchgenError(f"cannot read {path}: {error.strerror}") from None
 
 
+def make_as_private_as(model: Path, path: Path) -> None:
+    """Take from `path` any access for other users that `model` does not give them."""
+    with contextlib.suppress(OSError):  # One is absent, or the file system has no permissions.
+        wanted, found = model.stat(), path.stat()
+        allowed = wanted.st_mode | stat.S_IRWXU
+        if wanted.st_gid != found.st_gid and not allowed & stat.S_IROTH:
+            allowed &= ~stat.S_IRWXG  # The two groups have different members.
+        if stat.S_IMODE(found.st_mode) & ~allowed:
+            path.chmod(found.st_mode & allowed)
+
+
+def open_as_private_as(model: Path, path: Path, mode: str) -> IO[bytes]:
+    """A new file is private from its first moment, since access is checked only on opening."""
+    permissions = 0o666
+    with contextlib.suppress(OSError):
+        permissions &= model.stat().st_mode | stat.S_IRWXU
+    file = open(path, mode, opener=lambda name, flags: os.open(name, flags, permissions))  # noqa: SIM115
+    make_as_private_as(model, path)
+    return file
+
+
 class Draft:
     """A file that takes its name only when it is whole and on the disk."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, journal: Path | None = None) -> None:
+        """`journal` is that of the job that owns `path`, if any. The file is as private as it.
+
+        A job holds a lock, so its draft has a fixed name and replaces one that a kill left behind.
+        Any other draft has a random name, since two processes may write one path at once.
+        """
         self._path = path.resolve()
-        self._draft = self._path.with_name(self._path.name + DRAFT_SUFFIX)
+        tag = "" if journal else f".{secrets.token_hex(4)}"
+        self._draft = self._path.with_name(self._path.name + tag + DRAFT_SUFFIX)
         self.digest = hashlib.sha256()
         with writing(path):
-            self._file = self._draft.open("wb")
+            self._draft.unlink(missing_ok=True)
+            self._file = open_as_private_as(journal or self._path, self._draft, "xb")
 
     def write(self, data: bytes) -> None:
         self.digest.update(data)
@@ -107,6 +137,8 @@ class Draft:
             with contextlib.suppress(OSError):  # Keep the permissions of a file that it replaces.
                 self._draft.chmod(self._path.stat().st_mode)
             os.fsync(self._file)
+            if not os.path.samestat(os.fstat(self._file.fileno()), self._draft.stat()):
+                raise BatchgenError(f"another process is writing {self._path}")  # with no locks
             self._draft.replace(self._path)
         with contextlib.suppress(OSError):  # Not every file system can sync a folder.
             folder = os.open(self._path.parent, os.O_RDONLY)
@@ -122,8 +154,8 @@ class Draft:
         self._draft.unlink(missing_ok=True)
 
 
-def replace_file(path: Path, data: bytes) -> None:
-    with contextlib.closing(Draft(path)) as draft:
+def replace_file(path: Path, data: bytes, journal: Path | None = None) -> None:
+    with contextlib.closing(Draft(path, journal)) as draft:
         draft.write(data)
         draft.publish()
 

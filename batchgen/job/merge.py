@@ -181,7 +181,7 @@ def _warn_of_environments(parts: list[_Part]) -> None:
             seen.append(environment)
             moves = "; ".join(differences(seen[0], environment, "is {} and {}").values())
             log.warning(
-                "%s and %s did not run alike, so the whole may differ from a single run: %s.",
+                "%s and %s ran on different devices or versions, so their rounding may differ: %s.",
                 parts[0].path,
                 part.path,
                 moves,

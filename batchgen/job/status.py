@@ -103,7 +103,9 @@ class JobView:
             found == self._finished.output or digest_of(self._output) in self._manifest.outputs
         ):
             return StoredOutput(self._open(self._output), str(self._output))
-        log.warning("%s is gone or was changed, so the results are the journal's.", self._output)
+        log.warning(
+            "%s is gone or was changed, so the export is made from the journal.", self._output
+        )
         return None
 
     def _export_unfinished(self, writer: OutputWriter) -> int:
@@ -137,13 +139,17 @@ class JobView:
         # Ids that are positions are put in order. Others stay in the order in which they finished.
         query = "SELECT start FROM results WHERE is_latest ORDER BY CAST(id AS INTEGER), start"
         bare = 0
+        id_column = self._settings.get("--id-field", "id") if seen_all else "id"
         for bare, (start,) in enumerate(index.execute(query), 1):  # noqa: B007
             entry = next(self._journal_from(start))
-            columns = {"id": entry["id"]}
+            columns = {id_column: entry["id"]}
             writer.expect(columns, ())
-            writer.write(Entry(entry["id"], columns, entry["outcome"]))
+            writer.write(Entry(entry["id"], columns, entry["outcome"], id_column=id_column))
         if bare:
-            log.warning("%s results have only their id: the journal keeps no columns.", f"{bare:,}")
+            log.warning(
+                "%s results are exported without the input's columns, which the journal lacks.",
+                f"{bare:,}",
+            )
         return count + bare
 
     def _write(self, writer: OutputWriter, seen: SeenRequest, outcome: dict[str, Any]) -> None:
@@ -153,7 +159,8 @@ class JobView:
             entry = Entry(seen.id, seen.columns, outcome, seen.asked)
             if not id_columns(seen.columns, self._settings.get("--id-field")):
                 # With rows missing, a row's position no longer tells its id.
-                (entry.columns if isinstance(entry.columns, dict) else outcome)["id"] = seen.id
+                cells = entry.columns if isinstance(entry.columns, dict) else outcome
+                cells.setdefault("id", seen.id)
                 writer.expect(entry.columns, ())
             writer.write(entry)
             return

@@ -18,6 +18,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchgen.cli.display import Display
+from batchgen.job.convert import destination
+from batchgen.job.writers.formats import PLAIN
 from harness import DATA, program
 from jobs import files_of, stopped_after
 
@@ -109,6 +111,49 @@ def test_jobs_of_0_2_1(cli, status, tmp_path, monkeypatch):
     command = [sys.executable, "-c", code, "status", "killed.jsonl", "--export", "some.parquet"]
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     assert subprocess.run(command).returncode == 0
+
+
+def test_a_column_called_id_is_kept_beside_the_id_field(run, cli, tmp_path):
+    rows = [{"review_id": f"r{n}", "id": 100 + n, "prompt": "a"} for n in range(2)]
+    flags = ["--id-field", "review_id"]
+    for index in range(2):
+        run(rows, *flags, "--shard", f"{index}/2", "-o", tmp_path / f"part-{index}")
+    run(None, *flags, "-o", tmp_path / "out")
+    cli("status", tmp_path / "out", "--export", tmp_path / "export.parquet")
+    cli("merge", *tmp_path.glob("part-*"), "-o", tmp_path / "merged.parquet")
+    for name in ("export.parquet", "merged.parquet"):
+        table = pq.read_table(tmp_path / name).select(["id", "id_1"])
+        assert table.to_pydict() == {"id": ["r0", "r1"], "id_1": [100, 101]}
+        assert cli("compare", tmp_path / "out", tmp_path / name)[0] == 0
+
+    run(None, *flags, "-o", tmp_path / "flat.parquet")
+    lines = map(
+        json.loads, cli("status", tmp_path / "flat.parquet", "--export", "-")[1].splitlines()
+    )
+    assert [(line["id"], line["metadata"]["id"]) for line in lines] == [("r0", 100), ("r1", 101)]
+
+
+def test_two_exports_to_one_file_each_publish_a_whole_one(tmp_path):
+    path, large = tmp_path / "export.jsonl", b"a" * 2**20
+    with destination(path, PLAIN, overwrite=True) as second:
+        with destination(path, PLAIN, overwrite=True) as first:
+            second.write_bytes(b"b" * 2**16)
+            first.write_bytes(large)
+        assert path.read_bytes() == large
+    assert path.read_bytes() == b"b" * 2**16 and [*tmp_path.iterdir()] == [path]
+
+
+def test_categories_are_stored_once_in_the_progress_file(run, cli, tmp_path):
+    names = pa.array([f"name {n}" for n in range(5000)])
+    table = pa.table({"prompt": ["a"] * 5000, "name": names.dictionary_encode()})
+    pq.write_table(table, tmp_path / "in.parquet")
+    with stopped_after(40):
+        run(None, "-o", tmp_path / "out", "--max-tokens", 1, name="in.parquet")
+    assert (tmp_path / "out.batchgen-progress").read_bytes().count(b"name 4999") == 1
+    cli("status", tmp_path / "out", "--export", tmp_path / "some.parquet")
+    some = pq.read_table(tmp_path / "some.parquet")
+    assert pa.types.is_dictionary(some["name"].type) and len(some) == 40
+    assert some["name"].to_pylist() == [f"name {n}" for n in some["id"].to_pylist()]
 
 
 def test_what_status_refuses(run, cli, tmp_path):

@@ -8,6 +8,11 @@ from batchgen.data.request import Logprob, Output
 from batchgen.text.tokenizer import token_bytes
 
 
+def finish_reason_of(output: Output) -> str:
+    """OpenAI has no reason for a reply that was cut because it repeated itself."""
+    return "length" if output.finish_reason == "repetition" else output.finish_reason
+
+
 def call_objects(output: Output, tag: str) -> list[dict[str, Any]]:
     """`tag` tells this output from all others.
 

@@ -13,7 +13,7 @@ from batchgen.data.prompt import Chat
 from batchgen.data.request import Output, Request, Usage
 from batchgen.data.sampling_params import SamplingParams, checked_text
 from batchgen.job.fields import typed
-from batchgen.job.openai.parts import call_objects, logprob_entries
+from batchgen.job.openai.parts import call_objects, finish_reason_of, logprob_entries
 
 _LOGPROBS = "message.output_text.logprobs"
 # The reasoning is always given whole and in the clear, which answers what these ask for.
@@ -60,7 +60,7 @@ def response_body(request: Request, output: Output, usage: Usage, tag: str) -> d
     choice = chat.tool_choice or "auto"
     if isinstance(choice, dict):
         choice = {"type": "function", **choice["function"]}
-    is_cut = output.finish_reason == "length"
+    is_cut = finish_reason_of(output) == "length"
     status = "incomplete" if is_cut else "completed"
     tools = [{"type": "function", **tool["function"]} for tool in chat.tools or ()]
     return {

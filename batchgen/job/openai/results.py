@@ -14,7 +14,7 @@ from batchgen.data.request import (
     failure_object,
     usage_counts,
 )
-from batchgen.job.openai.parts import call_objects, logprob_entries
+from batchgen.job.openai.parts import call_objects, finish_reason_of, logprob_entries
 from batchgen.job.openai.requests import CHAT, RESPONSES
 from batchgen.job.openai.responses import response_body
 from batchgen.text.tokenizer import token_bytes
@@ -72,7 +72,7 @@ def _choice(index: int, output: Output, is_chat: bool, tag: str) -> dict[str, An
         "index": index,
         **({"message": _message(output, f"{tag}{index}")} if is_chat else {"text": text}),
         "logprobs": logprobs,
-        "finish_reason": output.finish_reason,
+        "finish_reason": finish_reason_of(output),
         **({"warning": output.warning} if output.warning else {}),
     }
 

@@ -17,7 +17,7 @@ from batchgen.data.options import non_defaults
 from batchgen.data.prompt import Chat, Prompt, Several
 from batchgen.data.request import Request, Result
 from batchgen.data.sampling_params import given
-from batchgen.job.disk import scratch_table, write_all, writing
+from batchgen.job.disk import open_as_private_as, scratch_table, write_all, writing
 from batchgen.job.writers.encoding import json_line
 from batchgen.job.writers.results import outcome_of, result_from
 
@@ -97,11 +97,13 @@ class Journal:
     def __init__(self, path: Path, output: Path) -> None:
         self.path, self.entries, self.surveyed_failures = path, 0, 0
         with writing(output):
-            self._file = path.open("ab+")
+            self._file = open_as_private_as(output, path, "ab+")
         self._index = scratch_table("places (key TEXT PRIMARY KEY, start, size, failed)")
-        self._unseen = scratch_table(
-            "ids (id TEXT, occurrence INTEGER, PRIMARY KEY (id, occurrence))"
+        # The finished ids for which `survey` has found no result, and whether the input has them.
+        self._unmatched = scratch_table(
+            "ids (id TEXT, occurrence INTEGER, in_input, PRIMARY KEY (id, occurrence))"
         )
+        self._new_keys = scratch_table("new_keys (key TEXT PRIMARY KEY, start, size)")
         self._unsynced_since: float | None = None
         self._has_old = False
         try:
@@ -114,7 +116,9 @@ class Journal:
         except OSError as error:
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                 raise
-            log.warning("%s cannot be locked: run only one job on this output.", path)
+            log.warning(
+                "%s cannot be locked, so a second job on this output would not be refused.", path
+            )
         self.size = os.fstat(self._file.fileno()).st_size
 
     def _lock(self) -> None:
@@ -136,8 +140,8 @@ class Journal:
                 continue
             place = entry["key"], start, size, bool(entry["outcome"]["error"])
             self._index.execute("REPLACE INTO places VALUES (?, ?, ?, ?)", place)
-            self._unseen.execute(
-                "REPLACE INTO ids VALUES (?, ?)", (entry["id"], entry["occurrence"])
+            self._unmatched.execute(
+                "REPLACE INTO ids VALUES (?, ?, 0)", (entry["id"], entry["occurrence"])
             )
             self.entries += 1
         self._has_old = self.entries > 0
@@ -150,37 +154,52 @@ class Journal:
             os.fsync(self._file)
         self.entries, self.size, self._has_old = 0, 0, False
 
+    def match(self, request: Request, old_key: str) -> None:
+        """Give `request` the result that is stored under `old_key`, unless it has one."""
+        key = key_of(request)
+        if not self._place(key) and (place := self._place(old_key)):
+            self._index.execute("INSERT INTO places VALUES (?, ?, ?, ?)", (key, *place))
+            self._new_keys.execute("INSERT INTO new_keys VALUES (?, ?, ?)", (key, *place[:2]))
+
     def survey(self, request: Request) -> bool:
         """Note that the input has this request's id, and say whether its result is here."""
-        self._forget(str(request.id), request.occurrence)
-        place = self._place(request)
-        self.surveyed_failures += bool(place and place[2])
+        place, identity = self._place(key_of(request)), (str(request.id), request.occurrence)
+        if place:
+            self._forget(*identity)
+            self.surveyed_failures += bool(place[2])
+        else:
+            query = "UPDATE ids SET in_input = 1 WHERE id = ? AND occurrence = ?"
+            self._unmatched.execute(query, identity)
         return place is not None
 
-    def unsurveyed(self) -> tuple[int, str | None]:
-        """How many finished ids `survey` has not met, and one of them."""
-        count, example = self._unseen.execute("SELECT COUNT(*), MIN(id) FROM ids").fetchone()
+    def unmatched(self, in_input: bool) -> tuple[int, str | None]:
+        """How many finished ids have another request in the input, or none; and one such id."""
+        query = "SELECT COUNT(*), MIN(id) FROM ids WHERE in_input = ?"
+        count, example = self._unmatched.execute(query, (in_input,)).fetchone()
         return count, example
 
-    def drop_unsurveyed(self) -> None:
-        """Note that the job no longer has these ids, so that later runs do not miss them."""
-        for name, occurrence in self._unseen.execute("SELECT id, occurrence FROM ids"):
+    def save_survey(self) -> None:
+        """Record the ids that the job has lost, and what `match` has found, for later runs."""
+        query = "SELECT id, occurrence FROM ids WHERE NOT in_input"
+        for name, occurrence in self._unmatched.execute(query):
             self._append(json.dumps({"dropped": name, "occurrence": occurrence}).encode() + b"\n")
+        for key, start, size in self._new_keys.execute("SELECT key, start, size FROM new_keys"):
+            self._append(json_line(self._entry_at(start, size) | {"key": key}))
+        self.sync(now=True)
 
     def _forget(self, name: str, occurrence: int) -> None:
-        self._unseen.execute("DELETE FROM ids WHERE id = ? AND occurrence = ?", (name, occurrence))
+        query = "DELETE FROM ids WHERE id = ? AND occurrence = ?"
+        self._unmatched.execute(query, (name, occurrence))
 
     def recall(self, request: Request) -> Result | None:
-        place = self._place(request)
+        place = self._place(key_of(request)) if self._has_old else None
         if place is None:
             return None
         start, size, _ = place
-        return result_from(
-            request, json.loads(os.pread(self._file.fileno(), size, start))["outcome"]
-        )
+        return result_from(request, self._entry_at(start, size)["outcome"])
 
     def record(self, request: Request, result: Result) -> None:
-        """Keep what the engine made. Other failures cost nothing to find again, or may be cured."""
+        """Store what the model computed. Other failures are cheap to find again, and may pass."""
         if result.error is None or result.error.code == "overflow":
             name = {"id": str(request.id), "occurrence": request.occurrence}
             self._append(json_line({"key": key_of(request), **name, "outcome": outcome_of(result)}))
@@ -200,14 +219,14 @@ class Journal:
                 self.path.unlink(missing_ok=True)
             self.sync(now=True)
 
-    def _place(self, request: Request) -> tuple[int, int, bool] | None:
-        if not self._has_old:
-            return None
+    def _place(self, key: str) -> tuple[int, int, bool] | None:
         query = "SELECT start, size, failed FROM places WHERE key = ?"
-        place: tuple[int, int, bool] | None = self._index.execute(
-            query, (key_of(request),)
-        ).fetchone()
+        place: tuple[int, int, bool] | None = self._index.execute(query, (key,)).fetchone()
         return place
+
+    def _entry_at(self, start: int, size: int) -> dict[str, Any]:
+        entry: dict[str, Any] = json.loads(os.pread(self._file.fileno(), size, start))
+        return entry
 
     def _append(self, data: bytes) -> None:
         with writing(self.path):

@@ -29,7 +29,7 @@ class InputFingerprint:
 
 @dataclass(kw_only=True)
 class Completion:
-    __pydantic_config__: ClassVar = {"extra": "ignore"}  # Each run writes it anew.
+    __pydantic_config__: ClassVar = {"extra": "ignore"}  # Each run replaces it, so no key is lost.
     signature: str | None  # by which an unchanged job is known without reading it
     watched: list[str]  # files that the options lead to, and that are part of the signature
     totals: Totals
@@ -49,11 +49,11 @@ class Manifest:
     file_digests: dict[str, str] = field(default_factory=dict)  # saves hashing a model again
     outputs: list[str] = field(default_factory=list)  # digests of output files that may be replaced
     finished: Completion | None = None
-    input_changed: bool = False  # whether that has stopped a run of this unfinished job
+    input_changed: bool = False  # whether a run was stopped because its input was rewritten
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, journal: Path) -> None:
         content = {"batchgen_manifest": FORMAT_VERSION, **dataclasses.asdict(self)}
-        replace_file(path, json.dumps(content, indent=2).encode() + b"\n")
+        replace_file(path, json.dumps(content, indent=2).encode() + b"\n", journal)
 
 
 def load_manifest(path: Path, remedy: str) -> Manifest | None:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from batchgen.data.errors import BatchgenError, differences
-from batchgen.job.disk import Draft, digest_of, stamp
+from batchgen.job.disk import Draft, digest_of, make_as_private_as, stamp
 from batchgen.job.resume.journal import Journal
 from batchgen.job.resume.manifest import Completion, Manifest, load_manifest
 from batchgen.job.resume.progress import progress_path
@@ -28,6 +28,7 @@ class ResumableOutput:
     Attributes:
         earlier: the manifest that was found.
         resumes: whether `decide` has kept the journal's results.
+        other_release: the release of batchgen that ran the job last, if it is not this one.
     """
 
     def __init__(self, output: Path, overwrite: bool) -> None:
@@ -37,10 +38,13 @@ class ResumableOutput:
         self.journal = Journal(journal_path, output)
         self.earlier: Manifest | None = None
         self.resumes = False
+        self.other_release: str | None = None
         self._replaceable: list[str] = []
         self._has_new_input = False
         self._moves = ""  # how the device or the libraries have changed
         self._found = stamp(output)
+        for path in (self._manifest_path, self.progress_path):
+            make_as_private_as(journal_path, path)
 
     def close(self) -> None:
         self.journal.close(keep_empty=self._manifest_path.exists())
@@ -78,7 +82,7 @@ class ResumableOutput:
         moves = differences(earlier.environment, now.environment)
         if "--truncate" not in earlier.settings:  # Adding it changes only lines that failed.
             changes.pop("--truncate", None)
-        if list(moves) == ["attention"]:  # Nothing forced this, so the user chose it.
+        if list(moves) == ["attention"]:  # The device is the same, so the user chose the backend.
             changes["attention"] = moves.pop("attention").replace(
                 "attention", "--attention-backend"
             )
@@ -86,13 +90,15 @@ class ResumableOutput:
         # A later release is no reason to refuse a finished job, or to discard its results.
         was_finished_elsewhere = earlier.finished and moves.keys() - {"batchgen"}
         if changes or was_finished_elsewhere:
-            # A finished output that was taken away has made room for another run.
+            # If the user has moved a finished output away, its name is free for another job.
             if self._overwrite or (earlier.finished and not os.path.exists(self.path)):
                 return
             what = "begun with other settings" if changes else "finished elsewhere"
             listed = "; ".join((changes or moves).values())
             raise BatchgenError(f"{self.path} was {what}: {listed}. {_AFRESH}")
         self._moves = "; ".join(moves.values())
+        if "batchgen" in moves:
+            self.other_release = earlier.environment.get("batchgen")
         self.journal.load()
         self.resumes = self.journal.entries > 0
         if self.resumes:
@@ -108,10 +114,12 @@ class ResumableOutput:
 
     def reconsider(self, found: int) -> None:
         """Call this once the journal has surveyed the input, and has `found` results for it."""
-        dropped, example = self.journal.unsurveyed()
-        if self.earlier and self.earlier.input_changed:  # The user has been told, so go on.
+        dropped, example = self.journal.unmatched(in_input=False)
+        if self.other_release:
+            self._protect_older_results()
+        if self.earlier and self.earlier.input_changed:  # The last run reported the change.
             self._has_new_input = True
-        elif self._overwrite:  # The flag was given to drop those ids, or else to run the job again.
+        elif self._overwrite:  # It drops the lost ids, or else runs a finished job again.
             self.resumes = bool(found and (dropped or not (self.earlier and self.earlier.finished)))
         elif dropped:
             is_shard = self.earlier and "--shard" in self.earlier.settings
@@ -123,31 +131,54 @@ class ResumableOutput:
         elif not found and self.journal.entries > 1:
             raise BatchgenError(f"{self.path} was made from wholly different requests. {_AFRESH}")
 
+    def _protect_older_results(self) -> None:
+        """Within one release, a request that differs from the stored one was edited by the user.
+
+        Across releases the line may be the same, so its result is replaced only on request.
+        """
+        changed, example = self.journal.unmatched(in_input=True)
+        if not changed:
+            return
+        cause = (
+            f"{changed:,} of the results for {self.path}, such as that of id {example!r}, were "
+            f"made by batchgen {self.other_release} from other requests than the input gives "
+            "today. Either those lines were edited, or this release reads them differently."
+        )
+        if self._overwrite:
+            log.warning("%s They run again, because of --overwrite.", cause)
+            return
+        is_finished = self.earlier and self.earlier.finished
+        what = "the whole job again" if is_finished else "those lines again and keep the rest"
+        raise BatchgenError(
+            f"{cause} All results are kept, and `batchgen status` with --export reads them. Go on "
+            f"with batchgen {self.other_release}, or pass --overwrite to run {what}."
+        )
+
     def keeps_defaults(self, now: Manifest) -> bool:
         """A shard keeps its defaults even if it has no results yet, to match the other shards."""
         is_same_job = self.earlier is not None and self.earlier.settings == now.settings
         return self.resumes or (is_same_job and "--shard" in now.settings and not self._overwrite)
 
     def begin(self, now: Manifest) -> Draft:
-        self.remove_progress()
         if self.resumes:
             if self._moves:
                 log.warning(
                     "Resuming, but the rest may differ from an unbroken run: %s.", self._moves
                 )
-            self.journal.drop_unsurveyed()
+            self.journal.save_survey()
         elif not self.journal.is_empty:
             log.info("Starting afresh: the results in %s are discarded.", self.journal.path)
             self.journal.clear()  # first, so that old results never lie under a new manifest
             now.earlier_environments.clear()
+        self.remove_progress()  # only after the journal has what was learnt from it
         now.outputs, now.input_changed = self._replaceable, self._has_new_input
-        now.save(self._manifest_path)
-        return Draft(self.path)
+        now.save(self._manifest_path, self.journal.path)
+        return Draft(self.path, self.journal.path)
 
     def note_changed_input(self, now: Manifest) -> None:
         """Later runs then take the input as it is, and reuse whichever results still fit."""
         now.input_changed = True
-        now.save(self._manifest_path)
+        now.save(self._manifest_path, self.journal.path)
 
     def finish(self, now: Manifest, draft: Draft, completion: Completion) -> None:
         """In this order, a crash between any two steps leaves a job that resumes."""
@@ -155,11 +186,11 @@ class ResumableOutput:
         if stamp(self.path) not in (None, self._found) and not self._overwrite:
             raise BatchgenError(f"something else wrote {self.path} while the job ran: move it")
         now.outputs = [*self._replaceable, draft.digest.hexdigest()]
-        now.save(self._manifest_path)
+        now.save(self._manifest_path, self.journal.path)
         draft.publish()
         completion.output = stamp(self.path)
         now.outputs, now.finished, now.input_changed = now.outputs[-1:], completion, False
-        now.save(self._manifest_path)
+        now.save(self._manifest_path, self.journal.path)
         self.remove_progress()
 
     def remove_progress(self) -> None:

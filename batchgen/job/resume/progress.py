@@ -1,4 +1,4 @@
-"""What an unfinished job leaves for `batchgen status`. Resuming needs none of it.
+"""What an unfinished job leaves for `batchgen status`. It can resume without it.
 
 The journal has results, and no more. This file adds the counts, the input's order and columns,
 and the lines that failed without reaching the model. Each run writes it anew, as JSON Lines:
@@ -9,7 +9,7 @@ and the lines that failed without reaching the model. Each run writes it anew, a
     {"failed": ["q2", 0, 2, null], "outcome": {...}}
 
 An array is a `SeenRequest`. Rows of Arrow input follow their batch, which is `{"arrow": size}` and
-that many bytes, and give their number in it.
+that many bytes of an IPC stream, and give their number in it.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from typing import IO, Any, NamedTuple
 
 from batchgen.data.prompt import Chat
 from batchgen.data.request import Request, Tally
-from batchgen.job.disk import write_all
+from batchgen.job.disk import open_as_private_as, write_all
 from batchgen.job.validation import validated
 from batchgen.job.writers.flat import ArrowRow, Columns, as_dict
 
@@ -46,7 +46,7 @@ class Counts:
 
 
 class SeenRequest(NamedTuple):
-    key: str | None
+    key: str | None  # Release 0.3.0 gave none to a line that it could not read.
     id: str | int
     occurrence: int
     line: int | None
@@ -92,30 +92,34 @@ def seconds_left(lacking: int | None, tally: Tally, seconds: float) -> int | Non
 class ProgressWriter:
     """If it cannot be written, it is removed, and the job goes on."""
 
-    def __init__(self, path: Path, counts: Counts, model: str, is_flat: bool) -> None:
+    def __init__(
+        self, path: Path, journal: Path, counts: Counts, model: str, is_flat: bool
+    ) -> None:
         """`is_flat` says that the output is flat JSON Lines."""
         self._path, self._batch = path, None
+        self._encoder: Any = None  # made for the first Arrow row, since pyarrow is an extra
         about = json.dumps({"model": model, "flat": is_flat}).encode()
         self._pending = [_header(counts), about + b"\n"]
         self._pending_bytes = 0
         self._file: IO[bytes] | None = None
         try:
             path.unlink(missing_ok=True)  # Someone may still be reading the last run's.
-            self._file = path.open("xb", buffering=0)
+            self._file = open_as_private_as(journal, path, "xb")
         except OSError as error:
             self._give_up(error)
         self.flush()
 
     def add_request(
-        self, request: Request, key: str | None, columns: Columns, asked: Collection[str]
+        self, request: Request, key: str, columns: Columns, asked: Collection[str]
     ) -> None:
         cells: Any = columns
         if isinstance(columns, ArrowRow):
             cells = columns.number
             if columns.batch is not self._batch:
-                from batchgen.job.writers.arrow import to_bytes
+                from batchgen.job.writers.arrow import BatchEncoder
 
-                self._batch, data = columns.batch, to_bytes(columns.batch)
+                self._encoder = self._encoder or BatchEncoder()
+                self._batch, data = columns.batch, self._encoder.encode(columns.batch)
                 self._add(b'{"arrow": %d}\n%b' % (len(data), data))
         chat = request.prompt.options if isinstance(request.prompt, Chat) else {}
         openai = request.endpoint and [request.endpoint, request.repeated, chat]
@@ -148,7 +152,10 @@ class ProgressWriter:
 
     def _give_up(self, error: OSError) -> None:
         log.warning(
-            "`batchgen status` will know less, for lack of %s: %s.", self._path, error.strerror
+            "Cannot write %s: %s. The job goes on, but until it ends `batchgen status` will "
+            "export results without the input's columns.",
+            self._path,
+            error.strerror,
         )
         with contextlib.suppress(OSError):
             self._path.unlink()
@@ -186,11 +193,13 @@ class ProgressReader:
 
     def requests(self) -> Iterator[SeenRequest]:
         rows: list[ArrowRow] = []
+        decoder: Any = None
         for item in self._items():
             if isinstance(item, bytes):
                 from batchgen.job.writers import arrow
 
-                rows = arrow.rows_of(arrow.from_bytes(item))
+                decoder = decoder or arrow.BatchDecoder()
+                rows = arrow.rows_of(decoder.decode(item))
             elif isinstance(item, list):
                 item[-1] = item[-1] if isinstance(item[-1], dict) else rows[item[-1]]
                 yield SeenRequest(*item)

@@ -73,13 +73,16 @@ def valid(text: str) -> str:
 
 
 def common_field(name: str, fields: list[Any]) -> Any:
-    """For a column that has each of these fields in some file. None stands for its absence."""
-    schemas = [pa.schema([field or pa.field(name, pa.null())]) for field in fields]
+    """A field that holds the values of all these, as far as their types tell, or else text."""
+    text = pa.field(name, pa.string())
     try:
+        schemas = [pa.schema([field]) for field in fields]
         field = pa.unify_schemas(schemas, promote_options="permissive")[0]
     except pa.ArrowException:
-        return pa.field(name, pa.string())
-    return field if _fits_parquet(field.type) else pa.field(name, pa.string())
+        return text
+    had_decimals = any("decimal" in str(one.type) for one in fields)
+    rounds_decimals = had_decimals and "decimal" not in str(field.type)
+    return field if _fits_parquet(field.type) and not rounds_decimals else text
 
 
 def _fits_parquet(kind: Any) -> bool:
@@ -144,16 +147,46 @@ def gathered(rows: Sequence[ArrowRow]) -> Any:
     return pa.concat_batches(slices)
 
 
-def to_bytes(batch: Any) -> bytes:
-    for number, column in enumerate(batch.columns):
-        if isinstance(column, pa.StringViewArray):  # A slice of these holds all the others' text.
-            compact = column.cast(pa.large_string()).cast(column.type)
-            batch = batch.set_column(number, batch.field(number), compact)
-    file = io.BytesIO()
-    with pa.ipc.new_stream(file, batch.schema) as stream:
-        stream.write_batch(batch)
-    return file.getvalue()
+class BatchEncoder:
+    """Batches as pieces of an IPC stream, which holds a column's categories only when they change.
+
+    A batch with another schema starts a new stream.
+    """
+
+    def __init__(self) -> None:
+        self._buffer = io.BytesIO()
+        self._schema: Any = None
+        self._stream: Any = None
+
+    def encode(self, batch: Any) -> bytes:
+        for number, column in enumerate(batch.columns):
+            if isinstance(column, pa.StringViewArray):  # A slice holds the other rows' text too.
+                compact = column.cast(pa.large_string()).cast(column.type)
+                batch = batch.set_column(number, batch.field(number), compact)
+        if self._schema is None or not batch.schema.equals(self._schema, check_metadata=True):
+            self._schema, self._buffer = batch.schema, io.BytesIO()
+            self._stream = pa.ipc.new_stream(self._buffer, batch.schema)
+        _refill(self._buffer, b"")
+        self._stream.write_batch(batch)
+        return self._buffer.getvalue()
 
 
-def from_bytes(data: bytes) -> Any:
-    return pa.ipc.open_stream(data).read_next_batch()
+class BatchDecoder:
+    """Reads a `BatchEncoder`'s pieces, which must come in their order."""
+
+    def __init__(self) -> None:
+        self._buffer = io.BytesIO()
+        self._stream: Any = None
+
+    def decode(self, data: bytes) -> Any:
+        _refill(self._buffer, data)
+        if pa.ipc.read_message(data).type == "schema":
+            self._stream = pa.ipc.open_stream(self._buffer)
+        return self._stream.read_next_batch()
+
+
+def _refill(buffer: io.BytesIO, data: bytes) -> None:
+    buffer.seek(0)
+    buffer.write(data)
+    buffer.truncate()
+    buffer.seek(0)

@@ -59,6 +59,7 @@ class Entry:
     outcome: dict[str, Any]  # as `outcome_of` gives it
     asked: Collection[str] = ()  # columns that its rows have even if it failed
     line: int | None = None  # of the output that it was read back from
+    id_column: str = "id"  # Any other column is the user's data.
 
 
 def as_dict(columns: Columns) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import logging
 import sys
 import zlib
 from collections.abc import Callable, Collection, Iterator
@@ -17,13 +16,16 @@ from batchgen.job.writers.encoding import json_line
 from batchgen.job.writers.flat import Columns, Entry, as_dict, flat_objects
 from batchgen.job.writers.tables import CsvWriter, TableWriter
 
-log = logging.getLogger("batchgen")
-
 FORMATS = ("jsonl", "parquet", "csv")
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv"}
 _BY_SUFFIX |= {".parquet": "parquet", ".pq": "parquet"}
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
-_NOT_WRITTEN = (".tsv", ".xlsx", ".xls", ".arrow", ".feather", ".zip", ".bz2", ".xz", ".lz4")
+# The extensions of other formats. A file with any further name gets JSON Lines.
+_NOT_WRITTEN = frozenset(
+    """.7z .arrow .avro .br .bz2 .db .feather .gzip .h5 .html .ipc .lz4 .lzma .npy .npz .ods .orc
+    .pickle .pkl .sqlite .tab .tar .tgz .tsv .xls .xlsm .xlsx .xml .xz .yaml .yml .zip
+    .zstd""".split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,10 @@ def format_for(
     compression = _COMPRESSIONS.get(file.suffix)
     suffix = Path(file.stem).suffix if compression else file.suffix
     if name is None and suffix in _NOT_WRITTEN:
-        log.warning("batchgen writes no %s files, so %s will hold %s.", suffix, path, usual.name)
+        raise UsageError(
+            f"batchgen writes no {suffix} files: give {path} a name that ends in .jsonl, .csv, "
+            ".parquet, .jsonl.gz or .jsonl.zst, or choose its content with --output-format"
+        )
     name = one_of("--output-format", name or _BY_SUFFIX.get(suffix, usual.name), FORMATS)
     if name == "parquet" and compression:
         raise UsageError(f"Parquet is compressed within: leave {file.suffix} off the name {path}")
@@ -96,7 +101,8 @@ class OutputWriter:
             for row in flat_objects(entry):
                 self.write_bytes(json_line(row))
         else:
-            data = {name: cell for name, cell in as_dict(entry.columns).items() if name != "id"}
+            data = {**as_dict(entry.columns)}
+            data.pop(entry.id_column, None)
             line = {"id": entry.id, **entry.outcome}
             self.write_bytes(json_line(line | {"metadata": data} if data else line))
 

@@ -23,7 +23,7 @@ from batchgen.job.writers.tables import OTHER_COLUMNS, TableWriter, as_text
 _CHUNK_ROWS, _CHUNK_BYTES = 2**10, 2**21  # of rows as Python objects
 _GROUP_ROWS, _GROUP_BYTES = 2**16, 2**24  # of a row group
 # Each group's least and greatest cells wait in memory for the footer, so wider tables go without.
-_MOST_COLUMNS_WITH_STATISTICS = 256
+_MAX_COLUMNS_WITH_STATISTICS = 256
 
 _TOKEN = [("token_id", pa.int64()), ("token", pa.string()), ("logprob", pa.float64())]
 _LOGPROBS = pa.list_(pa.struct([*_TOKEN, ("top", pa.list_(pa.struct(_TOKEN)))]))
@@ -47,7 +47,8 @@ class ParquetWriter(TableWriter):
         super().__init__(send, folder)
         self._kinds: dict[str, arrow.Kind] = {}  # of the columns that came as JSON or text
         self._has_values = False
-        self._schemas: list[Any] = []  # of those that came as Arrow
+        self._schemas: dict[bytes, Any] = {}  # of those that came as Arrow, by their serialisation
+        self._encoder = arrow.BatchEncoder()
         self._categories: dict[str, Any] = {}  # the first of each column that has them
         self._varied: set[str] = set()  # the columns whose categories differ between batches
         # The chunk that is being gathered. Its input is all of one schema, or all pickled.
@@ -65,9 +66,9 @@ class ParquetWriter(TableWriter):
                 self._kinds[OTHER_COLUMNS] = arrow.TEXT
 
     def _add_batch(self, batch: Any) -> None:
-        if batch.schema not in self._schemas:
+        if (key := batch.schema.serialize().to_pybytes()) not in self._schemas:
             super()._add_batch(batch)
-            self._schemas.append(batch.schema)
+            self._schemas[key] = batch.schema
         for name, categories in _categories(batch).items():
             if self._categories.setdefault(name, categories) != categories:
                 self._varied.add(name)
@@ -88,7 +89,7 @@ class ParquetWriter(TableWriter):
             sources: Any = self._sources
             if isinstance(sources[0], ArrowRow):
                 with _named_errors():
-                    sources = arrow.to_bytes(arrow.gathered(sources))
+                    sources = self._encoder.encode(arrow.gathered(sources))
             self._put((sources, self._cells))
             self._sources, self._cells, self._bytes = [], [], 0
 
@@ -96,59 +97,73 @@ class ParquetWriter(TableWriter):
         self._end_chunk()
         names, results = self._header()
         with _named_errors():
-            fields = self._input_fields()
-            schema = pa.schema(
-                [
-                    field.with_name(arrow.valid(new))
-                    for field, new in zip(fields, names, strict=True)
-                ]
-                + [pa.field(name, _RESULT_TYPES.get(name, pa.string())) for name in results],
-                _metadata(self._schemas, dict(zip(self._inputs, names, strict=True))),
-            )
+            renamed = dict(zip(self._inputs, names, strict=True))
+            fields = {
+                name: field.with_name(arrow.valid(renamed[name]))
+                for name, field in self._input_fields().items()
+            }
+            result_fields = [
+                pa.field(name, _RESULT_TYPES.get(name, pa.string())) for name in results
+            ]
+            metadata = _metadata([*self._schemas.values()], renamed)
+            schema = pa.schema([*fields.values(), *result_fields], metadata)
             chunks = (
                 pa.Table.from_arrays(
-                    self._input_arrays(sources, fields) + _result_arrays(cells, results),
-                    schema=schema,
+                    [_converted(array, fields[name].type) for name, array in arrays.items()]
+                    + _result_arrays(cells, results),
+                    schema=pa.schema([*map(fields.get, arrays), *result_fields]),
                 )
-                for sources, cells in self._spooled()
+                for arrays, cells in self._chunks()
             )
-            is_narrow = len(schema) <= _MOST_COLUMNS_WITH_STATISTICS
+            is_narrow = len(schema) <= _MAX_COLUMNS_WITH_STATISTICS
             with pq.ParquetWriter(
                 _File(self._send), schema, write_batch_size=128, write_statistics=is_narrow
             ) as file:
-                for group in _row_groups(chunks):
+                for group in _row_groups(chunks, schema):
                     file.write_table(group)
                     del group  # before the next is gathered
 
-    def _input_fields(self) -> list[Any]:
+    def _input_fields(self) -> dict[str, Any]:
         """A column keeps its type. If files differ it gets one that holds them all, or is text."""
-        known = [{field.name: field for field in schema} for schema in self._schemas]
-        fields = []
-        for name in self._inputs:
-            found = [each.get(name) for each in known]
-            if self._has_values:
-                found.append(pa.field(arrow.valid(name), arrow.type_of(self._kinds.get(name))))
-            field = arrow.common_field(arrow.valid(name), found)
+        found: dict[str, list[Any]] = {name: [] for name in self._inputs}
+        for field in itertools.chain.from_iterable(self._schemas.values()):
+            found[field.name].append(field)
+        fields, widened = {}, set()
+        for name, parts in found.items():
+            if self._has_values or len(parts) < len(self._schemas):
+                # A column that no JSON line has gets the null type, which makes it nullable.
+                parts.append(pa.field(arrow.valid(name), arrow.type_of(self._kinds.get(name))))
+            field = arrow.common_field(arrow.valid(name), parts)
             if name in self._varied and pa.types.is_dictionary(kind := field.type):
-                # Together there may be more of them than the parts' narrow indexes can count.
+                # Together there may be more categories than the parts' narrow indexes can count.
                 field = field.with_type(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
-            fields.append(field)
+            if any(part.type not in (field.type, pa.null()) for part in parts):
+                widened.add(name)
+            fields[name] = field
+
+        # A wider type may still not hold every value: a float has no 2**53 + 1.
+        for arrays, _ in self._chunks() if widened else ():
+            for name in widened & arrays.keys():
+                try:
+                    _converted(arrays[name], fields[name].type)
+                except pa.ArrowException:
+                    fields[name] = pa.field(name, pa.string())
         return fields
 
-    def _input_arrays(self, sources: bytes | list[bytes], fields: list[Any]) -> list[Any]:
-        pairs = zip(self._inputs, fields, strict=True)
-        if isinstance(sources, bytes):
-            batch = arrow.from_bytes(sources)
-            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-            return [_converted(columns.get(name), len(batch), field.type) for name, field in pairs]
-        rows = [self._fitted(pickle.loads(source)) for source in sources]
-        arrays = []
-        for name, field in pairs:
-            values = [row.get(name) for row in rows]
-            kind = arrow.TEXT if field.type == pa.string() else self._kinds.get(name)
-            values = [*map(as_text, values)] if kind == arrow.TEXT else values
-            arrays.append(_converted(_array(values, arrow.type_of(kind)), len(rows), field.type))
-        return arrays
+    def _chunks(self) -> Iterator[tuple[dict[str, Any], list[bytes]]]:
+        """Each chunk's input columns, with the types that they came in, and its pickled results."""
+        decoder = arrow.BatchDecoder()
+        for sources, cells in self._spooled():
+            if isinstance(sources, bytes):
+                batch = decoder.decode(sources)
+                yield dict(zip(batch.schema.names, batch.columns, strict=True)), cells
+                continue
+            rows, arrays = [self._fitted(pickle.loads(source)) for source in sources], {}
+            for name, kind in self._kinds.items():
+                values = [row.get(name) for row in rows]
+                values = [*map(as_text, values)] if kind == arrow.TEXT else values
+                arrays[name] = _array(values, arrow.type_of(kind))
+            yield arrays, cells
 
 
 def _are_alike(a: ArrowRow | bytes, b: ArrowRow | bytes) -> bool:
@@ -171,15 +186,16 @@ def _array(values: list[Any], kind: Any) -> Any:
         return pa.array(json.loads(arrow.valid(json.dumps(values, ensure_ascii=False))), kind)
 
 
-def _converted(array: Any, rows: int, kind: Any) -> Any:
-    if array is None or array.type == pa.null():
-        return pa.nulls(rows, kind)
+def _converted(array: Any, kind: Any) -> Any:
+    if array.type == pa.null():
+        return pa.nulls(len(array), kind)
     if array.type == kind:
         return array
     if kind != pa.string():
         return array.cast(kind)
     batch = pa.record_batch([array], ["cell"])
-    return _array([as_text(as_dict(ArrowRow(batch, n, 0)).get("cell")) for n in range(rows)], kind)
+    cells = (as_dict(ArrowRow(batch, number, 0)).get("cell") for number in range(len(array)))
+    return _array([*map(as_text, cells)], kind)
 
 
 def _result_arrays(cells: list[bytes], names: list[str]) -> list[Any]:
@@ -254,21 +270,34 @@ def _metadata(schemas: list[Any], names: dict[str, str]) -> dict[str, str]:
     return kept
 
 
-def _row_groups(chunks: Iterable[Any]) -> Iterator[Any]:
+def _row_groups(chunks: Iterable[Any], schema: Any) -> Iterator[Any]:
+    """A chunk may lack columns of `schema`. They are filled with nulls once for each row group."""
+
+    def joined(tables: list[Any]) -> Any:
+        return pa.concat_tables(
+            [schema.empty_table(), *tables], promote_options="default"
+        ).combine_chunks()
+
+    null_bytes = {
+        field.name: arrow.row_sizes(pa.table([pa.nulls(1, field.type)], ["cell"]))[0]
+        for field in schema
+    }
+    all_null_bytes = sum(null_bytes.values())
     held: list[Any] = []
     rows = size = 0
     for chunk in chunks:
         start = 0
+        absent_bytes = all_null_bytes - sum(null_bytes[name] for name in chunk.column_names)
         for end, row_bytes in enumerate(arrow.row_sizes(chunk), 1):
-            rows, size = rows + 1, size + row_bytes
+            rows, size = rows + 1, size + row_bytes + absent_bytes
             if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
-                held = [pa.concat_tables([*held, chunk[start:end]]).combine_chunks()]
+                held = [joined([*held, chunk[start:end]])]
                 yield held.pop()  # Its pieces are gone before it is written.
                 rows, size, start = 0, 0, end
         if start < len(chunk):
             held.append(chunk[start:])
     if rows:
-        yield pa.concat_tables(held).combine_chunks()
+        yield joined(held)
 
 
 class _File(io.RawIOBase):

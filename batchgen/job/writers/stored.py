@@ -21,7 +21,15 @@ from batchgen.job.openai.outcomes import outcome_from_openai
 from batchgen.job.readers.jsons import json_records
 from batchgen.job.readers.records import Row, pieces
 from batchgen.job.validation import validated
-from batchgen.job.writers.flat import ALWAYS, ArrowRow, Columns, Entry, as_dict, outcome_from
+from batchgen.job.writers.flat import (
+    ALWAYS,
+    ArrowRow,
+    Columns,
+    Entry,
+    as_dict,
+    new_names,
+    outcome_from,
+)
 from batchgen.job.writers.formats import OutputFormat, zstd
 
 _HEADER_BYTES = 2**24
@@ -77,15 +85,15 @@ class StoredOutput:
                 line, columns, results = rows[0]
                 position, identity = next(positions), _id_in(columns, results, id_field)
                 outcome = outcome_from([row.results for row in rows])
-                yield Entry(
-                    position if identity is None else identity, columns, outcome, [*results], line
-                )
+                identity = position if identity is None else identity
+                names = id_columns(columns, id_field) or [id_field or "id"]
+                yield Entry(identity, columns, outcome, [*results], line, id_column=names[-1])
 
     def _find_format(self) -> OutputFormat | None:
-        start = self._file.read(4)
-        if start == b"PAR1":
+        start = self._file.read(5)
+        if start == b"PAR1\x15":  # A CSV's first column may be called PAR1.
             return OutputFormat("parquet", flat=True)
-        if start[:2] == b"\x1f\x8b" or start == b"\x28\xb5\x2f\xfd":
+        if start[:2] == b"\x1f\x8b" or start[:4] == b"\x28\xb5\x2f\xfd":
             self._compression = "gzip" if start[:2] == b"\x1f\x8b" else "zstd"
         if not _JSON.match(self._opened().read(256)):
             head = self._opened().read(_HEADER_BYTES)
@@ -127,7 +135,10 @@ class StoredOutput:
         if type(identity := fields.get(name)) not in (str, int):
             raise RequestError(f"{name} must be a string or an integer, not {shown(identity)}")
         data = fields.get("metadata")
-        columns = {"id": identity, name: identity} | (data if isinstance(data, dict) else {})
+        data = data if isinstance(data, dict) else {}
+        columns = {"id": identity, name: identity}
+        renamed = new_names(data, columns)  # With --id-field, the data may have its own `id`.
+        columns |= {renamed.get(key, key): cell for key, cell in data.items()}
         is_cut = isinstance(outcome["usage"], dict) and "truncated_tokens" in outcome["usage"]
         return Entry(fields[name], columns, outcome, ["truncated_tokens"] * is_cut, self._line)
 
@@ -145,10 +156,7 @@ class StoredOutput:
             if row and len(row) != len(names):
                 raise RequestError(f"the row has {len(row)} cells and the header {len(names)}")
             if cells := [*zip(names, map(unguarded, row), strict=False)]:
-                results = {
-                    name: json.loads(cell) if cell and name in _JSON_CELLS else cell or None
-                    for name, cell in cells[start:]
-                }
+                results = _as_in_json({name: cell or None for name, cell in cells[start:]})
                 if results["finish_reason"]:  # An empty cell is then an empty text.
                     results["response"] = results["response"] or ""
                 yield _FlatRow(self._line, Row(cells[:start]), results)
@@ -238,9 +246,19 @@ def _id_in(columns: Columns, results: dict[str, Any], id_field: str | None) -> s
 
 
 def _as_in_json(cells: dict[str, Any]) -> dict[str, Any]:
-    for call in cells.get("tool_calls") or ():
-        call["arguments"] = json.loads(call["arguments"])
-    for logprob in (*(cells.get("logprobs") or ()), *(cells.get("prompt_logprobs") or ())):
-        if logprob and logprob.get("top", ()) is None:
-            del logprob["top"]
+    """A table's result cells, as JSON Lines has them. Another program may have saved the table."""
+    for name in _JSON_CELLS & cells.keys():
+        if isinstance(cells[name], str):
+            cells[name] = json.loads(cells[name])
+    if calls := cells.get("tool_calls"):
+        cells["tool_calls"] = [*map(_call_as_in_json, validated(list[dict[str, Any]], calls))]
+    for name in ("logprobs", "prompt_logprobs"):
+        for logprob in cells[name] if isinstance(cells.get(name), list) else ():
+            if isinstance(logprob, dict) and logprob.get("top", ()) is None:
+                del logprob["top"]
     return cells
+
+
+def _call_as_in_json(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call.get("arguments")
+    return call | {"arguments": json.loads(arguments)} if isinstance(arguments, str) else call

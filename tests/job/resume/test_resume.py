@@ -199,6 +199,42 @@ def test_lines_that_lacked_memory_or_room_are_tried_again(job):
     assert "--truncate was 'left'" in job(None, "--truncate", "right")[2]
 
 
+def test_a_jobs_files_are_as_private_as_its_output(job, out):
+    def modes():
+        return {name: out.with_name(name).stat().st_mode & 0o777 for name in files_of(out)}
+
+    def look(journal, now=False):
+        seen.update(modes())
+
+    job(LINES[:2])
+    assert set(modes().values()) == {out.with_name("in.jsonl").stat().st_mode & 0o777}
+    out.chmod(0o600)
+    assert job(None)[1] == [] and set(modes().values()) == {0o600}
+    out.unlink()
+    seen = {}
+    with mock.patch.object(Journal, "sync", look):
+        assert len(job(LINES)[1]) == 6
+    assert len(seen) == 5 and set(seen.values()) == {0o600}
+
+
+def test_a_job_keeps_the_date_on_which_it_began(job, run, out, monkeypatch):
+    flags = ["--chat", "--return-token-ids"]
+    flags += ["--chat-template", "{{ strftime_now('%d') }}{{ messages[0].content }}"]
+
+    def prompts(results):
+        return [result["prompt_token_ids"] for result in results]
+
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "0")
+    first_day = prompts(run(LINES, *flags)[1])
+    job(None, *flags, stop_after=3)
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "86400")
+    assert len(job(None, *flags, "--overwrite")[1]) == 5
+    assert prompts(map(json.loads, out.read_bytes().splitlines())) == first_day
+    assert len(job(None, *flags, "--overwrite")[1]) == 8
+    again = prompts(map(json.loads, out.read_bytes().splitlines()))
+    assert again == prompts(run(None, *flags)[1]) != first_day
+
+
 def test_a_torn_journal(job, run, out):
     job(LINES, stop_after=5)
     journal = Path(f"{out}.journal")

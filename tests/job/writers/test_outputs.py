@@ -198,6 +198,28 @@ def test_files_whose_columns_differ():
     }
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "stored"),
+    [
+        (pa.array([3]), pa.array([0.5]), [3.0, 0.5]),
+        (pa.array([2**53 + 1]), pa.array([0.5]), ["9007199254740993", "0.5"]),
+        (pa.array([[2**53 + 1]]), pa.array([[0.5]]), ["[9007199254740993]", "[0.5]"]),
+        (pa.array([-1]), pa.array([2**64 - 1], pa.uint64()), ["-1", "18446744073709551615"]),
+        (pa.array([decimal.Decimal("0.10")]), pa.array([0.5]), ["0.10", "0.5"]),
+    ],
+)
+def test_parts_get_a_type_that_holds_every_value(first, second, stored):
+    rows = [arrow.rows_of(pa.record_batch({"x": part}))[0] for part in (first, second)]
+    assert parquet_of(rows)["x"].to_pylist() == stored
+
+
+def test_files_that_each_add_a_column():
+    batches = [pa.record_batch({"prompt": ["a"], f"c{n}": [n]}) for n in range(300)]
+    table = parquet_of([arrow.rows_of(batch)[0] for batch in batches])
+    assert table.column_names == ["prompt", *(f"c{n}" for n in range(300)), *RESULT]
+    assert table["c7"].to_pylist() == [None] * 7 + [7] + [None] * 292
+
+
 def test_parts_that_each_have_their_own_categories():
     names, kind = [f"c{n}" for n in range(300)], pa.dictionary(pa.int8(), pa.string())
     parts = [pa.record_batch({"c": pa.array(names[n : n + 100], kind)}) for n in (0, 100, 200)]
@@ -362,8 +384,11 @@ def test_formats_that_cannot_be_written(run, tmp_path):
     assert "leave .gz off" in run(None, "-o", tmp_path / "out.parquet.gz")[2]
     with mock.patch.dict("sys.modules", pyarrow=None):
         assert "batchgen[parquet]" in run(None, "-o", tmp_path / "out.parquet")[2]
+    for name in ("out.xlsx", "out.TSV", "out.tsv.gz", "out.jsonl.bz2"):
+        status, _, err = run(None, "-o", tmp_path / name)
+        assert status == 2 and "batchgen writes no ." in err
     assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
-    assert "writes no .xlsx files" in run(None, "-o", tmp_path / "out.xlsx")[2]
+    assert run(None, "-o", tmp_path / "out.tsv", "--output-format", "jsonl")[0] == 3
 
 
 @pytest.mark.parametrize("job", ["killed.jsonl", "part-0.jsonl"])
