@@ -45,7 +45,8 @@ def test_a_script_in_vllm_s_manner(checkpoint, tmp_path):
     text = render(CONVERSATION, tokenize=False, add_generation_prompt=True)
     results = llm.chat(CONVERSATION, params, use_tqdm=False) + llm.chat([CONVERSATION] * 3, params)
     assert [result.prompt for result in results] == [text] * 4
-    results = llm.chat([CONVERSATION] * 2, params, chat_template="{{ messages | join }}")
+    own = dict(chat_template="{{ messages | join }}", add_generation_prompt=False)
+    results = llm.chat([CONVERSATION] * 2, params, **own)
     assert results[1].prompt == "".join(map(str, CONVERSATION))
 
 
@@ -124,7 +125,7 @@ def test_one_thing_is_not_taken_for_a_list_of_its_parts(checkpoint):
     llm = start(checkpoint())
     assert tokens_of(generate(llm, CONVERSATION, TEN)) == tokens_of(llm.chat(CONVERSATION, TEN))
     (result,) = generate(llm, b"abc", TEN)
-    assert "must be a string, not b'abc'" in result.error.message
+    assert "is bytes, not text" in result.error.message
     with pytest.raises(ValueError, match=r"must be SamplingParams, not \{'n': 1"):
         generate(llm, "a", {"n": 1, "seed": 0})
 

@@ -55,6 +55,14 @@ def run(
     reasoning_effort: Annotated[
         str | None, flag("none, low, medium, high and so on. Implies --chat.", metavar="LEVEL")
     ] = None,
+    last_assistant_message: Annotated[
+        str | None,
+        flag(
+            "For a conversation that ends with the assistant: data sets that message aside, "
+            "continue goes on with it, and answer begins a new turn. Default: the line fails.",
+            metavar="ACTION",
+        ),
+    ] = None,
     chat_template: flags.ChatTemplate = None,
     chat_template_kwargs: flags.ChatTemplateKwargs = None,
     truncate: flags.Truncate = None,
@@ -106,7 +114,8 @@ def run(
     score_choices: Annotated[
         list[str] | None,
         flag(
-            "Score this text as the continuation, and generate nothing. Repeat it for each label.",
+            "Score this text as the continuation, and generate nothing. Repeat it for each label. "
+            "It may have {column} in it.",
             "--choice",
             metavar="TEXT",
         ),

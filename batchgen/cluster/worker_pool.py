@@ -139,8 +139,10 @@ class WorkerPool:
         """Workers are alike, so the first to take a step speaks for all."""
         step = "" if rank in self.ready else self._steps[len(self._ranks[rank].answers)][0]
         for level, message in answer.log:
-            if level >= logging.WARNING or (level == logging.INFO and step not in self._told):
+            is_new = step not in self._told and message not in self._told
+            if level >= logging.WARNING or (level == logging.INFO and is_new):
                 log.log(level, "%s", message)
+                self._told.add(message)
             else:
                 log.debug("Worker %s: %s", rank, message)
         if step:

@@ -1,6 +1,7 @@
 """The options that shape a conversation's prompt: its tools, and arguments for the template."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,21 @@ from batchgen.data.sampling_params import checked_text
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # Arguments of `apply_chat_template` that change its result's form, not the template's text.
 RESERVED_VARIABLES = ("conversation", "tokenize", "chat_template", "return_dict", "return_tensors")
+# JSON Schema's names for the Python types that function-calling data sets use.
+_JSON_TYPES = {
+    "dict": "object",
+    "list": "array",
+    "tuple": "array",
+    "set": "array",
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "none": "null",
+}
+_PYTHON_TYPE = re.compile(r"(\w+)(?:\[.*\])?(?:, *optional)?")  # as in `List[int], optional`
+_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_NAMED_SUBSCHEMAS = ("properties", "$defs", "definitions")
 
 
 def checked_chat_options(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,11 +68,37 @@ def _tool(given: object) -> dict[str, Any]:
     if other := {"input_schema", "inputSchema"} & function.keys():
         raise RequestError(f"{whose} schema is in {min(other)}, and must be in parameters")
     if "parameters" in function:
-        function["parameters"] = parsed(function["parameters"])
+        function["parameters"] = _with_json_types(parsed(function["parameters"]))
     for key, (wanted, words) in _FUNCTION_FIELDS.items():
         if key in function and not isinstance(function[key], wanted):
             raise RequestError(f"{whose} {key} must be {words}, not {shown(function[key])}")
     return {**(tool if "type" in tool else {"type": "function"}), "function": function}
+
+
+def _with_json_types(schema: Any) -> Any:
+    """A schema with `"type": "object"` for `"type": "dict"`, and so on."""
+    if isinstance(schema, list):
+        return [_with_json_types(one) for one in schema]
+    if not isinstance(schema, dict):
+        return schema
+    converted = dict(schema)
+    for key, value in schema.items():
+        if key in _SUBSCHEMAS:
+            converted[key] = _with_json_types(value)
+        elif key in _NAMED_SUBSCHEMAS and isinstance(value, dict):
+            converted[key] = {name: _with_json_types(one) for name, one in value.items()}
+        elif key == "type" and value in ("any", "Any"):
+            del converted[key]
+        elif key == "type":
+            converted[key] = _json_type(value)
+    return converted
+
+
+def _json_type(name: object) -> object:
+    if isinstance(name, list):
+        return [_json_type(one) for one in name]
+    found = isinstance(name, str) and _PYTHON_TYPE.fullmatch(name)
+    return _JSON_TYPES.get(found[1].lower(), name) if found else name
 
 
 def _tool_choice(name: str, value: object) -> object:

@@ -38,7 +38,11 @@ _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "ref
 _BESIDE_NO_CONTENT = frozenset(
     ("role", WRITTEN_ROLE, "name", "tool_call_id", "annotations", "prefix", *REASONING_KEYS)
 )
-_MOST_NESTING = 100
+MEDIA_KEYS = frozenset(
+    """image images image_url image_urls image_path image_paths image_base64 multi_modal_data
+    audio audios audio_url video videos video_url""".split()  # noqa: SIM905
+)
+_MAX_NESTING = 100
 
 
 def checked_messages(name: str, value: object) -> list[Message]:
@@ -56,8 +60,10 @@ def as_data(value: Any, depth: int = 0) -> Any:
     """Lists and dicts in place of NumPy's arrays and the `openai` package's objects."""
     if isinstance(value, str):
         return value
-    if depth > _MOST_NESTING:
-        raise RequestError(f"a message or a tool is nested more than {_MOST_NESTING} levels deep")
+    if isinstance(value, bytes):
+        raise RequestError("the prompt would hold bytes, which are not text: decode them first")
+    if depth > _MAX_NESTING:
+        raise RequestError(f"a message or a tool is nested more than {_MAX_NESTING} levels deep")
     value = value.model_dump() if hasattr(value, "model_dump") else plain(value)
     if isinstance(value, Mapping):
         return {key: as_data(item, depth + 1) for key, item in value.items()}
@@ -93,6 +99,10 @@ def _message(given: object) -> Message:
     written = message.get("role")
     if not isinstance(written, str):
         raise RequestError(f"a message must be an object with a role, not {shown(given)}")
+    if media := [key for key in message if key in MEDIA_KEYS and message[key] not in ("", [])]:
+        raise RequestError(
+            f"a message has {media[0]}, but the model can be given only text", "unsupported"
+        )
     spelling = written.strip().lower().replace("-", "_")
     message["role"] = _ROLES.get(spelling, written)
     if message["role"] != written:
@@ -105,8 +115,32 @@ def _message(given: object) -> Message:
         message["tool_calls"] = _tool_calls(calls)
     elif calls := parsed(calls):
         message["tool_calls"] = _tool_calls(calls)
+    if message["role"] == "assistant" and isinstance(message.get("content"), list):
+        _move_thinking_parts(message)
     message["content"] = _content(message)
     return message
+
+
+def _move_thinking_parts(message: Message) -> None:
+    """Mistral has the reasoning among the content's parts, as text or as a list of text parts."""
+    thoughts, others = [], []
+    for part in message["content"]:
+        if not (isinstance(part, dict) and part.get("type") == "thinking"):
+            others.append(part)
+        elif isinstance(thinking := part.get("thinking"), list):
+            thoughts += map(_part_text, thinking)
+        else:
+            thoughts.append(checked_text("a part's thinking", thinking))
+    if not thoughts:
+        return
+    reasoning = "\n".join(thoughts)
+    if reasoning_of(message) not in (None, reasoning):
+        raise RequestError("a message has reasoning both in a field and in its content: keep one")
+    message |= {"reasoning_content": reasoning, "content": others}
+
+
+def reasoning_of(message: Message) -> Any:
+    return next((message[key] for key in REASONING_KEYS if message.get(key)), None)
 
 
 def _content(message: Message) -> str | None:

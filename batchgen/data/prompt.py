@@ -12,6 +12,12 @@ PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 SHAREGPT_FIELD = "conversations"  # the prompt of a line that has none of the others
 
 
+class FilledText(str):
+    """Text that a template made from a row. `cells` has the start and end of each value in it."""
+
+    cells: list[tuple[int, int]]
+
+
 class Chat(NamedTuple):
     """A conversation, with the options of `chat_options.py`. `None` is unset."""
 

@@ -1,7 +1,7 @@
 """Sampling parameters. Each field is declared with the check that its value must pass.
 
 A check takes the field's name and value, and returns the value in one standard form. That form is
-hashed into journals, and a check's message into the fingerprint of shards, so neither may change.
+hashed into journals, so it must not change.
 """
 
 from collections.abc import Mapping, Sequence
@@ -39,6 +39,8 @@ class _Range(NamedTuple):
 
 
 def checked_text(name: str, value: object) -> str:
+    if isinstance(value, bytes):
+        raise RequestError(f"{name} is bytes, not text: decode it first")
     if not isinstance(value, str):
         raise RequestError(f"{name} must be a string, not {shown(value)}")
     try:
@@ -182,12 +184,6 @@ _CHECKS = {name: hint.__metadata__[0] for name, hint in SamplingParams.__annotat
 FIELDS = tuple(_CHECKS)
 _NOT_WITH_CHOICES = ("score_continuation", "prompt_logprobs")
 _EXCLUSIVE = {"structured_outputs", "response_format", "score_choices", *_NOT_WITH_CHOICES}
-# At the top level of a line, these names are the user's own columns.
-OPTIONS_ONLY = (
-    "prediction",
-    "score_choices",
-    "thinking_token_budget",
-)
 
 SamplingParams.__init__ = refuses_vllm_arguments(SamplingParams.__init__)  # type: ignore[method-assign]
 

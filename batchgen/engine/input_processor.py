@@ -128,6 +128,7 @@ class InputProcessor:
     def require_chat(self) -> None:
         if not (self.tokenizer and self.tokenizer.chat.exists):
             raise BatchgenError(f"{self._options.model} has no chat template: give --chat-template")
+        self.tokenizer.chat.require_cue()
 
     def prefetch(self, requests: list[Request]) -> None:
         """Tokenise the text of requests that are about to be processed, all in one call."""

@@ -17,7 +17,7 @@ from batchgen.engine.invariance_probe import ProbedOps, attention_variation, is_
 from batchgen.engine.memory import layer_shapes, offload_remedy, plan_memory
 from batchgen.engine.setup import Setup, offload_problem
 from batchgen.models.base import LoadContext, Model
-from batchgen.models.lora.adapter import Adapter, read_adapter, warn_of_own_template
+from batchgen.models.lora.adapter import Adapter, read_adapter, refuse_other_template
 from batchgen.models.lora.layers import LoraManager
 from batchgen.models.offload import Offloader
 from batchgen.ops.interface import Ops
@@ -44,7 +44,7 @@ def read_adapters(setup: Setup) -> list[Adapter]:
         )
     if not options.chat_template:
         for files in setup.adapter_files.values():
-            warn_of_own_template(files, setup.tokenizer_files)
+            refuse_other_template(files, setup.tokenizer_files)
     return [read_adapter(setup.adapter_files[source]) for source in options.lora.values()]
 
 

@@ -22,4 +22,4 @@ def load_tokenizer(setup: Setup) -> Tokenizer | None:
         return None
     else:
         raise BatchgenError(f"{options.model} has no tokenizer files: name others with --tokenizer")
-    return Tokenizer(inner, template, options.chat_template_kwargs)
+    return Tokenizer(inner, template, options.chat_template_kwargs, options.defaults)

@@ -34,6 +34,7 @@ class LocalEngine:
         self._options, self._flags, self._rows = options, flags, rows
         self._llm_engine = LLMEngine(options, flags, on_layer)
         self._is_started = False
+        self._has_mentioned_chat = False
         if rows.makes_chats:
             self._llm_engine.input_processor.require_chat()
 
@@ -83,7 +84,16 @@ class LocalEngine:
         on_progress: Callable[[Tally], object],
         result_store: ResultStore | None,
     ) -> Iterator[tuple[Request, Result]]:
+        tokenizer = self._llm_engine.input_processor.tokenizer
+        if tokenizer and tokenizer.chat.exists:
+            requests = map(self._mention_chat, requests)
         return self._llm_engine.run(requests, tally, on_progress, result_store)
+
+    def _mention_chat(self, request: Request | None) -> Request | None:
+        if request and isinstance(request.prompt, str) and not self._has_mentioned_chat:
+            self._has_mentioned_chat = True
+            log.info("Prompts: raw text. To apply the model's chat template, pass --chat.")
+        return request
 
     def counts(self) -> Counter[str]:
         if not self._is_started:

@@ -1,5 +1,6 @@
 """Lenient readings of a line's fields, for what tables and hand-written files do to types."""
 
+import base64
 import contextlib
 import functools
 import re
@@ -109,7 +110,14 @@ def refuse_struct_schema(options: Mapping[str, Any]) -> None:
             raise RequestError(f"in a table, {'.'.join(path)} must be JSON text, not a struct")
 
 
+def as_base64(value: bytes) -> str:
+    """Parquet's bytes that are not UTF-8, as a result returns them."""
+    return base64.b64encode(value).decode()
+
+
 def checked_id(value: object) -> str | int | None:
+    if isinstance(value, bytes):
+        return as_base64(value)
     if isinstance(value, str):
         return checked_text("id", value) or None
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:

@@ -1,4 +1,4 @@
-"""What a user may have meant by a line, or by a field that is only kept as data."""
+"""What a user may have meant by a line, or by a field that is not a request's."""
 
 import difflib
 import functools
@@ -6,21 +6,27 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchgen.data.chat_options import CHAT_OPTIONS
-from batchgen.data.sampling_params import FIELDS, OPTIONS_ONLY
+from batchgen.data.sampling_params import FIELDS
 from batchgen.job.fields import folded
 
-_SYSTEM = "A system message goes first in messages, or in --system."
-_ADVICE = {
-    **{name: "To apply it, put it in options." for name in (*CHAT_OPTIONS, *OPTIONS_ONLY)},
-    **dict.fromkeys(("system", "system_prompt", "system_message", "system_instruction"), _SYSTEM),
-    "tools": "To offer them to the model, pass --tools-field.",
-    "functions": "Did you mean tools?",
-    "max_output_tokens": "Did you mean max_tokens?",
-    "enable_thinking": "To apply it, put it in chat_template_kwargs.",
-    "thinking_budget": "Did you mean thinking_token_budget, in options?",
-    "json_schema": "To apply it, put it in structured_outputs, as json.",
-    "extra_body": "To apply its fields, put them in options.",
+REQUEST_FIELDS = frozenset((*FIELDS, *CHAT_OPTIONS, "system"))
+_SYSTEM_NAMES = ("system_prompt", "system_message", "system_instruction")
+# Other APIs' names for what a request can ask.
+_REMEDIES = {
+    **dict.fromkeys(_SYSTEM_NAMES, "did you mean system?"),
+    **dict.fromkeys(("stop_strings", "stop_sequence"), "did you mean stop?"),
+    "functions": "did you mean tools?",
+    "max_output_tokens": "did you mean max_tokens?",
+    "enable_thinking": "put it in chat_template_kwargs.",
+    "thinking_budget": "did you mean thinking_token_budget?",
+    "json_schema": "put it in structured_outputs, as json.",
+    "extra_body": "put its fields in options.",
+    "generation_config": "put its fields in options.",
 }
+_BY_LETTERS = {name.replace("_", ""): name for name in REQUEST_FIELDS}
+# A shorter name is a letter away from ordinary words, as `seed` is from `speed`.
+_MIN_MISSPELT_LENGTH = 8
+_MIN_SIMILARITY = 0.9  # about one wrong letter, as difflib measures it
 # The keys that lead to the prompt in other providers' batch files.
 _FORMATS = {
     ("params", "messages"): "Anthropic's Message Batches",
@@ -31,18 +37,27 @@ _FORMATS = {
 }
 
 
-@functools.lru_cache(maxsize=2**16)  # The widest table must fit, or it would never be hit.
-def advice_on(field: str, could_be_option: bool) -> str | None:
-    """`could_be_option` if a sampling field would count where this one stands."""
+@functools.lru_cache(maxsize=2**16)  # The widest line must fit, or it would never be hit.
+def remedy_for(field: str) -> str | None:
+    """What to write in place of a field that seems meant for the request. None if it is data."""
     name = folded(field[:40])
-    if name in _ADVICE and not (could_be_option and name == "tools"):
-        return _ADVICE[name]
-    if could_be_option and len(name) > 3:
-        for close in difflib.get_close_matches(name, (*FIELDS, "tools", "tool_choice"), 1, 0.85):
-            # "tool" and "predictions" are likely columns.
-            is_other_word = close in ("tools", "prediction") and name != close
-            return None if is_other_word else f"Did you mean {close}?"
-    return None
+    if name in _REMEDIES:
+        return _REMEDIES[name]
+    meant = _BY_LETTERS.get(name.replace("_", "")) if len(name) > 1 else None
+    if not meant and len(name) >= _MIN_MISSPELT_LENGTH and name != "predictions":
+        candidates = [other for other in REQUEST_FIELDS if abs(len(other) - len(name)) <= 1]
+        meant = next(iter(difflib.get_close_matches(name, candidates, 1, _MIN_SIMILARITY)), None)
+    return meant and f"did you mean {meant}?"
+
+
+def advice_on_column(column: str) -> str | None:
+    """How to apply a table's column that is kept as data, if it looks like part of a prompt."""
+    name = folded(column)
+    if name in ("system", *_SYSTEM_NAMES):
+        return f"To use it as the system message, pass --system '{{{column}}}'."
+    if name in ("tools", "functions"):
+        return "To offer them to the model, pass --tools-field."
+    return "To apply it, put it in options." if name in CHAT_OPTIONS else None
 
 
 def foreign_format(line: Mapping[str, Any]) -> str | None:

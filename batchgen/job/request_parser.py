@@ -1,20 +1,23 @@
 """From a record to a request."""
 
+import contextlib
 import dataclasses
 import json
 import logging
-from collections.abc import Collection
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from batchgen.data import constraints
-from batchgen.data.chat_options import CHAT_OPTIONS
+from batchgen.data.conversation import MEDIA_KEYS
 from batchgen.data.errors import RequestError, shown
 from batchgen.data.options import Options
-from batchgen.data.prompt import PROMPT_FIELDS, SHAREGPT_FIELD, Prompt, prompt_of
+from batchgen.data.prompt import PROMPT_FIELDS, SHAREGPT_FIELD, Chat, Prompt, prompt_of
 from batchgen.data.request import Request
-from batchgen.data.sampling_params import FIELDS, OPTIONS_ONLY, checked_text
+from batchgen.data.sampling_params import checked_text
 from batchgen.job.disk import scratch_table
 from batchgen.job.fields import (
+    as_base64,
     chat_options,
     checked_id,
     column,
@@ -25,11 +28,11 @@ from batchgen.job.fields import (
     structured,
     typed,
 )
-from batchgen.job.near_misses import advice_on, foreign_format
+from batchgen.job.near_misses import REQUEST_FIELDS, advice_on_column, foreign_format, remedy_for
 from batchgen.job.openai import requests as openai_requests
 from batchgen.job.readers.records import Record, Row
 from batchgen.job.rows import Rows
-from batchgen.job.template import Template
+from batchgen.job.template import Template, has_path, value_at
 
 log = logging.getLogger("batchgen")
 
@@ -41,28 +44,36 @@ _REFUSED = frozenset(
     num_beams num_return_sequences sampling_params stop_sequences top_logprobs echo
     truncate_prompt_tokens typical_p use_beam_search add_special_tokens chat_template""".split()  # noqa: SIM905
 )
-# At the top level of a line, these names are the user's own columns.
-_OPTIONS_ONLY = (*OPTIONS_ONLY, "parallel_tool_calls", "reasoning_effort")
-_TOP_LEVEL = _REFUSED.union(FIELDS, CHAT_OPTIONS).difference(_OPTIONS_ONLY)
+_TOP_LEVEL = _REFUSED | REQUEST_FIELDS
 _KINDS: dict[type, str] = {dict: "messages", int: "prompt_token_ids"}  # by a list's first item
+_PRINTED_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_AS_DATA = "If it is your own data, rename it or pass --prompt-field."
 
 
 class RequestParser:
     """Parses one pass over a file, in order: ids and warnings depend on the earlier records."""
 
     def __init__(
-        self, rows: Rows, options: Options | None = None, flagged: Collection[str] = ()
+        self, rows: Rows, options: Options | None = None, flagged: Mapping[str, Any] | None = None
     ) -> None:
         """`flagged` are the sampling fields that flags have set."""
+        flagged = flagged or {}
         self._flagged = set(flagged)
         if self._flagged & set(constraints.FIELDS):
             self._flagged |= set(constraints.FIELDS)
-        self._rows, self._places, self._options = rows, rows.places, options
+        self._rows, self._options = rows, options
         self._position = 0
         self._ids = scratch_table("ids (id TEXT PRIMARY KEY, count INTEGER)")
         self._warned: set[str] = set()
         self._has_tools_column = False
-        self._template = Template(rows.template or "", self._warn)
+        self._template = Template(rows.template or "", "--template")
+        self._system = Template(rows.system or "", "--system")
+        choices = flagged.get("score_choices", ())
+        has_braces = any("{" in choice for choice in choices)
+        self._choices = [Template(choice, "--choice") for choice in choices if has_braces]
+        self._places = self._template.columns.union(
+            self._system.columns, *(choice.columns for choice in self._choices)
+        )
         self._endpoint: str | None = None  # the last line's, for a line too broken to show its own
 
     def __call__(self, record: Record) -> Request:
@@ -82,6 +93,13 @@ class RequestParser:
         else:  # A stand-in, which must not disturb a line that really has this id.
             found["id"] = f"line-{record.line}" if found["endpoint"] else position
         return Request(**found, line=record.line, size=record.size, file=record.file)
+
+    def check_templates(self, record: Record) -> None:
+        """Refuse a misspelt placeholder, judging by the first record, before a model is loaded."""
+        with contextlib.suppress(RequestError):
+            if isinstance(row := record.read(), dict):
+                for template in (self._template, self._system, *self._choices):
+                    template.fill(row)
 
     def _count(self, identity: str | int) -> int:
         """How often this id has come before."""
@@ -129,7 +147,8 @@ class RequestParser:
             found["id"] = position if identity is None else identity
         finally:
             found["metadata"] = _checked_data(data)
-        self._warn_of_data(data, is_plain)
+        self._check_data(data, is_plain)
+        system = options.pop("system", None)
 
         nested = structured("options", value[options_column]) if options_column else None
         if not isinstance(nested, dict | None):
@@ -144,7 +163,24 @@ class RequestParser:
                 raise missing(f"{shown(rows.tools_field)} for --tools-field", value, "")
             options |= {"tools": value[tools_column]} if tools_column else {}
         own = chat_options(options, nested or {})
-        found["prompt"] = rows.dressed(self._prompt(value, given), own)
+        prompt = self._prompt(value, given)
+        if system in (None, ""):
+            system = self._flags_system(value)
+        else:
+            _check_own_system(system, prompt)
+        found["prompt"] = rows.with_flags(prompt, own, system, found["metadata"])
+        self._fill_choices(value, found)
+
+    def _flags_system(self, fields: dict[str, Any]) -> str | None:
+        """As a plain `str`, since all of a system message stays text, and not only its cells."""
+        return None if self._rows.system is None else str(self._system.fill(fields))
+
+    def _fill_choices(self, fields: dict[str, Any], found: dict[str, Any]) -> None:
+        params = found["params"]
+        if self._choices and not (params.score_choices or params.score_continuation):
+            filled = [choice.fill(fields) for choice in self._choices]
+            if filled != [choice.text for choice in self._choices]:
+                found["params"] = dataclasses.replace(params, score_choices=filled)
 
     def _parse_openai(self, line: dict[str, Any], found: dict[str, Any]) -> None:
         found["endpoint"] = openai_requests.endpoint_of(line)
@@ -157,15 +193,27 @@ class RequestParser:
         )
         fields, own = openai_requests.parse(line)
         found |= fields
+        for name in (_TOP_LEVEL | MEDIA_KEYS) & found["metadata"].keys() - self._places:
+            if line[name] not in (None, "", [], line["body"].get(name)):
+                raise RequestError(f"{name} is outside body, where it has no effect: move it there")
         found["declined"] &= self._flagged  # Otherwise it changes nothing, and is not in the key.
         if "n" in found["declined"]:
             self._warn("n", f"--n does not apply to {found['endpoint']}, which has one output.")
-        found["prompt"] = self._rows.dressed(found["prompt"], own)
+        system = self._flags_system(line)
+        found["prompt"] = self._rows.with_flags(found["prompt"], own, system, found["metadata"])
         self._choose_model(line["body"].get("model"), found)
 
     def _prompt(self, fields: dict[str, Any], given: dict[str, Any]) -> Prompt:
         if self._rows.template:
-            return prompt_of({"prompt": self._template.fill(fields)})
+            text = self._template.fill(fields)
+            if not text.cells:
+                raise missing("column that --template names", fields, "")
+            return prompt_of({"prompt": text})
+        path = self._rows.prompt_field
+        if path and not given and has_path(fields, path):
+            given = {path: value_at(fields, path, f"--prompt-field {path}")}
+        if path or isinstance(fields, Row):
+            given = {name: _read_conversation(name, value) for name, value in given.items()}
         if isinstance(fields, Row) and len(given) > 1:  # Each row fills one of these columns.
             given = {name: value for name, value in given.items() if value != ""} or {"prompt": ""}
         if all(value is None for value in given.values()):
@@ -187,13 +235,20 @@ class RequestParser:
         given |= {name: structured(name, given[name]) for name in lists if name in given}
         return prompt_of(given | {"prompt_token_ids": typed(given.get("prompt_token_ids"))})
 
-    def _warn_of_data(self, data: dict[str, Any], is_plain: bool) -> None:
+    def _check_data(self, data: dict[str, Any], is_plain: bool) -> None:
+        """Fail a line if a field that would be kept as data seems meant for the model."""
+        names_prompt = self._rows.prompt_field or self._rows.template
         for name, value in data.items():
-            advice = advice_on(name, is_plain)
-            if advice and value not in (None, "", []) and name not in self._places:
-                self._warn(
-                    f"field {folded(name)}", f"The field {shown(name)} is kept as data. {advice}"
-                )
+            if value in (None, "", [], {}) or name in self._places:
+                continue
+            if not names_prompt and folded(name) in MEDIA_KEYS:
+                fault = f"the line has {name}, but the model can be given only text."
+                raise RequestError(f"{fault} {_AS_DATA}", "unsupported")
+            if is_plain and (remedy := remedy_for(name)):
+                fault = f"{shown(name)} is not a request field: {remedy}"
+                raise RequestError(f"{fault} {_AS_DATA}", "unsupported")
+            if advice := advice_on_column(name):
+                self._warn(f"field {name}", f"The field {shown(name)} is kept as data. {advice}")
 
     def _choose_model(self, named: object, found: dict[str, Any]) -> None:
         """As in vLLM, a body's `model` may be an adapter's name."""
@@ -205,8 +260,17 @@ class RequestParser:
             found["params"] = dataclasses.replace(params, lora=str(named))
             found["repeated"] = found["repeated"] | {"model": named}
         elif is_adapter:
-            self._warn("lora", f"A line's model is {shown(named)}, but its lora chooses another.")
-        elif named != self._options.model:
+            raise RequestError(
+                f"model names the adapter {shown(named)}, but lora names {shown(params.lora)}"
+            )
+        elif str(named).rpartition("/")[2] != self._options.model.rstrip("/").rpartition("/")[2]:
+            adapters = ", ".join(shown(name) for name in self._options.lora if name)
+            if adapters and params.lora is None:
+                raise RequestError(
+                    f"the model {shown(named)} is neither {self._options.model} nor one of the "
+                    f"adapters, which are {adapters}",
+                    "unknown_adapter",
+                )
             self._warn("model", f"A line names the model {shown(named)}, but --model chooses it.")
 
     def _warn(self, topic: str, message: str) -> None:
@@ -216,9 +280,35 @@ class RequestParser:
 
 
 def _checked_data(data: dict[str, Any]) -> dict[str, Any]:
-    if data:
-        checked_text("the line's data", json.dumps(data, ensure_ascii=False))
+    if not data:
+        return data
+    try:
+        text = json.dumps(data, ensure_ascii=False)
+    except TypeError:
+        return _checked_data(json.loads(json.dumps(data, default=as_base64)))
+    checked_text("the line's data", text)
     return data
+
+
+def _check_own_system(system: object, prompt: Prompt) -> None:
+    checked_text("system", system)
+    first = prompt.messages[0] if isinstance(prompt, Chat) else {}
+    if first.get("role") == "system" and first["content"] != system:
+        raise RequestError("the line has system, and another system message in messages: keep one")
+
+
+def _read_conversation(name: str, cell: Any) -> Any:
+    """A cell can hold a conversation as JSON. Python's printed form of one is not read."""
+    if not (isinstance(cell, str) and _PRINTED_CONVERSATION.match(cell)):
+        return cell
+    try:
+        return structured(name, cell)
+    except RequestError as error:
+        raise RequestError(
+            f"{error}. If it is a conversation as pandas prints one, save it with json.dumps. "
+            f"To send it as text, pass --template '{{{name}}}'.",
+            error.code,
+        ) from None
 
 
 def _sharegpt_column(fields: dict[str, Any]) -> dict[str, str | None]:

@@ -238,7 +238,11 @@ class _JobRun:
         """This pass also finds a file that cannot be read at all."""
         if not self._source.repeatable:
             return None
-        count = sum(1 for _ in self._source.records())
+        parser = RequestParser(self._job.rows, self._job.options, given(self._job.flags))
+        count = 0
+        for count, record in enumerate(self._source.records(), 1):
+            if count == 1:
+                parser.check_templates(record)
         return self._job.shard.share_of(count) if self._job.shard else count
 
     def _survey(self, output: ResumableOutput, executor: Executor) -> tuple[int, bool] | None:

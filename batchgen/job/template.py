@@ -1,99 +1,157 @@
-"""`--template`: text with a row's values in it.
+"""Text with a row's values in it, as `--template`, `--system` and `--choice` take.
 
-With the row `{"id": 7, "turns": [{"text": "Hi"}]}`, the template `{id}: {turns[0].text} \\boxed{}`
-gives `7: Hi \\boxed{}`. Braces that name no column are text, so LaTeX and JSON need no escaping.
+With the row `{"id": 7, "turns": [{"text": "Hi"}]}`, the template `{id}: {turns[0].text} \\boxed{x}`
+gives `7: Hi \\boxed{x}`. A name or a path in braces is a placeholder. Other braces are text, and so
+are the arguments of LaTeX commands, so JSON and LaTeX need no escaping.
 """
 
 import difflib
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from batchgen.data.errors import RequestError, shown
+from batchgen.data.conversation import as_data
+from batchgen.data.errors import RequestError, UsageError, shown
+from batchgen.data.prompt import FilledText
 from batchgen.job.fields import column, folded, missing, structured
-from batchgen.job.readers.records import Row, Warn
+from batchgen.job.readers.records import Row
 
-_PLACE = re.compile(r"\{([^{}\n]{1,200})\}")
+_LITERAL_BRACE = '{"{"}'  # It is neither JSON nor LaTeX, so it cannot be meant as written.
+_AS_TEXT = f"To send the braces as text, write the opening one as {_LITERAL_BRACE}."
+_BRACES = re.compile(
+    re.escape(_LITERAL_BRACE)
+    # A LaTeX command and its arguments. In `\frac{{a}}{{b}}`, the inner braces are placeholders.
+    + r"|\\[A-Za-z]{2,}\*?(?:\[[^\[\]{}]*\])?(?:\{[^{}\n]*\}|\{\{[^{}\n]+\}\})+"
+    + r"|\{(?P<place>[^{}\n]{1,200})\}"
+    + r"|\{(?P<unclosed>\w+)\b(?!:\s|\{)"
+)
+_INNER_PLACE = re.compile(r"(?<=\{)\{(?P<place>[^{}\n]+)\}")
 _STEP = re.compile(r"""\.([^.\[\]\s]+)|\[(?:"([^"]*)"|'([^']*)'|([\w -]+))\]""")
 _PATH = re.compile(rf"([^.\[\]]+)((?:{_STEP.pattern})+)")
 # Where Jinja or Python's formatting would have a variable: `{ name }`, `{name!r}`, `{doc.name}`.
-_VARIABLE = re.compile(r"\s*([^\W\d][\w -]*?)\s*($|[!:|.\[])")
-
-
-@functools.cache
-def columns_named(template: str) -> tuple[str, ...]:
-    """Every name that would be filled in, if a row had such a column."""
-    places = _PLACE.findall(template)
-    return (*places, *(path[1] for path in map(_PATH.fullmatch, places) if path))
+_VARIABLE = re.compile(r"\s*([^\W\d][\w -]*?)\s*($|[!|.\[]|:\S)")
+_MIN_SIMILARITY = 0.8  # of a misspelt name to a column's, as difflib measures it
 
 
 class Template:
-    """Fills in the rows of one pass. A name is a column if this row or an earlier one has it."""
+    """Fills in the rows of one pass over the input. `flag` names it in messages."""
 
-    def __init__(self, text: str, warn: Warn) -> None:
-        self._text, self._warn = text, warn
-        self._places = list(dict.fromkeys(_PLACE.findall(text)))
-        self._known: set[str] = set()  # the places that have named a column
+    def __init__(self, text: str, flag: str) -> None:
+        self.text, self._flag = text, flag
+        self._braces = _braces_in(text)
+        self._places = [found["place"] for found in self._braces if found.lastgroup == "place"]
+        # Each row must have a value for these. Places that turn out to name a column are added.
+        self._required = {found["place"] for found in self._braces if _is_placeholder(found)}
+        self._is_checked = False
+        self.columns = {*self._places, *map(root_of, self._places)}  # those that it may name
 
-    def fill(self, row: Mapping[str, Any]) -> str:
-        lookups = {place: lookup for place in self._places if (lookup := _lookup(place, row))}
-        if not self._known:
-            self._warn_of_near_misses(row, lookups)
-        self._known |= lookups.keys()
-        if not self._known:
-            raise missing("column that --template names", row, "")
-        texts = {}
-        for place in filter(self._known.__contains__, self._places):
-            value = lookups[place]() if place in lookups else None
-            if value is None:
-                raise missing(f"value for {{{place}}} in --template", row, "")
-            texts[place] = (
-                value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            )
-        # One pass, so braces inside the values stay text.
-        return _PLACE.sub(lambda found: texts.get(found[1], found[0]), self._text)
+    def fill(self, row: Mapping[str, Any]) -> FilledText:
+        """Raises `UsageError` if the first rows show that the template has a mistake."""
+        named = {place for place in self._places if has_path(row, place)}
+        if not self._is_checked:
+            self._refuse_near_misses(row, named)
+            self._is_checked = bool(named) or not self._required
+        self._required |= named
 
-    def _warn_of_near_misses(self, row: Mapping[str, Any], filled: Iterable[str]) -> None:
-        for place in self._places:
-            if place in filled:
-                # LaTeX's \boxed{{answer}} is meant as it is written.
-                if re.search(r"(?<![\w}^])" + re.escape(f"{{{{{place}}}}}"), self._text):
-                    self._warn(
-                        f"template {place}",
-                        f"{{{{{place}}}}} in --template is filled in, and its outer braces are "
-                        f"sent too. For the value alone, write {{{place}}}.",
-                    )
-            elif meant := _meant(place, row):
-                self._warn(
-                    f"template {place}",
-                    f"{{{place}}} in --template names no column, so it is text. "
-                    f"Did you mean {{{meant}}}?",
-                )
-            elif re.split(r"[.\[]", place)[0].isidentifier():
-                self._warn("template", f"{{{place}}} in --template names no column, so it is text.")
-        for name in re.findall(r"\{(\w+)", _PLACE.sub("", self._text)):
-            if column(row, name) and f"{{{name}{{" not in self._text:
-                self._warn(
-                    f"template {name}", f"{{{name} in --template is not closed, so it is text."
-                )
+        text, cells, copied = "", [], 0
+        for found in self._braces:
+            text += self.text[copied : found.start()]
+            copied = found.end()
+            if found.lastgroup == "place" and found["place"] in self._required:
+                value = self._value(row, found["place"])
+                cells.append((len(text), len(text) + len(value)))
+                text += value
+            else:
+                text += "{" if found[0] == _LITERAL_BRACE else found[0]
+        filled = FilledText(text + self.text[copied:])
+        filled.cells = cells
+        return filled
+
+    def _value(self, row: Mapping[str, Any], place: str) -> str:
+        wanted = f"{{{place}}} in {self._flag}"
+        if not has_path(row, place):
+            raise missing(f"value for {wanted}", row, _AS_TEXT)
+        value = value_at(row, place, wanted)
+        if value is None:
+            raise missing(f"value for {wanted}", row, "")
+        return value if isinstance(value, str) else json.dumps(as_data(value), ensure_ascii=False)
+
+    def _refuse_near_misses(self, row: Mapping[str, Any], named: set[str]) -> None:
+        for found in self._braces:
+            if fault := self._fault(found, row, named):
+                raise UsageError(f"{self._flag} has {fault} {_AS_TEXT}")
+
+    def _fault(self, found: re.Match[str], row: Mapping[str, Any], named: set[str]) -> str | None:
+        if found.lastgroup == "unclosed" and column(row, found["unclosed"]):
+            return f"{found[0]} with no closing brace."
+        if found.lastgroup != "place":
+            return None
+        place = found["place"]
+        if place in named:
+            before, after = self.text[: found.start()], self.text[found.end() :]
+            is_doubled = found.re is _BRACES and re.search(r"(?<![_^])\{\Z", before)
+            if is_doubled and after.startswith("}"):
+                return f"{{{found[0]}}}. For the column's value, write {found[0]}."
+            return None
+        # A row that has `text1` and lacks `text2` is no sign of a misspelling.
+        used = {column(row, other) for other in named if place.isidentifier()}
+        if meant := _meant(place, [name for name in row if name not in used]):
+            return f"{found[0]}, which names no column. Did you mean {{{meant}}}?"
+        if isinstance(row, Row) and place in self._required:  # A table's rows are all alike.
+            return f"{found[0]}, which names no column. There are {shown(list(row))}."
+        return None
 
 
-def _lookup(place: str, row: Mapping[str, Any]) -> Callable[[], Any] | None:
-    """What finds the place's value, if it names a column. A column called `a.b` comes first."""
-    if key := column(row, place):
-        return lambda: row[key]
-    if (path := _PATH.fullmatch(place)) and (root := column(row, path[1])):
-        return lambda: _follow(path, row[root], isinstance(row, Row))
+@functools.cache
+def _braces_in(text: str) -> list[re.Match[str]]:
+    braces: list[re.Match[str]] = []
+    for found in _BRACES.finditer(text):
+        is_latex = found[0].startswith("\\")
+        braces += _INNER_PLACE.finditer(text, *found.span()) if is_latex else [found]
+    return braces
+
+
+def _is_placeholder(found: re.Match[str]) -> bool:
+    """Whether braces can only be meant for a column. In `x^{n}` or `{1, 2}`, they may be text."""
+    if found.lastgroup != "place" or found.re is not _BRACES:
+        return False
+    is_script = found.string.endswith(("^", "_"), 0, found.start())
+    return not is_script and root_of(found["place"].strip()).isidentifier()
+
+
+def _meant(place: str, columns: list[str]) -> str | None:
+    """The column that a place which names none was probably written for."""
+    variable = _VARIABLE.match(place)
+    if not variable:
+        return None
+    names = {folded(name): name for name in columns}
+    for name in (variable[1], *re.findall(r"[.\[]['\"]?(\w+)", place)):
+        if close := difflib.get_close_matches(folded(name), names, 1, _MIN_SIMILARITY):
+            return names[close[0]]
     return None
 
 
-def _follow(path: re.Match[str], value: Any, in_table: bool) -> Any:
-    reached = path[1]
-    if in_table and isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        value = structured(f"{reached}, for {{{path[0]}}} in --template,", value)
-    for step in _STEP.finditer(path[2]):
+def root_of(path: str) -> str:
+    """The column that a path such as `turns[0].text` goes into."""
+    found = _PATH.fullmatch(path)
+    return found[1] if found else path
+
+
+def has_path(row: Mapping[str, Any], path: str) -> bool:
+    return bool(column(row, path) or column(row, root_of(path)))
+
+
+def value_at(row: Mapping[str, Any], path: str, wanted: str) -> Any:
+    """For a row that `has_path`. A column called `a.b` comes first. `wanted` is for messages."""
+    if key := column(row, path):
+        return row[key]
+    reached = root_of(path)
+    value = row[column(row, reached) or reached]
+    if isinstance(row, Row) and isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        value = structured(f"{reached}, for {wanted},", value)
+    for step in _STEP.finditer(path, len(reached)):
         key = step[step.lastindex or 0]
         is_index = isinstance(value, list) and re.fullmatch("-?[0-9]+", key)
         if is_index and -len(value) <= int(key) < len(value):
@@ -101,8 +159,7 @@ def _follow(path: re.Match[str], value: Any, in_table: bool) -> Any:
         elif isinstance(value, dict) and key in value:
             value = value[key]
         else:
-            lack = f"the line has no value for {{{path[0]}}} in --template"
-            raise RequestError(f"{lack}: {reached} {_described(value)}")
+            raise RequestError(f"the line has no value for {wanted}: {reached} {_described(value)}")
         reached += step[0]
     return value
 
@@ -113,16 +170,3 @@ def _described(value: Any) -> str:
     if isinstance(value, list):
         return f"is a list of {len(value)}"
     return "is null" if value is None else f"is {shown(value)}"
-
-
-def _meant(place: str, row: Mapping[str, Any]) -> str | None:
-    """The column that a place which names none was probably written for."""
-    variable = _VARIABLE.match(place)
-    if not variable:
-        return None
-    columns = {folded(name): name for name in row}
-    inner = re.findall(r"[.\[]['\"]?(\w+)", place)
-    for name in (variable[1], *inner):
-        if close := difflib.get_close_matches(folded(name), columns, 1, 0.8):
-            return columns[close[0]]
-    return None

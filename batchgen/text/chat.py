@@ -3,27 +3,33 @@
 A template is judged by what it renders, and a conversation that does not all reach the text fails.
 """
 
+import datetime
 import functools
-import logging
+import re
+import string
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from batchgen.data.chat_options import RESERVED_VARIABLES
+from batchgen.data.chat_options import EFFORTS, RESERVED_VARIABLES
 from batchgen.data.conversation import Message
-from batchgen.data.errors import RequestError, UsageError, brief
+from batchgen.data.defaults import Defaults
+from batchgen.data.errors import BatchgenError, RequestError, UsageError, brief, shown
 from batchgen.data.prompt import Chat
 from batchgen.data.sampling_params import checked_text
-from batchgen.text.chat_forms import as_parts, first_missing, forms_of, marked
+from batchgen.text.chat_forms import as_parts, first_missing, forms_of, marked, with_thinking_parts
 from batchgen.text.transformers_private import private
 
-log = logging.getLogger("batchgen")
-
 _CONTINUE, _CUE = "continue_final_message", "add_generation_prompt"
-_STOPPED_CLOCK = "{% macro strftime_now(format) %}1999-12-31{% endmacro %}"
 _QUESTION = {"role": "user", "content": "What is 6 times 7?"}
 _ANSWER = {"role": "assistant", "content": "It is 42."}
-_MOST_SHAPES = 1024
+_MAX_SHAPES = 1024
+_THINKING_PART = re.compile(r"""type['"]?\]? *== *['"]thinking""")
+_HARMONY_EFFORTS = ("low", "medium", "high")  # gpt-oss was trained with no others.
+_NO_CUE = (
+    "the chat template does not open the assistant's turn, so the model could write as someone "
+    "else: give --chat-template one that does, or set add_generation_prompt to false"
+)
 
 
 class _TemplateFailed(RequestError):
@@ -38,15 +44,24 @@ class ChatTemplate:
     """`tokenizer` is transformers'. A `source` replaces the template that it came with."""
 
     def __init__(
-        self, tokenizer: Any, source: str | None, variables: Mapping[str, Any] | None
+        self,
+        tokenizer: Any,
+        source: str | None,
+        variables: Mapping[str, Any] | None,
+        defaults: Defaults,
     ) -> None:
         self._tokenizer, self.variables = tokenizer, dict(variables or {})
         if reserved := self.variables.keys() & RESERVED_VARIABLES:
             raise UsageError(f"--chat-template-kwargs cannot set {min(reserved)}")
         tokenizer.chat_template = source or tokenizer.chat_template
         self.exists = bool(tokenizer.chat_template)
+        if unread := _unread(self.variables, str(tokenizer.chat_template)):
+            raise UsageError(
+                f"--chat-template-kwargs sets {unread}, which the chat template does not read"
+            )
+        self._answers_after_assistant = defaults.answer_after_assistant
+        self._clock = _fixed_clock(datetime.date.fromisoformat(defaults.date))
         self._sound_shapes: set[object] = set()
-        self._warned: set[str] = set()
         self._takes_parts = functools.lru_cache(maxsize=16)(self._probe_parts)
         self._lacks_cue = functools.lru_cache(maxsize=16)(self._probe_cue)
 
@@ -60,8 +75,8 @@ class ChatTemplate:
 
         form = self._sound_form(chat)
         text = checked_text("the conversation", self._apply(form))
-        self._warn_of_surprises(form, text)
-        if shape and form == chat and len(self._sound_shapes) < _MOST_SHAPES:
+        self._check_options(chat)
+        if shape and form == chat and len(self._sound_shapes) < _MAX_SHAPES:
             self._sound_shapes.add(shape)
         return text
 
@@ -77,6 +92,11 @@ class ChatTemplate:
             return str(self._tokenizer.get_chat_template(None, self._variables(chat).get("tools")))
         except ValueError as error:
             raise RequestError(f"{brief(error)} Give --chat-template.", "unsupported") from None
+
+    def require_cue(self) -> None:
+        """Refuse a job whose every conversation would fail for want of a cue."""
+        if self._variables(Chat([]))[_CUE] and self._lacks_cue(None):
+            raise BatchgenError(_NO_CUE)
 
     def continues(self, chat: Chat) -> bool:
         """Whether the reply goes on with the last message."""
@@ -116,11 +136,15 @@ class ChatTemplate:
         raise omission or RequestError(str(max(failures, key=lambda one: one.is_refusal)))
 
     def _apply(self, chat: Chat) -> str:
-        source = chat.chat_template
+        source = self.source(chat)
         messages = as_parts(chat.messages) if self._takes_parts(source) else chat.messages
+        if _reads_only_thinking_parts(source):
+            messages = with_thinking_parts(messages)
         return self._text(messages, self._variables(chat), source)
 
-    def _text(self, messages: list[Message], variables: dict[str, Any], source: str | None) -> str:
+    def _text(self, messages: list[Message], variables: dict[str, Any], source: str) -> str:
+        if "strftime_now" in source:
+            source = self._clock + source
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages, tokenize=False, chat_template=source, **variables
@@ -129,7 +153,7 @@ class ChatTemplate:
             raise _TemplateFailed(error) from None
         return text
 
-    def _probe_parts(self, source: str | None) -> bool:
+    def _probe_parts(self, source: str) -> bool:
         def shows(messages: list[Message]) -> bool:
             try:
                 return _QUESTION["content"] in self._text(messages, {}, source)
@@ -138,51 +162,32 @@ class ChatTemplate:
 
         return not shows([_QUESTION]) and shows(as_parts([_QUESTION]))
 
-    def _warn_of_surprises(self, chat: Chat, text: str) -> None:
+    def _check_options(self, chat: Chat) -> None:
+        """Fail a conversation whose prompt would not be what its options ask for."""
         source, variables = self.source(chat), self._variables(chat)
-        chosen = self.variables | (chat.chat_template_kwargs or {}) | chat.options
-        if chat.messages[-1]["role"] == "assistant" and not chosen.keys() & {_CONTINUE, _CUE}:
-            self._warn(
-                "closed",
-                "A conversation ends with an assistant's message, which is closed, and a new turn "
-                "begins. To go on with that message, set continue_final_message.",
+        own = chat.chat_template_kwargs or {}
+        is_decided = variables[_CONTINUE] or _CUE in (self.variables | own | chat.options)
+        ends_with_answer = chat.messages[-1]["role"] == "assistant"
+        if ends_with_answer and not (is_decided or self._answers_after_assistant):
+            raise RequestError(
+                "the conversation ends with the assistant's message, which may be a reference "
+                "answer: pass --last-assistant-message data, continue or answer, or set "
+                "continue_final_message or add_generation_prompt"
             )
-        is_switched = chat.reasoning_effort and "enable_thinking" in source
-        for name in chosen.keys() - {*Chat._fields} | chosen.keys() & {"reasoning_effort"}:
-            if name not in source and not (name == "reasoning_effort" and is_switched):
-                self._warn(
-                    "unread", f"The chat template does not read {name}, so it has no effect."
-                )
-        if "date" not in self._warned and self._writes_date(chat, source, text):
-            remedy = (
-                'Fix it with --chat-template-kwargs \'{"date_string": "26 Jul 2024"}\''
-                if "date_string" in source
-                else "Give --chat-template a copy that has a fixed date in place of strftime_now."
+        if unread := _unread(own, source):
+            raise RequestError(
+                f"the chat template does not read {unread}: check its name, or remove it",
+                "unsupported",
             )
-            self._warn(
-                "date",
-                f"The chat template writes today's date, so results can differ tomorrow. {remedy}",
-            )
-        if getattr(self._tokenizer, "sanitize_control_tokens", False):
-            self._warn(
-                "sanitize",
-                "The tokenizer sets sanitize_control_tokens, which is not applied: a special "
-                "token that is spelt out in a message counts as that token.",
+        effort = variables.get("reasoning_effort")
+        if effort and not _takes_effort(source, effort, bool(chat.reasoning_effort)):
+            raise RequestError(
+                f"the chat template does not support reasoning_effort {shown(effort)}: "
+                + ("choose another level" if "reasoning_effort" in source else "remove it"),
+                "unsupported",
             )
         if variables[_CUE] and self._lacks_cue(chat.chat_template):
-            self._warn(
-                "cue",
-                "The chat template does not open the assistant's turn, so the model may write as "
-                "someone else. Give --chat-template one that heeds add_generation_prompt.",
-            )
-
-    def _writes_date(self, chat: Chat, source: str, text: str) -> bool:
-        if "strftime_now" not in source:
-            return False
-        try:
-            return self._apply(chat._replace(chat_template=_STOPPED_CLOCK + source)) != text
-        except _TemplateFailed:  # It read the clock, and wanted another format.
-            return True
+            raise RequestError(_NO_CUE, "unsupported")
 
     def _probe_cue(self, source: str | None) -> bool:
         """Whether the template writes something before an answer that it does not write for ours.
@@ -198,15 +203,53 @@ class ChatTemplate:
         try:
             bare, cued = self._apply(asked), self._apply(asked._replace(add_generation_prompt=True))
             answered = self._apply(asked._replace(messages=[_QUESTION, _ANSWER]))
-        except _TemplateFailed:
+        except RequestError:
             return False
         before, answer, _ = answered.partition(_ANSWER["content"])
         return bool(answer) and cued == bare and len(before.rstrip()) > len(cued.rstrip())
 
-    def _warn(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            log.warning("%s", message)
+
+def _unread(variables: Mapping[str, Any], source: str) -> str | None:
+    """A variable that the template never names, so that setting it would have no effect."""
+    names = variables.keys() - {*Chat._fields} | variables.keys() & {"reasoning_effort"}
+    return min((name for name in names if name not in source), default=None)
+
+
+def _takes_effort(source: str, effort: str, sets_switch: bool) -> bool:
+    """`sets_switch` if `enable_thinking` is set to match the effort."""
+    if sets_switch and "enable_thinking" in source:
+        return True
+    if "reasoning_effort" not in source:
+        return False
+    if "<|channel|>" in source:
+        return effort in _HARMONY_EFFORTS
+    levels = [level for level in EFFORTS if f"'{level}'" in source or f'"{level}"' in source]
+    if len(levels) > 1:  # It lists those that it knows, and may put its default for any other.
+        return effort in levels or effort not in EFFORTS
+    return effort != "none" or effort in levels
+
+
+@functools.lru_cache(maxsize=16)
+def _reads_only_thinking_parts(source: str) -> bool:
+    return "reasoning_content" not in source and bool(_THINKING_PART.search(source))
+
+
+def _fixed_clock(date: datetime.date) -> str:
+    """A Jinja macro that replaces transformers' `strftime_now`, and always gives this date.
+
+    transformers lets no Python function reach a template, so each directive is looked up.
+    """
+    codes = [*string.ascii_letters, *(f"-{letter}" for letter in "dmHIjMS")]
+    values = {code: date.strftime(f"%{code}") for code in codes}
+    return (
+        "{% macro strftime_now(format) %}"
+        f"{{% set values = {values!r} %}}"
+        "{% for part in format.split('%') %}"
+        "{% set size = 2 if part.startswith('-') else 1 %}"
+        "{{ part if loop.first else values[part[:size]] + part[size:] }}"
+        "{% endfor %}"
+        "{% endmacro %}\n"
+    )
 
 
 def _shape(chat: Chat) -> object:

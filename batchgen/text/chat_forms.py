@@ -16,7 +16,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from batchgen.data.conversation import WRITTEN_ROLE, Message
+from batchgen.data.conversation import REASONING_KEYS, WRITTEN_ROLE, Message, reasoning_of
 from batchgen.data.errors import RequestError, shown
 from batchgen.data.prompt import Chat
 
@@ -93,12 +93,26 @@ def as_parts(messages: list[Message]) -> list[Message]:
     ]
 
 
+def with_thinking_parts(messages: list[Message]) -> list[Message]:
+    """Ministral's templates read reasoning only as a part of the content."""
+
+    def changed(message: Message) -> Message:
+        content = message.get("content") or []
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        thinking = {"type": "thinking", "thinking": reasoning_of(message)}
+        return message | {"content": [thinking, *parts]}
+
+    return [changed(message) if reasoning_of(message) else message for message in messages]
+
+
 def _spellings(chat: Chat, source: str) -> Iterator[Chat]:
     """A role's spelling that the template itself names comes first, as the user wrote it."""
     standard, written = [], []
     for message in chat.messages:
         role = message.get(WRITTEN_ROLE)
         clean = {k: v for k, v in message.items() if v is not None and k != WRITTEN_ROLE}
+        if reasoning := reasoning_of(message):  # Each template reads one of these keys.
+            clean |= dict.fromkeys(REASONING_KEYS, reasoning)
         is_named = role and (f"'{role}'" in source or f'"{role}"' in source)
         standard.append(clean)
         written.append(clean | {"role": role} if is_named else clean)

@@ -10,6 +10,7 @@ import numpy as np
 from batchgen.data.errors import RequestError, shown
 from batchgen.data.prompt import Chat, Prompt
 from batchgen.text.choices import Tokens, tokenise_choices
+from batchgen.text.control_tokens import BREAK
 from batchgen.text.tokenizer import HUGE_TEXT, Tokenizer
 
 _TOKENISED_WHOLE = 2**20  # characters. Of a longer text, --truncate reads only the ends.
@@ -67,7 +68,8 @@ class PromptEncoder(NamedTuple):
 
     def for_choices(self, prompt: Prompt, choices: tuple[str, ...]) -> Encoded:
         tokenizer, read = self._require_tokenizer("score_choices"), self._tokens(prompt)
-        kept, scored = tokenise_choices(tokenizer, read.text or "", read.tokens, choices)
+        texts = tuple(map(tokenizer.text, choices))
+        kept, scored = tokenise_choices(tokenizer, read.text or "", read.tokens, texts)
         if () in scored:
             raise RequestError(f"the choice {shown(choices[scored.index(())])} has no tokens")
         if read.tokens and kept < 1:
@@ -150,6 +152,7 @@ class PromptEncoder(NamedTuple):
             ids = truncated(ids, length, self.side, self._frame(prompt))
         if scored:
             ids += checked_ids("score_continuation", scored, self.embeddings)
+        text = text and text.replace(BREAK, "")
         return Encoded(ids, len(scored), unread + len(tokens) - length, text)
 
     def _frame(self, prompt: Prompt) -> tuple[int, int]:

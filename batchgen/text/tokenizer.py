@@ -9,9 +9,11 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from batchgen.data.defaults import Defaults
 from batchgen.data.errors import BatchgenError, RequestError, brief
 from batchgen.data.prompt import Chat
 from batchgen.text.chat import ChatTemplate
+from batchgen.text.control_tokens import BREAK, ControlTokens, with_breaks
 from batchgen.text.transformers_private import private
 
 HUGE_TEXT = 2**17  # characters
@@ -26,9 +28,14 @@ class Piece(NamedTuple):
 
 class Tokenizer:
     def __init__(
-        self, inner: Any, template: str | None = None, variables: Mapping[str, Any] | None = None
+        self,
+        inner: Any,
+        template: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+        defaults: Defaults | None = None,
     ) -> None:
-        self.inner, self.chat = inner, ChatTemplate(inner, template, variables)
+        self.inner = inner
+        self.chat = ChatTemplate(inner, template, variables, defaults or Defaults())
         vocabulary = inner.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         # SentencePiece spells a character that it has no token for as one token for each byte.
@@ -45,6 +52,10 @@ class Tokenizer:
             t.content: index for index, t in added if t.content.startswith(("<", "["))
         }
         self._added = {index: t.content for index, t in added}
+        # Other added tokens are vocabulary, such as runs of spaces, unless the template has them.
+        source = str(inner.chat_template or "")
+        written = [text for text in self._added.values() if "<" in text and text in source]
+        self._control = ControlTokens([*self.special, *self.markup, *written])
         self.encode_markup = functools.cache(self._encode_markup)
         self.spell = functools.cache(self._spelling)
         self.unspaced = functools.cache(self._unspaced)
@@ -58,7 +69,8 @@ class Tokenizer:
             texts = []
             for prompt in prompts:
                 with contextlib.suppress(RequestError):
-                    if isinstance(prompt, kind) and len(text := self.text(prompt)) < HUGE_TEXT:
+                    text = self.text(prompt) if isinstance(prompt, kind) else ""
+                    if 0 < len(text) < HUGE_TEXT and BREAK not in text:
                         texts.append((prompt, text))
             if texts:
                 options = {"add_special_tokens": kind is str, "return_attention_mask": False}
@@ -71,12 +83,29 @@ class Tokenizer:
         return found[1:] if found else None
 
     def text(self, prompt: str | Chat) -> str:
-        return prompt if isinstance(prompt, str) else self.chat.render(prompt)
+        """What to `encode`. It has a `BREAK` wherever a user's text spells a control token."""
+        if isinstance(prompt, str):
+            return self._control.escape_cells(prompt)
+        return with_breaks(self.chat.render(self._control.escape_chat(prompt)))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Special tokens are added only in front, as BOS is. A chat template writes its own."""
-        tokens = self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return self._unclosed(tokens, add_special_tokens)
+        first, *rest = text.split(BREAK)
+        tokens = self.inner.encode(first, add_special_tokens=add_special_tokens, verbose=False)
+        tokens = self._unclosed(tokens, add_special_tokens)
+        return tokens + self._encode_after_breaks(rest) if rest else tokens
+
+    def _encode_after_breaks(self, pieces: list[str]) -> list[int]:
+        """Each is encoded behind a newline, since SentencePiece adds a space at a text's start."""
+        for anchor in ("\n", "0"):  # The second is for tokenizers that merge or drop a newline.
+            texts = [anchor, *(anchor + piece for piece in pieces)]
+            alone, *encoded = self.inner(texts, add_special_tokens=False, verbose=False).input_ids
+            if alone and all(tokens[: len(alone)] == alone for tokens in encoded):
+                return [token for tokens in encoded for token in tokens[len(alone) :]]
+        raise RequestError(
+            "the text spells a control token, which this tokenizer cannot keep as text: remove it",
+            "unsupported",
+        )
 
     def encode_bare(self, text: str) -> list[int]:
         return self.encode(text, add_special_tokens=False)

@@ -80,9 +80,9 @@ def test_users_text_stays_text(run, tmp_path):
 
 
 def test_warnings_come_once_and_repeated_ids_differ(run):
-    lines = [{"prompt": "a", "id": identity, "temprature": 1} for identity in (7, "7", 7)]
+    lines = [{"prompt": "a", "id": identity} for identity in (7, "7", 7)]
     _, results, err = run(lines, "--temperature", 5, "--quiet")
-    assert len(err.splitlines()) == 2 and "Did you mean temperature?" in err
+    assert len(err.splitlines()) == 1 and "is repeated" in err
     assert [result["id"] for result in results] == [7, "7", 7]
     assert len({result["outputs"][0]["text"] for result in results}) == 3
     assert run(lines[1:2], "--temperature", 5)[1][0]["outputs"] == results[0]["outputs"]

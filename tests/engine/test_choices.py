@@ -186,7 +186,7 @@ FLAGS = ["--choice", "1", "--choice", "2"]
 def test_the_flag_and_the_option(run, checkpoint):
     status, lines, _ = run(
         [
-            {"prompt": "k", "score_choices": "the user's own column"},
+            {"prompt": "k", "label": "1"},
             {"prompt": "k", "options": {"score_choices": ["1", "2"]}},
             {"prompt": "k", "options": {"score_choices": LETTERS}},
             {"prompt": "k", "score_continuation": "1"},
@@ -198,7 +198,7 @@ def test_the_flag_and_the_option(run, checkpoint):
     (result,) = pickle.loads(pickle.dumps(choose(start(checkpoint()), "k", ["1", "2"])))
     assert lines[0]["choices"] == lines[1]["choices"] == [*map(vars, result.choices)]
     assert lines[0]["choice"] == result.choice and lines[0]["outputs"] == []
-    assert lines[0]["metadata"] == {"score_choices": "the user's own column"}
+    assert lines[0]["metadata"] == {"label": "1"}
     assert [one["text"] for one in lines[2]["choices"]] == LETTERS
     assert "choices" not in lines[3]
     assert lines[3]["score"]["logprob"] == result.choices[0].logprob

@@ -131,23 +131,83 @@ def test_other_providers_batch_lines_are_named(run):
         assert name in message
 
 
-def test_near_misses_are_data_with_one_warning(run):
-    data = {
-        "system": "Be brief.",
-        "max_output_tokens": 1,
-        "enable_thinking": False,
-        "reasoning_effort": "low",
-        "parallel_tool_calls": False,
-        "thinking_token_budget": 5,
-    }
-    quiet = {"tool": "saw", "conversations": [{"from": "human", "value": "x"}]}
-    status, results, err = run([{"messages": HELLO} | data | quiet] * 2, *FLAGS)
-    assert status == 0 and prompts(results) == [ASKED] * 2
-    assert results[0]["metadata"] == data | quiet
-    assert err.count("is kept as data") == len(data)
-    assert all(f"{name!r} is kept as data" in err for name in data)
-    _, _, err = run([{"q": "a", "system": "b"}], "--template", "{system}{q}")
-    assert "kept as data" not in err
+def test_any_request_field_may_stand_at_the_top_level(run):
+    fields = {"system": "s", "reasoning_effort": "low", "parallel_tool_calls": False}
+    data = {"tool": "saw", "n_tokens": 3, "speed": 1, "predictions": [1], "image": None, "N": 1}
+    lines = [
+        {"messages": HELLO, "prediction": "a"} | fields | data,
+        {"prompt": "a", "score_choices": ["a", "b"]},
+    ]
+    status, results, _ = run(lines, *FLAGS)
+    assert status == 0 and prompts(results)[0] == f"[system]s{ASKED}low"
+    assert results[0]["metadata"] == data and len(results[1]["choices"]) == 2
+
+
+def test_a_field_that_would_be_lost_on_the_model_fails_its_line(run):
+    cases = [
+        ({"enable_thinking": False}, "put it in chat_template_kwargs"),
+        ({"max_output_tokens": 1}, "did you mean max_tokens?"),
+        ({"max_token": 1}, "did you mean max_tokens?"),
+        ({"topP": 1}, "did you mean top_p?"),
+        ({"extra_body": {"top_k": 1}}, "put its fields in options"),
+        ({"system_prompt": "s"}, "did you mean system?"),
+        ({"system": "s", "messages": None, "prompt": "a"}, "--chat"),
+        ({"system": "s", "messages": [{"role": "system", "content": "t"}]}, "keep one"),
+        ({"image": "cat.png"}, "only text"),
+        ({"images": ["cat.png"]}, "only text"),
+        ({"multi_modal_data": {"image": "cat.png"}}, "only text"),
+        ({"messages": [HELLO[0] | {"images": ["cat.png"]}]}, "only text"),
+        ({"custom_id": "a", "body": {"messages": HELLO}, "top_k": 1}, "outside body"),
+    ]
+    lines = [{"messages": HELLO} | line for line, _ in cases]
+    for (_, cause), message in zip(cases, prompts(run(lines, *FLAGS)[1]), strict=True):
+        assert cause in message
+    _, results, _ = run(lines[:6] + lines[8:11], *FLAGS, "--prompt-field", "messages")
+    assert prompts(results) == [ASKED] * 9 and results[0]["metadata"] == cases[0][0]
+    assert "only text" in prompts(run(b"prompt,Image\na,cat.png", name="in.csv")[1])[0]
+
+
+def test_the_last_assistant_message(run):
+    answer = {"role": "assistant", "content": "c"}
+    lines = [
+        {"messages": [*HELLO, answer]},
+        {"messages": [*HELLO, answer], "continue_final_message": True},
+        {"messages": HELLO},
+    ]
+    first, *others = prompts(run(lines, *FLAGS)[1])
+    assert "--last-assistant-message" in first and others == [ASKED + "c", ASKED]
+    for action, expected in {"continue": "c", "answer": "c[assistant]", "data": ""}.items():
+        status, results, _ = run(lines, *FLAGS, "--last-assistant-message", action)
+        assert status == 0 and prompts(results) == [ASKED + expected, *others]
+    assert results[0]["metadata"] == {"last_assistant_message": answer}
+    assert run(lines, "--last-assistant-message", "drop")[0] == 2
+
+
+def test_a_conversation_in_a_cell_must_be_json(run):
+    table = io.StringIO()
+    csv.writer(table).writerows([["talk"], [json.dumps(HELLO)], [str(HELLO)]])
+    flags = (*FLAGS, "--chat", "--prompt-field", "talk")
+    good, printed = prompts(run(table.getvalue().encode(), *flags, name="in.csv")[1])
+    assert good == ASKED and "json.dumps" in printed
+
+
+def test_a_path_to_the_prompt_and_pythons_names_of_types(run):
+    def tool(mapping, number, sequence, **anything):
+        sizes = {"type": sequence, "items": {"type": number}, "default": {"type": "dict"}}
+        properties = {"type": sizes, "x": anything}
+        return {"name": "f", "parameters": {"type": mapping, "properties": properties}}
+
+    line = {"question": [HELLO], "function": [tool("dict", "float", "tuple", type="any")]}
+    flags = ("--prompt-field", "question[0]", "--tools-field", "function")
+    found = prompts(run([line, line | {"question": []}], *FLAGS, *flags)[1])
+    assert found[0] == json.dumps([tool("object", "number", "array")]) + ASKED
+    assert "question is a list of 0" in found[1]
+
+
+def test_raw_prompts_to_a_chat_model_earn_one_mention_of_chat(run):
+    assert run(['"a"', '"b"'])[2].count("pass --chat") == 1
+    assert "pass --chat" not in run(['"a"'], "--chat")[2]
+    assert "pass --chat" not in run([{"messages": HELLO}, {"prompt_token_ids": [5]}])[2]
 
 
 def test_the_flags_give_what_a_line_does_not(run, tmp_path):

@@ -1,9 +1,15 @@
-"""`--template`: what is filled in, what stays text, and what earns a warning."""
+"""`--template`: what is filled in, what stays text, and what is refused."""
 
 import json
+import re
 
 import pytest
 
+import tiny
+from batchgen.data.errors import UsageError
+from batchgen.job.readers.records import Record, Row
+from batchgen.job.request_parser import RequestParser
+from batchgen.job.rows import Rows
 from input_files import prompts, requests_in
 
 ROW = {
@@ -24,11 +30,11 @@ def fill(tmp_path):
     return requests
 
 
-def test_columns(fill, caplog):
+def test_columns(fill):
     rows = [{"id": 5, "q": "{a} [b]", "a": [1, 2]}, {"q": "x", "a": None}, {"q": "y"}]
-    found = fill('{id}. {q} {a} \\boxed{} {"k": 1} {{a}} {z}', rows)
-    assert found[0].prompt == '5. {a} [b] [1, 2] \\boxed{} {"k": 1} {[1, 2]} {z}'
-    assert found[0].metadata == {"q": "{a} [b]", "a": [1, 2]} and caplog.text.count("{z}") == 1
+    found = fill('{id}. {q} {a} \\boxed{} {"k": 1} {"{"}a} {1, 2}', rows)
+    assert found[0].prompt == '5. {a} [b] [1, 2] \\boxed{} {"k": 1} {a} {1, 2}'
+    assert found[0].metadata == {"q": "{a} [b]", "a": [1, 2]}
     assert all("no value for {" in str(request.prompt) for request in found[1:])
     assert "fields: 'id', 'q', 'a'" in str(fill("{x}", rows)[0].prompt)
     assert prompts(fill("{q} {options}", [{"q": "Q", "options": ["a"]}])) == ['Q ["a"]']
@@ -44,6 +50,11 @@ def test_columns(fill, caplog):
         ("{doc[the text]} {doc['the text']} {doc[\"the text\"]}", "c c c"),
         ('{question} as {"answer": [1.5]}', 'Why? as {"answer": [1.5]}'),
         ("\\boxed{{question}} x^{2} {0.5}", "\\boxed{Why?} x^{2} {0.5}"),
+        ("{id} \\boxed{question} \\frac{id}{turns}", "7 \\boxed{question} \\frac{id}{turns}"),
+        ("\\frac{{id}}{{id}} \\sqrt[3]{x} \\text{{cm}}", "\\frac{7}{7} \\sqrt[3]{x} \\text{{cm}}"),
+        ("x_{i}^{id} e^{{id}} \\{a\\}", "x_{i}^7 e^{7} \\{a\\}"),
+        ('{"a": {"b": {id}}} {question: string}', '{"a": {"b": 7}} {question: string}'),
+        ('{id} {"{"}qestion} {"{"}{question}}', "7 {qestion} {Why?}"),
     ],
 )
 def test_paths(fill, caplog, template, prompt):
@@ -71,8 +82,8 @@ def test_a_path_that_leads_nowhere_fails_its_line(fill, template, cause):
 @pytest.mark.parametrize(
     ("place", "advice"),
     [
-        ("{{question}}", "For the value alone, write {question}"),
-        ("{{turns[0]}}", "For the value alone, write {turns[0]}"),
+        ("{{question}}", "value, write {question}"),
+        ("{{turns[0]}}", "value, write {turns[0]}"),
         ("{{ question }}", "Did you mean {question}?"),
         ("{Question}", "Did you mean {question}?"),
         ("{qestion}", "Did you mean {question}?"),
@@ -80,11 +91,57 @@ def test_a_path_that_leads_nowhere_fails_its_line(fill, template, cause):
         ("{row.question}", "Did you mean {question}?"),
         ("{turn[0]}", "Did you mean {turns}?"),
         ("{turns[0}", "Did you mean {turns}?"),
-        ("{question", "is not closed"),
-        ("{context}", "names no column"),
-        ("{context[0]}", "names no column"),
+        ("{question", "no closing brace"),
+        ("{question:>10}", "Did you mean {question}?"),
+        ("\\boxed{{qestion}}", "Did you mean {question}?"),
     ],
 )
-def test_a_near_miss_earns_one_warning(fill, caplog, place, advice):
-    assert all(prompts(fill("{id} " + place, [ROW, ROW | {"id": 8}])))
-    assert len(caplog.records) == 1 and advice in caplog.text
+def test_a_near_miss_is_refused(fill, place, advice):
+    with pytest.raises(UsageError, match=re.escape(advice)) as refusal:
+        fill("{id} " + place)
+    assert '{"{"}' in str(refusal.value)
+
+
+def test_a_placeholder_is_never_sent_as_written(fill):
+    rows = [{"text1": "a"}, {"text1": "a", "text2": "b"}]
+    assert prompts(fill("{text1}{text2}", rows)) == [None, "ab"]
+    with pytest.raises(UsageError, match="which names no column"):
+        fill("{a} {context}", "a,b\n1,2")
+
+
+def test_a_near_miss_ends_the_job_before_the_model_is_looked_at(run, tmp_path):
+    for flag in ("--template", "--system", "--choice"):
+        flags = (
+            flag,
+            "{id}",
+            flag,
+            "{qestion}",
+            "--model",
+            tmp_path / "absent",
+            "-o",
+            tmp_path / "out",
+        )
+        status, _, err = run([ROW], *flags)
+        assert status == 2 and f"{flag} has {{qestion}}" in err
+
+
+def test_system_and_choice_take_placeholders(run):
+    rows = [{"prompt": "a", "x": "b", "y": "c</s>"}, {"prompt": "a", "x": "cd", "y": "e"}]
+    flags = ("--system", "Be {x}.", "--choice", "{x}", "--choice", "{y}", "--return-token-ids")
+    status, results, _ = run(rows, *flags)
+    assert status == 0
+    for row, result in zip(rows, results, strict=True):
+        assert f"[system]Be {row['x']}." in tiny.tokenizer().decode(result["prompt_token_ids"])
+        assert [choice["text"] for choice in result["choices"]] == [row["x"], row["y"]]
+    as_control = run(rows[:1], "--system", "Be b.", "--choice", "b", "--choice", "c</s>")[1]
+    assert as_control[0]["choices"][1]["logprob"] != results[0]["choices"][1]["logprob"]
+
+
+def test_bytes_fail_in_a_prompt_and_come_back_as_data():
+    def request(**flags):
+        row = Row(prompt="a", blob=b"\xff", nested=[b"\xff"])
+        return RequestParser(Rows(**flags))(Record.holding(1, row))
+
+    assert request().metadata == {"blob": "/w==", "nested": ["/w=="]}
+    for flags in ({"prompt_field": "blob"}, {"template": "{blob}"}, {"system": "{nested}"}):
+        assert "bytes" in str(request(**flags).prompt) and prompts([request(**flags)]) == [None]

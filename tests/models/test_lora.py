@@ -484,11 +484,18 @@ def test_an_adapter_beside_full_weights(run, adapter, checkpoint, tmp_path):
 def test_an_adapter_with_its_own_template(run, adapter, checkpoint, tmp_path):
     own = with_template(adapter(), tmp_path / "own")
     same = with_template(adapter(), tmp_path / "same", tiny.TEMPLATE)
-    _, lines, err = run(CHAT, "--lora", own)
-    assert f"own chat template, but that of {checkpoint()} is used" in err
-    _, expected, err = run(None, "--lora", same)
-    assert lines == expected and "own chat template" not in err
-    assert "own chat template" not in run(None, "--lora", own, "--tokenizer", own)[2]
+    status, _, err = run(CHAT, "--lora", own)
+    assert status == 1 and f"add --tokenizer {own}" in err
+    status, expected, _ = run(None, "--lora", same)
+    assert status == 0 and run(None, "--lora", own, "--chat-template", tiny.TEMPLATE)[1] == expected
+    assert run(None, "--lora", own, "--tokenizer", own)[0] == 0
+
+
+def test_a_bodys_model_must_be_an_adapter_or_the_base(run, adapter, checkpoint):
+    models = ["sql", str(checkpoint()), checkpoint().name, "sql-v2"]
+    lines = [{"custom_id": name, "body": {"model": name, "prompt": "a"}} for name in models]
+    results = run(lines, "--lora", f"sql={adapter()}")[1]
+    assert [r["error"] and r["error"]["code"] for r in results] == [None] * 3 + ["unknown_adapter"]
 
 
 def test_an_adapter_of_a_compiled_model(run, adapter, tmp_path):

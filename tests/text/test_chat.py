@@ -1,14 +1,19 @@
 """Conversations under real chat templates, against `apply_chat_template` on their clean form."""
 
 import copy
+import datetime
 import json
 import re
+from unittest import mock
 
+import jinja2
 import pytest
 
 import tiny
 from batchgen.data.chat_options import checked_chat_options
-from batchgen.data.errors import RequestError
+from batchgen.data.conversation import REASONING_KEYS
+from batchgen.data.defaults import Defaults
+from batchgen.data.errors import BatchgenError, RequestError, UsageError
 from batchgen.data.prompt import prompt_of, with_options
 from batchgen.text.tokenizer import Tokenizer
 from scripted import quick_only
@@ -69,8 +74,8 @@ CASES = [
 ]
 
 
-def tokenizer_of(source, **variables):
-    return Tokenizer(copy.copy(INNER), TEMPLATES.get(source, source), variables)
+def tokenizer_of(source, defaults=None, **variables):
+    return Tokenizer(copy.copy(INNER), TEMPLATES.get(source, source), variables, defaults)
 
 
 def chat_of(messages, **options):
@@ -120,11 +125,10 @@ def test_every_template_gives_the_clean_forms_ids_or_a_named_error(name):
             assert tokenizer.encode_bare(text) == ids
 
 
-def test_no_real_template_is_said_to_lack_a_cue(caplog):
+def test_no_real_template_is_said_to_lack_a_cue():
     assert len(TEMPLATES) > 100
     for name in TEMPLATES:
         assert "QhelloQ" in rendered(name, TALK[1:2])
-    assert "assistant's turn" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -170,12 +174,36 @@ def test_reasoning_reaches_a_template_under_any_key(key):
         assert rendered(name, talk, tools=TOOLS).count("QthoughtQ") == 1, name
 
 
-def test_a_tokenizer_that_wants_markers_escaped_earns_a_warning(caplog):
-    tokenizer = tokenizer_of("qwen3")
-    tokenizer.inner.sanitize_control_tokens = True
-    for _ in range(2):
-        tokenizer.text(chat_of(TALK))
-    assert caplog.text.count("sanitize_control_tokens") == 1
+@pytest.mark.parametrize("given", REASONING_KEYS)
+@pytest.mark.parametrize("read", REASONING_KEYS)
+def test_reasoning_does_not_depend_on_transformers_aliases(given, read):
+    """Releases before 5.21 pass a message on as it is, which is what this stand-in does."""
+    tokenizer = tokenizer_of("unused")
+    source = "{% for m in messages %}{{ m.KEY }}{{ m.content }}{% endfor %}".replace("KEY", read)
+    tokenizer.inner.apply_chat_template = lambda messages, **_: jinja2.Template(source).render(
+        messages=messages
+    )
+    talk = [said("assistant", "b", **{given: "a"}), said("user", "c")]
+    assert tokenizer.text(chat_of(talk)) == "abc"
+
+
+@pytest.mark.parametrize("thinking", ["QthoughtQ", [{"type": "text", "text": "QthoughtQ"}]])
+def test_thinking_parts_are_reasoning(thinking):
+    parts = [{"type": "thinking", "thinking": thinking}, {"type": "text", "text": "QhiQ"}]
+    talk = [*TALK, ONE_CALL[4] | {"content": parts}, ONE_CALL[5]]
+    clean = [*TALK, ONE_CALL[4] | {"content": "QhiQ", "reasoning_content": "QthoughtQ"}, talk[-1]]
+    for name in ("qwen3", "mistral_medium_3_5"):
+        text = rendered(name, talk, tools=TOOLS)
+        assert "QthoughtQ" in text and text == reference(name, clean, tools=TOOLS)
+
+    only_parts = (
+        "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for p in m.content %}"
+        "{{ '<' ~ p.thinking ~ '>' if p['type'] == 'thinking' else p.text }}"
+        "{% endfor %}{% endif %}{% endfor %}"
+    )
+    for turn in (said("assistant", parts), said("assistant", "QhiQ", reasoning="QthoughtQ")):
+        assert rendered(only_parts, [turn, said("user", "a")]) == "<QthoughtQ>QhiQa"
 
 
 def test_a_template_gets_the_form_that_it_needs():
@@ -193,7 +221,7 @@ def test_a_template_gets_the_form_that_it_needs():
 
     flat = "{% for c in messages[0].tool_calls %}{{ c.name }}{{ c.arguments | tojson }}{% endfor %}"
     own = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"a": 1}}]}
-    assert rendered(flat, [own]) == 'f{"a": 1}'
+    assert rendered(flat, [own], add_generation_prompt=True) == 'f{"a": 1}'
 
 
 def test_long_call_ids_are_shortened_alike_for_a_template_that_refuses_them():
@@ -212,10 +240,11 @@ def test_a_spelling_that_the_template_names_is_kept():
     source = (
         "{% for m in messages %}{{ 'H' if m.role == 'human' else 'A' }}{{ m.content }}{% endfor %}"
     )
-    assert rendered(source, [said("human", "a"), said("gpt", "b"), said("human", "c")]) == "HaAbHc"
+    talk = [said("human", "a"), said("gpt", "b"), said("human", "c")]
+    assert rendered(source + "A", talk) == "HaAbHcA"
 
 
-def test_the_last_message_is_continued_or_earns_one_warning(caplog):
+def test_the_last_message_is_continued_or_answered_only_on_request():
     talk = TALK[:3]
     continued = reference("qwen2_5", talk, add_generation_prompt=False, continue_final_message=True)
     assert continued.endswith("QhiQ")
@@ -224,12 +253,13 @@ def test_the_last_message_is_continued_or_earns_one_warning(caplog):
     closed = reference("qwen2_5", talk, add_generation_prompt=False)
     assert rendered("qwen2_5", talk, add_generation_prompt=False) == closed
     assert rendered("qwen2_5", talk, add_generation_prompt=True) == reference("qwen2_5", talk)
-    assert not caplog.text
 
     tokenizer = tokenizer_of("qwen2_5")
-    for messages in (talk, talk, talk[1:]):
-        assert tokenizer.text(chat_of(messages)) == reference("qwen2_5", messages)
-    assert caplog.text.count("continue_final_message") == 1
+    for options in ({}, {}, {"continue_final_message": False}):
+        with pytest.raises(RequestError, match="ends with the assistant's message"):
+            tokenizer.text(chat_of(talk, **options))
+    of_an_old_job = tokenizer_of("qwen2_5", Defaults(answer_after_assistant=True))
+    assert of_an_old_job.text(chat_of(talk)) == reference("qwen2_5", talk)
 
 
 @pytest.mark.parametrize(
@@ -255,38 +285,56 @@ def test_the_last_message_is_continued_or_earns_one_warning(caplog):
         ("qwen3", {"tools": TOOLS}, {}, {"tools": TOOLS}),
     ],
 )
-def test_a_lines_arguments_win_over_the_flags(name, flag, line, expected, caplog):
+def test_a_lines_arguments_win_over_the_flags(name, flag, line, expected):
     text = tokenizer_of(name, **flag).text(chat_of(TALK, **line))
-    assert text == reference(name, TALK, **expected) and "does not read" not in caplog.text
-
-
-def test_an_argument_that_the_template_does_not_read_earns_a_warning(caplog):
-    rendered("qwen3", TALK, chat_template_kwargs={"thinking_mode": False})
-    rendered("smollm2", TALK, reasoning_effort="low")
-    assert "read thinking_mode" in caplog.text and "read reasoning_effort" in caplog.text
+    assert text == reference(name, TALK, **expected)
 
 
 @pytest.mark.parametrize(
-    ("name", "variables", "tools", "remedy"),
+    ("name", "options", "cause"),
     [
-        ("gptoss", {"date_string": "26 Jul 2024"}, None, "--chat-template a copy"),
-        ("llama3_2", {}, None, '{"date_string"'),
-        ("llama3_2", {"date_string": "26 Jul 2024"}, None, None),
-        ("lfm2_2_5_vl_v2", {}, None, None),
-        ("lfm2_2_5_vl_v2", {}, TOOLS, "--chat-template a copy"),
+        ("qwen3", {"chat_template_kwargs": {"thinking_mode": False}}, "not read thinking_mode"),
+        ("gptoss", {"chat_template_kwargs": {"enable_thinking": False}}, "not read enable_"),
+        ("smollm2", {"reasoning_effort": "low"}, "reasoning_effort 'low': remove"),
+        ("gptoss", {"reasoning_effort": "none"}, "reasoning_effort 'none': choose"),
+        ("gptoss", {"reasoning_effort": "minimal"}, "reasoning_effort 'minimal'"),
+        ("gptoss", {"chat_template_kwargs": {"reasoning_effort": "none"}}, "'none'"),
+        ("glm5_3", {"reasoning_effort": "medium"}, "'medium'"),  # It would write "Max".
     ],
 )
-def test_a_date_is_warned_of_when_it_is_written(name, variables, tools, remedy, caplog):
-    tokenizer_of(name, **variables).text(chat_of(TALK, tools=tools))
-    assert caplog.text.count("today's date") == bool(remedy) and (remedy or "") in caplog.text
+def test_an_option_that_the_template_would_not_apply_fails(name, options, cause):
+    with pytest.raises(RequestError, match=cause):
+        rendered(name, TALK, **options)
 
 
-def test_a_template_with_no_cue_earns_a_warning(caplog):
+def test_a_flags_variable_that_the_template_does_not_read_is_refused():
+    with pytest.raises(UsageError, match="sets enable_thinkng"):
+        tokenizer_of("qwen3", enable_thinkng=False)
+
+
+@pytest.mark.parametrize("name", [n for n, source in TEMPLATES.items() if "strftime_now" in source])
+def test_a_template_gets_the_jobs_date(name):
+    with mock.patch("transformers.utils.chat_template_utils.datetime") as clock:
+        clock.now.return_value = datetime.datetime(2001, 2, 3)
+        expected = reference(name, TALK[1:], tools=TOOLS)
+    tokenizer = tokenizer_of(name, Defaults(date="2001-02-03"))
+    assert tokenizer.text(chat_of(TALK[1:], tools=TOOLS)) == expected
+
+
+def test_a_date_in_any_format():
+    source = "  {% set f = '%A, %B %-d' %}{{ strftime_now(f + ' %Y!') }}{{ messages[0].content }}"
+    tokenizer = tokenizer_of(source, Defaults(date="2001-02-03"))
+    assert tokenizer.text(chat_of([said("user", "a")])) == "Saturday, February 3 2001!a"
+
+
+def test_a_template_with_no_cue_is_refused():
     turns = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
-    rendered(turns + "<assistant>", TALK)
-    assert not caplog.text
-    rendered(turns + "{# add_generation_prompt #}", TALK)
-    assert caplog.text.count("assistant's turn") == 1
+    assert rendered(turns + "<assistant>", TALK).endswith("<assistant>")
+    assert rendered(turns, TALK, add_generation_prompt=False).endswith("}}")
+    with pytest.raises(RequestError, match="assistant's turn"):
+        rendered(turns + "{# add_generation_prompt #}", TALK)
+    with pytest.raises(BatchgenError, match="assistant's turn"):
+        tokenizer_of(turns).chat.require_cue()
 
 
 def test_a_model_with_a_second_template_for_tools():

@@ -128,11 +128,11 @@ def test_allowed_token_ids(llm):
         SamplingParams(allowed_token_ids=[])
 
 
-def test_surprises_earn_one_warning(checkpoint, caplog):
+def test_a_template_gets_the_date_of_the_options(checkpoint, monkeypatch):
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "1000000000")
     llm = start(checkpoint(), chat_template="{{ strftime_now('%Y') + messages[0].content }}")
-    chats = [[{"role": "user", "content": "a"}]] * 2
-    llm.chat(chats, SamplingParams(max_tokens=1), use_tqdm=False)
-    assert caplog.text.count("today's date") == 1
+    chat = [{"role": "user", "content": "a"}]
+    assert llm.chat(chat, SamplingParams(max_tokens=1), use_tqdm=False)[0].prompt == "2001a"
 
 
 def test_either_end_token_stops(checkpoint, tmp_path):

@@ -186,14 +186,14 @@ def read_adapter(files: ModelFiles) -> Adapter:
     return Adapter(source, config, factors)
 
 
-def warn_of_own_template(adapter: ModelFiles, tokenizer: ModelFiles) -> None:
-    """An adapter that was trained under another template runs, but answers worse."""
+def refuse_other_template(adapter: ModelFiles, tokenizer: ModelFiles) -> None:
+    """An adapter that was trained under another template would run, but answer worse."""
     own = _chat_template(adapter)
     if own and own != _chat_template(tokenizer):
-        log.warning(
-            "The adapter %s has its own chat template, but that of %s is used. To use the "
-            "adapter's, add --tokenizer %s",
-            *(adapter.name, tokenizer.name, adapter.name),
+        raise BatchgenError(
+            f"the adapter {adapter.name} has its own chat template, which differs from that of "
+            f"{tokenizer.name}. To use the adapter's, add --tokenizer {adapter.name}. To use "
+            "another, give --chat-template."
         )
 
 
