@@ -5,9 +5,11 @@ closes however the driver ends, and it then kills all that it started.
 """
 
 import contextlib
+import importlib.metadata
 import json
 import logging
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -20,11 +22,24 @@ from batchgen.data.errors import BatchgenError, brief
 
 _OBJECT_STORE_BYTES = 2**28  # Only batches pass through it. Ray would take 30% of the memory.
 _DYING_SECONDS = 30
+_MIN_RAY_VERSION = (2, 52)  # the first with token authentication
 
 
 @contextlib.contextmanager
 def local_ray() -> Iterator[str]:
-    """Its address."""
+    """Start Ray and yield its address. Call this before `ray` is imported.
+
+    Whoever can connect to Ray can run code as this user, so it gets a token of its own. Only this
+    process and its children have that token, in their environment.
+    """
+    version = importlib.metadata.version("ray")
+    if tuple(map(int, version.split(".")[:2])) < _MIN_RAY_VERSION:
+        raise BatchgenError(
+            f"Ray {version} has no authentication, so any user of this machine could run code "
+            "through it: pip install --upgrade 'batchgen[ray]'"
+        )
+    os.environ["RAY_AUTH_MODE"] = "token"
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     # Despite its name, this keeps Ray to the loopback address on any system.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     with subprocess.Popen(

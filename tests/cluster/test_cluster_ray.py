@@ -10,6 +10,8 @@ import time
 import pytest
 
 import tiny
+from batchgen import BatchgenError
+from batchgen.cluster.ray_head import local_ray
 from hosts import Host, NoNamespace
 from jobs import Sampled
 
@@ -201,3 +203,32 @@ def test_an_address_where_nothing_listens(checkpoint, host):
     flags = ["--model", checkpoint(), "--prompt", "a", "--ray-address", "127.0.0.1:6379"]
     status, err = ended(host.python(*BATCHGEN, "run", *flags))
     assert status == 1 and "cannot reach a Ray cluster at 127.0.0.1:6379" in err
+
+
+ASK_WITH_EACH_TOKEN = """
+import os, subprocess, sys
+from batchgen.cluster.ray_head import local_ray
+
+os.environ["RAY_AUTH_MODE"] = "disabled"
+ask = "import sys, ray._raylet as r; r.GcsClient(sys.argv[1]).get_all_node_info(timeout=5)"
+with local_ray() as address:
+    assert not os.path.exists(os.path.expanduser("~/.ray/auth_token"))
+    for changes in ({}, {"RAY_AUTH_TOKEN": "another"}, {"RAY_AUTH_MODE": "disabled"}):
+        child = subprocess.run([sys.executable, "-c", ask, address], env=os.environ | changes,
+                               capture_output=True, text=True)
+        print(child.returncode == 0, "auth" in child.stderr.lower())
+"""
+
+
+@pytest.mark.slow
+def test_the_private_ray_admits_only_its_own_token(host, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    out, err = host.python("-c", ASK_WITH_EACH_TOKEN).communicate(timeout=240)
+    assert out.splitlines() == ["True False", "False True", "False True"], err
+
+
+def test_a_ray_without_tokens_is_not_started(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "2.51.1")
+    monkeypatch.setattr("subprocess.Popen", lambda *_, **__: pytest.fail("Ray was started"))
+    with pytest.raises(BatchgenError, match=r"Ray 2\.51\.1 has no authentication"), local_ray():
+        pass
