@@ -8,8 +8,8 @@ from batchgen.attention.backend import GRAPH_TOKENS
 from batchgen.data.errors import BatchgenError
 from batchgen.engine.core import Limits
 from batchgen.engine.setup import Setup, offload_problem
-from batchgen.models.base import ModelConfig
 from batchgen.models.offload import BUFFERS, Offloader
+from batchgen.runner import penalties
 from batchgen.runner.kv_cache import LayerShape
 from batchgen.runner.logprobs import LEAST_SLICE
 from batchgen.scheduling.cache_layout import CacheLayout
@@ -70,7 +70,7 @@ def offload_remedy(setup: Setup, offloader: Offloader, room: int) -> str | None:
     tokens = options.max_num_batched_tokens or max(1, tokens >> _MOST_HALVINGS)
     sequences = min(options.max_num_seqs or max(1, sequences >> _MOST_HALVINGS), tokens)
     graphs = platform.has_graphs and not platform.triton_problem()
-    working = _working_bytes(setup.model_config, tokens, sequences, graphs)
+    working = _working_bytes(setup, tokens, sequences, graphs)
     cache_tokens = options.kv_cache_tokens or min(setup.context, _USEFUL_CACHE_TOKENS)
     fixed = offloader.other_bytes + working + _empty_layout(setup).bytes_for(cache_tokens)
     # Beside the buffers, a layer needs room for two more copies of itself while it loads.
@@ -81,7 +81,10 @@ def offload_remedy(setup: Setup, offloader: Offloader, room: int) -> str | None:
 
 
 def plan_memory(setup: Setup, weight_bytes: int, offloader: Offloader | None = None) -> Limits:
-    """`weight_bytes` are those on the device."""
+    """Size the steps and the cache, and hold the device to that plan.
+
+    `weight_bytes` counts only the weights that are on the device.
+    """
     options, platform, layout = setup.options, setup.platform, _empty_layout(setup)
     step_tokens, sequences = _usual_step(setup)
 
@@ -94,16 +97,16 @@ def plan_memory(setup: Setup, weight_bytes: int, offloader: Offloader | None = N
         is_set = options.max_num_batched_tokens or options.max_num_seqs or options.cpu_offload_gb
         if graphs and not is_set:
             doubled = 2 * step_tokens, 2 * sequences
-            if _working_bytes(setup.model_config, *doubled, graphs) <= spare // 8:
+            if _step_bytes(setup, *doubled, graphs) <= spare // 8:
                 step_tokens, sequences = doubled
-        working = _working_bytes(setup.model_config, step_tokens, sequences, graphs)
+        working = _working_bytes(setup, step_tokens, sequences, graphs)
         # Beside large weights, full-size steps would leave too little cache to fill them.
         for _ in range(_MOST_HALVINGS):
             if working <= spare // 3:
                 break
             step_tokens = options.max_num_batched_tokens or max(1, step_tokens // 2)
             sequences = min(options.max_num_seqs or max(1, sequences // 2), step_tokens)
-            working = _working_bytes(setup.model_config, step_tokens, sequences, graphs)
+            working = _working_bytes(setup, step_tokens, sequences, graphs)
         if spare - working < layout.bytes_for(1):
             remedy = offloader and offload_remedy(setup, offloader, spare + weight_bytes)
             raise BatchgenError(
@@ -114,6 +117,7 @@ def plan_memory(setup: Setup, weight_bytes: int, offloader: Offloader | None = N
             )
         useful = max(sequences, platform.max_num_seqs) * layout.bytes_for(setup.context)
         nbytes = min(spare - working, useful)
+        platform.limit_memory(spare, _step_bytes(setup, step_tokens, sequences, graphs))
 
     idle_bytes = _IDLE_BYTES if platform.commits_memory_lazily else nbytes
     layout = replace(layout, nbytes=nbytes, idle_bytes=idle_bytes)
@@ -128,11 +132,18 @@ def plan_memory(setup: Setup, weight_bytes: int, offloader: Offloader | None = N
     )
 
 
-def _working_bytes(model_config: ModelConfig, tokens: int, sequences: int, graphs: bool) -> int:
-    """An upper bound, with every activation in float32."""
-    (queries, _, size), token = model_config.head_shapes[0], model_config.token_bytes
-    # Logits, a raw copy for logprobs, the penalties' counts, and a 16-bit source.
-    logits = 14 * max(sequences, LEAST_SLICE) * model_config.vocab_size
+def _working_bytes(setup: Setup, tokens: int, sequences: int, graphs: bool) -> int:
+    """An upper bound on all memory but the weights and the KV cache."""
+    lasting = penalties.state_bytes(sequences, setup.context, setup.model_config.vocab_size)
+    return lasting + _step_bytes(setup, tokens, sequences, graphs)
+
+
+def _step_bytes(setup: Setup, tokens: int, sequences: int, graphs: bool) -> int:
+    """An upper bound on one step's temporaries, with every activation in float32."""
+    config = setup.model_config
+    (queries, _, size), token = config.head_shapes[0], config.token_bytes
+    # float32 logits, a raw copy for logprobs, and a 16-bit source.
+    logits = 10 * max(sequences, LEAST_SLICE) * config.vocab_size
     if not graphs:
         return tokens * token + logits + _SLACK_BYTES
     from batchgen_kernels.attention_work import MAX_SPANS  # It imports Triton.

@@ -83,7 +83,7 @@ def start_engine(
         if probes and (why := loading_ops.varies or _attention_variation(setup)):
             setup.withdraw_promise(why)
             limits = replace(limits, speculates=bool(options.speculate))
-        sampler = Sampler(platform, ops, vocabulary, limits.sequences)
+        sampler = Sampler(platform, ops, vocabulary, limits.sequences, limits.context)
         runner = ModelRunner(
             platform,
             model,

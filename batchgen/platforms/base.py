@@ -135,6 +135,12 @@ class Platform:
                 "set --kv-cache-tokens"
             ) from None
 
+    def limit_memory(self, spare: int, step_bytes: int) -> None:
+        """Inside `active`, take at most `spare` more bytes than are held now.
+
+        `step_bytes` of them are for one step's temporaries.
+        """
+
 
 class PlainPlatform(Platform):
     """A device that PyTorch supports and no plugin describes."""

@@ -7,6 +7,7 @@ import importlib
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,14 @@ from batchgen.platforms import host_memory
 from batchgen.platforms.base import Platform, refuse_lowered_precision
 
 log = logging.getLogger("batchgen")
+
+_DRIVER_BYTES = 2**30  # for the CUDA context, kernels and graphs, outside PyTorch's allocator
+
+
+class _MemoryLimit(NamedTuple):
+    ceiling: int  # on the bytes that PyTorch's allocator holds
+    step_bytes: int
+    device_bytes: int
 
 
 def busy_percent(device: torch.device) -> int:
@@ -36,6 +45,7 @@ class CudaPlatform(Platform):
             raise BatchgenError(f"--device {device}: PyTorch {torch.__version__} sees {found} GPUs")
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index))
+        self._limit: _MemoryLimit | None = None
         if self.built_in_kind == "cuda":
             major, minor = torch.cuda.get_device_capability(index)
             self.nvidia_capability = 10 * major + minor
@@ -75,11 +85,36 @@ class CudaPlatform(Platform):
 
     def spare_bytes(self, utilization: float, weights: int) -> int:
         _, total = torch.cuda.mem_get_info(self.device)
-        return min(self.free_bytes(), int(total * utilization) - weights)
+        return min(self.free_bytes(), int(total * utilization) - weights - _DRIVER_BYTES)
+
+    def limit_memory(self, spare: int, step_bytes: int) -> None:
+        """PyTorch keeps freed blocks up to a limit, which by default is the whole GPU."""
+        ceiling = torch.cuda.memory_reserved(self.device) + spare
+        self._limit = _MemoryLimit(ceiling, step_bytes, torch.cuda.mem_get_info(self.device)[1])
+
+    def _memory_fraction(self, limit: _MemoryLimit) -> float:
+        """Tensors that the calling program has made since start-up must not crowd out a step."""
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)  # `memory_allocated` is slower.
+        allocated: int = stats["allocated_bytes"]["all"]["current"]
+        return min(1.0, max(limit.ceiling, allocated + limit.step_bytes) / limit.device_bytes)
+
+    @contextlib.contextmanager
+    def _allocator_limit(self, fraction: float) -> Iterator[None]:
+        """The setting is the whole process's, so it is restored afterwards."""
+        before = torch.cuda.get_per_process_memory_fraction(self.device)
+        torch.cuda.set_per_process_memory_fraction(fraction, self.device)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, self.device)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with super().active(), torch.cuda.device(self.device):
+        limited: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if self._limit:
+            callers = torch.cuda.get_per_process_memory_fraction(self.device)
+            limited = self._allocator_limit(min(callers, self._memory_fraction(self._limit)))
+        with super().active(), torch.cuda.device(self.device), limited:
             yield
 
     def upload(self, host: np.ndarray, into: torch.Tensor) -> None:
@@ -137,7 +172,8 @@ class CudaPlatform(Platform):
         collecting = gc.isenabled()
         gc.disable()  # Freeing another engine's graphs during a recording would spoil it.
         try:
-            with torch.cuda.stream(stream):
+            # During a recording the allocator cannot release idle blocks to stay under a limit.
+            with torch.cuda.stream(stream), self._allocator_limit(1.0):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     work()
@@ -149,6 +185,8 @@ class CudaPlatform(Platform):
         finally:
             if collecting:
                 gc.enable()
+        if self._limit and torch.cuda.memory_reserved(self.device) > self._limit.ceiling:
+            torch.cuda.empty_cache()
         return graph.replay
 
     @functools.cached_property

@@ -16,15 +16,22 @@ from batchgen.runner.input_buffers import to_device
 from batchgen.runner.sequence import NO_PENALTIES, Sequence
 from batchgen_kernels.ragged import ranges
 
+_MAX_SLICE_ENTRIES = 2**22  # of histories, penalised at once. Each needs about 40 working bytes.
+
+
+def state_bytes(slots: int, context: int, vocabulary: int) -> int:
+    """The device memory that histories and counts take, once a request has a penalty."""
+    return 4 * slots * (context + 1 + vocabulary)
+
 
 class Penalties:
-    def __init__(self, platform: Platform, slots: int) -> None:
-        self._platform = platform
+    def __init__(self, platform: Platform, slots: int, context: int) -> None:
+        self._platform, self._context = platform, context
         self._penalties = np.zeros((slots, 3), np.float32)  # repetition, frequency, presence
         self._sizes = np.zeros(slots, np.int64)  # of each history, or 0 with no penalty
         self._admitted: list[Sequence] = []  # whose state is not on the device yet
         # A history is filled up with copies of its first token.
-        self._histories = torch.zeros((slots, 1), dtype=torch.int64, device=platform.device)
+        self._histories = torch.zeros((slots, 0), dtype=torch.int32, device=platform.device)
         self._counts: torch.Tensor | None = None  # [slots, vocabulary], once a request needs them
 
     def fill_slots(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
@@ -44,22 +51,23 @@ class Penalties:
         sizes, penalties = self._sizes[slots], self._penalties[slots]
         self._sizes[slots] += 1
         longest = int(sizes.max())
-        self._widen(longest + 1)
         counts = self._counts if penalties[:, 1:].any() else None
         arrays = to_device(self._platform, rows[:, None], slots[:, None], sizes[:, None], penalties)
         row, slot, size, penalty = arrays
-        repetition, frequency, presence = penalty.split(1, 1)
 
-        seen = self._histories[:, :longest].index_select(0, slot[:, 0])
-        x = logits[row, seen]
-        x = torch.where(x > 0, x / repetition, x * repetition)
-        if counts is not None:
-            count = counts[slot, seen]
-            x = x - frequency * count - presence * (count > 0)
-        logits[row, seen] = x
+        by_row = (x.split(max(1, _MAX_SLICE_ENTRIES // longest)) for x in (row, slot, penalty))
+        for own_row, own_slot, own_penalty in zip(*by_row, strict=True):
+            repetition, frequency, presence = own_penalty.split(1, 1)
+            seen = self._histories[:, :longest].index_select(0, own_slot[:, 0]).long()
+            x = logits[own_row, seen]
+            x = torch.where(x > 0, x / repetition, x * repetition)
+            if counts is not None:
+                count = counts[own_slot, seen]
+                x = x - frequency * count - presence * (count > 0)
+            logits[own_row, seen] = x
 
         def count_drawn(drawn: torch.Tensor) -> None:
-            token = drawn[row].clamp_(min=0).long()
+            token = drawn[row].clamp_(min=0)
             self._histories[slot, size] = token
             if counts is not None:
                 counts[slot, token] += 1
@@ -76,10 +84,11 @@ class Penalties:
         histories = [dict.fromkeys(s.tokens, 0) | Counter(s.output) for s in sequences]
         self._sizes[slots] = sizes = np.array([*map(len, histories)])
         self._penalties[slots] = [sequence.sampling.penalties for sequence in sequences]
-        self._widen(int(sizes.max()))
+        if not self._histories.shape[1]:
+            self._histories = self._histories.new_empty((len(self._sizes), self._context + 1))
 
         owner, index = ranges(sizes)
-        tokens = np.concatenate([np.fromiter(history, np.int64) for history in histories])
+        tokens = np.concatenate([np.fromiter(history, np.int32) for history in histories])
         new, firsts, slot, place, token = to_device(
             self._platform, slots, tokens[index == 0, None], slots[owner], index, tokens
         )
@@ -91,8 +100,3 @@ class Penalties:
             counts = np.concatenate([np.fromiter(h.values(), np.int32) for h in histories])
             self._counts.index_fill_(0, new, 0)
             (self._counts[slot, token],) = to_device(self._platform, counts)
-
-    def _widen(self, size: int) -> None:
-        if size > self._histories.shape[1]:
-            filler = self._histories[:, :1].expand(-1, size)
-            self._histories = torch.cat([self._histories, filler], 1)

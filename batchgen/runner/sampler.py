@@ -28,9 +28,11 @@ _COLDEST = 1e-30  # A lower temperature changes no float32 logit.
 
 
 class Sampler:
-    def __init__(self, platform: Platform, ops: Ops, vocabulary: int, slots: int) -> None:
+    def __init__(
+        self, platform: Platform, ops: Ops, vocabulary: int, slots: int, context: int
+    ) -> None:
         self._platform, self._ops, self._vocabulary = platform, ops, vocabulary
-        self._penalties = Penalties(platform, slots)
+        self._penalties = Penalties(platform, slots, context)
         self._bitmask = GrammarBitmask(platform, ops, slots)
         self._params = np.zeros((slots, 4), np.float32)  # as `Ops.sample` takes them
         self._seeds, self._min_tokens = np.zeros((2, slots), np.int64)

@@ -58,7 +58,7 @@ def test_samples_share_their_prompts_pages(checkpoint, caching):
 
 def test_a_long_context_need_not_fit(checkpoint, tmp_path, monkeypatch):
     folder = tiny.copy(checkpoint(), tmp_path, max_position_embeddings=131072)
-    monkeypatch.setattr(CpuPlatform, "spare_bytes", lambda *_: 300_000_000)
+    monkeypatch.setattr(CpuPlatform, "spare_bytes", lambda *_: 340_000_000)
     llm = start(folder, kv_cache_tokens=None)
     assert engine_of(llm).cache_tokens < 131072
     assert generate(llm, "abc", SamplingParams(max_tokens=10**6, stop_token_ids=[*range(291)]))[

@@ -1,5 +1,6 @@
 """A container's limits on CPU time and memory, and a GPU that shares the host's memory."""
 
+import contextlib
 from types import SimpleNamespace
 
 import psutil
@@ -14,6 +15,8 @@ from batchgen.platforms.machine import cgroup_rooms, cpu_quota
 from harness import generate, start
 
 V1 = "4:memory:/x\n3:cpu,cpuacct:/x\n2:cpuset:/y"
+
+GIB = 2**30
 
 
 @pytest.mark.parametrize(
@@ -82,19 +85,47 @@ def test_threads_follow_the_quota(checkpoint, monkeypatch, caplog, variable, cal
     assert seen == {used} and f"({used} threads)" in caplog.text
 
 
-@pytest.mark.parametrize(("integrated", "free"), [(True, 9000), (False, 1000)])
+@pytest.mark.parametrize(("integrated", "free"), [(True, 9), (False, 1)])
 def test_the_page_cache_is_free_for_a_gpu_on_the_hosts_memory(monkeypatch, integrated, free):
     answers = {
         "is_available": True,
         "device_count": 1,
         "get_device_capability": (12, 1),
         "get_device_properties": SimpleNamespace(is_integrated=integrated),
-        "mem_get_info": (1000, 20000),
+        "mem_get_info": (1 * GIB, 20 * GIB),
         "empty_cache": None,
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=9000))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=9 * GIB))
     platform = CudaPlatform(torch.device("cuda:0"))
-    assert platform.spare_bytes(0.9, weights=2000) == free
-    assert platform.spare_bytes(0.5, weights=9500) == 500
+    assert platform.spare_bytes(0.9, weights=2 * GIB) == free * GIB
+    assert platform.spare_bytes(0.5, weights=8 * GIB) == GIB  # The driver takes one more.
+
+
+def test_the_allocator_is_limited_only_while_the_engine_works(monkeypatch):
+    fractions, in_use = [1.0], {"current": 80}
+    answers = {
+        "is_available": True,
+        "device_count": 1,
+        "get_device_capability": (9, 0),
+        "mem_get_info": (80, 100),
+        "memory_reserved": 20,
+        "memory_stats_as_nested_dict": {"allocated_bytes": {"all": in_use}},
+        "device": contextlib.nullcontext(),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: fractions[-1])
+    monkeypatch.setattr(
+        torch.cuda, "set_per_process_memory_fraction", lambda share, _: fractions.append(share)
+    )
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    platform = CudaPlatform(torch.device("cuda:0"))
+    platform.limit_memory(spare=70, step_bytes=10)
+    with platform.active():
+        assert fractions[-1] == 0.9
+    assert fractions[-1] == 1.0
+    in_use["current"] = 85  # The calling program has made tensors of its own.
+    with platform.active():
+        assert fractions[-1] == 0.95

@@ -309,4 +309,4 @@ def test_a_long_prompt_at_the_default_memory_setting(tmp_path, record_property):
     (result,) = generate(llm, random_prompts([32000], vocabulary=151936), params)
     assert len(result.prompt_logprobs) == 32000
     record_property("peak bytes", torch.cuda.max_memory_allocated())
-    assert torch.cuda.max_memory_allocated() < 0.9 * torch.cuda.mem_get_info()[1]
+    assert torch.cuda.max_memory_reserved() < 0.9 * torch.cuda.mem_get_info()[1]
