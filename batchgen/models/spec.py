@@ -15,7 +15,7 @@ class Names(NamedTuple):
     """Where a family keeps its tensors, without `.weight` or `.bias`. `{}` is the layer."""
 
     bases: tuple[str, ...]  # prefixes that may stand before these names
-    embedding: str
+    embeddings: tuple[str, ...]  # any one of these
     attention_norm: str
     qkv: tuple[str, ...]  # one fused tensor, or three
     o_proj: str

@@ -32,6 +32,29 @@ COMPRESSED = {
     "nvfp4": ("nvfp4-pack-quantized", _FP4 | dict(strategy="tensor_group", group_size=16)),
 }
 _GPTQ = dict(quant_method="gptq", group_size=32, sym=False)
+_GPTQMODEL_FP8 = dict(
+    quant_method="fp8",
+    method="fp8",
+    bits=8,
+    group_size=-1,
+    desc_act=False,
+    lm_head=False,
+    format="float8_e4m3fn",
+    checkpoint_format="float8_e4m3fn",
+    pack_dtype="int32",
+    meta=dict(quantizer=["gptqmodel:7.7.0"]),
+    weight_scale_semantics="inverse",
+)
+_AUTO_ROUND = dict(
+    quant_method="auto-round",
+    autoround_version="0.16.1",
+    bits=4,
+    group_size=32,
+    sym=False,
+    data_type="int",
+    iters=0,
+    extra_config={"model.layers.0.mlp.gate": dict(bits=16, data_type="fp")},
+)
 # These are 64 by 64: see record_quantized_layers.py.
 RECORDED = {
     "awq": dict(quant_method="awq", bits=4, group_size=32, zero_point=True, version="gemm"),
@@ -43,6 +66,12 @@ RECORDED = {
     "modelopt-fp8-block": dict(quant_method="modelopt", quant_algo="fp8_pb_wo", group_size=32),
     "gptqmodel-v1": _GPTQ | dict(bits=4, checkpoint_format="gptq", pack_dtype="int32"),
     "gptqmodel-v2": _GPTQ | dict(bits=4, checkpoint_format="gptq_v2"),
+    "gptqmodel-fp8-row": _GPTQMODEL_FP8 | dict(weight_scale_method="row"),
+    "gptqmodel-fp8-tensor": _GPTQMODEL_FP8 | dict(weight_scale_method="tensor"),
+    "gptqmodel-fp8-block": _GPTQMODEL_FP8
+    | dict(weight_scale_method="block", weight_block_size=[16, 32]),
+    "auto-round": _AUTO_ROUND | dict(packing_format="auto_round"),
+    "auto-round-gptq": _AUTO_ROUND | dict(packing_format="auto_round:auto_gptq"),
     "int4-act-order": dict(
         quant_method="compressed-tensors",
         format="pack-quantized",

@@ -8,6 +8,7 @@ They do not install beside our other tools, so their output is kept. To make it 
     pip install --no-deps --no-build-isolation --target DIR gptqmodel==7.7.0 pypcre logbar
     pip install --no-deps --target DIR device-smi threadpoolctl tokenicer defuser accelerate
     pip install --no-deps --target DIR compressed-tensors==0.12.2
+    pip install --no-deps --target DIR auto-round==0.16.1 py-cpuinfo
     python tests/helpers/record_quantized_layers.py DIR
 """
 
@@ -70,6 +71,31 @@ def gptqmodel(weight, version):
     return made.state_dict() | {"scales": made.scales.half(), "expanded": expanded}
 
 
+def gptqmodel_fp8(weight, **cut):
+    from gptqmodel.nn_modules.qlinear.fp8 import TorchFP8Linear
+
+    layer = torch.nn.Linear(SIZE, SIZE, bias=False)
+    layer.weight.data = weight
+    made = TorchFP8Linear(8, -1, True, False, SIZE, SIZE, register_buffers=True, **cut)
+    made.pack_original(layer, None, None)
+    return made.state_dict() | {"expanded": made.dequantize_weight(dtype=torch.float32).T}
+
+
+def auto_round(weight, packing):
+    from auto_round.export.export_to_autoround.export import (
+        dynamic_import_quant_linear_for_packing,
+    )
+
+    made = dynamic_import_quant_linear_for_packing(packing, 4, GROUP, False)(
+        4, GROUP, SIZE, SIZE, bias=False
+    )
+    made.device = "cpu"
+    made.pack(*rounded(weight, torch.arange(SIZE) // GROUP, 4), device="cpu")
+    stored = made.state_dict()
+    made.scales = made.scales.float()
+    return stored | {"expanded": made(torch.eye(SIZE)).T}
+
+
 def compressed_act_order(weight):
     """Later versions of compressed-tensors cannot write this."""
     from compressed_tensors.compressors import PackedQuantizationCompressor
@@ -122,6 +148,13 @@ if __name__ == "__main__":
         "gptqmodel-v1": lambda weight: gptqmodel(weight, 1),
         "gptqmodel-v2": lambda weight: gptqmodel(weight, 2),
         "int4-act-order": compressed_act_order,
+        "gptqmodel-fp8-row": gptqmodel_fp8,
+        "gptqmodel-fp8-tensor": lambda w: gptqmodel_fp8(w, weight_scale_method="tensor"),
+        "gptqmodel-fp8-block": lambda w: gptqmodel_fp8(
+            w, weight_scale_method="block", weight_block_size=(16, GROUP)
+        ),
+        "auto-round": lambda weight: auto_round(weight, "auto_round"),
+        "auto-round-gptq": lambda weight: auto_round(weight, "auto_round:auto_gptq"),
     }
     tensors = {
         f"{name}.{copy}.{part}": tensor.contiguous().clone()

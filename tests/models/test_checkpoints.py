@@ -1,5 +1,4 @@
 import json
-import os
 import pickle
 import shutil
 
@@ -12,6 +11,8 @@ import harness
 import tiny
 from batchgen import BatchgenError, SamplingParams
 from batchgen.models.generation_config import model_defaults
+from batchgen.models.loader.files import ModelFiles
+from batchgen.models.loader.weight_files import weight_files
 from batchgen.models.registry import FAMILIES
 from harness import start
 
@@ -106,28 +107,75 @@ def test_a_reward_model(checkpoint, tmp_path, name):
         start(tiny.copy(tmp_path / "saved", tmp_path, architectures=None))
 
 
-def test_one_file_beside_shards(checkpoint, tmp_path, caplog):
+def save_shards(tensors, folder):
+    names = {name: f"model-{i % 2}.safetensors" for i, name in enumerate(tensors)}
+    for shard in set(names.values()):
+        save_file({k: x.clone() for k, x in tensors.items() if names[k] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
+
+
+def save_pickle(tensors, folder):
+    torch.save(tensors, folder / "pytorch_model.bin")
+
+
+@pytest.mark.parametrize(
+    ("save", "other"),
+    [(save_shards, "model.safetensors.index.json"), (save_pickle, "pytorch_model.bin")],
+)
+def test_a_second_form_of_the_weights_must_be_the_same(checkpoint, tmp_path, save, other):
+    source = checkpoint("llama")
+    folder, tensors = tiny.copy(source, tmp_path), load_file(source / "model.safetensors")
+    save(tensors | {HEAD: tensors[EMBEDDING]}, folder)  # It stores the tied head too.
+    assert torch.equal(logits(folder), logits(source))
+    save({name: x.half() for name, x in tensors.items()}, folder)
+    assert torch.equal(logits(folder), logits(source))
+
+    tensors[EMBEDDING][100, 7] += 0.1
+    save(tensors, folder)
+    with pytest.raises(BatchgenError, match=f"both model.safetensors and {other}.*{EMBEDDING}"):
+        start(folder)
+
+
+def test_an_index_with_no_weights_of_its_own(checkpoint, tmp_path):
     folder = tiny.copy(checkpoint(), tmp_path)
-    index = folder / "model.safetensors.index.json"
-    index.write_text(json.dumps({"weight_map": {HEAD: "model.safetensors"}}))
-    expected = logits(folder)
-    assert "has both" not in caplog.text
-
-    tiny.model("qwen3").half().save_pretrained(tmp_path / "later", max_shard_size="100KB")
-    for path in (tmp_path / "later").glob("model*"):
-        shutil.copy(path, folder)
-    assert torch.equal(logits(folder), expected)
-    assert f"and a newer {index.name}. Using model.safetensors:" in caplog.text
+    for index, shard in (("model.safetensors",) * 2, ("pytorch_model.bin", "not-fetched.bin")):
+        (folder / f"{index}.index.json").write_text(json.dumps({"weight_map": {HEAD: shard}}))
+    assert torch.equal(logits(folder), logits(checkpoint()))
+    (folder / "not-fetched.bin").write_text("a pointer to a large file")
+    with pytest.raises(BatchgenError, match=r"has both .* may differ"):
+        start(folder)
 
 
-def test_both_formats_earn_a_warning_only_if_saved_apart(checkpoint, tmp_path, caplog):
-    folder = as_pickle(checkpoint(), tmp_path)
-    shutil.copy(checkpoint() / "model.safetensors", folder)
-    start(folder)
-    assert "has both" not in caplog.text
-    os.utime(folder / "model.safetensors", (0, 0))
-    start(folder)
-    assert "and a newer pytorch_model.bin. Using model.safetensors:" in caplog.text
+def test_a_hub_model_from_the_cache(checkpoint, tmp_path, monkeypatch):
+    repository = tmp_path / "models--a--b"
+    snapshot = shutil.copytree(checkpoint(), repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(snapshot.name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (snapshot / "pytorch_model.bin").write_text("The hub's other format is never read.")
+    files = ModelFiles("a/b")
+    assert weight_files(files) == [snapshot / "model.safetensors"]
+
+    save_shards({HEAD: torch.ones(1)}, snapshot)
+    with pytest.raises(BatchgenError, match=r"both model\.safetensors and .*index\.json"):
+        weight_files(files)
+    (snapshot / "model.safetensors").unlink()
+    assert weight_files(files) == [snapshot / "model-0.safetensors"]
+
+    (snapshot / "generation_config.json").unlink()  # Its end tokens must not go missing unnoticed.
+    with pytest.raises(BatchgenError, match=f"generation_config.json .* instead: {snapshot}"):
+        files.find("generation_config.json")
+
+
+def test_nemotrons_other_name_for_its_embedding(checkpoint, tmp_path):
+    source = checkpoint("nemotron-h")
+
+    def rename(tensors):
+        [name] = [name for name in tensors if ".embedding" in name]
+        tensors["backbone.embedding.weight"] = tensors.pop(name)
+
+    assert torch.equal(logits(edited(source, tmp_path, rename)), logits(source))
 
 
 def test_shards(checkpoint, tmp_path):

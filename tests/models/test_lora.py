@@ -15,6 +15,7 @@ import invariance
 import tiny
 from batchgen import BatchgenError, SamplingParams
 from batchgen.engine import setup
+from batchgen.models.loader.files import ModelFiles
 from batchgen.models.lora.adapter import Adapter, Factors, LoraConfig, adapter_files, read_adapter
 from batchgen.models.lora.layers import LoraManager, PackedModules
 from harness import distance, engine_of, generate_with_logits, random_prompts, start
@@ -473,10 +474,19 @@ def test_an_adapter_that_cannot_be_the_model(adapter, tmp_path, base, options, c
         start(folder, **options)
 
 
+def test_an_adapter_saved_in_both_formats(run, adapter, tmp_path):
+    folder, tensors = edited(adapter(), tmp_path), load_file(adapter() / WEIGHTS)
+    torch.save(tensors, folder / "adapter_model.bin")
+    assert run(CHAT, "--lora", folder)[1] == run(None, "--lora", adapter())[1] != []
+    torch.save({name: 2 * x for name, x in tensors.items()}, folder / "adapter_model.bin")
+    with pytest.raises(BatchgenError, match=rf"both {WEIGHTS} and adapter_model\.bin"):
+        read_adapter(ModelFiles(str(folder)))
+
+
 def test_an_adapter_beside_full_weights(run, adapter, checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint(), edited(adapter(), tmp_path), dirs_exist_ok=True)
-    _, lines, err = run(CHAT, "--model", folder)
-    assert lines == run(None)[1] and "Using the full weights alone" in err
+    status, _, err = run(CHAT, "--model", folder)
+    assert status == 1 and "(model.safetensors) and a LoRA adapter (adapter_config.json)" in err
     _, lines, err = run(None, "--model", folder, "--lora", folder)
     assert lines == run(None, "--lora", adapter())[1] and "full weights" not in err
 

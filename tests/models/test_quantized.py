@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
@@ -16,6 +17,8 @@ import invariance
 import tiny
 from batchgen import BatchgenError, SamplingParams
 from batchgen.bench.workloads import SMOLLM2
+from batchgen.models.loader.files import ModelFiles
+from batchgen.models.quantization.config import read_quantization
 from harness import distance, engine_of, generate_with_logits, random_prompts, start
 from quantizers import COMPRESSED, RECORDED, config_of, quantize
 
@@ -124,6 +127,55 @@ def test_gemmas_experts_one_by_one(checkpoint, tmp_path, home):
 
     folder, expanded = quantize(rewritten(source, apart), tmp_path, "fp8-channel")
     assert worst_error((folder, rewritten(expanded, together)), "cpu") < 1e-5
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("name", ["mixtral", "gpt-oss"])
+def test_experts_as_quantisers_split_them(checkpoint, tmp_path, name, where):
+    """llm-compressor and GPTQModel make modules named gate_proj, up_proj and down_proj."""
+    source = tiny.copy(checkpoint(name), tmp_path)
+    reference = harness.reference_model(checkpoint(name), torch.float64)
+    fused = reference.state_dict()
+    views = {}  # of the reference's own tensors
+    for key, tensor in fused.items():
+        home, _, part = key.partition(".experts.")
+        kind = "bias" if part.endswith("_bias") else "weight"
+        for i, expert in enumerate(tensor if part else ()):
+            rows = expert.t() if name == "gpt-oss" else expert
+            if part.startswith("down"):
+                views[f"{home}.experts.{i}.down_proj.{kind}"] = rows
+            else:
+                gate, up = (rows[0::2], rows[1::2]) if name == "gpt-oss" else rows.chunk(2)
+                views[f"{home}.experts.{i}.gate_proj.{kind}"] = gate
+                views[f"{home}.experts.{i}.up_proj.{kind}"] = up
+    others = {key: x for key, x in fused.items() if ".experts." not in key}
+    rewritten(source, lambda _: {k: x.float().contiguous() for k, x in (others | views).items()})
+
+    modules = re.compile(r"(.*\.experts\..*)\.weight")
+    folders = quantize(source, tmp_path / "out", "int8-channel", None, modules)
+    expanded = load_file(folders[1] / "model.safetensors")
+    for key, view in views.items():
+        view.copy_(expanded[key])
+    assert worst_error(folders, where, reference) < 1e-5
+
+
+def test_auto_round_in_awqs_layout(square, tmp_path):
+    config = RECORDED["auto-round"] | dict(packing_format="auto_round:auto_awq")
+    assert worst_error(quantize(square, tmp_path, "awq", config), "cpu") < 1e-5
+
+
+def test_every_key_that_transformers_writes_is_known(tmp_path):
+    files = ModelFiles(str(tmp_path))
+    calibrated = dict(dataset="c4", tokenizer="a/b", model_seqlen=2048, pad_token_id=0)
+    for config in (
+        transformers.GPTQConfig(bits=4, block_name_to_quantize="model.layers", **calibrated),
+        transformers.AwqConfig(modules_to_not_convert=["gate"]),
+        transformers.FineGrainedFP8Config(),
+        transformers.Mxfp4Config(),
+    ):
+        stored = json.loads(config.to_json_string(use_diff=False))
+        found = read_quantization(files, dict(model_type="gpt_oss", quantization_config=stored))
+        assert found.method == stored["quant_method"]
 
 
 def test_block_scales_that_are_only_exponents(square, tmp_path):
@@ -239,6 +291,22 @@ def compressed_config(targets=("Linear",), **changes):
         (dict(quant_method="modelopt", quant_algo="W4A8_AWQ"), "W4A8_AWQ"),
         (dict(quant_method="fp8", fmt="e5m2"), "e5m2"),
         (dict(quant_method="fp8", weight_block_size=128), "malformed"),
+        (RECORDED["gptqmodel-fp8-row"] | dict(format="float8_e5m2"), "float8_e5m2"),
+        (RECORDED["gptqmodel-fp8-row"] | dict(weight_scale_semantics="log"), "semantics 'log'"),
+        (dict(quant_method="fp8", weight_scale_method="row"), "lacks 'weight_scale_semantics'"),
+        (
+            RECORDED["gptqmodel-fp8-row"]
+            | dict(dynamic={"+:.*mlp": dict(weight_scale_semantics="multiplier")}),
+            "'weight_scale_semantics' is unknown",
+        ),
+        (RECORDED["auto-round"] | dict(packing_format="auto_round:mlx"), "auto_round:mlx"),
+        (RECORDED["auto-round"] | dict(data_type="mx_fp"), "mx_fp"),
+        (RECORDED["auto-round"] | dict(rotation_config={"size": 32}), "'rotation_config' is unk"),
+        (RECORDED["auto-round"] | dict(extra_config={"lm_head": dict(bits=2)}), "bits of 2"),
+        (RECORDED["gptq-8"] | dict(adapter=dict(name="lora")), "'adapter' is unknown"),
+        (RECORDED["awq"] | dict(interleaved=False), "'interleaved' is unknown"),
+        (RECORDED["modelopt-fp8"] | dict(quantization=dict(pre_quant_scale=True)), "pre_quant"),
+        (compressed_config(sub_block_structure=[1, 8]), "'sub_block_structure' is unknown"),
         (compressed_config(num_bits=6), "bits of 6"),
         (compressed_config(group_size=24), "group size 24"),
         (compressed_config(type="float", num_bits=8), "FP8, the strategy 'group'"),

@@ -21,7 +21,7 @@ def gpt2(config: Config) -> Description:
     rules = (Rule(scale / (i + 1) if by_depth else scale) for i in range(config.n_layer))
     names = Names(
         bases=("transformer.",),
-        embedding="wte",
+        embeddings=("wte",),
         positions="wpe",
         attention_norm="h.{}.ln_1",
         qkv=("h.{}.attn.c_attn",),
@@ -49,7 +49,7 @@ def gpt_neox(config: Config) -> Description:
     layer = LayerSpec(heads, Rule(heads.size**-0.5), config.intermediate_size, rope)
     names = Names(
         bases=("gpt_neox.",),
-        embedding="embed_in",
+        embeddings=("embed_in",),
         attention_norm="layers.{}.input_layernorm",
         qkv=("layers.{}.attention.query_key_value",),
         qkv_by_head=True,
@@ -79,7 +79,7 @@ def opt(config: Config) -> Description:
     layer, narrow = "decoder.layers.{}.", config.word_embed_proj_dim != config.hidden_size
     names = Names(
         bases=("model.",),
-        embedding="decoder.embed_tokens",
+        embeddings=("decoder.embed_tokens",),
         positions="decoder.embed_positions",
         projections=("decoder.project_in", "decoder.project_out") if narrow else None,
         attention_norm=layer + "self_attn_layer_norm",

@@ -10,7 +10,7 @@ from batchgen.models.spec import LayerSpec, MoESpec, Names
 _ATTENTION, _MLP = "layers.{}.self_attn.", "layers.{}.mlp."
 NAMES = Names(
     bases=("model.",),
-    embedding="embed_tokens",
+    embeddings=("embed_tokens",),
     attention_norm="layers.{}.input_layernorm",
     qkv=(_ATTENTION + "q_proj", _ATTENTION + "k_proj", _ATTENTION + "v_proj"),
     o_proj=_ATTENTION + "o_proj",

@@ -87,7 +87,8 @@ def load_decoder(
 def _embedding_and_head(weights: Weights) -> tuple[torch.Tensor, Linear]:
     """A tied pair may be stored under either name. If both are stored, both are used."""
     spec, matrices = weights.spec, weights.matrices
-    both = [spec.names.embedding, next(filter(matrices.has, spec.names.heads), spec.names.heads[0])]
+    head_name = next(filter(matrices.has, spec.names.heads), spec.names.heads[0])
+    both = [weights.stored(spec.names.embeddings), head_name]
     shape = (spec.vocab_size, spec.embedding_size)
     weight: Matrix
     if spec.tied and not all(map(matrices.has, both)):

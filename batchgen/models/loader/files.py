@@ -2,7 +2,6 @@
 
 import errno
 import json
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,6 @@ from huggingface_hub.errors import (
 )
 
 from batchgen.data.errors import BatchgenError, UsageError, brief, shown
-
-log = logging.getLogger("batchgen")
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
@@ -59,9 +56,9 @@ class ModelFiles:
         return path
 
     def glance(self, file: str) -> Path | None:
-        """`find`, for a file that few models have. A cached model must run with no network."""
+        """`find`, for a file that few models have. Offline, an uncached one counts as absent."""
         try:
-            return None if self._is_out_of_reach(file) else self.find(file)
+            return self.find(file) if self.is_reachable(file) else None
         except BatchgenError:
             if self.snapshot:
                 return None
@@ -69,7 +66,7 @@ class ModelFiles:
 
     def commit(self) -> str | None:
         """None for a folder. A tokenizer is the one thing that is asked before a file is read."""
-        if not (self.is_folder or self.snapshot or any(map(self.find, _TOKENIZER_FILES))):
+        if not (self.is_folder or self.snapshot or any(map(self.glance, _TOKENIZER_FILES))):
             self.require("config.json")
         return self.snapshot.name if self.snapshot else None
 
@@ -83,19 +80,15 @@ class ModelFiles:
         return self.snapshot.name if self.snapshot else self.revision
 
     def require(self, file: str) -> Path:
-        if self._is_out_of_reach(file):
-            raise BatchgenError(
-                f"HF_HUB_OFFLINE is set, and {file} of {self.name} is not in the cache: unset it "
-                f"once, or run `hf download {self.name}` where there is a network"
-            )
         path = self.find(file)
         if path is None:
             hint = "" if self.is_folder else ": check the name and the revision"
             raise BatchgenError(f"cannot find {file} of {self.name}{hint}")
         return path
 
-    def _is_out_of_reach(self, file: str) -> bool:
-        return constants.HF_HUB_OFFLINE and not self.is_folder and self._is_unknown(file)
+    def is_reachable(self, file: str) -> bool:
+        """False if we are offline, and the cache does not say whether the file exists."""
+        return self.is_folder or not constants.HF_HUB_OFFLINE or not self._is_unknown(file)
 
     def _require_absence(self, file: str, error: LocalEntryNotFoundError) -> None:
         """The client raises this both when a file is missing and when it could not ask."""
@@ -103,7 +96,12 @@ class ModelFiles:
             return
         if not constants.HF_HUB_OFFLINE:
             raise self._failure(file, error.__cause__ or error) from None
-        log.warning("Offline, and %s of %s is not cached: taking it to be absent.", file, self.name)
+        remedy = f"unset it for one run, or run `hf download {self.name}` where there is a network"
+        if self.snapshot:
+            remedy += f". If the model has no such file, give its folder instead: {self.snapshot}"
+        raise BatchgenError(
+            f"HF_HUB_OFFLINE is set, and {file} of {self.name} is not in the cache: {remedy}"
+        ) from None
 
     def _is_unknown(self, file: str) -> bool:
         """Whether the cache holds neither the file nor the hub's word that there is none."""

@@ -10,6 +10,9 @@ from batchgen.models.spec import MoESpec
 from batchgen.ops.interface import Experts, Linear, Norm, Stack
 from batchgen.ops.quantized import Matrix, can_join, have_one_format, joined, stacked, with_rows
 
+# Quantisers split fused experts into modules with these names, whatever the family calls them.
+_SPLIT_PARTS = ("gate_proj", "up_proj", "down_proj")
+
 
 def load_moe(weights: Weights, index: int, moe: MoESpec, shared_size: int) -> MoE | LatentMoE:
     spec, names = weights.spec, weights.spec.names
@@ -70,7 +73,7 @@ def _router(weights: Weights, home: str, moe: MoESpec) -> Linear:
 
 
 def _experts(weights: Weights, home: str, moe: MoESpec) -> Experts:
-    spec, parts = weights.spec, weights.spec.names.expert_parts
+    spec = weights.spec
     count, width = moe.routing.experts, moe.latent_size or spec.hidden_size
     shapes = (
         (count, (1 + spec.gated) * moe.intermediate_size, width),
@@ -78,14 +81,16 @@ def _experts(weights: Weights, home: str, moe: MoESpec) -> Experts:
     )
     names = [f"{home}.experts.{part}_proj" for part in ("gate_up" if spec.gated else "up", "down")]
     fused = list(zip(names, shapes, strict=True))
+    namings = (spec.names.expert_parts, _SPLIT_PARTS)
+    parts = next((p for p in namings if weights.matrices.has(f"{home}.experts.0.{p[0]}")), None)
 
-    if "mlp" in spec.biases:
+    if parts:
+        gate_up = _one_by_one(weights, home, parts[:-1], shapes[0])
+        down = _one_by_one(weights, home, parts[-1:], shapes[1])
+    elif "mlp" in spec.biases:
         gate_up, down = (_gpt_oss(weights, *pair) for pair in fused)
         bias = None if gate_up.bias is None else _gates_first(gate_up.bias)
         gate_up = Stack(with_rows(gate_up.weight, _gates_first), bias)
-    elif weights.matrices.has(f"{home}.experts.0.{parts[0]}"):
-        gate_up = _one_by_one(weights, home, parts[:-1], shapes[0])
-        down = _one_by_one(weights, home, parts[-1:], shapes[1])
     else:
         gate_up, down = (_fused(weights, *pair) for pair in fused)
 
@@ -106,17 +111,21 @@ def _one_by_one(
     weights: Weights, home: str, parts: tuple[str, ...], shape: tuple[int, int, int]
 ) -> Stack:
     (count, outputs, inputs), take = shape, weights.matrices.take
+    rows = outputs // len(parts)
     experts: list[Matrix] = []
+    biases: list[torch.Tensor] = []
     for expert in range(count):
         name = f"{home}.experts.{expert}"
-        own = [take(f"{name}.{part}", outputs // len(parts), inputs) for part in parts]
+        if "mlp" in weights.spec.biases:
+            biases += [weights.vector(f"{name}.{part}.bias", rows) for part in parts]
+        own = [take(f"{name}.{part}", rows, inputs) for part in parts]
         if not (can_join(own[0], own[-1]) and have_one_format((experts or own)[0], own[0])):
             raise BatchgenError(
                 f"{name} is quantised unlike the rest: a layer's experts must have one format for "
                 f"{' and '.join(parts)}, and the parts of an expert one order of inputs"
             )
         experts.append(joined(own))
-    return Stack(stacked(experts), None)
+    return Stack(stacked(experts), torch.cat(biases).view(count, outputs) if biases else None)
 
 
 def _gpt_oss(weights: Weights, name: str, shape: tuple[int, int, int]) -> Stack:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from batchgen.data.errors import BatchgenError, UsageError
 from batchgen.data.options import ADAPTER_CONFIG, UNNAMED, Options
-from batchgen.models.loader.checkpoint import has_weights, not_a_generator
+from batchgen.models.loader.checkpoint import not_a_generator
 from batchgen.models.loader.files import ModelFiles, read_json
+from batchgen.models.loader.weight_files import preferred_form
 
 log = logging.getLogger("batchgen")
 
@@ -31,13 +32,14 @@ def resolve_model(options: Options) -> ModelSource:
             "transformers' format"
         )
     if files.glance(ADAPTER_CONFIG):
-        if not (has_config and (dummy or has_weights(files))):
+        if not (has_config and (dummy or preferred_form(files))):
             return _with_base(options, files)
-        if options.model not in options.lora.values():
-            log.warning(
-                "%s has a LoRA adapter beside its full weights. Using the full weights alone: add "
-                "--lora %s to apply the adapter too.",
-                *[options.model] * 2,
+        if not dummy and options.model not in options.lora.values():
+            raise BatchgenError(
+                f"{files.name} has both full weights ({preferred_form(files)}) and a LoRA adapter "
+                f"({ADAPTER_CONFIG}). To apply the adapter to those weights, add --lora "
+                f"{files.name}. If it is already merged into them, run a copy without the "
+                "adapter_* files"
             )
     if not dummy:
         _require_generator(files)

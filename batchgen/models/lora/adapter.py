@@ -15,11 +15,11 @@ from batchgen.data.options import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from batchgen.models.loader.checkpoint import (
     absent,
     by_plain_name,
-    reading,
     require_floats,
-    tensor_readers,
 )
 from batchgen.models.loader.files import ModelFiles, read_json
+from batchgen.models.loader.tensor_files import reading, tensor_readers
+from batchgen.models.loader.weight_files import weight_files
 
 log = logging.getLogger("batchgen")
 
@@ -172,10 +172,7 @@ def adapter_files(source: str) -> ModelFiles:
 def read_adapter(files: ModelFiles) -> Adapter:
     source = files.name
     config = LoraConfig(read_json(files.require(ADAPTER_CONFIG)), source)
-    path = next(filter(None, map(files.find, ADAPTER_WEIGHTS)), None)
-    if path is None:
-        raise BatchgenError(f"cannot find {' or '.join(ADAPTER_WEIGHTS)} of {source}")
-
+    (path,) = weight_files(files, ADAPTER_WEIGHTS)
     found = reading(path, lambda: {name: read() for name, read in tensor_readers(path).items()})
     stored = by_plain_name(found, source)
     tensors = {name.removeprefix("base_model.model."): x for name, x in stored.items()}

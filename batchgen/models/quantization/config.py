@@ -2,11 +2,13 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from batchgen.data.errors import BatchgenError, brief, shown
 from batchgen.models.loader.files import ModelFiles, read_json
+from batchgen.models.quantization import known_keys
+from batchgen.models.quantization.known_keys import require_known
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 EVERY_LAYER = "Linear"  # as a target: all but the head and the routers
@@ -39,6 +41,15 @@ class Scheme(NamedTuple):
 
 
 MXFP4, NVFP4 = Scheme("mxfp4", 32), Scheme("nvfp4", 16)
+# AutoRound's `packing_format`s, and the layout that each one is.
+_AUTO_ROUND_LAYOUTS = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
+}
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
 
 
@@ -50,6 +61,8 @@ class Quantization(NamedTuple):
     left_out: Sequence[str] = ()
     unheeded: Sequence[str] = ()  # what else the checkpoint would have quantised
     zeros_less_one: bool = False  # as GPTQ's first format stores them
+    awq_layout: bool = False  # whether `qweight` is packed as AWQ's, rather than as GPTQ's
+    inverse_scales: bool = False  # whether FP8 codes are divided by their scales
 
     def describe(self) -> str:
         text = f"{', '.join(map(str, self.schemes)) or 'no weights'} ({self.method})"
@@ -94,6 +107,7 @@ def read_quantization(files: ModelFiles, config: Settings) -> Quantization | Non
         if method == "mxfp4":
             _require("mxfp4 for the family", config.get("model_type"), ["gpt_oss"])
         quantization = _METHODS[method](settings)
+        require_known(settings, known_keys.BY_METHOD[method])
         _check_modules(quantization)
         return quantization
     except BatchgenError as error:
@@ -158,18 +172,34 @@ def _not_converted(settings: Settings) -> list[str]:
     return list(settings.get("modules_to_not_convert") or settings.get("ignored_layers") or ())
 
 
-def _fp8(settings: Settings) -> Quantization:
-    _require("the FP8 type", settings.get("fmt", "e4m3"), ["e4m3"])
-    _require("the expert_dtype", settings.get("expert_dtype", "fp8"), ["fp8"])
-    block = settings.get("weight_block_size")
+def _with_overrides(
+    settings: Settings,
+    scheme_of: Callable[[Settings], Scheme],
+    overrides: Mapping[str, Settings | None],
+) -> tuple[dict[Scheme, list[str]], list[str]]:
+    """The schemes with their targets, and the modules that are left out.
+
+    `overrides` maps a regex to changed settings for its modules, or to None to leave them out.
+    """
     targets = [EVERY_LAYER, *(settings.get("modules_to_convert") or ())]
-    schemes = {_fp8_blocks(block) if block else Scheme("fp8"): targets}
-    unheeded = _unheeded(activations=True, cache=settings.get("kv_cache_scheme"))
-    return Quantization("fp8", schemes, _not_converted(settings), unheeded)
+    schemes = {scheme_of(settings): targets + ["lm_head"] * bool(settings.get("lm_head"))}
+    left_out = _not_converted(settings)
+    for regex, changes in overrides.items():
+        if changes is None:
+            left_out.append("re:" + regex)
+            continue
+        changed = {key: value for key, value in changes.items() if value != settings.get(key)}
+        require_known(changed, known_keys.MODULE_OVERRIDES)
+        schemes.setdefault(scheme_of(settings | changes), []).append("re:" + regex)
+    return schemes, left_out
 
 
-def _mxfp4(settings: Settings) -> Quantization:
-    return Quantization("mxfp4", {MXFP4: ["experts"]})
+def _gptqmodel_overrides(settings: Settings) -> dict[str, Settings | None]:
+    """`dynamic` leaves out the modules of a `-:regex`, and changes settings for the others."""
+    return {
+        re.sub("^[+-]:", "", pattern): None if pattern.startswith("-:") else changes
+        for pattern, changes in (settings.get("dynamic") or {}).items()
+    }
 
 
 def _check_gptqmodel_options(settings: Settings) -> None:
@@ -179,35 +209,78 @@ def _check_gptqmodel_options(settings: Settings) -> None:
         raise BatchgenError(f"rotated weights (rotation {shown(rotation)}) are not supported")
 
 
-def _awq(settings: Settings) -> Quantization:
-    layout = settings.get("version") or settings.get("format") or "gemm"
-    _require("AWQ's layout", layout.lower(), ["gemm"])
+def _fp8(settings: Settings) -> Quantization:
+    for key in ("fmt", "format"):
+        _require("the FP8 type", settings.get(key, "e4m3"), ["e4m3", "float8_e4m3fn"])
+    _require("the expert_dtype", settings.get("expert_dtype", "fp8"), ["fp8"])
     _check_gptqmodel_options(settings)
-    _require("AWQ with a width in bits of", settings.get("bits", 4), [4])
-    scheme = _integers(4, settings.get("group_size", 128), not settings.get("zero_point", True))
-    return Quantization("awq", {scheme: [EVERY_LAYER]}, _not_converted(settings))
+    semantics = "multiplier"
+    if settings.keys() & {"weight_scale_method", "weight_scale_semantics"}:  # GPTQModel's keys
+        semantics = settings["weight_scale_semantics"]
+    _require("the weight_scale_semantics", semantics, ["multiplier", "inverse"])
+
+    def scheme_of(own: Settings) -> Scheme:
+        block = own.get("weight_block_size")
+        return _fp8_blocks(block) if block else Scheme("fp8")
+
+    schemes, left_out = _with_overrides(settings, scheme_of, _gptqmodel_overrides(settings))
+    unheeded = _unheeded(activations=True, cache=settings.get("kv_cache_scheme"))
+    return Quantization("fp8", schemes, left_out, unheeded, inverse_scales=semantics == "inverse")
+
+
+def _mxfp4(settings: Settings) -> Quantization:
+    return Quantization("mxfp4", {MXFP4: ["experts"]})
+
+
+def _packed_integers(
+    method: str, layout: str, settings: Settings, overrides: Mapping[str, Settings | None]
+) -> Quantization:
+    """GPTQ, AWQ and AutoRound, which differ in how they name `layout`: gptq, gptq_v2 or awq."""
+    _check_gptqmodel_options(settings)
+
+    def scheme_of(own: Settings) -> Scheme:
+        _require("the data_type", own.get("data_type", "int"), ["int"])
+        if layout == "awq":
+            _require("AWQ with a width in bits of", own["bits"], [4])
+        return _integers(own["bits"], own.get("group_size", 128), own.get("sym", True))
+
+    schemes, left_out = _with_overrides(settings, scheme_of, overrides)
+    activations = settings.get("activation") or (settings.get("act_bits") or 16) < 16
+    return Quantization(
+        method,
+        schemes,
+        left_out,
+        _unheeded(activations, settings.get("static_kv_dtype")),
+        zeros_less_one=layout == "gptq",
+        awq_layout=layout == "awq",
+    )
+
+
+def _awq(settings: Settings) -> Quantization:
+    for key in ("version", "format", "checkpoint_format"):
+        _require("AWQ's layout", (settings.get(key) or "gemm").lower(), ["gemm"])
+    if settings.get("backend") == "llm-awq":
+        raise BatchgenError("the layout of the backend llm-awq is not supported")
+    settings = {"bits": 4} | settings | {"sym": not settings.get("zero_point", True)}
+    return _packed_integers("awq", "awq", settings, _gptqmodel_overrides(settings))
 
 
 def _gptq(settings: Settings) -> Quantization:
-    """`dynamic` leaves out the modules of a `-:regex`, and changes settings for the others."""
     layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
     layout = "marlin" if settings.get("is_marlin_format") else layout
     _require("GPTQ's layout", layout, ["gptq", "gptq_v2"])
-    _check_gptqmodel_options(settings)
+    return _packed_integers("gptq", layout, settings, _gptqmodel_overrides(settings))
 
-    def scheme(own: Settings) -> Scheme:
-        return _integers(own["bits"], own.get("group_size", 128), own.get("sym", True))
 
-    schemes = {scheme(settings): [EVERY_LAYER, *(["lm_head"] if settings.get("lm_head") else [])]}
-    left_out = []
-    for pattern, changes in (settings.get("dynamic") or {}).items():
-        if pattern.startswith("-:"):
-            left_out.append("re:" + pattern[2:])
-        else:
-            targets = schemes.setdefault(scheme(settings | changes), [])
-            targets.append("re:" + pattern.removeprefix("+:"))
-    unheeded = _unheeded(settings.get("activation"), cache=None)
-    return Quantization("gptq", schemes, left_out, unheeded, zeros_less_one=layout == "gptq")
+def _auto_round(settings: Settings) -> Quantization:
+    """`extra_config` has settings for single modules. One with 16 bits is left out."""
+    packing = settings["packing_format"]
+    _require("the packing_format", packing, list(_AUTO_ROUND_LAYOUTS))
+    overrides = {
+        name + "$": changes if changes.get("bits", 0) < 16 else None
+        for name, changes in (settings.get("extra_config") or {}).items()
+    }
+    return _packed_integers("auto-round", _AUTO_ROUND_LAYOUTS[packing], settings, overrides)
 
 
 def _compressed_tensors(settings: Settings) -> Quantization:
@@ -217,7 +290,9 @@ def _compressed_tensors(settings: Settings) -> Quantization:
     schemes: dict[Scheme, list[str]] = {}
     groups = (settings.get("config_groups") or {}).values()
     for group in groups:
+        require_known(group, known_keys.COMPRESSED_GROUP)
         if group.get("weights"):
+            require_known(group["weights"], known_keys.COMPRESSED_WEIGHTS)
             _require("the format", group.get("format") or settings["format"], _COMPRESSED_FORMATS)
             schemes.setdefault(_compressed_scheme(group["weights"]), []).extend(group["targets"])
     activations = any(g.get("input_activations") or g.get("output_activations") for g in groups)
@@ -257,6 +332,7 @@ def _modelopt(settings: Settings) -> Quantization:
     for name, layer in layers.items():
         algorithm = str(layer["quant_algo"]).upper()  # Older versions wrote fp8_pb_wo.
         schemes.setdefault(_modelopt_scheme(algorithm, layer.get("group_size")), []).append(name)
+        require_known(layer, known_keys.BY_METHOD["modelopt"])
         activations |= algorithm not in ("W4A16_NVFP4", "FP8_PB_WO")
     left_out = settings.get("exclude_modules") or settings.get("ignore") or ()
     return Quantization("modelopt", schemes, left_out, _unheeded(activations, cache))
@@ -275,6 +351,7 @@ def _unheeded(activations: object, cache: object) -> list[str]:
 
 
 _METHODS: dict[str, Callable[[Settings], Quantization]] = {
+    "auto-round": _auto_round,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,

@@ -65,7 +65,7 @@ class LayerReader:
 
     def read(self) -> Quantized:
         if self._has("qweight"):
-            return self._awq() if self._quantization.method == "awq" else self._gptq()
+            return self._awq() if self._quantization.awq_layout else self._gptq()
         part = "weight_packed" if self._has("weight_packed") else "weight"
         dtype = self._peek(part).dtype
         if dtype in (torch.int32, torch.int8):
@@ -73,7 +73,7 @@ class LayerReader:
         return self._fp4(part) if dtype == torch.uint8 else self._fp8()
 
     def _awq(self) -> Quantized:
-        scheme, groups = self._scheme("int4")
+        scheme, groups = self._scheme("int4", self._size("scales", 0))
 
         def by_output(part: str, columns: int) -> torch.Tensor:
             shuffled = _codes_in(self._words(part, columns, self._outputs, 4), 4)
@@ -151,7 +151,7 @@ class LayerReader:
         return with_scales(weight, _finite(self._name, scales))
 
     def _fp8(self) -> Quantized:
-        """Despite its name, `weight_scale_inv` multiplies the codes just as `weight_scale` does."""
+        """`weight_scale_inv` multiplies the codes, unless the config says that it is inverse."""
         usual = "weight_scale_inv" if self._quantization.method == "fp8" else "weight_scale"
         part = next(filter(self._has, ("weight_scale", "weight_scale_inv")), usual)
         is_padded = self._peek(part).dim() == 4  # ModelOpt's blocks are [rows, 1, groups, 1].
@@ -165,7 +165,7 @@ class LayerReader:
         else:
             scales = self._by_group(part, 1)
         self._checkpoint.drop_if_zero(f"{self._name}.weight_zero_point")
-        return fp8(self._name, scheme, codes, scales)
+        return fp8(self._name, scheme, codes, scales, self._quantization.inverse_scales)
 
     def _fp4(self, part: str) -> Quantized:
         is_mx = self._peek("weight_scale").dtype == torch.uint8
@@ -250,8 +250,12 @@ def with_scales(weight: Quantized, scales: torch.Tensor) -> Quantized:
     return replace(weight, scales=scales.contiguous())
 
 
-def fp8(name: str, scheme: Scheme, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
+def fp8(
+    name: str, scheme: Scheme, codes: torch.Tensor, scales: torch.Tensor, inverse: bool
+) -> Quantized:
     """`scales` has a row for each row of blocks. Each row of weights gets its own copy."""
+    if inverse:
+        scales = 1 / _finite(name, scales).float()
     outputs, inputs = codes.shape[-2:]
     scales = scales.repeat_interleave(scheme.block_rows or 1, -2)[..., :outputs, :]
     in_bytes = _finite(name, codes).view(torch.uint8).contiguous()

@@ -61,7 +61,8 @@ class Matrices:
             )
             codes = take(partial(checkpoint.take, name, dtype=formats.FP8), outputs, inputs)
             read_scales = partial(formats.take_block_scales, checkpoint, name + "_scale_inv")
-            return formats.fp8(name, scheme, codes, take(read_scales, rows, groups))
+            scales = take(read_scales, rows, groups)
+            return formats.fp8(name, scheme, codes, scales, self._quantization.inverse_scales)
         return take(partial(checkpoint.take, name), outputs, inputs)
 
     def _quantized(self, module: str, outputs: int, inputs: int) -> Quantized | None:

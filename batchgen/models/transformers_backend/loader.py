@@ -19,11 +19,11 @@ from batchgen.models.loader.checkpoint import (
     by_plain_name,
     left_over,
     misshapen,
-    reading,
     require_floats,
-    weight_files,
 )
 from batchgen.models.loader.files import ModelFiles
+from batchgen.models.loader.tensor_files import reading
+from batchgen.models.loader.weight_files import weight_files
 from batchgen.models.transformers_backend.model import PLUGGED, TransformersModel, check_route
 from batchgen.models.transformers_backend.probe import (
     Probe,
