@@ -1,1 +1,1 @@
-"""Internal: from a file's bytes to records. A record that cannot be read spoils no other."""
+"""Internal: reads input files into records, one for each request."""

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, through pyarrow. A row becomes what JSON would have made of it."""
+"""Parquet and Arrow files, through pyarrow. Rows become the same values as in JSON Lines."""
 
 import base64
 import datetime
@@ -13,9 +13,10 @@ from typing import Any
 
 from batchgen.data.errors import RequestError, brief, shown
 from batchgen.job.readers.jsons import finite, parse_json
-from batchgen.job.readers.records import LONGEST, Record, Row, Struct, UnreadableFile
+from batchgen.job.readers.records import Record, Row, Struct, UnreadableFile
 
-_BATCH_ROWS, _BATCH_BYTES = 256, 2**22
+_MAX_BATCH_ROWS = 256
+_MAX_BATCH_BYTES = 2**22
 
 
 def arrow_records(
@@ -23,6 +24,7 @@ def arrow_records(
     kind: str,
     partition: Mapping[str, str | None],
     is_prompt: Callable[[str], bool],
+    max_size: int,
 ) -> Iterator[Record]:
     try:
         import pyarrow
@@ -37,25 +39,25 @@ def arrow_records(
                     batch = batch.append_column(name, column)
             sparse = _sparse_columns(batch.schema, is_prompt) if sparse is None else sparse
             size = _bytes_in(batch)
-            may_be_too_large = batch.get_total_buffer_size() > LONGEST
+            may_be_too_large = batch.get_total_buffer_size() > max_size
             for index, number in zip(range(batch.num_rows), numbers, strict=False):
-                if may_be_too_large and _bytes_in_row(batch, index) > LONGEST:
+                if may_be_too_large and _bytes_in_row(batch, index) > max_size:
                     yield Record.too_large(number)
                 else:
-                    read = functools.partial(row_at, batch, index, sparse)
+                    read = functools.partial(_row, batch, index, sparse)
                     yield Record(number, read, size // batch.num_rows, arrow=(batch, index))
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UnreadableFile(f"is not valid {kind.title()}: {brief(error)}") from None
 
 
 def _parquet_batches(file: io.BufferedReader) -> Iterator[Any]:
-    """A batch's size follows the last one's: a file's own figures hide large, repeated cells."""
+    """Each batch is sized from the one before, since the metadata undercounts repeated cells."""
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**16)
     for batch in table.iter_batches(1, use_threads=False):
-        fitting = _BATCH_BYTES * batch.num_rows // max(1, _bytes_in(batch))
-        table.reader.set_batch_size(max(1, min(fitting, 2 * batch.num_rows, _BATCH_ROWS)))
+        fitting = _MAX_BATCH_BYTES * batch.num_rows // max(1, _bytes_in(batch))
+        table.reader.set_batch_size(max(1, min(fitting, 2 * batch.num_rows, _MAX_BATCH_ROWS)))
         yield batch
 
 
@@ -74,12 +76,12 @@ def _ipc_batches(file: io.BufferedReader) -> Iterator[Any]:
 
 
 def _bytes_in(batch: Any) -> int:
-    """Without a column's categories, of which every batch has them all."""
+    """Leaves out a dictionary column's categories, which all batches share."""
     return sum(getattr(column, "indices", column).nbytes for column in batch.columns)
 
 
 def _bytes_in_row(batch: Any, index: int) -> int:
-    """pyarrow charges a cell for the whole of a buffer that it shares, so those are read."""
+    """`nbytes` counts the whole of a shared buffer, so such cells are measured by their text."""
     return sum(
         len(str(cell.to_pylist()))
         if re.search("dictionary<|_view", str(cell.type))
@@ -89,9 +91,9 @@ def _bytes_in_row(batch: Any, index: int) -> int:
 
 
 def _sparse_columns(schema: Any, is_prompt: Callable[[str], bool]) -> set[str]:
-    """Those whose null fields are left out: a struct has every field that any row's has.
+    """The columns in which null fields are dropped: the conversation, the options and tools.
 
-    They are the conversation, the options and lists of tools. Other data keeps its nulls.
+    Arrow gives a struct every field that any row has, and fills the absent ones with null.
     """
     name, count = max(Counter(schema.names).items(), key=lambda pair: pair[1], default=("", 0))
     if count > 1:
@@ -106,7 +108,21 @@ def _sparse_columns(schema: Any, is_prompt: Callable[[str], bool]) -> set[str]:
     return {field.name for field in schema if is_sparse(field)}
 
 
-def row_at(batch: Any, index: int, sparse: Collection[str] = ()) -> Row:
+def row_at(batch: Any, index: int) -> Row:
+    """A row as JSON Lines and CSV outputs hold it."""
+    return Row(with_base64(_row(batch, index, ())))
+
+
+def with_base64(value: Any) -> Any:
+    """Replaces `bytes`, which JSON cannot hold. This is for outputs, and never for prompts."""
+    if isinstance(value, dict):
+        return {key: with_base64(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_base64(item) for item in value]
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value
+
+
+def _row(batch: Any, index: int, sparse: Collection[str]) -> Row:
     row = Row()
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         try:
@@ -116,13 +132,13 @@ def row_at(batch: Any, index: int, sparse: Collection[str] = ()) -> Row:
             value = cell.as_py(maps_as_pydicts="strict")
             row[name] = _as_json(value, kind, name if name in sparse else None)
         except (ValueError, OverflowError, KeyError, NotImplementedError) as error:
-            cause = f"its column {shown(name)}: {brief(error)}"
-            raise RequestError(f"the row cannot be read, for {cause}", "invalid_row") from None
+            message = f"the column {shown(name)} cannot be read: {brief(error)}"
+            raise RequestError(message, "invalid_row") from None
     return row
 
 
 def _as_json(value: Any, kind: Any, sparse_column: str | None) -> Any:
-    """Dates become ISO 8601, bytes text or else base64, and decimals and the like their text."""
+    """Dates become ISO 8601, and decimals and UTF-8 bytes become text. Other bytes stay `bytes`."""
     if isinstance(value, str):
         return parse_json(value) if getattr(kind, "extension_name", "") == "arrow.json" else value
     if value is None or isinstance(value, int):
@@ -146,5 +162,5 @@ def _as_json(value: Any, kind: Any, sparse_column: str | None) -> Any:
         try:
             return value.decode()
         except UnicodeDecodeError:
-            return base64.b64encode(value).decode()
+            return value
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)

@@ -1,8 +1,9 @@
-"""The bytes of one input: a file on this machine, a pipe, or a file at a URL."""
+"""Opens one input: a local file, a pipe, or a file at a URL. Every failure names the input."""
 
 import contextlib
 import io
 import os
+import re
 import stat
 import sys
 import tempfile
@@ -14,10 +15,10 @@ from batchgen.data.errors import BatchgenError, brief
 from batchgen.job.disk import stamp, write_all, writing
 
 STDIN = "-"
-_BUFFER = 2**16
-_LONGEST_MARK = 16  # bytes at a file's start that say what it is
-# What the file systems of fsspec call the facts that change with a file's content.
-_VERSION_KEYS = ("size", "ETag", "etag", "blob_id", "mtime", "created")
+_BUFFER_SIZE = 2**16
+_USER_INFO = re.compile(r"(?<=://)[^/?#]*@")
+# Outside HTTP a `?` may be a glob's, so there it begins a query only if `name=` follows.
+_QUERY = re.compile(r"(https?://[^?#]*)[?#].*|(://.*?)\?[^/]*=.*", re.IGNORECASE | re.DOTALL)
 
 
 class InputChanged(BatchgenError):
@@ -25,191 +26,144 @@ class InputChanged(BatchgenError):
         super().__init__(f"{name} changed while it was being read")
 
 
+def public_name(text: str) -> str:
+    """An input's name or a message, without a URL's user info or query, which may be secret."""
+    return "stdin" if text == STDIN else _QUERY.sub(r"\1\2", _USER_INFO.sub("", text))
+
+
 @contextlib.contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Each file system and decompressor has exceptions of its own, so this takes them all."""
+    """Catches every exception, since each file system and decompressor has its own."""
     try:
         yield
     except BatchgenError:
         raise
     except Exception as error:
-        if status := getattr(error.__cause__ or error, "status", None):  # Its text has the query.
+        if status := getattr(error.__cause__ or error, "status", None):
             cause = f"the server answered {status}"
         elif isinstance(error, FileNotFoundError) and not error.strerror:  # It holds only the path.
             cause = brief(error.__cause__) if error.__cause__ else "No such file or directory"
         else:
             cause = getattr(error, "strerror", None) or brief(error)
-        raise BatchgenError(f"cannot read {name}: {cause}") from None
+        raise BatchgenError(f"cannot read {name}: {public_name(cause)}") from None
 
 
 class InputFile:
     """Attributes:
     name: for messages and errors. Its extension gives the format.
     repeatable: whether it can be opened more than once.
-    status: of a regular file on this machine, as it was when the job began.
-    is_listed: whether a folder or a glob gave it.
+    status: of a regular local file, as it was when the job began.
+    is_listed: whether it was found in a folder or by a glob.
+    is_output: whether a manifest beside it shows that batchgen wrote it.
     partition: the columns that folders such as `lang=en/` give to its rows.
     """
 
-    def __init__(self, name: str) -> None:
-        self.name, self.repeatable, self.is_listed = name, True, False
+    def __init__(self, name: str, opener: Callable[[], Any], is_stream: bool = False) -> None:
+        self.name = name
+        self.repeatable = not is_stream
         self.status: os.stat_result | None = None
+        self.is_listed = self.is_output = False
         self.partition: dict[str, str | None] = {}
-        self._held = contextlib.ExitStack()
+        self._opener, self._is_stream = opener, is_stream
+        self._held: Any = None  # a stream, or a file that stays open between passes
+        self._copy: Any = None  # of what has been read from a stream
 
-    def open(self) -> contextlib.AbstractContextManager[io.BufferedReader]:
-        raise NotImplementedError
-
-    def make_repeatable(self) -> None:
-        """Call this before the first `open`."""
-
-    def require_unchanged(self) -> None:
-        """Raises `InputChanged`."""
-
-    def close(self) -> None:
-        self._held.close()
-
-
-def local_input(path: str, is_alone: bool) -> InputFile:
-    """A job's only file is held open, so that it may be moved or replaced while the job runs."""
-    name = "stdin" if path == STDIN else path
-
-    def opened() -> io.FileIO:
-        return io.FileIO(os.dup(sys.stdin.fileno()) if path == STDIN else path)
-
-    with reading(name):
-        status = os.stat(sys.stdin.fileno() if path == STDIN else path)
-        if not stat.S_ISREG(status.st_mode):
-            return Pipe(name, opened)
-        return _LocalFile(name, status, opened() if is_alone or path == STDIN else None)
-
-
-class _LocalFile(InputFile):
-    """It is checked after every read, so no line is ever spliced from two versions."""
-
-    def __init__(self, name: str, status: os.stat_result, held: io.FileIO | None) -> None:
-        super().__init__(name)
-        self.status, self._stamp, self._size = status, stamp(status), status.st_size
-        self._file = held and self._held.enter_context(held)
-        self._start = held.tell() if held else 0  # A script may have read some of stdin.
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[io.BufferedReader]:
-        self.require_unchanged()
-        with reading(self.name):
-            file = io.FileIO(os.dup(self._file.fileno()) if self._file else self.name)
-
-        def read(size: int, offset: int) -> bytes:
-            data = os.pread(file.fileno(), size, self._start + offset)
-            if stamp(os.fstat(file.fileno())) != self._stamp:
-                raise InputChanged(self.name)
-            return data
-
-        with file:
-            yield buffered(self.name, read, lambda: self._size - self._start)
-
-    def require_unchanged(self) -> None:
-        if stamp(os.fstat(self._file.fileno()) if self._file else Path(self.name)) != self._stamp:
-            raise InputChanged(self.name)
-
-
-class Pipe(InputFile):
-    """Bytes that come only once. To be repeatable, they are copied to a temporary file."""
-
-    def __init__(self, name: str, opened: Callable[[], Any]) -> None:
-        super().__init__(name)
-        self.repeatable, self._opened = False, opened
-        self._pipe: Any = None
-        self._copy, self._copied = -1, 0
+    @classmethod
+    def local(cls, path: str, is_alone: bool) -> "InputFile":
+        """A job's only file is held open, so that it may be moved or replaced during the job."""
+        name = public_name(path)
+        with reading(name):
+            target = sys.stdin.fileno() if path == STDIN else path
+            status = os.stat(target)
+            is_stream = not stat.S_ISREG(status.st_mode)
+            if path == STDIN and not is_stream:  # If a script has read a part, the rest is input.
+                is_stream = os.lseek(sys.stdin.fileno(), 0, os.SEEK_CUR) > 0
+            file = cls(name, lambda: io.FileIO(target, closefd=path != STDIN), is_stream)
+            if not is_stream:
+                file.status = status
+                file.is_output = os.path.isfile(os.path.realpath(path) + ".manifest")
+                if is_alone or path == STDIN:
+                    file._held = file._opener()
+        return file
 
     def make_repeatable(self) -> None:
+        """From here on a stream is copied to a temporary file. Call this before `open`."""
         if not self.repeatable:
             with writing("a temporary copy of the input"):
-                self._copy = self._held.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
+                self._copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             self.repeatable = True
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[io.BufferedReader]:
-        if self._pipe is None:
+    def open(self, seeks: bool) -> Iterator[io.BufferedReader]:
+        self.require_unchanged()
+        with contextlib.ExitStack() as stack:
             with reading(self.name):
-                self._pipe = self._held.enter_context(self._opened())
-        if self.repeatable:
-            yield buffered(self.name, self._read_copy, lambda: self._copy_up_to(sys.maxsize))
-        else:
-            yield buffered(self.name, lambda size, offset: self._pipe.read(size))
+                if self._is_stream:
+                    file = self._open_stream(seeks)
+                else:
+                    file = self._held or stack.enter_context(self._opener())
+                    file.seek(0)
 
-    def _read_copy(self, size: int, offset: int) -> bytes:
-        self._copy_up_to(max(offset + 1, _LONGEST_MARK))  # No more, as the pipe may never end.
-        return os.pread(self._copy, size, offset)
+            def read(size: int) -> Any:
+                data = file.read(size)
+                if self._copy and not data:
+                    data = self._copy_more(size)
+                self.require_unchanged()  # So no line is ever spliced from two versions.
+                return data
 
-    def _copy_up_to(self, end: int) -> int:
-        while self._copied < end and (data := self._pipe.read(2**20)):
-            with writing("a temporary copy of the input"):
-                write_all(self._copy, data)
-            self._copied += len(data)
-        return self._copied
+            yield checked(self.name, read, file.seek if seeks else None)
 
+    def _open_stream(self, seeks: bool) -> Any:
+        """Only a reader that seeks waits for the stream's end, which may never come."""
+        self._held = self._held or self._opener()
+        if not self._copy:
+            return self._held
+        self._copy.seek(0, os.SEEK_END)
+        while seeks and self._copy_more(_BUFFER_SIZE):
+            pass
+        self._copy.seek(0)
+        return self._copy
 
-class RemoteFile(InputFile):
-    """A file of an fsspec file system. Asking for its version is slow, so each pass asks twice."""
+    def _copy_more(self, size: int) -> bytes:
+        data: bytes = self._held.read(size)
+        with writing("a temporary copy of the input"):
+            write_all(self._copy.fileno(), data)
+        return data
 
-    def __init__(self, name: str, system: Any, path: str) -> None:
-        super().__init__(name)
-        self._system, self._path = system, path
-        self._version: list[object] | None = None
+    def require_unchanged(self) -> None:
+        if self.status:
+            now = os.fstat(self._held.fileno()) if self._held else Path(self.name)
+            if stamp(now) != stamp(self.status):
+                raise InputChanged(self.name)
 
-    @contextlib.contextmanager
-    def open(self) -> Iterator[io.BufferedReader]:
-        self._compare_version()
-        with reading(self.name):
-            file = self._system.open(self._path, "rb")
-
-        def read(size: int, offset: int) -> Any:
-            file.seek(offset)
-            return file.read(size)
-
-        with file:
-            yield buffered(self.name, read, lambda: file.seek(0, os.SEEK_END))
-        self._compare_version()
-
-    def _compare_version(self) -> None:
-        with reading(self.name):
-            self._system.invalidate_cache(self._path)
-            facts = self._system.info(self._path)
-        earlier, self._version = self._version, [facts.get(key) for key in _VERSION_KEYS]
-        if earlier not in (None, self._version):
-            raise InputChanged(self.name)
+    def close(self) -> None:
+        for file in filter(None, [self._held, self._copy]):
+            file.close()
 
 
-def buffered(
-    name: str, read: Callable[[int, int], bytes], size: Callable[[], int] | None = None
+def checked(
+    name: str, read: Callable[[int], bytes], seek: Callable[[int, int], int] | None = None
 ) -> io.BufferedReader:
-    """A file made of `read(size, offset)`, whose failures name it. With a `size` it can seek."""
-    return io.BufferedReader(_Raw(name, read, size), _BUFFER)
+    """A file object made of `read` and `seek`, whose failures name the input."""
+    return io.BufferedReader(_CheckedFile(name, read, seek), _BUFFER_SIZE)
 
 
-class _Raw(io.RawIOBase):
-    def __init__(
-        self, name: str, read: Callable[[int, int], bytes], size: Callable[[], int] | None
-    ) -> None:
-        self._name, self._read, self._size, self._offset = name, read, size, 0
+class _CheckedFile(io.RawIOBase):
+    def __init__(self, name: str, read: Callable[[int], bytes], seek: Any) -> None:
+        self._name, self._read, self._seek = name, read, seek
 
     def readable(self) -> bool:
         return True
 
     def seekable(self) -> bool:
-        return self._size is not None
+        return self._seek is not None
 
     def readinto(self, buffer: Any) -> int:
         with reading(self._name):
-            data = self._read(len(buffer), self._offset)
+            data = self._read(len(buffer))
         buffer[: len(data)] = data
-        self._offset += len(data)
         return len(data)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if whence == os.SEEK_END and self._size:
-            with reading(self._name):
-                offset += self._size()
-        self._offset = offset + (self._offset if whence == os.SEEK_CUR else 0)
-        return self._offset
+        with reading(self._name):
+            return int(self._seek(offset, whence)) if self._seek else super().seek(offset, whence)

@@ -1,16 +1,18 @@
-"""From what `-i` names (a file, a folder, a glob or a URL) to the files that hold the data."""
+"""Finds the data files in what `-i` names: a file, a folder, a glob or a URL."""
 
+import functools
 import glob
+import json
 import logging
 import os
 import re
 import urllib.parse
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from batchgen.data.errors import BatchgenError, brief
-from batchgen.job.readers.files import STDIN, InputFile, Pipe, RemoteFile, local_input, reading
+from batchgen.data.errors import BatchgenError
+from batchgen.job.readers.files import STDIN, InputChanged, InputFile, public_name, reading
 
 log = logging.getLogger("batchgen")
 
@@ -24,14 +26,25 @@ _FORMATS = {
 }
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4)$")
 _URL = re.compile(r"([\w+.-]+::)*[a-zA-Z][\w+.-]*://")
-# What the Hub, `datasets`, Spark and batchgen itself leave beside the data.
-_BESIDE_THE_DATA = re.compile(
-    r"(readme|licen[cs]e)(\.txt|\.rst)?|dataset_(infos?|dict)\.json|cache-\w+\.arrow"
-    r"|_[^.]*|.*\.(md|py|ya?ml|cff|lock|journal|manifest|batchgen-\w+)",
+_UNESCAPED_PASSWORD = re.compile(r"://[^/?#@:]*:(?!:|\d*[/?#])[^/?#@]*[/?#].*@")
+_HIDDEN = (".", "~$", "__MACOSX", "_temporary", "_spark_metadata")  # `~$` is Office's lock.
+# What the Hub, `datasets`, Spark, Windows and batchgen itself leave beside the data.
+_BOOKKEEPING = re.compile(
+    r"(.*/)?((readme|licen[cs]e|citation)(\.(md|txt|rst|cff))?|dataset_(infos?|dict)\.json"
+    r"|cache-\w+\.arrow|_[^./]*|_delta_log/.*|thumbs\.db|desktop\.ini"
+    r"|[^/]*\.(lock|journal|manifest|batchgen-\w+))",
     re.IGNORECASE,
 )
-_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test)(?![a-z])")
-_SILENT_SECONDS = 300  # before a web server is given up
+_TRANSIENT = re.compile(r"\.batchgen-[^/]+$")  # Another job may remove these at any moment.
+_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test)(?![a-z])", re.IGNORECASE)
+# The keys under which fsspec's file systems report what changes with a file's content.
+_VERSION_KEYS = ("size", "ETag", "etag", "blob_id", "mtime", "created")
+_HTTP_TIMEOUT = 300  # seconds of silence
+
+
+class Listing(NamedTuple):
+    files: list[InputFile]
+    require_unchanged: Callable[[], None]  # Raises `InputChanged`.
 
 
 def format_of(name: str) -> str | None:
@@ -40,123 +53,178 @@ def format_of(name: str) -> str | None:
 
 def files_of(
     argument: str, is_alone: bool, chosen_format: str | None, own: Sequence[Path]
-) -> list[InputFile]:
-    """`own` are files that an earlier run of this job wrote, which a folder may hold too."""
-    system = None
+) -> Listing:
+    """`own` are files that this job wrote earlier, which a folder may hold too."""
     if _URL.match(argument) and not os.path.lexists(argument):
+        if _UNESCAPED_PASSWORD.search(argument):
+            raise BatchgenError("a URL's password holds /, ? or #: write them as %2F, %3F and %23")
         if argument.lower().startswith(("http://", "https://")):
-            return [_download(argument)]
-        system, path = _file_system(argument)
-        if "file" in system.protocol:
-            argument, system = path, None
-    with reading(_public(argument)):
-        found = _remote_files(system, path, argument) if system else _local_files(argument)
-    if found is None:
-        named = RemoteFile(_public(argument), system, path) if system else None
-        return [named or local_input(argument, is_alone)]
+            return Listing([_download(argument)], lambda: None)
+        import fsspec  # A job on local files should not wait for this import.
 
-    names = [name for name in sorted(found) if not any(_is_same(name, path) for path in own)]
-    files = []
-    for name in _data_among(names, argument, chosen_format):
-        file = RemoteFile(name, system, found[name]) if system else local_input(name, False)
-        file.is_listed, file.partition = True, _partition(name, argument)
-        files.append(file)
-    return files
+        with reading(public_name(argument)):  # The error names any package that is missing.
+            system, path = fsspec.url_to_fs(argument)
+            if "file" not in system.protocol:
+                return _remote_listing(system, path, public_name(argument), chosen_format)
+        argument = path
 
-
-def _local_files(argument: str) -> dict[str, str] | None:
-    """The path of each file by its name, or None if `argument` is itself a file's name."""
-    if argument == STDIN or os.path.isfile(argument):
-        return None
-    if os.path.isdir(argument):
-        matches = [argument]
-    elif glob.has_magic(argument) and not os.path.lexists(argument):
-        matches = glob.glob(os.path.expanduser(argument), recursive=True)
+    is_glob = glob.has_magic(argument) and not os.path.lexists(argument)
+    if argument != STDIN and (is_glob or os.path.isdir(argument)):
+        with reading(argument):
+            tops = (
+                glob.glob(os.path.expanduser(argument), recursive=True) if is_glob else [argument]
+            )
+            ours = {os.path.realpath(path) for path in own}
+            names = (name for top in tops for name in _walk(top))
+            files = {
+                name: InputFile.local(name, is_alone=False)
+                for name in names
+                if os.path.realpath(name) not in ours and not _TRANSIENT.search(name)
+            }
+        chosen = _data_files(files, argument, is_glob, chosen_format)
     else:
-        return None
-    return {path: path for match in matches for path in _walk(match, ())}
+        chosen = [InputFile.local(argument, is_alone)]
+
+    def require_unchanged() -> None:
+        for file in chosen:
+            file.require_unchanged()
+
+    return Listing(chosen, require_unchanged)
 
 
-def _walk(path: str, above: tuple[str, ...]) -> Iterator[str]:
+def _walk(path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     """Links are followed, since the Hub's cache is made of them."""
+    if os.path.basename(path).startswith("~$"):
+        return
     if not os.path.isdir(path):
         yield path
     elif (real := os.path.realpath(path)) not in above:
         for name in os.listdir(path):
-            if not _is_hidden(name):
+            if not name.startswith(_HIDDEN):
                 yield from _walk(os.path.join(path, name), (*above, real))
 
 
-def _remote_files(system: Any, path: str, url: str) -> dict[str, str] | None:
-    if system.isfile(path) if glob.has_magic(path) else not system.isdir(path):
-        system.info(path)  # This raises if there is no such file.
-        return None
-    found = set()
-    for match, facts in system.glob(path, detail=True).items():
-        inside = system.find(match) if facts["type"] == "directory" else [match]
-        found |= {one for one in inside if not any(map(_is_hidden, one[len(match) :].split("/")))}
-    shown = (one for one in found if not _is_hidden(one.rpartition("/")[2]))
-    return {f"{url.partition('://')[0]}://{one.lstrip('/')}": one for one in shown}
+def _remote_listing(system: Any, path: str, url: str, chosen_format: str | None) -> Listing:
+    """Calls to a store are slow and rationed, so no file is asked about on its own.
+
+    The store is listed once to find the files, and once more to check them when the job ends.
+    """
+    is_glob = glob.has_magic(public_name(f"://{path}")) and not system.isfile(path)
+    is_file = not is_glob and system.info(path)["type"] != "directory"
+
+    def versions() -> dict[str, list[object]]:
+        found = {}
+        tops = system.glob(path, detail=True) if is_glob else {path: system.info(path)}
+        for top, facts in tops.items():
+            inside = system.find(top, detail=True) if facts["type"] == "directory" else {top: facts}
+            for one, facts in inside.items():
+                parts = [*one[len(top) :].split("/"), one.rpartition("/")[2]]
+                if is_file or not any(part.startswith(_HIDDEN) for part in parts):
+                    found[one] = [facts.get(key) for key in _VERSION_KEYS]
+        return found
+
+    before = versions()
+    scheme = url.partition("://")[0]
+    paths = {
+        url if is_file else public_name(f"{scheme}://{one.lstrip('/')}"): one for one in before
+    }
+    files = {name: InputFile(name, functools.partial(system.open, paths[name])) for name in paths}
+    for name, file in files.items():
+        file.is_output = f"{name}.manifest" in files
+    chosen = [*files.values()] if is_file else _data_files(files, url, is_glob, chosen_format)
+
+    def require_unchanged() -> None:
+        with reading(url):
+            system.invalidate_cache()
+            after = versions()
+        for file in chosen:
+            if after.get(paths[file.name]) != before[paths[file.name]]:
+                raise InputChanged(file.name)
+
+    return Listing(chosen, require_unchanged)
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "__MACOSX", "_temporary"))
+def _data_files(
+    files: dict[str, InputFile], where: str, is_glob: bool, chosen_format: str | None
+) -> list[InputFile]:
+    """All that a folder or a glob holds, except for bookkeeping and batchgen's own outputs."""
+    names = [name for name in sorted(files) if not _BOOKKEEPING.fullmatch(name)]
+    superseded = _superseded(files)
+    names = [name for name in names if name not in superseded]
+    # Outputs are the input only if there is nothing else, as when one job feeds the next.
+    names = [name for name in names if not files[name].is_output] or names
+    if is_glob and not names:  # A glob such as `*/README.md` asks for these very files.
+        names = sorted(files)
+    if not names:
+        raise BatchgenError(f"no file matches {where}" if is_glob else f"{where} has no data file")
+    if not (is_glob and chosen_format):
+        _require_one_kind(names, where, is_glob, chosen_format)
+    if not is_glob:
+        _require_one_split(names, where)
+    if len(names) > 1:
+        log.info("Reading %s files: %s", f"{len(names):,}", _some(names))
+    for name in names:
+        files[name].is_listed = True
+        files[name].partition = _partition(name, where)
+    return [files[name] for name in names]
 
 
-def _is_same(name: str, path: Path) -> bool:
-    return os.path.exists(name) and path.exists() and path.samefile(name)
+def _superseded(files: dict[str, InputFile]) -> set[str]:
+    """`save_to_disk` leaves an earlier save's shards behind. Its state.json lists the current."""
+    superseded = set()
+    for name, file in files.items():
+        folder = name.removesuffix("state.json")
+        if folder != name and f"{folder}dataset_info.json" in files:
+            with reading(name), file.open(seeks=False) as state:
+                shards = {folder + shard["filename"] for shard in json.load(state)["_data_files"]}
+            if missing := sorted(shards - files.keys()):
+                raise BatchgenError(f"{name} lists shards that are missing: {_some(missing)}")
+            beside = (one for one in files if os.path.dirname(one) == os.path.dirname(name))
+            superseded |= {name, *(one for one in beside if one.endswith(".arrow"))} - shards
+        elif "/_delta_log/" in name and name.endswith(".json"):
+            with file.open(seeks=False) as actions:
+                if any(action.startswith(b'{"remove"') for action in actions):
+                    raise BatchgenError(
+                        f"{name} removes rows from a Delta table, whose folder still holds them: "
+                        "export the table as plain Parquet"
+                    )
+    return superseded
 
 
-def _data_among(names: list[str], argument: str, chosen_format: str | None) -> list[str]:
-    """The files that are likeliest to be data. A warning names any that might be, and are not."""
-    outputs = {name.removesuffix(".manifest") for name in names if name.endswith(".manifest")}
-
-    def doubt(name: str) -> tuple[bool, int]:
-        kind = format_of(name)
-        rank = 3 if kind is None else 0 if kind == chosen_format else 2 if kind == "text" else 1
-        return rank == 3, rank + 2 * (name in outputs)
-
-    where, is_glob = _public(argument), glob.has_magic(argument)
-    # A glob such as `*.md` asks for the very files that a folder leaves out.
-    candidates = _without_companions(names) or (names if is_glob else [])
-    doubts = {name: doubt(name) for name in candidates}
-    least = min(doubts.values(), default=None)
-    if not names and is_glob:
-        raise BatchgenError(f"no file matches {where}")
-    if least is None or (least[0] and not (chosen_format or is_glob)):
-        found = f"It has {_some(list(doubts))}: pass --input-format" if doubts else ""
+def _require_one_kind(
+    names: list[str], where: str, is_glob: bool, chosen_format: str | None
+) -> None:
+    """Plain text or an unknown extension beside other data may be requests or may be notes."""
+    wanted = {*_FORMATS.values()} - {"text"}
+    if chosen_format:
+        wanted = {"jsonl" if chosen_format == "json" else chosen_format}
+    data = [name for name in names if format_of(name) in wanted]
+    first_format = next(filter(None, map(format_of, names)), None)
+    data = data or [name for name in names if format_of(name) == first_format]
+    if others := sorted({*names} - {*data}):
+        extension = "".join(Path(data[0]).suffixes[-2 if _COMPRESSED.search(data[0]) else -1 :])
+        pattern = f"{where}{extension}" if is_glob else f"{where.rstrip('/')}/**/*{extension}"
         raise BatchgenError(
-            f"{where} has no file with the extension of a data set. {found}".strip()
+            f"{where} holds {_some(others)} beside {_some(data)}. Choose files with a glob, such "
+            f"as -i '{pattern}', and give any others their own -i."
+        )
+    if not (format_of(names[0]) or chosen_format or is_glob):
+        raise BatchgenError(
+            f"{where} has no known extension. It has {_some(names)}: pass --input-format"
         )
 
-    data = [name for name in doubts if doubts[name] == least]
-    if others := [name for name in doubts if doubts[name] != least]:
-        log.warning("Not read: %s. To run such a file, give it its own -i.", _some(others))
-    if len(data) > 1:
-        log.info("Reading %s files: %s", f"{len(data):,}", _some(data))
-    if len(splits := _splits(data)) > 1:
-        log.warning(
-            "%s has the splits %s, and all of them run. For one, give its folder or a glob.",
-            where,
-            " and ".join(splits),
-        )
-    return data
 
-
-def _without_companions(names: list[str]) -> list[str]:
-    saved = {os.path.dirname(name) for name in names if name.endswith("dataset_info.json")}
-
-    def is_companion(folder: str, name: str) -> bool:
-        return bool(_BESIDE_THE_DATA.fullmatch(name)) or (name == "state.json" and folder in saved)
-
-    return [name for name in names if not is_companion(*os.path.split(name))]
-
-
-def _splits(names: list[str]) -> list[str]:
-    """Such as `train` and `test`, in the part of each path that tells it from the others."""
+def _require_one_split(names: list[str], where: str) -> None:
+    """A split is named in the part of each path that differs from the other paths."""
     common = len(os.path.commonpath(names))
-    found = (_SPLIT.findall(os.path.normpath(name)[common:].lower()) for name in names)
-    return sorted({words[-1] for words in found if words})
+    found = (_SPLIT.findall(os.path.normpath(name)[common:]) for name in names)
+    splits = sorted({words[-1] for words in found if words})
+    if len(splits) > 1:
+        folder = where.rstrip("/")
+        raise BatchgenError(
+            f"{where} has the splits {' and '.join(splits)}. Choose one with a glob, such as "
+            f"-i '{folder}/**/*{splits[0]}*', or run them all with -i '{folder}/*'."
+        )
 
 
 def _some(names: list[str]) -> str:
@@ -172,31 +240,17 @@ def _partition(name: str, argument: str) -> dict[str, str | None]:
     return {key: None if text == null else urllib.parse.unquote(text) for key, text in pairs}
 
 
-def _file_system(url: str, **settings: Any) -> Any:
-    import fsspec  # A job on local files should not wait for it.
-
-    try:
-        return fsspec.url_to_fs(url, **settings)
-    except Exception as error:  # A missing package is named in the message, which is the remedy.
-        raise BatchgenError(f"cannot read {_public(url)}: {brief(error)}") from None
-
-
 def _download(url: str) -> InputFile:
-    """Not every web server sends a part of a file, or keeps a connection open for a long job."""
+    """It is read once, as a stream: not every server sends ranges or keeps a connection open."""
 
-    def opened() -> Any:
+    def opener() -> Any:
         import aiohttp
+        import fsspec
 
-        timeout = aiohttp.ClientTimeout(connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
-        settings = {"timeout": timeout, "trust_env": True}  # The latter finds a proxy.
-        system, _ = _file_system(url, client_kwargs=settings)
-        return system.open(url, "rb", block_size=0)
+        timeout = aiohttp.ClientTimeout(connect=_HTTP_TIMEOUT, sock_read=_HTTP_TIMEOUT)
+        settings = {"timeout": timeout, "trust_env": True}  # `trust_env` finds a proxy.
+        return fsspec.filesystem("http", client_kwargs=settings).open(url, "rb", block_size=0)
 
-    file = Pipe(re.split("[?#]", _public(url))[0], opened)  # A query may hold a signature.
+    file = InputFile(public_name(url), opener, is_stream=True)
     file.make_repeatable()
     return file
-
-
-def _public(url: str) -> str:
-    """Without a password."""
-    return re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", url)

@@ -1,13 +1,14 @@
 """Where a job's records come from: its files one after another, a pipe, or `--prompt`."""
 
+import functools
 import io
 import itertools
 import logging
 import os
+import queue
 import re
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,16 +17,17 @@ from batchgen.data.errors import BatchgenError, UsageError, brief, shown
 from batchgen.data.options import one_of
 from batchgen.job.disk import stamp
 from batchgen.job.readers.arrow import arrow_records
-from batchgen.job.readers.files import STDIN, InputFile, buffered
+from batchgen.job.readers.files import STDIN, InputFile, checked, public_name
 from batchgen.job.readers.jsons import json_records
 from batchgen.job.readers.listing import files_of, format_of
 from batchgen.job.readers.records import (
+    ENCODING_REMEDY,
+    MAX_RECORD_SIZE,
     Record,
     UnreadableFile,
     lines,
     pieces,
     plain_records,
-    with_windows_1252,
 )
 from batchgen.job.readers.tables import table_records
 
@@ -48,7 +50,10 @@ _NOT_TEXT = {
     rb"ARROW1\0|\xff{4}": "Arrow: pass --input-format arrow",
 }
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_READ_AHEAD_RECORDS, _READ_AHEAD_CHARACTERS = 64, 2**22  # of a pipe
+# A pipe is read this many records ahead of the job, but never past a record of this size.
+_READ_AHEAD_RECORDS = 64
+_LARGE_RECORD = 2**16
+_PIPE_WAIT = 0.002  # seconds, before the job goes on without the next record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +86,7 @@ class Input:
 
     @property
     def name(self) -> str:
-        return ", ".join("stdin" if one == STDIN else one for one in self.files or [STDIN])
+        return ", ".join(map(public_name, self.files or [STDIN]))
 
 
 class Source:
@@ -93,20 +98,19 @@ class Source:
         """`own` are files that the job has written. A folder or a glob leaves them out."""
         self._given, self._is_prompt = given, is_prompt
         arguments = () if given.prompts else given.files or (STDIN,)
-        self._files = [
-            file
-            for argument in arguments
-            for file in files_of(argument, len(arguments) == 1, given.format, own)
+        self._listings = [
+            files_of(one, len(arguments) == 1, given.format, own) for one in arguments
         ]
-        # One plain file needs no naming, and so gives the same results as a pipe or a copy.
+        self._files = [file for listing in self._listings for file in listing.files]
+        # Errors do not name a job's only file, so a pipe or a copy of it gives the same output.
         self._names_files = len(self._files) > 1 or any(file.is_listed for file in self._files)
         self._current: InputFile | None = None
-        self._warned: set[str] = set()
+        self._warn_once = functools.cache(log.warning)  # The files are read several times.
         binary = [file for file in self._files if self._format(file) in _BINARY]
         if given.encoding and binary == self._files:
             self.close()
             raise UsageError("--encoding is for text: Parquet and Arrow are always UTF-8")
-        for file in binary:  # Their readers seek.
+        for file in binary:  # A pipe is copied, since these readers seek.
             file.make_repeatable()
 
     def close(self) -> None:
@@ -123,7 +127,7 @@ class Source:
             file.make_repeatable()
 
     def stamps(self) -> list[object] | None:
-        """What changes whenever the input does. None if only reading it can tell."""
+        """Each file's name, size, time and inode. None if any is a pipe or a URL."""
         found: list[object] = [(f.name, stamp(f.status)) for f in self._files if f.status]
         return found if len(found) == len(self._files) else None
 
@@ -132,13 +136,16 @@ class Source:
         return any(file.status and os.path.samestat(file.status, other) for file in self._files)
 
     def require_unchanged(self, every_file: bool = True) -> None:
-        """Without `every_file` it looks only at the latest, which is quick enough for each step."""
-        for file in self._files if every_file else filter(None, [self._current]):
-            file.require_unchanged()
+        """Without `every_file`, only the latest local file is checked, which is cheap."""
+        if every_file:
+            for listing in self._listings:
+                listing.require_unchanged()
+        elif self._current:
+            self._current.require_unchanged()
 
     def records(self) -> Iterator[Record]:
         prompts = (Record.holding(None, prompt, len(prompt)) for prompt in self._given.prompts)
-        in_files = (record for file in self._files for record in self._records_of(file))
+        in_files = itertools.chain.from_iterable(map(self._records_of, self._files))
         return itertools.islice(itertools.chain(prompts, in_files), self._given.limit)
 
     def records_as_they_come(self) -> Iterator[Record | None]:
@@ -151,41 +158,42 @@ class Source:
     def _records_of(self, file: InputFile) -> Iterator[Record]:
         self._current = file
         try:
-            with file.open() as content:
-                for record in self._parsed(file, content):
-                    yield record._replace(file=file.name) if self._names_files else record
+            with file.open(seeks=self._format(file) in _BINARY) as content:
+                records = self._parsed(file, content)
+                if self._names_files:
+                    records = (record._replace(file=file.name) for record in records)
+                yield from records
         except UnreadableFile as error:
             raise BatchgenError(f"{file.name} {error}") from None
         except UnicodeError as error:
-            raise BatchgenError(
-                f"{file.name} is not {self._given.encoding}: {brief(error)}"
-            ) from None
+            message = f"{file.name} cannot be decoded ({brief(error)}): {ENCODING_REMEDY}"
+            raise BatchgenError(message) from None
 
     def _parsed(self, file: InputFile, content: io.BufferedReader) -> Iterator[Record]:
         kind, encoding = self._format(file), self._given.encoding
-
-        def warn(topic: str, message: str) -> None:
-            if topic not in self._warned:
-                self._warned.add(topic)
-                log.warning("%s%s", f"{file.name}: " if self._names_files else "", message)
-
+        max_size = sys.maxsize if file.is_output else MAX_RECORD_SIZE
         if content.peek().startswith(_LFS_POINTER):
             raise UnreadableFile("is only a pointer to its data: run `git lfs pull`")
         if compression := _marked(content, _COMPRESSIONS):
             if kind == "parquet":
                 raise UnreadableFile(f"is compressed with {compression}: Parquet must be unpacked")
-            content = _decompressed(file.name, content, compression)
+            from fsspec.compression import compr
+
+            if compression not in compr:
+                raise UnreadableFile(f"is compressed with {compression}: pip install {compression}")
+            content = checked(file.name, compr[compression](content, mode="rb").read1)
         if kind in _BINARY:
-            return arrow_records(content, kind, file.partition, self._is_prompt)
+            return arrow_records(content, kind, file.partition, self._is_prompt, max_size)
         if other := _marked(content, _NOT_TEXT):
             raise UnreadableFile(f"is {other}")
         if kind in ("jsonl", "json"):
-            return json_records(pieces(content, encoding))
-        text = lines(pieces(content, encoding, keeps_line_ends=kind != "text"))
-        text = text if encoding else with_windows_1252(text, warn)
+            return json_records(pieces(content, encoding), is_limited=not file.is_output)
+        text = lines(pieces(content, encoding, keeps_line_ends=kind != "text"), max_size)
         if kind == "text":
             return plain_records(text)
-        return table_records(text, "," if kind == "csv" else "\t", self._is_prompt, warn)
+        delimiter = "," if kind == "csv" else "\t"
+        warn = functools.partial(self._warn_once, "%s %s", file.name)
+        return table_records(text, delimiter, self._is_prompt, warn, max_size, file.is_output)
 
 
 def _marked(content: io.BufferedReader, marks: dict[bytes, str]) -> str | None:
@@ -193,48 +201,30 @@ def _marked(content: io.BufferedReader, marks: dict[bytes, str]) -> str | None:
     return next((meaning for mark, meaning in marks.items() if re.match(mark, start)), None)
 
 
-def _decompressed(name: str, content: io.BufferedReader, compression: str) -> io.BufferedReader:
-    from fsspec.compression import compr
-
-    if compression not in compr:
-        raise UnreadableFile(f"is compressed with {compression}: pip install {compression}")
-    inner = compr[compression](content, mode="rb")
-    return buffered(name, lambda size, offset: inner.read1(size))
-
-
 def _read_ahead(records: Iterator[Record]) -> Iterator[Record | None]:
-    """A thread waits on the pipe. Its last word is None, or an error to raise in the job's own."""
-    ready: deque[Record | Exception | None] = deque()
-    changed, characters = threading.Condition(), 0
-
-    def has_room() -> bool:
-        return len(ready) < _READ_AHEAD_RECORDS and characters < _READ_AHEAD_CHARACTERS
-
-    def put(item: Record | Exception | None) -> None:
-        nonlocal characters
-        with changed:
-            ready.append(item)
-            characters += item.size if isinstance(item, Record) else 0
-            changed.notify()
-            changed.wait_for(has_room)
+    """Reads a pipe on a thread, which ends by queueing None or the error that stopped it."""
+    ready = queue.Queue[Record | Exception | None](_READ_AHEAD_RECORDS)
 
     def read() -> None:
         try:
             for record in records:
-                put(record)
-            put(None)
+                ready.put(record)
+                if record.size > _LARGE_RECORD:
+                    ready.join()
+            ready.put(None)
         except Exception as error:
-            put(error)
+            ready.put(error)
 
     threading.Thread(target=read, daemon=True).start()
     while True:
-        with changed:
-            has_come = changed.wait_for(lambda: bool(ready), timeout=0.002)
-            item = ready.popleft() if has_come else None
-            characters -= item.size if isinstance(item, Record) else 0
-            changed.notify()
+        try:
+            item = ready.get(timeout=_PIPE_WAIT)
+        except queue.Empty:
+            yield None
+            continue
+        ready.task_done()
         if isinstance(item, Exception):
             raise item
-        if has_come and item is None:
+        if item is None:
             return
         yield item

@@ -1,160 +1,163 @@
-"""CSV and TSV, as spreadsheets save them."""
+"""CSV and TSV, as Python's `csv` and spreadsheets write them.
+
+A row with too many cells fails alone. After a wrong quote nothing marks where the next row
+begins, so the file is refused.
+"""
 
 import csv
 import functools
 import itertools
 import re
-from collections import Counter, deque
+import statistics
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from batchgen.data.errors import RequestError, shown
 from batchgen.job.formulas import is_guarded, unguarded
-from batchgen.job.readers.records import LONGEST, Line, Record, Row, UnreadableFile, Warn, decoded
+from batchgen.job.readers.records import TOO_LARGE, Line, Record, Row, UnreadableFile, decoded
 
-_HEADER_LINES, _HEADER_CHARACTERS = 50, 2**20  # The header begins within both.
-_MOST_LINES = 500_000  # in a row
-_NO_DELIMITER = "\x1f"
-_INNER_LINE = "\udc01"  # No decoding gives it.
-_BLANK = ",; \t\r\n"
-_ESCAPED = re.compile(r'\\["\\]')  # as Spark writes a quote and a backslash
-_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
-_READ_AS_JSON = ("messages", "conversations")
-_A_PIECE = "a piece of the broken cell above it"
+# The header begins within this many lines and characters of the top.
+_MAX_HEADER_LINES = 50
+_MAX_HEADER_OFFSET = 2**20
+_DELIMITERS = (",", ";", "\t", "|")
+_NO_DELIMITER = "\ud800"  # for a table of one column. Decoded text never holds it.
+_BLANK = re.compile(r"(sep=.)?[,;\s]*")  # `sep=;` is Excel's note of the delimiter.
 
 
-class _Header(NamedTuple):
+class _Candidate(NamedTuple):
+    """A row near the top of the file, split at one of the delimiters."""
+
     cells: list[str]
     delimiter: str
-    is_spaced: bool  # whether a space follows each delimiter
+    is_spaced: bool  # whether a space follows each delimiter, as in `id, prompt`
     lines: int
 
-
-class _Lines:
-    """Lines that can be looked at more than once before they are taken."""
-
-    def __init__(self, source: Iterator[Line]) -> None:
-        self._source, self._held = source, deque[Line]()
-
-    def ahead(self) -> Iterator[Line]:
-        """From the first line that is not taken, and as far as one row may go."""
-        size = 0
-        for count, item in enumerate(itertools.chain(self._held, self._read())):
-            size += LONGEST + 1 if item[1] is None else len(item[1])
-            if count and (size > LONGEST or count >= _MOST_LINES):
-                return
-            yield item
-
-    def _read(self) -> Iterator[Line]:
-        for item in self._source:
-            self._held.append(item)
-            yield item
-
-    def take(self, count: int) -> list[Line]:
-        return [self._held.popleft() for _ in range(count)]
+    @property
+    def width(self) -> int:
+        """Up to its last filled cell, since spreadsheets pad a title with empty ones."""
+        return max((n for n, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
 
 
 def table_records(
-    source: Iterator[Line], usual_delimiter: str, is_prompt: Callable[[str], bool], warn: Warn
+    source: Iterator[Line],
+    usual_delimiter: str,
+    is_prompt: Callable[[str], bool],
+    warn: Callable[[str], None],
+    max_size: int,
+    is_output: bool,
 ) -> Iterator[Record]:
-    """The header is the first row with a column that `is_prompt`. It decides the delimiter."""
-    csv.field_size_limit(2**31 - 1)  # Records have their own limit.
-    lines = _Lines(itertools.dropwhile(_is_blank, source))
-    header = _find_header(lines, usual_delimiter, is_prompt, warn)
-    if header is None:
+    """`is_output` says that batchgen wrote the file, and so put a ' before each formula."""
+    csv.field_size_limit(2**31 - 1)  # `max_size` is the limit.
+    lines = itertools.dropwhile(lambda line: _BLANK.fullmatch(line[1]), _within_limit(source))
+    top = _top_lines(lines)
+    if not top:
         return
-    is_ours = is_guarded(header.cells)
-    names = _column_names([*map(unguarded, header.cells)] if is_ours else header.cells, is_prompt)
-    texts = [i for i, n in enumerate(names) if is_prompt(n) and n.casefold() not in _READ_AS_JSON]
-    for line, cells in _RowReader(lines, header):
-        if isinstance(cells, Record):
-            yield cells
-        elif any(map(str.strip, cells)) and cells != header.cells:  # Joined files repeat it.
-            for name in (
-                names[i] for i in texts if i < len(cells) and _CONVERSATION.match(cells[i])
-            ):
-                warn(
-                    "conversation",
-                    f"In line {line}, {shown(name)} looks like a printed conversation. As a prompt "
-                    "it is sent as text. For a chat, save it as JSON in a column called messages.",
-                )
-            own = [*map(unguarded, cells)] if is_ours else cells
-            yield Record(line, functools.partial(_row, names, own), sum(map(len, cells)))
+    index, header = _find_header(top, usual_delimiter, is_prompt)
+    is_output = is_output and is_guarded(header.cells)
+    names = _column_names([*map(unguarded, header.cells)] if is_output else header.cells, is_prompt)
+    end = index + header.lines
+    ends_in_lf = top[end - 1][1].endswith("\n") and not top[end - 1][1].endswith("\r\n")
+    for line, cells in _rows(itertools.chain(top[end:], lines), header, ends_in_lf, max_size):
+        if not any(map(str.strip, cells)):
+            continue
+        if cells == header.cells and len(cells) > 1:
+            warn("repeats its header in a row, which runs like any other.")
+        if is_output:
+            cells = [*map(unguarded, cells)]
+        yield Record(line, functools.partial(_row, names, cells), sum(map(len, cells)))
 
 
-def _is_blank(line: Line) -> bool:
-    return line[1] is not None and not line[1].strip(_BLANK)
+def _within_limit(source: Iterator[Line]) -> Iterator[tuple[int, str]]:
+    for line, text in source:
+        if text is None:
+            raise UnreadableFile(f"cannot be read: line {line} {TOO_LARGE}")
+        yield line, text
+
+
+def _top_lines(source: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
+    top, size = [], 0
+    for line, text in source:
+        top.append((line, text))
+        size += len(text)
+        if len(top) > _MAX_HEADER_LINES or size > _MAX_HEADER_OFFSET:
+            break
+    return top
 
 
 def _find_header(
-    lines: _Lines, usual: str, is_prompt: Callable[[str], bool], warn: Warn
-) -> _Header | None:
-    """Takes the lines up to the header's last."""
-    top, size = list[Line](), 0
-    for item in itertools.islice(lines.ahead(), _HEADER_LINES + 1):
-        top.append(item)
-        size += len(item[1] or "")
-        if size > _HEADER_CHARACTERS:
-            break
-    passed, index = list[_Header](), 0
+    top: list[tuple[int, str]], usual_delimiter: str, is_prompt: Callable[[str], bool]
+) -> tuple[int, _Candidate]:
+    """The header is the first row that names the prompt's column. Only titles may precede it."""
+    texts = [text for _, text in top]
+    rows: dict[int, list[_Candidate]] = {}  # by index in `top`, each split at every delimiter
+    index = 0
     while index < len(top):
-        row, is_header = _read_header(top[index:], usual, is_prompt)
-        if is_header and sum(map(bool, row.cells)) == 1 < len(row.cells):  # A title, "Prompt"?
-            below = list(itertools.dropwhile(_is_blank, top[index + 1 :]))
-            is_header = not (below and _read_header(below, usual, is_prompt)[1])
-        if is_header:
-            if passed:
-                found = f"Line {top[index][0]} is taken for the header, {shown(row.cells)}"
-                warn("header", f"{found}. Those above it are skipped.")
-            lines.take(index + row.lines)
-            return row
-        passed.append(row)
-        index += row.lines  # A cell's later lines are never a header.
-    if passed:
-        raise _no_prompt_column(passed)
-    return None
+        splits = [_split(texts[index:], one) for one in (usual_delimiter, *_DELIMITERS)]
+        if not _BLANK.fullmatch(texts[index]):
+            rows[index] = splits
+        index += max(split.lines for split in splits)
+
+    def as_header(splits: list[_Candidate]) -> _Candidate | None:
+        named = (one for one in splits if any(is_prompt(cell.strip()) for cell in one.cells))
+        return max(named, key=lambda one: len(one.cells), default=None)
+
+    order = list(rows.values())
+    for position, (index, splits) in enumerate(rows.items()):
+        header = as_header(splits)
+        if not header:
+            continue
+        is_padded = header.width == 1 < len(header.cells)
+        if is_padded and any(map(as_header, order[position + 1 : position + 2])):
+            continue  # a title such as `Prompt,,`, right above the header
+        # With one column, only an empty row tells a title from a row of the table.
+        is_set_apart = index - 1 not in rows and index + 1 in rows
+        if all(_is_title(above, splits, is_set_apart) for above in order[:position]):
+            return index, header
+        note = f"If line {top[index][0]} is the header, delete the lines above it."
+        raise _no_prompt_column(order, note)
+    raise _no_prompt_column(order)
 
 
-def _read_header(
-    top: list[Line], usual: str, is_prompt: Callable[[str], bool]
-) -> tuple[_Header, bool]:
-    """The first row by its likeliest delimiter, and whether it can be the header."""
-    texts, readings = [text or "?" for _, text in top], []
-    for delimiter in dict.fromkeys((usual, ",", ";", "\t", "|")):
-        is_spaced = texts[0].count(delimiter + " ") == texts[0].count(delimiter) > 0
-        reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=is_spaced)
-        cells = next(reader)
-        if len(cells) <= 1:  # With one column, any comma in a row belongs to the prompt.
-            delimiter, is_spaced = _NO_DELIMITER, False
-        readings.append(_Header(cells, delimiter, is_spaced, reader.line_num))
-    readings.sort(key=lambda reading: -len(reading.cells))
-    for reading in readings:
-        if any(is_prompt(cell.strip()) for cell in reading.cells):
-            return reading, True
-    return max(readings, key=lambda reading: reading.lines), False
+def _split(texts: list[str], delimiter: str) -> _Candidate:
+    is_spaced = texts[0].count(delimiter + " ") == texts[0].count(delimiter) > 0
+    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=is_spaced)
+    cells = next(reader)
+    if len(cells) <= 1:  # With one column, a comma in a later row belongs to the cell.
+        return _Candidate(cells, _NO_DELIMITER, False, reader.line_num)
+    return _Candidate(cells, delimiter, is_spaced, reader.line_num)
 
 
-def _no_prompt_column(rows: list[_Header]) -> UnreadableFile:
-    """The columns are likely to be the first of the fullest rows that have the usual shape."""
-    shapes = Counter((len(row.cells), row.delimiter) for row in rows if any(row.cells))
-    usual = max(shapes, key=lambda shape: shapes[shape], default=None)
-    alike = [row.cells for row in rows if (len(row.cells), row.delimiter) == usual]
-    cells = max(alike, key=lambda cells: sum(map(bool, cells)), default=[])
+def _is_title(row: list[_Candidate], header: list[_Candidate], is_set_apart: bool) -> bool:
+    """A title is narrower than the header, at whichever delimiter the header can be split."""
+    widths = [(a.width, b.width) for a, b in zip(row, header, strict=True) if b.width > 1]
+    if not widths:
+        return is_set_apart and row[0].width == 1
+    return all(width < header_width for width, header_width in widths)
+
+
+def _no_prompt_column(rows: list[list[_Candidate]], note: str = "") -> UnreadableFile:
+    """Lists the first row of the most common width, which is likely to be the header."""
+    widest = [max(splits, key=lambda split: split.width) for splits in rows]
+    usual_width = statistics.mode(row.width for row in reversed(widest))
+    cells = next(row.cells for row in widest if row.width == usual_width)
     try:
-        found = ", ".join(shown(decoded(cell)) for cell in cells[:20])
+        decoded("".join(widest[0].cells + cells))
     except RequestError as error:
         return UnreadableFile(f"is not a table: {error}")
     return UnreadableFile(
-        f"has no column for the prompt. Its columns seem to be {found}. "
-        "Name one with --prompt-field, or use them in --template."
+        f"has no column for the prompt. Its columns seem to be {', '.join(map(shown, cells[:20]))}"
+        f". Name one with --prompt-field, or use them in --template. {note}".rstrip()
     )
 
 
 def _column_names(cells: list[str], is_prompt: Callable[[str], bool]) -> list[str]:
-    """An unnamed column's name is empty."""
+    """An unnamed column's name is empty. A repeated name gets its column's number."""
     names, seen = [], set()
     for number, cell in enumerate(cells, 1):
-        name = cell.strip()
+        try:
+            name = decoded(cell.strip(), allows_nul=True)
+        except RequestError as error:
+            raise UnreadableFile(f"has a header in which {error}") from None
         if name and name.casefold() in seen:
             if is_prompt(name):
                 raise UnreadableFile(f"has two columns called {shown(name)}")
@@ -164,149 +167,63 @@ def _column_names(cells: list[str], is_prompt: Callable[[str], bool]) -> list[st
     return names
 
 
-class _RowReader:
-    """Gives each row's cells, or the failure of a row whose quotes are wrong.
-
-    If the end of the broken row can be found, each of its lines fails. Otherwise reading starts
-    again at the next line, and rows fail until one has the header's width.
-    """
-
-    def __init__(self, lines: _Lines, header: _Header) -> None:
-        self._lines, self._header, self._width = lines, header, len(header.cells)
-        self._delimiter = header.delimiter
-        self._after_broken = False
-        self._doubles_quotes = False  # whether a row has shown that the file is not Spark's
-        # Up to this line, an open quote is known not to close properly. That keeps time linear.
-        self._hopeless_until = 0
-        edge = re.escape(header.delimiter)
-        self._closes = re.compile(rf'"({edge}|[\r\n]|$)')
-        self._opens = re.compile(rf'(^|{edge}) ?"(?!{edge}|[\r\n]|$)([^"]++|"")*+$')
-        self._plain_row = re.compile(rf'((?> ?"[^"]*+"|[^"{edge}]*+)({edge}|[\r\n]*+$))*+')
-
-    def __iter__(self) -> Iterator[tuple[int, list[str] | Record]]:
-        while first := next(self._lines.ahead(), None):
-            line, text = first
-            if text is None:
-                self._lines.take(1)
-                yield line, Record.too_large(line)
-                continue
-            if '"' not in text and not self._header.is_spaced:  # Most rows are as plain as this.
-                self._lines.take(1)
-                yield line, self._unless_a_piece(line, self._split(text), False)
-                continue
-            cells, count = self._parse(line)
-            if cells is None:
-                extent = self._spark_extent(1) or self._broken_extent()
-            else:
-                extent = [] if self._doubles_quotes else self._spark_extent(count)
-            if extent and not self._are_whole_rows(extent):
-                yield from self._failures(self._lines.take(len(extent)))
-                self._after_broken = False
-            elif cells is None and (cells := self._literal(text)) is None:
-                yield from self._failures(self._lines.take(1))
-                self._after_broken = True
-            else:
-                self._lines.take(count)
-                self._doubles_quotes = self._doubles_quotes or any('"' in cell for cell in cells)
-                yield line, self._unless_a_piece(line, cells, text.count('"') % 2 == count == 1)
-
-    def _parse(self, line: int) -> tuple[list[str] | None, int]:
-        """The cells of the next row, if it has any, and its count of lines.
-
-        `csv` takes four bytes for each character, so lines that lie wholly in a cell go round it.
-        """
-        header, seen, inner = self._header, list[str](), deque[str]()
-
-        def texts() -> Iterator[str]:
-            for number, more in self._lines.ahead():
-                if line < number <= self._hopeless_until:
-                    return
-                seen.append(more or "")
-                if is_inner := number > line and '"' not in seen[-1]:
-                    inner.append(seen[-1])
-                yield _INNER_LINE if is_inner else seen[-1]
-
-        try:
-            cells: list[str] | None = next(
-                csv.reader(
-                    texts(),
-                    strict=True,
-                    delimiter=header.delimiter,
-                    skipinitialspace=header.is_spaced,
-                )
+def _rows(
+    source: Iterator[tuple[int, str]], header: _Candidate, ends_in_lf: bool, max_size: int
+) -> Iterator[tuple[int, list[str]]]:
+    """The first line and the cells of each row."""
+    quoted_cells = re.compile(rf'(^|{re.escape(header.delimiter)}) *("[^"]*+")++')
+    may_be_spark = False  # Spark writes a quote as \", which `csv` takes for the end of a cell.
+    for line, text in source:
+        if '"' in text or header.is_spaced:
+            cells, text = _parse_row(line, text, source, header, max_size)
+            may_be_spark = may_be_spark or '\\"' in text
+            if may_be_spark and '"' in quoted_cells.sub("", text):
+                raise _wrong_quotes(line)
+        else:  # Most rows need no parser.
+            cells = text.rstrip("\r\n").split(header.delimiter)
+        if ends_in_lf and text.endswith("\r"):  # Some versions of `csv` leave it unquoted.
+            raise UnreadableFile(
+                f"has a carriage return outside quotes in line {line}: put quotes around its cell"
             )
-        except csv.Error:
-            cells = None
-        if cells is None or (len(seen) > 1 and self._are_whole_rows(seen)):
-            self._hopeless_until = max(self._hopeless_until, line + len(seen) - 1)
-            return None, 1
-        if inner:
-            cells = [
-                re.sub(_INNER_LINE, lambda m: inner.popleft() if inner else m[0], cell)
-                for cell in cells
-            ]
-        return cells, len(seen)
+        yield line, cells
 
-    def _split(self, text: str) -> list[str]:
-        return text.split(self._delimiter) if (text := text.rstrip("\r\n")) else []
 
-    def _are_whole_rows(self, texts: list[str]) -> bool:
-        """TSV is often never quoted. Then a stray quote must not join lines that are whole rows."""
-        return self._delimiter == "\t" and all(t.count("\t") == self._width - 1 for t in texts)
+def _parse_row(
+    line: int, first: str, source: Iterator[tuple[int, str]], header: _Candidate, max_size: int
+) -> tuple[list[str], str]:
+    """The cells and the text of the row that starts with `first`, and may go on in `source`."""
+    taken = [first]
 
-    def _literal(self, text: str) -> list[str] | None:
-        """The cells of a line whose quotes may be mere text."""
-        is_prose = self._width == 1 and text.count('"') % 2 == 0 and '\\"' not in text
-        return self._split(text) if is_prose or self._delimiter == "\t" else None
+    def texts() -> Iterator[str]:
+        yield first
+        size = len(first)
+        for _, text in source:
+            size += len(text)
+            if size > max_size:
+                raise UnreadableFile(f"has a row in line {line} that {TOO_LARGE}, or an open quote")
+            taken.append(text)
+            yield text
 
-    def _spark_extent(self, count: int) -> list[str]:
-        """The lines of the next row, if it has a quote that is escaped with a backslash.
+    delimiter = header.delimiter
+    reader = csv.reader(
+        texts(), delimiter=delimiter, skipinitialspace=header.is_spaced, strict=True
+    )
+    try:
+        return next(reader), "".join(taken)
+    except csv.Error:
+        # TSV and lists of prompts are often saved with no quoting, as in `"Hi," she said`.
+        cells = first.rstrip("\r\n").split(delimiter)
+        is_whole = len(taken) == 1 and len(cells) == len(header.cells) and first.count('"') % 2 == 0
+        if is_whole and delimiter in ("\t", _NO_DELIMITER):
+            return cells, first
+        raise _wrong_quotes(line) from None
 
-        A cell may also just end with a backslash. So this reading counts only if it makes sense
-        of all the `count` lines that the usual one would take.
-        """
-        if not any('\\"' in (t or "") for _, t in itertools.islice(self._lines.ahead(), count)):
-            return []
-        first, row, quotes = list[str](), list[str](), 0
-        for number, (_, text) in enumerate(self._lines.ahead(), 1):
-            row.append(text or "")
-            quotes += _ESCAPED.sub("_", row[-1]).count('"')
-            if quotes % 2:
-                continue
-            if not self._plain_row.fullmatch(_ESCAPED.sub("_", "".join(row))):
-                return []
-            first, row = first or row, []
-            if number >= count:
-                return first if '\\"' in _ESCAPED.findall("".join(first)) else []
-        return []
 
-    def _broken_extent(self) -> list[str]:
-        """The lines from one that leaves a quote open to the one that closes it, if one does."""
-        extent: list[str] = []
-        for _, text in self._lines.ahead():
-            extent.append(text or "")
-            bare = _ESCAPED.sub("_", extent[-1])
-            is_odd = bare.count('"') % 2 == 1
-            if len(extent) == 1 and not is_odd:
-                break
-            if len(extent) > 1 and is_odd:
-                return extent if self._closes.search(bare) and not self._opens.search(bare) else []
-        return []
-
-    def _failures(self, lines: list[Line]) -> Iterator[tuple[int, Record]]:
-        message = 'a quoted cell is not properly closed: write a " inside it as ""'
-        if any('\\"' in (text or "") for _, text in lines):
-            message += """, not as \\". In Spark, save with escape='"'"""
-        for line, text in lines:
-            if not _is_blank((line, text)):
-                yield line, Record.broken(line, message, "invalid_row")
-                message = _A_PIECE
-
-    def _unless_a_piece(self, line: int, cells: list[str], is_odd: bool) -> list[str] | Record:
-        if self._after_broken and cells and (len(cells) != self._width or is_odd):
-            return Record.broken(line, _A_PIECE, "invalid_row")
-        self._after_broken &= not cells
-        return cells
+def _wrong_quotes(line: int) -> UnreadableFile:
+    return UnreadableFile(
+        f"has a stray quote in the row that starts in line {line}. Put quotes around the cell, "
+        """and write a " inside it as "". In Spark, save with escape='"'."""
+    )
 
 
 def _row(names: list[str], cells: list[str]) -> Row:
@@ -317,4 +234,8 @@ def _row(names: list[str], cells: list[str]) -> Row:
             "invalid_row",
         )
     pairs = enumerate(itertools.zip_longest(names, cells[: len(names)], fillvalue=""), 1)
-    return Row((name or f"column {n}", decoded(cell)) for n, (name, cell) in pairs if name or cell)
+    return Row(
+        (name or f"column {number}", decoded(cell, allows_nul=True))
+        for number, (name, cell) in pairs
+        if name or cell
+    )

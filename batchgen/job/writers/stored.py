@@ -117,7 +117,7 @@ class StoredOutput:
         return io.BufferedReader(file, 2**16)
 
     def _objects(self) -> Iterator[dict[str, Any]]:
-        for record in json_records(pieces(self._opened())):
+        for record in json_records(pieces(self._opened()), is_limited=False):
             self._line = record.line or 0
             yield validated(dict, record.read())
 

@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from input_files import LAYOUTS
+from batchgen import BatchgenError
+from input_files import CLEAN, LAYOUTS, essence, prompts
 
 GOOD = [
     '{"prompt": "ab é", "id": "x", "temperature": 0.5, "logit_bias": {"7": 1}, "stop": ["b"]}',
@@ -76,25 +77,38 @@ def test_each_line_gets_one_strict_result(run, tmp_path, count):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_no_file_gives_a_traceback(cli, tmp_path, layout):
+def test_no_file_gives_a_traceback(read, layout):
+    """A few changed bytes spoil a few rows, or the file is refused by name."""
     rng, (name, content) = random.Random(layout), LAYOUTS[layout]
-    for attempt in range(60):
-        data = gzip.compress(content.encode(), mtime=0) if attempt % 6 == 0 else content.encode()
-        data = rng.randbytes(200) if attempt % 10 == 1 else damaged(data, rng, BYTES + b"\n\r")
-        (tmp_path / name).write_bytes(data)
-        status, out, err = cli("check", tmp_path / name)
-        assert (status, bool(out), "Error: " in err) in [(0, False, False), (3, True, False)] or (
-            status == 1 and "Error: " in err
-        )
+    intact_rows = refused = 0
+    for attempt in range(200):
+        clean = gzip.compress(content.encode(), mtime=0) if attempt % 6 == 0 else content.encode()
+        data = rng.randbytes(200) if attempt % 10 == 1 else damaged(clean, rng, BYTES + b"\n\r")
+        try:
+            found = essence(read(name, data))
+        except BatchgenError as error:
+            assert name in str(error) and data != clean
+            refused += 1
+        else:
+            assert found == CLEAN or data != clean
+            intact_rows += sum(row in found for row in CLEAN) if data != clean else 0
+    assert refused and intact_rows > 30
 
 
 @pytest.mark.parametrize("indent", [2, None])
-def test_damage_inside_one_element_spares_the_others(cli, tmp_path, indent):
-    rng = random.Random(0)
-    elements = [json.dumps({"prompt": "a {b}", "x": [1, {"y": '"'}]}, indent=indent)] * 3
-    for _ in range(200):
-        # Not at the start of a line, where a `{` is rightly taken for one more element.
-        at = rng.choice([i for i in range(2, len(elements[1]) - 1) if elements[1][i - 1] != "\n"])
-        broken = elements[1][:at] + rng.choice(['"', "{", "[", "\\", "x", ""]) + elements[1][at:-1]
-        (tmp_path / "in").write_text(f"[\n{elements[0]},\n{broken},\n{elements[2]}\n]")
-        assert "Checked 3 requests: 1 would fail" in cli("check", tmp_path / "in")[2], broken
+def test_a_damaged_array_is_read_as_json_reads_it_or_refused(read, indent):
+    rng, accepted = random.Random(0), 0
+    element = json.dumps({"prompt": "a {b}", "x": [1, {"y": '"'}]}, indent=indent)
+    for _ in range(300):
+        at = rng.randrange(1, len(element) - 1)
+        changed = element[:at] + rng.choice('"{[\\x ') + element[at:]
+        text = f"[\n{element},\n{changed},\n{element}\n]"
+        try:
+            expected = [row.get("prompt") for row in json.loads(text)]
+        except json.JSONDecodeError as error:
+            with pytest.raises(BatchgenError, match=f"not valid JSON in line {error.lineno}:"):
+                read("a.json", text)
+        else:
+            assert prompts(read("a.json", text)) == expected
+            accepted += 1
+    assert accepted > 30

@@ -51,6 +51,48 @@ def test_parquets_types(read):
     assert read("a.parquet", saved(rows))[0].metadata == {"data": {"x": 1, "y": None}}
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"prompt_field": "raw"},
+        {"prompt_field": "chat"},
+        {"prompt_field": "result"},
+        {"template": "Say {raw}"},
+        {"template": "Say {nested}"},
+        {"template": "Say {nested[0].raw}"},
+        {"prompt_field": "text", "tools_field": "tools"},
+    ],
+)
+def test_bytes_reach_a_prompt_only_as_text(read, flags):
+    def row(raw):
+        user = {"role": "user", "content": b"a"}
+        return {
+            "text": "a",
+            "raw": raw,
+            "nested": [{"raw": raw}],
+            "chat": [{"role": "user", "content": raw}],
+            "result": [
+                user,
+                {"role": "assistant", "content": b"b"},
+                {"role": "tool", "content": raw},
+            ],
+            "tools": [{"type": "function", "function": {"name": "f", "description": raw}}],
+        }
+
+    text, binary = prompts(read("a.parquet", saved([row("café".encode()), row(b"\xff")]), **flags))
+    assert "café" in str(text) and binary is None
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv", "out.parquet"])
+def test_bytes_pass_to_the_output_as_data(run, tmp_path, name):
+    rows = [{"prompt": "a", "image": {"bytes": b"\xff\xd8"}}]
+    assert run(saved(rows), "-o", tmp_path / name, name="a.parquet")[0] == 0
+    if name.endswith("parquet"):
+        assert pq.read_table(tmp_path / name)["image"].to_pylist() == [rows[0]["image"]]
+    else:
+        assert "/9g=" in (tmp_path / name).read_text()
+
+
 @pytest.mark.parametrize("form", ["new_file", "new_stream"])
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_arrow(read, form, compression):
@@ -91,8 +133,16 @@ def test_what_datasets_saves(tmp_path, read, caplog):
     assert len(os.listdir(tmp_path / "one")) > 4 and essence(requests_in(tmp_path / "one")) == CLEAN
 
     datasets.DatasetDict(train=rows, test=rows.select([2])).save_to_disk(tmp_path / "both")
-    assert essence(requests_in(tmp_path / "both")) == [CLEAN[2], *CLEAN]
-    assert "has the splits test and train" in caplog.text
+    with pytest.raises(BatchgenError, match="has the splits test and train"):
+        requests_in(tmp_path / "both")
+    assert essence(requests_in(tmp_path / "both/**/*test*")) == [CLEAN[2]]
+    assert essence(requests_in(tmp_path / "both/*")) == [CLEAN[2], *CLEAN]
+
+    rows.select([2]).save_to_disk(tmp_path / "one")  # The two earlier shards stay there.
+    assert essence(requests_in(tmp_path / "one")) == [CLEAN[2]]
+    (tmp_path / "one/data-00000-of-00001.arrow").unlink()
+    with pytest.raises(BatchgenError, match="lists shards that are missing"):
+        requests_in(tmp_path / "one")
 
     expected = prompts(read("a.json", json.dumps(CALLS), tools_field="tools"))
     calls = datasets.Dataset.from_list(CALLS, on_mixed_types="use_json")
@@ -111,7 +161,7 @@ def test_a_partitions_column_comes_from_its_folder(tmp_path):
 
 @pytest.mark.parametrize("kind", [pa.dictionary(pa.int32(), pa.string()), pa.string_view()])
 def test_a_shared_buffer_is_not_charged_to_every_row(read, monkeypatch, kind):
-    monkeypatch.setattr("batchgen.job.readers.arrow.LONGEST", 1000)
+    monkeypatch.setattr("batchgen.job.readers.source.MAX_RECORD_SIZE", 1000)
     texts = [f"this is prompt {number}" for number in range(200)]
     table, out = pa.table({"prompt": pa.array([*texts, "x" * 1001], kind)}), io.BytesIO()
     with pa.ipc.new_file(out, table.schema) as writer:

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import itertools
 import json
 import tracemalloc
 
@@ -10,7 +11,8 @@ import pytest
 from batchgen import BatchgenError
 from batchgen.data.errors import RequestError
 from batchgen.data.sampling_params import given
-from batchgen.job.readers import records
+from batchgen.job.readers import jsons, records
+from batchgen.job.writers.stored import StoredOutput
 from input_files import ARRAY, CLEAN, JSONL, LAYOUTS, SPREAD, essence, outcomes, requests_in, table
 
 SAVINGS = {
@@ -34,14 +36,29 @@ def test_ways_of_saving(read, layout, monkeypatch):
         assert essence(read(name, save(content))) == expected, saving  # A cell keeps its own.
     assert essence(read(name + ".gz", gzip.compress(content.encode("utf-16")))) == CLEAN
     for size in (2, 3, 7) if "spread" not in layout else (30,):  # as if its lines were very long
-        monkeypatch.setattr(records, "_PIECE", size)
+        monkeypatch.setattr(records, "_PIECE_SIZE", size)
+        monkeypatch.setattr(jsons, "_READ_SIZE", size)
         assert essence(read(name, content)) == CLEAN, size
 
 
-def test_windows_1252(read, caplog):
-    assert essence(read("a.csv", table(";").encode("cp1252"))) == CLEAN
-    assert "Windows-1252" in caplog.text
-    assert outcomes(read("a.txt", "é\n".encode() + b"\xe9\nb")) == [0, "invalid_encoding", 2]
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1251"])
+def test_no_encoding_is_guessed(read, encoding):
+    found = read("a.csv", "prompt\nplain\n€5\nmore".encode(encoding))
+    assert outcomes(found) == [0, "invalid_encoding", 2] and "--encoding" in str(found[1].prompt)
+    assert outcomes(read("a.txt", "a\n€5\nb".encode(encoding))) == [0, "invalid_encoding", 2]
+    assert outcomes(read("a.json", '["a", "€5"]'.encode(encoding))) == [0, "invalid_encoding"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32"])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_wide_text_without_a_utf16_mark_needs_the_flag(read, name, encoding):
+    content = JSONL.encode(encoding)
+    assert {"--encoding" in str(request.prompt) for request in read(name, content)} == {True}
+    assert read(name, content, encoding=encoding) == read(name, JSONL)
+
+
+def test_joined_files_each_have_a_byte_order_mark(read):
+    assert essence(read("a.jsonl", JSONL.encode("utf-8-sig") * 2)) == CLEAN * 2
 
 
 def test_plain_text(read):
@@ -69,11 +86,14 @@ def test_a_tables_columns_are_data(read):
 @pytest.mark.parametrize(
     ("name", "content", "prompts"),
     [
-        ("a.tsv", 'id\tprompt\n1\t"Open\n2\t15"\n3\t"a\nb"', ['"Open', '15"', "a\nb"]),
+        (
+            "a.tsv",
+            'id\tprompt\n1\t"Hi," I said\n2\t15"\n3\t"a\nb"',
+            ['"Hi," I said', '15"', "a\nb"],
+        ),
         ("a.csv", "Prompt,,\nid,prompt,answer\n1,hello,x", ["hello"]),
         ("a.csv", 'prompt,"Expected\nanswer"\na,b', ["a"]),
         ("a.csv", 'id,prompt,"City, State"\n1,  a,b', ["  a"]),
-        ("a.csv", 'prompt,x\n"Say:\nhe said "hi"\nmore\nend",1\nnext,2', [None] * 4 + ["next"]),
         ("a.jsonl", '"a"\n{\n "stop": [\n  "END"\n ]}', ["a"] + [None] * 4),
     ],
 )
@@ -100,15 +120,8 @@ def test_numbers_typed_as_strings(read):
     [
         ("a.jsonl", '{"id": "1",\n' + JSONL, ["invalid_json", "1", "2", "3"], 1),
         ("a.jsonl", "[1]\n" + JSONL, ["invalid_request", "1", "2", "3"], 1),
-        ("a.json", ARRAY.replace('"two', "two"), ["1", "invalid_json", "3"], 7),
-        ("a.json", ARRAY.replace('""\n  },', '""'), ["1", "invalid_json", "3"], 7),
-        ("a.json", ARRAY[:-30], ["1", "2", "invalid_json"], 12),
-        ("a.json", ARRAY[:-2], ["1", "2", "3", "invalid_json"], 16),
-        ("a.json", '[\n{"a": b}, {"id": 2, "prompt": "c"},\n"d"]', ["invalid_json", 2, 2], 2),
+        ("a.json", '["a",\n{"prompt": "b",\n "x": 1e999},\n"c"]', [0, "invalid_json", 2], 2),
         ("a.json", '["a", 5, "b"]', [0, "invalid_request", 2], 1),
-        ("a.json", SPREAD.replace('""\n}', '""'), ["1", "invalid_json", "3"], 6),
-        ("a.csv", 'prompt\n"one\ntwo', ["invalid_row", 1], 2),
-        ("a.csv", 'id,prompt\n1,"open\n2,b\n3,"c"\n', ["invalid_row", "2", "3"], 2),
         ("a.csv", 'id,prompt\n1,"a\nb"\n2,b,c\n3,c\n', ["1", "invalid_row", "3"], 4),
     ],
 )
@@ -122,6 +135,19 @@ def test_a_broken_record_fails_alone(read, name, content, expected, line):
     ("name", "content", "cause"),
     [
         ("a.csv", "Title\nquestion;answer\na;b", "columns seem to be 'question', 'answer'"),
+        ("a.json", ARRAY.replace('"two', "two"), "not valid JSON in line 9: Expecting value"),
+        ("a.json", ARRAY.replace('""\n  },', '""'), "not valid JSON in line 11"),
+        ("a.json", ARRAY[:-30], "not valid JSON in line 14"),
+        ("a.json", ARRAY[:-2], "array that is never closed"),
+        ("a.json", ARRAY.encode("utf-16-le"), "--encoding"),
+        ("a.json", "[" * 5000, "nested over 100 levels"),
+        ("a.json", SPREAD.replace('""\n}', '""'), "not valid JSON in line 10"),
+        ("a.csv", 'prompt\n"one\ntwo', "stray quote in the row that starts in line 2"),
+        ("a.csv", 'id,prompt\n0,a\n1,"open\n2,b\n3,"c"\n', "stray quote .* line 3"),
+        ("a.tsv", 'id\tprompt\n1\t"open\n2\tb\n', "stray quote .* line 2"),
+        ("a.csv", 'prompt,x\n"Say:\nhe said "hi"\nend",1\nnext,2', "stray quote .* line 2"),
+        ("a.csv", "prompt\none\rtwo\n", "carriage return outside quotes in line 2"),
+        ("a.csv", "prompt,Größe\na,b".encode("cp1252"), "header in which .*--encoding"),
         ("a.csv", "prompt,Prompt\na,b", "two columns"),
         ("a.csv", table().encode("utf-16-le"), "zero bytes"),
         ("a.xlsx", b"PK\x03\x04....", "Excel"),
@@ -133,22 +159,46 @@ def test_a_file_that_cannot_be_read(read, name, content, cause):
         read(name, content)
 
 
-@pytest.mark.parametrize(
-    ("name", "before", "after"),
-    [
-        ("a.jsonl", '"a"\n"', '"\n"b"'),
-        ("a.json", '["a", "', '", "b"]'),
-        ("a.csv", "prompt\na\n", "\nb"),
-    ],
-)
-def test_a_huge_record_is_never_held_whole(tmp_path, name, before, after):
-    with gzip.open(tmp_path / f"{name}.gz", "wt", compresslevel=1) as file:
-        file.writelines([before, *["x" * 2**20] * 160, after])
+def test_a_huge_line_is_never_held_whole(tmp_path):
+    with gzip.open(tmp_path / "a.jsonl.gz", "wt", compresslevel=1) as file:
+        file.writelines(['"a"\n"', *["x" * 2**20] * 160, '"\n"b"'])
     tracemalloc.start()
-    found = requests_in(tmp_path / f"{name}.gz")
+    found = requests_in(tmp_path / "a.jsonl.gz")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert outcomes(found) == [0, "line_too_long", 2] and peak < 80 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "piece", "after"),
+    [
+        ("a.json", '["', "x", '"]'),
+        ("a.csv", "prompt\n", "x", "\n"),
+        ("a.csv", 'prompt\n"', "x\n", '"'),
+    ],
+)
+def test_a_huge_record_is_refused_unless_batchgen_wrote_it(
+    read, tmp_path, monkeypatch, name, before, piece, after
+):
+    monkeypatch.setattr(records, "_PIECE_SIZE", 100)
+    monkeypatch.setattr(jsons, "_READ_SIZE", 100)
+    monkeypatch.setattr(jsons, "MAX_RECORD_SIZE", 1000)
+    monkeypatch.setattr("batchgen.job.readers.source.MAX_RECORD_SIZE", 1000)
+    assert read(name, before + piece * 400 + after)[0].prompt == piece * 400
+    with pytest.raises(BatchgenError, match=r"line \d .*is over 64 MiB"):
+        read(name, before + piece * 2000 + after)
+    (tmp_path / f"{name}.manifest").touch()
+    assert read(name, before + piece * 2000 + after)[0].prompt == piece * 2000
+
+
+def test_a_result_over_the_limits_on_input_is_read_back(tmp_path):
+    nested = json.loads("[" * 100 + "]" * 100)
+    output = {"text": "x" * (records.MAX_RECORD_SIZE + 1), "finish_reason": "length"}
+    line = {"id": 0, "outputs": [output], "usage": None, "error": None, "metadata": {"a": nested}}
+    (tmp_path / "out.jsonl").write_text(json.dumps(line) + "\n")
+    with (tmp_path / "out.jsonl").open("rb") as file:
+        (entry,) = StoredOutput(file, "out.jsonl").entries(None, itertools.count())
+    assert entry.outcome["outputs"] == [output] and entry.columns["a"] == nested
 
 
 def test_the_limit_on_nesting(read):

@@ -1,22 +1,28 @@
 """Folders, globs, URLs and repeated `-i`: many files are one job."""
 
 import bz2
+import contextlib
 import functools
 import gzip
 import http.server
 import json
 import lzma
 import os
+import re
 import shutil
 import threading
+import urllib.parse
 from pathlib import Path
 from unittest import mock
 
 import fsspec
 import pytest
+from huggingface_hub import HfFileSystem
 
 from batchgen import BatchgenError
+from batchgen.job.readers.source import Input, Source
 from batchgen.job.resume.journal import Journal
+from batchgen.job.rows import Rows
 from input_files import CLEAN, JSONL, ROWS, essence, prompts, requests_in, table
 
 pa = pytest.importorskip("pyarrow")
@@ -56,13 +62,48 @@ def test_the_order_is_as_given_and_then_by_name():
 def test_what_lies_beside_the_data_is_left_out(caplog):
     data = ["d/license.jsonl", "d/part.jsonl", "d/state.json"]
     save(*data, "d/README.md", "d/LICENSE.txt", "d/_SUCCESS", "d/.part.jsonl.crc", "d/.git/a.json")
+    save("d/~$part.csv", "d/Thumbs.db", "d/_delta_log/0.json", "d/_delta_log/0.checkpoint.parquet")
+    save("d/out.jsonl", "d/out.jsonl.manifest", "d/out.jsonl.journal")
     os.symlink("..", "d/loop")
     assert prompts(requests_in("d")) == data and "WARNING" not in caplog.text
-    save("d/notes.txt", "d/plot.png")
-    assert prompts(requests_in("d")) == data
-    assert "Not read: 'd/notes.txt', 'd/plot.png'" in caplog.text
-    assert prompts(requests_in("d", format="text")) == ['"d/notes.txt"']
+    assert prompts(requests_in("d/*part.*")) == ["d/part.jsonl"]
     assert prompts(requests_in("d/*.md")) == ["d/README.md"]
+    assert prompts(requests_in("d/out*")) == ["d/out.jsonl"]
+
+
+def test_a_delta_table_that_still_holds_removed_rows():
+    save("d/old.jsonl", "d/new.jsonl", "d/_delta_log/0.json")
+    Path("d/_delta_log/1.json").write_text('{"commitInfo":{}}\n{"remove":{"path":"old.jsonl"}}\n')
+    with pytest.raises(BatchgenError, match="Delta table"):
+        requests_in("d")
+
+
+@pytest.mark.parametrize(
+    ("wanted", "other"),
+    [
+        ("d/a.jsonl", "d/b.md"),
+        ("d/part.jsonl", "d/part.jsonl.1"),
+        ("d/x/a.jsonl.gz", "d/notes.txt"),
+        ("d/test.jsonl", "d/train.jsonl"),
+        ("d/Test/0.jsonl", "d/Train/0.jsonl"),
+        ("d/data/test-0.jsonl", "d/data/validation-0.jsonl"),
+    ],
+)
+def test_an_ambiguous_folder_is_refused_with_a_glob_that_works(wanted, other):
+    save(wanted, other)
+    with pytest.raises(BatchgenError, match="with a glob") as caught:
+        requests_in("d")
+    assert prompts(requests_in(re.search("-i '(.*?)'", str(caught.value))[1])) == [wanted]
+    assert prompts(requests_in("d/*", format="jsonl")) == sorted([wanted, other])
+
+
+def test_an_export_in_the_input_folder_is_no_input(run, cli):
+    save("d/a.jsonl", "d/b.jsonl")
+    assert run(None, "-i", "d", "-o", "out.jsonl")[0] == 0
+    expected = Path("out.jsonl").read_bytes()
+    assert cli("status", "out.jsonl", "--export", "d/so-far.csv")[0] == 0
+    assert run(None, "-i", "d", "-o", "out.jsonl", "--overwrite")[0] == 0
+    assert Path("out.jsonl").read_bytes() == expected
 
 
 @pytest.mark.parametrize(
@@ -148,6 +189,85 @@ def test_the_web(server, run):
     assert "secret" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://SECRET@{}",
+        "http://me:SECRET@SECRET@{}",
+        "http://me:SECRET/SECRET@{}",
+        "http://{}?sig=SECRET&by=a@SECRET#SECRET",
+        "simplecache::http://{}?sig=SECRET",
+        "simplecache::http://me:SECRET@{}?SECRET",
+    ],
+)
+def test_no_secret_of_a_url_is_shown_or_stored(server, run, url):
+    Path("a.csv").write_text("prompt,x\nfine,1\n,2\n")
+    status, _, err = run(None, "-i", "a.csv", "-i", url.format(f"{server.address}/absent.csv"))
+    assert status == 1 and "SECRET" not in err
+    status, _, err = run(
+        None, "-i", "a.csv", "-i", url.format(f"{server.address}/a.csv"), "-o", "o"
+    )
+    assert "SECRET" not in err + "".join(path.read_text() for path in Path().glob("o*"))
+    if "SECRET/" in url:
+        assert status == 1 and "%2F" in err
+    else:
+        last = json.loads(Path("o").read_text().splitlines()[-1])
+        assert status == 3 and last["error"]["file"].endswith(f"http://{server.address}/a.csv")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A stand-in for the Hub, with one data set of 100 shards. It notes each call to its API."""
+    files = {f"data/part-{n:03}.jsonl": b'"%d"' % n for n in range(100)}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = urllib.parse.unquote(self.path.partition("?")[0])
+            if "/resolve/main/" in path:
+                body = files[path.partition("/resolve/main/")[2]]
+            else:
+                server.calls.append(path)
+                tree = [{"type": "directory", "path": "data", "oid": "0"}]
+                if path.endswith("/data"):
+                    tree = [
+                        {"type": "file", "path": name, "size": len(data), "oid": data.hex()}
+                        for name, data in files.items()
+                    ]
+                body = json.dumps(tree if "/tree/" in path else {"id": "org/set"}).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *parts):
+            pass
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.calls, server.files = [], files
+        settings = {"endpoint": f"http://127.0.0.1:{server.server_port}", "token": False}
+        system = HfFileSystem(**settings, skip_instance_cache=True)
+        monkeypatch.setattr(fsspec, "url_to_fs", lambda url: (system, url.removeprefix("hf://")))
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("ending", ["data", "data/part-*"])
+def test_the_hub_is_not_asked_about_each_shard(hub, ending):
+    given = Input(files=(f"hf://datasets/org/set/{ending}",))
+    with contextlib.closing(Source(given, Rows().is_prompt)) as source:
+        assert sum(1 for _ in source.records()) == 100
+        assert [record.read() for record in source.records()] == [*map(str, range(100))]
+        assert sum(path.endswith("/tree/main/data") for path in hub.calls) == 1
+        source.require_unchanged()
+        assert len(hub.calls) < 10
+        hub.files["data/part-007.jsonl"] = b'"x"'
+        with pytest.raises(BatchgenError, match=r"part-007\.jsonl changed"):
+            source.require_unchanged()
+
+
 def test_an_error_names_its_file(run, cli):
     save("a.jsonl")
     Path("b.csv").write_text("prompt,x\nfine,1\n,2\n")
@@ -181,7 +301,7 @@ def test_many_files_resume_and_shard_as_one(run, cli):
     assert "Resuming: 5 done, 7 to go" in run(None, *job)[2]
     assert Path("parts/out.jsonl").read_bytes() == expected
     err = run(None, *job)[2]
-    assert "the job is unchanged" in err and "Not read" not in err
+    assert "the job is unchanged" in err
     shutil.copy("parts/part-0.parquet", "parts/part-3.parquet")
     assert "Resuming: 12 done, 4 to go" in run(None, *job)[2]
 
