@@ -27,7 +27,7 @@ from batchgen.job.recorder import Recorder, parsed_with_columns
 from batchgen.job.request_parser import RequestParser
 from batchgen.job.resume import identity
 from batchgen.job.resume.manifest import Completion, Manifest
-from batchgen.job.resume.output import ResumableOutput, companions
+from batchgen.job.resume.output import ResumableOutput, companions, exports_of
 from batchgen.job.resume.progress import Counts, ProgressWriter, progress_path, seconds_left
 from batchgen.job.resume.rereading import match_unchanged_lines
 from batchgen.job.rows import Rows
@@ -84,8 +84,9 @@ def run_job(job: Job, watcher: Watcher) -> Summary:
 
 def _written_before(job: Job) -> list[Path]:
     """A job may write into the folder that it reads. Its next run must not take that for input."""
-    has_run = job.output and not is_stream(job.output) and companions(job.output)[1].exists()
-    return [path for path in (job.output, job.summary) if path and has_run]
+    if not job.output or is_stream(job.output) or not companions(job.output)[1].exists():
+        return []
+    return [*filter(None, [job.output, job.summary]), *exports_of(job.output)]
 
 
 def _check_paths(job: Job, source: Source) -> None:

@@ -17,10 +17,10 @@ from typing import Any
 
 from batchgen.data.errors import BatchgenError
 from batchgen.job.convert import convert, destination
-from batchgen.job.disk import DRAFT_SUFFIX, digest_of, scratch_table, stamp
+from batchgen.job.disk import DRAFT_SUFFIX, digest_of, is_stream, scratch_table, stamp
 from batchgen.job.resume.journal import is_locked, read_entries
 from batchgen.job.resume.manifest import load_manifest
-from batchgen.job.resume.output import companions
+from batchgen.job.resume.output import companions, note_export
 from batchgen.job.resume.progress import ProgressReader, SeenRequest, place_of, progress_path
 from batchgen.job.shards import shard_from
 from batchgen.job.writers.flat import Entry
@@ -89,11 +89,15 @@ class JobView:
             is_flat = stored.format.flat and stored.format.name == "jsonl"
         form = format_for(path, name, flat or is_flat)
         with destination(path, form, overwrite) as writer:
-            if not (stored and self._finished):
-                return self._export_unfinished(writer)
-            shard = shard_from(self._settings.get("--shard", "0/1"))
-            convert([(stored, shard)], self._settings.get("--id-field"), writer)
-            return self._finished.totals.requests
+            if stored and self._finished:
+                shard = shard_from(self._settings.get("--shard", "0/1"))
+                convert([(stored, shard)], self._settings.get("--id-field"), writer)
+                count = self._finished.totals.requests
+            else:
+                count = self._export_unfinished(writer)
+        if path and not is_stream(path):
+            note_export(output, path)
+        return count
 
     def _stored_output(self) -> StoredOutput | None:
         if not (self._manifest and self._finished):

@@ -35,7 +35,7 @@ _BOOKKEEPING = re.compile(
     r"|[^/]*\.(lock|journal|manifest|batchgen-\w+))",
     re.IGNORECASE,
 )
-_TRANSIENT = re.compile(r"\.batchgen-[^/]+$")  # Another job may remove these at any moment.
+_TRANSIENT = re.compile(r"(\.batchgen-|(^|/)~\$)[^/]+$")  # A job or Office may remove these.
 _SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test)(?![a-z])", re.IGNORECASE)
 # The keys under which fsspec's file systems report what changes with a file's content.
 _VERSION_KEYS = ("size", "ETag", "etag", "blob_id", "mtime", "created")
@@ -70,17 +70,12 @@ def files_of(
 
     is_glob = glob.has_magic(argument) and not os.path.lexists(argument)
     if argument != STDIN and (is_glob or os.path.isdir(argument)):
+        tops = glob.glob(os.path.expanduser(argument), recursive=True) if is_glob else [argument]
         with reading(argument):
-            tops = (
-                glob.glob(os.path.expanduser(argument), recursive=True) if is_glob else [argument]
-            )
-            ours = {os.path.realpath(path) for path in own}
-            names = (name for top in tops for name in _walk(top))
-            files = {
-                name: InputFile.local(name, is_alone=False)
-                for name in names
-                if os.path.realpath(name) not in ours and not _TRANSIENT.search(name)
-            }
+            names = [name for top in tops for name in _walk(top) if not _TRANSIENT.search(name)]
+        ours = {os.path.realpath(path) for path in own}
+        names = [name for name in names if os.path.realpath(name) not in ours]
+        files = {name: InputFile.local(name, is_alone=False) for name in names}
         chosen = _data_files(files, argument, is_glob, chosen_format)
     else:
         chosen = [InputFile.local(argument, is_alone)]
@@ -94,8 +89,6 @@ def files_of(
 
 def _walk(path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     """Links are followed, since the Hub's cache is made of them."""
-    if os.path.basename(path).startswith("~$"):
-        return
     if not os.path.isdir(path):
         yield path
     elif (real := os.path.realpath(path)) not in above:
@@ -148,9 +141,8 @@ def _data_files(
     files: dict[str, InputFile], where: str, is_glob: bool, chosen_format: str | None
 ) -> list[InputFile]:
     """All that a folder or a glob holds, except for bookkeeping and batchgen's own outputs."""
-    names = [name for name in sorted(files) if not _BOOKKEEPING.fullmatch(name)]
-    superseded = _superseded(files)
-    names = [name for name in names if name not in superseded]
+    current = sorted(files.keys() - _superseded(files))
+    names = [name for name in current if not _BOOKKEEPING.fullmatch(name)]
     # Outputs are the input only if there is nothing else, as when one job feeds the next.
     names = [name for name in names if not files[name].is_output] or names
     if is_glob and not names:  # A glob such as `*/README.md` asks for these very files.

@@ -18,7 +18,6 @@ _LINE_ENDS = ("\n", "\r")
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of an invalid byte
 
 Line = tuple[int, str | None]  # its number, and its text or None if it is over the limit
-Warn = Callable[[str, str], None]  # Takes a topic and a message, and warns once for each topic.
 
 
 class UnreadableFile(BatchgenError):

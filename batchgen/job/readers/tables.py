@@ -21,7 +21,7 @@ _MAX_HEADER_LINES = 50
 _MAX_HEADER_OFFSET = 2**20
 _DELIMITERS = (",", ";", "\t", "|")
 _NO_DELIMITER = "\ud800"  # for a table of one column. Decoded text never holds it.
-_BLANK = re.compile(r"(sep=.)?[,;\s]*")  # `sep=;` is Excel's note of the delimiter.
+_BLANK = re.compile(r'(sep=.)?(?:""|[,;\s])*+')  # `sep=;` is Excel's note of the delimiter.
 
 
 class _Candidate(NamedTuple):
@@ -89,33 +89,29 @@ def _find_header(
 ) -> tuple[int, _Candidate]:
     """The header is the first row that names the prompt's column. Only titles may precede it."""
     texts = [text for _, text in top]
-    rows: dict[int, list[_Candidate]] = {}  # by index in `top`, each split at every delimiter
-    index = 0
-    while index < len(top):
-        splits = [_split(texts[index:], one) for one in (usual_delimiter, *_DELIMITERS)]
-        if not _BLANK.fullmatch(texts[index]):
-            rows[index] = splits
-        index += max(split.lines for split in splits)
 
-    def as_header(splits: list[_Candidate]) -> _Candidate | None:
+    def first_row(texts: list[str]) -> tuple[list[_Candidate], _Candidate | None]:
+        """Its split at each delimiter, and the widest of those that has the prompt's column."""
+        splits = [_split(texts, delimiter) for delimiter in (usual_delimiter, *_DELIMITERS)]
         named = (one for one in splits if any(is_prompt(cell.strip()) for cell in one.cells))
-        return max(named, key=lambda one: len(one.cells), default=None)
+        return splits, max(named, key=lambda one: len(one.cells), default=None)
 
-    order = list(rows.values())
-    for position, (index, splits) in enumerate(rows.items()):
-        header = as_header(splits)
-        if not header:
-            continue
-        is_padded = header.width == 1 < len(header.cells)
-        if is_padded and any(map(as_header, order[position + 1 : position + 2])):
-            continue  # a title such as `Prompt,,`, right above the header
-        # With one column, only an empty row tells a title from a row of the table.
-        is_set_apart = index - 1 not in rows and index + 1 in rows
-        if all(_is_title(above, splits, is_set_apart) for above in order[:position]):
+    above: list[list[_Candidate]] = []
+    index = 0
+    while index < len(texts):
+        row, header = first_row(texts[index:])
+        if header and header.width == 1 < len(header.cells):  # Is `Prompt,,` a title?
+            below = list(itertools.dropwhile(_BLANK.fullmatch, texts[index + 1 :]))
+            header = None if below and first_row(below)[1] else header
+        if header:
+            if not (_are_titles(above, row) if header.width > 1 else _is_set_apart(texts, index)):
+                note = f"If line {top[index][0]} is the header, delete the lines above it."
+                raise _no_prompt_column([*above, row], note)
             return index, header
-        note = f"If line {top[index][0]} is the header, delete the lines above it."
-        raise _no_prompt_column(order, note)
-    raise _no_prompt_column(order)
+        if not _BLANK.fullmatch(texts[index]):
+            above.append(row)
+        index += max(split.lines for split in row)
+    raise _no_prompt_column(above)
 
 
 def _split(texts: list[str], delimiter: str) -> _Candidate:
@@ -127,12 +123,17 @@ def _split(texts: list[str], delimiter: str) -> _Candidate:
     return _Candidate(cells, delimiter, is_spaced, reader.line_num)
 
 
-def _is_title(row: list[_Candidate], header: list[_Candidate], is_set_apart: bool) -> bool:
-    """A title is narrower than the header, at whichever delimiter the header can be split."""
-    widths = [(a.width, b.width) for a, b in zip(row, header, strict=True) if b.width > 1]
-    if not widths:
-        return is_set_apart and row[0].width == 1
-    return all(width < header_width for width, header_width in widths)
+def _are_titles(above: list[list[_Candidate]], header: list[_Candidate]) -> bool:
+    """A title is narrower than the header, at every delimiter that splits the header."""
+    pairs = (pair for row in above for pair in zip(row, header, strict=True))
+    return all(title.width < split.width for title, split in pairs if split.width > 1)
+
+
+def _is_set_apart(texts: list[str], index: int) -> bool:
+    """Above a single column, a title is `#` comments, or one line and then an empty row."""
+    is_blank = [bool(_BLANK.fullmatch(text)) for text in texts]
+    titles = [n for n in range(index) if not (is_blank[n] or texts[n].startswith("# "))]
+    return not titles or (titles == [0] and is_blank[index - 1] and not any(is_blank[index:][:2]))
 
 
 def _no_prompt_column(rows: list[list[_Candidate]], note: str = "") -> UnreadableFile:

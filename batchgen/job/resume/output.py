@@ -6,13 +6,14 @@ import os
 from pathlib import Path
 
 from batchgen.data.errors import BatchgenError, differences
-from batchgen.job.disk import Draft, digest_of, make_as_private_as, stamp
+from batchgen.job.disk import Draft, digest_of, make_as_private_as, open_as_private_as, stamp
 from batchgen.job.resume.journal import Journal
 from batchgen.job.resume.manifest import Completion, Manifest, load_manifest
 from batchgen.job.resume.progress import progress_path
 
 log = logging.getLogger("batchgen")
 
+_EXPORTS_SUFFIX = ".batchgen-exports"
 _AFRESH = "Use another output, or pass --overwrite to run everything again."
 
 
@@ -20,6 +21,24 @@ def companions(output: Path) -> tuple[Path, Path]:
     """The journal and the manifest."""
     target = output.resolve()
     return target.with_name(target.name + ".journal"), target.with_name(target.name + ".manifest")
+
+
+def note_export(output: Path, export: Path) -> None:
+    """An export may lie in the job's input folder, and the next run must not read it as input."""
+    notes = Path(f"{output.resolve()}{_EXPORTS_SUFFIX}")
+    if export.resolve() in exports_of(output):
+        return
+    with (
+        contextlib.suppress(OSError),
+        open_as_private_as(companions(output)[0], notes, "ab") as file,
+    ):
+        file.write(os.fsencode(os.path.relpath(export.resolve(), notes.parent)) + b"\n")
+
+
+def exports_of(output: Path) -> list[Path]:
+    notes = Path(f"{output.resolve()}{_EXPORTS_SUFFIX}")
+    names = notes.read_bytes().splitlines() if os.access(notes, os.R_OK) else []
+    return [(notes.parent / os.fsdecode(name)).resolve() for name in names]
 
 
 class ResumableOutput:

@@ -109,6 +109,7 @@ def test_cells_that_look_like_something_else(read, caplog):
         ("id,kind\n\n1,image\n\n2,text\n3,image", "'id', 'kind'"),
         ("id,tags\n1,a\n2,a;text;b\n3,c", "'id', 'tags'"),
         ("Title\nid;kind\n1;text\n2;image", "'id', 'kind'"),
+        ('word\napple\n""\ntext\npear', "'word'"),
         ("word\napple\ntext\npear", "'word'"),
     ],
 )
@@ -131,8 +132,9 @@ def test_a_title_above_the_header(read, top):
     assert essence(read("a.csv", f"{top}\nhi;7\n", prompt_field="text")) == [("7", "hi", {})]
 
 
-def test_a_title_above_one_column(read):
-    assert prompts(read("a.csv", "Survey\n\nprompt\na\nb")) == ["a", "b"]
+@pytest.mark.parametrize("title", ["Survey\n", 'Survey, May\n""', "# Saved in May\n# By me"])
+def test_a_title_above_one_column(read, title):
+    assert prompts(read("a.csv", f"{title}\nprompt\na\nb")) == ["a", "b"]
 
 
 def test_a_leading_apostrophe_is_taken_off_only_in_an_output(read, tmp_path):
