@@ -1,7 +1,7 @@
 """A look at a job from outside: how far it has come, and its results so far.
 
-It only reads the job's files, each through a descriptor that it opens first. So the job may go
-on, end or start again meanwhile.
+It changes no file that the job writes, and reads each through a descriptor that it opens first.
+So the job may go on, end or start again meanwhile.
 """
 
 import contextlib

@@ -53,7 +53,7 @@ def test_a_stopped_job_and_then_the_finished_one(run, cli, status, tmp_path):
     table = cli("status", out, "--export", "-", "--output-format", "csv")[1]
     rows = [(row["id"], row["prompt"]) for row in csv.DictReader(io.StringIO(table, newline=""))]
     assert rows == [("q0", "a"), ("1", ""), ("3", "c"), ("", "")]
-    assert files_of(out) == before
+    assert files_of(out) == before | {"out.jsonl.batchgen-exports": b"export.jsonl\n"}
 
     run(None, "-o", out)
     lines = out.read_bytes().splitlines()

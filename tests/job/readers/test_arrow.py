@@ -85,10 +85,10 @@ def test_bytes_reach_a_prompt_only_as_text(read, flags):
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv", "out.parquet"])
 def test_bytes_pass_to_the_output_as_data(run, tmp_path, name):
-    rows = [{"prompt": "a", "image": {"bytes": b"\xff\xd8"}}]
+    rows = [{"prompt": "a", "blob": {"bytes": b"\xff\xd8"}}]
     assert run(saved(rows), "-o", tmp_path / name, name="a.parquet")[0] == 0
     if name.endswith("parquet"):
-        assert pq.read_table(tmp_path / name)["image"].to_pylist() == [rows[0]["image"]]
+        assert pq.read_table(tmp_path / name)["blob"].to_pylist() == [rows[0]["blob"]]
     else:
         assert "/9g=" in (tmp_path / name).read_text()
 

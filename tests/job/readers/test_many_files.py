@@ -343,3 +343,17 @@ def test_an_input_that_is_rewritten_during_the_run(run, monkeypatch, kind, input
     assert ran <= {"a0", "a1", "b0", "b1", "b2"}
     assert run(None, *job, "-o", "out")[0] == 0
     assert [*map(json.loads, Path("out").read_text().splitlines())] == run(None, *job)[1]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_pipe_is_read_again_from_its_copy(name):
+    Path("a.jsonl").write_text(JSONL * 2000)
+    pq.write_table(pa.Table.from_pylist(ROWS * 2000), "a.parquet")
+    os.mkfifo(f"pipe-{name}")
+    feed = functools.partial(Path(f"pipe-{name}").write_bytes, Path(name).read_bytes())
+    threading.Thread(target=feed, daemon=True).start()
+    with contextlib.closing(Source(Input(files=(f"pipe-{name}",)), Rows().is_prompt)) as source:
+        source.make_repeatable()
+        assert next(source.records()).read() == ROWS[0]
+        for _ in range(2):
+            assert [record.read() for record in source.records()] == ROWS * 2000
