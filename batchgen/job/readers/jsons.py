@@ -48,7 +48,8 @@ def parse_json(text: str, is_limited: bool = True) -> Any:
     try:
         value = _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        raise RequestError(f"not JSON: {_syntax_error(error)}", "invalid_json") from None
+        cause = _syntax_error(error, f" at column {error.colno},")
+        raise RequestError(f"not JSON: {cause}", "invalid_json") from None
     except RecursionError:
         raise RequestError(_TOO_DEEP, "invalid_json") from None
     except ValueError as error:
@@ -58,11 +59,11 @@ def parse_json(text: str, is_limited: bool = True) -> Any:
     return value
 
 
-def _syntax_error(error: json.JSONDecodeError) -> str:
+def _syntax_error(error: json.JSONDecodeError, place: str = "") -> str:
     near = error.doc[max(0, error.pos - 12) : error.pos + 12]
     if "\0" in near:
         return f"it holds zero bytes: {ENCODING_REMEDY}"
-    return f"{error.msg.removesuffix(' at')} at column {error.colno}, near {near!r}"
+    return f"{error.msg.removesuffix(' at')}{place} near {near!r}"
 
 
 def _is_too_deep(value: Any) -> bool:
