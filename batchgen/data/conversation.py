@@ -123,7 +123,8 @@ def _message(given: object) -> Message:
 
 def _move_thinking_parts(message: Message) -> None:
     """Mistral has the reasoning among the content's parts, as text or as a list of text parts."""
-    thoughts, others = [], []
+    thoughts: list[str] = []
+    others = []
     for part in message["content"]:
         if not (isinstance(part, dict) and part.get("type") == "thinking"):
             others.append(part)

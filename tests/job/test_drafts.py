@@ -114,9 +114,9 @@ def test_a_prediction_in_a_line_and_in_a_body(run, guesses):
         {"prompt": "a", "prediction": "mine"},
     ]
     status, results, err = run(lines)
-    assert status == 0 and guesses == [[ids_of("12")], [ids_of("hello")], [], [], []]
-    assert err.count("guesses are not used") == 1 and "put it in options" in err
-    assert results.pop()["metadata"] == {"prediction": "mine"}
+    assert status == 0 and guesses == [[ids_of("12")], [ids_of("hello")], [], [], [ids_of("mine")]]
+    assert err.count("guesses are not used") == 1
+    assert "metadata" not in results.pop()
     bare = [{"prompt": "a"}, {"custom_id": "c", "body": body}, {"prompt": "a"}, {"prompt": "a"}]
     assert run(bare)[1] == results
 

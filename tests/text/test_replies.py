@@ -323,7 +323,7 @@ def test_flags_and_result_lines(run, tmp_path):
     line = {"messages": scripted.QUESTION, "structured_outputs": {"choice": ["yes"]}}
     tool = {"name": "f", "parameters": {"properties": {"a": {"const": 1}}, "required": ["a"]}}
     call = {"messages": scripted.QUESTION, "tools": [tool], "tool_choice": "required"}
-    lines = [line | {"thinking_token_budget": "mine"}, call | {"parallel_tool_calls": False}]
+    lines = [line | {"note": "mine"}, call | {"parallel_tool_calls": False}]
     flags = ["--model", folder, "--max-tokens", 300, "--reasoning-parser", "auto"]
     flags += [
         "--enable-auto-tool-choice",
@@ -336,7 +336,7 @@ def test_flags_and_result_lines(run, tmp_path):
         assert run(lines, *flags)[0] == 0
         first, second, *_ = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
         assert first["outputs"] == [{"text": "yes", "finish_reason": "stop", "reasoning": ""}]
-        assert first["metadata"] == {"thinking_token_budget": "mine"}
+        assert first["metadata"] == {"note": "mine"}
         assert first["usage"]["reasoning_tokens"] == 1
         assert second["outputs"][0]["tool_calls"] == [{"name": "f", "arguments": {"a": 1}}]
         assert second["outputs"][0]["finish_reason"] == "tool_calls"
