@@ -127,8 +127,8 @@ def run(
     reasoning_parser: Annotated[
         str | None,
         flag(
-            "Split the reasoning from the answer: auto, none, or a format such as qwen3. "
-            "Default: auto for gpt-oss and for lines with tools, and otherwise none.",
+            "How to split the reasoning from the answer: auto, or a format such as qwen3. "
+            "none keeps the whole reply in the text. Default: auto.",
             metavar="NAME",
         ),
     ] = None,

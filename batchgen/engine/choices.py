@@ -62,7 +62,7 @@ def choice_tree(texts: tuple[str, ...], choices: tuple[Tokens, ...]) -> ChoiceTr
 def add_branches(
     core: EngineCore, prompt: "array[int]", sampling: SamplingMetadata, tree: ChoiceTree
 ) -> list[Sequence]:
-    """The longest is first. So if the cache is too small, this raises before any is queued."""
+    """Queue the longest branch first, so that too small a cache raises before any is queued."""
     sequences: list[Sequence] = []
     for tokens, shared, candidates in tree.branches:
         own = sampling._replace(scored_from=len(prompt) + shared, candidates=candidates)

@@ -1,6 +1,6 @@
-"""From a `prediction`, or the outputs of an earlier run, to the tokens that a step will check.
+"""Tokenise a `prediction`, or the outputs of an earlier run, as draft tokens.
 
-A guess that cannot be used is left out. It never fails its request.
+Drafts only save time, so one that cannot be used is left out and its request still runs.
 """
 
 import json
@@ -17,8 +17,8 @@ from batchgen.text.tokenizer import Tokenizer
 
 log = logging.getLogger("batchgen")
 
-_CHARACTERS_PER_TOKEN = 16  # more than text has
-_MOST_CHARACTERS = 2**20  # Tokenising more would hold up the engine for seconds.
+_CHARACTERS_PER_TOKEN = 16  # an upper bound for ordinary text
+_MAX_CHARACTERS = 2**20  # Tokenising more would hold up the engine for seconds.
 
 
 class DraftEncoder:
@@ -43,20 +43,21 @@ class DraftEncoder:
         if draft.token_ids:
             try:
                 return checked_ids("a guess", draft.token_ids[: self._context], self._vocabulary)
-            except RequestError:  # They are another tokenizer's, but their text may be good.
+            except RequestError:  # The ids are another tokenizer's, so use the text.
                 if draft.text is None:
                     raise
         if not self._tokenizer:
             raise needs_tokenizer("a guess that is text")
-        length = min(_CHARACTERS_PER_TOKEN * self._context, _MOST_CHARACTERS)
+        length = min(_CHARACTERS_PER_TOKEN * self._context, _MAX_CHARACTERS)
         text = _as_written(draft, parser).removeprefix(echo)[:length]
         tokens = _continuation(self._tokenizer, text)[: self._context]
         return checked_ids("a guess", tokens, self._vocabulary)
 
 
 def _as_written(draft: Draft, parser: ReplyParser | None) -> str:
-    """Put back the markup that the parser took out. Its spacing is itself a guess."""
-    text, calls = draft.text or "", parser.calls if parser else None
+    """Put back the markup that the parser took out, with its usual spacing."""
+    text = draft.text or ""
+    calls = parser.calls.format if parser and parser.calls else None
     if calls and draft.tool_calls:
         before, _, after = calls.call.partition("ARGUMENTS")
         written = (calls.separator or "").join(
@@ -71,14 +72,15 @@ def _as_written(draft: Draft, parser: ReplyParser | None) -> str:
     if not (parser and parser.markers):
         return f"{draft.reasoning}\n{text}"
     form = parser.markers.format
-    newline = "\n" if form.opening == "<think>" and not form.bridge else ""
-    opening = form.opening + newline if parser.phase is Phase.START else ""
-    closing = newline + form.closing + 2 * newline + form.bridge
-    return opening + draft.reasoning + closing + ("" if draft.tool_calls else form.header) + text
+    if not draft.reasoning and parser.phase is not Phase.REASONING and not form.header:
+        return text
+    opening = form.opening + form.padding if parser.phase is Phase.START else ""
+    header = "" if draft.tool_calls else form.header
+    return opening + draft.reasoning + form.ending + header + text
 
 
 def _continuation(tokenizer: Tokenizer, text: str) -> list[int]:
-    """As after other text, since at a text's start SentencePiece would add a space."""
+    """Tokenise as if after other text: at the start, SentencePiece would add a space."""
     newline, tokens = tokenizer.encode_bare("\n"), tokenizer.encode_bare("\n" + text)
     has_merged = tokens[: len(newline)] != newline
     return tokenizer.encode_bare(text) if has_merged else tokens[len(newline) :]

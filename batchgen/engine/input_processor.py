@@ -214,7 +214,9 @@ class InputProcessor:
         if continuation := values.get("score_continuation"):
             encoded = self._encoder.for_scoring(prompt, continuation)
         elif "score_choices" in values:
-            encoded = self._encoder.for_choices(prompt, values["score_choices"])
+            encoded = self._encoder.for_choices(
+                prompt, values["score_choices"], self._replies.answer_lead
+            )
         else:
             encoded = self._encoder.for_generating(prompt, values["max_tokens"])
         tokens, n = encoded.tokens, values["n"]
@@ -233,7 +235,12 @@ class InputProcessor:
         if self.tokenizer:
             include = values.get("include_stop_str_in_output", False)
             stops = StopStrings(
-                self.tokenizer, stop_filter, len(tokens), values["min_tokens"], include
+                self.tokenizer,
+                stop_filter,
+                len(tokens),
+                values["min_tokens"],
+                include,
+                plan.answer_start,
             )
 
         # OpenAI has no prompt_logprobs. There, the logprobs of an echoed prompt take their place.

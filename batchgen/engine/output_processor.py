@@ -72,7 +72,7 @@ def failure_of(request: Request, error: RequestError) -> Result:
 
 
 def _outputs(group: SequenceGroup, sequences: list[Sequence]) -> Iterator[tuple[Output, int]]:
-    """Each with the number of its tokens that are reasoning."""
+    """Each output, and how many of its tokens are reasoning."""
     sampling, echoed = group.sampling, []
     if group.echo is not None and sampling.logprobs is not None:
         opening = Logprob(
@@ -106,19 +106,19 @@ def _outputs(group: SequenceGroup, sequences: list[Sequence]) -> Iterator[tuple[
 def _reply(
     group: SequenceGroup, made: list[int], has_ended: bool
 ) -> tuple[Reply, str | int | None]:
-    """With the stop string at which its text was cut."""
+    """The reply, and the stop string that cut it, if any."""
     if not group.stops:
         return Reply(""), None
     tokens = group.prompt.tolist() + made
     if group.parser:
-        pieces, stop = group.stops.pieces(tokens, group.parser.template.tokens)
+        pieces, stop = group.stops.pieces(tokens, group.parser.tokens_apart)
         return group.parser.parse(group.prompt, made, pieces, has_ended), stop
     pieces, stop = group.stops.pieces(tokens)
     return Reply((group.echo or "") + "".join(piece.text for piece in pieces)), stop
 
 
 def _prompt_token_ids(request: Request, group: SequenceGroup) -> list[int]:
-    """Ids that came as ids are handed back, since a new integer takes 32 bytes for each."""
+    """Reuse the request's own ids if it has them: each new Python integer takes 32 bytes."""
     is_changed = group.truncated_tokens or group.continuation or group.choices
     if type(request.prompt) is tuple and not is_changed:
         return list(cast("tuple[int, ...]", request.prompt))
@@ -154,7 +154,7 @@ def _choices(tree: ChoiceTree, branches: list[Sequence]) -> list[ScoredChoice]:
 def _logprobs(
     group: SequenceGroup, table: LogprobsTable, count: int, positions: int | None = None
 ) -> Any:
-    """With each position's `count` likeliest tokens. They stand in for a list of `Logprob`."""
+    """A packed list of `Logprob`, with the `count` likeliest tokens at each position."""
     token_ids, logprobs = (part[:positions, : 1 + count].flatten() for part in table)
     tokens = list(map(group.spell, token_ids.tolist()))
     return PackedLogprobs(token_ids, tokens, shortest(logprobs), 1 + count)
@@ -163,7 +163,7 @@ def _logprobs(
 def shortest(logprobs: np.ndarray) -> np.ndarray:
     """As float64, the shortest decimals that give back each float32.
 
-    To print and parse them is the plain way. Rounding all to each length is five times as fast.
+    Rounding the whole array to each length is five times as fast as printing and parsing it.
     """
     logprobs = np.maximum(logprobs, np.float32(LEAST_LOGPROB))
     if len(logprobs) < 32:

@@ -1,24 +1,26 @@
 """Decide, for each prompt, what restricts its replies and how they are read.
 
-Most prompts need neither. One with `tool_choice: required` under Qwen3's template gets a grammar
+Many prompts need neither. One with `tool_choice: required` under Qwen3's template gets a grammar
 that waits for `</think>` and then allows only calls, and a parser for reasoning and calls.
 """
 
 import functools
-import logging
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from batchgen.data.constraints import Constraint, constraint_of
+from batchgen.data.conversation import REASONING_KEYS
 from batchgen.data.errors import RequestError, UsageError, brief
 from batchgen.data.options import Options, one_of
 from batchgen.data.prompt import Chat, Prompt
-from batchgen.text import replies
 from batchgen.text.grammar_source import Calls, Shape, parameters_of
 from batchgen.text.grammars import Grammar, Grammars
+from batchgen.text.marked_text import MarkerTokens
 from batchgen.text.prompts import needs_tokenizer
 from batchgen.text.reasoning import Markers, Phase, ReasoningRule
-from batchgen.text.replies import ReplyParser, ResponseTemplate
+from batchgen.text.replies import ReplyParser, ResponseTemplate, reasoning_format_in
 from batchgen.text.reply_formats import (
     CALL_FORMATS,
     HARMONY,
@@ -28,8 +30,7 @@ from batchgen.text.reply_formats import (
     names_of,
 )
 from batchgen.text.tokenizer import Tokenizer
-
-log = logging.getLogger("batchgen")
+from batchgen.text.tool_calls import CallReader
 
 _NO_CHAT = Chat([])
 
@@ -37,12 +38,20 @@ _NO_CHAT = Chat([])
 class ReplyPlan(NamedTuple):
     grammar: Grammar | None = None
     parser: ReplyParser | None = None
-    end_tokens: tuple[int, ...] = ()  # beside the model's own
+    end_tokens: tuple[int, ...] = ()  # in addition to the model's own
+    answer_start: Callable[[Sequence[int]], int] | None = None  # where stop strings begin to count
 
 
 class _Formats(NamedTuple):
+    """How the replies under one chat template are written."""
+
     markers: Markers | None
     calls: CallFormat | None
+    response_template: dict[str, Any] | None  # the tokenizer's, if the other two do not suffice
+    can_reason: bool
+    writes_opening: bool  # whether the chat template can write the marker that opens reasoning
+    reasoning_patterns: str  # text that names each marker of reasoning
+    call_patterns: str  # the same for calls
 
     @property
     def is_harmony(self) -> bool:
@@ -55,23 +64,22 @@ _PLAIN = ReplyPlan()
 class ReplyPlanner:
     def __init__(self, tokenizer: Tokenizer | None, options: Options, ends: frozenset[int]) -> None:
         self._tokenizer, self._ends = tokenizer, ends
-        self._reasoning_parser, self._call_parser = (
-            options.reasoning_parser,
-            options.tool_call_parser,
-        )
+        self._reasoning_parser = options.reasoning_parser
+        self._call_parser = options.tool_call_parser
+        # False for a resumed job that release 0.3.0 or an earlier one began.
+        self._splits_by_default = options.defaults.split_reasoning
         one_of("--tool-call-parser", self._call_parser, ["auto", "none", *names_of(CALL_FORMATS)])
-        if self._reasoning_parser is not None:
+        if self._reasoning_parser not in (None, "none"):
             names = ["auto", "none", *names_of(REASONING_FORMATS)]
             one_of("--reasoning-parser", self._reasoning_parser, names)
-        self._warned: set[str] = set()
+            if not tokenizer:
+                raise UsageError(str(needs_tokenizer("--reasoning-parser")))
         self._formats = functools.cache(self._find_formats)
-        self._template = functools.cache(self._make_template)
-        self._own = self._own_template()
+        self._marker_tokens = functools.cache(MarkerTokens)
         self._default = self._formats(self._source(_NO_CHAT))
-        self._announce()
 
     def check(self, values: dict[str, Any]) -> None:
-        """Raise what every prompt with these values would."""
+        """Raise the error that every prompt with these sampling values would."""
         self._budget(values, self._default)
         if (constraint := constraint_of(values)) and values["max_tokens"]:
             _refuse_clashes(values)
@@ -80,77 +88,119 @@ class ReplyPlanner:
     def plan(
         self, prompt: Prompt, tokens: Sequence[int], values: dict[str, Any], endpoint: str | None
     ) -> ReplyPlan:
-        chat = prompt if isinstance(prompt, Chat) else _NO_CHAT
-        constraint, tokenizer = constraint_of(values), self._tokenizer
         if not values["max_tokens"]:
             return _PLAIN
-        if not tokenizer:
+        if not (tokenizer := self._tokenizer):
             self.check(values)
             return _PLAIN
-        is_default = not (chat.tools or chat.chat_template)  # Either can choose another template.
-        formats = self._default if is_default else self._formats(self._source(chat))
-        markers, budget = formats.markers, self._budget(values, formats)
-        splits = self._splits(prompt, tokens, endpoint, formats)
-        functions = self._functions(chat, formats)
+        chat = prompt if isinstance(prompt, Chat) else _NO_CHAT
+        formats = self._formats_for(chat)
+        markers = formats.markers
+        constraint = constraint_of(values)
+        budget = self._budget(values, formats)
+        phase = self._phase(chat, tokens, markers)
+        splits = self._splits(chat, endpoint, formats, phase)
+        if not (splits or chat.tools or constraint or budget is not None):
+            return _PLAIN
+
         calls = self._enforced_calls(chat, formats, constraint, budget)
+        functions = self._functions(chat, formats)
+        grammar = None
         if constraint or calls:
             _refuse_clashes(values)
-        if not (splits or functions or calls or budget is not None):
-            return self._unsplit(tokenizer, markers, tokens, constraint) if constraint else _PLAIN
-
-        is_cue = chat is not _NO_CHAT and not tokenizer.chat.continues(chat)
-        phase = markers.phase_after(tokens, is_cue) if markers else Phase.ANSWER
-        if phase is Phase.START and chat is not _NO_CHAT and not is_cue:
-            phase = Phase.ANSWER  # The message that is continued has begun its answer.
-        grammar = self._grammar(tokenizer, Shape(constraint, calls), markers, phase, budget)
+        if splits or functions or calls or budget is not None or self._must_wait(formats, phase):
+            grammar = self._grammar(tokenizer, Shape(constraint, calls), markers, phase, budget)
+        elif constraint:
+            grammar = Grammar(tokenizer.size, self._grammars.parser(Shape(constraint)))
         if not (splits or functions):
             return ReplyPlan(grammar)
 
-        # The model's own template may not fit what a grammar writes, or half of a reply.
-        is_own = bool(self._own) and not (calls or constraint) and (is_cue or not markers)
-        call_format = formats.calls if functions else None
+        reader = None
+        if formats.calls and (functions or formats.is_harmony):  # gpt-oss has built-in tools.
+            reader = CallReader(formats.calls, functions, is_enforced=calls is not None)
+        patterns = formats.reasoning_patterns + (formats.call_patterns if reader else "")
+        marker_tokens = self._marker_tokens(tokenizer, patterns)
+        # A response template may not fit what a grammar writes, or the second half of a message.
+        spec, template = formats.response_template, None
+        if spec and not (calls or constraint) and (self._ends_with_cue(chat) or not markers):
+            template = ResponseTemplate(tokenizer, spec, marker_tokens.ids, functions)
         parser = ReplyParser(
             tokenizer=tokenizer,
-            template=self._template(tokenizer, markers, call_format, is_own),
+            marker_tokens=marker_tokens,
             markers=markers,
             phase=phase,
             splits=splits,
-            calls=formats.calls if formats.is_harmony else call_format,  # It has built-in tools.
-            functions=functions,
-            is_enforced=calls is not None,
+            skips_special_tokens=values.get("skip_special_tokens", True),
+            calls=reader,
+            response_template=template,
         )
-        end = tokenizer.markup.get(call_format.end_token) if call_format else None
-        return ReplyPlan(grammar, parser, () if end is None or values["ignore_eos"] else (end,))
+        end = tokenizer.markup.get(formats.calls.end_token) if formats.calls and functions else None
+        end_tokens = () if end is None or values["ignore_eos"] else (end,)
+        return ReplyPlan(grammar, parser, end_tokens, self._answer_start(parser, values["stop"]))
 
-    def _unsplit(
-        self,
-        tokenizer: Tokenizer,
-        markers: Markers | None,
-        tokens: Sequence[int],
-        constraint: Constraint,
-    ) -> ReplyPlan:
-        """The text is all of the output, so the grammar begins with the first token."""
-        if markers and markers.phase_after(tokens, is_cue=True) is Phase.REASONING:
-            self._warn(
-                "The prompt opens the model's reasoning, and the structured output is forced "
-                "there. To have it follow the reasoning, pass --reasoning-parser auto."
-            )
-        return ReplyPlan(Grammar(tokenizer.size, self._grammars.parser(Shape(constraint))))
+    def answer_lead(self, prompt: Prompt, text: str, tokens: Sequence[int]) -> str:
+        """The markup that takes a prompt, whose `text` this is, to where its answer begins."""
+        chat = prompt if isinstance(prompt, Chat) else _NO_CHAT
+        formats = self._formats_for(chat)
+        if not (formats.markers and self._splits_by_default):
+            return ""
+        format = formats.markers.format
+        phase = self._phase(chat, tokens, formats.markers)
+        if phase is Phase.REASONING:
+            return format.ending + format.header
+        if phase is Phase.ANSWER:
+            return ""
+        if formats.is_harmony:
+            return format.header
+        if chat is not _NO_CHAT and formats.writes_opening and re.search(format.requested_by, text):
+            return format.opening + format.padding + format.ending
+        return ""
 
-    def _splits(
-        self, prompt: Prompt, tokens: Sequence[int], endpoint: str | None, formats: _Formats
-    ) -> bool:
-        """Unless asked, the text of lines that earlier releases ran rightly keeps its reasoning."""
+    def _formats_for(self, chat: Chat) -> _Formats:
+        is_default = not (chat.tools or chat.chat_template)  # Either can choose another template.
+        return self._default if is_default else self._formats(self._source(chat))
+
+    def _ends_with_cue(self, chat: Chat) -> bool:
+        """Whether the prompt is a conversation in which the assistant starts a new message."""
+        return chat is not _NO_CHAT and not (
+            self._tokenizer and self._tokenizer.chat.continues(chat)
+        )
+
+    def _phase(self, chat: Chat, tokens: Sequence[int], markers: Markers | None) -> Phase:
+        if not markers:
+            return Phase.ANSWER
+        is_cue = self._ends_with_cue(chat)
+        phase = markers.phase_after(tokens, is_cue)
+        is_continued = chat is not _NO_CHAT and not is_cue  # Then its answer has begun.
+        return Phase.ANSWER if phase is Phase.START and is_continued else phase
+
+    def _splits(self, chat: Chat, endpoint: str | None, formats: _Formats, phase: Phase) -> bool:
+        """Whether the reasoning is taken out of the text."""
         if endpoint == "/v1/completions":  # Its result has no place for reasoning.
             return False
         if self._reasoning_parser is not None:
             return self._reasoning_parser != "none"
-        if endpoint == "/v1/responses" or (isinstance(prompt, Chat) and prompt.tools):
+        if endpoint == "/v1/responses" or chat.tools:
             return True
-        markers = formats.markers
-        if not (markers and formats.is_harmony):
-            return False
-        return isinstance(prompt, Chat) or markers.phase_after(tokens, is_cue=True) is Phase.START
+        if formats.is_harmony and (chat is not _NO_CHAT or phase is Phase.START):
+            return True
+        is_plain_text = formats.is_harmony and phase is Phase.ANSWER
+        return self._splits_by_default and formats.can_reason and not is_plain_text
+
+    def _must_wait(self, formats: _Formats, phase: Phase) -> bool:
+        """Whether a grammar must let some markup come first, even in a reply that is not split."""
+        is_before_header = formats.is_harmony and phase is Phase.START
+        return self._splits_by_default and (phase is Phase.REASONING or is_before_header)
+
+    def _answer_start(
+        self, parser: ReplyParser, stops: Sequence[str]
+    ) -> Callable[[Sequence[int]], int] | None:
+        markers = parser.markers
+        if not (stops and markers and parser.splits and self._splits_by_default):
+            return None
+        if any(markers.format.closing in stop for stop in stops):  # It is meant for the reasoning.
+            return None
+        return functools.partial(markers.answer_start, parser.phase)
 
     def _budget(self, values: dict[str, Any], formats: _Formats) -> int | None:
         budget: int | None = values.get("thinking_token_budget")
@@ -168,15 +218,17 @@ class ReplyPlanner:
         return budget
 
     def _functions(self, chat: Chat, formats: _Formats) -> list[dict[str, Any]]:
-        """Those whose calls are to be read."""
+        """The functions whose calls are to be read."""
         if not chat.tools or self._call_parser == "none":
             return []
-        if formats.calls or (self._own and "tool_calls" in self._own["fields"]):
+        template = formats.response_template
+        if formats.calls or (template and "tool_calls" in template["fields"]):
             return chat.callable_tools
-        if chat.callable_tools and not chat.must_call:  # Otherwise the line is refused.
-            self._warn(
-                "The model's chat template shows no known format of tool calls, so calls stay in "
-                "the text. --tool-call-parser names one."
+        if chat.callable_tools and self._splits_by_default:
+            raise RequestError(
+                "the chat template shows no known format of tool calls: name the format with "
+                "--tool-call-parser, or pass --tool-call-parser none to leave calls in the text",
+                "unsupported",
             )
         return []
 
@@ -215,13 +267,14 @@ class ReplyPlanner:
         budget: int | None,
     ) -> Grammar | None:
         is_free = shape == Shape()
+        if is_free and (budget is None or phase is Phase.ANSWER):
+            return None
         if phase is Phase.ANSWER or not markers:
-            return None if is_free else Grammar(tokenizer.size, self._grammars.parser(shape))
+            return Grammar(tokenizer.size, self._grammars.parser(shape))
         format = markers.format
         if is_free:
             forced = tokenizer.encode_markup(format.closing + format.bridge + format.header)
-            rule = ReasoningRule(markers, phase, budget, forced, ())
-            return None if budget is None else Grammar(tokenizer.size, None, rule)
+            return Grammar(tokenizer.size, None, ReasoningRule(markers, phase, budget, forced, ()))
 
         last = (
             () if markers.closing_token is not None else tokenizer.encode_markup(format.closing[-1])
@@ -231,7 +284,12 @@ class ReplyPlanner:
         answer = self._grammars.parser(shape._replace(bridge=format.bridge))
         if phase is Phase.START:
             start = self._grammars.parser(shape._replace(opening=format.opening))
-        return Grammar(tokenizer.size, start, rule, answer, self._grammars.no_ends)
+        call = None
+        if (calls := shape.calls) and format is not HARMONY:  # A call may end the reasoning.
+            opening = tokenizer.markup.get(calls.format.opening, calls.format.opening)
+            rule = rule._replace(call_opening=opening, must_call=calls.required)
+            call = self._grammars.parser(Shape(calls=calls._replace(required=True, is_opened=True)))
+        return Grammar(tokenizer.size, start, rule, answer, self._grammars.no_ends, call)
 
     @functools.cached_property
     def _grammars(self) -> Grammars:
@@ -247,59 +305,48 @@ class ReplyPlanner:
 
     def _find_formats(self, chat_template: str) -> _Formats:
         reasoning = format_of(REASONING_FORMATS, chat_template, self._reasoning_parser)
-        if self._own and not reasoning:
-            reasoning = replies.reasoning_format_in(self._own)
         calls = format_of(CALL_FORMATS, chat_template, self._call_parser)
+        template = self._response_template()
+        if template and not reasoning:
+            reasoning = reasoning_format_in(template)
+        has_reasoning_field = bool(template and template["fields"].keys() & set(REASONING_KEYS))
+        if calls and (reasoning or not has_reasoning_field):
+            template = None  # The listed formats read more spellings, and values with tags in them.
+        patterns = json.dumps(template, ensure_ascii=False)
+        if reasoning:
+            patterns += reasoning.opening + reasoning.ending + reasoning.header + reasoning.framing
         return _Formats(
-            Markers(self._tokenizer, reasoning) if self._tokenizer and reasoning else None,
-            None if self._call_parser == "none" else calls,
+            markers=Markers(self._tokenizer, reasoning) if self._tokenizer and reasoning else None,
+            calls=None if self._call_parser == "none" else calls,
+            response_template=template,
+            can_reason=bool(reasoning) or has_reasoning_field,
+            writes_opening=bool(reasoning and reasoning.opening in chat_template),
+            reasoning_patterns=patterns,
+            call_patterns=calls.start + calls.end + calls.trace if calls else "",
         )
 
-    def _own_template(self) -> dict[str, Any] | None:
-        """The response template that the model comes with, unless a parser has been named."""
+    def _response_template(self) -> dict[str, Any] | None:
+        """The response template that the tokenizer comes with, unless a parser has been named."""
         is_named = {self._reasoning_parser, self._call_parser} - {None, "auto", "none"}
-        own = getattr(self._tokenizer.inner, "response_template", None) if self._tokenizer else None
-        if is_named or not (own and self._tokenizer):
+        if is_named or not self._tokenizer:
+            return None
+        if not (template := getattr(self._tokenizer.inner, "response_template", None)):
             return None
         try:
-            self._tokenizer.inner.get_response_parser(own, prefix="")
+            self._tokenizer.inner.get_response_parser(template, prefix="")
         except (ValueError, TypeError) as error:
-            self._warn(f"The model's response template is passed over: {brief(error)}")
-            return None
-        return dict(own)
-
-    def _make_template(
-        self, tokenizer: Tokenizer, markers: Markers | None, calls: CallFormat | None, is_own: bool
-    ) -> ResponseTemplate:
-        reasoning = markers.format if markers else None
-        if self._own and is_own:
-            return ResponseTemplate(tokenizer, replies.completed(self._own, reasoning), is_own)
-        return ResponseTemplate(tokenizer, replies.composed(reasoning, calls), is_own)
-
-    def _announce(self) -> None:
-        markers, name = self._default.markers, self._reasoning_parser
-        if name not in (None, "none") and not self._tokenizer:
-            raise UsageError(str(needs_tokenizer("--reasoning-parser")))
-        if name == "auto" and not (markers or self._own):
-            self._warn(
-                "The model's chat template shows no reasoning, so none is split off. "
-                "--reasoning-parser can name its format."
-            )
-        elif name is None and markers and not self._default.is_harmony:
-            log.info(
-                "The model can reason. Unless a line has tools, its reasoning stays in the text: "
-                "--reasoning-parser auto splits it off."
-            )
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning("%s", message)
+            if self._reasoning_parser == "none" or not self._splits_by_default:
+                return None
+            raise UsageError(
+                f"transformers cannot use the model's response_template ({brief(error)}): upgrade "
+                "transformers, or pass --reasoning-parser with a format's name or none"
+            ) from None
+        return dict(template)
 
 
 def _refuse_clashes(values: dict[str, Any]) -> None:
     for name in ("ignore_eos", "min_tokens", "allowed_token_ids"):
         if values.get(name):
-            why = "chooses its own tokens" if name == "allowed_token_ids" else "ends when it must"
+            why = "chooses the tokens" if name == "allowed_token_ids" else "decides the length"
             message = f"{name} cannot be combined with structured output, which {why}"
             raise RequestError(message, "unsupported")

@@ -16,7 +16,7 @@ import llguidance
 from batchgen.data.constraints import Constraint
 from batchgen.data.errors import shown
 from batchgen.text import schemas
-from batchgen.text.reply_formats import BARE_JSON, CallFormat
+from batchgen.text.reply_formats import BARE_JSON, GEMMA_QUOTE, CallFormat
 from batchgen.text.tokenizer import Tokenizer
 
 # Enough for indented JSON. With no cap, a model that likes whitespace never closes its object.
@@ -27,7 +27,7 @@ _STRICT = {"lenient": False, "coerce_one_of": False}
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 _NEWLINES, _ANY_TEXT = r"/\n{1,2}/?", "/(?s:.*)/"
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-_GEMMA_QUOTE = '<|"|>'
+_XML_CLOSING = "\n</parameter>\n"
 
 
 class Calls(NamedTuple):
@@ -35,6 +35,7 @@ class Calls(NamedTuple):
     functions: tuple[tuple[str, str], ...]  # each one's name, and its parameters' schema as JSON
     required: bool
     parallel: bool
+    is_opened: bool = False  # whether the model has already written the first `opening`
 
 
 class Shape(NamedTuple):
@@ -67,7 +68,7 @@ def lark_of(shape: Shape, tokenizer: Tokenizer) -> str:
 
 
 class _Writer:
-    """Each method returns an expression, and adds the rules that this refers to."""
+    """Each method returns a Lark expression, and adds the rules that the expression uses."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -124,7 +125,7 @@ class _Writer:
     def _calls(self, calls: Calls, after_text: bool) -> str:
         format = calls.format
         call = self._rule(" | ".join(self._call(format, *function) for function in calls.functions))
-        opening = self._literal(format.opening)
+        opening = "" if calls.is_opened else self._literal(format.opening)
         if after_text and format.opening in self._tokenizer.markup:
             opening = f"{_ANY_TEXT} {opening}"
         elif after_text:  # The text must not run on over the marker.
@@ -148,7 +149,7 @@ class _Writer:
         else:
             arguments = self._gemma(schema) if format.notation == "gemma" else self._json(schema)
         before, after = format.call.split("ARGUMENTS")
-        name = _quoted(name)[1:-1] if '"NAME"' in before else name
+        name = _quoted(name)[1:-1] if format.is_json_object else name
         return f"{self._literal(before, name)} {arguments} {self._literal(after)}"
 
     def _part(self, schema: Any) -> str:
@@ -174,17 +175,15 @@ class _Writer:
         ]
         return self._json({"anyOf": [answer, *options], "$defs": parts})
 
-    def _bare_string(self, schema: dict[str, Any], closing: str, padding: str = "") -> str:
-        """A string with no quotes or escapes, then `padding` and the marker that closes it."""
+    def _bare_string(self, schema: dict[str, Any], closing: str = "") -> str:
+        """A string with no quotes or escapes, and then the text `closing`."""
         if values := schemas.listed_strings(schema):
-            return f"{self._one_of([value + padding for value in values])} {self._literal(closing)}"
+            return self._one_of([value + closing for value in values])
         least, most = int(schema.get("minLength", 0)), schema.get("maxLength")
-        # transformers uses these two characters itself, to read Gemma's strings.
-        text = rf"/[^\x01\x02]{{{least},{'' if most is None else int(most)}}}/"
-        if closing in self._tokenizer.markup:
-            return f"{self._rule(f'{text} {_quoted(padding)}', 'TEXT')} {self._literal(closing)}"
-        unclosed = f"{text} & ~({_ANY_TEXT} {_quoted(closing)} {_ANY_TEXT})"
-        return self._rule(f"({unclosed}) {_quoted(padding + closing)}", "TEXT")
+        text = f"/(?s:.){{{least},{'' if most is None else int(most)}}}/ {_quoted(closing)}"
+        if closing:  # A value may hold its closing tag. Only another tag after that ends it.
+            text = f"({text}) & ~({_ANY_TEXT} {_quoted(closing + '<')} {_ANY_TEXT})"
+        return self._rule(text, "TEXT")
 
     def _xml_parameters(self, name: str, schema: dict[str, Any]) -> str:
         """`<parameter=city>\\nParis\\n</parameter>\\n`. Any value but a simple string is JSON."""
@@ -193,20 +192,20 @@ class _Writer:
                 f"this model writes arguments in XML, where no grammar can enforce {min(other)} at "
                 f"the top of the parameters of {shown(name)}"
             )
-        parameters, closing = [], self._literal("\n</parameter>")
+        parameters, closing = [], _quoted(_XML_CLOSING)
         for key, value, is_required in _members(schema):
             options = schemas.alternatives(value, schema)
             kinds = [*map(schemas.type_of, options)]
             if schemas.is_bare_text(options):
                 strings = filter(schemas.is_simple_string, options)
-                values = [self._bare_string(one, "</parameter>", "\n") for one in strings]
+                values = [self._bare_string(one, _XML_CLOSING) for one in strings]
                 values += [f'"null" {closing}'] * ("null" in kinds)
             else:  # Some templates print Python's truth values, and models have learnt those.
                 values = [f"{self._part(value)} {closing}"]
                 if any(schemas.keywords(o) == {"type"} and o["type"] == "boolean" for o in options):
                     values.append(f'("True" | "False") {closing}')
             opening = self._literal("<parameter=NAME>\n", key)
-            rule = self._rule(rf'{opening} ({" | ".join(values)}) "\n"')
+            rule = self._rule(f"{opening} ({' | '.join(values)})")
             parameters.append(rule if is_required else f"{rule}?")
         return " ".join(parameters)
 
@@ -222,7 +221,8 @@ class _Writer:
     def _gemma_option(self, schema: Any) -> str:
         kind, used = schemas.type_of(schema), schemas.keywords(schema)
         if schemas.is_simple_string(schema):
-            return f"{self._literal(_GEMMA_QUOTE)} {self._bare_string(schema, _GEMMA_QUOTE)}"
+            quote = self._literal(GEMMA_QUOTE)
+            return f"{quote} {self._bare_string(schema)} {quote}"
         is_list = kind == "array" and used <= {"type", "items", "minItems", "maxItems"}
         if is_list and isinstance(schema.get("items"), dict) and schema.get("maxItems", 2) > 1:
             item, least = self._gemma(schema["items"]), int(schema.get("minItems", 0))
@@ -235,7 +235,7 @@ class _Writer:
         # The members from some key on, with no comma in front and with one. Templates sort them.
         first = later = ""
         for key, value, is_required in sorted(_members(schema), reverse=True):
-            label = key if re.fullmatch(r"\w+", key) else _quoted(key)
+            label = key if re.fullmatch(r'[^\s:"}<]([^:\n]*[^\s:])?', key) else _quoted(key)
             member = f"{_quoted(label + ':')} {self._gemma(value)} {later}"
             first, later = (
                 self._rule(f"{lead} {member}" + ("" if is_required else f" | {rest}"))

@@ -55,11 +55,11 @@ class Grammars:
         return compiled
 
     def _compile(self, shape: Shape) -> llguidance.LLMatcher | str:
-        """Returns what is wrong, if anything is, so that this is remembered too."""
+        """Returns an error's message instead of raising, so that errors are cached too."""
         if not shape.calls:
             name = shape.constraint.name if shape.constraint else "grammar"
             return self._attempt(shape, f"the {name}")
-        # Each schema is tried alone first, so that a fault is told of the one that has it.
+        # Each schema is tried alone first, so that an error names the schema that caused it.
         if shape.constraint and isinstance(fault := self._compiled(Shape(shape.constraint)), str):
             return fault
         for name, parameters in shape.calls.functions:
@@ -91,6 +91,7 @@ class Grammar(NamedTuple):
     reasoning: ReasoningRule | None = None
     answer: llguidance.LLMatcher | None = None  # for the first token after the reasoning
     no_ends: np.ndarray | None = None  # the mask for reasoning that an answer must follow
+    call: llguidance.LLMatcher | None = None  # for a call that was opened inside the reasoning
 
 
 class Matcher:
@@ -98,7 +99,7 @@ class Matcher:
 
     Attributes:
         taken: how many tokens it has moved past.
-        problem: why it could give no mask after those, if it could not.
+        problem: llguidance's error, if it could not compute the next mask.
         restricts: whether the next token needs a mask.
     """
 
@@ -111,13 +112,14 @@ class Matcher:
         self._update()
 
     def track(self, tracker: ReasoningTracker, token: int) -> None:
-        was_reasoning, answer = tracker.phase is Phase.REASONING, self._grammar.answer
+        was_reasoning = tracker.phase is Phase.REASONING
         tracker.take(token)
         if tracker.phase is Phase.REASONING:
             self.parser = None
         elif tracker.phase is Phase.ANSWER:
             self.tracker = None
             if was_reasoning:
+                answer = self._grammar.call if tracker.is_in_call else self._grammar.answer
                 self.parser = answer and answer.deep_copy()
         self._update()
 
@@ -144,7 +146,7 @@ def advance(moves: Mapping[Matcher, int]) -> None:
 
 
 def fill_masks(masks: np.ndarray, matchers: Sequence[Matcher]) -> None:
-    """Each of the matchers `restricts`."""
+    """Write a row of `masks` for each matcher. `restricts` must be true for all of them."""
     if rows := [(matcher.parser, row) for row, matcher in enumerate(matchers) if matcher.parser]:
         llguidance.numpy.fill_next_token_bitmask_par(_threads(), rows, masks)
     for row, matcher in enumerate(matchers):

@@ -2,7 +2,7 @@
 
 import contextlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -66,18 +66,27 @@ class PromptEncoder(NamedTuple):
         room = self._room_before("score_continuation", len(scored), len(read.tokens))
         return self._fitted(prompt, read, room, scored)
 
-    def for_choices(self, prompt: Prompt, choices: tuple[str, ...]) -> Encoded:
+    def for_choices(
+        self,
+        prompt: Prompt,
+        choices: tuple[str, ...],
+        answer_lead: Callable[[Prompt, str, Sequence[int]], str],
+    ) -> Encoded:
+        """`answer_lead` gives any markup between the prompt and the start of its answer."""
         tokenizer, read = self._require_tokenizer("score_choices"), self._tokens(prompt)
         texts = tuple(map(tokenizer.text, choices))
-        kept, scored = tokenise_choices(tokenizer, read.text or "", read.tokens, texts)
+        text = read.text or ""
+        markup = answer_lead(prompt, text, read.tokens)
+        kept, lead, scored = tokenise_choices(tokenizer, text, read.tokens, texts, markup)
         if () in scored:
             raise RequestError(f"the choice {shown(choices[scored.index(())])} has no tokens")
         if read.tokens and kept < 1:
             raise RequestError("the prompt's only token merges with a choice: lengthen the prompt")
         checked_ids("a choice", (max(map(max, scored)),), self.embeddings)
-        room = self._room_before("a choice", max(map(len, scored)), kept)
+        room = self._room_before("a choice", len(lead) + max(map(len, scored)), kept)
         encoded = self._fitted(prompt, read._replace(tokens=read.tokens[:kept]), room)
-        return encoded._replace(choices=scored)
+        encoded.tokens.extend(checked_ids("the prompt", lead, self.embeddings))
+        return encoded._replace(choices=scored, text=read.text and text + markup)
 
     def _room_before(self, name: str, scored: int, prompt_length: int) -> int:
         """How many of a prompt's tokens fit before `scored` more."""

@@ -1,28 +1,26 @@
-"""From a finished reply to its reasoning, its text and its tool calls.
+"""Split a finished reply into its reasoning, its answer and its tool calls.
 
-transformers does the parsing, by a response template: the model's own, or one that is put together
-from `reply_formats`. The reply is given to it as text in which only a marker's own token can match
-that marker, since a template's markers that were spelt out in other tokens have been broken up.
+No text is lost: if any call is malformed, all calls stay in the answer, with a warning.
 """
 
 import contextlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from batchgen.data.conversation import REASONING_KEYS
 from batchgen.data.request import ReplyWarning, ToolCall
-from batchgen.text import schemas
+from batchgen.text.marked_text import CUT, MarkerTokens, plain
 from batchgen.text.reasoning import Markers, Phase
-from batchgen.text.reply_formats import CUT, ENDED, HARMONY, CallFormat, ReasoningFormat
+from batchgen.text.reply_formats import HARMONY, ReasoningFormat
 from batchgen.text.tokenizer import Piece, Tokenizer
+from batchgen.text.tool_calls import MALFORMED, CallReader, checked_call
 
-_BREAK = "\udfff"  # goes inside a marker that is only text
-_UNMARKED = dict.fromkeys(map(ord, (ENDED, CUT, _BREAK)))
-_PYTHON_LITERALS = {"True": True, "False": False, "None": None}
-_VERBATIM = {"content": "text", "content_args": {"strip": False}}
-_CUE_TOKENS = 64  # of the prompt, for a model's own template to find the reply's start in
+_CUE_TOKENS = 64  # of the prompt, in which a response template looks for the reply's start
+_HARMONY_THOUGHT = re.compile(
+    re.escape(HARMONY.opening) + r"(.*?)(?:<\|end\|>|(?=<\|start\|>|<\|channel\|>)|(\Z))", re.DOTALL
+)
 
 
 class Reply(NamedTuple):
@@ -33,221 +31,184 @@ class Reply(NamedTuple):
     reasoning_tokens: int = 0
 
 
-class ResponseTemplate:
-    """A response template, with the tokens that its patterns name.
-
-    Attributes:
-        tokens: those tokens.
-        is_own: whether it came with the model.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, spec: Mapping[str, Any], is_own: bool) -> None:
-        self.spec, self.is_own = spec, is_own
-        named = json.dumps(spec, ensure_ascii=False).replace("\\", "")
-        markers = {text: token for text, token in tokenizer.markup.items() if text in named}
-        self.tokens = frozenset(markers.values())
-        self._spelt = re.compile("|".join(map(re.escape, markers)) or "(?!)")
-
-    def marked(self, pieces: Sequence[Piece]) -> str:
-        def broken(marker: re.Match[str]) -> str:
-            return marker[0][0] + _BREAK + marker[0][1:]
-
-        return "".join(
-            text if token in self.tokens else self._spelt.sub(broken, text)
-            for text, token in pieces
-        )
-
-    def without_calls(self) -> dict[str, Any]:
-        fields = {k: v for k, v in self.spec["fields"].items() if k != "tool_calls"}
-        return {**self.spec, "fields": fields}
-
-
-def composed(reasoning: ReasoningFormat | None, calls: CallFormat | None) -> dict[str, Any]:
-    fields: dict[str, Any] = {"content": dict(_VERBATIM)}
-    if reasoning:
-        # Only gpt-oss may go back to its reasoning. In any other answer the marker is just text.
-        start = "" if reasoning is HARMONY else r"\A\s*"
-        bridge = rf"(?:\s*{re.escape(reasoning.bridge)}\n*)?" if reasoning.bridge else ""
-        fields["reasoning"] = {
-            "open_pattern": start + re.escape(reasoning.opening),
-            "close_pattern": rf"{re.escape(reasoning.closing)}(?:\s*\n)?{bridge}",
-        }
-        if reasoning.framing:
-            fields["content"]["close_pattern"] = reasoning.framing
-    if calls:
-        fields["tool_calls"] = calls.region
-    return {"start_anchor": ENDED, "fields": fields}  # The prefix is only ever the reply's own.
-
-
-def completed(own: Mapping[str, Any], reasoning: ReasoningFormat | None) -> dict[str, Any]:
-    """A model's own template, with a field for the text that transformers would throw away."""
-    fields = {name: field | {"optional": True} for name, field in own["fields"].items()}
-    if all(field.keys() & {"open", "open_pattern"} for field in fields.values()):
-        framing = {"close_pattern": reasoning.framing} if reasoning and reasoning.framing else {}
-        fields["leftover"] = framing
-    return {**own, "fields": fields}
-
-
-def reasoning_format_in(own: Mapping[str, Any]) -> ReasoningFormat | None:
-    for field in (own["fields"].get(name, {}) for name in REASONING_KEYS):
-        opening, closing = field.get("open"), field.get("close")
-        if (
-            isinstance(opening, str)
-            and isinstance(closing, str)
-            and opening.strip()
-            and closing.strip()
-        ):
-            return ReasoningFormat(opening=opening.strip(), closing=closing.strip())
-    return None
-
-
 class ReplyParser(NamedTuple):
     """Reads the replies to one prompt.
 
     Attributes:
+        phase: where the prompt leaves the reasoning.
         splits: whether the reasoning is taken out of the text.
-        calls: the format of calls, if it is known and a reply may have any.
-        functions: those that may be called.
-        is_enforced: whether a grammar has written the calls.
+        calls: None if nothing is to be read as a call.
+        response_template: the model's own, for a format that `reply_formats` does not list.
     """
 
     tokenizer: Tokenizer
-    template: ResponseTemplate
+    marker_tokens: MarkerTokens
     markers: Markers | None
     phase: Phase
     splits: bool
-    calls: CallFormat | None
-    functions: list[dict[str, Any]]
-    is_enforced: bool
+    skips_special_tokens: bool
+    calls: CallReader | None
+    response_template: "ResponseTemplate | None"
+
+    @property
+    def tokens_apart(self) -> frozenset[int]:
+        """The tokens that `parse` needs as pieces of their own."""
+        return self.marker_tokens.with_special if self.calls else self.marker_tokens.ids
 
     def parse(
         self, prompt: Sequence[int], output: list[int], pieces: list[Piece], has_ended: bool
     ) -> Reply:
-        """`pieces` are the output's text, with the template's tokens apart."""
-        text, markers = self.template.marked(pieces), self.markers
-        opened = self._reasoning_start(text, output)
-        if markers and opened is not None and markers.format.closing not in text[opened:]:
-            reply = Reply("", _plain(text[opened:]).strip(), warning="unfinished_reasoning")
-        elif self.template.is_own:
-            reply = self._read_by_own(prompt, output[-1], text, has_ended)
+        hidden: Set[int] = self.tokenizer.silent if self.skips_special_tokens else frozenset()
+        text = self.marker_tokens.marked(pieces, hidden)
+        start = self._reasoning_start(text, output)
+        if self.markers and start is not None:
+            reply, end = self._read_from_reasoning(self.markers.format, text, start, has_ended)
+            written = plain(text[:end])
         else:
-            prefix = markers.format.opening if markers and opened == 0 else ""
-            reply = self._read(prefix, text + (ENDED if has_ended else CUT))
+            reply, written = self._read_answer(text), ""
+        if self.response_template and not reply.warning:
+            reply = self.response_template.read(prompt, output[-1], text, has_ended)
+        written = written or reply.reasoning or ""
+        if not self.splits:
+            return reply._replace(text=written + reply.text, reasoning=None)
 
-        if markers and opened is not None:
-            thought, closing, _ = text.partition(markers.format.closing)
-            written, length = _plain(thought + closing), markers.length(output)
-        else:  # Any reasoning lies where only the template could find it.
-            written = reply.reasoning or ""
-            length = min(len(self.tokenizer.encode_bare(written)), len(output)) if written else 0
-        if self.splits:
-            return reply._replace(reasoning_tokens=length)
-        return reply._replace(text=written + reply.text, reasoning=None)
-
-    def _read_by_own(self, prompt: Sequence[int], last: int, text: str, has_ended: bool) -> Reply:
-        """A model's own template expects the prompt's cue before the reply, and the end token."""
-        cue = self.tokenizer.pieces(prompt[-_CUE_TOKENS:], 0, self.tokenizer.silent)
-        prefix = "".join(piece.text for piece in cue)
-        if not has_ended:
-            return self._read(prefix, text + CUT)
-        end = self.tokenizer.spell(last) if last in self.template.tokens else ""
-        reply = self._read(prefix, text.removesuffix(end) + end)
-        return reply._replace(text=reply.text.removesuffix(end).rstrip())  # It may close no field.
+        if self.markers and start is not None:
+            length = self.markers.length(output)
+            is_counted = length < len(output) or not reply.tool_calls
+        else:
+            length, is_counted = len(output), False
+        if not is_counted:  # No closing marker shows where the reasoning's tokens end.
+            length = min(len(self.tokenizer.encode_bare(written)), length) if written else 0
+        return reply._replace(reasoning_tokens=length)
 
     def _reasoning_start(self, text: str, output: list[int]) -> int | None:
-        """Where the reasoning that the reply begins with has its first character, if it has any."""
+        """If the reply begins with reasoning, the position of its first character."""
         if self.phase is not Phase.START or not self.markers:
             return 0 if self.phase is Phase.REASONING else None
         format = self.markers.format
         if text.lstrip().startswith(format.opening):
             return text.index(format.opening) + len(format.opening)
-        # DeepSeek-R1's distillations sometimes close a reasoning that they have not opened.
-        is_unopened = self.markers.closing_token in output and format.opening not in text
-        return 0 if is_unopened and format is not HARMONY else None
+        # DeepSeek-R1's distillations sometimes close reasoning that they have not opened.
+        if format is HARMONY or self.markers.closing_token not in output or format.opening in text:
+            return None
+        is_in_call = self.calls and any(self.calls.starts(text.partition(format.closing)[0]))
+        return None if is_in_call else 0
+
+    def _read_from_reasoning(
+        self, format: ReasoningFormat, text: str, start: int, has_ended: bool
+    ) -> tuple[Reply, int]:
+        """The reply, and the position in `text` where its reasoning ends."""
+        thought, closing, answer = text[start:].partition(format.closing)
+        end = start + len(thought) + len(closing)
+        if format is HARMONY:  # It may go back to its reasoning, so all messages are read alike.
+            return self._read_answer(format.opening + text[start:]), end
+        answer = re.sub(rf"\A{format.gap}|{format.framing or '(?!)'}", "", answer)
+
+        # A call inside the reasoning is only a draft, unless the reply ends without an answer.
+        if self.calls and has_ended and not answer.strip():
+            for call in self.calls.starts(thought):
+                reply = self._read_answer(thought[call.start() :])
+                if reply.tool_calls and not (closing and reply.text):
+                    reasoning = plain(thought[: call.start()]).strip()
+                    return reply._replace(reasoning=reasoning), start + call.start()
+        reply = self._read_answer(answer) if closing else Reply("", warning="unfinished_reasoning")
+        return reply._replace(reasoning=plain(thought).strip()), end
+
+    def _read_answer(self, text: str) -> Reply:
+        if not self.calls:
+            return self._reply(*self._without_framing([text]), [])
+        if self.calls.functions:
+            with contextlib.suppress(*MALFORMED):
+                texts, calls = self.calls.read(text)
+                texts, thoughts = self._without_framing(texts)
+                if not re.search(self.calls.format.trace, "".join(texts)):
+                    return self._reply(texts, thoughts, calls)
+        texts, thoughts = self._without_framing([text])
+        reply = self._reply(texts, thoughts, [])
+        if self.calls.functions or re.search(self.calls.format.trace, "".join(texts)):
+            return reply._replace(warning="unparsed_tool_call")
+        return reply
+
+    def _without_framing(self, texts: list[str]) -> tuple[list[str], list[re.Match[str]]]:
+        """Take apart gpt-oss's messages: the texts of the answer, and those of the reasoning."""
+        if not (self.markers and self.markers.format is HARMONY):
+            return texts, []
+        thoughts = [thought for text in texts for thought in _HARMONY_THOUGHT.finditer(text)]
+        answers = (_HARMONY_THOUGHT.sub("<|end|>", text) for text in texts)
+        return [part for text in answers for part in re.split(HARMONY.framing, text)], thoughts
+
+    @staticmethod
+    def _reply(texts: list[str], thoughts: list[re.Match[str]], calls: list[ToolCall]) -> Reply:
+        is_unfinished = thoughts and thoughts[-1][2] is not None and not calls
+        warning: ReplyWarning | None = "unfinished_reasoning" if is_unfinished else None
+        return _joined(texts, [thought[1] for thought in thoughts], calls, warning)
+
+
+class ResponseTemplate(NamedTuple):
+    """A tokenizer's `response_template`, by which transformers reads calls of `functions`."""
+
+    tokenizer: Tokenizer
+    spec: Mapping[str, Any]
+    marker_ids: Set[int]
+    functions: list[dict[str, Any]]
+
+    def read(self, prompt: Sequence[int], last_token: int, text: str, has_ended: bool) -> Reply:
+        """The template expects the end of the prompt before the reply, and the end token after."""
+        cue = self.tokenizer.pieces(prompt[-_CUE_TOKENS:], 0, self.tokenizer.silent)
+        prefix = "".join(piece.text for piece in cue)
+        end = self.tokenizer.spell(last_token) if last_token in self.marker_ids else ""
+        text = text.removesuffix(end) + end if has_ended else text + CUT
+        reply = self._read(prefix, text)
+        return reply._replace(text=reply.text.removesuffix(end).rstrip())
 
     def _read(self, prefix: str, text: str) -> Reply:
-        """If any call cannot be read, all stay in the text."""
-        faults = (ValueError, KeyError, TypeError, RecursionError)
-        trace = self.calls and (self.calls.trace or re.escape(self.calls.opening))
+        fields = {name: field | {"optional": True} for name, field in self.spec["fields"].items()}
+        if all(field.keys() & {"open", "open_pattern"} for field in fields.values()):
+            fields["leftover"] = {}  # transformers would drop the text that no field claims.
         if self.functions:
-            with contextlib.suppress(*faults):
-                reply, rest = self._regions(self.template.spec, prefix, text)
-                if not (trace and re.search(trace, rest)):
-                    return reply
+            with contextlib.suppress(*MALFORMED):
+                return self._read_fields(fields, prefix, text)
+        fields.pop("tool_calls", None)
         try:
-            reply, rest = self._regions(self.template.without_calls(), prefix, text)
-        except faults:  # A model's own template may have other fields that can fail.
-            return Reply(_plain(text), "", None, "unparsed_tool_call")
-        is_missed = bool(self.functions or (trace and re.search(trace, rest)))
-        return reply._replace(warning="unparsed_tool_call") if is_missed else reply
+            reply = self._read_fields(fields, prefix, text)
+        except MALFORMED:
+            return Reply(plain(text), "", None, "unparsed_tool_call")
+        return reply._replace(warning="unparsed_tool_call") if self.functions else reply
 
-    def _regions(self, spec: Mapping[str, Any], prefix: str, text: str) -> tuple[Reply, str]:
-        """The reply, and its answer's text with the marks still in it."""
-        tools = self.functions if self.template.is_own else None
-        parser = self.tokenizer.inner.get_response_parser(spec, prefix=prefix, tools=tools)
+    def _read_fields(self, fields: dict[str, Any], prefix: str, text: str) -> Reply:
+        spec = {**self.spec, "fields": fields}
+        parser = self.tokenizer.inner.get_response_parser(spec, prefix=prefix, tools=self.functions)
         thoughts, texts, calls = [], [], list[ToolCall]()
         warning: ReplyWarning | None = None
         for event in [*parser.feed(text), *parser.finalize()[1]]:
             field, value = event["field"], event.get("value")
-            if event["type"] == "region_chunk" and event["text"].endswith((ENDED, CUT)):
+            if event["type"] == "region_chunk" and event["text"].endswith(CUT):
                 if field == "tool_calls":
                     raise ValueError("the reply ends inside a call")
                 warning = "unfinished_reasoning" if field in REASONING_KEYS else None
             elif event["type"] != "region_close":
                 continue
             elif field == "tool_calls":
-                calls += map(self._call, value if isinstance(value, list) and value else [value])
+                calls += map(checked_call, value if isinstance(value, list) and value else [value])
             elif field in REASONING_KEYS:
-                thoughts.append(_plain(str(value)).strip())
+                thoughts.append(str(value))
             else:
                 texts.append(value if isinstance(value, str) else json.dumps(value))
-        if len(texts) > 1 or calls:
-            texts = [text for text in texts if _plain(text).strip()]
-        rest = "\n".join(texts)
-        answer = _plain(rest).strip() if calls else _plain(rest)
-        return Reply(answer, "\n".join(thoughts), calls or None, warning), rest
-
-    def _call(self, value: Any) -> ToolCall:
-        """From any of the shapes that models and templates give a call. Raises for any other."""
-        call = dict(_unmarked(value))
-        call = dict(call.get("function", call))
-        name = call.pop("name")
-        arguments = call.pop("arguments", None) or call.pop("parameters", None) or {}
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        others = call.keys() - {"type", "id", "parameters"}
-        if others or not (isinstance(name, str) and isinstance(arguments, dict)):
-            raise ValueError("this is no call")
-        if self.calls and self.calls.notation == "xml" and not self.template.is_own:
-            function = next((one for one in self.functions if one["name"] == name), {})
-            schema = function.get("parameters") or {}
-            arguments = {key: self._typed(text, key, schema) for key, text in arguments.items()}
-        # Python reads NaN and lone surrogates, which no result line can hold.
-        json.dumps([name, arguments], allow_nan=False, ensure_ascii=False).encode()
-        return ToolCall(name=name, arguments=arguments)
-
-    def _typed(self, text: str, key: str, schema: dict[str, Any]) -> Any:
-        """In XML only the schema tells 7 from "7". transformers would follow no `$ref` in it."""
-        properties = schema.get("properties")
-        own = properties.get(key) if isinstance(properties, dict) else None
-        options = schemas.alternatives(own, schema)
-        kinds = [*map(schemas.type_of, options)]
-        is_text = "string" in kinds and all(kind in ("string", "null") for kind in kinds)
-        if is_text and (schemas.is_bare_text(options) or not self.is_enforced):
-            return None if "null" in kinds and text in ("null", "None") else text
-        try:
-            return json.loads(text)
-        except ValueError:
-            return _PYTHON_LITERALS.get(text.strip(), text)
+        return _joined(texts, thoughts, calls, warning)
 
 
-def _plain(text: str) -> str:
-    return text if text.isascii() else text.translate(_UNMARKED)
+def reasoning_format_in(response_template: Mapping[str, Any]) -> ReasoningFormat | None:
+    for field in (response_template["fields"].get(name, {}) for name in REASONING_KEYS):
+        markers = [field.get("open"), field.get("close")]
+        if all(isinstance(marker, str) and marker.strip() for marker in markers):
+            return ReasoningFormat(opening=markers[0].strip(), closing=markers[1].strip())
+    return None
 
 
-def _unmarked(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_plain(key): _unmarked(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [*map(_unmarked, value)]
-    return _plain(value) if isinstance(value, str) else value
+def _joined(
+    texts: list[str], thoughts: list[str], calls: list[ToolCall], warning: ReplyWarning | None
+) -> Reply:
+    texts = [*map(plain, texts)]
+    answer = texts[0] if len(texts) == 1 else "\n".join(filter(str.strip, texts))
+    reasoning = "\n".join(plain(thought).strip() for thought in thoughts)
+    return Reply(answer.strip() if calls else answer, reasoning, calls or None, warning)

@@ -1,24 +1,28 @@
 """How each family of models marks its reasoning and its tool calls.
 
 A format is recognised by its `sign`, a pattern in the chat template, or is chosen by one of its
-`names`, which are vLLM's. In each table the first that fits is taken.
+`names`, which are vLLM's. In each table the first match is taken.
 """
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
 
-# One of these follows the text that is parsed: the reply has ended by itself, or it was cut. They
-# are lone surrogates, which no decoded text holds.
-ENDED, CUT = "\udffd", "\udffe"
+GEMMA_QUOTE = '<|"|>'
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReasoningFormat:
     """A reply is `opening`, reasoning, `closing`, `bridge`, and then calls or `header` and text.
 
-    Everything up to the bridge may be left out. `framing` matches markup that is part of no text.
+    Everything up to the bridge may be left out.
+
+    Attributes:
+        gap: a pattern for the markup between `closing` and the answer.
+        framing: a pattern for other markup that belongs to no text.
+        padding: the newline, if any, that the template writes around the markers.
+        requested_by: a pattern in the prompt without which the model answers at once.
     """
 
     names: tuple[str, ...] = ()
@@ -27,7 +31,15 @@ class ReasoningFormat:
     closing: str
     bridge: str = ""
     header: str = ""
+    gap: str = r"(?:\s*\n)?"
     framing: str = ""
+    padding: str = ""
+    requested_by: str = ""
+
+    @property
+    def ending(self) -> str:
+        """The markup that ends the reasoning, up to the answer's header or the first call."""
+        return self.padding + self.closing + 2 * self.padding + self.bridge
 
 
 # gpt-oss's reply is a series of messages, each with a header that names its channel.
@@ -38,36 +50,50 @@ HARMONY = ReasoningFormat(
     closing="<|end|>",
     bridge="<|start|>assistant",
     header="<|channel|>final<|message|>",
-    framing=r"<\|start\|>(?:assistant)?|<\|end\|>"
-    r"|<\|channel\|>(?:final|commentary) ?(?:<\|constrain\|>)?\w*<\|message\|>"
-    rf"|<\|channel\|>\w*{CUT}",
+    gap=r"(?s:.*?)(?:<\|message\|>|\Z)",
+    framing=r"<\|start\|>(?:assistant)?|<\|end\|>|<\|channel\|>\w*\Z"
+    r"|(?:<\|channel\|>(?:final|commentary) ?)+(?:<\|constrain\|>)?\w*<\|message\|>",
 )
 REASONING_FORMATS = (
     HARMONY,
     ReasoningFormat(
-        names=("gemma4",), sign=r"<\|channel>", opening="<|channel>thought", closing="<channel|>"
+        names=("gemma4",),
+        sign=r"<\|channel>",
+        opening="<|channel>thought",
+        closing="<channel|>",
+        requested_by=r"<\|think\|>",
     ),
-    ReasoningFormat(names=("mistral",), sign=r"\[THINK\]", opening="[THINK]", closing="[/THINK]"),
+    ReasoningFormat(
+        names=("mistral",),
+        sign=r"\[THINK\]",
+        opening="[THINK]",
+        closing="[/THINK]",
+        requested_by=r'\[THINK\]|"reasoning_effort": "high"',
+    ),
     ReasoningFormat(  # Granite 3.3
         names=("granite",),
         sign="<response></response>",
         opening="<think>",
         closing="</think>",
         bridge="<response>",
-        framing=rf"</response>(?<=</think>.*)\s*[{ENDED}{CUT}]",
+        gap=r"(?:\s*<response>\n*|\s*\n)?",
+        framing=r"</response>\s*\Z",
+        requested_by="<response></response>",
     ),
     ReasoningFormat(  # Granite 3.2
         names=("granite",),
         sign="Here is my thought process:",
         opening="Here is my thought process:",
         closing="Here is my response:",
-        framing="(?<=Here is my response:) ",
+        gap=r"(?:\s*\n| )?",
+        requested_by="Here is my thought process:",
     ),
     ReasoningFormat(
         names=("qwen3", "deepseek_r1", "nemotron_v3"),
         sign="</?think>",
         opening="<think>",
         closing="</think>",
+        padding="\n",
     ),
 )
 
@@ -81,8 +107,10 @@ class CallFormat:
         separator: None if a reply has one call at most.
         notation: that of the arguments.
         end_token: ends a reply that calls, though a generation_config.json may not list it.
-        region: the field of a response template that reads calls. It takes more spellings.
-        trace: a pattern that, in the answer's text, shows a call that `region` has missed.
+        start: a pattern for what precedes a call's arguments, or its whole JSON object. It allows
+            more spellings than a grammar writes. Its groups are `marker` and `name`.
+        end: a pattern for the markup that may follow.
+        trace: a pattern that, in the remaining text, shows a call that could not be read.
     """
 
     names: tuple[str, ...]
@@ -94,26 +122,24 @@ class CallFormat:
     after: str = ""
     notation: Literal["json", "xml", "gemma"] = "json"
     end_token: str = ""
-    region: Mapping[str, Any] = field(repr=False)
-    trace: str = ""
+    start: str
+    end: str = ""
+    trace: str
 
-
-def _region(opens: str, closes: str, content: str = "json", **arguments: Any) -> dict[str, Any]:
-    region: dict[str, Any] = {"open_pattern": opens, "close_pattern": closes, "content": content}
-    if "(?P<name>" in opens:
-        region["transform"] = {"name": "{name}", "arguments": "{content}"}
-    return region | {"content_args": arguments}
+    @property
+    def is_json_object(self) -> bool:
+        """Whether the name and the arguments are members of one JSON object."""
+        return '"NAME"' in self.call
 
 
 _JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
-_LLAMA_CALL = (
-    r'(?:<\|python_tag\|>\s*)?\{\s*(?:"type":\s*"function",\s*)?'
-    r'"name"\s*:\s*"(?P<name>[^"]+)"\s*,\s*"(?:parameters|arguments)"\s*:'
+_BEFORE_JSON_CALL = (
+    r'(?=\{\s*(?:"type":\s*"function",\s*)?'
+    r'"name"\s*:\s*"(?P<name>[^"]+)"\s*,\s*"(?:parameters|arguments)"\s*:)'
 )
 
 
 def _json_list(name: str, opening: str, closing: str = "") -> CallFormat:
-    closes = f"{re.escape(closing)}|{ENDED}" if closing else ENDED
     return CallFormat(
         names=(name,),
         sign=re.escape(opening),
@@ -122,7 +148,9 @@ def _json_list(name: str, opening: str, closing: str = "") -> CallFormat:
         call=_JSON_CALL,
         separator=", ",
         after="]" + closing,
-        region=_region(re.escape(opening), closes),
+        start=f"(?P<marker>{re.escape(opening)})",
+        end=rf"\s*{re.escape(closing)}",
+        trace=re.escape(closing or opening),
     )
 
 
@@ -132,8 +160,9 @@ BARE_JSON = CallFormat(
     opening='{"name":',
     call=' "NAME", "parameters": ARGUMENTS}',
     end_token="<|eom_id|>",
-    region=_region(_LLAMA_CALL, rf"\}}\s*;?\s*(?={_LLAMA_CALL.replace('?P<name>', '')}|{ENDED})"),
-    trace=rf"<\|python_tag\|>|{_LLAMA_CALL}",
+    start=rf"(?P<marker><\|python_tag\|>)|{_BEFORE_JSON_CALL}",
+    end=r"\s*;",
+    trace=r"<\|python_tag\|>",
 )
 CALL_FORMATS = (
     CallFormat(
@@ -142,12 +171,10 @@ CALL_FORMATS = (
         opening="<|channel|>",
         call="commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
         end_token="<|call|>",
-        region=_region(  # The recipient comes before the channel or after it.
-            r"(?: to=functions\.(?P<name>[^\s<]+) ?<\|channel\|>\w+"
-            r"|<\|channel\|>\w+ to=functions\.(?P<name>[^\s<]+))"
-            r" ?(?:<\|constrain\|>)?\w*<\|message\|>",
-            rf"<\|call\|>|<\|end\|>|{ENDED}",
-        ),
+        # The channel comes before the recipient, after it, or both.
+        start=r"(?P<marker>(?:<\|channel\|>\w+ ?)* ?to=functions\.)(?P<name>[^\s<]++)"
+        r"(?:[ \w]|<\|channel\|>|<\|constrain\|>)*<\|message\|>",
+        end=r"\s*(?:<\|call\|>|<\|end\|>)",
         trace=r"<\|channel\|>",
     ),
     CallFormat(
@@ -158,12 +185,9 @@ CALL_FORMATS = (
         separator="<|tool_call>",
         notation="gemma",
         end_token="<|tool_response>",
-        region=_region(
-            r"<\|tool_call>call:(?P<name>[^{<]+)",
-            rf"<tool_call\|>|{ENDED}",
-            string_delims=[['<|"|>', '<|"|>']],
-            unquoted_keys=True,
-        ),
+        start=r"(?P<marker><\|tool_call>)\s*call:(?P<name>[^{<]+)",
+        end=r"\s*<tool_call\|>",
+        trace=rf"<\|tool_call>|<tool_call\|>|{re.escape(GEMMA_QUOTE)}",
     ),
     CallFormat(
         names=("mistral",),
@@ -171,10 +195,8 @@ CALL_FORMATS = (
         opening="[TOOL_CALLS]",
         call="NAME[ARGS]ARGUMENTS",
         separator="[TOOL_CALLS]",
-        region=_region(
-            r"\[TOOL_CALLS\] ?(?P<name>[^\s\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
-            rf"(?=\[TOOL_CALLS\])|{ENDED}",
-        ),
+        start=r"(?P<marker>\[TOOL_CALLS\]) ?(?P<name>[^\s\[{]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?",
+        trace=r"\[TOOL_CALLS\]|\[ARGS\]",
     ),
     _json_list("mistral", "[TOOL_CALLS]"),  # up to Mistral Small 3.1
     _json_list("granite", "<|tool_call|>"),  # Granite 3
@@ -186,13 +208,9 @@ CALL_FORMATS = (
         call="\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
         separator="\n<tool_call>",
         notation="xml",
-        region=_region(
-            r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-            rf"</function>\s*(?:</tool_call>|{ENDED})",
-            "xml-inline",
-            # Text outside a parameter matches with no key, which is an error, and so is not lost.
-            tag_pattern=r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>|\S",
-        ),
+        start=r"(?P<marker><tool_call>\s*)?<function=(?P<name>[^>\n]+)>",
+        end=r"\s*</tool_call>",
+        trace="</?tool_call>",
     ),
     CallFormat(
         names=("hermes", "granite4"),
@@ -200,7 +218,10 @@ CALL_FORMATS = (
         opening="<tool_call>",
         call=f"\n{_JSON_CALL}\n</tool_call>",
         separator="\n<tool_call>",
-        region=_region("<tool_call>", f"</tool_call>|{ENDED}"),
+        # A call without its opening tag must begin the answer, or have its closing tag.
+        start=rf"(?P<marker><tool_call>)|(?:\A\s*|(?m:^)(?=.*\s*</tool_call>)){_BEFORE_JSON_CALL}",
+        end=r"\s*</tool_call>",
+        trace="</?tool_call>",
     ),
     BARE_JSON,
 )
@@ -213,7 +234,7 @@ def names_of(formats: Sequence[Format]) -> list[str]:
 
 
 def format_of(formats: Sequence[Format], chat_template: str, name: str | None) -> Format | None:
-    """The format that a chat template shows. A `name` of a format leaves it only that family's."""
+    """The format that a chat template shows. A `name` limits the choice to that family."""
     named = [one for one in formats if name in one.names]
     shown = (one for one in named or formats if re.search(one.sign, chat_template))
     return next(shown, named[0] if named else None)

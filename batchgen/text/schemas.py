@@ -1,4 +1,4 @@
-"""Readings of JSON schemas: what llguidance needs changed, and what a value's type can be."""
+"""JSON schemas: adapt one for llguidance, and find the types that one allows."""
 
 import json
 import re
@@ -18,6 +18,15 @@ _ANNOTATIONS = frozenset(
 ) | {"$comment", "$schema", "$defs", "definitions"}
 # Pydantic's own formats that ask nothing of the text.
 _ANY_STRING = ("path", "file-path", "directory-path", "password", "binary")
+_JSON_TYPES = {
+    type(None): ("null",),
+    bool: ("boolean",),
+    int: ("integer", "number"),
+    float: ("number",),
+    str: ("string",),
+    list: ("array",),
+    dict: ("object",),
+}
 _UUID = "^H{8}-H{4}-VH{3}-[89abAB]H{3}-H{12}$".replace("H", "[0-9a-fA-F]")
 
 
@@ -45,6 +54,11 @@ def for_llguidance(text: str) -> dict[str, Any]:
             if isinstance(value, int) and abs(value) > 2**53:  # It holds numbers as float64.
                 where = f"the constant {value} at {shown(pointer)}"
                 raise ValueError(f"{where} is too large to be exact. Make it a string.")
+        if _could_repeat_keys(node):
+            raise ValueError(
+                f"no grammar can enforce minProperties at {shown(pointer)}, since the model could "
+                "write one key twice. List the keys in required instead."
+            )
         if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
             node.pop("uniqueItems", None)
         if node.get("format") in _ANY_STRING:
@@ -52,6 +66,15 @@ def for_llguidance(text: str) -> dict[str, Any]:
         elif "pattern" not in node and re.fullmatch("uuid[1-8]", str(node.get("format"))):
             node["pattern"] = _UUID.replace("V", node.pop("format")[-1])
     return schema
+
+
+def _could_repeat_keys(schema: dict[str, Any]) -> bool:
+    """Whether `minProperties` depends on undeclared keys, which llguidance counts with repeats."""
+    least, required = schema.get("minProperties"), schema.get("required")
+    if not isinstance(least, int):
+        return False
+    is_open = schema.get("additionalProperties") is not False or "patternProperties" in schema
+    return is_open and least > 1 + (len(required) if isinstance(required, list) else 0)
 
 
 def located(problem: str, schema: dict[str, Any]) -> str:
@@ -68,7 +91,7 @@ def located(problem: str, schema: dict[str, Any]) -> str:
 
 
 def keywords(schema: Any) -> set[str]:
-    """Those that say what fits."""
+    """The schema's keywords, except annotations."""
     return schema.keys() - _ANNOTATIONS if isinstance(schema, dict) else set()
 
 
@@ -79,9 +102,7 @@ def alternatives(schema: Any, root: Any, seen: set[str] | None = None) -> list[A
         if reference in seen:
             return []
         seen.add(reference)
-        target = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
+        target = _target(reference, root)
         return [schema] if target is None else alternatives(target, root, seen)
     if used == {"anyOf"} and isinstance(schema["anyOf"], list):
         return [one for item in schema["anyOf"] for one in alternatives(item, root, seen)]
@@ -90,8 +111,39 @@ def alternatives(schema: Any, root: Any, seen: set[str] | None = None) -> list[A
     return [schema]
 
 
+def _target(reference: str, root: Any) -> Any:
+    for step in reference.split("/")[1:]:
+        root = root.get(step) if isinstance(root, dict) else None
+    return root
+
+
+def allows_type(schema: Any, value: Any, root: Any, seen: tuple[str, ...] = ()) -> bool:
+    """Whether a schema allows the types of a value and its items. Limits are not checked."""
+    if not isinstance(schema, dict) or (value is None and schema.get("nullable")):
+        return True
+    if isinstance(reference := schema.get("$ref"), str):
+        target = _target(reference, root)
+        if reference in seen or not allows_type(target, value, root, (*seen, reference)):
+            return False
+    for keyword, combine in (("anyOf", any), ("oneOf", any), ("allOf", all)):
+        parts = schema.get(keyword)
+        if isinstance(parts, list) and not combine(
+            allows_type(p, value, root, seen) for p in parts
+        ):
+            return False
+    listed = [schema["const"]] if "const" in schema else schema.get("enum")
+    if isinstance(listed, list) and value not in listed:
+        return False
+    items = value if isinstance(value, list) and "prefixItems" not in schema else ()
+    if not all(allows_type(schema.get("items"), item, root) for item in items):
+        return False
+    kinds = schema.get("type")
+    kinds = kinds if isinstance(kinds, list) else [kinds]
+    return any(kind is None or kind in _JSON_TYPES[type(value)] for kind in kinds)
+
+
 def listed_strings(schema: Any) -> list[str]:
-    """The values of an `enum` or a `const`, if they are strings and the schema asks no more."""
+    """The values of an `enum` or a `const`, if they are strings and there is no other rule."""
     used = keywords(schema) - {"type"}
     values = schema["enum"] if used == {"enum"} else [schema["const"]] if used == {"const"} else []
     return values if isinstance(values, list) and {*map(type, values)} == {str} else []

@@ -10,7 +10,7 @@ of the output, where they do.
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +81,7 @@ class StopFilter:
         return np.zeros(self._tokenizer.size if self._tokenizer else 0, np.int8)
 
     def _may_complete(self, piece: bytes) -> bool:
-        """Whether a token holds a string or begins with its end. Any may bring a last space."""
+        """Whether a token can complete a stop string. Any token can bring a final space."""
         return any(
             string.endswith(" ")
             or needle in piece
@@ -91,7 +91,11 @@ class StopFilter:
 
 
 class StopStrings:
-    """One request's stop strings. One that ends within `min_tokens` tokens does not count."""
+    """One request's stop strings.
+
+    A match does not count if it ends within `min_tokens` tokens, or starts before the answer.
+    `answer_start` says how many tokens of an output come before its answer.
+    """
 
     def __init__(
         self,
@@ -100,16 +104,23 @@ class StopStrings:
         prompt_length: int,
         min_tokens: int,
         include_stop: bool = False,
+        answer_start: Callable[[Sequence[int]], int] | None = None,
     ) -> None:
         self._tokenizer, self._stops, self._include_stop = tokenizer, stops, include_stop
         self._prompt_length, self._min_tokens = prompt_length, min_tokens
+        self._answer_start = answer_start
         self._longest = max((len(string.encode()) for string in stops.strings), default=0)
 
     def completed_by_last(self, tokens: Sequence[int]) -> bool:
         for view in self._stops.views:
             if self._is_among_last(view, tokens):
-                return self._cut(tokens, self._stops.apart)[1] is not None
+                is_answering = self._first_answer_token(tokens) < len(tokens)
+                return is_answering and self._cut(tokens, self._stops.apart)[1] is not None
         return False
+
+    def _first_answer_token(self, tokens: Sequence[int]) -> int:
+        start = self._prompt_length
+        return start + self._answer_start(tokens[start:]) if self._answer_start else start
 
     def _is_among_last(self, view: _View, tokens: Sequence[int]) -> bool:
         """Look at the last few tokens first, so that the cost does not grow with the text."""
@@ -143,6 +154,9 @@ class StopStrings:
     def _cut(self, tokens: Sequence[int], apart: frozenset[int]) -> tuple[list[Piece], str | None]:
         start = self._prompt_length
         pieces, found = self._tokenizer.pieces(tokens, start, apart), []
+        if not self._stops.views:
+            return pieces, None
+        reasoning = self._tokenizer.pieces(tokens[: self._first_answer_token(tokens)], start, apart)
         for view in self._stops.views:
             text, protected = view.text(pieces), 0
             if self._min_tokens:
@@ -150,7 +164,8 @@ class StopStrings:
                 early = view.text(first)
                 protected = len(early if text.startswith(early) else early.rstrip("\ufffd"))
             for stop in view.strings:
-                if (place := text.find(stop, max(0, protected - len(stop) + 1))) >= 0:
+                earliest = max(len(view.text(reasoning)), protected - len(stop) + 1)
+                if (place := text.find(stop, earliest)) >= 0:
                     before = sum(len(piece.text) for piece in view.head(pieces, place))
                     kept = view.head(pieces, place + len(stop) * self._include_stop)
                     found.append((before, kept, stop))

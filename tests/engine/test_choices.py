@@ -134,7 +134,7 @@ def test_the_end_of_a_prompt_tokenises_as_the_whole_does(name):
         text = "".join(generator.choices(pieces, k=generator.randrange(1, 40)))
         choices = tuple("".join(generator.choices(pieces, k=2)) for _ in range(3))
         tokens = tokenizer.encode(text)
-        kept, scored = tokenise_choices(tokenizer, text, tokens, choices)
+        kept, _, scored = tokenise_choices(tokenizer, text, tokens, choices)
         assert [[*tokens[:kept], *one] for one in scored] == [
             tokenizer.encode(text + choice) for choice in choices
         ]
@@ -142,7 +142,7 @@ def test_the_end_of_a_prompt_tokenises_as_the_whole_does(name):
 
 def test_an_end_that_never_agrees_is_given_up():
     tokenizer, choices = Tokenizer(tiny.tokenizer()), tuple(map(str, range(20)))
-    limit = mock.patch("batchgen.text.choices._MOST_JOINED", 1000)
+    limit = mock.patch("batchgen.text.choices._MAX_JOINED", 1000)
     with limit, pytest.raises(ValueError, match="too long a run"):
         tokenise_choices(tokenizer, "x" * 1000, [5] * 1000, choices)
 

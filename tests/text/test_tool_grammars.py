@@ -113,6 +113,7 @@ def test_a_schema_that_cannot_be_enforced_names_its_function(family):
         ({"properties": {"a": {"not": {}}}}, ["'f'", "not", "#/properties/a"]),
         ({"properties": 7}, ["'f'", "properties"]),
         ({"properties": {}, "minProperties": 1}, ["'f'", "XML", "minProperties"]),
+        ({"properties": {"a": {"minProperties": 2}}}, ["'f'", "twice", "#/properties/a"]),
     ]
     prompts = [
         {"messages": QUESTION, "tools": tools_of({"f": schema}), "tool_choice": "required"}
