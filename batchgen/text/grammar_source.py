@@ -234,7 +234,8 @@ class _Writer:
             return self._part(schema)
         # The members from some key on, with no comma in front and with one. Templates sort them.
         first = later = ""
-        for key, value, is_required in sorted(_members(schema), reverse=True):
+        members = sorted(_members(schema), key=lambda member: member[0].lower())
+        for key, value, is_required in reversed(members):
             label = key if re.fullmatch(r'[^\s:"}<]([^:\n]*[^\s:])?', key) else _quoted(key)
             member = f"{_quoted(label + ':')} {self._gemma(value)} {later}"
             first, later = (

@@ -115,7 +115,8 @@ def test_calls_are_read_as_the_template_writes_them(family, name):
 
 
 FRAGMENTS = [
-    *("a", " ", "\n", "é", "7", "null", "True", "[1]", '"', "'", "\\", "{", "}", "]", ",", ":", "\x01"),
+    *("a", " ", "\n", "é", "7", "null", "True", "[1]", "\x01"),
+    *"\"'\\{}],:",
     *("</tool_call>", "<tool_call>", "</parameter>", "\n</parameter>\n", "</function>", "</think>"),
     *("<tool_call|>", "[TOOL_CALLS]", "[ARGS]", "<|end|>", "<|im_start|>", "<|python_tag|>", "};"),
 ]  # fmt: skip
@@ -164,7 +165,7 @@ def test_any_call_that_the_template_writes_is_read_back(family, name):
 def test_a_grammar_does_not_alter_a_value(family, name):
     model = family(name)
     arguments = {"a": "x</parameter>\n</parameter>\ny\x01", "Content-Type": "<parameter=a>\n"}
-    schema = {"type": "object", "properties": dict.fromkeys(arguments, {"type": "string"})}
+    schema = {"type": "object", "properties": {key: {"type": "string"} for key in arguments}}
     function = {"name": "run", "description": "d", "parameters": schema}
     tools = [{"type": "function", "function": function}]
     reply = model.written(message([("run", arguments)]), tools=tools)
@@ -337,15 +338,16 @@ def test_a_job_that_an_earlier_release_began_keeps_its_behaviour(family):
     earlier = Defaults(split_reasoning=False)
     with mock.patch.object(Defaults, "__init__", lambda self: vars(self).update(vars(earlier))):
         model = family("qwen3-thinking")
-    *outputs, scored = model.results(
+    outputs = model.outputs(
         ("a</think>b", {}, {}),
         ('{"sum": 4}', {}, SCHEMA),
         ("a</think>b", WITH_TOOLS, {}),
         ("ab</think>b", WITH_TOOLS, {"stop": "b"}),
-        ("", {}, {"score_choices": ["a", "b"]}),
     )
-    found = [parts(result.outputs[0])[:2] for result in outputs]
+    found = [parts(output)[:2] for output in outputs]
     assert found == [(None, "a</think>b"), (None, '{"sum": 4}'), ("a", "b"), ("a", "")]
+    choices = SamplingParams(score_choices=["a", "b"])
+    (scored,) = generate(model.llm, [{"messages": scripted.QUESTION}], choices)
     assert scored.prompt.endswith("<think>\n")
 
 
@@ -504,6 +506,7 @@ def test_openai_lines_and_tables_have_the_answer_alone(run, tmp_path):
     folder = scripted.save("qwen3-thinking", tmp_path / "model")
     body = {"messages": scripted.QUESTION, "structured_outputs": {"regex": "[0-9]"}}
     flags = ["--model", folder, "--thinking-token-budget", 3, "--max-tokens", 20]
+    flags += ["--temperature", 0]
     _, (line,), _ = run([{"custom_id": "a", "body": body}], *flags)
     answer = line["response"]["body"]["choices"][0]["message"]
     assert answer["content"].isdigit() and answer["reasoning"]
