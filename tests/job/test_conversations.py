@@ -13,6 +13,7 @@ from harness import start
 
 TOKENIZER = tiny.tokenizer()
 TEMPLATE = (
+    "{# <tool_call> #}"  # This shows the format of calls.
     "{% if tools %}{{ tools | map(attribute='function') | list | tojson }}{% endif %}"
     "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}"
     "[{{ m.role }}]{{ m.content }}"
