@@ -1,6 +1,5 @@
 """Lenient readings of a line's fields, for what tables and hand-written files do to types."""
 
-import base64
 import contextlib
 import functools
 import re
@@ -11,6 +10,7 @@ from batchgen.data import constraints
 from batchgen.data.chat_options import CHAT_OPTIONS, checked_chat_options
 from batchgen.data.errors import RequestError, shown
 from batchgen.data.sampling_params import FIELDS, SamplingParams, checked_text
+from batchgen.job.readers.arrow import with_base64
 from batchgen.job.readers.jsons import parse_json
 from batchgen.job.readers.records import Row, Struct
 
@@ -110,14 +110,8 @@ def refuse_struct_schema(options: Mapping[str, Any]) -> None:
             raise RequestError(f"in a table, {'.'.join(path)} must be JSON text, not a struct")
 
 
-def as_base64(value: bytes) -> str:
-    """Parquet's bytes that are not UTF-8, as a result returns them."""
-    return base64.b64encode(value).decode()
-
-
 def checked_id(value: object) -> str | int | None:
-    if isinstance(value, bytes):
-        return as_base64(value)
+    value = with_base64(value) if isinstance(value, bytes) else value
     if isinstance(value, str):
         return checked_text("id", value) or None
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:

@@ -17,7 +17,6 @@ from batchgen.data.request import Request
 from batchgen.data.sampling_params import checked_text
 from batchgen.job.disk import scratch_table
 from batchgen.job.fields import (
-    as_base64,
     chat_options,
     checked_id,
     column,
@@ -30,6 +29,7 @@ from batchgen.job.fields import (
 )
 from batchgen.job.near_misses import REQUEST_FIELDS, advice_on_column, foreign_format, remedy_for
 from batchgen.job.openai import requests as openai_requests
+from batchgen.job.readers.arrow import with_base64
 from batchgen.job.readers.records import Record, Row
 from batchgen.job.rows import Rows
 from batchgen.job.template import Template, has_path, value_at
@@ -284,8 +284,9 @@ def _checked_data(data: dict[str, Any]) -> dict[str, Any]:
         return data
     try:
         text = json.dumps(data, ensure_ascii=False)
-    except TypeError:
-        return _checked_data(json.loads(json.dumps(data, default=as_base64)))
+    except TypeError:  # It has Parquet's bytes.
+        data = with_base64(data)
+        text = json.dumps(data, ensure_ascii=False)
     checked_text("the line's data", text)
     return data
 
