@@ -76,8 +76,10 @@ def merge_shards(
             *(part.path for part in first_of_version.values()),
         )
 
+    categories: dict[str, Any] = {}
     stored = [
-        StoredOutput(io.BufferedReader(_Reopened(part.path)), str(part.path)) for part in parts
+        StoredOutput(io.BufferedReader(_Reopened(part.path)), str(part.path), categories)
+        for part in parts
     ]
     form = format_for(output, name, flat, _common_format(parts, stored))
     with destination(output, form, overwrite) as writer:

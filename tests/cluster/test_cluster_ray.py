@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import time
 
@@ -12,6 +13,7 @@ import pytest
 import tiny
 from batchgen import BatchgenError
 from batchgen.cluster.ray_head import local_ray
+from harness import DATA
 from hosts import Host, NoNamespace
 from jobs import Sampled
 
@@ -131,6 +133,21 @@ def test_a_signal_ends_every_process_and_one_engine_resumes(
     assert status == 128 + number and "finished results are kept" in err
     assert_soon_gone(host.processes)
     job.assert_resumes()
+
+
+@two_cores
+@pytest.mark.slow
+def test_workers_use_a_stored_jobs_defaults_until_it_starts_afresh(tmp_path, host):
+    job = shutil.copytree(DATA / "release-0.3.0", tmp_path / "job")
+    out = job / "chats" / "killed.jsonl"
+    flags = ["--model", job / "model", "--load-format", "dummy", "--device", "cpu", *TWO]
+    command = [*BATCHGEN, "run", *flags, "-i", job / "chats.jsonl", "-o", out]
+    for overwrite, text in (([], "QQQ"), (["--overwrite"], "")):  # 0.3.0 split off no reasoning.
+        status, err = ended(host.python(*command, *overwrite))
+        assert status == 3, err
+        results = {line["id"]: line for line in map(json.loads, out.read_bytes().splitlines())}
+        assert results["short-2"]["outputs"][0]["text"] == text
+    assert_soon_gone(host.processes)
 
 
 @two_cores

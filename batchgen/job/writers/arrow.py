@@ -147,6 +147,40 @@ def gathered(rows: Sequence[ArrowRow]) -> Any:
     return pa.concat_batches(slices)
 
 
+def sharing_categories(batch: Any, known: dict[str, Any]) -> Any:
+    """`batch`, with `known`'s arrays in place of equal categories. These compare in no time."""
+    for number, (field, column) in enumerate(zip(batch.schema, batch.columns, strict=True)):
+        if isinstance(column, pa.DictionaryArray):
+            categories = known.setdefault(field.name, column.dictionary)
+            if categories.equals(column.dictionary):
+                shared = pa.DictionaryArray.from_arrays(
+                    column.indices, categories, ordered=field.type.ordered
+                )
+                batch = batch.set_column(number, field, shared)
+    return batch
+
+
+def joined(tables: list[Any], schema: Any) -> Any:
+    """One table of `schema`. Where a table lacks a column, its rows are null."""
+    pieces: dict[str, list[Any]] = {name: [] for name in schema.names}
+    filled, rows = dict.fromkeys(schema.names, 0), 0
+
+    def fill(name: str) -> None:
+        if filled[name] < rows:
+            pieces[name].append(pa.nulls(rows - filled[name], schema.field(name).type))
+
+    for table in tables:
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            fill(name)
+            pieces[name] += column.chunks
+            filled[name] = rows + len(table)
+        rows += len(table)
+    for name in schema.names:
+        fill(name)
+    columns = [pa.chunked_array(pieces[field.name], field.type) for field in schema]
+    return pa.Table.from_arrays(columns, schema=schema).combine_chunks()
+
+
 class BatchEncoder:
     """Batches as pieces of an IPC stream, which holds a column's categories only when they change.
 

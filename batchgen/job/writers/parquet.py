@@ -272,12 +272,6 @@ def _metadata(schemas: list[Any], names: dict[str, str]) -> dict[str, str]:
 
 def _row_groups(chunks: Iterable[Any], schema: Any) -> Iterator[Any]:
     """A chunk may lack columns of `schema`. They are filled with nulls once for each row group."""
-
-    def joined(tables: list[Any]) -> Any:
-        return pa.concat_tables(
-            [schema.empty_table(), *tables], promote_options="default"
-        ).combine_chunks()
-
     null_bytes = {
         field.name: arrow.row_sizes(pa.table([pa.nulls(1, field.type)], ["cell"]))[0]
         for field in schema
@@ -291,13 +285,13 @@ def _row_groups(chunks: Iterable[Any], schema: Any) -> Iterator[Any]:
         for end, row_bytes in enumerate(arrow.row_sizes(chunk), 1):
             rows, size = rows + 1, size + row_bytes + absent_bytes
             if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
-                held = [joined([*held, chunk[start:end]])]
+                held = [arrow.joined([*held, chunk[start:end]], schema)]
                 yield held.pop()  # Its pieces are gone before it is written.
                 rows, size, start = 0, 0, end
         if start < len(chunk):
             held.append(chunk[start:])
     if rows:
-        yield joined(held)
+        yield arrow.joined(held, schema)
 
 
 class _File(io.RawIOBase):

@@ -61,8 +61,15 @@ class StoredOutput:
     format: None if the file holds no result, which is alike in flat and nested JSON Lines.
     """
 
-    def __init__(self, file: io.BufferedReader, name: str) -> None:
-        """`file` must be seekable, and stays the caller's to close."""
+    def __init__(
+        self, file: io.BufferedReader, name: str, categories: dict[str, Any] | None = None
+    ) -> None:
+        """`file` must be seekable, and stays the caller's to close.
+
+        Outputs whose rows are interleaved share one dict of `categories`. Otherwise a categorical
+        column's values would be compared again for every row.
+        """
+        self._categories = {} if categories is None else categories
         self._file, self._name, self._line = file, name, 0
         self._compression: str | None = None
         with self._named_errors():
@@ -173,7 +180,8 @@ class StoredOutput:
             start, width = _first_result(table.schema_arrow.names), len(table.schema_arrow)
             for group in range(table.num_row_groups):  # One at a time, as each is of bounded size.
                 for batch in table.iter_batches(256, [group], use_threads=False):
-                    inputs = arrow.rows_of(batch.select(range(start)))
+                    shared = arrow.sharing_categories(batch.select(range(start)), self._categories)
+                    inputs = arrow.rows_of(shared)
                     results = batch.select(range(start, width)).to_pylist()
                     for columns, cells in zip(inputs, results, strict=True):
                         self._line += 1
