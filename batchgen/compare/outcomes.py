@@ -33,7 +33,10 @@ class Token:
 
 
 def _unless_unscored(token: object) -> object:
-    return None if isinstance(token, dict) and token.get("logprob", 0) is None else token
+    is_echoed = (
+        isinstance(token, dict) and token.get("logprob", 0) is None and token.get("top") == []
+    )
+    return None if is_echoed else token
 
 
 # A prompt's first token has no logprob. It is null, or with `echo` a token whose logprob is null.

@@ -243,7 +243,7 @@ def test_guesses_are_no_part_of_a_job(run, tmp_path, guesses):
         (b"", "no output for any of this job's ids"),
         (b'{"prompt": "hi"}', "not a result"),
         (b"id;response;finish_reason;error\r\n", "the header must have response,finish_reason"),
-        (b"PAR1 and no more", "not valid Parquet"),
+        (b"PAR1\x15 and no more", "not valid Parquet"),
         (gzip.compress(json.dumps(result("a", "x")).encode())[:-9], "cannot read"),
         (json.dumps(result("z", "x")).encode(), "no output for any of this job's ids"),
         (json.dumps(result("a", "other", token_ids=[10**6])).encode(), "may be another job's"),

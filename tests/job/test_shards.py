@@ -32,7 +32,9 @@ def shard(cli, checkpoint, tmp_path):
 
     def call(which, *flags):
         common = ["--model", checkpoint(), "--device", "cpu", "--max-tokens", 6, "--temperature", 1]
-        place = ["--shard", which, "-o", tmp_path / f"part-{which.split('/')[0]}"] if which else []
+        place = ["--shard", which] if which else []
+        if which and "-o" not in flags:
+            place += ["-o", tmp_path / f"part-{which.split('/')[0]}"]
         common += [] if "-i" in flags else ["-i", tmp_path / "in"]
         status, out, err = cli("run", *common, *place, *flags)
         return status, err if which else out

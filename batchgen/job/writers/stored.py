@@ -98,7 +98,7 @@ class StoredOutput:
 
     def _find_format(self) -> OutputFormat | None:
         start = self._file.read(5)
-        if start == b"PAR1\x15":  # A CSV's first column may be called PAR1.
+        if start == b"PAR1\x15":  # Without the fifth byte, it may be a CSV's first column.
             return OutputFormat("parquet", flat=True)
         if start[:2] == b"\x1f\x8b" or start[:4] == b"\x28\xb5\x2f\xfd":
             self._compression = "gzip" if start[:2] == b"\x1f\x8b" else "zstd"
@@ -145,7 +145,7 @@ class StoredOutput:
         data = data if isinstance(data, dict) else {}
         columns = {"id": identity, name: identity}
         renamed = new_names(data, columns)  # With --id-field, the data may have its own `id`.
-        columns |= {renamed.get(key, key): cell for key, cell in data.items()}
+        columns |= {renamed.get(key) or key: cell for key, cell in data.items()}
         is_cut = isinstance(outcome["usage"], dict) and "truncated_tokens" in outcome["usage"]
         return Entry(fields[name], columns, outcome, ["truncated_tokens"] * is_cut, self._line)
 

@@ -156,7 +156,7 @@ def test_parquet_keeps_the_inputs_types(run, cli, tmp_path):
     assert [bool(error) for error in table["error"].to_pylist()] == [False, False, True, False]
 
     for index in range(2):
-        shard = ["--shard", f"{index}/2", "-n", 2]
+        shard = ["--shard", f"{index}/2", "-n", 2, "--temperature", 1]
         run(None, "-o", tmp_path / f"part-{index}.parquet", *shard, **flags)
     cli("merge", *tmp_path.glob("part-*"), "-o", tmp_path / "merged.parquet")
     merged = pq.read_table(tmp_path / "merged.parquet").select(given.column_names)
