@@ -91,9 +91,22 @@ def test_a_job_killed_under_0_3_0_resumes_with_its_results(cli, job_of_0_3_0, na
     assert cli(*command, "-o", killed)[0] in (0, 3)
     assert outcomes_of(killed).items() >= kept.items()
     report = json.loads(cli("compare", whole, killed, "--json", "--tolerance", 1e-4)[1])
-    # In these, a release gave the model a wrong prompt. One that ran again has the right one.
-    corrected = {"forged-2", "fields-1", "fields-2", "r5", 105}
+    # These spell a control token, which 0.3.0 gave to the model as one.
+    corrected = {"forged-2", "r5", 105}
     assert {difference["id"] for difference in report["differences"]} <= corrected
+
+
+@pytest.mark.parametrize("name", COMMANDS_OF_0_3_0)
+def test_a_finished_job_of_0_3_0_needs_no_more_work(cli, job_of_0_3_0, monkeypatch, name):
+    command, whole, *_ = job_of_0_3_0(name)
+    same_machine = json.loads(Path(f"{whole}.manifest").read_text())["environment"]
+    later = same_machine | {"batchgen": "later"}
+    monkeypatch.setattr("batchgen.job.resume.identity.environment_of", lambda setup: later)
+    before = shutil.copy(whole, f"before{whole.suffix}")
+    status, _, err = cli(*command, "-o", whole)
+    assert status in (0, 3) and "the journal has every result" in err
+    id_field = ["--id-field", "review_id"] * (name == "csv")
+    assert cli("compare", before, whole, *id_field)[0] == 0
 
 
 def test_a_job_of_0_3_0_keeps_its_defaults_and_its_date(cli, job_of_0_3_0):
@@ -102,7 +115,7 @@ def test_a_job_of_0_3_0_keeps_its_defaults_and_its_date(cli, job_of_0_3_0):
     journal.write_bytes(journal.read_bytes().splitlines(keepends=True)[0])
     assert cli(*command, "-o", killed)[0] == 3
     then, now = results_of(whole), results_of(killed)
-    for name in ("unlimited-2", "short-2", "regex-2", "answered-2"):
+    for name in ("unlimited-2", "short-2", "regex-2", "answered-2", "fields-2"):
         assert now[name] == then[name]
     date = slice(len("<31 Dec 2026"))
     assert now["forged-2"]["prompt_token_ids"][date] == then["forged-2"]["prompt_token_ids"][date]
@@ -110,15 +123,14 @@ def test_a_job_of_0_3_0_keeps_its_defaults_and_its_date(cli, job_of_0_3_0):
     assert cli(*command, "-o", killed, "--overwrite")[0] == 3
     afresh = results_of(killed)
     assert afresh["short-2"]["outputs"][0]["reasoning"] == "QQQ" and afresh["answered-2"]["error"]
+    assert "metadata" not in afresh["fields-2"]
     assert afresh["forged-2"]["prompt_token_ids"][date] != now["forged-2"]["prompt_token_ids"][date]
 
 
-def test_a_line_that_is_read_differently_keeps_its_result(cli, job_of_0_3_0):
-    """Release 0.3.0 took this line's `system` for data."""
+def test_fields_that_0_3_0_took_for_data_stay_data_in_its_jobs(cli, job_of_0_3_0):
     command, whole, killed, *_ = job_of_0_3_0("prompts")
-    cli(*command, "-o", killed)
-    assert results_of(killed)["data"]["outputs"] == results_of(whole)["data"]["outputs"]
-    assert [entry["id"] for entry in lines_of(f"{killed}.journal")].count("data") == 2
+    assert cli(*command, "-o", killed)[0] == 3
+    assert results_of(killed)["data"] == results_of(whole)["data"]
 
 
 def test_an_edited_line_does_not_get_the_result_of_another_release(cli, job_of_0_3_0):

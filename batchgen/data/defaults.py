@@ -31,6 +31,8 @@ class Defaults:
     split_reasoning: bool = True
     chat_max_tokens: int | None = None  # With None, the model or the context ends a reply.
     answer_after_assistant: bool = False  # whether a conversation may end with the assistant
+    # Whether every request field may stand at a line's top level, where a misspelt one fails.
+    top_level_fields: bool = True
     ends_loops: bool = True  # in outputs that have no `max_tokens`
     needs_temperature: bool = True  # whether `n` or `top_p` without one is an error
     whole_generation_config: bool = True  # or only its lengths, sampling and repetition penalty

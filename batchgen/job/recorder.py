@@ -25,27 +25,6 @@ from batchgen.job.writers.formats import OutputWriter
 from batchgen.job.writers.results import outcome_of, result_line
 
 
-def parsed_with_columns(
-    parse: Callable[[Record], Request], record: Record, rows: Rows
-) -> tuple[Request, Columns]:
-    """The columns share their objects with the request, so they take little more memory."""
-    if record.arrow:
-        return parse(record), ArrowRow(*record.arrow, size=0)
-    value: Any = None
-
-    def read() -> Any:
-        nonlocal value
-        value = record.read()
-        return value
-
-    request = parse(record._replace(read=read))
-    if isinstance(value, str):
-        value = {rows.prompt_field or "prompt": value}
-    if not isinstance(value, dict):  # A broken OpenAI line has a stand-in for its id.
-        value = {"custom_id": request.id, "body": None} if request.endpoint else {}
-    return request, value
-
-
 class Recorder:
     """A `ResultStore`. A stream has no journal, and so no progress file either."""
 
@@ -61,7 +40,7 @@ class Recorder:
         options, flags, rows = settings
         self._writer, self._journal, self._progress = writer, journal, progress
         self._counts = counts
-        self._model, self._rows = options.model, rows
+        self._model, self._prompt_field = options.model, rows.prompt_field or "prompt"
         self._flags = vars(options) | vars(rows) | given(flags)
         self._asked_by_flags = asked_by(self._flags)
         self._shard = shard or Shard(0, 1)
@@ -75,7 +54,7 @@ class Recorder:
 
         def watched(record: Record) -> Request:
             is_ours = next(positions) % self._shard.count == self._shard.index
-            request, columns = parsed_with_columns(parse, record, self._rows)
+            request, columns = self._parsed(parse, record)
             fields = given(request.params)
             if isinstance(request.prompt, Chat):
                 fields |= request.prompt.options
@@ -90,6 +69,26 @@ class Recorder:
             return request
 
         return watched if is_flat or self._progress else parse
+
+    def _parsed(
+        self, parse: Callable[[Record], Request], record: Record
+    ) -> tuple[Request, Columns]:
+        """The columns are the very objects that the request holds, so they cost little more."""
+        if record.arrow:
+            return parse(record), ArrowRow(*record.arrow, size=0)
+        value: Any = None
+
+        def read() -> Any:
+            nonlocal value
+            value = record.read()
+            return value
+
+        request = parse(record._replace(read=read))
+        if isinstance(value, str):
+            value = {self._prompt_field: value}
+        if not isinstance(value, dict):  # A broken OpenAI line has a stand-in for its id.
+            value = {"custom_id": request.id, "body": None} if request.endpoint else {}
+        return request, value
 
     def _own(self, row: ArrowRow) -> ArrowRow:
         """The row in a batch that has none of the other shards', which would be held with it."""

@@ -31,6 +31,7 @@ from batchgen.job.near_misses import REQUEST_FIELDS, advice_on_column, foreign_f
 from batchgen.job.openai import requests as openai_requests
 from batchgen.job.readers.arrow import with_base64
 from batchgen.job.readers.records import Record, Row
+from batchgen.job.resume.migrations import DATA_IN_VERSION_1
 from batchgen.job.rows import Rows
 from batchgen.job.template import Template, has_path, value_at
 
@@ -62,6 +63,8 @@ class RequestParser:
         if self._flagged & set(constraints.FIELDS):
             self._flagged |= set(constraints.FIELDS)
         self._rows, self._options = rows, options
+        self._takes_all_fields = not options or options.defaults.top_level_fields
+        self._top_level = _TOP_LEVEL if self._takes_all_fields else _TOP_LEVEL - DATA_IN_VERSION_1
         self._position = 0
         self._ids = scratch_table("ids (id TEXT PRIMARY KEY, count INTEGER)")
         self._warned: set[str] = set()
@@ -135,7 +138,7 @@ class RequestParser:
         id_column, options_column = column(value, rows.id_field or "id"), column(value, "options")
         if not is_plain and ("options" in self._places or isinstance(value.get("options"), list)):
             options_column = None  # It holds the choices of a multiple-choice question.
-        options = {k: v for k, v in value.items() if is_plain and k in _TOP_LEVEL}
+        options = {k: v for k, v in value.items() if is_plain and k in self._top_level}
         tools_column = column(value, rows.tools_field) if rows.tools_field else None
         taken = {*prompt_columns.values(), id_column, options_column, tools_column, *options}
         data = {name: item for name, item in value.items() if name not in taken}
@@ -147,7 +150,7 @@ class RequestParser:
             found["id"] = position if identity is None else identity
         finally:
             found["metadata"] = _checked_data(data)
-        self._check_data(data, is_plain)
+        self._check_data(data, is_plain and self._takes_all_fields)
         system = options.pop("system", None)
 
         nested = structured("options", value[options_column]) if options_column else None
@@ -193,7 +196,8 @@ class RequestParser:
         )
         fields, own = openai_requests.parse(line)
         found |= fields
-        for name in (_TOP_LEVEL | MEDIA_KEYS) & found["metadata"].keys() - self._places:
+        misplaced = _TOP_LEVEL | MEDIA_KEYS if self._takes_all_fields else MEDIA_KEYS
+        for name in misplaced & found["metadata"].keys() - self._places:
             if line[name] not in (None, "", [], line["body"].get(name)):
                 raise RequestError(f"{name} is outside body, where it has no effect: move it there")
         found["declined"] &= self._flagged  # Otherwise it changes nothing, and is not in the key.

@@ -23,13 +23,12 @@ from batchgen.job.executors import LocalEngine, cluster_of
 from batchgen.job.readers.files import InputChanged
 from batchgen.job.readers.records import Record
 from batchgen.job.readers.source import Input, Source
-from batchgen.job.recorder import Recorder, parsed_with_columns
+from batchgen.job.recorder import Recorder
 from batchgen.job.request_parser import RequestParser
 from batchgen.job.resume import identity
 from batchgen.job.resume.manifest import Completion, Manifest
 from batchgen.job.resume.output import ResumableOutput, companions, exports_of
 from batchgen.job.resume.progress import Counts, ProgressWriter, progress_path, seconds_left
-from batchgen.job.resume.rereading import match_unchanged_lines
 from batchgen.job.rows import Rows
 from batchgen.job.shards import Shard, WholeInput
 from batchgen.job.writers.formats import PLAIN, OutputFormat, OutputWriter, stream_writer
@@ -248,10 +247,6 @@ class _JobRun:
 
     def _survey(self, output: ResumableOutput, executor: Executor) -> tuple[int, bool] | None:
         """If the job resumes: how many requests the journal lacks, and whether any can run."""
-        if output.other_release:
-            parser, rows = self._parser(), self._job.rows
-            lines = (parsed_with_columns(parser, record, rows) for record in self._source.records())
-            match_unchanged_lines(output.journal, output.progress_path, lines)
         found, lacking, runnable = 0, 0, False
         for request in filter(None, self._requests(self._source.records())):
             if output.journal.survey(request):
@@ -269,16 +264,13 @@ class _JobRun:
             log.warning("Nothing was run: the journal has every result for %s.", output.path)
         return lacking, runnable
 
-    def _parser(self) -> RequestParser:
-        return RequestParser(self._job.rows, self._job.options, given(self._job.flags))
-
     def _requests(
         self,
         records: Iterable[Record | None],
         recorder: Recorder | None = None,
         drafts: DraftFile | None = None,
     ) -> Iterator[Request | None]:
-        parser = self._parser()
+        parser = RequestParser(self._job.rows, self._job.options, given(self._job.flags))
         parse = recorder.watching(parser) if recorder else parser
         requests: Iterator[Request | None] = (record and parse(record) for record in records)
         shard = self._job.shard

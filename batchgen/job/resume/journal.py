@@ -103,7 +103,6 @@ class Journal:
         self._unmatched = scratch_table(
             "ids (id TEXT, occurrence INTEGER, in_input, PRIMARY KEY (id, occurrence))"
         )
-        self._new_keys = scratch_table("new_keys (key TEXT PRIMARY KEY, start, size)")
         self._unsynced_since: float | None = None
         self._has_old = False
         try:
@@ -154,16 +153,9 @@ class Journal:
             os.fsync(self._file)
         self.entries, self.size, self._has_old = 0, 0, False
 
-    def match(self, request: Request, old_key: str) -> None:
-        """Give `request` the result that is stored under `old_key`, unless it has one."""
-        key = key_of(request)
-        if not self._place(key) and (place := self._place(old_key)):
-            self._index.execute("INSERT INTO places VALUES (?, ?, ?, ?)", (key, *place))
-            self._new_keys.execute("INSERT INTO new_keys VALUES (?, ?, ?)", (key, *place[:2]))
-
     def survey(self, request: Request) -> bool:
         """Note that the input has this request's id, and say whether its result is here."""
-        place, identity = self._place(key_of(request)), (str(request.id), request.occurrence)
+        place, identity = self._place(request), (str(request.id), request.occurrence)
         if place:
             self._forget(*identity)
             self.surveyed_failures += bool(place[2])
@@ -178,25 +170,24 @@ class Journal:
         count, example = self._unmatched.execute(query, (in_input,)).fetchone()
         return count, example
 
-    def save_survey(self) -> None:
-        """Record the ids that the job has lost, and what `match` has found, for later runs."""
+    def drop_lost_ids(self) -> None:
+        """Record the ids that the input has lost, so that later runs do not miss them."""
         query = "SELECT id, occurrence FROM ids WHERE NOT in_input"
         for name, occurrence in self._unmatched.execute(query):
             self._append(json.dumps({"dropped": name, "occurrence": occurrence}).encode() + b"\n")
-        for key, start, size in self._new_keys.execute("SELECT key, start, size FROM new_keys"):
-            self._append(json_line(self._entry_at(start, size) | {"key": key}))
-        self.sync(now=True)
 
     def _forget(self, name: str, occurrence: int) -> None:
         query = "DELETE FROM ids WHERE id = ? AND occurrence = ?"
         self._unmatched.execute(query, (name, occurrence))
 
     def recall(self, request: Request) -> Result | None:
-        place = self._place(key_of(request)) if self._has_old else None
+        place = self._place(request)
         if place is None:
             return None
         start, size, _ = place
-        return result_from(request, self._entry_at(start, size)["outcome"])
+        return result_from(
+            request, json.loads(os.pread(self._file.fileno(), size, start))["outcome"]
+        )
 
     def record(self, request: Request, result: Result) -> None:
         """Store what the model computed. Other failures are cheap to find again, and may pass."""
@@ -219,14 +210,14 @@ class Journal:
                 self.path.unlink(missing_ok=True)
             self.sync(now=True)
 
-    def _place(self, key: str) -> tuple[int, int, bool] | None:
+    def _place(self, request: Request) -> tuple[int, int, bool] | None:
+        if not self._has_old:
+            return None
         query = "SELECT start, size, failed FROM places WHERE key = ?"
-        place: tuple[int, int, bool] | None = self._index.execute(query, (key,)).fetchone()
+        place: tuple[int, int, bool] | None = self._index.execute(
+            query, (key_of(request),)
+        ).fetchone()
         return place
-
-    def _entry_at(self, start: int, size: int) -> dict[str, Any]:
-        entry: dict[str, Any] = json.loads(os.pread(self._file.fileno(), size, start))
-        return entry
 
     def _append(self, data: bytes) -> None:
         with writing(self.path):

@@ -1,4 +1,4 @@
-"""All that batchgen knows of the manifests that earlier releases wrote."""
+"""All that batchgen knows of the jobs that earlier releases wrote."""
 
 import datetime
 from typing import Any
@@ -8,10 +8,22 @@ _DEFAULTS_OF_VERSION_1 = {
     "split_reasoning": False,
     "chat_max_tokens": 256,
     "answer_after_assistant": True,
+    "top_level_fields": False,
     "ends_loops": False,
     "needs_temperature": False,
     "whole_generation_config": False,
 }
+# Without `top_level_fields`, these names are the user's data at the top level of a line.
+DATA_IN_VERSION_1 = frozenset(
+    {
+        "parallel_tool_calls",
+        "prediction",
+        "reasoning_effort",
+        "score_choices",
+        "system",
+        "thinking_token_budget",
+    }
+)
 
 
 def from_version_1(content: dict[str, Any], modified: float) -> dict[str, Any]:

@@ -47,7 +47,6 @@ class ResumableOutput:
     Attributes:
         earlier: the manifest that was found.
         resumes: whether `decide` has kept the journal's results.
-        other_release: the release of batchgen that ran the job last, if it is not this one.
     """
 
     def __init__(self, output: Path, overwrite: bool) -> None:
@@ -57,7 +56,7 @@ class ResumableOutput:
         self.journal = Journal(journal_path, output)
         self.earlier: Manifest | None = None
         self.resumes = False
-        self.other_release: str | None = None
+        self._other_release: str | None = None  # that ran the job last, if it is not this one
         self._replaceable: list[str] = []
         self._has_new_input = False
         self._moves = ""  # how the device or the libraries have changed
@@ -117,7 +116,7 @@ class ResumableOutput:
             raise BatchgenError(f"{self.path} was {what}: {listed}. {_AFRESH}")
         self._moves = "; ".join(moves.values())
         if "batchgen" in moves:
-            self.other_release = earlier.environment.get("batchgen")
+            self._other_release = earlier.environment.get("batchgen")
         self.journal.load()
         self.resumes = self.journal.entries > 0
         if self.resumes:
@@ -134,7 +133,7 @@ class ResumableOutput:
     def reconsider(self, found: int) -> None:
         """Call this once the journal has surveyed the input, and has `found` results for it."""
         dropped, example = self.journal.unmatched(in_input=False)
-        if self.other_release:
+        if self._other_release:
             self._protect_older_results()
         if self.earlier and self.earlier.input_changed:  # The last run reported the change.
             self._has_new_input = True
@@ -160,7 +159,7 @@ class ResumableOutput:
             return
         cause = (
             f"{changed:,} of the results for {self.path}, such as that of id {example!r}, were "
-            f"made by batchgen {self.other_release} from other requests than the input gives "
+            f"made by batchgen {self._other_release} from other requests than the input gives "
             "today. Either those lines were edited, or this release reads them differently."
         )
         if self._overwrite:
@@ -170,7 +169,7 @@ class ResumableOutput:
         what = "the whole job again" if is_finished else "those lines again and keep the rest"
         raise BatchgenError(
             f"{cause} All results are kept, and `batchgen status` with --export reads them. Go on "
-            f"with batchgen {self.other_release}, or pass --overwrite to run {what}."
+            f"with batchgen {self._other_release}, or pass --overwrite to run {what}."
         )
 
     def keeps_defaults(self, now: Manifest) -> bool:
@@ -179,17 +178,17 @@ class ResumableOutput:
         return self.resumes or (is_same_job and "--shard" in now.settings and not self._overwrite)
 
     def begin(self, now: Manifest) -> Draft:
+        self.remove_progress()
         if self.resumes:
             if self._moves:
                 log.warning(
                     "Resuming, but the rest may differ from an unbroken run: %s.", self._moves
                 )
-            self.journal.save_survey()
+            self.journal.drop_lost_ids()
         elif not self.journal.is_empty:
             log.info("Starting afresh: the results in %s are discarded.", self.journal.path)
             self.journal.clear()  # first, so that old results never lie under a new manifest
             now.earlier_environments.clear()
-        self.remove_progress()  # only after the journal has what was learnt from it
         now.outputs, now.input_changed = self._replaceable, self._has_new_input
         now.save(self._manifest_path, self.journal.path)
         return Draft(self.path, self.journal.path)

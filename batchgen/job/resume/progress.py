@@ -1,4 +1,4 @@
-"""What an unfinished job leaves for `batchgen status`. It can resume without it.
+"""What an unfinished job leaves for `batchgen status`. Resuming needs none of it.
 
 The journal has results, and no more. This file adds the counts, the input's order and columns,
 and the lines that failed without reaching the model. Each run writes it anew, as JSON Lines:
