@@ -15,7 +15,7 @@ from batchgen.data.errors import BatchgenError, UsageError, differences
 from batchgen.job.convert import convert, destination
 from batchgen.job.disk import DRAFT_SUFFIX, digest_of, stamp
 from batchgen.job.resume.manifest import InputFingerprint, load_manifest
-from batchgen.job.resume.output import companions
+from batchgen.job.resume.output import EXPORTS_SUFFIX, companions
 from batchgen.job.resume.progress import PROGRESS_SUFFIX
 from batchgen.job.shards import Shard, shard_from
 from batchgen.job.writers.formats import PLAIN, OutputFormat, format_for
@@ -51,7 +51,8 @@ def merge_shards(
     flat: bool = False,
 ) -> Merged:
     """An `output` of None is stdout. `name` and `flat` are the flags for its format."""
-    paths = [path for path in paths if path.suffix not in (DRAFT_SUFFIX, PROGRESS_SUFFIX)] or paths
+    working_files = (DRAFT_SUFFIX, PROGRESS_SUFFIX, EXPORTS_SUFFIX)
+    paths = [path for path in paths if path.suffix not in working_files] or paths
     beside = {companion for path in paths for companion in companions(path)}
     target = output or Path("/dev/stdout")
     for path in (*paths, *beside):

@@ -68,6 +68,7 @@ def test_merged_shards_are_a_single_run(cli, shard, tmp_path, count, flags):
         assert shard(f"0/{count}", *flags)[0] == 130
     for index in range(count):
         shard(f"{index}/{count}", "--max-num-seqs", index + 1, *flags)
+    assert cli("status", tmp_path / "part-0", "--export", tmp_path / "some")[0] == 0
     everything = sorted(tmp_path.glob("part-*"), reverse=True)
     assert cli("merge", *everything, "-o", tmp_path / "out")[0] == status
     assert (tmp_path / "out").read_bytes() == expected.encode()

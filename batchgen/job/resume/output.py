@@ -13,7 +13,7 @@ from batchgen.job.resume.progress import progress_path
 
 log = logging.getLogger("batchgen")
 
-_EXPORTS_SUFFIX = ".batchgen-exports"
+EXPORTS_SUFFIX = ".batchgen-exports"
 _AFRESH = "Use another output, or pass --overwrite to run everything again."
 
 
@@ -25,7 +25,7 @@ def companions(output: Path) -> tuple[Path, Path]:
 
 def note_export(output: Path, export: Path) -> None:
     """An export may lie in the job's input folder, and the next run must not read it as input."""
-    notes = Path(f"{output.resolve()}{_EXPORTS_SUFFIX}")
+    notes = Path(f"{output.resolve()}{EXPORTS_SUFFIX}")
     if export.resolve() in exports_of(output):
         return
     with (
@@ -36,7 +36,7 @@ def note_export(output: Path, export: Path) -> None:
 
 
 def exports_of(output: Path) -> list[Path]:
-    notes = Path(f"{output.resolve()}{_EXPORTS_SUFFIX}")
+    notes = Path(f"{output.resolve()}{EXPORTS_SUFFIX}")
     names = notes.read_bytes().splitlines() if os.access(notes, os.R_OK) else []
     return [(notes.parent / os.fsdecode(name)).resolve() for name in names]
 
