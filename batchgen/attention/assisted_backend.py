@@ -1,7 +1,7 @@
 """FlashAttention with our kernel beside it, on one cache. Only `auto` chooses this.
 
-Ours is faster at decoding and on short prompts, reads a shared prefix once, and replays mixed steps
-as graphs. FlashAttention is faster on long prompts, so a step gives it those.
+The Triton kernel is faster at decoding and on short prompts, reads a shared prefix once, and can
+replay mixed steps as CUDA graphs. FlashAttention is faster on long prompts, and runs only those.
 """
 
 import numpy as np
@@ -12,8 +12,8 @@ from batchgen.attention.triton_backend import TritonBackend
 
 # Times on an H100, in units of our kernel's time for one pair of a query and a key.
 _OUR_QUERY, _FLASH_QUERY, _FLASH_PAIR = 300, 450, 0.68
-_FLASH_TILE = 128  # queries times heads in a group. It pays for a prompt's last tile in full.
-_GRAPH = 2**23  # what a graph saves
+_FLASH_TILE = 128  # rows (queries times group size). A partial tile costs as much as a full one.
+_GRAPH = 2**23  # the time that replaying a step as a CUDA graph saves
 
 
 class AssistedFlashBackend(TritonBackend):

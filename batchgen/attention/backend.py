@@ -1,4 +1,4 @@
-"""What a backend is given and what it must do.
+"""The attention backend interface, and the records that a backend is given.
 
 Queries are packed, [tokens, heads, size], one sequence after another and then padding. Keys and
 values are always read from the cache, [pages, key heads, page size, size], where this step's have
@@ -33,7 +33,7 @@ class Heads:
         return self.queries // self.keys
 
     def __iter__(self) -> Iterator[int]:
-        """Always these three, whatever fields are added."""
+        """Unpack as (queries, keys, size)."""
         return iter((self.queries, self.keys, self.size))
 
 
@@ -78,7 +78,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Plan(Generic[Array]):
-    """A backend's own description of a step. The runner moves `arrays` to the device."""
+    """A backend's metadata for one step. The runner moves `arrays` to the device."""
 
     arrays: tuple[Array, ...]
     constants: tuple[int, ...] = ()
@@ -89,7 +89,7 @@ class Backend(ABC):
 
     Attributes:
         page_size: the tokens in a page of the cache.
-        features: the optional fields of `Rule` that it honours. It never meets the others.
+        features: the optional fields of `Rule` that it supports. Others are never set.
         invariant: whether a token's bits are the same in any step.
         runs_our_kernel: whether it needs a device on which batchgen's Triton kernels run.
     """
@@ -119,7 +119,7 @@ class Backend(ABC):
         plan: Plan[torch.Tensor],
         rule: Rule,
     ) -> torch.Tensor:
-        """A contiguous result, shaped like `q`."""
+        """Run one layer's attention. The result is contiguous, and shaped like `q`."""
 
     def replan(self, plan: Plan[np.ndarray], batch: Batch) -> Plan[np.ndarray] | None:
         """`plan` moved to `batch`'s pages, or None to plan again. Nothing else differs."""
@@ -135,10 +135,10 @@ class Backend(ABC):
 
 
 def plan_on(device: torch.device, plan: Plan[np.ndarray]) -> Plan[torch.Tensor]:
-    """A plain copy, for checks that run a backend with no runner."""
+    """Copy a plan to the device, for checks that run a backend without the runner."""
     arrays = tuple(torch.from_numpy(array.copy()).to(device) for array in plan.arrays)
     return Plan(arrays, plan.constants)
 
 
-def power_of_two(size: int, least: int) -> int:
-    return max(least, 1 << (size - 1).bit_length())
+def power_of_two(size: int, minimum: int) -> int:
+    return max(minimum, 1 << (size - 1).bit_length())

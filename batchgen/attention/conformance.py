@@ -13,7 +13,7 @@ from batchgen.platforms.entry_points import explained
 from batchgen.platforms.registry import platform_for
 
 Change = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-Step = list[tuple[int, int, int]]  # For each sequence: which text, its queries, and its keys.
+Step = list[tuple[int, int, int]]  # For each sequence: (text, query count, key count).
 
 _BOUNDS = {torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}  # relative L2 error
 _SHAPES = (Heads(4, 2, 64), Heads(3, 1, 80), Heads(1, 1, 128), Heads(2, 1, 256))
@@ -86,7 +86,7 @@ def exact_attention(
 
 
 class _Trial:
-    """A backend, and random texts whose keys lie scattered over a pool that is otherwise NaN."""
+    """A backend under test, with random sequences scattered over a cache that is otherwise NaN."""
 
     def __init__(self, backend: Backend, change: Change | None) -> None:
         self.backend, self.change = backend, change

@@ -23,9 +23,9 @@ class Flash2Backend(Backend):
         return bool(batch.counts.max() == 1)
 
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
-        """Leading sequences with one query go to the decoding kernel, and the rest to the other."""
+        """Leading one-query sequences use the decoding kernel, and the rest the varlen kernel."""
         counts, lengths, first_page = batch.counts, batch.lengths, batch.first_page
-        padding = (0, tokens - counts.sum())  # as sequences that read the first one's first key
+        padding = (0, tokens - counts.sum())  # Each pad token is a sequence with one key.
         counts, lengths = (np.pad(x, padding, constant_values=1) for x in (counts, lengths))
         width = power_of_two(-(-int(lengths.max()) // self.page_size), 4)
         table = batch.pages.take(np.pad(first_page, padding)[:, None] + range(width), mode="clip")

@@ -32,7 +32,7 @@ _PIECE = 32  # tokens
 
 
 class Flash4Backend(Backend):
-    page_size = 128  # its tile, for heads of up to 128
+    page_size = 128  # FlashAttention 4's tile size, for heads of up to 128
     features = frozenset({"window", "soft_cap", "sinks"})
 
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
@@ -49,7 +49,7 @@ class Flash4Backend(Backend):
         return True
 
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
-        """Empty sequences fill the arrays up, so that few shapes serve all steps."""
+        """Pad the arrays with empty sequences, so that few CUDA graphs serve all steps."""
         rows = min(tokens, power_of_two(len(batch.counts), 16))
         counts, lengths, first_page = (
             np.pad(x, (0, rows - len(x))) for x in (batch.counts, batch.lengths, batch.first_page)
@@ -89,7 +89,7 @@ class Flash4Backend(Backend):
         table, starts, lengths, *unwritten = plan.arrays
         if unwritten:
             pages, places = unwritten
-            # In wider words there is less to index. Unlike a 0, a tensor needs no upload.
+            # As int64 there are fewer elements to index. A Python 0 would need an upload.
             words = values.view(torch.int64)
             words[pages, :, places] = words.new_zeros(())
             cache = keys.transpose(1, 2), values.transpose(1, 2)
@@ -122,9 +122,9 @@ def _in_pieces(cache: torch.Tensor) -> torch.Tensor:
 
 
 def _set_up_compiler() -> None:
-    """These are read on import.
+    """Set the environment variables that flash-attn-4 reads on import.
 
-    By default every process compiles its kernels again, and prints notes for their authors.
+    Without them, every process compiles its kernels again and prints compiler warnings.
     """
     os.environ.setdefault("CUTE_DSL_WARNINGS_IGNORE", "1")
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")

@@ -11,7 +11,7 @@ from batchgen.attention.backend import Backend, Batch, Heads, Rule, plan_on
 from batchgen.attention.flash2_backend import Flash2Backend
 from batchgen.attention.flash4_backend import Flash4Backend
 from batchgen.attention.library import installed_package, saying_if_slow
-from batchgen.attention.selector import Offer, Situation, missing_feature
+from batchgen.attention.selector import BackendSupport, SelectorConfig, missing_feature
 from batchgen.data.errors import BatchgenError, brief
 
 log = logging.getLogger("batchgen")
@@ -19,7 +19,7 @@ log = logging.getLogger("batchgen")
 
 class _Version(NamedTuple):
     backend: type[Backend]
-    least_capability: int
+    min_capability: int
     install: str
 
 
@@ -30,34 +30,34 @@ _VERSIONS = {  # by package, the best first
 
 
 def flash_class(package: str | None) -> type[Backend]:
-    """The backend for the package that an offer names, or else for the best one installed."""
+    """The backend class for `package`, or with None for the best installed version."""
     name = package.split()[0] if package else next(filter(installed_package, _VERSIONS), None)
     return _VERSIONS[name or "flash-attn"].backend
 
 
-def flash_offer(
-    here: Situation, shapes: Sequence[Heads], dtype: torch.dtype, device: torch.device
-) -> Offer:
-    """The first version that will do, or what stops each of them."""
+def flash_support(
+    config: SelectorConfig, shapes: Sequence[Heads], dtype: torch.dtype, device: torch.device
+) -> BackendSupport:
+    """The first usable version, or the reason why each one is unusable."""
     problems: list[str] = []
     for name, version in _VERSIONS.items():
         if (package := installed_package(name)) is None:
             continue
-        if here.capability < version.least_capability:
-            problem = f"it needs sm_{version.least_capability} or newer, not sm_{here.capability}"
-        elif lacking := missing_feature(here.features, version.backend.features):
+        if config.capability < version.min_capability:
+            problem = f"it needs sm_{version.min_capability} or newer, not sm_{config.capability}"
+        elif lacking := missing_feature(config.features, version.backend.features):
             problem = lacking
-        elif failure := _failure(version.backend, shapes, dtype, device, here.features):
+        elif failure := _failure(version.backend, shapes, dtype, device, config.features):
             problem = failure
         else:
             if problems:
                 log.info("Taking %s, since %s", package, problems[0])
-            return Offer(package, None)
+            return BackendSupport(package, None)
         problems.append(f"with {package}, {problem}")
     if not problems:
-        name = next(k for k, v in _VERSIONS.items() if here.capability >= v.least_capability)
+        name = next(k for k, v in _VERSIONS.items() if config.capability >= v.min_capability)
         problems.append(f"{name} is not installed ({_VERSIONS[name].install})")
-    return Offer("FlashAttention", "; ".join(problems))
+    return BackendSupport("FlashAttention", "; ".join(problems))
 
 
 def _failure(
@@ -67,7 +67,7 @@ def _failure(
     device: torch.device,
     features: frozenset[str],
 ) -> str | None:
-    """A package may import well and still lack this GPU, head size or feature."""
+    """Run a tiny input: a package may import but not support this GPU, head size or feature."""
     try:
         for heads in shapes:
             backend = kind(heads, dtype, device)
@@ -84,7 +84,7 @@ def _failure(
 
 
 def _averages_ones(backend: Backend, features: frozenset[str]) -> bool:
-    """A decoding sequence and a prompt, whose keys and values are all 1."""
+    """Whether attention over values of 1 gives 1, for a decoding sequence and a prompt."""
     heads = backend.heads
     q = torch.ones(3, heads.queries, heads.size, dtype=backend.dtype, device=backend.device)
     cache = q.new_full((2, heads.keys, backend.page_size, heads.size), math.nan)

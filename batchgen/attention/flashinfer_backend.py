@@ -1,7 +1,7 @@
 """FlashInfer: the flashinfer-python package, which compiles its kernels with nvcc at first use.
 
-Its wrappers plan a step on the host, for one rule, and keep that plan. Ours are plain arrays and
-know no rule. So `attend` has a wrapper plan the step when it meets the first layer with each rule.
+FlashInfer's wrappers plan a step on the host for one `Rule`, and keep that plan. batchgen's `Plan`
+is independent of the rule, so `attend` has a wrapper plan the step at each rule's first layer.
 
 A graph runs no host code when it is replayed. But if every sequence has one query, and none is
 split along its keys, the wrapper's plan depends only on how many there are. Such a wrapper plans
@@ -25,10 +25,10 @@ from batchgen_kernels.ragged import ranges
 
 PACKAGE = "flashinfer-python"
 
-# These run on every card, and never read an unwritten slot. Left to choose, it might take cuDNN.
+# The fa2 kernels run on every GPU and never read an unwritten slot. FlashInfer might pick cuDNN.
 _KERNELS = "fa2"
 _HEAD_SIZES = (64, 128, 256)
-_MOST_PAGES = 2**21  # in the page lists of a step that is replayed
+_MAX_PAGES = 2**21  # in the page lists of a step that is replayed
 _COMPILING = "FlashInfer is compiling kernels, which takes minutes. It keeps them for later runs."
 
 _Settings = tuple[float, int | None, float | None]  # the part of a rule that a wrapper plans for
@@ -50,10 +50,10 @@ class FlashInferBackend(Backend):
 
     def can_replay(self, batch: Batch) -> bool:
         pages = (-(-batch.lengths // self.page_size)).sum()
-        return bool(batch.counts.max() == 1 and pages + GRAPH_TOKENS <= _MOST_PAGES)
+        return bool(batch.counts.max() == 1 and pages + GRAPH_TOKENS <= _MAX_PAGES)
 
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
-        # Padding becomes sequences that read the first one's first key.
+        # Each pad token becomes a sequence that reads one key of the first sequence.
         padding = (0, tokens - batch.counts.sum())
         lengths = np.pad(batch.lengths, padding, constant_values=1)
         starts, in_last_page = self._page_lists(lengths)
@@ -105,7 +105,7 @@ class FlashInferBackend(Backend):
                 paged_kv_last_page_len_buf=in_last_page,
                 backend=_KERNELS,
             )
-            # Its own room for plans is 24 MB, and there is a wrapper for each size of graph.
+            # A wrapper's default plan buffer is 24 MB, and each graph size has a wrapper.
             tiles = sequences * (1 + self.heads.group // 16) + 1024
             wrapper.reset_workspace_buffer(self._workspace, self._workspace.new_empty(64 * tiles))
             ones = np.ones(sequences, np.int64)
@@ -168,13 +168,11 @@ class FlashInferBackend(Backend):
 
     @functools.cached_property
     def _lists(self) -> torch.Tensor:
-        return torch.zeros(
-            2 * GRAPH_TOKENS + 1 + _MOST_PAGES, dtype=torch.int32, device=self.device
-        )
+        return torch.zeros(2 * GRAPH_TOKENS + 1 + _MAX_PAGES, dtype=torch.int32, device=self.device)
 
     @functools.cached_property
     def _workspace(self) -> torch.Tensor:
-        """For the partial results of split sequences, of which there are none."""
+        """FlashInfer's workspace for split-KV partial results. No sequence is split here."""
         return torch.zeros(2**20, dtype=torch.uint8, device=self.device)
 
 

@@ -10,7 +10,7 @@ from types import ModuleType
 
 log = logging.getLogger("batchgen")
 
-_PATIENCE = 2.0  # seconds. Loading a compiled kernel takes less.
+_SLOW_SECONDS = 2.0  # Loading an already compiled kernel takes less.
 
 
 def installed_package(name: str) -> str | None:
@@ -22,15 +22,15 @@ def installed_package(name: str) -> str | None:
 
 
 def import_quietly(name: str) -> ModuleType:
-    """NVIDIA's compiler package turns on its own deprecation warnings, and these earn dozens."""
+    """Hide the deprecation warnings that NVIDIA's compiler package enables on import."""
     with warnings.catch_warnings(record=True):
         return importlib.import_module(name)
 
 
 @contextlib.contextmanager
 def saying_if_slow(message: str) -> Iterator[None]:
-    """For a call that compiles unless the package finds the kernel in a cache of its own."""
-    timer = threading.Timer(_PATIENCE, log.info, [message])
+    """Log `message` if the block is slow, which means that a kernel is being compiled."""
+    timer = threading.Timer(_SLOW_SECONDS, log.info, [message])
     timer.start()
     try:
         yield

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 
 from batchgen.attention.backend import Backend, Heads
-from batchgen.attention.flash_versions import flash_offer
+from batchgen.attention.flash_versions import flash_support
 from batchgen.attention.flashinfer_backend import PACKAGE, FlashInferBackend
 from batchgen.attention.library import installed_package
-from batchgen.attention.selector import Offer, Situation, missing_feature, obstacle
+from batchgen.attention.selector import BackendSupport, SelectorConfig, missing_feature, obstacle
 from batchgen.data.errors import BatchgenError, shown
 from batchgen.data.options import BACKENDS, FLASHINFER
 from batchgen.platforms import entry_points
@@ -17,7 +17,7 @@ from batchgen.platforms.entry_points import FAULTS, Plugin, explained
 
 
 def backend_plugins() -> dict[str, Plugin[Backend]]:
-    """Those that are installed, after our own for FlashInfer."""
+    """The built-in FlashInfer backend, followed by the installed plugin backends."""
     reserved = ("auto", *BACKENDS, FLASHINFER)
     found = entry_points.load(entry_points.BACKENDS, Backend, reserved, _check_plugin)  # type: ignore[type-abstract]
     return {FLASHINFER: Plugin(installed_package(PACKAGE) or PACKAGE, FlashInferBackend), **found}
@@ -40,11 +40,13 @@ def probe_backends(
     deterministic: bool,
     plugins: Mapping[str, Plugin[Backend]],
     candidates: Collection[str],
-) -> Situation:
-    """Trying a backend takes time and memory, so FlashAttention and the plugins that the
-    platform does not list are tried only if they are among the `candidates`.
+) -> SelectorConfig:
+    """Gather the selector's inputs.
+
+    Trying a backend takes time and memory, so FlashAttention and the plugins that the platform
+    does not list are tried only if they are among the `candidates`.
     """
-    here = Situation(
+    config = SelectorConfig(
         platform.built_in_kind,
         platform.nvidia_capability,
         dtype_name(dtype),
@@ -55,37 +57,37 @@ def probe_backends(
         backends=tuple(platform.backends),
     )
     with platform.active():
-        if "flash" in candidates and not obstacle("flash", here):
-            here = here._replace(flash=flash_offer(here, shapes, dtype, platform.device))
-        offers = {
-            name: _offer(plugin, here, shapes, dtype, platform.device)
+        if "flash" in candidates and not obstacle("flash", config):
+            config = config._replace(flash=flash_support(config, shapes, dtype, platform.device))
+        support = {
+            name: _plugin_support(plugin, config, shapes, dtype, platform.device)
             if name in candidates or name in platform.backends
-            else Offer(plugin.package, "it was not asked for")
+            else BackendSupport(plugin.package, "it was not asked for")
             for name, plugin in plugins.items()
         }
-    return here._replace(plugins=offers)
+    return config._replace(plugins=support)
 
 
-def _offer(
+def _plugin_support(
     plugin: Plugin[Backend],
-    here: Situation,
+    config: SelectorConfig,
     shapes: Sequence[Heads],
     dtype: torch.dtype,
     device: torch.device,
-) -> Offer:
+) -> BackendSupport:
     backend = plugin.loaded
     if backend is None:
-        return Offer(plugin.package, f"it is broken: {plugin.fault}")
-    if lacking := missing_feature(here.features, backend.features):
-        return Offer(plugin.package, lacking)
-    if backend.runs_our_kernel and (problem := obstacle("triton", here)):
-        return Offer(plugin.package, problem)
+        return BackendSupport(plugin.package, f"it is broken: {plugin.fault}")
+    if lacking := missing_feature(config.features, backend.features):
+        return BackendSupport(plugin.package, lacking)
+    if backend.runs_our_kernel and (problem := obstacle("triton", config)):
+        return BackendSupport(plugin.package, problem)
     try:
         made = [backend(heads, dtype, device) for heads in shapes]
     except BatchgenError as refusal:
-        return Offer(plugin.package, str(refusal))
+        return BackendSupport(plugin.package, str(refusal))
     except FAULTS as error:
-        return Offer(plugin.package, f"it is broken: {explained(error)}")
+        return BackendSupport(plugin.package, f"it is broken: {explained(error)}")
     if len({one.page_size for one in made}) > 1:
-        return Offer(plugin.package, "its page size differs between this model's layers")
-    return Offer(plugin.package, None, all(one.invariant for one in made))
+        return BackendSupport(plugin.package, "its page size differs between this model's layers")
+    return BackendSupport(plugin.package, None, all(one.invariant for one in made))

@@ -63,7 +63,7 @@ class SdpaBackend(Backend):
         self._key_offsets = torch.arange(self.page_size, device=device)
 
     def _sums_alike(self, rows: int) -> bool:
-        """Whether this CPU's BLAS gives a tile of `rows` the bits that it gives a full one."""
+        """Whether this CPU's BLAS gives the same bits for a tile of `rows` as for a full tile."""
         generator = torch.Generator().manual_seed(0)
         shape = (2, 6, self.page_size, self.heads.size)
         q, k = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -122,7 +122,7 @@ class SdpaBackend(Backend):
             # [pairs, key heads, rows or keys, size]
             tiles = rows.index_select(0, places.view(-1)).view(*places.shape, size)
             k, v = (cache.index_select(0, work.pages).float() for cache in (keys, values))
-            v.view(-1, size).index_fill_(0, work.stale, 0)  # They may hold NaN.
+            v.view(-1, size).index_fill_(0, work.stale, 0)  # Unwritten slots may hold NaN.
 
             scores = self._scores((tiles @ k.mT).mul_(rule.scale), places, work, rule)
             sinks = None if rule.sinks is None else self._for_rows(rule.sinks, work.places)

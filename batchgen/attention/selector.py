@@ -14,15 +14,17 @@ _FEATURE_NAMES = {
 }
 
 
-class Offer(NamedTuple):
-    """What another package's backend can do for this model on this device."""
+class BackendSupport(NamedTuple):
+    """Whether another package's backend can run this model on this device."""
 
     package: str
-    obstacle: str | None
-    invariant: bool = False
+    obstacle: str | None  # why the backend cannot be used, or None if it can
+    invariant: bool = False  # whether it is batch-invariant
 
 
-class Situation(NamedTuple):
+class SelectorConfig(NamedTuple):
+    """The facts about the device and the model that decide the backend."""
+
     device: str  # "cpu", "cuda" (NVIDIA) or "other"
     capability: int
     dtype: str
@@ -30,9 +32,9 @@ class Situation(NamedTuple):
     features: frozenset[str] = frozenset()  # see `Rule.features`
     deterministic: bool = False
     triton_problem: str | None = None  # what stops our Triton kernels from running
-    flash: Offer = Offer("FlashAttention", None)  # that of the best version installed
+    flash: BackendSupport = BackendSupport("FlashAttention", None)  # for the best installed version
     backends: tuple[str, ...] = BACKENDS  # the platform's, in order of preference
-    plugins: Mapping[str, Offer] = {}
+    plugins: Mapping[str, BackendSupport] = {}
 
 
 class BackendChoice(NamedTuple):
@@ -42,46 +44,46 @@ class BackendChoice(NamedTuple):
     package: str | None = None  # with its version, if the kernels are a library's
 
 
-def obstacle(backend: str, here: Situation) -> str | None:
+def obstacle(backend: str, config: SelectorConfig) -> str | None:
     """Why `backend` cannot be used, or None if it can."""
-    if backend in ("flash", FLASHINFER) and (unfit := _unfit_device(here)):
+    if backend in ("flash", FLASHINFER) and (unfit := _unfit_device(config)):
         return unfit
     if backend in BACKENDS:
-        reason = _built_in_obstacle(backend, here)
+        reason = _built_in_obstacle(backend, config)
     else:
         reason = (
-            here.plugins[backend].obstacle if backend in here.plugins else "it is not installed"
+            config.plugins[backend].obstacle if backend in config.plugins else "it is not installed"
         )
-    if reason is None and here.deterministic and not is_invariant(backend, here):
+    if reason is None and config.deterministic and not is_invariant(backend, config):
         return "its results vary with the batch here, which --deterministic forbids"
     return reason
 
 
-def _built_in_obstacle(backend: str, here: Situation) -> str | None:
-    size = here.head_size
+def _built_in_obstacle(backend: str, config: SelectorConfig) -> str | None:
+    size = config.head_size
     checks = {
         "flash": [
-            (here.dtype == "float32", "it has no float32"),
+            (config.dtype == "float32", "it has no float32"),
             (size > 256, f"it takes heads of up to 256, not {size}"),
             (size % 8 != 0, f"it takes heads in multiples of 8, not {size}"),
-            (here.flash.obstacle is not None, here.flash.obstacle),
+            (config.flash.obstacle is not None, config.flash.obstacle),
         ],
         "triton": [
-            (here.triton_problem is not None, here.triton_problem),
+            (config.triton_problem is not None, config.triton_problem),
             (size > 512, f"it takes heads of up to 512, not {size}"),
         ],
         "sdpa": [],
     }[backend]
-    unlisted = None if backend in here.backends else "this device does not have it"
+    unlisted = None if backend in config.backends else "this device does not have it"
     return next((reason for fails, reason in checks if fails), unlisted)
 
 
-def _unfit_device(here: Situation) -> str | None:
+def _unfit_device(config: SelectorConfig) -> str | None:
     """Why the attention libraries cannot run on this device, or None if they can."""
-    if here.device != "cuda":
+    if config.device != "cuda":
         return "it needs an NVIDIA GPU"
-    if here.capability < 80:
-        return f"it needs Ampere (sm_80) or newer, not sm_{here.capability}"
+    if config.capability < 80:
+        return f"it needs Ampere (sm_80) or newer, not sm_{config.capability}"
     return None
 
 
@@ -90,44 +92,44 @@ def missing_feature(needed: Set[str], offered: Set[str]) -> str | None:
     return f"it has no {' or '.join(names)}" if names else None
 
 
-def is_invariant(backend: str, here: Situation) -> bool:
-    """Whether a row's bits are the same in any batch."""
-    if backend in here.plugins:
-        return here.plugins[backend].invariant
-    return backend == "triton" or (backend == "sdpa" and here.device == "cpu")
+def is_invariant(backend: str, config: SelectorConfig) -> bool:
+    """Whether the backend is batch-invariant: a row gets the same bits in any batch."""
+    if backend in config.plugins:
+        return config.plugins[backend].invariant
+    return backend == "triton" or (backend == "sdpa" and config.device == "cpu")
 
 
-def choose(requested: str | None, here: Situation) -> BackendChoice:
+def choose(requested: str | None, config: SelectorConfig) -> BackendChoice:
     """Obey or refuse an explicit request. Otherwise take the platform's first usable backend.
 
     A plugin's backend that the platform does not list is used only on request, as it may compute
     something other than the model's own attention.
     """
-    choice = _choose(requested, here)
+    choice = _choose(requested, config)
     if choice.backend == "flash":
-        package = here.flash.package
+        package = config.flash.package
     elif choice.backend == FLASHINFER:
-        package = here.plugins[FLASHINFER].package
+        package = config.plugins[FLASHINFER].package
     else:
         return choice
     return choice._replace(reason=f"{package}, {choice.reason}", package=package)
 
 
-def _choose(requested: str | None, here: Situation) -> BackendChoice:
+def _choose(requested: str | None, config: SelectorConfig) -> BackendChoice:
     source = f"--attention-backend or {BACKEND_VARIABLE}"
-    requested = one_of(source, requested or "auto", ("auto", *BACKENDS, *here.plugins))
-    usable = [backend for backend in here.backends if obstacle(backend, here) is None]
+    requested = one_of(source, requested or "auto", ("auto", *BACKENDS, *config.plugins))
+    usable = [backend for backend in config.backends if obstacle(backend, config) is None]
     if requested != "auto":
-        if why := obstacle(requested, here):
+        if why := obstacle(requested, config):
             remedy = f"Use {' or '.join(usable)}." if usable else "No backend can be used here."
             raise BatchgenError(f"attention backend {requested} cannot be used: {why}. {remedy}")
         return BackendChoice(requested, "as requested")
 
-    passed_over = here.backends[: here.backends.index(usable[0])] if usable else here.backends
-    why = "; ".join(f"{backend}: {obstacle(backend, here)}" for backend in passed_over)
+    passed_over = config.backends[: config.backends.index(usable[0])] if usable else config.backends
+    why = "; ".join(f"{backend}: {obstacle(backend, config)}" for backend in passed_over)
     if not usable:
         raise BatchgenError(f"no attention backend can be used ({why})")
-    if here.device == "cpu":
+    if config.device == "cpu":
         return BackendChoice(usable[0], "the backend for CPUs")
     if why:
         return BackendChoice(usable[0], f"fell back from {why}")

@@ -1,4 +1,4 @@
-"""Our own flex-style kernel, for all three types."""
+"""The backend for batchgen's Triton attention kernel, in float32, float16 and bfloat16."""
 
 from abc import abstractmethod
 
@@ -60,7 +60,7 @@ class TritonBackend(Backend):
 
 
 class VariantBackend(TritonBackend):
-    """Our kernel with a user's `variant` inlined. Name what it honours of a rule in `features`."""
+    """The Triton kernel with a plugin's `variant` inlined. `features` lists what it supports."""
 
     features: frozenset[str] = frozenset()
 

@@ -1,7 +1,7 @@
-"""A Ray for one job, kept by a process of its own.
+"""A private Ray cluster for one job, owned by a separate keeper process.
 
-Started from the driver, some of Ray's processes would outlive a SIGKILL of it. The keeper's stdin
-closes however the driver ends, and it then kills all that it started.
+If the driver started Ray itself, some of Ray's processes would outlive a SIGKILL of the driver.
+The keeper's stdin closes however the driver ends, and the keeper then kills all of Ray's processes.
 """
 
 import contextlib
@@ -57,7 +57,7 @@ def local_ray() -> Iterator[str]:
 
 
 def _cores() -> int | None:
-    """Ray heeds a container's quota, but not the cores that Slurm or taskset allow."""
+    """The CPU count to give Ray, which sees a container's quota but not the affinity mask."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else None
     return None if allowed == os.cpu_count() else allowed
 
@@ -95,7 +95,7 @@ def _keep() -> None:
 
 
 def _await_deaths(processes: list[psutil.Process]) -> None:
-    """The next job may need their GPUs. An orphan stays a zombie where nothing reaps it."""
+    """Wait until the processes have freed their GPUs. A zombie counts as ended."""
     deadline = time.monotonic() + _DYING_SECONDS
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -56,7 +56,7 @@ def connected(address: str | None) -> Iterator[list[Node]]:
             cause = brief(error)
             raise BatchgenError(f"cannot join the Ray cluster at {address}: {cause}") from None
         finally:
-            signal.signal(signal.SIGTERM, ours)  # Ray's would exit with no word of resuming.
+            signal.signal(signal.SIGTERM, ours)  # Ray's handler omits the resume hint.
         resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         yield [Node(int(each.get("CPU", 0)), int(each.get("GPU", 0))) for each in resources]
 
@@ -71,7 +71,7 @@ class _Notices(io.StringIO):
 
 
 def _require_listener(address: str) -> None:
-    """Ray would go on trying for many minutes."""
+    """Fail quickly if nothing listens at the address. Ray would retry for many minutes."""
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
@@ -130,8 +130,8 @@ def _answer_of(future: Future[Answer]) -> Answer:
     error = future.exception()
     if error is None:
         return future.result()
-    # Ray's account runs to a page, and holds addresses and process ids that have no place in a
-    # result. One cause has a remedy that is worth picking out.
+    # Ray's message is a page long, with addresses and process ids that do not belong in a result.
+    # Pick out the causes that a user can act on.
     missing = [line for line in str(error).splitlines() if line.startswith("ModuleNotFoundError")]
     cause = "its process ended"
     if missing:

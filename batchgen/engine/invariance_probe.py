@@ -1,6 +1,6 @@
-"""Check "the same bytes in any batch" at start-up, on hardware that the tests have not run on.
+"""Check batch invariance at start-up, on hardware that the tests have not run on.
 
-Libraries and compilers pick their instructions by processor, so the promise is tried with the
+Libraries and compilers pick their instructions by processor, so the check uses the
 model's own shapes: each shape of linear, expert or recurrent layer as it loads, then attention.
 """
 

@@ -14,9 +14,9 @@ from batchgen.runner.kv_cache import LayerShape
 from batchgen.runner.logprobs import LEAST_SLICE
 from batchgen.scheduling.cache_layout import CacheLayout
 
-_IDLE_BYTES = 2**28  # what a CPU spends on prefixes that no running request uses
+_IDLE_BYTES = 2**28  # On a CPU, the most memory kept for prefixes that no request uses.
 _SLACK_BYTES = 2**28
-_MOST_HALVINGS = 3  # of the limits that the user has not set
+_MAX_HALVINGS = 3  # of the step's tokens and sequences, where the user has not set them
 _USEFUL_CACHE_TOKENS = 16384  # what a suggested --cpu-offload-gb leaves room for
 
 
@@ -50,7 +50,7 @@ def _empty_layout(setup: Setup) -> CacheLayout:
 
 
 def _usual_step(setup: Setup) -> tuple[int, int]:
-    """Tokens and sequences. Every step copies the offloaded weights, so it must last as long."""
+    """The default tokens and sequences per step. Larger steps hide offloading's copies."""
     options, platform = setup.options, setup.platform
     usual = platform.max_num_batched_tokens * (2 if options.cpu_offload_gb else 1)
     tokens = options.max_num_batched_tokens or usual
@@ -60,15 +60,15 @@ def _usual_step(setup: Setup) -> tuple[int, int]:
 def offload_remedy(setup: Setup, offloader: Offloader, room: int) -> str | None:
     """The flag that makes the model fit in `room` bytes, if one does.
 
-    Layers that have not loaded are taken to be like those that have.
+    Layers that have not loaded yet are assumed to have the average size of those that have.
     """
     options, platform, seen = setup.options, setup.platform, offloader.layer_bytes
     if offload_problem(platform, setup.model_config) or not any(seen):
         return None
     movable = sum(seen) * offloader.layer_count // len(seen)
     tokens, sequences = _usual_step(replace(setup, options=replace(options, cpu_offload_gb=1)))
-    tokens = options.max_num_batched_tokens or max(1, tokens >> _MOST_HALVINGS)
-    sequences = min(options.max_num_seqs or max(1, sequences >> _MOST_HALVINGS), tokens)
+    tokens = options.max_num_batched_tokens or max(1, tokens >> _MAX_HALVINGS)
+    sequences = min(options.max_num_seqs or max(1, sequences >> _MAX_HALVINGS), tokens)
     graphs = platform.has_graphs and not platform.triton_problem()
     working = _working_bytes(setup, tokens, sequences, graphs)
     cache_tokens = options.kv_cache_tokens or min(setup.context, _USEFUL_CACHE_TOKENS)
@@ -93,7 +93,7 @@ def plan_memory(setup: Setup, weight_bytes: int, offloader: Offloader | None = N
     else:
         spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
         graphs = platform.has_graphs and not platform.triton_problem()
-        # A small model's steps must be larger, to last as long as the host takes over each.
+        # A small model needs larger steps, or the GPU would wait for the host.
         is_set = options.max_num_batched_tokens or options.max_num_seqs or options.cpu_offload_gb
         if graphs and not is_set:
             doubled = 2 * step_tokens, 2 * sequences
@@ -101,7 +101,7 @@ def plan_memory(setup: Setup, weight_bytes: int, offloader: Offloader | None = N
                 step_tokens, sequences = doubled
         working = _working_bytes(setup, step_tokens, sequences, graphs)
         # Beside large weights, full-size steps would leave too little cache to fill them.
-        for _ in range(_MOST_HALVINGS):
+        for _ in range(_MAX_HALVINGS):
             if working <= spare // 3:
                 break
             step_tokens = options.max_num_batched_tokens or max(1, step_tokens // 2)

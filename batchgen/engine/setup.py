@@ -84,10 +84,10 @@ def decide(options: Options) -> Setup:
     shapes = model_config.head_shapes
     requested, plugins = options.attention_backend or "auto", backend_plugins()
     candidates = platform.backends if requested == "auto" else [requested]
-    here = probe_backends(
+    selector_config = probe_backends(
         platform, dtype, shapes, model_config.features, options.deterministic, plugins, candidates
     )
-    choice = selector.choose(requested, here)
+    choice = selector.choose(requested, selector_config)
     wants_graphs = platform.has_graphs and not options.enforce_eager
     if options.cpu_offload_gb:
         if why := offload_problem(platform, model_config):
@@ -95,7 +95,7 @@ def decide(options: Options) -> Setup:
         if wants_graphs:
             log.info("Graphs: off, since weights are offloaded")
         wants_graphs = False
-    if wants_graphs and here.triton_problem:
+    if wants_graphs and selector_config.triton_problem:
         log.info("Graphs: off, since only our Triton kernels can be recorded")
 
     invariant = options.deterministic or dtype == torch.float32
@@ -106,7 +106,7 @@ def decide(options: Options) -> Setup:
     kind = (plugin and plugin.loaded) or backend_class(
         choice.backend, choice.assisted, choice.package
     )
-    steady = selector.is_invariant(choice.backend, here)
+    steady = selector.is_invariant(choice.backend, selector_config)
     setup = Setup(
         options=options,
         files=files,
@@ -124,7 +124,7 @@ def decide(options: Options) -> Setup:
         choice=choice,
         backends={heads: kind(heads, dtype, platform.device) for heads in shapes},
         attention_package=plugin.package if plugin else None,
-        uses_graphs=wants_graphs and not here.triton_problem,
+        uses_graphs=wants_graphs and not selector_config.triton_problem,
         varies=varies if steady else f"{choice.backend} attention varies with it on this device",
     )
     setup.check_precision()

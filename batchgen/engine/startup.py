@@ -35,7 +35,7 @@ log = logging.getLogger("batchgen")
 
 
 def read_adapters(setup: Setup) -> list[Adapter]:
-    """They are small, and most refusals need only them, so they are read before the model."""
+    """Read the LoRA adapters before the model, so that a bad one is refused quickly."""
     options = setup.options
     if options.lora and setup.model_config.route:
         raise BatchgenError(
@@ -138,7 +138,7 @@ def _load(
     except (MemoryError, RuntimeError) as error:
         if not (whose := exhausted(error, device)):
             raise
-    if model is None:  # Only now has the error let go of what was loaded.
+    if model is None:  # Outside `except`, the traceback no longer holds the loaded weights.
         raise _no_room(setup, offloader, str(whose))
     log.info(
         "Weights: %.2f GB, %s in %.1f s; linear layers: %s",
@@ -169,9 +169,9 @@ def _no_room(setup: Setup, offloader: Offloader, whose: str) -> BatchgenError:
 
 
 def _warm_up(engine: EngineCore) -> None:
-    """A process's first step takes a second longer, as Triton and cuBLAS start and kernels load.
+    """Run one tiny request, so that the job's rate and time estimate exclude start-up costs.
 
-    Paid here, that stays out of the job's rate and of its estimate of the time left.
+    A process's first step takes a second longer, as Triton and cuBLAS start and kernels load.
     """
     sampling = SamplingMetadata(max_tokens=2, stop_filter=StopFilter(None, frozenset(), ()))
     [sequence] = engine.add(array("i", [0, 0]), sampling, seeds=[0])

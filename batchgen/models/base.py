@@ -1,4 +1,4 @@
-"""What the engine asks of a model, whether it is our decoder or transformers' own code."""
+"""The engine's interface to a model, be it batchgen's decoder or transformers' code."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from batchgen.platforms.base import Platform
 
 
 class PagedCache(NamedTuple):
-    """One attention layer's cache, and what a step does with it."""
+    """One attention layer's KV cache, with this step's slots, backend and plan."""
 
     keys_and_values: torch.Tensor  # [2, pages, *backend.page_shape()]
     slots: torch.Tensor  # int32 [tokens]: see `Ops.rotate_and_cache`
@@ -60,7 +60,7 @@ class LoadContext(NamedTuple):
     device: torch.device
     dummy: bool  # whether to make the weights at random
     lora: LoraManager | None
-    on_layer: Callable[[int, int], None]  # is told (done, total)
+    on_layer: Callable[[int, int], None]  # called with (layers loaded, total layers)
     offloader: Offloader | None = None
 
 
@@ -81,11 +81,11 @@ class ModelConfig:
     features: frozenset[str]  # see `Rule.features`
     load: Callable[[LoadContext], Model]
     short_sums: bool = False  # whether a CPU's float32 linear layers give up speed for precision
-    quantization: str | None = None  # what to tell the user, if the weights are quantised
-    route: str | None = None  # what to tell the user, if the model is not run by our decoder
+    quantization: str | None = None  # a description for the log, if the weights are quantised
+    route: str | None = None  # a description for the log, if transformers' code runs the model
     varies: str | None = None  # why its own code makes a row's bits depend on the batch
 
     @property
     def head_shapes(self) -> list[Heads]:
-        """The distinct ones, widest first."""
+        """The distinct shapes of attention heads, widest first."""
         return sorted(set(self.caches), key=lambda heads: (-heads.size, heads))

@@ -28,7 +28,7 @@ from batchgen.ops.interface import Angles, Linear, Norm, Operand, Ops
 
 
 class Sublayer(NamedTuple):
-    """A block, with what surrounds it."""
+    """An attention, recurrent or MLP block, with the norms around it."""
 
     norm: Norm | None  # of the residual, to make the block's input
     block: Block
@@ -89,13 +89,13 @@ class Decoder(Model):
             if sublayer.parallel and update:  # The two blocks' updates are added together.
                 parts = torch.cat([update.parts, parts])
             if sublayer is last_mixer and rows is not None:
-                # The other tokens have left their keys and states, and nothing more needs them.
+                # The other tokens have written their keys and states, and need no logits.
                 residual = residual[rows]
                 parts = parts.index_select(1, rows)
                 context = context.select(rows)
             update = Update(parts, sublayer.update_norm, sublayer.factor)
         self._add_and_norm(update, residual, self.final_norm, to=None)
-        return residual  # The final norm has replaced it.
+        return residual  # The final norm was applied in place.
 
     def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         hidden = self._project(self.project_out, hidden)

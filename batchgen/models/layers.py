@@ -34,7 +34,7 @@ class ForwardContext(NamedTuple):
     per_layer_inputs: torch.Tensor | None  # Gemma 4's, [rows, layers, their size]
 
     def select(self, rows: torch.Tensor) -> "ForwardContext":
-        """For the blocks after the last that mixes tokens, which need not run every token."""
+        """Keep only `rows`. After the last attention or recurrent block, no others are needed."""
         inputs = None if self.per_layer_inputs is None else self.per_layer_inputs[rows]
         return self._replace(lora_ids=self.lora_ids[rows], per_layer_inputs=inputs)
 
@@ -42,7 +42,7 @@ class ForwardContext(NamedTuple):
 class Block(Protocol):
     @property
     def input_proj(self) -> Linear | None:
-        """The layer in whose form it wants `x`, or None for a plain tensor."""
+        """The linear layer that `x` must be prepared for, or None if `x` is a plain tensor."""
 
     def __call__(self, x: Operand, context: ForwardContext) -> torch.Tensor:
         """The update, as [parts, rows, hidden size]."""

@@ -41,12 +41,12 @@ class _HostLayer(NamedTuple):
 
 
 class Offloader:
-    """It is shown every layer as it loads, even when it is to move none.
+    """Chooses and moves the offloaded layers. It measures each layer even if none is to move.
 
     Attributes:
-        layer_bytes: what could be offloaded of each layer so far.
-        other_bytes: what has loaded so far and cannot be.
-        host_bytes: what has been.
+        layer_bytes: the offloadable bytes of each layer loaded so far.
+        other_bytes: the bytes loaded so far that cannot be offloaded.
+        host_bytes: the bytes that were moved to the host.
     """
 
     def __init__(self, platform: Platform, wanted_bytes: int) -> None:
@@ -65,7 +65,7 @@ class Offloader:
     def add(
         self, tensors: Sequence[torch.Tensor], sublayers: range, layers: int, loaded_bytes: int
     ) -> None:
-        """The next of a model's `layers`, which has brought its weights to `loaded_bytes`.
+        """Register the next of a model's `layers`. `loaded_bytes` counts all weights so far.
 
         Offloaded layers are spread evenly, so that the others run while they are copied.
         """
@@ -101,8 +101,8 @@ class Offloader:
         self._layers, self._buffers = [], []
 
     def in_turn(self, sublayers: Sequence[T]) -> Iterator[T]:
-        """Each sublayer, once its weights are on the device. It must have run before the next."""
-        for index in range(len(self._buffers)):  # Usually the step before has begun these.
+        """Yield each sublayer once its weights are on the device. Run it before the next."""
+        for index in range(len(self._buffers)):  # Usually the last step began these copies.
             self._fetch(index)
         done = 0
         for index, layer in enumerate(self._layers):
@@ -118,7 +118,7 @@ class Offloader:
         if self._holders[turn] != index:
             self._holders[turn] = None  # in case the copy is interrupted
             into = self._buffers[turn][: layer.nbytes]
-            self._arrivals[turn] = self._platform.copy_aside(layer.chunks, into)
+            self._arrivals[turn] = self._platform.copy_in_background(layer.chunks, into)
             self._holders[turn] = index
 
 

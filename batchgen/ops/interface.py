@@ -59,7 +59,7 @@ class Stack(NamedTuple):
 
 
 class Linear(ABC):
-    """The operand of a layer that `Ops.linear` did not make is a plain tensor."""
+    """A linear layer. Unless `Ops.linear` made it, its operand is a plain tensor."""
 
     nbytes: int
 
@@ -76,7 +76,7 @@ class Linear(ABC):
         return self
 
     def tensors(self) -> list[torch.Tensor]:
-        """Its large tensors, which offloading may point at other memory on the device."""
+        """The large tensors, whose storage offloading may replace."""
         return []
 
 
@@ -95,7 +95,7 @@ class Experts(ABC):
         """
 
     def tensors(self) -> list[torch.Tensor]:
-        """As for a `Linear`."""
+        """The large tensors, whose storage offloading may replace."""
         return []
 
 
@@ -205,14 +205,14 @@ class Ops(ABC):
         """A table of logprobs, and the rows' normalisers.
 
         The table is int32 [rows, 1 + count, 2]: tokens, each with the bits of its logprob. A row's
-        `own` token is followed by its likeliest. Of two equals, the lower is first.
+        `own` token is followed by its top `count` tokens. Ties go to the lower token id.
 
         A normaliser is two numbers that, subtracted in turn, make the row's logits its logprobs.
         """
 
     @abstractmethod
     def mask(self, logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
-        """Set to -inf each logit whose bit in int32 `masks` is zero. Their `rows` may be -1."""
+        """Set to -inf each logit whose bit in int32 `masks` is zero. A row of -1 is skipped."""
 
     @abstractmethod
     def sample(

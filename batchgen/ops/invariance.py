@@ -1,4 +1,4 @@
-"""Try whether an operation gives a row the same bits in any batch."""
+"""Test an operation for batch invariance: a row must get the same bits in any batch."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,20 +13,20 @@ _LARGE_BATCHES = (130, 1024, 8192)
 
 def batch_sizes(weights: int, device: torch.device) -> list[int]:
     """The sizes to try a layer with. A layer with many `weights` leaves out the large ones."""
-    most_rows, most_products = (1024, 2**30) if device.type == "cpu" else (8192, 2**35)
-    most = min(most_rows, most_products // weights)
+    max_rows, max_products = (1024, 2**30) if device.type == "cpu" else (8192, 2**35)
+    most = min(max_rows, max_products // weights)
     return [*_SMALL_BATCHES, *(rows for rows in _LARGE_BATCHES if rows <= most)]
 
 
 def noise(*shape: int, device: torch.device, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Always the same normal numbers. The caller's random state is left alone."""
+    """Normal noise from a fixed seed. The caller's random state is left alone."""
     generator = torch.Generator().manual_seed(0)
     drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
     return drawn.to(device, dtype)
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Here NaN equals NaN: a model that overflows does so in any batch."""
+    """Bitwise equality, with NaN equal to NaN: a model that overflows does so in any batch."""
     return torch.equal(a, b) or torch.equal(a.nan_to_num(), b.nan_to_num())
 
 

@@ -54,12 +54,12 @@ class RecurrentShape(NamedTuple):
 
     @property
     def values(self) -> int:
-        """Also the inputs of the output projection."""
+        """The total size of all value heads, which is the output projection's input size."""
         return self.value_heads * self.value_size
 
     @property
     def channels(self) -> int:
-        """Of the convolution."""
+        """The number of channels of the convolution."""
         return 2 * self.keys + self.values
 
     @property
@@ -186,7 +186,7 @@ def recur(
 
 
 def _silu(x: torch.Tensor) -> torch.Tensor:
-    """PyTorch's own rounds a tensor's last few elements differently from the rest."""
+    """Batch-invariant: PyTorch's fused operator rounds a tensor's last elements differently."""
     return x / x.neg().exp_().add_(1)
 
 

@@ -41,7 +41,7 @@ def recur(
     tensors = recurrent_scan.Tensors(*shape.split(mixed), gates, layer.skip, states, chunks, out)
     if tiled:
         recurrent_tiled.scan_tiles(tensors, shape.delta)
-    recurrent_scan.scan(tensors, shape.delta, recurrent_tiled.LEAST_TOKENS if tiled else 2**31 - 1)
+    recurrent_scan.scan(tensors, shape.delta, recurrent_tiled.MIN_TOKENS if tiled else 2**31 - 1)
     return recurrent_norm.gated_norm(
         out, x[:, at.gate :], layer.norm_weight, layer.eps, shape.norm_size, not shape.delta, pieces
     )

@@ -1,4 +1,4 @@
-"""Linear layers from PyTorch's libraries, and the search for one that ignores the batch on a CPU.
+"""Linear layers from PyTorch's libraries, and the search for a batch-invariant one on a CPU.
 
 No other file calls PyTorch's private operators (`torch.ops`). They may change or go in any release,
 so a kind of layer that needs them is used only after `usable_kinds` has seen it work.
@@ -44,17 +44,17 @@ class CpuLinear(Linear):
     """A layer with float32 products that is meant to sum in one order, whatever the batch."""
 
     library: str  # for the start-up line
-    most_terms = ANY_SUM  # Longer sums are cut into parts.
+    max_terms = ANY_SUM  # Longer sums are cut into parts.
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, terms: int) -> None:
-        self.nbytes, self._terms = 4 * weight.numel(), min(terms, self.most_terms)
+        self.nbytes, self._terms = 4 * weight.numel(), min(terms, self.max_terms)
         self._bias = None if bias is None else bias.float()
 
     @classmethod
     def of(
         cls, weight: torch.Tensor, bias: torch.Tensor | None, terms: int = ANY_SUM
     ) -> Self | None:
-        """None if this kind cannot hold these weights exactly. `terms` lowers `most_terms`."""
+        """None if this kind cannot hold these weights exactly. `terms` lowers `max_terms`."""
         return cls(weight, bias, terms)
 
 
@@ -65,7 +65,7 @@ class FbgemmLinear(CpuLinear):
     """
 
     library = "FBGEMM"
-    most_terms = 1536
+    max_terms = 1536
 
     def __init__(
         self, weight: torch.Tensor, bias: torch.Tensor | None, terms: int, scale: float = 1
@@ -89,7 +89,7 @@ class FbgemmLinear(CpuLinear):
         return cls(scaled, bias, terms, 2.0**exponent) if exact else None
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        # Its kernels for one or two rows sum in another order, so leave none over.
+        # FBGEMM's kernels for one or two leftover rows sum in another order, so pad.
         padded = _padded(x, -len(x) % 3)
         out = _summed(torch.ops.quantized.linear_dynamic_fp16, padded, self._parts)[: len(x)]
         out *= self._scale
@@ -100,7 +100,7 @@ class OneDnnLinear(CpuLinear):
     """float32 weights. Packing them fixes the order of summation."""
 
     library = "oneDNN"
-    least_rows = 2  # With AVX-512, it sums a lone row in another order.
+    min_rows = 2  # With AVX-512, it sums a lone row in another order.
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, terms: int) -> None:
         super().__init__(weight, bias, terms)
@@ -111,20 +111,20 @@ class OneDnnLinear(CpuLinear):
         def product(x: torch.Tensor, weight: torch.Tensor) -> Any:
             return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
 
-        padded = _padded(x, max(0, self.least_rows - len(x)))
+        padded = _padded(x, max(0, self.min_rows - len(x)))
         out = _summed(product, padded, self._parts)[: len(x)]
         return (out if self._bias is None else out.add_(self._bias)).to(x.dtype)
 
 
 class ShortSumOneDnnLinear(OneDnnLinear):
-    """Slower. It avoids kernels for few rows, and sums that are long enough for oneDNN to cut.
+    """A slower oneDNN layer that avoids its small-batch kernels and its splitting of long sums.
 
-    With AVX-512, torch 2.16 cuts those of over 512 terms, by the number of rows and threads.
+    With AVX-512, torch 2.16 splits sums of over 512 terms by the number of rows and threads.
     """
 
     library = "oneDNN in short sums"
-    least_rows = 8
-    most_terms = 512
+    min_rows = 8
+    max_terms = 512
 
 
 class TiledLinear(CpuLinear):
@@ -170,7 +170,7 @@ class CpuLinearChooser:
 
     Attributes:
         varies: why some layer depends on the batch, if no kind passed for it.
-        libraries: those of the layers made so far.
+        libraries: the libraries that run the layers made so far.
     """
 
     def __init__(self, short_sums: bool = False) -> None:
@@ -200,9 +200,9 @@ class CpuLinearChooser:
         return LibraryLinear(weight, bias)
 
 
-def _cut(weight: torch.Tensor, most_terms: int) -> list[torch.Tensor]:
+def _cut(weight: torch.Tensor, max_terms: int) -> list[torch.Tensor]:
     """Cut a layer's inputs into equal parts."""
-    parts = weight.tensor_split(math.ceil(weight.shape[1] / most_terms), 1)
+    parts = weight.tensor_split(math.ceil(weight.shape[1] / max_terms), 1)
     return [part.contiguous() for part in parts]
 
 

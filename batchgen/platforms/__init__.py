@@ -1,1 +1,1 @@
-"""Internal: what a device can do. No other package calls a device's own API."""
+"""Internal: the device abstraction. No other package calls a device's own API."""

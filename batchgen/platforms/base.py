@@ -73,14 +73,14 @@ class Platform:
         into.copy_(torch.from_numpy(host))
 
     def download(self, tensor: torch.Tensor) -> Callable[[], ArrayLike]:
-        """Start a copy to the host. The result waits for that copy, and not for later work."""
+        """Start a copy to the host. The returned function waits for it, but not for later work."""
         return lambda: tensor.to("cpu", copy=True).numpy()
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         """Return a cheaper way to repeat `work`, which has run before with the same shapes."""
         return work
 
-    # The rest is no part of the plugin interface.
+    # The members below are internal: plugins must not rely on them.
 
     built_in_kind = "other"
     nvidia_capability = 0  # 90 for sm_90
@@ -92,27 +92,29 @@ class Platform:
 
     @contextlib.contextmanager
     def refusing_to_wait(self) -> Iterator[None]:
-        """In here, an operator that would wait for the device raises `RuntimeError`."""
+        """Make any operator that would synchronise with the device raise `RuntimeError`."""
         yield
 
     def lasting_array(self, *shape: int) -> np.ndarray:
-        """int32 host memory that is filled and uploaded again and again."""
+        """A reusable int32 staging buffer on the host, pinned if the device gains by it."""
         return np.empty(shape, np.int32)
 
     def upload_lasting(self, part: np.ndarray) -> torch.Tensor:
-        """Copy part of a `lasting_array`. It must not change until later work has finished."""
-        there = torch.empty(part.shape, dtype=torch.int32, device=self.device)
-        self.upload(part, there)
-        return there
+        """Upload part of a `lasting_array`. Leave it unchanged until later work has finished."""
+        uploaded = torch.empty(part.shape, dtype=torch.int32, device=self.device)
+        self.upload(part, uploaded)
+        return uploaded
 
     def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy in the host's memory, of the kind that the device reads fastest."""
+        """Copy a tensor to host memory, pinned if the device gains by it."""
         return tensor.to("cpu", copy=True)
 
-    def copy_aside(self, chunks: Sequence[torch.Tensor], into: torch.Tensor) -> Callable[[], None]:
-        """Copy `pinned` bytes end to end, after the work so far and beside later work.
+    def copy_in_background(
+        self, chunks: Sequence[torch.Tensor], into: torch.Tensor
+    ) -> Callable[[], None]:
+        """Upload `pinned` chunks end to end, after queued work and overlapping later work.
 
-        Work that follows a call of the result waits for the copy.
+        Call the returned function to make subsequent work wait for the copy.
         """
         for part, chunk in zip(into.split([len(c) for c in chunks]), chunks, strict=True):
             part.copy_(chunk, non_blocking=True)
@@ -153,13 +155,14 @@ class PlainPlatform(Platform):
         super().__init__(device)
 
     def natural_dtype(self, stored: torch.dtype) -> torch.dtype:
-        return torch.float32  # Nothing says which other types it has.
+        return torch.float32  # It is unknown whether the device supports other types.
 
 
 def adjusted(options: Options, platform: Platform, context: int) -> Options:
     """Let a platform change the settings, and tell the user what it changed.
 
-    `context` is the model's. Only limits are offered: never the type, model or sampling.
+    `context` is the model's context length. A platform may change limits, but never the dtype,
+    the model or sampling.
     """
     before = {
         "max_model_len": options.max_model_len or context,

@@ -12,7 +12,7 @@ from batchgen.platforms import host_memory
 from batchgen.platforms.base import Platform, refuse_lowered_precision
 from batchgen.platforms.machine import cpu_name, cpu_quota
 
-_cpu_quota = functools.cache(cpu_quota)  # It is wanted at every step.
+_cpu_quota = functools.cache(cpu_quota)  # `active` needs it at every step.
 
 
 class CpuPlatform(Platform):
@@ -20,7 +20,7 @@ class CpuPlatform(Platform):
     commits_memory_lazily = True
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__(torch.device("cpu"))  # Its tensors carry no index.
+        super().__init__(torch.device("cpu"))  # CPU tensors have no device index.
 
     @classmethod
     def is_present(cls) -> bool:
@@ -75,7 +75,7 @@ def thread_count() -> int:
 
 @functools.cache
 def _default_counts() -> set[int]:
-    """PyTorch does not say whether `set_num_threads` was called. It starts with one of these."""
+    """PyTorch's possible default thread counts. Any other count was chosen by the user."""
     logical = psutil.cpu_count() or 1
     physical = psutil.cpu_count(logical=False) or logical
     allowed = len(psutil.Process().cpu_affinity() or ())

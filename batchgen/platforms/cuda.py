@@ -134,11 +134,13 @@ class CudaPlatform(Platform):
             raise MemoryError
         return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
 
-    def copy_aside(self, chunks: Sequence[torch.Tensor], into: torch.Tensor) -> Callable[[], None]:
+    def copy_in_background(
+        self, chunks: Sequence[torch.Tensor], into: torch.Tensor
+    ) -> Callable[[], None]:
         self._copier.wait_stream(torch.cuda.current_stream())
-        into.record_stream(self._copier)  # If it is freed, it is not reused during the copy.
+        into.record_stream(self._copier)  # Keeps its memory from reuse during the copy.
         with torch.cuda.stream(self._copier):
-            super().copy_aside(chunks, into)
+            super().copy_in_background(chunks, into)
         copied = self._copier.record_event()
         return lambda: torch.cuda.current_stream().wait_event(copied)
 
@@ -180,7 +182,7 @@ class CudaPlatform(Platform):
                 finally:
                     graph.capture_end()
         except BaseException:
-            del self._recorder  # A pool dies with its last graph, which this may be.
+            del self._recorder  # A memory pool is freed with its last graph, which may be this one.
             raise
         finally:
             if collecting:
@@ -196,7 +198,7 @@ class CudaPlatform(Platform):
 
 
 class RocmPlatform(CudaPlatform):
-    """Only PyTorch's own operators run here. Our kernels are built around NVIDIA's tensor cores."""
+    """AMD GPUs run PyTorch's operators: the Triton kernels need NVIDIA's tensor cores."""
 
     built_in_kind = "other"
     backends = ("sdpa",)

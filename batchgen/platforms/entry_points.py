@@ -19,7 +19,7 @@ FAULTS = (Exception, SystemExit)  # A vendor's library may end the process if it
 
 
 @dataclass(frozen=True, order=True)
-class Entry:
+class PluginEntry:
     group: str
     name: str
     package: str  # with its version
@@ -33,8 +33,8 @@ class Plugin(Generic[Kind]):
     fault: str | None = None  # why it was not loaded
 
 
-def installed() -> list[Entry]:
-    entries: list[Entry] = []
+def installed() -> list[PluginEntry]:
+    entries: list[PluginEntry] = []
     seen: set[str] = set()
     for found in importlib.metadata.distributions():
         try:
@@ -46,7 +46,7 @@ def installed() -> list[Entry]:
         if points and found.name not in seen:
             seen.add(found.name)
             package = f"{found.name} {found.version}"
-            entries += [Entry(p.group, p.name, package, p.value) for p in points]
+            entries += [PluginEntry(p.group, p.name, package, p.value) for p in points]
     return sorted(entries)
 
 
@@ -80,17 +80,19 @@ def explained(error: BaseException) -> str:
     return f"{type(error).__name__}: {brief(error)}"
 
 
-def _name_fault(entry: Entry, entries: list[Entry], reserved: Collection[str]) -> str | None:
+def _name_fault(
+    entry: PluginEntry, entries: list[PluginEntry], reserved: Collection[str]
+) -> str | None:
     if entry.name in reserved:
         return "the name is one of batchgen's own"
     if not re.fullmatch(r"[\w.-]+", entry.name):
         return "a name may hold only letters, digits, '_', '.' and '-'"
-    # Neither of two rivals is taken, since which came first is an accident of installation.
+    # If two packages claim a name, skip both: their order depends on how they were installed.
     rivals = [other.package for other in entries if other.name == entry.name and other is not entry]
     return f"{', '.join(rivals)} claims the same name" if rivals else None
 
 
-def _imported(entry: Entry, base: type[Kind]) -> type[Kind]:
+def _imported(entry: PluginEntry, base: type[Kind]) -> type[Kind]:
     loaded = importlib.metadata.EntryPoint(entry.name, entry.target, entry.group).load()
     if not (isinstance(loaded, type) and issubclass(loaded, base)):
         raise TypeError(f"{entry.target} is not a subclass of batchgen.plugins.{base.__name__}")

@@ -14,6 +14,7 @@ _MANY_OBJECTS = 100_000
 
 
 def room() -> int:
+    """The bytes of host memory still available, under any container or address-space limit."""
     rooms = [psutil.virtual_memory().available]
     if sys.platform == "linux":
         rooms += cgroup_rooms()
@@ -25,7 +26,7 @@ def room() -> int:
 
 
 def exhausted(error: BaseException, device: torch.device) -> str | None:
-    """Whose memory has run out, if that is what `error` means."""
+    """If `error` means out of memory, name where: "the host" or the device. Otherwise None."""
     if isinstance(error, torch.OutOfMemoryError):
         return "the host" if device.type == "cpu" else str(device)
     is_host = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
@@ -34,9 +35,9 @@ def exhausted(error: BaseException, device: torch.device) -> str | None:
 
 @contextlib.contextmanager
 def rare_collections(objects: int = _MANY_OBJECTS) -> Iterator[None]:
-    """Have Python look for reference cycles only after this many new objects.
+    """Raise the garbage collector's threshold to this many new objects.
 
-    A full search walks all of torch's and transformers' objects too, and lasts for many steps.
+    A full collection also walks torch's and transformers' objects, and takes as long as many steps.
     """
     usual = gc.get_threshold()
     if not 0 < usual[0] < objects:
@@ -51,20 +52,20 @@ def rare_collections(objects: int = _MANY_OBJECTS) -> Iterator[None]:
 
 @contextlib.contextmanager
 def making_lasting_objects() -> Iterator[None]:
-    """For results that pile up and hold no cycles. Many go straight to the oldest generation.
+    """Move the many acyclic results made in this block to the collector's oldest generation.
 
-    Python would search them once in each generation, which can be a third of a job's host time.
+    Scanning them once in each generation can take a third of a job's host time.
     """
     with rare_collections(10 * _MANY_OBJECTS):
         yield
-        # Python 3.12 freezes a few hundred objects itself. More are the program's, and stay so.
+        # Python 3.12 freezes a few hundred objects itself. More mean the caller froze its own.
         if gc.get_count()[0] > _MANY_OBJECTS and gc.get_freeze_count() < 1000:
             gc.freeze()
             gc.unfreeze()
 
 
 class GrowthWatch:
-    """Linux kills a process that outgrows memory, with no message. This raises before it does."""
+    """Raises `MemoryError` before Linux would kill the process for lack of memory."""
 
     def __init__(self) -> None:
         self._held: int | None = None

@@ -18,7 +18,7 @@ _MEMORY_FILES = {
     ),
     2: ("memory.max", "memory.current", ("active_file", "inactive_file")),
 }
-# Likewise: the CPU time allowed in a period, and then that period.
+# By the version of control groups: the files with the CPU quota and its period.
 _CPU_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 

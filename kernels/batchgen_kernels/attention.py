@@ -101,7 +101,7 @@ def _load_item(items_ptr: tl.tensor, index: tl.tensor) -> Item:
 def _load_rows(
     step: _Step, token: tl.tensor, head: tl.tensor, live: tl.tensor, spare_ptr: tl.tensor
 ) -> _Rows:
-    """If there is a `spare_ptr`, it is laid out as the queries, and these rows of it are spoilt."""
+    """Load queries. `spare_ptr`, if any, is scratch space with the queries' layout."""
     DIM: tl.constexpr = step.k.layout.size
     first = (token * (step.k.layout.kv_heads * step.shape.group) + head)[:, None] * DIM
     column = tl.arange(0, step.shape.columns)[None, :]
@@ -184,9 +184,7 @@ def _first_key(step: _Step, item: Item) -> tl.tensor:
     """Where an item starts, past the keys that the mask hides from all its rows."""
     first = item.first_key
     if step.variant.first_key is not None:
-        first = tl.maximum(
-            first, step.variant.first_key(item.least_position, step.variant.mask_arg)
-        )
+        first = tl.maximum(first, step.variant.first_key(item.min_position, step.variant.mask_arg))
     return first
 
 

@@ -27,8 +27,8 @@ Array = TypeVar("Array")
 
 # Bounds the memory for span states. Sequences past it run as blocks, with the same result.
 MAX_SPANS = 16384
-# With fewer, reading the keys for each sequence costs less than a mostly empty shared item.
-LEAST_SHARERS, LEAST_SHARED_KEYS = 4, 1024  # The keys are counted once for each sharer.
+# Below these, reading the keys for each sequence costs less than a mostly empty shared item.
+MIN_SHARERS, MIN_SHARED_KEYS = 4, 1024  # The keys are counted once for each sharer.
 
 
 class Item(NamedTuple):
@@ -39,7 +39,7 @@ class Item(NamedTuple):
     end_row: Any
     first_key: Any
     end_key: Any
-    least_position: Any  # of its rows
+    min_position: Any  # of its rows
     slot: Any = 0  # a span's: where its softmax state is stored
     resumes: Any = 0  # a span's: whether a shared item has begun that state
     first_tail: Any = 0  # a block's tails, as indices into its table
@@ -161,10 +161,10 @@ def _spans(
         stop = np.minimum(prefix, end)[slot]
         # A page that is longer than a span has a name for each of its spans.
         name = step.prefix_name(owner[slot], stop).astype(np.int64) * len(edges) + index[slot]
-        order = np.lexsort((step.lengths[owner[slot]], name))  # The shortest lends its pages.
+        order = np.lexsort((step.lengths[owner[slot]], name))  # Use the shortest one's pages.
         slot, stop, runs = slot[order], stop[order], _run_edges(name[order])
         sizes, keys = np.diff(runs), (stop - begin[slot])[runs[:-1]]
-        pays = (sizes >= LEAST_SHARERS) & (sizes * keys >= LEAST_SHARED_KEYS)
+        pays = (sizes >= MIN_SHARERS) & (sizes * keys >= MIN_SHARED_KEYS)
         kept, sizes = np.repeat(pays, sizes), sizes[pays]
         slot = slot[kept]
         middle[slot] = stop[kept]
@@ -192,7 +192,7 @@ def _shared_prefixes(step: Sequences, decoding: np.ndarray) -> np.ndarray:
         page = step.pages.take(last := step.first_page + pages - 1, mode="clip")
         name = np.where(pages <= most, page + 1, 0)
         has_let_go = page == step.pages.take(last + 1, mode="clip")
-        return np.asarray(((np.bincount(name)[name] >= LEAST_SHARERS) | has_let_go) & (name > 0))
+        return np.asarray(((np.bincount(name)[name] >= MIN_SHARERS) | has_let_go) & (name > 0))
 
     found = np.zeros_like(most)
     if is_shared(found + 1).any():
@@ -207,7 +207,7 @@ def _blocks(
     """Blocks and tails for the sequences that are not `split` into spans."""
     counts, lengths = step.counts, step.lengths
     prefix = (lengths - counts) // step.page_size * step.page_size
-    # Neighbours of one name fill blocks together, if their tails add at most half to the walk.
+    # Neighbours with one prefix share blocks, if their tails add at most half to the keys read.
     willing = (counts > 1) & (2 * (lengths - prefix) * rows <= prefix * counts * group)
     name = np.where(willing, step.prefix_name(slice(None), prefix), -1 - np.arange(len(counts)))
     starts, runs = np.append(0, np.cumsum(counts)) * group, _run_edges(name)
@@ -222,7 +222,7 @@ def _blocks(
     blocks, mixed = walk(first, first_row, end_row, 0), first < last
     tails_each = (last - first + 1) * mixed
     end_tail = len(first) + np.cumsum(tails_each)
-    blocks.end_key[mixed] = blocks.least_position[mixed] = prefix[first[mixed]]
+    blocks.end_key[mixed] = blocks.min_position[mixed] = prefix[first[mixed]]
     blocks = blocks._replace(first_tail=end_tail - tails_each, end_tail=end_tail)
     block, index = ranges(tails_each)
     owner = first[block] + index

@@ -2,7 +2,7 @@
 
 Only `SUM_TILE`, `segments`, and attention's spans and `keys` decide the order of a sum. None of
 them depends on the batch. `decoding_segments` and the tile of 8 rows do, so they serve only runs
-that promise nothing. Everything else here changes speed and leaves the bits alone.
+without batch invariance. Everything else here changes speed but not results.
 
 The sizes for Hopper were measured on an H100. Other GPUs get sizes that fit in 99 KiB of shared
 memory, the least that any supported GPU has.

@@ -23,7 +23,7 @@ from batchgen_kernels.arithmetic import three_bfloats
 
 
 class Packing(NamedTuple):
-    """What it takes to expand a quantised weight's codes."""
+    """The metadata needed to expand a quantised weight's codes."""
 
     kind: str  # int4, int8, fp8 or fp4
     outputs: int

@@ -30,8 +30,8 @@ class GateInputs(NamedTuple):
     strength: torch.Tensor | None  # likewise; without it, the time step serves
     a_log: torch.Tensor  # float32 [value heads]
     dt_bias: torch.Tensor
-    least_step: float
-    most_step: float
+    min_step: float
+    max_step: float
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def silu(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _store_gates(
     step_ptr: tl.tensor, strength_ptr: tl.tensor, a_log_ptr: tl.tensor, dt_bias_ptr: tl.tensor,
-    least_step: tl.tensor, most_step: tl.tensor, gates_ptr: tl.tensor, token: tl.tensor,
+    min_step: tl.tensor, max_step: tl.tensor, gates_ptr: tl.tensor, token: tl.tensor,
     tokens: tl.tensor, PROJECTED: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A decay near one would lose its digits to rounding, so store its distance from one.
@@ -57,7 +57,7 @@ def _store_gates(
     raw = tl.load(step_ptr + at, inside, 0.0).to(tl.float32).to(tl.float64)
     raw += tl.load(dt_bias_ptr + head, head < HEADS, 0.0)
     step = tl.where(raw > 0, raw, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(raw)))
-    step = tl.where(step < least_step, least_step, tl.where(step > most_step, most_step, step))
+    step = tl.where(step < min_step, min_step, tl.where(step > max_step, max_step, step))
     log_decay = -step * tl.exp(tl.load(a_log_ptr + head, head < HEADS, 0.0).to(tl.float64))
     if strength_ptr is not None:
         raw = tl.load(strength_ptr + at, inside, 0.0).to(tl.float32).to(tl.float64)
@@ -91,7 +91,7 @@ def _inner_tokens(
 def _convolve(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, windows_ptr: tl.tensor,
     chunks_ptr: tl.tensor, mixed_ptr: tl.tensor, step_ptr: tl.tensor, strength_ptr: tl.tensor,
-    a_log_ptr: tl.tensor, dt_bias_ptr: tl.tensor, least_step: tl.tensor, most_step: tl.tensor,
+    a_log_ptr: tl.tensor, dt_bias_ptr: tl.tensor, min_step: tl.tensor, max_step: tl.tensor,
     gates_ptr: tl.tensor, chunks: tl.tensor, tokens: tl.tensor, STATE: tl.constexpr,
     PROJECTED: tl.constexpr, CHANNELS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr,
     UNIT_HEADS: tl.constexpr, PAST: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr,
@@ -119,7 +119,7 @@ def _convolve(
         wanted = _inner_tokens(chunks_ptr, chunks, first, PAST, RUN)
         if block == 0:
             _store_gates(
-                step_ptr, strength_ptr, a_log_ptr, dt_bias_ptr, least_step, most_step, gates_ptr,
+                step_ptr, strength_ptr, a_log_ptr, dt_bias_ptr, min_step, max_step, gates_ptr,
                 first.to(tl.int64) + tl.arange(0, RUN), tokens, PROJECTED, HEADS,
             )  # fmt: skip
     if wanted == 0:

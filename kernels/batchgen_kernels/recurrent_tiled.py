@@ -1,7 +1,7 @@
 """The recurrence of `recurrent_scan.py`, a tile of tokens at a time, on tensor cores.
 
-Its rounding depends on where the tiles fall, so it serves only bfloat16 with no promise of the same
-bits. This is the chunkwise form of "Gated Delta Networks" (Yang, Kautz and Hatamizadeh, 2024).
+Its rounding depends on where the tiles fall, so it serves only bfloat16 without batch
+invariance. It is the chunkwise form of "Gated Delta Networks" (Yang, Kautz and Hatamizadeh, 2024).
 
 Let the columns of Q, K and V be a tile's tokens, and S the matrix before them. Let d[i] be the
 decay from the tile's start through token i, and D[j, i] that from token j to token i >= j. If U
@@ -26,7 +26,7 @@ from batchgen_kernels.arithmetic import INTERPRETED, dot
 from batchgen_kernels.launch import launch_options, pdl_wait
 from batchgen_kernels.recurrent_scan import Tensors
 
-LEAST_TOKENS = 16  # A shorter chunk is quicker a token at a time.
+MIN_TOKENS = 16  # A shorter chunk is quicker a token at a time.
 # Measured on an H100. Tiles of 64 tokens spill registers, and are slower on short chunks.
 _TILE, _ROWS, _WARPS, _STAGES = 32, 64, 4, 2
 _LANES = 32  # at most
@@ -149,10 +149,10 @@ def _long_chunk(
 
 
 def scan_tiles(tensors: Tensors, delta: bool) -> None:
-    """Run the chunks of `LEAST_TOKENS` or more."""
+    """Run the chunks of `MIN_TOKENS` or more."""
     (tokens, heads, value_size), chunks = tensors.v.shape, len(tensors.chunks)
     lanes = min(chunks, triton.cdiv(tokens, 128), _LANES)
     _scan_tiles[heads * triton.cdiv(value_size, _ROWS), lanes](
-        *tensors, chunks, *tensors.sizes(), delta, LEAST_TOKENS, _TILE, _ROWS, _STAGES,
+        *tensors, chunks, *tensors.sizes(), delta, MIN_TOKENS, _TILE, _ROWS, _STAGES,
         num_warps=_WARPS, **launch_options(tensors.out.device),
     )  # fmt: skip

@@ -190,7 +190,7 @@ def _mask(
 
 
 def mask(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
-    """Set to -inf each logit whose bit in int32 `masks` is zero. Their `rows` may be -1."""
+    """Set to -inf each logit whose bit in int32 `masks` is zero. A row of -1 is skipped."""
     vocab = logits.shape[1]
     _mask[len(rows), triton.cdiv(vocab, _CHUNK)](
         logits, logits.stride(0), vocab, rows, masks, masks.shape[1], _CHUNK,

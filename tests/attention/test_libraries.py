@@ -17,8 +17,8 @@ from batchgen import BatchgenError
 from batchgen.attention import flash4_backend, library
 from batchgen.attention.backend import Batch, Heads, Plan, Rule, plan_on
 from batchgen.attention.conformance import check_backend
-from batchgen.attention.flash_versions import flash_offer
-from batchgen.attention.selector import Situation
+from batchgen.attention.flash_versions import flash_support
+from batchgen.attention.selector import SelectorConfig
 from batchgen.data.options import Options
 from batchgen.engine.setup import backend_class, decide
 from batchgen.platforms.registry import platform_for
@@ -78,8 +78,8 @@ def test_a_large_step_zeroes_the_unwritten_values_and_no_others(packages, monkey
 
 
 def offer(features=(), capability=90, heads=HEADS):
-    here = Situation("cuda", capability, "float16", heads.size, frozenset(features))
-    return flash_offer(here, [heads], torch.float16, CPU)
+    here = SelectorConfig("cuda", capability, "float16", heads.size, frozenset(features))
+    return flash_support(here, [heads], torch.float16, CPU)
 
 
 def flash_2(kernel):
@@ -134,8 +134,8 @@ def test_sinks_are_refused_by_version_under_python_o():
         "from batchgen.attention.flash_versions import *\n"
         "from batchgen.attention.selector import choose\n"
         "importlib.metadata.version = lambda name: '9'\n"
-        "here = Situation('cuda', 80, 'bfloat16', 64, frozenset({'sinks'}))\n"
-        "offer = flash_offer(here, [Heads(1, 1, 64)], torch.bfloat16, torch.device('cpu'))\n"
+        "here = SelectorConfig('cuda', 80, 'bfloat16', 64, frozenset({'sinks'}))\n"
+        "offer = flash_support(here, [Heads(1, 1, 64)], torch.bfloat16, torch.device('cpu'))\n"
         "choose('flash', here._replace(flash=offer))"
     )
     process = subprocess.run([sys.executable, "-O", "-c", code], capture_output=True, text=True)
@@ -184,7 +184,7 @@ def test_flashinfer_says_that_it_compiles_and_why_it_cannot(packages, monkeypatc
             "Ninja build failed. Ninja output:\na.h:1: error: unsupported GNU version"
         )
 
-    monkeypatch.setattr(library, "_PATIENCE", 0)
+    monkeypatch.setattr(library, "_SLOW_SECONDS", 0)
     monkeypatch.setattr(logging.getLogger("batchgen"), "info", lambda message: said.set())
     monkeypatch.setattr(stand_ins.BatchPrefillWithPagedKVCacheWrapper, "plan", plan)
     with pytest.raises(BatchgenError, match=r"could not compile.*unsupported GNU version"):

@@ -1,9 +1,9 @@
 import pytest
 
 from batchgen import LLM, BatchgenError
-from batchgen.attention.selector import Offer, Situation, choose
+from batchgen.attention.selector import BackendSupport, SelectorConfig, choose
 
-H100 = Situation("cuda", 90, "bfloat16", 128)
+H100 = SelectorConfig("cuda", 90, "bfloat16", 128)
 
 
 @pytest.mark.parametrize(
@@ -11,16 +11,16 @@ H100 = Situation("cuda", 90, "bfloat16", 128)
     [
         ({}, "flash", "triton is faster at the rest"),
         (dict(triton_problem="no compiler"), "flash", "first choice"),
-        (dict(flash=Offer("flash-attn-4 4.0", None)), "flash", "flash-attn-4 4.0, "),
+        (dict(flash=BackendSupport("flash-attn-4 4.0", None)), "flash", "flash-attn-4 4.0, "),
         (dict(dtype="float32"), "triton", "fell back from flash: it has no float32"),
-        (dict(flash=Offer("", "undefined symbol")), "triton", "undefined symbol"),
+        (dict(flash=BackendSupport("", "undefined symbol")), "triton", "undefined symbol"),
         (dict(head_size=100), "triton", "multiples of 8"),
         (dict(deterministic=True), "triton", "--deterministic"),
         (dict(head_size=512), "triton", "up to 256"),
         (dict(head_size=576), "sdpa", "up to 512"),
         (dict(backends=("triton", "sdpa")), "triton", "first choice on this device"),
         (dict(backends=("gone", "sdpa")), "sdpa", "gone: it is not installed"),
-        (dict(plugins={"theirs": Offer("a 1", None)}), "flash", "prompts"),
+        (dict(plugins={"theirs": BackendSupport("a 1", None)}), "flash", "prompts"),
         (dict(capability=75, triton_problem="old"), "sdpa", "Ampere (sm_80) or newer, not sm_75"),
         (dict(device="cpu", triton_problem="no GPU", deterministic=True), "sdpa", "CPUs"),
     ],
@@ -43,7 +43,10 @@ def test_an_explicit_choice_is_obeyed_or_refused():
 
 
 def test_a_plugin_keeps_the_deterministic_promise_or_is_refused():
-    offers = {"steady": Offer("a 1", None, invariant=True), "loose": Offer("a 1", None)}
+    offers = {
+        "steady": BackendSupport("a 1", None, invariant=True),
+        "loose": BackendSupport("a 1", None),
+    }
     here = H100._replace(plugins=offers, deterministic=True)
     assert choose("steady", here).backend == "steady"
     with pytest.raises(BatchgenError, match=r"loose cannot be used: .*--deterministic forbids"):

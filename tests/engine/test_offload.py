@@ -28,7 +28,7 @@ class Card(CpuPlatform):
     def spare_bytes(self, utilization, weights):
         return self.room - weights
 
-    def copy_aside(self, chunks, into):
+    def copy_in_background(self, chunks, into):
         self.copies += 1
         into.fill_(255)  # NaN, in every type
         return lambda: into.copy_(torch.cat(chunks))

@@ -111,7 +111,7 @@ def test_a_shape_that_fails_gets_the_next_kind(monkeypatch, probed_afresh, when)
         strays = odd and type(self) is OneDnnLinear and x.shape[1] > 1024
         return true_call(self, x) * (1 + 2**-22 * strays)
 
-    monkeypatch.setattr(OneDnnLinear, "most_terms", 512)  # Only the planted fault may show.
+    monkeypatch.setattr(OneDnnLinear, "max_terms", 512)  # Only the planted fault may show.
     chooser = CpuLinearChooser()
     monkeypatch.setattr(OneDnnLinear, "__call__", call)
     short, long = (operands(1, 64, inputs)[1] for inputs in (1024, 1025))

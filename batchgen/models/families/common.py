@@ -31,7 +31,7 @@ _ROPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
 class Unsupported(BatchgenError):
-    """A valid setting that our decoder lacks. Only this sends a model to transformers' code."""
+    """A valid setting that batchgen's decoder lacks. The model falls back to transformers' code."""
 
 
 def activation(name: str) -> str:
@@ -51,7 +51,7 @@ def attention_biases(config: Config) -> frozenset[str]:
 
 
 def windows(config: Config) -> list[int | None]:
-    """Each layer's, by `layer_types`."""
+    """Each layer's sliding window, or None for full attention."""
     by_type = {"full_attention": None, "sliding_attention": config.sliding_window}
     if unknown := set(config.layer_types) - by_type.keys():
         raise Unsupported(f"layers of type {min(unknown)} are not supported")
@@ -67,7 +67,7 @@ def routing(experts: int, chosen: int, renormalise: bool = True) -> Routing:
 
 
 def require(config: Config, setting: str, *values: object) -> None:
-    """A setting that is absent has the first of `values`."""
+    """Raise `Unsupported` unless the setting is absent or one of `values`."""
     if (found := getattr(config, setting, values[0])) not in values:
         raise Unsupported(f"a {setting} of {found} is not supported")
 
@@ -79,7 +79,7 @@ def recurrent(shape: RecurrentShape) -> RecurrentShape:
 
 
 def rope(config: Config, size: int, layer_type: str | None = None, partial: bool = False) -> Rope:
-    """`partial` says whether the family can turn only a part of each head."""
+    """The rotary embedding. `partial` says whether the family can rotate part of each head."""
     settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind, share = settings["rope_type"], settings.get("partial_rotary_factor", 1)
     if kind not in _ROPES:

@@ -69,7 +69,7 @@ def gemma3(config: Config) -> Description:
 
 
 def gemma4(config: Config) -> Description:
-    """Its last layers have no keys or values, and read those of the last earlier one of a type."""
+    """The last layers reuse the keys and values of the latest earlier layer of their type."""
     moe = None
     if getattr(config, "enable_moe_block", False):  # The unified models lack this setting.
         routing = common.routing(config.num_experts, config.top_k_experts)

@@ -1,4 +1,4 @@
-"""GPT-2 and its kin: layer norms, biases, and MLPs with no gate."""
+"""GPT-2, GPT-NeoX and OPT: layer norms, biases, and MLPs with no gate."""
 
 from batchgen.attention.backend import Heads, Rule
 from batchgen.models.families import common

@@ -62,7 +62,7 @@ def _with_experts(dense: Description, config: Config) -> Description:
 
 
 def has_experts(config: Config, index: int) -> bool:
-    """In the Qwen families that can mix them with plain MLPs."""
+    """Whether a layer has experts, in the Qwen families that mix MoE and dense layers."""
     return index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
 
 

@@ -23,9 +23,9 @@ _SCORING_HEADS = ("score.", "classifier.", "v_head.", "value_head.", "reward_hea
 
 
 class StoredCheckpoint:
-    """Tensors go by their names without the first of `bases` that they begin with.
+    """A checkpoint's tensors, by name. The first matching prefix in `bases` is removed.
 
-    Those that then begin with one of `unused`, or end in one of `unheeded`, are passed over.
+    Names that then start with one of `unused`, or end with one of `ignored`, are skipped.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class StoredCheckpoint:
         bases: Sequence[str],
         unused: Sequence[str],
         device: torch.device,
-        unheeded: tuple[str, ...] = (),
+        ignored: tuple[str, ...] = (),
     ) -> None:
         self._owner, self._device = f"the checkpoint of {files.name}", device
         self._readers: dict[str, tuple[Path, Callable[[], torch.Tensor]]] = {}
@@ -42,9 +42,7 @@ class StoredCheckpoint:
             readers = reading(path, functools.partial(tensor_readers, path))
             for stored, read in by_plain_name(readers, files.name).items():
                 name = stored.removeprefix(next(filter(stored.startswith, bases), ""))
-                if not (
-                    name.endswith(DERIVED_BUFFERS + unheeded) or name.startswith(tuple(unused))
-                ):
+                if not (name.endswith(DERIVED_BUFFERS + ignored) or name.startswith(tuple(unused))):
                     self._readers[name] = path, read
 
     def has(self, name: str) -> bool:
@@ -100,7 +98,7 @@ class RandomCheckpoint:
         return tensor.normal_(mean, 0.02, generator=generator)
 
     def finish(self) -> None:
-        """There is nothing to leave over."""
+        """A random checkpoint has no unused tensors to report."""
 
 
 Checkpoint = StoredCheckpoint | RandomCheckpoint

@@ -16,7 +16,7 @@ from batchgen.models.loader.recurrent_loader import load_recurrent
 from batchgen.models.loader.weights import Weights
 from batchgen.models.lora.layers import PackedModules
 from batchgen.models.quantization.config import Quantization
-from batchgen.models.quantization.formats import UNHEEDED_TENSORS
+from batchgen.models.quantization.formats import IGNORED_TENSORS
 from batchgen.models.spec import Spec
 from batchgen.ops.interface import HeadNorms, Linear
 from batchgen.ops.quantized import Matrix
@@ -26,11 +26,11 @@ def load_decoder(
     spec: Spec, files: ModelFiles, quantization: Quantization | None, loading: LoadContext
 ) -> Decoder:
     names, device = spec.names, loading.device
-    unheeded = UNHEEDED_TENSORS if quantization else ()
+    ignored = IGNORED_TENSORS if quantization else ()
     checkpoint: Checkpoint = (
         RandomCheckpoint(spec.stored_dtype, device)
         if loading.dummy
-        else StoredCheckpoint(files, names.bases, names.unused, device, unheeded)
+        else StoredCheckpoint(files, names.bases, names.unused, device, ignored)
     )
     weights = Weights(spec, checkpoint, loading.ops, loading.lora, quantization)
     embedding, head = _embedding_and_head(weights)
@@ -85,7 +85,7 @@ def load_decoder(
 
 
 def _embedding_and_head(weights: Weights) -> tuple[torch.Tensor, Linear]:
-    """A tied pair may be stored under either name. If both are stored, both are used."""
+    """Tied embeddings may be stored under either name. If both are stored, both are used."""
     spec, matrices = weights.spec, weights.matrices
     head_name = next(filter(matrices.has, spec.names.heads), spec.names.heads[0])
     both = [weights.stored(spec.names.embeddings), head_name]

@@ -65,14 +65,14 @@ class ModelFiles:
             raise
 
     def commit(self) -> str | None:
-        """None for a folder. A tokenizer is the one thing that is asked before a file is read."""
+        """The hub commit in use, or None for a folder. It fetches a small file if none is known."""
         if not (self.is_folder or self.snapshot or any(map(self.glance, _TOKENIZER_FILES))):
             self.require("config.json")
         return self.snapshot.name if self.snapshot else None
 
     @property
     def reference(self) -> Path | None:
-        """The file of the cache that changes when `revision` is seen to move to another commit."""
+        """The cache's `refs` file, which records the commit that `revision` points to."""
         return self.snapshot and self.snapshot.parents[1] / "refs" / (self.revision or "main")
 
     @property
@@ -91,7 +91,7 @@ class ModelFiles:
         return self.is_folder or not constants.HF_HUB_OFFLINE or not self._is_unknown(file)
 
     def _require_absence(self, file: str, error: LocalEntryNotFoundError) -> None:
-        """The client raises this both when a file is missing and when it could not ask."""
+        """Raise unless the file is known not to exist. `error` may also mean a network failure."""
         if _status(error.__cause__) == 404 or not self._is_unknown(file):
             return
         if not constants.HF_HUB_OFFLINE:
@@ -104,7 +104,7 @@ class ModelFiles:
         ) from None
 
     def _is_unknown(self, file: str) -> bool:
-        """Whether the cache holds neither the file nor the hub's word that there is none."""
+        """Whether the cache has neither the file nor a record that it does not exist."""
         try:
             return try_to_load_from_cache(self.name, file, revision=self._pinned) is None
         except HFValidationError as error:

@@ -101,7 +101,7 @@ def _experts(weights: Weights, home: str, moe: MoESpec) -> Experts:
 
 
 def _fused(weights: Weights, name: str, shape: tuple[int, int, int]) -> Stack:
-    """Where either order may be stored, the shape tells which, as it does in transformers."""
+    """All experts from one tensor. As in transformers, its shape tells if it is transposed."""
     may_be = weights.spec.names.experts_transposed
     transposed = may_be and weights.checkpoint.has_other_shape(name, shape)
     return Stack(weights.matrices.take_experts(name, shape, transposed), None)

@@ -1,4 +1,4 @@
-"""What `--model` names: a whole model, a LoRA adapter of another, or one that writes no text."""
+"""Resolve `--model` to a full model or a LoRA adapter's base, and refuse classifiers."""
 
 import dataclasses
 import logging

@@ -26,12 +26,12 @@ class Weights:
         quantization: Quantization | None,
     ) -> None:
         self.spec, self.checkpoint, self.ops, self._lora = spec, checkpoint, ops, lora
-        self.nbytes = 0  # what all that it has made holds on the device
+        self.nbytes = 0  # device memory taken by all that was loaded so far
         self.matrices = Matrices(checkpoint, quantization, spec.names)
-        self.movable: list[torch.Tensor] = []  # what could be offloaded, since it was last cleared
+        self.movable: list[torch.Tensor] = []  # the current layer's tensors that can be offloaded
 
     def stored(self, names: Sequence[str]) -> str:
-        """Whichever of `names` the checkpoint has, or else the first."""
+        """The first of `names` that the checkpoint has, or else the first of all."""
         return next((name for name in names if self.checkpoint.has(name + ".weight")), names[0])
 
     def linear(self, parts: PackedModules, biased: bool = False, tunable: bool = True) -> Linear:

@@ -1,4 +1,4 @@
-"""Read a PEFT adapter from a folder or the hub. All that its own files can show is refused here."""
+"""Read a PEFT adapter from a folder or the hub. Unsupported options are refused here."""
 
 import logging
 import math
@@ -49,7 +49,7 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM",),
     "bias": ("none",),
-    # The others, such as PiSSA, take their start out of the base weights.
+    # Other initialisations, such as PiSSA, also change the base weights.
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
 MERGE = "Merge it into the model with peft's merge_and_unload, and run that."

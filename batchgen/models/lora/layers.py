@@ -68,7 +68,7 @@ class _Block(NamedTuple):
 
 
 class LoraManager:
-    """Applies adapters. It takes their tensors from them, to free the memory."""
+    """Wraps linear layers with adapters. It consumes the adapters' tensors, to free memory."""
 
     def __init__(self, adapters: Sequence[Adapter], ops: Ops, device: torch.device) -> None:
         self._adapters, self._ops, self._device = adapters, ops, device
@@ -128,7 +128,7 @@ class LoraManager:
                     f"the adapter {adapter.source} targets {module} but has no tensors for it: "
                     "was it trained on this model?"
                 )
-        for name in parts.names:  # only now, since a layer may hold one module twice
+        for name in parts.names:  # Not earlier: a layer may use one module twice.
             adapter.factors.pop(base + name, None)
         return blocks
 

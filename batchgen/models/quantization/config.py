@@ -54,27 +54,33 @@ _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4"
 
 
 class Quantization(NamedTuple):
-    """A stored layer's own tensors say which of `schemes` it has. Names decide for random ones."""
+    """A parsed `quantization_config`.
+
+    A stored layer's tensors show which of `schemes` it has. Module names are matched only for
+    dummy weights.
+    """
 
     method: str
     schemes: dict[Scheme, list[str]]  # each with the modules that it is for
     left_out: Sequence[str] = ()
-    unheeded: Sequence[str] = ()  # what else the checkpoint would have quantised
+    ignored: Sequence[
+        str
+    ] = ()  # what the config quantises but batchgen does not, such as the cache
     zeros_less_one: bool = False  # as GPTQ's first format stores them
     awq_layout: bool = False  # whether `qweight` is packed as AWQ's, rather than as GPTQ's
     inverse_scales: bool = False  # whether FP8 codes are divided by their scales
 
     def describe(self) -> str:
         text = f"{', '.join(map(str, self.schemes)) or 'no weights'} ({self.method})"
-        if self.unheeded:
+        if self.ignored:
             text += (
-                f". The checkpoint asks to quantise {' and '.join(self.unheeded)} too: batchgen "
+                f". The checkpoint asks to quantise {' and '.join(self.ignored)} too: batchgen "
                 "does not, and so computes more exactly"
             )
         return text
 
     def scheme_for(self, names: Sequence[str], by_default: bool) -> Scheme | None:
-        """For the module that goes by any of `names`."""
+        """The scheme of the module with any of these names, or None if it is not quantised."""
         if _matches(self.left_out, names):
             return None
         named = [scheme for scheme, targets in self.schemes.items() if _matches(targets, names)]
@@ -120,7 +126,7 @@ def read_quantization(files: ModelFiles, config: Settings) -> Quantization | Non
 
 
 def _find_settings(files: ModelFiles, config: Settings) -> tuple[str, Any]:
-    """Where they are, and what they say. `compression_config` is compressed-tensors' old name."""
+    """The settings' source and content. `compression_config` is compressed-tensors' old key."""
     for part in (config, config.get("text_config")):
         for key in ("quantization_config", "compression_config"):
             if isinstance(part, dict) and part.get(key):
@@ -224,8 +230,8 @@ def _fp8(settings: Settings) -> Quantization:
         return _fp8_blocks(block) if block else Scheme("fp8")
 
     schemes, left_out = _with_overrides(settings, scheme_of, _gptqmodel_overrides(settings))
-    unheeded = _unheeded(activations=True, cache=settings.get("kv_cache_scheme"))
-    return Quantization("fp8", schemes, left_out, unheeded, inverse_scales=semantics == "inverse")
+    ignored = _ignored(activations=True, cache=settings.get("kv_cache_scheme"))
+    return Quantization("fp8", schemes, left_out, ignored, inverse_scales=semantics == "inverse")
 
 
 def _mxfp4(settings: Settings) -> Quantization:
@@ -250,7 +256,7 @@ def _packed_integers(
         method,
         schemes,
         left_out,
-        _unheeded(activations, settings.get("static_kv_dtype")),
+        _ignored(activations, settings.get("static_kv_dtype")),
         zeros_less_one=layout == "gptq",
         awq_layout=layout == "awq",
     )
@@ -296,8 +302,8 @@ def _compressed_tensors(settings: Settings) -> Quantization:
             _require("the format", group.get("format") or settings["format"], _COMPRESSED_FORMATS)
             schemes.setdefault(_compressed_scheme(group["weights"]), []).extend(group["targets"])
     activations = any(g.get("input_activations") or g.get("output_activations") for g in groups)
-    unheeded = _unheeded(activations, settings.get("kv_cache_scheme"))
-    return Quantization("compressed-tensors", schemes, settings.get("ignore") or (), unheeded)
+    ignored = _ignored(activations, settings.get("kv_cache_scheme"))
+    return Quantization("compressed-tensors", schemes, settings.get("ignore") or (), ignored)
 
 
 def _compressed_scheme(weights: Settings) -> Scheme:
@@ -318,7 +324,7 @@ def _compressed_scheme(weights: Settings) -> Scheme:
 
 
 def _modelopt(settings: Settings) -> Quantization:
-    """Its own file and its part of config.json have different names for some settings."""
+    """hf_quant_config.json and config.json have different names for some settings."""
     settings = settings | settings.get("quantization", {})
     cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
     if cache and not settings.get("quant_algo"):
@@ -335,7 +341,7 @@ def _modelopt(settings: Settings) -> Quantization:
         require_known(layer, known_keys.BY_METHOD["modelopt"])
         activations |= algorithm not in ("W4A16_NVFP4", "FP8_PB_WO")
     left_out = settings.get("exclude_modules") or settings.get("ignore") or ()
-    return Quantization("modelopt", schemes, left_out, _unheeded(activations, cache))
+    return Quantization("modelopt", schemes, left_out, _ignored(activations, cache))
 
 
 def _modelopt_scheme(algorithm: str, group_size: int | None) -> Scheme:
@@ -346,7 +352,7 @@ def _modelopt_scheme(algorithm: str, group_size: int | None) -> Scheme:
     return _fp8_blocks([group_size or 128] * 2) if algorithm == "FP8_PB_WO" else Scheme("fp8")
 
 
-def _unheeded(activations: object, cache: object) -> list[str]:
+def _ignored(activations: object, cache: object) -> list[str]:
     return [name for name, asked in (("activations", activations), ("the cache", cache)) if asked]
 
 

@@ -17,7 +17,7 @@ _CODE_SPREADS = {"int4": 4.2, "int8": 74.0, "fp8": 100.0, "mxfp4": 2.9, "nvfp4":
 def random_quantized(
     name: str, scheme: Scheme, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Quantized:
-    """It depends only on the arguments. `dtype` is that of the scales, where they are floats."""
+    """Random weights that depend only on the arguments. `dtype` is the type of float scales."""
     (*rows, inputs), kind = shape, scheme.kind
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
 
@@ -44,7 +44,7 @@ def random_quantized(
 
 
 def _centred_bytes(kind: str) -> torch.Tensor:
-    """What to put for each random byte, so that the weights' mean is zero and none is NaN."""
+    """A lookup table for random bytes, which gives the weights a zero mean and no NaN."""
     byte = torch.arange(256, dtype=torch.uint8, device="cpu")
     if kind == "fp8":
         normal: torch.Tensor = torch.special.ndtri((byte.float() + 0.5) / 256)

@@ -20,8 +20,8 @@ from batchgen.models.quantization.config import MXFP4, NVFP4, Quantization, Sche
 from batchgen.ops.quantized import BITS, Quantized, packed, unpacked
 
 FP8 = torch.float8_e4m3fn
-# What serves only to quantise activations and the cache, or repeats the config.
-UNHEEDED_TENSORS = (
+# Tensors that only quantise activations or the KV cache, or that repeat the config.
+IGNORED_TENSORS = (
     *(f".{of}_{what}" for of in ("input", "output", *"qkv") for what in ("scale", "zero_point")),
     ".input_global_scale",
     ".activation_scale",
@@ -88,7 +88,7 @@ class LayerReader:
         scheme, groups = self._scheme(f"int{bits}", self._size("scales", 0))
         codes = _codes_in(self._words("qweight", outputs, inputs, bits, transposed=True), bits)
         words = self._words("qzeros", groups, outputs, bits)
-        if self._quantization.zeros_less_one:  # By the word: a 0 has borrowed from its neighbour.
+        if self._quantization.zeros_less_one:  # Add per word, to undo borrows between codes.
             words = words + _ONES[bits]
         scales, zeros = self._take("scales", groups, outputs).T, _codes_in(words, bits).T
         return self._integers(scheme, codes, scales, zeros[:outputs], self._order("g_idx", scheme))
@@ -244,7 +244,7 @@ def take_block_scales(checkpoint: StoredCheckpoint, name: str, *shape: int) -> t
 
 
 def with_scales(weight: Quantized, scales: torch.Tensor) -> Quantized:
-    """A row's only scale can wait until the row's whole sum is known."""
+    """Attach scales. If a row has only one, it is applied once to the row's whole sum."""
     if scales.shape[-1] == 1:
         return replace(weight, row_scales=scales.float().contiguous())
     return replace(weight, scales=scales.contiguous())
@@ -270,7 +270,7 @@ def mxfp4(name: str, codes: torch.Tensor, exponents: torch.Tensor) -> Quantized:
 
 
 def _finite(name: str, x: torch.Tensor) -> torch.Tensor:
-    """The kernel would read FP8's NaN as a number."""
+    """Return `x`, or raise if it holds NaN or infinity. The kernel would miss an FP8 NaN."""
     is_finite = (x.view(torch.uint8) & 127).max() < 127 if x.dtype == FP8 else x.isfinite().all()
     if not is_finite:
         raise BatchgenError(f"{name} has a code or a scale that is not finite")

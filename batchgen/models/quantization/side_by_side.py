@@ -27,7 +27,7 @@ class SideBySide(Linear):
 def fused_linear(
     ops: Ops, weights: Sequence[Matrix], bias: torch.Tensor | None, order: torch.Tensor | None
 ) -> Linear:
-    """Output i is output `order[i]` of them all. Neighbours of one format share a matrix."""
+    """Join modules, sharing a matrix where formats allow. Output i is their output `order[i]`."""
     runs: list[list[Matrix]] = []
     for weight in weights:
         if runs and can_join(runs[-1][0], weight):

@@ -1,4 +1,4 @@
-"""Say what a model needs before its weights are fetched, and then load it."""
+"""Build the `ModelConfig` of a model that transformers' code runs, and load its weights."""
 
 import contextlib
 import functools
@@ -91,7 +91,7 @@ def _token_bytes(found: Probe) -> int:
 def _refusing(subject: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # Our own reasons, and the many ways in which transformers fails.
+    except Exception as error:  # A BatchgenError, or any of transformers' many error types.
         if exhausted(error, torch.device("cpu")):
             raise
         reason = str(error) if isinstance(error, BatchgenError) else brief(error)
@@ -102,7 +102,7 @@ def _load_weights(
     files: ModelFiles, config: Config, skeleton: Any, stored: torch.dtype, loading: LoadContext
 ) -> Any:
     """transformers renames and fuses the tensors. Without `accelerate`, it does so on the CPU."""
-    # Its loading threads are outside inference mode, and the two kinds of tensor do not mix.
+    # transformers loads on threads outside inference mode, and inference tensors would clash.
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         tensors = _made_up(skeleton, stored) if loading.dummy else _read(files)
         # Left to choose, transformers may copy an expert's weights for each token.

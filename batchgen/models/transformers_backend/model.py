@@ -43,7 +43,7 @@ _BOUNDS = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 def plug(model: Any, attend: Attend) -> None:
     """Answer this model's attention calls with `attend`.
 
-    It rides on the modules, since many models do not hand keyword arguments down their layers.
+    It is stored on each module, since many models do not hand keyword arguments down their layers.
     """
     for module in model.modules():
         module.batchgen_attend = attend
@@ -175,7 +175,7 @@ def _eager_logits(inner: Any, tokens: torch.Tensor) -> torch.Tensor:
 def _paged_logits(
     model: Model, tokens: np.ndarray, steps: np.ndarray, shapes: list[Heads], loading: LoadContext
 ) -> torch.Tensor:
-    """Each sequence has one page. The plain backend will do, since only the model is in doubt."""
+    """Logits through paged attention, with one page per sequence and the SDPA backend."""
     dtype, device = loading.ops.dtype, loading.device
     backends = {heads: SdpaBackend(heads, dtype, device) for heads in set(shapes)}
     page, pages = SdpaBackend.page_size, [[index] for index in range(len(tokens))]
@@ -198,7 +198,7 @@ def _paged_logits(
 
 
 def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """That of the median token, since rounding can send a few tokens to other experts."""
+    """The median token's relative error. Rounding can send a few tokens to other experts."""
     # Some models rule a token out with a huge negative logit.
     found, expected = (x.masked_fill(expected < -1e4, 0) for x in (found, expected))
     errors = (found - expected).norm(dim=2) / expected.norm(dim=2)

@@ -1,4 +1,4 @@
-"""Learn, with no weights, whether we can run a model and how it attends.
+"""Find out, without weights, whether a transformers model can run and what attention it uses.
 
 Its config shows most reasons to refuse it. But configs name head sizes, scales and windows in too
 many ways, and a model may ignore a setting, so those come from running it on the meta device.
@@ -125,7 +125,7 @@ class Probe(NamedTuple):
 
 
 class _Mask:
-    """What the model gets for a mask. It is no tensor, so code that would change it fails."""
+    """A placeholder for the attention mask. Not being a tensor, it fails code that edits it."""
 
     def __init__(
         self, mask_function: Callable[..., torch.Tensor], local_size: int | None = None, **_: Any
@@ -172,7 +172,7 @@ def probe(config: Config, context: int) -> Probe:
         output = model.base_model(input_ids=ids, position_ids=ids, use_cache=True)
     except BatchgenError:
         raise
-    except Exception as error:  # Such as a branch on values, which other requests would sway.
+    except Exception as error:  # Such as a branch on values, which would depend on the batch.
         raise BatchgenError(f"its code cannot be traced without weights: {brief(error)}") from None
     if not calls:
         raise BatchgenError("its code does not use transformers' attention interface")

@@ -17,9 +17,9 @@ _TOKENS, _PADDING = 16, 5
 
 
 class ReplayCheck:
-    """`step(tokens, positions)` gives the hidden states. Only the model's own code is in doubt.
+    """Tests graph replay of `step(tokens, positions)`, which returns the hidden states.
 
-    Keep this object: the graphs share a pool of memory, which dies with the last of them.
+    Keep this object alive: the graphs' shared memory pool is freed with the last graph.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class ReplayCheck:
         inputs.copy_(others)
         self._replay()
 
-        # The median token's, since a sum in another order can send a few to other experts.
+        # Use the median token: a sum in another order can send a few tokens to other experts.
         found_rows, expected_rows = found[:-_PADDING].float(), expected[:-_PADDING].float()
         errors = (found_rows - expected_rows).norm(dim=1) / expected_rows.norm(dim=1)
         if not errors.median() <= max(torch.finfo(found.dtype).eps, 1e-5):
