@@ -216,7 +216,7 @@ class ModelRunner:
         plans: dict[tuple[int, Backend], Plan[np.ndarray]] = {}
         used = {(table_of[kind], backend) for kind, backend in self.kv_cache.shapes}
         for backend in self._backends:
-            first = None
+            first: Plan[np.ndarray] | None = None
             for table, batch in enumerate(batches):
                 if (table, backend) in used:
                     moved = backend.replan(first, batch) if first else None
