@@ -52,7 +52,7 @@ HARMONY = ReasoningFormat(
     header="<|channel|>final<|message|>",
     gap=r"(?s:.*?)(?:<\|message\|>|\Z)",
     framing=r"<\|start\|>(?:assistant)?|<\|end\|>|<\|channel\|>\w*\Z"
-    r"|(?:<\|channel\|>(?:final|commentary) ?)+(?:<\|constrain\|>)?\w*<\|message\|>",
+    r"|(?:<\|channel\|>(?:final|commentary) ?){1,3}(?:<\|constrain\|>)?\w*<\|message\|>",
 )
 REASONING_FORMATS = (
     HARMONY,
@@ -172,7 +172,7 @@ CALL_FORMATS = (
         call="commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
         end_token="<|call|>",
         # The channel comes before the recipient, after it, or both.
-        start=r"(?P<marker>(?:<\|channel\|>\w+ ?)* ?to=functions\.)(?P<name>[^\s<]++)"
+        start=r"(?P<marker>(?:<\|channel\|>\w+ ?){0,3} ?to=functions\.)(?P<name>[^\s<]++)"
         r"(?:[ \w]|<\|channel\|>|<\|constrain\|>)*<\|message\|>",
         end=r"\s*(?:<\|call\|>|<\|end\|>)",
         trace=r"<\|channel\|>",
@@ -219,7 +219,8 @@ CALL_FORMATS = (
         call=f"\n{_JSON_CALL}\n</tool_call>",
         separator="\n<tool_call>",
         # A call without its opening tag must begin the answer, or have its closing tag.
-        start=rf"(?P<marker><tool_call>)|(?:\A\s*|(?m:^)(?=.*\s*</tool_call>)){_BEFORE_JSON_CALL}",
+        start=r"(?P<marker><tool_call>)|(?:\A\s*|(?m:^)(?=\{.*\s*</tool_call>))"
+        + _BEFORE_JSON_CALL,
         end=r"\s*</tool_call>",
         trace="</?tool_call>",
     ),

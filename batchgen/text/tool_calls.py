@@ -33,7 +33,7 @@ _QUOTE = re.escape(GEMMA_QUOTE)
 _GEMMA_STRING = re.compile(rf"{_QUOTE}(.*?){_QUOTE}(?=\s*[,}}\]])", re.DOTALL)
 _GEMMA_KEY = re.compile(  # A bare key may hold a colon, as `xml:lang` does.
     rf'(?:{_QUOTE}(?P<quoted>.*?){_QUOTE}|(?P<json>"(?:[^"\\]|\\.)*")'
-    r"|(?P<bare>[^:\n]*?(?::[^:,\n]*?)*?))"
+    r"|(?P<bare>[^:\n]*+(?::[^:,\n]*+)*?))"
     rf'\s*:(?=\s*(?:{_QUOTE}|[\[{{"\d-]|(?:true|false|null|None)\b))'
 )
 
@@ -172,7 +172,8 @@ def _gemma_value(text: str, position: int) -> tuple[Any, int]:
         if closing == "}":
             if not (key := _GEMMA_KEY.match(text, position)):
                 raise ValueError("expected a key")
-            keys.append(json.loads(key["json"]) if key["json"] else key["quoted"] or key["bare"])
+            name = key["bare"].strip() if key["bare"] else key["quoted"] or ""
+            keys.append(json.loads(key["json"]) if key["json"] else name)
             position = key.end()
         value, position = _gemma_value(text, position)
         values.append(value)
