@@ -176,10 +176,12 @@ def _rows(
     may_be_spark = False  # Spark writes a quote as \", which `csv` takes for the end of a cell.
     for line, text in source:
         if '"' in text or header.is_spaced:
-            cells, text = _parse_row(line, text, source, header, max_size)
-            may_be_spark = may_be_spark or '\\"' in text
-            if may_be_spark and '"' in quoted_cells.sub("", text):
+            cells, taken = _parse_row(line, text, source, header, max_size)
+            may_be_spark = may_be_spark or any('\\"' in part for part in taken)
+            if may_be_spark and '"' in quoted_cells.sub("", "".join(taken)):
                 raise _wrong_quotes(line)
+            text = taken[-1]
+            taken.clear()  # A large row must not be held twice while it runs.
         else:  # Most rows need no parser.
             cells = text.rstrip("\r\n").split(header.delimiter)
         if ends_in_lf and text.endswith("\r"):  # Some versions of `csv` leave it unquoted.
@@ -191,8 +193,8 @@ def _rows(
 
 def _parse_row(
     line: int, first: str, source: Iterator[tuple[int, str]], header: _Candidate, max_size: int
-) -> tuple[list[str], str]:
-    """The cells and the text of the row that starts with `first`, and may go on in `source`."""
+) -> tuple[list[str], list[str]]:
+    """The cells and the lines of the row that starts with `first`, and may go on in `source`."""
     taken = [first]
 
     def texts() -> Iterator[str]:
@@ -210,13 +212,13 @@ def _parse_row(
         texts(), delimiter=delimiter, skipinitialspace=header.is_spaced, strict=True
     )
     try:
-        return next(reader), "".join(taken)
+        return next(reader), taken
     except csv.Error:
         # TSV and lists of prompts are often saved with no quoting, as in `"Hi," she said`.
         cells = first.rstrip("\r\n").split(delimiter)
         is_whole = len(taken) == 1 and len(cells) == len(header.cells) and first.count('"') % 2 == 0
         if is_whole and delimiter in ("\t", _NO_DELIMITER):
-            return cells, first
+            return cells, taken
         raise _wrong_quotes(line) from None
 
 
