@@ -48,11 +48,11 @@ def write_requests(path, count):
 
 def measure(given, folder):
     @contextlib.contextmanager
-    def stand_ins(workers, options, flags, rows, on_ready):
+    def stand_ins(workers, device, flags, rows, on_ready):
         engine = functools.partial(TimedEngine, given.slots, given.step_ms / 1000)
         with ray_transport.connected(None):
             transport = ray_transport.RayTransport(engine, Place(cores=0, gpus=0))
-            yield Cluster(transport, workers.count, on_ready)
+            yield lambda options: Cluster(transport, workers.count, on_ready)
 
     write_requests(folder / "in.jsonl", given.requests)
     job = Job(
@@ -66,7 +66,7 @@ def measure(given, folder):
         workers=Workers(given.workers),
     )
     watch = Stopwatch(bars=False)
-    with mock.patch("batchgen.job.run.cluster_of", stand_ins):
+    with mock.patch("batchgen.job.run.cluster_maker", stand_ins):
         summary = run_job(job, watch)
     count, seconds = summary.totals.requests, summary.seconds
     print(f"{count:,} requests on {given.workers} workers in {seconds:.1f} s")

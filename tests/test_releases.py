@@ -12,6 +12,7 @@ import pytest
 from batchgen.data.options import HARMLESS, Options
 from batchgen.data.request import Request
 from batchgen.job.resume.journal import key_of
+from batchgen.job.resume.manifest import load_manifest
 from harness import DATA
 from jobs import COMMAND_OF_0_2_1 as COMMAND
 from jobs import files_of, stopped_after
@@ -175,16 +176,26 @@ def test_a_job_killed_under_0_2_1_resumes(cli, stored):
     assert not Path("killed.jsonl.batchgen-draft").exists()
 
 
-def test_conversations_give_the_result_lines_of_0_2_1(cli, stored):
+def test_the_defaults_of_0_2_1_give_its_result_lines(cli, stored, monkeypatch):
     """The template opens a reasoning. Each line's logit_bias leaves nothing to rounding."""
+    defaults = load_manifest(Path("killed.jsonl.manifest"), remedy="").defaults
+
+    class Older(Options):
+        def __post_init__(self):
+            super().__post_init__()
+            self.defaults = defaults
+
+    monkeypatch.setattr("batchgen.cli.flags.Options", Older)
     turns = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
     flags = ["--chat-template", turns + "{{ mood }}{# </think> #}", "--return-token-ids"]
-    flags += ["--chat-template-kwargs", '{"mood":"<think>","add_generation_prompt":false}']
-    flags += ["--max-tokens", 3]
+    flags += [
+        "--chat-template-kwargs",
+        '{"mood":"<think>","add_generation_prompt":false}',
+        "--max-tokens",
+        3,
+    ]
     status, out, _ = cli(*COMMAND[:7], *flags, "-i", "chats.jsonl")
-    now, then = out.splitlines(), Path("chats-results.jsonl").read_text().splitlines()
-    del now[3], then[3]  # That release took this line's `system` and options for data.
-    assert (status, now) == (3, then)
+    assert (status, out) == (0, Path("chats-results.jsonl").read_text())
 
 
 def test_shards_of_0_2_1_merge(cli, stored):

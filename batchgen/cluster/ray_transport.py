@@ -110,6 +110,10 @@ class RayTransport:
     def kill(self, rank: int) -> None:
         self._ray.kill(self._actors.pop(rank))
 
+    def kill_all(self) -> None:
+        for rank in list(self._actors):
+            self.kill(rank)
+
     def call(self, rank: int, method: str, *arguments: Any) -> None:
         future = self._actors[rank].call.remote(method, *arguments).future()
         future.add_done_callback(lambda done: self._done.put((rank, done)))

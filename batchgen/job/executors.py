@@ -114,20 +114,28 @@ class LocalEngine:
 
 
 @contextlib.contextmanager
-def cluster_of(
+def cluster_maker(
     workers: Workers,
-    options: Options,
+    device: str,
     flags: SamplingParams,
     rows: Rows,
     on_ready: Callable[[int, int], None],
-) -> Iterator[Executor]:
+) -> Iterator[Callable[[Options], Executor]]:
+    """Connect to Ray, and yield a function that starts workers in place of any earlier ones."""
     ray_transport.require_ray()
     with ray_transport.connected(workers.address) as nodes:
-        place = place_for(workers, options.device, nodes)
+        place = place_for(workers, device, nodes)
         each = "a GPU" if place.gpus else f"{place.cores} of the cores"
         where = f"the Ray cluster at {workers.address}" if workers.address else "this machine"
         log.info("Workers: %s on %s, each with %s", workers.count, where, each)
-        make_engine = functools.partial(LocalEngine, options_at(place, options), flags, rows)
-        yield Cluster(
-            ray_transport.RayTransport(make_engine, place), workers.count, on_ready, flags
-        )
+        transport: ray_transport.RayTransport | None = None
+
+        def make_cluster(options: Options) -> Executor:
+            nonlocal transport
+            if transport:
+                transport.kill_all()
+            make_engine = functools.partial(LocalEngine, options_at(place, options), flags, rows)
+            transport = ray_transport.RayTransport(make_engine, place)
+            return Cluster(transport, workers.count, on_ready, flags)
+
+        yield make_cluster

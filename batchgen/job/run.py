@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -19,7 +19,7 @@ from batchgen.data.request import Request, Tally, needs_temperature
 from batchgen.data.sampling_params import SamplingParams, given
 from batchgen.job.disk import is_stream, stamp
 from batchgen.job.draft_file import DraftFile
-from batchgen.job.executors import LocalEngine, cluster_of
+from batchgen.job.executors import LocalEngine, cluster_maker
 from batchgen.job.readers.files import InputChanged
 from batchgen.job.readers.records import Record
 from batchgen.job.readers.source import Input, Source
@@ -112,7 +112,7 @@ class _JobRun:
         # Now, since it may be the output, whose manifest is about to be replaced.
         old = job.draft_file
         self._drafts = DraftFile(old, job.rows.id_field, cleanup) if old else None
-        self._workers = cleanup.enter_context(contextlib.ExitStack())
+        self._make_cluster: Callable[[Options], Executor] | None = None
         self.summary = Summary()
 
     def to_stream(self) -> None:
@@ -284,9 +284,12 @@ class _JobRun:
     def _executor(self, file_digests: dict[str, str] | None) -> tuple[Executor, Description]:
         job, watcher = self._job, self._watcher
         if job.workers:
-            self._workers.close()  # those that were started with other defaults, if any
-            cluster = cluster_of(job.workers, job.options, job.flags, job.rows, watcher.gathering)
-            executor = self._workers.enter_context(cluster)
+            self._make_cluster = self._make_cluster or self._cleanup.enter_context(
+                cluster_maker(
+                    job.workers, job.options.device, job.flags, job.rows, watcher.gathering
+                )
+            )
+            executor = self._make_cluster(job.options)
         else:
             executor = LocalEngine(job.options, job.flags, job.rows, watcher.loading)
         found = executor.describe(file_digests)
