@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +17,6 @@ from tqdm.auto import tqdm
 
 from batchgen.data.chat_options import checked_chat_options
 from batchgen.data.errors import BatchgenError, RequestError, UsageError, shown
-from batchgen.data.logprobs import unpacked
 from batchgen.data.options import UNNAMED, Options
 from batchgen.data.prompt import (
     PROMPT_FIELDS,
@@ -26,11 +27,14 @@ from batchgen.data.prompt import (
     prompt_of,
     with_options,
 )
-from batchgen.data.request import Request, Result, Tally
+from batchgen.data.request import Request, Result
 from batchgen.data.sampling_params import SamplingParams, checked_text, plain
 from batchgen.data.vllm_arguments import refuses_vllm_arguments
+from batchgen.engine.interface import Stats
 from batchgen.engine.llm_engine import LLMEngine
-from batchgen.platforms.host_memory import making_lasting_objects
+from batchgen.engine.shared import SharedEngine
+from batchgen.job.window import Window
+from batchgen.platforms.garbage import making_lasting_objects, rare_collections
 from batchgen.text.chat import read_chat_template
 
 log = logging.getLogger("batchgen")
@@ -40,6 +44,7 @@ PromptLike = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 ParamsLike = SamplingParams | Sequence[SamplingParams] | None
 
+_NO_PARAMS = SamplingParams()
 _PROMPT_KEYS = frozenset((*PROMPT_FIELDS, SHAREGPT_FIELD, *Chat._fields))
 
 
@@ -115,8 +120,10 @@ class LLM:
             reasoning_parser=reasoning_parser,
             tool_call_parser=tool_call_parser,
         )
-        self._llm_engine = LLMEngine(options, SamplingParams(return_token_ids=True))
+        self._flags = SamplingParams(return_token_ids=True)
+        self._llm_engine = LLMEngine(options, self._flags)
         self._core = self._llm_engine.core  # Load the weights now.
+        self._shared = SharedEngine(self._llm_engine)
         self._ids = itertools.count()
         self._lock = threading.RLock()  # A stream's source may itself call `generate`.
 
@@ -129,7 +136,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """A new object with what the model's generation_config.json sets. The rest is `None`."""
-        return self._llm_engine.input_processor.model_defaults()
+        return SamplingParams(**self._llm_engine.input_processor.resolver.model_defaults)
 
     @refuses_vllm_arguments
     def generate(
@@ -160,9 +167,9 @@ class LLM:
         with self._alone(), making_lasting_objects():
             if not use_tqdm:
                 return list(self._run(requests))
-            make_bar = use_tqdm if callable(use_tqdm) else tqdm
+            make_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, miniters=0)
             with contextlib.closing(make_bar(total=len(listed), desc="Generating")) as bar:
-                return list(self._run(requests, lambda tally: bar.update(tally.done - bar.n)))
+                return list(self._run(requests, _ProgressBar(bar, self._llm_engine.stats).update))
 
     @refuses_vllm_arguments
     def chat(
@@ -230,25 +237,47 @@ class LLM:
             checked: Prompt | RequestError = _checked(prompt)
         except RequestError as error:
             checked = error
-        return Request(next(self._ids), checked, params or SamplingParams(), returns_prompt=True)
+        return Request(next(self._ids), checked, params or _NO_PARAMS, returns_prompt=True)
 
     def _run(
-        self,
-        requests: Iterable[Request],
-        on_progress: Callable[[Tally], object] = lambda tally: None,
+        self, requests: Iterable[Request], on_poll: Callable[[], object] = lambda: None
     ) -> Generator[Result, None, None]:
-        with contextlib.closing(self._llm_engine.run(requests, Tally(), on_progress)) as results:
-            while True:
-                with self._alone():
-                    pair = next(results, None)
-                if pair is None:
-                    return
-                request, result = pair
-                if result.error:
-                    log.warning("Request %s failed: %s", result.id, result.error.message)
-                    if isinstance(request.prompt, str):
-                        result = dataclasses.replace(result, prompt=request.prompt)
-                yield unpacked(result)
+        with self._alone():
+            caller = self._shared.open()
+        blocks = Window(caller, self._flags).run(requests, on_poll)
+        try:
+            with rare_collections():
+                while True:
+                    with self._alone():
+                        caller.is_paused = False
+                        if not (finished := next(blocks, None)):
+                            return
+                        caller.is_paused = True
+                    for request, result in finished:
+                        yield _failure(request, result) if result.error else result
+        finally:
+            caller.is_closed = True
+
+
+def _failure(request: Request, result: Result) -> Result:
+    log.warning("Request %s failed: %s", result.id, result.error and result.error.message)
+    prompt = request.prompt
+    return dataclasses.replace(result, prompt=prompt) if isinstance(prompt, str) else result
+
+
+class _ProgressBar:
+    """Counts requests, and shows tokens a second."""
+
+    def __init__(self, bar: Any, stats: Stats) -> None:
+        self._bar, self._stats, self._before = bar, stats, copy.copy(stats)
+        self._began = time.monotonic()
+
+    def update(self) -> None:
+        stats, before, seconds = self._stats, self._before, time.monotonic() - self._began
+        rate_in = (stats.prompt_tokens - before.prompt_tokens) / seconds
+        rate_out = (stats.output_tokens - before.output_tokens) / seconds
+        self._bar.postfix = f"{rate_in:,.0f} in + {rate_out:,.0f} out tok/s"
+        self._bar.update(min(stats.done - before.done, self._bar.total) - self._bar.n)
 
 
 def _check_params(params: object) -> None:

@@ -88,7 +88,7 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
 
         self._llm = LLM(pretrained, device=device, **options)
         self._setup, text = (
-            self._llm._llm_engine.setup,
+            self._llm._llm_engine.config,
             self._llm._llm_engine.input_processor.tokenizer,
         )
         if text is None:

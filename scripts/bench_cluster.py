@@ -29,11 +29,11 @@ from standins import TimedEngine
 
 
 class Stopwatch(Display):
-    def begin(self, total):
+    def begin(self, total, resumed):
         self.processor_began = time.process_time()
 
-    def generating(self, tally):
-        super().generating(tally)
+    def generating(self, stats):
+        super().generating(stats)
         self.processor_seconds = time.process_time() - self.processor_began
 
 

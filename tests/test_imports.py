@@ -67,7 +67,10 @@ def test_no_cycle_among_modules_or_places():
         assert list(graphlib.TopologicalSorter(graph).static_order())  # It raises on a cycle.
 
 
+CORE = "batchgen.data.core"
+
+
 def test_the_scheduler_needs_no_torch():
     inside = {name for name in MODULES if place_of(name) == "scheduling"}
     outside = set().union(*(GRAPH[name] for name in inside)) - inside
-    assert not any(name.startswith(("torch", "batchgen")) for name in outside)
+    assert not any(name.startswith(("torch", "batchgen.")) for name in outside - {CORE})

@@ -243,7 +243,7 @@ def test_a_second_thread_is_refused_only_while_the_first_is_at_work(checkpoint):
 
 
 def test_too_many_logprobs_fail_their_line_at_once(run, cli, checkpoint, tmp_path):
-    huge = {"prompt": "a", "n": 2500, "logprobs": 100, "max_tokens": 16}
+    huge = {"prompt": "a", "n": 2500, "temperature": 1, "logprobs": 100, "max_tokens": 16}
     status, lines, _ = run([huge, '"a"'])
     assert status == 3 and lines[1]["error"] is None
     assert "2,000,000 logprobs" in lines[0]["error"]["message"]
@@ -251,12 +251,12 @@ def test_too_many_logprobs_fail_their_line_at_once(run, cli, checkpoint, tmp_pat
 
 
 def test_logprobs_that_turn_out_too_many_fail_their_line(checkpoint, monkeypatch):
-    monkeypatch.setattr(llm_engine, "MOST_LOGPROBS", 120)
+    monkeypatch.setattr(llm_engine, "MAX_LOGPROBS", 120)
     llm = start(checkpoint(), max_num_seqs=5)
     params = [dataclasses.replace(TEN, logprobs=3, n=n, temperature=1) for n in (20, 3)]
     failed, fits = generate(llm, ["a", "b"], params)
     assert "logprobs" in failed.error.message and fits.error is None
-    assert engine_of(llm).output_tokens < 100
+    assert engine_of(llm).stats.output_tokens < 100
     assert not harness.unfinished(engine_of(llm).scheduler)
 
 

@@ -157,7 +157,7 @@ def test_the_cache_fits_the_memory_that_a_device_reports(install, checkpoint):
     for megabytes in (330, 350):
         install("platforms", "chip", derived(Chip, free_bytes=lambda _, m=megabytes: m * 10**6))
         llm = LLM(checkpoint(), device="chip", dtype="float32", gpu_memory_utilization=1.0)
-        sizes.append(harness.engine_of(llm).cache_tokens * 2048)  # the bytes of a token
+        sizes.append(harness.engine_of(llm).config.cache.tokens * 2048)  # the bytes of a token
     assert sizes[1] - sizes[0] == pytest.approx(20e6, rel=0.01)
 
 

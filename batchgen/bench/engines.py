@@ -86,7 +86,7 @@ class Batchgen(BenchmarkEngine):
     def __init__(self, options: Options) -> None:
         arguments = inspect.signature(LLM).parameters
         self._llm = LLM(**{k: v for k, v in vars(options).items() if k in arguments})
-        self._setup = self._llm._llm_engine.setup
+        self._setup = self._llm._llm_engine.config
         self.version, self.device = f"batchgen {__version__}", self._setup.platform.device
         self.dtype = dtype_name(self._setup.ops.dtype)
         self.device_name = self._setup.platform.describe()

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from batchgen.bench.workloads import BenchRequest
-from batchgen.data import constraints
+from batchgen.data.defaults import Defaults
 from batchgen.data.errors import BatchgenError, RequestError
 from batchgen.data.options import Options
 from batchgen.data.prompt import Chat, Prompt, Several
-from batchgen.data.request import Request
+from batchgen.data.request import Request, merged_values
 from batchgen.data.sampling_params import SamplingParams, given
 from batchgen.job.readers.source import Input, Source
 from batchgen.job.request_parser import RequestParser
@@ -32,7 +32,7 @@ def read_items(
     model: dict[str, Any] = {}
     if options.generation_config == "auto":
         files = ModelFiles(options.model, options.revision)
-        model = given(model_defaults(read_generation_config(files), flags))
+        model = given(model_defaults(read_generation_config(files)).params)
     read, unread, first = 0, 0, ""
     with contextlib.closing(Source(file, rows.is_prompt)) as source:
         for request in map(RequestParser(rows, options, given(flags)), source.records()):
@@ -62,13 +62,7 @@ def sample_of(
 
 
 def _params(request: Request, flags: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
-    own, declined = given(request.params), request.declined
-    if (own.keys() | declined) & set(constraints.FIELDS):  # Either field overrides both flags.
-        declined |= set(constraints.FIELDS)
-    fallback = given(request.fallback) if request.fallback else {}
-    chosen = {name: value for name, value in flags.items() if name not in declined} | own
-    params = {"temperature": 0.0} | fallback | model | chosen
-    params.setdefault("max_tokens", max(256, params.get("min_tokens", 0)))
+    params = {"temperature": 0.0} | merged_values(request, flags, model, Defaults())
     if request.echo and "logprobs" in params:
         params["prompt_logprobs"] = params["logprobs"]
     params.pop("return_token_ids", None)  # The benchmark always needs them.

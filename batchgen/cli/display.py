@@ -19,7 +19,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from batchgen.data.errors import BatchgenError, UsageError
-from batchgen.data.request import Tally
+from batchgen.engine.interface import Stats
 from batchgen.job.resume.progress import seconds_left
 from batchgen.job.writers.summary import Summary
 
@@ -45,7 +45,7 @@ class Display(logging.Handler):
         self._clock = clock
         self._began = self._reported = clock()
         self._total: int | None = None
-        self._resumed, self._drawn = Tally(), -math.inf
+        self._resumed, self._drawn = Stats(), -math.inf
         self._shares_terminal = bars and sys.stdout.isatty()
         self._said: set[str] = set()  # A file is read more than once, with the same warnings.
         self._bars = Progress(
@@ -79,23 +79,23 @@ class Display(logging.Handler):
     def gathering(self, ready: int, workers: int) -> None:
         self._show("Loading", ready, workers, f"{ready}/{workers} workers")
 
-    def begin(self, total: int | None, resumed: Tally | None = None) -> None:
-        """`total` includes what is `resumed`, which the tallies of this run do not."""
+    def begin(self, total: int | None, resumed: Stats | None = None) -> None:
+        """`total` includes what is `resumed`, which the stats of this run do not."""
         self._began = self._reported = self._clock()
-        self._total, self._resumed = total, resumed or Tally()
+        self._total, self._resumed = total, resumed or Stats()
         self._drawn = -math.inf
         self._bars.remove_task(self._task)
         self._task = self._bars.add_task("Generating", total=total, status="")
-        self.generating(Tally())
+        self.generating(Stats())
 
-    def generating(self, tally: Tally) -> None:
+    def generating(self, stats: Stats) -> None:
         if self._clock() - self._drawn < _DRAW_SECONDS:  # This is called after every step.
             return
         self._drawn, total = self._clock(), self._total
-        done, failed = self._resumed.done + tally.done, self._resumed.failed + tally.failed
+        done, failed = self._resumed.done + stats.done, self._resumed.failed + stats.failed
         status = f"{done:,}" + (f"/{total:,}" if total else " done")
-        status += f", {failed:,} failed, {_speeds(tally, self._elapsed())}"
-        left = seconds_left(total and total - self._resumed.done, tally, self._elapsed())
+        status += f", {failed:,} failed, {_speeds(stats, self._elapsed())}"
+        left = seconds_left(total and total - self._resumed.done, stats, self._elapsed())
         if left is not None:
             status += f", {datetime.timedelta(seconds=left)} left"
         self._show("Generating", done, total, status)
@@ -110,11 +110,11 @@ class Display(logging.Handler):
             facts.append(counted(totals.truncated_prompts, "prompt") + " truncated")
         if summary.resumed:
             facts.append(f"{summary.resumed:,} from earlier runs")
-        if summary.draft_tokens:
-            guessed = counted(summary.draft_tokens, "guessed token")
-            facts.append(f"{summary.accepted_draft_tokens:,} of {guessed} right")
-        if summary.tally.output_tokens:
-            facts.append(f"{summary.seconds:.1f} s at {_speeds(summary.tally, summary.seconds)}")
+        if proposed := summary.stats.draft_tokens:
+            accepted = summary.stats.accepted_draft_tokens
+            log.debug("Draft tokens: %s of %s accepted", f"{accepted:,}", f"{proposed:,}")
+        if summary.stats.output_tokens:
+            facts.append(f"{summary.seconds:.1f} s at {_speeds(summary.stats, summary.seconds)}")
         log.info("Done: %s", ", ".join(facts))
 
     def stop(self) -> None:
@@ -137,9 +137,9 @@ class Display(logging.Handler):
         return max(self._clock() - self._began, 1e-9)
 
 
-def _speeds(tally: Tally, seconds: float) -> str:
+def _speeds(stats: Stats, seconds: float) -> str:
     return (
-        f"{tally.prompt_tokens / seconds:,.0f} in + {tally.output_tokens / seconds:,.0f} out tok/s"
+        f"{stats.prompt_tokens / seconds:,.0f} in + {stats.output_tokens / seconds:,.0f} out tok/s"
     )
 
 

@@ -232,7 +232,7 @@ def sampling_from(values: dict[str, Any]) -> SamplingParams:
         raise UsageError(f"give only one of {' and '.join(map(flag_name, forms))}")
     schema = forms.get("json_schema")
     chosen |= forms if schema is None else {"structured_outputs": {"json": schema}}
-    choices = chosen.get("score_choices") or ()
+    choices = list(chosen.get("score_choices") or ())
     if choices and forms:
         raise UsageError(f"--choice generates nothing, so it cannot follow {flag_name(min(forms))}")
     if len(choices) == 1:

@@ -4,11 +4,12 @@ import itertools
 import logging
 import math
 from collections import Counter, deque
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from batchgen.cluster.ledger import Ledger
 from batchgen.cluster.protocol import REPORT_SECONDS, Transport, WorkerReport
-from batchgen.cluster.window import Window
 from batchgen.cluster.worker_pool import WorkerPool
 from batchgen.data.errors import BatchgenError
 from batchgen.data.prompt import Chat, Prompt, Several
@@ -16,7 +17,7 @@ from batchgen.data.request import Failure, Request, Result
 
 log = logging.getLogger("batchgen")
 
-_MOST_POISON = 8  # With so many poison requests and no good one, the fault is not the requests'.
+_MAX_POISON = 8  # With so many poison requests and no good one, the fault is not the requests'.
 _STALL_SECONDS = 300
 _BLOCK = 64  # characters: about a page of the cache, and less than a page is never shared
 _GROUPS = 8  # Each death costs a model's loading, so this narrows faster than halving.
@@ -29,19 +30,25 @@ class _WorkerLoad:
 
     target: int  # how many requests it should hold
     held: set[int] = field(default_factory=set)
+    aborted: set[int] = field(default_factory=set)  # which it has yet to be told of
     is_called: bool = False
     quiet_seconds: float = 0  # for which it has held requests and made no progress
     is_isolating: bool = False  # whether it holds possible poison, and so gets nothing else
 
 
 class Dispatcher:
-    def __init__(self, transport: Transport, pool: WorkerPool, window: Window, slots: int) -> None:
-        self._transport, self._pool, self._window, self._slots = transport, pool, window, slots
+    def __init__(self, transport: Transport, pool: WorkerPool, ledger: Ledger) -> None:
+        self._transport, self._pool, self._ledger = transport, pool, ledger
+        self.slots = 1  # sequences that a worker runs at once
         self._loads: dict[int, _WorkerLoad] = {}
         self._poison_requests = PoisonRequests()
         self._poison_count = 0
         self._last_look = transport.now()
         self.backlog = Backlog()
+
+    def begin(self, slots: int) -> None:
+        """The workers have started."""
+        self.slots, self._last_look = slots, self._transport.now()
 
     @property
     def is_busy(self) -> bool:
@@ -51,7 +58,7 @@ class Dispatcher:
         """Answer each worker that has reported, with a batch that may be empty."""
         ready = self._pool.ready
         for rank in ready - self._loads.keys():
-            self._loads[rank] = _WorkerLoad(self._slots)
+            self._loads[rank] = _WorkerLoad(self.slots)
         unfinished = len(self.backlog) + sum(len(load.held) for load in self._loads.values())
         # Near the end of a job, and all through a small one, no worker may take the others' part.
         share = math.ceil(unfinished / max(len(ready), 1))
@@ -60,9 +67,17 @@ class Dispatcher:
                 continue
             numbers = self._batch_for(rank, load, min(load.target, share))
             load.held.update(numbers)
-            if load.held:
-                load.is_called = True
-                self._transport.call(rank, "exchange", [(n, self._window.lend(n)) for n in numbers])
+            if load.held or load.aborted:
+                batch = {number: self._ledger.for_worker(number) for number in numbers}
+                self._transport.call(rank, "exchange", batch, load.aborted)
+                load.is_called, load.aborted = True, set()
+
+    def abort(self, numbers: Set[int]) -> None:
+        self.backlog.remove(numbers)
+        self._poison_requests.remove(numbers)
+        for load in self._loads.values():
+            load.aborted |= load.held & numbers
+            load.held -= numbers
 
     def _batch_for(self, rank: int, load: _WorkerLoad, enough: int) -> list[int]:
         if not load.held:
@@ -77,15 +92,16 @@ class Dispatcher:
 
     def collect(self, rank: int, report: WorkerReport) -> None:
         load = self._loads[rank]
-        for number, result, size in report.finished:
-            load.held.remove(number)
-            self._poison_requests.forget(number)
-            self._window.finish(number, result, size)
+        for number, result in report.finished.items():
+            if number in load.held:  # It may have been aborted meanwhile.
+                load.held.remove(number)
+                self._poison_requests.forget(number)
+                self._ledger.finish(number, result)
         if report.finished or report.counts:
             load.quiet_seconds = 0
         # A batch running and a batch waiting, and what it will finish before two more reports.
         # A full engine shows how many requests really fit, which memory or `n` may limit.
-        batches = max(2 * report.running, 1 if report.is_full else self._slots)
+        batches = max(2 * report.running, 1 if report.is_full else self.slots)
         load.target, load.is_called = batches + 2 * len(report.finished), False
 
     def warn_of_stalls(self) -> None:
@@ -110,13 +126,13 @@ class Dispatcher:
             sorted(load.held), rank, load.is_isolating
         )
         self._poison_count += len(poison)
-        if self._poison_count >= _MOST_POISON and not self._window.has_succeeded:
+        if self._poison_count >= _MAX_POISON and not self._ledger.has_succeeded:
             raise BatchgenError(
                 f"every request kills the worker that runs it ({cause}): --verbose shows more"
             )
-        self.backlog.put_back({number: self._window.lend(number) for number in usual})
+        self.backlog.put_back({number: self._ledger.for_worker(number) for number in usual})
         for number in poison:
-            request = self._window.lend(number)
+            request = self._ledger.for_worker(number)
             message = "the request kills each worker that runs it, even alone"
             failure = Failure(
                 code="worker_died",
@@ -125,7 +141,7 @@ class Dispatcher:
                 file=request.file,
             )
             self._poison_requests.forget(number)
-            self._window.finish(number, Result(id=request.id, error=failure), 0)
+            self._ledger.finish(number, Result(id=request.id, error=failure))
 
 
 class _Planned(NamedTuple):
@@ -159,6 +175,10 @@ class Backlog:
         """They go first, since the output is waiting for them."""
         plan = _plan([(_text_of(request), number) for number, request in requests.items()])
         self._planned.extendleft(reversed(plan))
+
+    def remove(self, numbers: Set[int]) -> None:
+        self._planned = deque(item for item in self._planned if item.number not in numbers)
+        self._arrivals = [item for item in self._arrivals if item[1] not in numbers]
 
     def take(self, least: int, most: int) -> list[int]:
         """Between `least` and `most` requests, if there are so many."""
@@ -243,6 +263,12 @@ class PoisonRequests:
             if group.rank != rank or not has_others:
                 return self._groups.pop(index).numbers
         return []
+
+    def remove(self, numbers: Set[int]) -> None:
+        kept = ([n for n in group.numbers if n not in numbers] for group in self._groups)
+        self._groups = [
+            _Group(own, old.rank) for own, old in zip(kept, self._groups, strict=True) if own
+        ]
 
     def forget(self, number: int) -> None:
         self._deaths_alone.pop(number, None)

@@ -1,37 +1,36 @@
-"""Send requests to workers as they have room, and put their results back in order."""
+"""The engine's interface over several workers, each of which holds one engine."""
 
 import dataclasses
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Mapping, Set
 
 from batchgen import __version__
 from batchgen.cluster.dispatcher import Dispatcher
-from batchgen.cluster.protocol import REPORT_SECONDS, Description, Lost, Transport
-from batchgen.cluster.window import Window
+from batchgen.cluster.ledger import Ledger
+from batchgen.cluster.protocol import Description, Lost, Transport
 from batchgen.cluster.worker_pool import WorkerPool
 from batchgen.data.errors import BatchgenError
-from batchgen.data.request import Request, Result, ResultStore, Tally
-from batchgen.data.sampling_params import SamplingParams
+from batchgen.data.request import Request, Result
+from batchgen.engine.interface import Engine, Stats
 
-_TURN = 1024  # requests to read, and to write, between two looks at the workers
-_LEAST_AHEAD = 4096  # requests to sort at a time
-_DRY_SECONDS = 0.02  # to wait for workers, when a pipe may have more at any moment
+_MIN_LOOKAHEAD = 4096  # requests to sort at a time, so that shared prefixes stay on one worker
+_BLOCK = 1024  # requests to take between two looks at busy workers
+_POLL_SECONDS = 0.05  # to wait for a report
 
 
 class Cluster:
-    """An `Executor` made of workers. It loads no model and touches no device itself."""
+    """An `Executor` and its `Engine`. It loads no model and touches no device itself."""
 
     def __init__(
-        self,
-        transport: Transport,
-        size: int,
-        on_ready: Callable[[int, int], None],
-        flags: SamplingParams | None = None,
+        self, transport: Transport, size: int, on_ready: Callable[[int, int], None]
     ) -> None:
-        self._flags = flags or SamplingParams()
-        self._transport, self._on_ready = transport, on_ready
-        self._pool, self._counts = WorkerPool(transport, size), Counter[str]()
-        self._slots = 1  # samples that an engine runs at once
+        self._on_ready, self._pool, self._ledger = on_ready, WorkerPool(transport, size), Ledger()
+        self._dispatcher = Dispatcher(transport, self._pool, self._ledger)
+        self._has_arrivals = False  # since the last poll
+        self.stats = Stats()
+
+    @property
+    def engine(self) -> Engine:
+        return self
 
     def describe(self, file_digests: dict[str, str] | None) -> Description:
         found: list[Description] = self._pool.prepare(
@@ -46,59 +45,48 @@ class Cluster:
         return dataclasses.replace(found[0], file_digests=digests)
 
     def can_run(self, request: Request) -> bool:
-        return self._pool.ask("can_run", request) is not False  # If it kills, it is isolated.
+        """A request that crashes its worker counts as one that can: it is then retried alone."""
+        return self._pool.ask("can_run", request) is not False
 
-    def start(self) -> dict[str, int]:
+    def start(self, is_resumed: bool = False) -> dict[str, int]:
         found = self._pool.prepare("start", on_progress=self._on_ready)
         limits = {flag: min(each[flag] for each in found) for flag in found[0]}
-        self._slots = limits["--max-num-seqs"]
+        self._dispatcher.begin(slots=limits["--max-num-seqs"])
+        self._ledger.has_succeeded = is_resumed
         return limits | {"--data-parallel-size": len(found)}
 
-    def counts(self) -> Counter[str]:
-        return self._counts
+    def room(self) -> int:
+        dispatcher = self._dispatcher
+        lookahead = max(_MIN_LOOKAHEAD, 2 * dispatcher.slots * len(self._pool))
+        wanted = _BLOCK if dispatcher.is_busy else _MIN_LOOKAHEAD
+        return max(0, min(wanted, lookahead - dispatcher.backlog.arrivals))
 
-    def run(
-        self,
-        requests: Iterable[Request | None],
-        tally: Tally,
-        on_progress: Callable[[Tally], object],
-        result_store: ResultStore | None,
-    ) -> Iterator[tuple[Request, Result]]:
-        pool, source = self._pool, iter(requests)
-        pool.is_working = True
-        window = Window(tally, result_store, len(pool), self._flags)
-        dispatcher = Dispatcher(self._transport, pool, window, self._slots)
-        ahead, exhausted = max(_LEAST_AHEAD, 2 * self._slots * len(pool)), False
-        while window or not exhausted:
-            patience = REPORT_SECONDS
-            # While no worker is waiting on it, the driver reads enough to find the groups.
-            for _ in range(_TURN if dispatcher.is_busy else _LEAST_AHEAD):
-                if exhausted or not window.has_room or dispatcher.backlog.arrivals >= ahead:
-                    break
-                try:
-                    request = next(source)
-                except StopIteration:
-                    exhausted = True
-                    break
-                if request is None:
-                    patience = _DRY_SECONDS
-                    break
-                if (number := window.add(request)) is not None:
-                    dispatcher.backlog.add(number, request)
+    def submit(self, requests: Mapping[int, Request]) -> None:
+        self._pool.is_working = self._has_arrivals = True
+        self._ledger.unfinished.update(requests)
+        for number, request in requests.items():
+            self._dispatcher.backlog.add(number, request)
+
+    def poll(self) -> dict[int, Result]:
+        dispatcher = self._dispatcher
+        may_wait = self._ledger.unfinished and not self._has_arrivals  # More may be ready to come.
+        self._has_arrivals = False
+        dispatcher.dispatch()
+        for rank, answer in self._pool.answers(_POLL_SECONDS if may_wait else 0):
+            if isinstance(answer, Lost):
+                dispatcher.recover(rank, answer.cause)
             else:
-                patience = 0
+                dispatcher.collect(rank, answer)
+                for name, count in answer.counts.items():
+                    setattr(self.stats, name, getattr(self.stats, name) + count)
+        dispatcher.warn_of_stalls()
+        dispatcher.dispatch()
 
-            dispatcher.dispatch()
-            for rank, answer in pool.answers(0 if window.has_next or not window else patience):
-                if isinstance(answer, Lost):
-                    dispatcher.recover(rank, answer.cause)
-                else:
-                    dispatcher.collect(rank, answer)
-                    self._counts += answer.counts
-            dispatcher.warn_of_stalls()
-            dispatcher.dispatch()
+        results = self._ledger.take_finished()
+        self.stats.count(results.values())
+        return results
 
-            tally.prompt_tokens = self._counts["prompt_tokens"]
-            tally.output_tokens = self._counts["output_tokens"]
-            on_progress(tally)
-            yield from window.take(_TURN)
+    def abort(self, numbers: Set[int]) -> None:
+        self._dispatcher.abort(numbers)
+        for number in numbers:
+            self._ledger.unfinished.pop(number, None)

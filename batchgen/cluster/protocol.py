@@ -1,11 +1,11 @@
 """What a job asks of its engines, and what passes between the driver and its workers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from batchgen.data.request import Request, Result, ResultStore, Tally
+from batchgen.data.request import Request, Result
+from batchgen.engine.interface import Engine
 
 REPORT_SECONDS = 0.25  # A worker reports this often, and at once when it has run out of work.
 
@@ -21,6 +21,7 @@ class Description:
     references: list[str] = field(default_factory=list)  # the hub's files that change with it
     file_digests: dict[str, str] = field(default_factory=dict)
     writes_date: bool = False  # whether the chat template may put the date into prompts
+    has_chat_template: bool = False
 
 
 class Executor(Protocol):
@@ -31,39 +32,24 @@ class Executor(Protocol):
 
     def can_run(self, request: Request) -> bool: ...
 
-    def start(self) -> dict[str, int]:
-        """Load the weights. Returns its limits by flag, and whether the promise held up."""
+    def start(self, is_resumed: bool = False) -> dict[str, int]:
+        """Load the weights. Returns the limits by flag, and whether it is batch-invariant."""
 
-    def run(
-        self,
-        requests: Iterable[Request | None],
-        tally: Tally,
-        on_progress: Callable[[Tally], object],
-        result_store: ResultStore | None,
-    ) -> Iterator[tuple[Request, Result]]:
-        """As `LLMEngine.run`."""
-
-    def counts(self) -> Counter[str]:
-        """`cached_tokens` and `preemptions` so far."""
+    @property
+    def engine(self) -> Engine: ...
 
 
-class WorkerEngine(Executor, Protocol):
+class WorkerExecutor(Executor, Protocol):
     """What a worker holds."""
 
-    def samples(self) -> tuple[int, int]:
+    def sequences(self) -> tuple[int, int]:
         """How many are running, and how many are waiting."""
-
-
-class Finished(NamedTuple):
-    number: int  # the driver's, for the request
-    result: Result
-    size: int  # in bytes, pickled
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerReport:
-    finished: list[Finished]  # since the last report
-    counts: Counter[str]  # likewise: tokens, and those of `Executor.counts`
+    finished: dict[int, Result]  # since the last report
+    counts: Counter[str]  # likewise: what has been added to the engine's `Stats`, but for requests
     running: int  # requests in progress
     is_full: bool  # whether others are waiting for room
 

@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from batchgen.cluster.placement import Node, Place
-from batchgen.cluster.protocol import Answer, Lost, WorkerEngine
+from batchgen.cluster.protocol import Answer, Lost, WorkerExecutor
 from batchgen.cluster.ray_head import local_ray
 from batchgen.cluster.worker import Worker
 from batchgen.data.errors import BatchgenError, brief
@@ -83,25 +83,25 @@ def _require_listener(address: str) -> None:
 
 
 class _Actor:
-    def __init__(self, make_engine: Callable[[], WorkerEngine], cores: int) -> None:
+    def __init__(self, make_executor: Callable[[], WorkerExecutor], cores: int) -> None:
         if cores:  # torch reads this when it is imported, which is later.
             allowed = os.environ.get("OMP_NUM_THREADS", "")
             threads = min(cores, int(allowed)) if allowed.isdecimal() else cores
             os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
-        self._worker = Worker(make_engine)
+        self._worker = Worker(make_executor)
 
     def call(self, method: str, *arguments: Any) -> Answer:
         return self._worker.call(method, *arguments)
 
 
 class RayTransport:
-    def __init__(self, make_engine: Callable[[], WorkerEngine], place: Place) -> None:
+    def __init__(self, make_executor: Callable[[], WorkerExecutor], place: Place) -> None:
         import ray
 
         self._ray, self._actors = ray, dict[int, Any]()
         # The driver restarts a worker itself, since it must check the new one and find the cause.
         kind = ray.remote(num_cpus=place.cores, num_gpus=place.gpus, max_restarts=0)(_Actor)
-        self._new_actor = functools.partial(kind.remote, make_engine, place.cores)
+        self._new_actor = functools.partial(kind.remote, make_executor, place.cores)
         self._done = queue.SimpleQueue[tuple[int, Future[Answer]]]()
 
     def spawn(self, rank: int) -> None:

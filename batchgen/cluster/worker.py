@@ -2,27 +2,26 @@
 
 import logging
 import os
-import pickle
 import queue
 import socket
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Set
 from typing import Any
 
 from batchgen.cluster.protocol import (
     REPORT_SECONDS,
     Answer,
     Description,
-    Finished,
     Lost,
-    WorkerEngine,
+    WorkerExecutor,
     WorkerReport,
 )
 from batchgen.data.errors import BatchgenError, brief
-from batchgen.data.request import Request, Result, Tally
+from batchgen.data.request import Request, Result
 from batchgen.data.sampling_params import SamplingParams
+from batchgen.platforms.garbage import rare_collections
 
 log = logging.getLogger("batchgen")
 
@@ -30,8 +29,8 @@ _WARM_UP = Request("trial", (0,), SamplingParams(max_tokens=2, min_tokens=0, n=1
 
 
 class Worker:
-    def __init__(self, make_engine: Callable[[], WorkerEngine]) -> None:
-        self._make_engine, self._log = make_engine, _LogBuffer()
+    def __init__(self, make_executor: Callable[[], WorkerExecutor]) -> None:
+        self._make_executor, self._log = make_executor, _LogBuffer()
         self._loop: _Loop | None = None
         log.addHandler(self._log)
         log.setLevel(logging.DEBUG)
@@ -51,94 +50,91 @@ class Worker:
         return f"process {os.getpid()} on {socket.gethostname()}"
 
     def describe(self, file_digests: dict[str, str]) -> Description:
-        self._engine = self._make_engine()
-        return self._engine.describe(file_digests)
+        self._executor = self._make_executor()
+        return self._executor.describe(file_digests)
 
     def can_run(self, request: Request) -> bool:
-        return self._engine.can_run(request)
+        return self._executor.can_run(request)
 
     def start(self) -> dict[str, int]:
-        limits = self._engine.start()
+        limits = self._executor.start()
         # A worker that can run nothing must fail now, or the job's requests would take the blame.
-        list(self._engine.run([_WARM_UP], Tally(), lambda tally: None, None))
+        self._executor.engine.submit({-1: _WARM_UP})
+        while not self._executor.engine.poll():
+            pass
         return limits
 
-    def exchange(self, batch: list[tuple[int, Request]]) -> WorkerReport:
-        self._loop = self._loop or _Loop(self._engine)
-        return self._loop.exchange(batch)
+    def exchange(self, batch: dict[int, Request], aborted: Set[int] = frozenset()) -> WorkerReport:
+        self._loop = self._loop or _Loop(self._executor)
+        return self._loop.exchange(batch, aborted)
 
 
 class _Loop:
-    """One endless run of an engine. It poses as the result store, to get results in any order."""
+    """The thread that polls a worker's engine. `_changed` guards all that the two threads share."""
 
-    def __init__(self, engine: WorkerEngine) -> None:
-        self._engine = engine
-        self._inbox = queue.SimpleQueue[tuple[int, Request]]()
-        # The engine's thread alone uses these.
-        self._numbers: dict[int, int] = {}  # of each unfinished request, by its `id()`
-        self._fresh: list[Finished] = []
-        # `_changed` guards these.
+    def __init__(self, executor: WorkerExecutor) -> None:
+        self._executor, self._engine = executor, executor.engine
         self._changed = threading.Condition()
-        self._finished: list[Finished] = []
-        self._held = self._running = self._waiting = 0
-        self._counts, self._reported = Counter[str](), Counter[str]()
+        self._to_submit: dict[int, Request] = {}
+        self._to_abort: set[int] = set()
+        self._unfinished: set[int] = set()
+        self._finished: dict[int, Result] = {}
+        self._running = self._waiting = 0  # sequences
+        self._counts = self._reported = self._engine_counts()
         self._failure: BaseException | None = None
         threading.Thread(target=self._run, daemon=True).start()
 
-    def exchange(self, batch: list[tuple[int, Request]]) -> WorkerReport:
+    def exchange(self, batch: dict[int, Request], aborted: Set[int]) -> WorkerReport:
         with self._changed:
-            self._held += len(batch)
-            for item in batch:
-                self._inbox.put(item)
-            self._changed.wait_for(lambda: self._failure or not self._held, REPORT_SECONDS)
+            self._to_submit |= batch
+            self._to_abort |= aborted
+            self._unfinished = self._unfinished.union(batch) - aborted
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._failure or not self._unfinished, REPORT_SECONDS)
             if self._failure and not self._finished:
                 raise self._failure
+            running_share = self._running / max(self._running + self._waiting, 1)
             report = WorkerReport(
                 finished=self._finished,
                 counts=self._counts - self._reported,
-                running=self._running,
-                is_full=self._waiting > 0 or not self._inbox.empty(),
+                running=int(running_share * (len(self._unfinished) - len(self._to_submit))),
+                is_full=bool(self._waiting or self._to_submit),
             )
-            self._finished, self._reported = [], self._counts
+            self._finished, self._reported = {}, self._counts
             return report
-
-    def recall(self, request: Request) -> None:
-        return None
-
-    def record(self, request: Request, result: Result) -> None:
-        number = self._numbers.pop(id(request))
-        self._fresh.append(Finished(number, result, len(pickle.dumps(result))))
 
     def _run(self) -> None:
         try:
-            for _ in self._engine.run(self._requests(), Tally(), self._publish, self):
-                pass
+            with rare_collections():
+                while True:
+                    self._take_orders()
+                    self._publish(self._engine.poll())
         except BaseException as error:  # `exchange` raises it again.
             with self._changed:
                 self._failure = error
-                self._changed.notify()
+                self._changed.notify_all()
 
-    def _requests(self) -> Iterator[Request | None]:
-        while True:
-            try:
-                number, request = self._inbox.get(block=not (self._numbers or self._fresh))
-            except queue.Empty:
-                yield None
-            else:
-                self._numbers[id(request)] = number
-                yield request
-
-    def _publish(self, tally: Tally) -> None:
-        running, waiting = self._engine.samples()
-        tokens = Counter(prompt_tokens=tally.prompt_tokens, output_tokens=tally.output_tokens)
+    def _take_orders(self) -> None:
         with self._changed:
-            self._finished += self._fresh
-            self._held -= len(self._fresh)
-            self._running = len(self._numbers) * running // max(running + waiting, 1)
-            self._waiting, self._counts = waiting, tokens + self._engine.counts()
-            if not self._held:
-                self._changed.notify()
-        self._fresh = []
+            self._changed.wait_for(lambda: self._unfinished or self._to_abort)
+            batch, self._to_submit = self._to_submit, {}
+            aborted, self._to_abort = self._to_abort, set()
+        if batch:
+            self._engine.submit(batch)
+        self._engine.abort(aborted)
+
+    def _publish(self, results: dict[int, Result]) -> None:
+        with self._changed:
+            self._finished |= results
+            self._unfinished.difference_update(results)
+            self._running, self._waiting = self._executor.sequences()
+            self._counts = self._engine_counts()
+            if not self._unfinished:
+                self._changed.notify_all()
+
+    def _engine_counts(self) -> Counter[str]:
+        """The driver counts requests itself, since some fail there."""
+        return Counter(vars(self._engine.stats) | {"done": 0, "failed": 0})
 
 
 class _LogBuffer(logging.Handler):

@@ -11,8 +11,14 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
+import numpy as np
+
 from batchgen.data.request import Logprob, Result
 
+MIN_LOGPROB = -9999.0  # JSON has no -inf.
+_POWERS_OF_TEN = np.array([float(10**power) for power in range(23)])  # all that are exact
+_DIGITS = np.array([[6], [7], [8], [9]])  # A float32 needs at most 9, and 6 stand for any fewer.
+_TINY = 1e-14  # Below this, the powers of ten that rounding needs are not exact.
 _SETTERS = [getattr(Logprob, name).__set__ for name in ("token_id", "token", "logprob", "top")]
 
 
@@ -51,10 +57,40 @@ class PackedLogprobs:
 
 
 def unpacked(result: Result) -> Result:
-    """The same result, changed in place: to copy it would cost more than its few logprobs do."""
-    if result.prompt_logprobs is not None:
-        object.__setattr__(result, "prompt_logprobs", list(result.prompt_logprobs))
-    for output in result.outputs:
-        if output.logprobs is not None:
-            object.__setattr__(output, "logprobs", list(output.logprobs))
     return result
+
+
+def logprob_list(
+    token_ids: list[int], tokens: Iterable[str | None], logprobs: list[float], width: int, top: int
+) -> list[Logprob]:
+    """The columns have `width` entries for each position: its own token, and then the likeliest."""
+    size = len(token_ids)
+    entries = list(map(object.__new__, repeat(Logprob, size)))
+    tops: list[list[Logprob] | None] = [None] * size
+    tops[::width] = [entries[start : start + top] for start in range(1, size + 1, width)]
+    columns: list[Iterable[object]] = [token_ids, tokens, logprobs, tops]
+    for setter, column in zip(_SETTERS, columns, strict=True):
+        deque(map(setter, entries, column), maxlen=0)  # several times as fast as the constructor
+    return entries[::width]
+
+
+def shortest(logprobs: np.ndarray) -> list[float]:
+    """The shortest decimals that give back each float32.
+
+    Rounding the whole array to each length is five times as fast as printing and parsing it.
+    """
+    if not len(logprobs):
+        return []
+    logprobs = np.maximum(logprobs, np.float32(MIN_LOGPROB))
+    exact = logprobs.astype(float)
+    sizes = np.fmax(abs(exact), _TINY)
+    scales = _POWERS_OF_TEN.take(_DIGITS - 1 - np.floor(np.log10(sizes)).astype(int), mode="clip")
+    rounded = np.rint(exact * scales) / scales
+    fits = rounded.astype(np.float32) == logprobs
+    found = rounded[3]
+    for row in (2, 1, 0):
+        found = np.where(fits[row], rounded[row], found)
+    is_tiny = (sizes == _TINY) & (exact != 0)
+    found[is_tiny] = [*map(float, logprobs[is_tiny].astype(bytes).tolist())]
+    values: list[float] = found.tolist()
+    return values

@@ -4,15 +4,18 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
+from batchgen.data import constraints
+from batchgen.data.defaults import Defaults
 from batchgen.data.errors import RequestError
 from batchgen.data.options import HARMLESS
-from batchgen.data.prompt import Prompt, Several
-from batchgen.data.sampling_params import SamplingParams
+from batchgen.data.prompt import Chat, Prompt, Several
+from batchgen.data.sampling_params import SamplingParams, given
 
 FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
 ReplyWarning = Literal["unfinished_reasoning", "unparsed_tool_call"]
+RAW_MAX_TOKENS = 256  # the default for a prompt that is not a conversation
 UNLIMITED = 2**62  # as `max_tokens`: the model, the context or a loop ends the output
 
 
@@ -50,6 +53,26 @@ class Request:
     repeated: dict[str, Any] = field(default_factory=dict)  # from an OpenAI body, for its result
     returns_prompt: bool = False  # whether its result is to have the prompt's text
     drafts: tuple[Draft, ...] = field(default=(), metadata=HARMLESS)  # an earlier run's outputs
+
+
+def merged_values(
+    request: Request, flags: Mapping[str, Any], model: Mapping[str, Any], defaults: Defaults
+) -> dict[str, Any]:
+    """The sampling values that the request, the flags or the model set, and `max_tokens`."""
+    own, declined = given(request.params), request.declined
+    if (own.keys() | declined) & set(constraints.FIELDS):  # Either field overrides both flags.
+        declined |= set(constraints.FIELDS)
+    if "score_continuation" in own:
+        declined |= {"score_choices"}
+    chosen = {name: value for name, value in flags.items() if name not in declined} | own
+
+    is_chat = isinstance(request.prompt, Chat)
+    limit = (defaults.chat_max_tokens or UNLIMITED) if is_chat else RAW_MAX_TOKENS
+    fallback = given(request.fallback) if request.fallback else {}
+    values = {"max_tokens": limit, **fallback, **model, **chosen}
+    if "max_tokens" not in chosen:
+        values["max_tokens"] = max(values["max_tokens"], values.get("min_tokens", 0))
+    return values
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -155,24 +178,6 @@ class Result:
     prompt: str | None = field(default=None, compare=False)  # as in vLLM, and in no result line
 
 
-@dataclass
-class Tally:
-    """How far a run has come."""
-
-    done: int = 0  # requests, the failed ones included
-    failed: int = 0
-    prompt_tokens: int = 0
-    output_tokens: int = 0
-
-
-class ResultStore(Protocol):
-    """Where results are kept from one run to the next."""
-
-    def recall(self, request: Request) -> Result | None: ...
-    def record(self, request: Request, result: Result) -> None:
-        """Called as soon as a request ends, in any order."""
-
-
 def failure_object(failure: Failure) -> dict[str, Any]:
     return {name: value for name, value in vars(failure).items() if value or name != "file"}
 
@@ -188,15 +193,57 @@ LOGPROB_BYTES = 120
 # Outputs mostly end well before their limit. Counting the limit would leave a batch half empty.
 EXPECTED_OUTPUT_TOKENS = 32
 _INTEGER_BYTES = 32
+_CHARACTERS_PER_TOKEN = 4
+_REQUEST_BYTES = 2048  # the objects that every request and its result have
+_SMALL_LINE = 1024  # bytes. A shorter line is not worth measuring.
 
 
 def request_bytes(request: Request) -> int:
     """Its objects are measured, since JSON with many small ones grows twentyfold when parsed."""
-    prompts = request.prompt.prompts if isinstance(request.prompt, Several) else [request.prompt]
-    # What outweighs the line's text by more than that came from a flag, and all requests share it.
-    asked = [*prompts, request.repeated, *vars(request.params).values()]
-    own = _bytes_of([request.metadata, request.drafts])
-    return 2048 + request.size + _bytes_of(asked, 32 * request.size) + own
+    prompt, size = request.prompt, _REQUEST_BYTES + request.size
+    if request.metadata or request.drafts:
+        size += _bytes_of([request.metadata, request.drafts])
+    if request.size >= _SMALL_LINE:
+        prompts = prompt.prompts if isinstance(prompt, Several) else [prompt]
+        asked = [*prompts, request.repeated, *vars(request.params).values()]
+        # What outweighs the line's text by more than this came from a flag, and is shared.
+        return size + _bytes_of(asked, 32 * request.size)
+    if type(prompt) is tuple:
+        return size + _INTEGER_BYTES * len(prompt)
+    return size + (len(prompt) if isinstance(prompt, str) else 8 * request.size)
+
+
+def expected_result_bytes(request: Request, flags: SamplingParams) -> int:
+    """Only logprobs can be large, so they count before they are made."""
+    own = request.params
+    top = flags.logprobs if own.logprobs is None else own.logprobs
+    prompt_top = flags.prompt_logprobs if own.prompt_logprobs is None else own.prompt_logprobs
+    prompt_top = top if request.echo else prompt_top
+    count = 0 if prompt_top is None else (1 + prompt_top) * _estimated_tokens(request)
+    if top is not None:
+        length = min(own.max_tokens or flags.max_tokens or UNLIMITED, EXPECTED_OUTPUT_TOKENS)
+        count += (own.n or flags.n or 1) * length * (1 + top)
+    return LOGPROB_BYTES * count
+
+
+def _estimated_tokens(request: Request) -> int:
+    prompt = request.prompt
+    if type(prompt) is tuple:
+        return len(prompt)
+    return (len(prompt) if isinstance(prompt, str) else request.size) // _CHARACTERS_PER_TOKEN
+
+
+def result_bytes(result: Result) -> int:
+    size = LOGPROB_BYTES * (len(result.choices or ()) + _count_logprobs(result.prompt_logprobs))
+    for output in result.outputs:
+        size += LOGPROB_BYTES * _count_logprobs(output.logprobs)
+    return size + (8 * result.usage.completion_tokens if result.usage else 0)
+
+
+def _count_logprobs(entries: Any) -> int:
+    if not isinstance(entries, list):
+        return len(entries.tokens) if entries else 0
+    return len(entries) * (1 + len(entries[-1].top or ())) if entries and entries[-1] else 0
 
 
 def _bytes_of(values: list[Any], enough: float = math.inf) -> int:

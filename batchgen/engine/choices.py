@@ -15,9 +15,8 @@ import math
 from array import array
 from typing import NamedTuple
 
+from batchgen.data.core import CoreRequest, Scoring, Task
 from batchgen.data.request import ScoredChoice
-from batchgen.engine.core import EngineCore
-from batchgen.runner.sequence import SamplingMetadata, Sequence
 from batchgen.text.choices import Tokens
 
 
@@ -59,16 +58,17 @@ def choice_tree(texts: tuple[str, ...], choices: tuple[Tokens, ...]) -> ChoiceTr
     return ChoiceTree(texts, branches, [[place_of[node] for node in path[1:]] for path in paths])
 
 
-def add_branches(
-    core: EngineCore, prompt: "array[int]", sampling: SamplingMetadata, tree: ChoiceTree
-) -> list[Sequence]:
-    """Queue the longest branch first, so that too small a cache raises before any is queued."""
-    sequences: list[Sequence] = []
-    for tokens, shared, candidates in tree.branches:
-        own = sampling._replace(scored_from=len(prompt) + shared, candidates=candidates)
-        sibling = sequences[0] if sequences else None
-        sequences += core.add(prompt + array("i", tokens), own, [0], sibling)
-    return sequences
+def branch_requests(prompt: "array[int]", adapter: int, tree: ChoiceTree) -> list[CoreRequest]:
+    return [
+        CoreRequest(
+            Task.SCORE,
+            prompt + array("i", branch.tokens),
+            adapter,
+            Scoring(len(prompt) + branch.shared, candidates=branch.candidates),
+            is_sibling=index > 0,
+        )
+        for index, branch in enumerate(tree.branches)
+    ]
 
 
 def scored_choices(tree: ChoiceTree, logprobs: list[float]) -> list[ScoredChoice]:

@@ -1,163 +1,153 @@
-"""The step loop: launch the next step, then read the tokens of the one before.
+"""The step loop: core requests in, core outputs out.
+
+Each step is launched before the tokens of the one before are read:
 
     step() 1:  schedule A, launch A
     step() 2:  schedule B, launch B, wait for A's tokens and see which sequences have ended
 
-So the device never waits for the host, and the host learns of a stop one step late. A step's tokens
-are screened as an array, and Python looks only at the sequences that may have ended.
+So the device never waits for the host, and the host learns of a stop one step late.
 
-A guessed token is kept if it equals the token that the sampler drew in its place. That draw had
-the logits and the noise that it would have had with no guess, so the output is the same:
+A draft token is accepted if it equals the token that the sampler drew in its place. That draw had
+the logits and the noise that it would have had with no drafts, so the output is the same:
 
     fed      the   cat   sat   on
     drawn    cat   sat   by    the       "cat sat by" is kept, and the last draw is dropped
 """
 
 import itertools
-from array import array
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from batchgen.data.core import CoreOutput, CoreRequest, StopRule, Task
 from batchgen.data.errors import BatchgenError, RequestError
-from batchgen.engine.repetition import LOOP_TOKENS, tokens_until_loop
+from batchgen.data.request import FinishReason
+from batchgen.engine.interface import Stats
+from batchgen.engine.stop_checker import StopChecker
 from batchgen.platforms.host_memory import exhausted
-from batchgen.runner.logprobs import LogprobsTable, drop_late_logprobs
-from batchgen.runner.model_runner import NO_GUESS, LaunchedStep, ModelRunner
-from batchgen.runner.sequence import SamplingMetadata, Sequence
-from batchgen.scheduling.cache_layout import CacheLayout
-from batchgen.scheduling.guesser import CPU_COSTS, GuessCosts, Guesser
+from batchgen.runner.logprobs import DrawLogprobs, PromptLogprobs
+from batchgen.runner.model_runner import ModelRunner, RunnerOutput
+from batchgen.runner.ngram_proposer import CPU_COSTS, DraftCosts, NgramProposer
+from batchgen.scheduling.config import SchedulerConfig
+from batchgen.scheduling.output import NO_DRAFT, SchedulerOutput, SlotContents
 from batchgen.scheduling.scheduler import Scheduler
-
-_LONGEST_STATEFUL_GUESS = 16  # Each of its tokens takes a turn of the sampler.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    context: int
-    sequences: int
-    step_tokens: int
-    cache: CacheLayout
-    longest: int  # tokens of one sequence that the cache can hold
-    prefix_caching: bool
-    speculates: bool  # whether to guess from repeated text
+from batchgen.scheduling.sequence import Sequence
+from batchgen.text.stops import StopFilter
 
 
-class _Draws(NamedTuple):
-    """Rows of a step whose tokens are still wanted."""
+@dataclass(eq=False, slots=True, kw_only=True)
+class _CoreSequence(Sequence):
+    """A sequence, with the parts of its `CoreOutput` that the scheduler has no use for."""
+
+    number: int
+    place: int
+    logprobs: bytearray = field(default_factory=bytearray)
+    prompt_logprobs: bytes = b""
+    candidate_logprobs: bytes = b""
+    has_nan_logprobs: bool = False
+
+
+class _StepInFlight(NamedTuple):
+    step: SchedulerOutput
+    wait: Callable[[], RunnerOutput]
+    serials: np.ndarray  # of every slot, which show whether it has changed hands since
+    scored: list[_CoreSequence]  # for each scored span
+
+
+class _Drawn(NamedTuple):
+    """Draws whose tokens are still wanted."""
 
     slots: np.ndarray
     tokens: np.ndarray
     may_end: np.ndarray
-    overflowed: np.ndarray
+    errors: np.ndarray  # a `RequestError`, or None
 
-    def select(self, rows: np.ndarray | slice) -> "_Draws":
-        return _Draws(*(array[rows] for array in self))
+    def select(self, rows: np.ndarray | slice) -> "_Drawn":
+        return _Drawn(*(column[rows] for column in self))
 
 
 class EngineCore:
-    def __init__(self, runner: ModelRunner, limits: Limits) -> None:
-        self.runner, self.limits = runner, limits
-        self.cache_tokens = limits.cache.tokens
-        self.prompt_tokens = self.output_tokens = 0
-        self.draft_tokens = self.accepted_draft_tokens = 0
-        on_gpu = runner.platform.has_graphs
-        self._guess_costs = GuessCosts.on_gpu(runner.model.nbytes) if on_gpu else CPU_COSTS
-        self._salts = itertools.count()
-        # By slot: its stop filter's identity, and whether each of its tokens needs a look.
-        self._filter_ids = np.zeros(limits.sequences, np.int64)
-        self._has_grammar = np.zeros(limits.sequences, bool)
-        self._next_loop_check = np.zeros(limits.sequences, np.int64)  # at this length
-        self._start_afresh()
-
-    def _start_afresh(self) -> None:
-        limits, slots = self.limits, self.limits.sequences
-        guesser = Guesser(slots, limits.speculates, self._guess_costs)
-        self.scheduler = Scheduler[Sequence](limits.cache, slots, limits.step_tokens, guesser)
-        self._in_flight: tuple[LaunchedStep, np.ndarray] | None = None  # with its slots' serials
-
-    @property
-    def backlog(self) -> float:
-        """The waiting sequences, in full batches."""
-        return len(self.scheduler.waiting) / self.limits.sequences
-
-    def require_room(self, prompt: "array[int]", sampling: SamplingMetadata) -> None:
-        if _input_length(prompt, sampling) > self.limits.longest:
-            raise self._too_large(f"the prompt has {len(prompt):,} tokens")
-
-    def add(
+    def __init__(
         self,
-        prompt: "array[int]",
-        sampling: SamplingMetadata,
-        seeds: list[int],
-        sibling: Sequence | None = None,
-        drafts: "tuple[array[int], ...]" = (),
-    ) -> list[Sequence]:
-        """Queue a sequence for each seed. `step` works on them until each has an `outcome`.
-
-        They share pages with a `sibling` of the same request, even with prefix caching off.
-        `drafts` are guesses at the outputs, in their order. Further outputs get the last one.
-        """
-        self.require_room(prompt, sampling)
-        length = _input_length(prompt, sampling)
-        limit = min(length + max(1, sampling.max_tokens), self.limits.longest + 1)
-        # An adapter changes the keys and values, so only its own sequences may share them.
-        salt = sampling.adapter if self.limits.prefix_caching else next(self._salts)
-        longest_guess = _LONGEST_STATEFUL_GUESS if sampling.is_stateful else limit
-        sequences = [
-            Sequence(
-                tokens=prompt[:length],
-                limit=limit,
-                salt=sibling.salt if sibling else salt.to_bytes(8),
-                sampling=sampling,
-                prompt_length=length,
-                whole_prompt=prompt,
-                seed=seed,
-                is_first=index == 0 and not sibling,
-                draft=drafts[min(index, len(drafts) - 1)] if drafts else None,
-                longest_guess=longest_guess,
-            )
-            for index, seed in enumerate(seeds)
-        ]
-        if sampling.scored_from is not None and sampling.scored_from < len(prompt):
-            sequences[0].logits_from = sampling.scored_from - 1
-        for sequence in sequences:
-            self.scheduler.add(sequence)
-        return sequences
+        runner: ModelRunner,
+        config: SchedulerConfig,
+        stats: Stats,
+        filter_for: Callable[[StopRule], StopFilter],
+    ) -> None:
+        self.runner, self.config, self.stats = runner, config, stats
+        on_gpu = runner.platform.has_graphs
+        self._draft_costs = DraftCosts.on_gpu(runner.model.nbytes) if on_gpu else CPU_COSTS
+        self._stops = StopChecker(config.max_num_seqs, filter_for)
+        self._salts = itertools.count()
+        self._logprobs = np.full(config.max_num_seqs, None, object)  # each sequence's, by slot
+        self._uncounted_prompts = np.zeros(config.max_num_seqs, np.int64)  # their tokens, by slot
+        self.reset()
 
     def reset(self) -> None:
-        """Cancel all sequences and empty the prefix cache."""
-        for sequence in filter(None, (*self.scheduler.running.sequences, *self.scheduler.waiting)):
-            sequence.outcome = RequestError("the engine was interrupted", "cancelled")
-            sequence.slot = None
-        self._start_afresh()
+        """Forget all sequences, and empty the prefix cache."""
+        config = self.config
+        proposer = NgramProposer(config.max_num_seqs, config.speculates, self._draft_costs)
+        self.scheduler = Scheduler(
+            config.cache, config.max_num_seqs, config.max_num_batched_tokens, proposer
+        )
+        self._in_flight: _StepInFlight | None = None
 
-    def step(self) -> list[Sequence]:
-        """Advance, and return the sequences that have just ended. If this raises, call `reset`."""
+    def add(self, number: int, requests: list[CoreRequest]) -> None:
+        """Queue all the sequences of one request, or raise `RequestError` and queue none."""
+        # An adapter changes the keys and values, so only its own sequences may share them. With
+        # prefix caching off, the sequences of one request still do.
+        salt = requests[0].adapter if self.config.prefix_caching else next(self._salts)
+        sequences = [
+            self._sequence(request, number, place, salt.to_bytes(8))
+            for place, request in enumerate(requests)
+        ]
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+
+    def _sequence(
+        self, request: CoreRequest, number: int, place: int, salt: bytes
+    ) -> _CoreSequence:
+        prompt, scoring = request.prompt, request.scoring
+        # A prompt's last token is scored by the logits before it, so it need not run.
+        tokens = prompt[: max(1, len(prompt) - 1)] if request.task is Task.SCORE else prompt[:]
+        if len(tokens) > self.config.longest:
+            raise self._too_large(f"the prompt has {len(prompt):,} tokens")
+        limit = min(len(tokens) + max(1, request.max_tokens), self.config.longest + 1)
+        logits_from = scoring.start - 1 if scoring and scoring.start < len(prompt) else None
+        return _CoreSequence(request, tokens, limit, salt, logits_from, number=number, place=place)
+
+    def abort(self, numbers: Set[int]) -> None:
+        """Drop the unfinished sequences of these requests. They give no output."""
+        sequences = self.scheduler.unfinished()
+        self.scheduler.abort(
+            [s for s in sequences if isinstance(s, _CoreSequence) and s.number in numbers]
+        )
+
+    def step(self) -> list[CoreOutput]:
+        """Advance, and return the outputs of what has ended. If this raises, call `reset`."""
         before, self._in_flight = self._in_flight, self._launch()
-        finished = self._collect(*before) if before else []
+        outputs = self._collect(before) if before else []
         latest = self._in_flight
-        if latest and latest[0].guessed is not None and not self._guess_costs.sits_out:
+        has_drafts = latest and latest.step.draws.draft_tokens is not None
+        if latest and has_drafts and not self._draft_costs.skips_a_step:
             self._in_flight = None  # A CPU has done the step already.
-            finished += self._collect(*latest)
-        return finished
+            outputs += self._collect(latest)
+        return outputs
 
-    def _launch(self) -> tuple[LaunchedStep, np.ndarray] | None:
-        step = self.scheduler.schedule()
-        if not len(step.slots):
+    def _launch(self) -> _StepInFlight | None:
+        scheduler, running = self.scheduler, self.scheduler.running
+        cached_tokens, preemptions = scheduler.cached_tokens, scheduler.preemptions
+        step = scheduler.schedule()
+        self.stats.cached_tokens += scheduler.cached_tokens - cached_tokens
+        self.stats.preemptions += scheduler.preemptions - preemptions
+        if step is None:
             return None
-        for sequence in step.admitted:
-            self._filter_ids[sequence.slot] = id(sequence.sampling.stop_filter)
-            self._has_grammar[sequence.slot] = sequence.sampling.grammar is not None
-            first_check = sequence.prompt_length + LOOP_TOKENS
-            never = sequence.limit + 1
-            self._next_loop_check[sequence.slot] = (
-                first_check if sequence.sampling.ends_loops else never
-            )
         try:
-            launched = self.runner.launch(step, self.scheduler)
+            wait = self.runner.launch(step)
         except (MemoryError, RuntimeError) as error:
             if not (whose := exhausted(error, self.runner.platform.device)):
                 raise
@@ -165,133 +155,132 @@ class EngineCore:
                 f"{whose} ran out of memory during a step: lower --gpu-memory-utilization or "
                 "--max-num-batched-tokens"
             ) from None
-        return launched, self.scheduler.running.serials[launched.slots]
+        if step.fills:
+            self._fill_slots(step.fills)
+        scored = [running.sequences[span.slot] for span in step.scored_spans]
+        return _StepInFlight(step, wait, running.serials.copy(), scored)
 
-    def _collect(self, step: LaunchedStep, serials: np.ndarray) -> list[Sequence]:
-        """Wait for a step's tokens, and finish the sequences that they end."""
-        running, tokens = self.scheduler.running, step.tokens()
-        # Drop the tokens of sequences that ended, or were pre-empted, with this step in flight.
-        wanted = running.serials[step.slots] == serials
-        if step.guessed is not None:
-            wanted &= _follows_right_guesses(step.guessed, tokens)
-        overflowed = tokens < 0
-        if step.prompt_logprobs:
-            step.prompt_logprobs()
-        for deliver in step.output_logprobs:  # A grammar's mask can hide an overflow from the draw.
-            overflowed[deliver(wanted)] = True
-        slots, tokens, overflowed = step.slots[wanted], tokens[wanted], overflowed[wanted]
-        if not len(slots):
-            return []
-
-        lengths = step.lengths[wanted]
-        is_first_token = lengths == self.runner.prompt_lengths[slots] + 1
-        may_end = overflowed | (lengths == running.limits[slots]) | self._has_grammar[slots]
-        may_end |= is_first_token  # A prompt is counted, and its logprobs are checked, only then.
-        may_end |= lengths >= self._next_loop_check[slots]
-        may_end |= self._may_stop(slots, np.maximum(tokens, 0))
-        draws = _Draws(slots, tokens, may_end, overflowed)
-        if step.guessed is not None:
-            has_guess = np.zeros(self.limits.sequences, bool)
-            has_guess[step.slots[step.guessed != NO_GUESS]] = True
-            finished = self._receive(draws.select(~has_guess[slots]))
-            runs = draws.select(has_guess[slots])
-            edges = np.flatnonzero(np.diff(runs.slots, prepend=-1, append=-1)).tolist()
-            for start, end in itertools.pairwise(edges):
-                if sequence := self._check_guess(runs.select(slice(start, end))):
-                    finished.append(sequence)
-        else:
-            finished = self._receive(draws)
-        for sequence in finished:
-            self.scheduler.finish(sequence)
-            sequence.matcher = None
-        return finished
-
-    def _receive(self, draws: _Draws) -> list[Sequence]:
-        """Give each slot its one token. Returns the sequences that have ended."""
-        running, (slots, tokens, may_end, overflowed) = self.scheduler.running, draws
-        running.receive(slots, tokens)
-        self.output_tokens += len(slots)
-        doubtful = zip(slots[may_end].tolist(), overflowed[may_end].tolist(), strict=True)
-        return [
-            running.sequences[slot]
-            for slot, failed in doubtful
-            if self._has_ended(running.sync(slot), failed)
+    def _fill_slots(self, fills: list[SlotContents]) -> None:
+        slots = np.array([fill.slot for fill in fills])
+        self._stops.fill_slots(slots, [fill.request for fill in fills])
+        buffers = (sequence.logprobs for sequence in self.scheduler.running.sequences[slots])
+        self._logprobs[slots] = np.fromiter(buffers, object)
+        self._uncounted_prompts[slots] = [
+            0 if output or request.is_sibling else len(request.prompt)
+            for _, request, output in fills
         ]
 
-    def _check_guess(self, draws: _Draws) -> Sequence | None:
-        """Give one slot a run of tokens, as far as any that ends it. Returns it if one does."""
-        running, slot, taken = self.scheduler.running, int(draws.slots[0]), 0
-        sequence, guessed = running.sync(slot), int(running.guessed[slot])
-        draws.may_end[-1] = True
-        for row in draws.may_end.nonzero()[0].tolist():
-            running.receive_many(slot, draws.tokens[taken : row + 1])
+    def _collect(self, in_flight: _StepInFlight) -> list[CoreOutput]:
+        """Wait for a step, and finish the sequences that it has ended."""
+        step, output, running = in_flight.step, in_flight.wait(), self.scheduler.running
+        if output.prompt_logprobs:
+            _store_prompt_logprobs(in_flight, output.prompt_logprobs)
+        # Leave out the sequences that ended, or were pre-empted, with this step in flight.
+        is_live = running.serials == in_flight.serials
+        drawn = self._screen(step, output, is_live)
+
+        completed = step.slots[step.completes & is_live[step.slots]]
+        self.stats.prompt_tokens += int(self._uncounted_prompts[completed].sum())
+        self._uncounted_prompts[completed] = 0
+        drawing_nothing = completed[~running.generates[completed]]
+        outputs = [self._finish(slot, "length") for slot in drawing_nothing.tolist()]
+        if step.draws.draft_tokens is None:
+            return outputs + self._receive(drawn)
+        has_drafts = np.isin(drawn.slots, step.slots[step.num_drafts > 0])
+        outputs += self._receive(drawn.select(~has_drafts))
+        runs = drawn.select(has_drafts)
+        edges = np.flatnonzero(np.diff(runs.slots, prepend=-1, append=-1)).tolist()
+        for start, end in itertools.pairwise(edges):
+            outputs += self._receive_run(runs.select(slice(start, end)))
+        return outputs
+
+    def _screen(self, step: SchedulerOutput, output: RunnerOutput, is_live: np.ndarray) -> _Drawn:
+        """Keep the draws that count, store their logprobs, and mark those that may be an end."""
+        draws, tokens = step.draws, output.tokens
+        wanted = is_live[draws.slots]
+        if draws.draft_tokens is not None:
+            wanted &= _follows_accepted_drafts(draws.draft_tokens, tokens)
+        failed = tokens < 0
+        for logprobs in output.logprobs:
+            self._store_logprobs(logprobs, draws.slots, wanted)
+            # A grammar's mask can hide an overflow from the draw, but not from the logprobs.
+            failed[logprobs.places] |= np.isnan(logprobs.table[:, 0, 1].view(np.float32))
+        errors = np.full(len(tokens), None, object)
+        if failed.any():
+            errors[failed] = self._overflow()
+        for place, problem in output.grammar_errors.items():
+            message = f"the grammar cannot be followed: {problem}"
+            errors[place], failed[place] = RequestError(message, "invalid_grammar"), True
+
+        slots, tokens, lengths = draws.slots[wanted], tokens[wanted], draws.lengths[wanted]
+        may_end = failed[wanted] | (lengths == self.scheduler.running.limits[slots])
+        if len(slots):
+            may_end |= self._stops.may_end(slots, np.maximum(tokens, 0), lengths)
+        return _Drawn(slots, tokens, may_end, errors[wanted])
+
+    def _store_logprobs(
+        self, logprobs: DrawLogprobs, slots: np.ndarray, wanted: np.ndarray
+    ) -> None:
+        for top in np.unique(logprobs.tops).tolist():
+            chosen = wanted[logprobs.places] & (logprobs.tops == top)
+            table = np.ascontiguousarray(logprobs.table[chosen, : 1 + top]).reshape(-1, 2 + 2 * top)
+            rows = table.view(f"V{8 + 8 * top}").ravel().tolist()  # as bytes
+            buffers = self._logprobs[slots[logprobs.places[chosen]]]
+            deque(map(bytearray.extend, buffers, rows), maxlen=0)  # a loop in C
+
+    def _receive(self, drawn: _Drawn) -> list[CoreOutput]:
+        """Give each slot its one token."""
+        self.scheduler.running.receive(drawn.slots, drawn.tokens)
+        self.stats.output_tokens += len(drawn.slots)
+        doubtful = drawn.select(drawn.may_end)
+        return [
+            self._finish(slot, outcome)
+            for slot, error in zip(doubtful.slots.tolist(), doubtful.errors, strict=True)
+            if (outcome := error or self._outcome(slot))
+        ]
+
+    def _receive_run(self, drawn: _Drawn) -> list[CoreOutput]:
+        """Give one slot its accepted draft tokens and the draw after them, up to any end."""
+        running, slot = self.scheduler.running, int(drawn.slots[0])
+        taken, outcome = 0, None
+        drawn.may_end[-1] = True
+        for row in drawn.may_end.nonzero()[0].tolist():
+            running.receive_many(slot, drawn.tokens[taken : row + 1])
             taken = row + 1
-            if self._has_ended(sequence, draws.overflowed[row]):
+            if outcome := drawn.errors[row] or self._outcome(slot):
                 break
-        self.scheduler.settle(slot)
-        self.output_tokens += taken
-        self.draft_tokens += guessed
-        self.accepted_draft_tokens += taken - 1
-        if sequence.outcome is not None:
-            drop_late_logprobs(sequence)
-            return sequence
-        if taken <= guessed and sequence.sampling.is_stateful:
-            self.runner.sampler.fill_slots(draws.slots[:1], [sequence])
-        return None
+        self.stats.output_tokens += taken
+        self.stats.draft_tokens += int(running.num_drafts[slot])
+        self.stats.accepted_draft_tokens += taken - 1
+        self.scheduler.roll_back(slot)
+        return [self._finish(slot, outcome)] if outcome else []
 
-    def _has_ended(self, sequence: Sequence, overflowed: bool) -> bool:
-        if len(sequence.tokens) == sequence.prompt_length + 1:
-            self.prompt_tokens += sequence.prompt_length * sequence.is_first
-            self.output_tokens -= not sequence.sampling.max_tokens  # Scoring discards it.
-            overflowed = overflowed or _has_nan_prompt_logprob(sequence)
-        self._check_stop(sequence, overflowed)
-        return sequence.outcome is not None
+    def _outcome(self, slot: int) -> FinishReason | RequestError | None:
+        """How the slot's latest token has ended its sequence, if it has."""
+        sequence = self.scheduler.running.sync(slot)
+        reason = self._stops.finish_reason(slot, sequence.request, sequence.tokens)
+        if reason is None and len(sequence.tokens) == sequence.limit:
+            return self._too_large("the output has outgrown the cache")
+        return reason
 
-    def _may_stop(self, slots: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        """Which tokens pass their stop filters. Most jobs have one filter for all their lines."""
-        filter_ids = self._filter_ids[slots]
-        order = filter_ids.argsort(kind="stable")
-        edges = np.flatnonzero(np.diff(filter_ids[order])) + 1
-        passes = np.empty(len(slots), bool)
-        for rows in np.split(order, edges) if len(edges) else [order]:
-            sequence = self.scheduler.running.sequences[slots[rows[0]]]
-            passes[rows] = sequence.sampling.stop_filter.may_stop(tokens[rows])
-        return passes
-
-    def _check_stop(self, sequence: Sequence, overflowed: bool) -> None:
-        """Set the sequence's `outcome` if its latest token has ended it."""
-        sampling, generated = sequence.sampling, len(sequence.tokens) - sequence.prompt_length
-        matcher = sequence.matcher  # It may be further on than this token.
-        if matcher and matcher.problem and matcher.taken < generated:
-            message = f"the grammar cannot be followed: {matcher.problem}"
-            sequence.outcome = RequestError(message, "invalid_grammar")
-        elif overflowed:
-            sequence.outcome = self._overflow()
-        elif not sampling.max_tokens:
-            sequence.outcome = "length"
-        elif sequence.tokens[-1] in sampling.stop_filter.end_tokens or (
-            sampling.completes_stop
-            and generated > sampling.min_tokens
-            and sampling.completes_stop(sequence.tokens)
-        ):
-            sequence.outcome = "stop"
-        elif self._is_looping(sequence):
-            sequence.outcome = "repetition"
-        elif generated == sampling.max_tokens:
-            sequence.outcome = "length"
-        elif len(sequence.tokens) == sequence.limit:
-            sequence.outcome = self._too_large("the output has outgrown the cache")
-
-    def _is_looping(self, sequence: Sequence) -> bool:
-        if len(sequence.tokens) < self._next_loop_check[sequence.slot]:
-            return False
-        remaining = tokens_until_loop(sequence.tokens)
-        self._next_loop_check[sequence.slot] = len(sequence.tokens) + remaining
-        return not remaining
+    def _finish(self, slot: int, outcome: FinishReason | RequestError) -> CoreOutput:
+        sequence: _CoreSequence = self.scheduler.running.sequences[slot]
+        self.scheduler.finish(sequence)
+        request, tokens = sequence.request, sequence.output
+        row_bytes = 8 * (1 + (request.sampling.logprobs or 0))
+        return CoreOutput(
+            sequence.number,
+            sequence.place,
+            self._overflow() if sequence.has_nan_logprobs else outcome,
+            tokens,
+            bytes(sequence.logprobs[: row_bytes * len(tokens)]),  # Drafts can run past the end.
+            sequence.prompt_logprobs,
+            sequence.candidate_logprobs,
+        )
 
     def _too_large(self, cause: str) -> RequestError:
         return RequestError(
-            f"{cause}, and the whole KV cache holds {self.limits.longest:,} tokens: "
+            f"{cause}, and the whole KV cache holds {self.config.longest:,} tokens: "
             "raise --kv-cache-tokens or --gpu-memory-utilization",
             "out_of_memory",
         )
@@ -302,22 +291,24 @@ class EngineCore:
         return RequestError(f"the logits hold NaN or infinity: {remedy}", "overflow")
 
 
-def _follows_right_guesses(guessed: np.ndarray, drawn: np.ndarray) -> np.ndarray:
-    """Which rows come before their sequence's first miss, or are that miss."""
-    misses = np.append(0, np.cumsum(guessed != drawn)[:-1])  # before each row, in all sequences
-    is_first = np.append(True, guessed[:-1] == NO_GUESS)
+def _store_prompt_logprobs(in_flight: _StepInFlight, logprobs: PromptLogprobs) -> None:
+    """A position is scored only once, so this is kept even for a sequence that was pre-empted."""
+    row = candidate = 0
+    is_nan = np.isnan(logprobs.table[:, 0, 1].view(np.float32))
+    has_any_nan = is_nan.any()
+    for sequence, span in zip(in_flight.scored, in_flight.step.scored_spans, strict=True):
+        rows = slice(row, row + len(span.targets))
+        candidates = slice(candidate, candidate + sum(map(len, span.candidates)))
+        sequence.prompt_logprobs += logprobs.table[rows, : 1 + span.top].tobytes()
+        sequence.candidate_logprobs += logprobs.candidates[candidates].tobytes()
+        if has_any_nan and is_nan[rows].any():
+            sequence.has_nan_logprobs = True
+        row, candidate = rows.stop, candidates.stop
+
+
+def _follows_accepted_drafts(proposed: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+    """Which draws come before their sequence's first miss, or are that miss."""
+    misses = np.append(0, np.cumsum(proposed != drawn)[:-1])  # before each, in all sequences
+    is_first = np.append(True, proposed[:-1] == NO_DRAFT)
     same: np.ndarray = misses == np.maximum.accumulate(misses * is_first)
     return same
-
-
-def _input_length(prompt: "array[int]", sampling: SamplingMetadata) -> int:
-    """A prompt that is only scored ends like any other: with a draw, in place of its last token."""
-    return len(prompt) if sampling.max_tokens else max(1, len(prompt) - 1)
-
-
-def _has_nan_prompt_logprob(sequence: Sequence) -> bool:
-    """A prompt's logits never reach the sampler, which finds other overflows."""
-    if not sequence.prompt_logprobs:
-        return False
-    table = LogprobsTable.of(sequence.prompt_logprobs, sequence.sampling.prompt_logprobs)
-    return bool(np.isnan(table.logprobs).any())

@@ -9,9 +9,9 @@ from array import array
 from collections.abc import Sequence
 
 from batchgen.data.errors import RequestError
+from batchgen.data.grammar import Phase
 from batchgen.data.request import Draft
 from batchgen.text.prompts import checked_ids, needs_tokenizer
-from batchgen.text.reasoning import Phase
 from batchgen.text.replies import ReplyParser
 from batchgen.text.tokenizer import Tokenizer
 

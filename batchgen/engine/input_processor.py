@@ -1,322 +1,210 @@
-"""The input processor: from a user's request to the sequences that the engine runs.
+"""The input processor: from users' requests to the core requests that the engine runs.
 
-`{"prompt": "Hi", "n": 2}` becomes one `SequenceGroup`: the tokens of "Hi", sampling metadata with
-every default filled in, and two seeds. A request with a list of prompts has a group for each.
+`{"prompt": "Hi", "n": 2}` becomes two core requests. They share the tokens of "Hi" and their
+sampling settings, and differ in their seeds. What the output processor needs is kept beside them.
 """
 
 import functools
 import hashlib
 import json
-import math
 from array import array
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from batchgen.data import constraints
-from batchgen.data.errors import BatchgenError, RequestError, UsageError, shown
-from batchgen.data.options import UNNAMED
+from batchgen.data.core import CoreRequest, Scoring, Task
+from batchgen.data.errors import BatchgenError, RequestError, UsageError
+from batchgen.data.options import Options
 from batchgen.data.prompt import Chat, Prompt, Several
-from batchgen.data.request import UNLIMITED, Draft, Request, needs_temperature
-from batchgen.data.sampling_params import MOST_SAMPLES, SamplingParams, given, refuse_clashes
-from batchgen.engine.choices import ChoiceTree, choice_tree
+from batchgen.data.request import Draft, Request
+from batchgen.data.sampling_params import MOST_SAMPLES, SamplingParams
+from batchgen.engine.choices import ChoiceTree, branch_requests, choice_tree
 from batchgen.engine.draft_encoder import DraftEncoder
 from batchgen.engine.reply_planner import ReplyPlanner
 from batchgen.engine.request_size import expected_logprobs, require_bounded
-from batchgen.engine.setup import Setup
-from batchgen.engine.tokenizer_loader import load_tokenizer
+from batchgen.engine.resolver import ParamsResolver, ResolvedParams
 from batchgen.models import generation_config
-from batchgen.runner.sequence import SamplingMetadata
-from batchgen.text.prompts import PromptEncoder, checked_ids, needs_tokenizer
+from batchgen.models.base import ModelConfig
+from batchgen.text.grammars import Grammars
+from batchgen.text.prompts import Encoded, PromptEncoder
 from batchgen.text.replies import ReplyParser
-from batchgen.text.stops import StopFilter, StopStrings
+from batchgen.text.stops import StopFilter
+from batchgen.text.tokenizer import Tokenizer
 
-_LAST_RESORT = given(
-    SamplingParams(
-        max_tokens=256,  # for a raw prompt
-        min_tokens=0,
-        temperature=0,
-        top_p=1,
-        top_k=0,
-        min_p=0,
-        n=1,
-        repetition_penalty=1,
-        frequency_penalty=0,
-        presence_penalty=0,
-        logit_bias={},
-        stop=[],
-        stop_token_ids=[],
-        ignore_eos=False,
-        return_token_ids=False,
-    )
-)
-_PASSED_ON = (  # the values that reach the sampler as they are
-    *("temperature", "min_p", "top_k", "top_p", "min_tokens", "logit_bias", "adapter"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
-)
-_NO_SPELLINGS: dict[int, str] = {}
+_BLOCK = 256  # requests that are resolved and tokenised together
 
 
-class SequenceGroup(NamedTuple):
-    prompt: "array[int]"
-    sampling: SamplingMetadata
-    seeds: list[int]
-    stops: StopStrings | None  # None without a tokenizer
-    stop_reasons: dict[int, str | int]  # for each token that stops it, as the request named it
-    parser: ReplyParser | None  # None if the output is all text
-    returns_token_ids: bool
-    truncated_tokens: int
-    continuation: int  # how many of the prompt's last tokens are a continuation to score
-    prompt_logprobs: int | None
-    echo: str | None  # what each output begins with
-    spell: Callable[[int], str | None]
-    prompt_text: str | None  # if the result is to have it
-    choices: ChoiceTree | None  # If set, its branches are the sequences, and `seeds` are unused.
-    drafts: "tuple[array[int], ...]"  # guesses at its outputs. Further outputs get the last.
+class PreparedPrompt(NamedTuple):
+    """One of a request's prompts. Only an OpenAI completion can have several."""
 
-    @property
-    def sequence_count(self) -> int:
-        return len(self.choices.branches if self.choices else self.seeds)
+    encoded: Encoded
+    core_requests: list[CoreRequest]  # one for each output, or for each branch of `choices`
+    parser: ReplyParser | None = None  # None if the output is all text
+    echo: str | None = None  # what each output begins with
+    choices: ChoiceTree | None = None
 
-    @property
-    def expected_logprobs(self) -> int:
-        return expected_logprobs(self.sampling, len(self.prompt), len(self.seeds))
+
+class PreparedRequest(NamedTuple):
+    request: Request
+    params: ResolvedParams
+    prompts: list[PreparedPrompt]
+    core_requests: list[CoreRequest]  # of all its prompts
+    tokens: int  # in all of those
+    expected_logprobs: int
 
 
 class InputProcessor:
-    def __init__(self, setup: Setup, flags: SamplingParams) -> None:
-        """A value comes from the request, else `flags`, else the model, else a fallback."""
-        options, model_config = setup.options, setup.model_config
-        self.tokenizer = tokenizer = load_tokenizer(setup)
-        self.vocabulary = (
-            min(model_config.vocab_size, tokenizer.size) if tokenizer else model_config.vocab_size
-        )
-        self._encoder = PromptEncoder(
-            tokenizer, model_config.vocab_size, setup.context, options.truncate
-        )
-        self._drafts = DraftEncoder(tokenizer, model_config.vocab_size, setup.context)
-        self._options = options
+    """
+    Attributes:
+        vocabulary: how many tokens may be drawn. Models pad their embeddings past the tokenizer's.
+    """
 
-        config = generation_config.read_generation_config(setup.files)
-        ends = (
-            config.get("eos_token_id", model_config.eos_token_id),
+    def __init__(
+        self,
+        options: Options,
+        flags: SamplingParams,
+        model: ModelConfig,
+        context: int,
+        tokenizer: Tokenizer | None,
+        config: dict[str, Any],
+    ) -> None:
+        """`config` is the model's generation_config.json."""
+        self._options, self.tokenizer, size = options, tokenizer, model.vocab_size
+        self.vocabulary = min(size, tokenizer.size) if tokenizer else size
+        named_ends = (
+            config.get("eos_token_id", model.eos_token_id),
             tokenizer and tokenizer.end_token,
         )
-        self._ends = frozenset(
-            t for t in generation_config.end_tokens(*ends) if 0 <= t < self.vocabulary
+        ends = frozenset(
+            t for t in generation_config.end_tokens(*named_ends) if 0 <= t < self.vocabulary
         )
         if not options.defaults.whole_generation_config:
             config = generation_config.basic_fields(config)
-        model = generation_config.model_defaults(
+        defaults = generation_config.model_defaults(
             config if options.generation_config == "auto" else {}
         )
-        self._model_defaults, self._flags = given(model.params), given(flags)
-        self._bans = {t: -math.inf for t in model.banned_tokens if 0 <= t < self.vocabulary}
-        self._stop_filter = functools.lru_cache(maxsize=64)(self._make_stop_filter)
-        self._stop_reasons = functools.lru_cache(maxsize=64)(self._make_stop_reasons)
-        self._replies = ReplyPlanner(tokenizer, options, self._ends)
+        self.resolver = ParamsResolver(
+            options, flags, defaults, tokenizer, ends, self.vocabulary, size
+        )
+        self.grammars = Grammars(tokenizer, ends)
+        self.stop_filter = functools.lru_cache(maxsize=64)(functools.partial(StopFilter, tokenizer))
+        self._encoder = PromptEncoder(tokenizer, size, context, options.truncate)
+        self._drafts = DraftEncoder(tokenizer, size, context)
+        self._replies = ReplyPlanner(tokenizer, options, self.grammars)
         try:  # A grammar that every line would fail on is the command's fault.
-            self._replies.check(self.effective_defaults())
+            self._replies.check(self.resolver.defaults())
         except RequestError as error:
             raise UsageError(str(error)) from None
-
-    def effective_defaults(self) -> dict[str, Any]:
-        return _LAST_RESORT | self._model_defaults | self._flags
-
-    def model_defaults(self) -> SamplingParams:
-        return SamplingParams(**self._model_defaults)
 
     def require_chat(self) -> None:
         if not (self.tokenizer and self.tokenizer.chat.exists):
             raise BatchgenError(f"{self._options.model} has no chat template: give --chat-template")
         self.tokenizer.chat.require_cue()
 
-    def prefetch(self, requests: list[Request]) -> None:
-        """Tokenise the text of requests that are about to be processed, all in one call."""
-        if self.tokenizer and "score_continuation" not in self._flags:
-            prompts = [r.prompt for r in requests if r.params.score_continuation is None]
-            self.tokenizer.prefetch([p for p in prompts if isinstance(p, str | Chat)])
+    def process(self, requests: list[Request]) -> Iterator[PreparedRequest | RequestError]:
+        """For each request, what to run or why it cannot run. The work is done as it is read."""
+        for start in range(0, len(requests), _BLOCK):
+            block = requests[start : start + _BLOCK]
+            resolved = self.resolver.resolve_all(block)
+            self._tokenise_ahead(block, resolved)
+            for request, params in zip(block, resolved, strict=True):
+                if isinstance(request.prompt, RequestError):
+                    yield request.prompt
+                elif isinstance(params, RequestError):
+                    yield params
+                else:
+                    yield self._prepare_or_fail(request, request.prompt, params)
 
-    def process(self, request: Request) -> list[SequenceGroup]:
-        """One for each of its prompts. Raises `RequestError` if the request cannot run."""
-        if isinstance(request.prompt, RequestError):
-            raise request.prompt.detached()
-        if request.endpoint and not self.tokenizer:
-            raise needs_tokenizer("an OpenAI result")
-        values = self._values(request)
-        prompts = (
-            request.prompt.prompts if isinstance(request.prompt, Several) else [request.prompt]
-        )
-        if len(prompts) * values["n"] > MOST_SAMPLES:
-            raise RequestError(f"a request may have {MOST_SAMPLES:,} outputs, over all its prompts")
-        groups = [self._group(request, prompt, i, values) for i, prompt in enumerate(prompts)]
-        require_bounded(
-            logprobs=sum(group.expected_logprobs for group in groups),
-            tokens=sum(len(group.prompt) * group.sequence_count for group in groups),
-        )
-        return groups
+    def _tokenise_ahead(
+        self, block: list[Request], resolved: list[ResolvedParams | RequestError]
+    ) -> None:
+        """The tokenizer works on all cores if it is given many texts in one call."""
+        prompts = [
+            request.prompt
+            for request, params in zip(block, resolved, strict=True)
+            if isinstance(request.prompt, str | Chat)
+            and isinstance(params, ResolvedParams)
+            and "score_continuation" not in params.values
+        ]
+        if self.tokenizer and prompts:
+            self.tokenizer.prefetch(prompts)
 
-    def _values(self, request: Request) -> dict[str, Any]:
-        own, declined = given(request.params), request.declined
-        if (own.keys() | declined) & set(constraints.FIELDS):  # Either field overrides both flags.
-            declined |= set(constraints.FIELDS)
-        if "score_continuation" in own:
-            declined |= {"score_choices"}
-        chosen = {name: value for name, value in self._flags.items() if name not in declined} | own
-        fallback = given(request.fallback) if request.fallback else {}
-        if not request.fallback and isinstance(request.prompt, Chat):
-            fallback = {"max_tokens": self._options.defaults.chat_max_tokens or UNLIMITED}
-        values = fallback | self._model_defaults | chosen
-        if self._options.defaults.needs_temperature and (name := needs_temperature(values)):
-            raise RequestError(
-                f"{name} has no effect without a temperature, since the default is greedy: set "
-                "temperature, such as 0.7"
+    def _prepare_or_fail(
+        self, request: Request, prompt: Prompt, params: ResolvedParams
+    ) -> PreparedRequest | RequestError:
+        try:
+            given = prompt.prompts if isinstance(prompt, Several) else (prompt,)
+            if len(given) * params.values["n"] > MOST_SAMPLES:
+                message = f"a request may have {MOST_SAMPLES:,} outputs, over all its prompts"
+                raise RequestError(message)
+            prepare = self._to_generate if params.task is Task.GENERATE else self._to_score
+            prompts, core_requests, tokens = [], [], 0
+            for place, one in enumerate(given):
+                prompts.append(prepared := prepare(request, params, one, place))
+                core_requests += prepared.core_requests
+                tokens += len(prepared.encoded.tokens) * len(prepared.core_requests)
+            logprobs = expected_logprobs(core_requests)
+            require_bounded(logprobs, tokens)
+        except RequestError as error:
+            return error.detached()
+        return PreparedRequest(request, params, prompts, core_requests, tokens, logprobs)
+
+    def _to_generate(
+        self, request: Request, params: ResolvedParams, prompt: Prompt, place: int
+    ) -> PreparedPrompt:
+        values, n = params.values, params.values["n"]
+        encoded = self._encoder.for_generating(prompt, values["max_tokens"])
+        tokens = encoded.tokens
+        plan = self._replies.plan(prompt, tokens, values, request.endpoint)
+        sampling, scoring = params.settings(plan), _scoring_of(request, values)
+        max_tokens = min(values["max_tokens"], self._encoder.context - len(tokens))
+        echo = self._echo(prompt, encoded) if request.echo else None
+
+        drafts: tuple[array[int] | None, ...] = (None,)
+        if predictions := _predictions_for(request, place):
+            drafts = self._drafts.encode(predictions[:n], plan.parser, echo) or drafts
+        core_requests = [
+            CoreRequest(
+                Task.GENERATE,
+                tokens,
+                params.adapter,
+                None if index else scoring,  # The first sample scores the prompt for all.
+                index > 0,
+                sampling,
+                max_tokens,
+                self._seed(request, place * n + index) if sampling.temperature else 0,
+                drafts[min(index, len(drafts) - 1)],
             )
-        values = _LAST_RESORT | values
-        if "max_tokens" not in chosen:
-            values["max_tokens"] = max(values["max_tokens"], values["min_tokens"])
-        if "score_choices" in values:
-            if request.endpoint:
-                raise RequestError("an OpenAI result has no place for --choice", "unsupported")
-            refuse_clashes(values)
-        if "score_continuation" in values or "score_choices" in values:
-            values |= _LAST_RESORT | {
-                "max_tokens": 0,
-                "return_token_ids": values["return_token_ids"],
-            }
-        elif not values["max_tokens"] and not (request.endpoint or "prompt_logprobs" in values):
-            raise RequestError("max_tokens must be at least 1, unless prompt_logprobs is set")
-        if values["min_tokens"] > values["max_tokens"]:
-            raise RequestError(
-                "min_tokens is {min_tokens}, over max_tokens {max_tokens}".format(**values)
-            )
-        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
-            if values.get(name):
-                checked_ids(name, tuple(values[name]), self.vocabulary)
-        for name in values.keys() & ("logprobs", "prompt_logprobs"):
-            values[name] = min(values[name], self._encoder.embeddings)
-        values["logit_bias"] = values["logit_bias"] | self._bans
-        return values | {"adapter": self._adapter(values.get("lora"))}
+            for index in range(n)
+        ]
+        return PreparedPrompt(encoded, core_requests, plan.parser, echo)
 
-    def _adapter(self, name: str | None) -> int:
-        names = list(self._options.lora)
-        if (name or UNNAMED) in names:
-            return 1 + names.index(name or UNNAMED)
-        if name is None:
-            return 0
-        known = ", ".join(shown(other) for other in names if other != UNNAMED)
-        remedy = f"the adapters are {known}" if known else "give it with --lora NAME=PATH"
-        raise RequestError(f"no adapter is named {shown(name)}: {remedy}", "unknown_adapter")
+    def _to_score(
+        self, request: Request, params: ResolvedParams, prompt: Prompt, place: int
+    ) -> PreparedPrompt:
+        values, scoring = params.values, _scoring_of(request, params.values)
+        if texts := values.get("score_choices"):
+            encoded = self._encoder.for_choices(prompt, texts, self._replies.answer_lead)
+            tree = choice_tree(texts, encoded.choices)
+            branches = branch_requests(encoded.tokens, params.adapter, tree)
+            return PreparedPrompt(encoded, branches, choices=tree)
 
-    def _group(
-        self, request: Request, prompt: Prompt, number: int, values: dict[str, Any]
-    ) -> SequenceGroup:
-        """The group of a request's `number`th prompt."""
         if continuation := values.get("score_continuation"):
             encoded = self._encoder.for_scoring(prompt, continuation)
-        elif "score_choices" in values:
-            encoded = self._encoder.for_choices(
-                prompt, values["score_choices"], self._replies.answer_lead
-            )
+            start = scoring.start if scoring else len(encoded.tokens) - encoded.continuation
+            # The likeliest token tells whether the continuation is greedy.
+            scoring = Scoring(start, max(1, scoring.top if scoring else 0))
         else:
-            encoded = self._encoder.for_generating(prompt, values["max_tokens"])
-        tokens, n = encoded.tokens, values["n"]
-        plan = self._replies.plan(prompt, tokens, values, request.endpoint)
-        stop_filter = self._stop_filter(
-            values["stop"],
-            values["stop_token_ids"] + plan.end_tokens,
-            values["ignore_eos"],
-            values.get("skip_special_tokens", True),
-        )
-        allowed, stops = values.get("allowed_token_ids"), None
-        if allowed and values["min_tokens"] and stop_filter.end_tokens.issuperset(allowed):
-            raise RequestError("allowed_token_ids has only end tokens, which min_tokens forbids")
-        if allowed and self._bans.keys() >= set(allowed):
-            raise RequestError("allowed_token_ids has only tokens that the model's config bans")
-        if self.tokenizer:
-            include = values.get("include_stop_str_in_output", False)
-            stops = StopStrings(
-                self.tokenizer,
-                stop_filter,
-                len(tokens),
-                values["min_tokens"],
-                include,
-                plan.answer_start,
-            )
+            encoded = self._encoder.for_generating(prompt, max_tokens=0)
+        first = CoreRequest(Task.SCORE, encoded.tokens, params.adapter, scoring)
+        siblings = [first._replace(scoring=None, is_sibling=True)] * (values["n"] - 1)
+        echo = self._echo(prompt, encoded) if request.echo else None
+        return PreparedPrompt(encoded, [first, *siblings], echo=echo)
 
-        # OpenAI has no prompt_logprobs. There, the logprobs of an echoed prompt take their place.
-        prompt_logprobs = None if request.endpoint else values.get("prompt_logprobs")
-        top = values.get("logprobs") if request.echo else prompt_logprobs
-        scored_from = None if top is None else 1
-        if encoded.continuation:
-            scored_from = scored_from or len(tokens) - encoded.continuation
-            top = top or 1  # The likeliest token tells whether the continuation is greedy.
-
-        sampling = SamplingMetadata(
-            **{name: values[name] for name in _PASSED_ON},
-            max_tokens=max(0, min(values["max_tokens"], self._encoder.context - len(tokens))),
-            ends_loops=values["max_tokens"] == UNLIMITED and self._options.defaults.ends_loops,
-            allowed_token_ids=allowed,
-            grammar=plan.grammar,
-            stop_filter=stop_filter,
-            completes_stop=stops.completed_by_last if stops and stop_filter.strings else None,
-            logprobs=values.get("logprobs") if values["max_tokens"] or request.echo else None,
-            scored_from=scored_from,
-            prompt_logprobs=top or 0,
-        )
-        echo = self._echo(prompt, tokens, encoded.cut) if request.echo else None
-        drafts = _drafts_for(request, number) if sampling.max_tokens else ()
-        indices = range(number * n, (number + 1) * n)
-        return SequenceGroup(
-            prompt=tokens,
-            sampling=sampling,
-            seeds=[self._seed(request, i) if sampling.temperature else 0 for i in indices],
-            stops=stops,
-            stop_reasons=self._stop_reasons(
-                values["stop"], values["stop_token_ids"], values["ignore_eos"]
-            ),
-            parser=plan.parser,
-            returns_token_ids=values["return_token_ids"],
-            truncated_tokens=encoded.cut,
-            continuation=encoded.continuation,
-            prompt_logprobs=prompt_logprobs,
-            echo=echo,
-            spell=self.tokenizer.spell if self.tokenizer else _NO_SPELLINGS.get,
-            prompt_text=encoded.text if request.returns_prompt else None,
-            choices=choice_tree(values["score_choices"], encoded.choices)
-            if encoded.choices
-            else None,
-            drafts=self._drafts.encode(drafts[:n], plan.parser, echo) if drafts else (),
-        )
-
-    def _make_stop_filter(
-        self,
-        stop: tuple[str, ...],
-        stop_token_ids: tuple[int, ...],
-        ignore_eos: bool,
-        skip_special_tokens: bool,
-    ) -> StopFilter:
-        """The end tokens, and the stop strings that must be looked for in the text."""
-        ends = frozenset(stop_token_ids) | (set() if ignore_eos else self._ends)
-        if stop and not self.tokenizer:
-            raise needs_tokenizer("stop")
-        special = self.tokenizer.special if self.tokenizer else {}
-        ends |= {special[s] for s in stop if special.get(s, 2**31) < self.vocabulary}
-        strings = [string for string in stop if string not in special]
-        return StopFilter(self.tokenizer, ends, strings, skip_special_tokens)
-
-    def _make_stop_reasons(
-        self, stop: tuple[str, ...], stop_token_ids: tuple[int, ...], ignore_eos: bool
-    ) -> dict[int, str | int]:
-        """As in vLLM, the model's own end tokens have none, unless they were to be ignored."""
-        special = self.tokenizer.special if self.tokenizer else {}
-        named: dict[int, str | int] = {special[s]: s for s in stop if s in special}
-        named |= {token: token for token in stop_token_ids}
-        return {t: name for t, name in named.items() if ignore_eos or t not in self._ends}
-
-    def _echo(self, text: Prompt, prompt: "array[int]", cut: int) -> str | None:
-        if isinstance(text, str) and not cut:
-            return text
-        return self.tokenizer.continuation(prompt, 0, len(prompt)) if self.tokenizer else None
+    def _echo(self, prompt: Prompt, encoded: Encoded) -> str | None:
+        if isinstance(prompt, str) and not encoded.cut:
+            return prompt
+        tokens = encoded.tokens
+        return self.tokenizer.continuation(tokens, 0, len(tokens)) if self.tokenizer else None
 
     def _seed(self, request: Request, index: int) -> int:
         own = request.params.seed
@@ -325,11 +213,19 @@ class InputProcessor:
         return int.from_bytes(digest, "little", signed=True)
 
 
-def _drafts_for(request: Request, number: int) -> tuple[Draft, ...]:
-    """Those of its `number`th prompt. The run that made them may have had another `n`."""
+def _scoring_of(request: Request, values: dict[str, Any]) -> Scoring | None:
+    """For the whole prompt, if the request asks for that. Its first token cannot be scored."""
+    top = values.get("logprobs" if request.echo else "prompt_logprobs")
+    return None if top is None else Scoring(1, top)
+
+
+def _predictions_for(request: Request, place: int) -> tuple[Draft, ...]:
+    """For the outputs of one of its prompts. The run that made them may have had another `n`."""
     prediction: Any = request.params.prediction  # Its check has made it text or token ids.
     if prediction:
         return (Draft(prediction) if isinstance(prediction, str) else Draft(token_ids=prediction),)
+    if not request.drafts:
+        return ()
     prompts = len(request.prompt.prompts) if isinstance(request.prompt, Several) else 1
     each = len(request.drafts) // prompts
-    return request.drafts[number * each : (number + 1) * each]
+    return request.drafts[place * each : (place + 1) * each]

@@ -1,280 +1,185 @@
-"""Requests in, results out, in order and in bounded memory.
+"""One engine in this process: the front end, around the engine core.
 
-Each caller has a *run*: a window of requests, whose results leave from the front while more are
-read in at the back. Python's callers can have several runs at once, and can be interrupted at any
-line, so the engine's books are put right before they are next used, and never on the way out.
+    submit    requests wait as they came
+    poll      the input processor turns a block of them into core requests
+              the core runs one step
+              the output processor makes the results of all that the step has finished
+
+The device runs a step while the host prepares the next block and finishes the last.
 """
 
 import functools
-import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
+from batchgen.data.core import CoreOutput
 from batchgen.data.errors import RequestError
 from batchgen.data.options import Options
-from batchgen.data.prompt import Chat
-from batchgen.data.request import (
-    LOGPROB_BYTES,
-    WINDOW_BYTES,
-    Request,
-    Result,
-    ResultStore,
-    Tally,
-    request_bytes,
-)
+from batchgen.data.request import LOGPROB_BYTES, WINDOW_BYTES, Request, Result
 from batchgen.data.sampling_params import SamplingParams
-from batchgen.engine.choices import add_branches
 from batchgen.engine.core import EngineCore
-from batchgen.engine.input_processor import InputProcessor, SequenceGroup
-from batchgen.engine.output_processor import failure_of, result_of
-from batchgen.engine.request_size import (
-    MOST_LOGPROBS,
-    count_logprobs,
-    too_many_logprobs,
-)
+from batchgen.engine.input_processor import PreparedRequest
+from batchgen.engine.interface import Stats
+from batchgen.engine.output_processor import OutputProcessor, failure_of
+from batchgen.engine.request_size import MAX_LOGPROBS, too_many_logprobs
 from batchgen.engine.setup import decide
-from batchgen.engine.startup import read_adapters, start_engine
-from batchgen.platforms.host_memory import rare_collections
-from batchgen.runner.sequence import Sequence
+from batchgen.engine.startup import make_input_processor, read_adapters, start_core
 
-_BACKLOG = 16  # full batches to read ahead, for the planner to order
-_TOKENISED_TOGETHER = 32  # requests
-# How long to read at a time when the engine is short of work. A GPU should not wait long for it.
-_READING_SECONDS, _GPU_READING_SECONDS = 0.5, 0.05
+_LOOKAHEAD_BATCHES = 16  # of waiting sequences, among which shared prefixes are found
+# Requests to take for each step, beyond those that replace what it has started: many while a batch
+# could start, and otherwise few enough to prepare while the device is busy.
+_BLOCK, _TRICKLE = 256, 16
 
 
-@dataclass(eq=False)
-class _Run:
-    tally: Tally
-    memory: ResultStore | None
-    window: "deque[_Entry]" = field(default_factory=deque)
-    unsubmitted: "deque[_Entry]" = field(default_factory=deque)  # the newest in the window
-    held_bytes: int = 0
-    exhausted: bool = False
-    read_until: float = 0
-    is_paused: bool = False  # Its caller has taken a result, and not yet asked for the next.
-    is_closed: bool = False
-    parked: list[Sequence] = field(default_factory=list)  # out of the scheduler, until it goes on
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Entry:
-    run: _Run
+    """An unfinished request."""
+
+    number: int
     request: Request
-    work: list[tuple[SequenceGroup, list[Sequence]]] = field(default_factory=list)
-    unfinished: int = 0
-    result: Result | None = None
-    held_bytes: int = 0
-    logprobs: int = 0
-    logprobs_made: int = 0  # by the sequences that have ended
-
-    def __post_init__(self) -> None:
-        self.hold(request_bytes(self.request))
-
-    def unfinished_sequences(self) -> list[Sequence]:
-        return [s for _, sequences in self.work for s in sequences if s.outcome is None]
-
-    def hold(self, size: int) -> None:
-        self.held_bytes += size
-        self.run.held_bytes += size
-
-    def reserve(self, logprobs: int) -> None:
-        """Logprobs can outweigh all else, so they count before they are made."""
-        self.logprobs += logprobs
-        self.hold(LOGPROB_BYTES * logprobs)
-
-    def finish(self, result: Result, recalled: bool = False) -> None:
-        self.result, self.work = result, []
-        self.hold(8 * result.usage.completion_tokens if result.usage else 0)
-        self.reserve(count_logprobs(result) - self.logprobs)
-        if not recalled:
-            self.run.tally.done += 1
-            self.run.tally.failed += result.error is not None
-            if self.run.memory:
-                self.run.memory.record(self.request, result)
+    prepared: PreparedRequest | None = None
+    outputs: list[CoreOutput] = field(default_factory=list)
+    logprobs: int = 0  # in those outputs
+    held_bytes: int = 0  # about how much of the host's memory its sequences will take
 
 
 class LLMEngine:
+    """An `Engine`. If one of its methods is interrupted, call `reset` before any other."""
+
     def __init__(
         self,
         options: Options,
         flags: SamplingParams,
         on_layer: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
-        self.setup = decide(options)
-        self._adapters = read_adapters(self.setup)
-        self.input_processor = InputProcessor(self.setup, flags)
-        self._on_layer = on_layer
-        self._reading_seconds = (
-            _GPU_READING_SECONDS if self.setup.platform.has_graphs else _READING_SECONDS
+        self.config = decide(options)
+        self._adapters = read_adapters(self.config)
+        self.input_processor = make_input_processor(self.config, flags)
+        self._output_processor = OutputProcessor(
+            self.input_processor.tokenizer, self.input_processor.stop_filter
         )
-        self._entries: dict[Sequence, _Entry] = {}  # of every unfinished sequence, in any run
-        self._runs: list[_Run] = []
-        self._is_changing = False  # It stays set if a change of the books is cut short.
+        self._on_layer = on_layer
+        self.stats = Stats()
+        self._has_core = False
+        self.reset()
 
     @functools.cached_property
     def core(self) -> EngineCore:
         """The weights are loaded when this is first used."""
-        return start_engine(
-            self.setup, self._adapters, self.input_processor.vocabulary, self._on_layer
+        core = start_core(
+            self.config, self._adapters, self.input_processor, self.stats, self._on_layer
         )
+        self._has_core = True
+        return core
 
-    def run(
-        self,
-        requests: Iterable[Request | None],
-        tally: Tally,
-        on_progress: Callable[[Tally], object] = lambda tally: None,
-        memory: ResultStore | None = None,
-    ) -> Generator[tuple[Request, Result], None, None]:
-        """Keeps `tally` up to date. Runs may be interleaved: each step advances them all.
-
-        A run that is paused when another begins is set aside, until it needs a step itself.
-        A `None` among the requests means that the next one has not arrived yet.
-        """
-        self.setup.check_precision()
-        run, source = _Run(tally, memory), iter(requests)
-        run.read_until = time.monotonic() + self._reading_seconds
-        try:
-            self._tidy()
-            self._park_paused_runs()
-            self._runs.append(run)
-            with rare_collections():
-                while run.window or not run.exhausted:
-                    self._tidy()
-                    if run.window and (result := run.window[0].result):
-                        run.held_bytes -= run.window[0].held_bytes
-                        run.is_paused = True
-                        yield run.window.popleft().request, result
-                        run.is_paused = False
-                    elif self._can_submit(run):
-                        self._submit(run.unsubmitted.popleft())
-                    elif self._can_read(run):
-                        self._read(run, source)
-                    else:
-                        seconds = self._step(run) if run.window else self._reading_seconds
-                        on_progress(tally)
-                        run.read_until = time.monotonic() + seconds
-            on_progress(tally)
-        finally:
-            # The garbage collector may close a run in the middle of another's step.
-            run.is_closed = True
-
-    def _tidy(self) -> None:
-        """Drop the work of runs that were closed, and recover from an interruption."""
-        if self._is_changing:
-            self._start_again()
-        for run in self._runs:
-            if run.is_closed:
-                self._is_changing = True
-                self._drop(run.window)
-                self._runs = [other for other in self._runs if other is not run]
-                self._is_changing = False
-
-    def _start_again(self) -> None:
-        """The books may count on work that never ran. Open runs submit their requests anew."""
-        if "core" in vars(self):
+    def reset(self) -> None:
+        """Drop every request, and empty the prefix cache."""
+        if self._has_core:
             self.core.reset()
-        self._entries.clear()
-        self._runs = [run for run in self._runs if not run.is_closed]
-        for run in self._runs:
-            fresh = [entry if entry.result else _Entry(run, entry.request) for entry in run.window]
-            run.window, run.unsubmitted = deque(fresh), deque(e for e in fresh if not e.result)
-            run.held_bytes = sum(entry.held_bytes for entry in fresh)
-            run.parked = []
-        self._is_changing = False
+        self._entries: dict[int, _Entry] = {}
+        # Each block is prepared only as far as there is room, since a request can be very large.
+        self._blocks: deque[Iterator[tuple[_Entry, PreparedRequest | RequestError]]] = deque()
+        self._held_bytes = 0
+        self._last_started = 0  # sequences that the latest step took from the queue
 
-    def _drop(self, entries: Iterable[_Entry]) -> None:
-        if sequences := [s for entry in entries for s in entry.unfinished_sequences()]:
-            self.core.scheduler.withdraw(sequences)
-            for sequence in sequences:
-                del self._entries[sequence]
+    @property
+    def num_waiting(self) -> int:
+        """Sequences that have not started."""
+        return len(self.core.scheduler.waiting) if self._has_core else 0
 
-    def _park_paused_runs(self) -> None:
-        """A stream has many batches waiting, which a new caller should not have to sit out."""
-        self._is_changing = True
-        for run in self._runs:
-            if run.is_paused:
-                run.parked = [s for entry in run.window for s in entry.unfinished_sequences()]
-                self.core.scheduler.withdraw(run.parked)
-        self._is_changing = False
+    @property
+    def num_running(self) -> int:
+        return len(self.core.scheduler.running) if self._has_core else 0
 
-    def _has_room(self, run: _Run) -> bool:
-        if not run.window:
-            return True
-        return not run.parked and self.core.backlog < _BACKLOG and run.held_bytes < WINDOW_BYTES
+    def room(self) -> int:
+        if not self._has_core:
+            return _BLOCK
+        if self._blocks or self._is_full():
+            return 0
+        batch, waiting = self.core.config.max_num_seqs, self.num_waiting
+        wanted = self._last_started + (_BLOCK if waiting < batch else _TRICKLE)
+        return min(wanted, _LOOKAHEAD_BATCHES * batch - waiting)
 
-    def _can_submit(self, run: _Run) -> bool:
-        waiting = run.unsubmitted
-        return bool(waiting) and (waiting[0] is run.window[0] or self._has_room(run))
+    def _is_full(self) -> bool:
+        if not self._has_core:
+            return False
+        has_enough = self.num_waiting >= _LOOKAHEAD_BATCHES * self.core.config.max_num_seqs
+        return has_enough or self._held_bytes >= WINDOW_BYTES
 
-    def _can_read(self, run: _Run) -> bool:
-        return not run.exhausted and time.monotonic() < run.read_until and self._has_room(run)
+    def submit(self, requests: Mapping[int, Request]) -> None:
+        if not self._entries:
+            self.config.check_precision()  # A Python caller may have changed it since start-up.
+        entries = [*map(_Entry, requests, requests.values())]
+        self._entries.update(zip(requests, entries, strict=True))
+        prepared = self.input_processor.process([*requests.values()])
+        self._blocks.append(zip(entries, prepared, strict=True))
 
-    def _read(self, run: _Run, source: Iterator[Request | None]) -> None:
-        """Take a few requests into the window. Text is tokenised faster in bulk."""
-        for request in source:
-            if request is None:
-                run.read_until = 0
-                break
-            entry = _Entry(run, request)
-            run.window.append(entry)
-            if run.memory and (known := run.memory.recall(request)):
-                entry.finish(known, recalled=True)
-                break
-            run.unsubmitted.append(entry)
-            is_full = len(run.unsubmitted) >= _TOKENISED_TOGETHER
-            if is_full or not isinstance(request.prompt, str | Chat) or not self._can_read(run):
-                break
-        else:
-            run.exhausted = True
-        if len(run.unsubmitted) > 1:
-            self.input_processor.prefetch([entry.request for entry in run.unsubmitted])
+    def poll(self) -> dict[int, Result]:
+        results = self._start_requests()
+        if self._entries:
+            waiting = self.num_waiting
+            outputs = self.core.step()
+            self._last_started = max(0, waiting - self.num_waiting)
+            results |= self._finish_requests(outputs)
+        self.stats.count(results.values())
+        return results
 
-    def _submit(self, entry: _Entry) -> None:
-        self._is_changing = True
+    def abort(self, numbers: Set[int]) -> None:
+        entries = [self._entries[number] for number in numbers if number in self._entries]
+        for entry in entries:
+            self._forget(entry)
+        if started := {entry.number for entry in entries if entry.prepared}:
+            self.core.abort(started)
+
+    def _forget(self, entry: _Entry) -> None:
+        del self._entries[entry.number]
+        self._held_bytes -= entry.held_bytes
+
+    def _start_requests(self) -> dict[int, Result]:
+        """Hand submitted requests to the core. Returns the results of those that cannot run."""
+        failures = {}
+        while self._blocks and not self._is_full():
+            for entry, prepared in self._blocks[0]:
+                if self._entries.get(entry.number) is not entry:  # It was aborted.
+                    continue
+                if error := self._start(entry, prepared):
+                    failures[entry.number] = failure_of(entry.request, error)
+                    self._forget(entry)
+                elif self._is_full():
+                    return failures
+            self._blocks.popleft()
+        return failures
+
+    def _start(
+        self, entry: _Entry, prepared: PreparedRequest | RequestError
+    ) -> RequestError | None:
+        if isinstance(prepared, RequestError):
+            return prepared
         try:
-            groups = self.input_processor.process(entry.request)
-            for group in groups:
-                self.core.require_room(group.prompt, group.sampling)
-            entry.work = [(group, self._add(group)) for group in groups]
+            self.core.add(entry.number, prepared.core_requests)
         except RequestError as error:
-            entry.finish(failure_of(entry.request, error))
-        for group, sequences in entry.work:
-            entry.unfinished += len(sequences)
-            entry.hold(4 * len(group.prompt) * (1 + len(sequences)))
-            entry.hold(4 * sum(map(len, group.drafts)))
-            entry.reserve(group.expected_logprobs)
-            self._entries.update(dict.fromkeys(sequences, entry))
-        self._is_changing = False
+            return error
+        entry.prepared = prepared
+        entry.held_bytes = 8 * prepared.tokens + LOGPROB_BYTES * prepared.expected_logprobs
+        self._held_bytes += entry.held_bytes
+        return None
 
-    def _add(self, group: SequenceGroup) -> list[Sequence]:
-        if group.choices:
-            return add_branches(self.core, group.prompt, group.sampling, group.choices)
-        return self.core.add(group.prompt, group.sampling, group.seeds, drafts=group.drafts)
-
-    def _step(self, run: _Run) -> float:
-        """Returns how long to read and tokenise now. A GPU is busy with the next step meanwhile."""
-        core, began = self.core, time.monotonic()
-        self._is_changing = True
-        for sequence in run.parked:
-            core.scheduler.add(sequence)
-        run.parked = []
-        before = core.prompt_tokens, core.output_tokens
-        for sequence in core.step():
-            self._on_end(sequence, self._entries.pop(sequence))
-        self._is_changing = False
-        run.tally.prompt_tokens += core.prompt_tokens - before[0]
-        run.tally.output_tokens += core.output_tokens - before[1]
-        return self._reading_seconds if core.backlog < 1 else (time.monotonic() - began) / 4
-
-    def _on_end(self, sequence: Sequence, entry: _Entry) -> None:
-        if entry.result:  # It failed earlier in this step.
-            return
-        entry.unfinished -= 1
-        entry.logprobs_made += (len(sequence.output_logprobs) + len(sequence.prompt_logprobs)) // 8
-        if entry.logprobs_made > MOST_LOGPROBS:
-            self._drop([entry])
-            entry.finish(failure_of(entry.request, too_many_logprobs()))
-        elif not entry.unfinished:
-            entry.finish(result_of(entry.request, entry.work))
+    def _finish_requests(self, outputs: list[CoreOutput]) -> dict[int, Result]:
+        results, numbers, finished = {}, [], []
+        for output in outputs:
+            entry = self._entries.get(output.number)
+            if not (entry and entry.prepared):  # It has failed, earlier in this step.
+                continue
+            entry.outputs.append(output)
+            entry.logprobs += (len(output.logprobs) + len(output.prompt_logprobs)) // 8
+            if entry.logprobs > MAX_LOGPROBS:
+                results[entry.number] = failure_of(entry.request, too_many_logprobs())
+                self.abort({entry.number})
+            elif len(entry.outputs) == len(entry.prepared.core_requests):
+                numbers.append(entry.number)
+                finished.append((entry.prepared, entry.outputs))
+                self._forget(entry)
+        if finished:
+            results.update(zip(numbers, self._output_processor.process(finished), strict=True))
+        return results

@@ -4,15 +4,15 @@ import math
 from dataclasses import replace
 from decimal import ROUND_UP, Context
 
-from batchgen.attention.backend import GRAPH_TOKENS
 from batchgen.data.errors import BatchgenError
-from batchgen.engine.core import Limits
 from batchgen.engine.setup import Setup, offload_problem
 from batchgen.models.offload import BUFFERS, Offloader
 from batchgen.runner import penalties
+from batchgen.runner.graphs import max_graph_tokens
 from batchgen.runner.kv_cache import LayerShape
-from batchgen.runner.logprobs import LEAST_SLICE
+from batchgen.runner.logprobs import MIN_LOGIT_ROWS
 from batchgen.scheduling.cache_layout import CacheLayout
+from batchgen.scheduling.config import SchedulerConfig
 
 _IDLE_BYTES = 2**28  # On a CPU, the most memory kept for prefixes that no request uses.
 _SLACK_BYTES = 2**28
@@ -69,8 +69,7 @@ def offload_remedy(setup: Setup, offloader: Offloader, room: int) -> str | None:
     tokens, sequences = _usual_step(replace(setup, options=replace(options, cpu_offload_gb=1)))
     tokens = options.max_num_batched_tokens or max(1, tokens >> _MAX_HALVINGS)
     sequences = min(options.max_num_seqs or max(1, sequences >> _MAX_HALVINGS), tokens)
-    graphs = platform.has_graphs and not platform.triton_problem()
-    working = _working_bytes(setup, tokens, sequences, graphs)
+    working = _working_bytes(setup, tokens, sequences, offloader.other_bytes + movable)
     cache_tokens = options.kv_cache_tokens or min(setup.context, _USEFUL_CACHE_TOKENS)
     fixed = offloader.other_bytes + working + _empty_layout(setup).bytes_for(cache_tokens)
     # Beside the buffers, a layer needs room for two more copies of itself while it loads.
@@ -80,7 +79,9 @@ def offload_remedy(setup: Setup, offloader: Offloader, room: int) -> str | None:
     return f"--cpu-offload-gb {Context(prec=3, rounding=ROUND_UP).divide(wanted, 2**30):f}"
 
 
-def plan_memory(setup: Setup, weight_bytes: int, offloader: Offloader | None = None) -> Limits:
+def plan_memory(
+    setup: Setup, weight_bytes: int, offloader: Offloader | None = None
+) -> SchedulerConfig:
     """Size the steps and the cache, and hold the device to that plan.
 
     `weight_bytes` counts only the weights that are on the device.
@@ -92,21 +93,20 @@ def plan_memory(setup: Setup, weight_bytes: int, offloader: Offloader | None = N
         nbytes = layout.bytes_for(options.kv_cache_tokens)
     else:
         spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
-        graphs = platform.has_graphs and not platform.triton_problem()
         # A small model needs larger steps, or the GPU would wait for the host.
         is_set = options.max_num_batched_tokens or options.max_num_seqs or options.cpu_offload_gb
-        if graphs and not is_set:
+        if _can_record(setup) and not is_set:
             doubled = 2 * step_tokens, 2 * sequences
-            if _step_bytes(setup, *doubled, graphs) <= spare // 8:
+            if _step_bytes(setup, *doubled, weight_bytes) <= spare // 8:
                 step_tokens, sequences = doubled
-        working = _working_bytes(setup, step_tokens, sequences, graphs)
+        working = _working_bytes(setup, step_tokens, sequences, weight_bytes)
         # Beside large weights, full-size steps would leave too little cache to fill them.
         for _ in range(_MAX_HALVINGS):
             if working <= spare // 3:
                 break
             step_tokens = options.max_num_batched_tokens or max(1, step_tokens // 2)
             sequences = min(options.max_num_seqs or max(1, sequences // 2), step_tokens)
-            working = _working_bytes(setup, step_tokens, sequences, graphs)
+            working = _working_bytes(setup, step_tokens, sequences, weight_bytes)
         if spare - working < layout.bytes_for(1):
             remedy = offloader and offload_remedy(setup, offloader, spare + weight_bytes)
             raise BatchgenError(
@@ -117,14 +117,13 @@ def plan_memory(setup: Setup, weight_bytes: int, offloader: Offloader | None = N
             )
         useful = max(sequences, platform.max_num_seqs) * layout.bytes_for(setup.context)
         nbytes = min(spare - working, useful)
-        platform.limit_memory(spare, _step_bytes(setup, step_tokens, sequences, graphs))
+        platform.limit_memory(spare, _step_bytes(setup, step_tokens, sequences, weight_bytes))
 
     idle_bytes = _IDLE_BYTES if platform.commits_memory_lazily else nbytes
     layout = replace(layout, nbytes=nbytes, idle_bytes=idle_bytes)
-    return Limits(
-        context=setup.context,
-        sequences=sequences,
-        step_tokens=step_tokens,
+    return SchedulerConfig(
+        max_num_seqs=sequences,
+        max_num_batched_tokens=step_tokens,
         cache=layout,
         longest=layout.tokens if options.kv_cache_tokens else layout.longest(setup.context),
         prefix_caching=options.enable_prefix_caching,
@@ -132,21 +131,26 @@ def plan_memory(setup: Setup, weight_bytes: int, offloader: Offloader | None = N
     )
 
 
-def _working_bytes(setup: Setup, tokens: int, sequences: int, graphs: bool) -> int:
+def _can_record(setup: Setup) -> bool:
+    return setup.platform.has_graphs and not setup.platform.triton_problem()
+
+
+def _working_bytes(setup: Setup, tokens: int, sequences: int, weight_bytes: int) -> int:
     """An upper bound on all memory but the weights and the KV cache."""
     lasting = penalties.state_bytes(sequences, setup.context, setup.model_config.vocab_size)
-    return lasting + _step_bytes(setup, tokens, sequences, graphs)
+    return lasting + _step_bytes(setup, tokens, sequences, weight_bytes)
 
 
-def _step_bytes(setup: Setup, tokens: int, sequences: int, graphs: bool) -> int:
+def _step_bytes(setup: Setup, tokens: int, sequences: int, weight_bytes: int) -> int:
     """An upper bound on one step's temporaries, with every activation in float32."""
     config = setup.model_config
     (queries, _, size), token = config.head_shapes[0], config.token_bytes
     # float32 logits, a raw copy for logprobs, and a 16-bit source.
-    logits = 10 * max(sequences, LEAST_SLICE) * config.vocab_size
-    if not graphs:
+    logits = 10 * max(sequences, MIN_LOGIT_ROWS) * config.vocab_size
+    if not _can_record(setup):
         return tokens * token + logits + _SLACK_BYTES
     from batchgen_kernels.attention_work import MAX_SPANS  # It imports Triton.
 
     spans = MAX_SPANS * queries * (size + 16) * 4  # the softmax states of long contexts
-    return (tokens + min(tokens, GRAPH_TOKENS)) * token + 2 * spans + logits + 4 * _SLACK_BYTES
+    in_graphs = min(tokens, max_graph_tokens(tokens, weight_bytes))  # They have their own memory.
+    return (tokens + in_graphs) * token + 2 * spans + logits + 4 * _SLACK_BYTES

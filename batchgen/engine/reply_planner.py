@@ -7,19 +7,20 @@ that waits for `</think>` and then allows only calls, and a parser for reasoning
 import functools
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from batchgen.data.constraints import Constraint, constraint_of
 from batchgen.data.conversation import REASONING_KEYS
 from batchgen.data.errors import RequestError, UsageError, brief
+from batchgen.data.grammar import GrammarSpec, Phase, ReasoningFormat, ReasoningRule
 from batchgen.data.options import Options, one_of
 from batchgen.data.prompt import Chat, Prompt
 from batchgen.text.grammar_source import Calls, Shape, parameters_of
-from batchgen.text.grammars import Grammar, Grammars
+from batchgen.text.grammars import Grammars
 from batchgen.text.marked_text import MarkerTokens
 from batchgen.text.prompts import needs_tokenizer
-from batchgen.text.reasoning import Markers, Phase, ReasoningRule
+from batchgen.text.reasoning import Markers
 from batchgen.text.replies import ReplyParser, ResponseTemplate, reasoning_format_in
 from batchgen.text.reply_formats import (
     CALL_FORMATS,
@@ -36,10 +37,10 @@ _NO_CHAT = Chat([])
 
 
 class ReplyPlan(NamedTuple):
-    grammar: Grammar | None = None
+    grammar: GrammarSpec | None = None
     parser: ReplyParser | None = None
     end_tokens: tuple[int, ...] = ()  # in addition to the model's own
-    answer_start: Callable[[Sequence[int]], int] | None = None  # where stop strings begin to count
+    stops_after: tuple[ReasoningFormat, Phase] | None = None  # as `StopRule.after`
 
 
 class _Formats(NamedTuple):
@@ -62,8 +63,8 @@ _PLAIN = ReplyPlan()
 
 
 class ReplyPlanner:
-    def __init__(self, tokenizer: Tokenizer | None, options: Options, ends: frozenset[int]) -> None:
-        self._tokenizer, self._ends = tokenizer, ends
+    def __init__(self, tokenizer: Tokenizer | None, options: Options, grammars: Grammars) -> None:
+        self._tokenizer, self._grammars = tokenizer, grammars
         self._reasoning_parser = options.reasoning_parser
         self._call_parser = options.tool_call_parser
         # False for a resumed job that release 0.3.0 or an earlier one began.
@@ -83,7 +84,7 @@ class ReplyPlanner:
         self._budget(values, self._default)
         if (constraint := constraint_of(values)) and values["max_tokens"]:
             _refuse_clashes(values)
-            self._grammars.parser(Shape(constraint))
+            self._grammars.source(Shape(constraint))
 
     def plan(
         self, prompt: Prompt, tokens: Sequence[int], values: dict[str, Any], endpoint: str | None
@@ -111,7 +112,7 @@ class ReplyPlanner:
         if splits or functions or calls or budget is not None or self._must_wait(formats, phase):
             grammar = self._grammar(tokenizer, Shape(constraint, calls), markers, phase, budget)
         elif constraint:
-            grammar = Grammar(tokenizer.size, self._grammars.parser(Shape(constraint)))
+            grammar = GrammarSpec(self._grammars.source(Shape(constraint)))
         if not (splits or functions):
             return ReplyPlan(grammar)
 
@@ -136,7 +137,7 @@ class ReplyPlanner:
         )
         end = tokenizer.markup.get(formats.calls.end_token) if formats.calls and functions else None
         end_tokens = () if end is None or values["ignore_eos"] else (end,)
-        return ReplyPlan(grammar, parser, end_tokens, self._answer_start(parser, values["stop"]))
+        return ReplyPlan(grammar, parser, end_tokens, self._stops_after(parser, values["stop"]))
 
     def answer_lead(self, prompt: Prompt, text: str, tokens: Sequence[int]) -> str:
         """The markup that takes a prompt, whose `text` this is, to where its answer begins."""
@@ -192,15 +193,15 @@ class ReplyPlanner:
         is_before_header = formats.is_harmony and phase is Phase.START
         return self._splits_by_default and (phase is Phase.REASONING or is_before_header)
 
-    def _answer_start(
+    def _stops_after(
         self, parser: ReplyParser, stops: Sequence[str]
-    ) -> Callable[[Sequence[int]], int] | None:
+    ) -> tuple[ReasoningFormat, Phase] | None:
         markers = parser.markers
         if not (stops and markers and parser.splits and self._splits_by_default):
             return None
         if any(markers.format.closing in stop for stop in stops):  # It is meant for the reasoning.
             return None
-        return functools.partial(markers.answer_start, parser.phase)
+        return markers.format, parser.phase
 
     def _budget(self, values: dict[str, Any], formats: _Formats) -> int | None:
         budget: int | None = values.get("thinking_token_budget")
@@ -265,37 +266,31 @@ class ReplyPlanner:
         markers: Markers | None,
         phase: Phase,
         budget: int | None,
-    ) -> Grammar | None:
+    ) -> GrammarSpec | None:
         is_free = shape == Shape()
         if is_free and (budget is None or phase is Phase.ANSWER):
             return None
         if phase is Phase.ANSWER or not markers:
-            return Grammar(tokenizer.size, self._grammars.parser(shape))
+            return GrammarSpec(self._grammars.source(shape))
         format = markers.format
         if is_free:
             forced = tokenizer.encode_markup(format.closing + format.bridge + format.header)
-            return Grammar(tokenizer.size, None, ReasoningRule(markers, phase, budget, forced, ()))
+            return GrammarSpec(None, ReasoningRule(format, phase, budget, forced, ()))
 
         last = (
             () if markers.closing_token is not None else tokenizer.encode_markup(format.closing[-1])
         )
-        rule = ReasoningRule(markers, phase, budget, tokenizer.encode_markup(format.closing), last)
+        rule = ReasoningRule(format, phase, budget, tokenizer.encode_markup(format.closing), last)
         shape, start = shape._replace(header=format.header), None
-        answer = self._grammars.parser(shape._replace(bridge=format.bridge))
+        answer = self._grammars.source(shape._replace(bridge=format.bridge))
         if phase is Phase.START:
-            start = self._grammars.parser(shape._replace(opening=format.opening))
+            start = self._grammars.source(shape._replace(opening=format.opening))
         call = None
         if (calls := shape.calls) and format is not HARMONY:  # A call may end the reasoning.
             opening = tokenizer.markup.get(calls.format.opening, calls.format.opening)
             rule = rule._replace(call_opening=opening, must_call=calls.required)
-            call = self._grammars.parser(Shape(calls=calls._replace(required=True, is_opened=True)))
-        return Grammar(tokenizer.size, start, rule, answer, self._grammars.no_ends, call)
-
-    @functools.cached_property
-    def _grammars(self) -> Grammars:
-        if not self._tokenizer:
-            raise needs_tokenizer("structured output")
-        return Grammars(self._tokenizer, self._ends)
+            call = self._grammars.source(Shape(calls=calls._replace(required=True, is_opened=True)))
+        return GrammarSpec(start, rule, answer, call)
 
     def _source(self, chat: Chat) -> str:
         try:

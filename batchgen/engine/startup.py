@@ -10,13 +10,19 @@ from typing import cast
 
 import torch
 
+from batchgen.data.core import CoreRequest, Task
 from batchgen.data.errors import BatchgenError, brief
 from batchgen.data.options import UNNAMED
+from batchgen.data.sampling_params import SamplingParams
 from batchgen.engine.core import EngineCore
+from batchgen.engine.input_processor import InputProcessor
+from batchgen.engine.interface import Stats
 from batchgen.engine.invariance_probe import ProbedOps, attention_variation, is_tested
 from batchgen.engine.memory import layer_shapes, offload_remedy, plan_memory
 from batchgen.engine.setup import Setup, offload_problem
+from batchgen.engine.tokenizer_loader import load_tokenizer
 from batchgen.models.base import LoadContext, Model
+from batchgen.models.generation_config import read_generation_config
 from batchgen.models.lora.adapter import Adapter, read_adapter, refuse_other_template
 from batchgen.models.lora.layers import LoraManager
 from batchgen.models.offload import Offloader
@@ -24,12 +30,11 @@ from batchgen.ops.interface import Ops
 from batchgen.platforms.base import dtype_name
 from batchgen.platforms.cpu import thread_count, using_threads
 from batchgen.platforms.host_memory import GrowthWatch, exhausted
+from batchgen.runner.graphs import Graphs, max_graph_tokens
 from batchgen.runner.kv_cache import KVCache
 from batchgen.runner.logprobs import LogprobsProcessor
 from batchgen.runner.model_runner import ModelRunner
 from batchgen.runner.sampler import Sampler
-from batchgen.runner.sequence import SamplingMetadata
-from batchgen.text.stops import StopFilter
 
 log = logging.getLogger("batchgen")
 
@@ -48,10 +53,21 @@ def read_adapters(setup: Setup) -> list[Adapter]:
     return [read_adapter(setup.adapter_files[source]) for source in options.lora.values()]
 
 
-def start_engine(
-    setup: Setup, adapters: list[Adapter], vocabulary: int, on_layer: Callable[[int, int], None]
+def make_input_processor(setup: Setup, flags: SamplingParams) -> InputProcessor:
+    model, generation = setup.model_config, read_generation_config(setup.files)
+    return InputProcessor(
+        setup.options, flags, model, setup.context, load_tokenizer(setup), generation
+    )
+
+
+def start_core(
+    setup: Setup,
+    adapters: list[Adapter],
+    inputs: InputProcessor,
+    stats: Stats,
+    on_layer: Callable[[int, int], None],
 ) -> EngineCore:
-    """Only tokens below `vocabulary` are sampled. `on_layer(done, total)` reports progress."""
+    """`on_layer(done, total)` reports progress."""
     options, platform, ops = setup.options, setup.platform, setup.ops
     log.info("Model: %s in %s on %s", options.model, dtype_name(ops.dtype), platform.describe())
     if setup.model_config.route:
@@ -83,33 +99,36 @@ def start_engine(
         if probes and (why := loading_ops.varies or _attention_variation(setup)):
             setup.withdraw_promise(why)
             limits = replace(limits, speculates=bool(options.speculate))
-        sampler = Sampler(platform, ops, vocabulary, limits.sequences, limits.context)
+        sampler = Sampler(
+            platform, ops, inputs.grammars, inputs.vocabulary, limits.max_num_seqs, setup.context
+        )
+        graph_tokens = max_graph_tokens(limits.max_num_batched_tokens, model.nbytes)
         runner = ModelRunner(
             platform,
             model,
             setup.model_config.hidden_size,
             sampler,
-            LogprobsProcessor(platform, ops, model, limits.sequences),
+            LogprobsProcessor(platform, ops, model, limits.max_num_seqs),
             kv_cache,
-            limits.sequences,
-            setup.uses_graphs,
+            limits.max_num_seqs,
+            Graphs(platform, model.nbytes, graph_tokens) if setup.uses_graphs else None,
         )
 
     if setup.uses_graphs:
-        _warm_up(EngineCore(runner, limits))
-    engine = EngineCore(runner, limits)
+        _warm_up(EngineCore(runner, limits, Stats(), inputs.stop_filter))
+    engine = EngineCore(runner, limits, stats, inputs.stop_filter)
     log.info("Same bytes in any batch: %s", _promise(setup))
     log.info(
         "KV cache: %s%s tokens, %.2f GB",
         "grows to " if platform.commits_memory_lazily else "",
-        f"{engine.cache_tokens:,}",
+        f"{limits.cache.tokens:,}",
         kv_cache.nbytes / 1e9,
     )
     log.info(
         "Concurrency: up to %s requests; the cache holds %.1f of the full %s tokens",
-        f"{limits.sequences:,}",
-        kv_cache.nbytes / limits.cache.bytes_of(limits.cache.least(limits.context)),
-        f"{limits.context:,}",
+        f"{limits.max_num_seqs:,}",
+        kv_cache.nbytes / limits.cache.bytes_of(limits.cache.least(setup.context)),
+        f"{setup.context:,}",
     )
     log.debug("%s, CUDA graphs %s", limits, "on" if setup.uses_graphs else "off")
     return engine
@@ -173,10 +192,9 @@ def _warm_up(engine: EngineCore) -> None:
 
     A process's first step takes a second longer, as Triton and cuBLAS start and kernels load.
     """
-    sampling = SamplingMetadata(max_tokens=2, stop_filter=StopFilter(None, frozenset(), ()))
-    [sequence] = engine.add(array("i", [0, 0]), sampling, seeds=[0])
-    while sequence.outcome is None:
-        engine.step()
+    engine.add(0, [CoreRequest(Task.GENERATE, array("i", [0, 0]), max_tokens=2)])
+    while not engine.step():
+        pass
 
 
 def _attention_variation(setup: Setup) -> str | None:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from batchgen.data.errors import BatchgenError, RequestError
 from batchgen.data.options import Options
@@ -14,7 +14,7 @@ from batchgen.job.request_parser import RequestParser
 from batchgen.job.rows import Rows
 
 if TYPE_CHECKING:
-    from batchgen.engine.input_processor import InputProcessor
+    from batchgen.engine.input_processor import InputProcessor, PreparedRequest
 
 _BATCH_BYTES = 2**18
 
@@ -30,6 +30,13 @@ class CheckReport:
     most_output_tokens: int = 0
     truncated: int = 0
 
+    def add(self, prepared: "PreparedRequest") -> None:
+        self.most_output_tokens += sum(request.max_tokens for request in prepared.core_requests)
+        for prompt in prepared.prompts:
+            self.prompt_tokens += len(prompt.encoded.tokens)
+            self.longest_prompt = max(self.longest_prompt, len(prompt.encoded.tokens))
+            self.truncated += prompt.encoded.cut > 0
+
 
 def check_input(
     requests: Input,
@@ -44,21 +51,18 @@ def check_input(
         if options:
             input_processor, findings.context = _input_processor(options, rows, flags)
         parsed = map(RequestParser(rows, options, given(flags)), source.records())
-        for request in _prefetched(parsed, input_processor) if input_processor else parsed:
-            findings.requests += 1
-            try:
-                if isinstance(request.prompt, RequestError):
-                    raise request.prompt.detached()
-                groups = input_processor.process(request) if input_processor else []
-            except RequestError as error:
-                findings.failing += 1
-                report(request, error)
-                continue
-            for group in groups:
-                findings.prompt_tokens += len(group.prompt)
-                findings.longest_prompt = max(findings.longest_prompt, len(group.prompt))
-                findings.most_output_tokens += group.sampling.max_tokens * len(group.seeds)
-                findings.truncated += group.truncated_tokens > 0
+        for block in _blocks(parsed):
+            findings.requests += len(block)
+            # With no model, only a line that could not be parsed is known to fail.
+            outcomes = (
+                input_processor.process(block) if input_processor else (r.prompt for r in block)
+            )
+            for request, outcome in zip(block, outcomes, strict=True):
+                if isinstance(outcome, RequestError):
+                    findings.failing += 1
+                    report(request, outcome)
+                elif input_processor:
+                    findings.add(cast("PreparedRequest", outcome))
     return findings
 
 
@@ -72,13 +76,12 @@ def prompts_at(
             raise BatchgenError("--show-prompt needs a tokenizer: name one with --tokenizer")
         for request in map(RequestParser(rows, options, given(flags)), source.records()):
             if request.line == line:
-                try:
-                    groups = input_processor.process(request)
-                except RequestError as error:
-                    yield request, error
+                [prepared] = input_processor.process([request])
+                if isinstance(prepared, RequestError):
+                    yield request, prepared
                     continue
-                for group in groups:
-                    ids = group.prompt.tolist()
+                for prompt in prepared.prompts:
+                    ids = prompt.encoded.tokens.tolist()
                     yield request, tokenizer.inner.decode(ids, clean_up_tokenization_spaces=False)
             elif not request.file and (request.line or 0) > line:
                 return
@@ -88,28 +91,24 @@ def _input_processor(
     options: Options, rows: Rows, flags: SamplingParams
 ) -> "tuple[InputProcessor, int]":
     """With the model's context."""
-    from batchgen.engine.input_processor import InputProcessor
     from batchgen.engine.setup import decide
-    from batchgen.engine.startup import read_adapters
+    from batchgen.engine.startup import make_input_processor, read_adapters
 
     setup = decide(options)
     read_adapters(setup)
-    input_processor = InputProcessor(setup, flags)
+    input_processor = make_input_processor(setup, flags)
     if rows.makes_chats:
         input_processor.require_chat()
     return input_processor, setup.context
 
 
-def _prefetched(
-    requests: Iterable[Request], input_processor: "InputProcessor"
-) -> Iterator[Request]:
-    """The same requests. Text is tokenised faster in bulk, so they are read a few ahead."""
-    batch, size = [], 0
+def _blocks(requests: Iterable[Request]) -> Iterator[list[Request]]:
+    """Text is tokenised faster in bulk."""
+    block, size = [], 0
     for request in requests:
-        batch.append(request)
+        block.append(request)
         size += request_bytes(request)
         if size >= _BATCH_BYTES:
-            input_processor.prefetch(batch)
-            yield from batch
-            batch, size = [], 0
-    yield from batch
+            yield block
+            block, size = [], 0
+    yield block

@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from batchgen.cluster import ray_transport
 from batchgen.cluster.driver import Cluster
@@ -13,7 +12,7 @@ from batchgen.cluster.placement import Workers, options_at, place_for
 from batchgen.cluster.protocol import Description, Executor
 from batchgen.data.errors import RequestError
 from batchgen.data.options import Options
-from batchgen.data.request import Request, Result, ResultStore, Tally
+from batchgen.data.request import Request
 from batchgen.data.sampling_params import SamplingParams
 from batchgen.job.resume import identity
 from batchgen.job.rows import Rows
@@ -21,7 +20,7 @@ from batchgen.job.rows import Rows
 log = logging.getLogger("batchgen")
 
 
-class LocalEngine:
+class LocalExecutor:
     def __init__(
         self,
         options: Options,
@@ -32,22 +31,21 @@ class LocalEngine:
         from batchgen.engine.llm_engine import LLMEngine  # This imports torch, which takes seconds.
 
         self._options, self._flags, self._rows = options, flags, rows
-        self._llm_engine = LLMEngine(options, flags, on_layer)
-        self._is_started = False
-        self._has_mentioned_chat = False
+        self.engine = LLMEngine(options, flags, on_layer)
         if rows.makes_chats:
-            self._llm_engine.input_processor.require_chat()
+            self.engine.input_processor.require_chat()
 
     def describe(self, file_digests: dict[str, str] | None) -> Description:
-        setup = self._llm_engine.setup
+        setup, tokenizer = self.engine.config, self.engine.input_processor.tokenizer
         found = Description(
             settings=identity.settings_of(setup, self._flags, self._rows),
             environment=identity.environment_of(setup),
             summary={
-                "sampling": self._llm_engine.input_processor.effective_defaults(),
+                "sampling": self.engine.input_processor.resolver.defaults(),
                 "same_bytes_in_any_batch": setup.varies is None,
             },
             writes_date=self._writes_date(),
+            has_chat_template=bool(tokenizer and tokenizer.chat.exists),
         )
         if file_digests is None:
             return found
@@ -57,60 +55,26 @@ class LocalEngine:
 
     def _writes_date(self) -> bool:
         """Templates read the date from `strftime_now`. Llama's take `date_string` in its place."""
-        tokenizer = self._llm_engine.input_processor.tokenizer
+        tokenizer = self.engine.input_processor.tokenizer
         source = str(tokenizer.inner.chat_template) if tokenizer else ""
         given = self._options.chat_template_kwargs or {}
         return "strftime_now" in source and not ("date_string" in source and "date_string" in given)
 
     def can_run(self, request: Request) -> bool:
-        try:
-            return bool(self._llm_engine.input_processor.process(request))
-        except RequestError:
-            return False
+        [prepared] = self.engine.input_processor.process([request])
+        return not isinstance(prepared, RequestError)
 
-    def start(self) -> dict[str, int]:
-        engine, self._is_started = self._llm_engine.core, True
+    def start(self, is_resumed: bool = False) -> dict[str, int]:
+        config = self.engine.core.config
         return {
-            "--max-num-seqs": engine.limits.sequences,
-            "--max-num-batched-tokens": engine.limits.step_tokens,
-            "--kv-cache-tokens": engine.cache_tokens,
-            "same_bytes_in_any_batch": self._llm_engine.setup.varies is None,
+            "--max-num-seqs": config.max_num_seqs,
+            "--max-num-batched-tokens": config.max_num_batched_tokens,
+            "--kv-cache-tokens": config.cache.tokens,
+            "same_bytes_in_any_batch": self.engine.config.varies is None,
         }
 
-    def run(
-        self,
-        requests: Iterable[Request | None],
-        tally: Tally,
-        on_progress: Callable[[Tally], object],
-        result_store: ResultStore | None,
-    ) -> Iterator[tuple[Request, Result]]:
-        tokenizer = self._llm_engine.input_processor.tokenizer
-        if tokenizer and tokenizer.chat.exists:
-            requests = map(self._mention_chat, requests)
-        return self._llm_engine.run(requests, tally, on_progress, result_store)
-
-    def _mention_chat(self, request: Request | None) -> Request | None:
-        if request and isinstance(request.prompt, str) and not self._has_mentioned_chat:
-            self._has_mentioned_chat = True
-            log.info("Prompts: raw text. To apply the model's chat template, pass --chat.")
-        return request
-
-    def counts(self) -> Counter[str]:
-        if not self._is_started:
-            return Counter()
-        core = self._llm_engine.core
-        return Counter(
-            cached_tokens=core.scheduler.cached_tokens,
-            preemptions=core.scheduler.preemptions,
-            draft_tokens=core.draft_tokens,
-            accepted_draft_tokens=core.accepted_draft_tokens,
-        )
-
-    def samples(self) -> tuple[int, int]:
-        if not self._is_started:
-            return 0, 0
-        scheduler = self._llm_engine.core.scheduler
-        return len(scheduler.running), len(scheduler.waiting)
+    def sequences(self) -> tuple[int, int]:
+        return self.engine.num_running, self.engine.num_waiting
 
 
 @contextlib.contextmanager
@@ -134,8 +98,8 @@ def cluster_maker(
             nonlocal transport
             if transport:
                 transport.kill_all()
-            make_engine = functools.partial(LocalEngine, options_at(place, options), flags, rows)
-            transport = ray_transport.RayTransport(make_engine, place)
-            return Cluster(transport, workers.count, on_ready, flags)
+            make_executor = functools.partial(LocalExecutor, options_at(place, options), flags, rows)
+            transport = ray_transport.RayTransport(make_executor, place)
+            return Cluster(transport, workers.count, on_ready)
 
         yield make_cluster

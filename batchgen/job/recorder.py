@@ -105,16 +105,17 @@ class Recorder:
     def recall(self, request: Request) -> Result | None:
         return self._journal.recall(request) if self._journal else None
 
-    def record(self, request: Request, result: Result) -> None:
+    def record(self, finished: list[tuple[Request, Result]]) -> None:
         if not (self._journal and self._progress):
             return
         self._progress.flush()  # So no result is ever there without its request.
-        entries = self._journal.entries
-        self._journal.record(request, result)
-        if self._journal.entries == entries:
-            self._progress.add_failure(request, json_bytes(outcome_of(result)))
-        self._counts.done += 1
-        self._counts.failed += result.error is not None
+        for request, result in finished:
+            entries = self._journal.entries
+            self._journal.record(request, result)
+            if self._journal.entries == entries:
+                self._progress.add_failure(request, json_bytes(outcome_of(result)))
+            self._counts.done += 1
+            self._counts.failed += result.error is not None
         self._counts.journal_bytes = self._journal.size
 
     def write(self, request: Request, result: Result) -> None:

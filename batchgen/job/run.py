@@ -15,11 +15,12 @@ from batchgen.cluster.protocol import Description, Executor
 from batchgen.data.defaults import Defaults
 from batchgen.data.errors import BatchgenError, UsageError
 from batchgen.data.options import Options, flag_name, non_defaults
-from batchgen.data.request import Request, Tally, needs_temperature
+from batchgen.data.request import Request, Result, needs_temperature
 from batchgen.data.sampling_params import SamplingParams, given
+from batchgen.engine.interface import Stats
 from batchgen.job.disk import is_stream, stamp
 from batchgen.job.draft_file import DraftFile
-from batchgen.job.executors import LocalEngine, cluster_maker
+from batchgen.job.executors import LocalExecutor, cluster_maker
 from batchgen.job.readers.files import InputChanged
 from batchgen.job.readers.records import Record
 from batchgen.job.readers.source import Input, Source
@@ -31,8 +32,10 @@ from batchgen.job.resume.output import ResumableOutput, companions, exports_of
 from batchgen.job.resume.progress import Counts, ProgressWriter, progress_path, seconds_left
 from batchgen.job.rows import Rows
 from batchgen.job.shards import Shard, WholeInput
+from batchgen.job.window import Window
 from batchgen.job.writers.formats import PLAIN, OutputFormat, OutputWriter, stream_writer
 from batchgen.job.writers.summary import Summary, check_summary_path
+from batchgen.platforms.garbage import rare_collections
 
 log = logging.getLogger("batchgen")
 
@@ -43,8 +46,8 @@ _TRIED_AGAIN = {"out_of_memory", "worker_died"}  # A job with such lines is neve
 class Watcher(Protocol):
     def loading(self, done: int, total: int) -> None: ...
     def gathering(self, ready: int, workers: int) -> None: ...
-    def begin(self, total: int | None, resumed: Tally) -> None: ...
-    def generating(self, tally: Tally) -> None: ...
+    def begin(self, total: int | None, resumed: Stats) -> None: ...
+    def generating(self, stats: Stats) -> None: ...
     def make_way(self) -> None:
         """A result is about to be written to a stream, which may be the terminal."""
 
@@ -113,6 +116,7 @@ class _JobRun:
         old = job.draft_file
         self._drafts = DraftFile(old, job.rows.id_field, cleanup) if old else None
         self._make_cluster: Callable[[Options], Executor] | None = None
+        self._has_chat_template = False
         self.summary = Summary()
 
     def to_stream(self) -> None:
@@ -159,7 +163,7 @@ class _JobRun:
             self.summary.settings["earlier_environments"] = manifest.earlier_environments
 
         if needs_engine:
-            self.summary.settings |= executor.start()
+            self.summary.settings |= executor.start(is_resumed=self.summary.resumed > 0)
         form, earlier = self._job.output_format, output.earlier and output.earlier.finished
         if output.resumes and earlier and earlier.output_format != str(form):
             log.warning(
@@ -291,9 +295,10 @@ class _JobRun:
             )
             executor = self._make_cluster(job.options)
         else:
-            executor = LocalEngine(job.options, job.flags, job.rows, watcher.loading)
+            executor = LocalExecutor(job.options, job.flags, job.rows, watcher.loading)
         found = executor.describe(file_digests)
         self._require_temperature(found)
+        self._has_chat_template = found.has_chat_template
         if job.shard:
             found.settings["--shard"] = str(job.shard)
         self.summary.settings = {
@@ -314,7 +319,7 @@ class _JobRun:
     ) -> None:
         """`lacking` is how many requests have no result yet, if that is known."""
         job, summary, journal = self._job, self.summary, output.journal if output else None
-        resumed = Tally(
+        resumed = Stats(
             summary.resumed, journal.surveyed_failures if journal and summary.resumed else 0
         )
         total = None if lacking is None else lacking + resumed.done
@@ -329,31 +334,49 @@ class _JobRun:
         recorder = Recorder(writer, counts, settings, job.shard, journal, progress)
         self._cleanup.callback(recorder.close)
 
-        def on_progress(tally: Tally) -> None:
-            self._watcher.generating(tally)
-            recorder.checkpoint(seconds_left(lacking, tally, time.perf_counter() - began))
+        engine = executor.engine
+        summary.stats = engine.stats
+
+        def on_poll() -> None:
+            self._watcher.generating(engine.stats)
+            recorder.checkpoint(seconds_left(lacking, engine.stats, time.perf_counter() - began))
             self._source.require_unchanged(every_file=False)
 
         self._watcher.begin(total, resumed)
         began = time.perf_counter()
         requests = self._requests(self._source.records_as_they_come(), recorder, self._drafts)
-        for request, result in executor.run(requests, summary.tally, on_progress, recorder):
-            recorder.write(request, result)
-            summary.totals.add(result)
-            if self._drafts:
-                self._drafts.note(request, result)
-            if result.error and summary.totals.failed <= _FAILURES_SHOWN:
-                where = f"Line {result.error.line}" if result.error.line else "A prompt"
-                where += f" of {result.error.file}" if result.error.file else ""
-                log.warning("%s failed: %s", where, result.error.message)
+        window = Window(engine, job.flags, recorder, job.workers.count if job.workers else 1)
+        with rare_collections():
+            for finished in window.run(self._mentioning_chat(requests), on_poll):
+                for request, result in finished:
+                    recorder.write(request, result)
+                    self._count_result(request, result)
         self._source.require_unchanged()
         summary.seconds = time.perf_counter() - began
-        engine = executor.counts()
-        summary.cached_tokens, summary.preemptions = engine["cached_tokens"], engine["preemptions"]
-        summary.draft_tokens = engine["draft_tokens"]
-        summary.accepted_draft_tokens = engine["accepted_draft_tokens"]
         if self._drafts:
             self._drafts.warn_if_useless()
         if not summary.totals.requests:
             subject = "shard" if self._job.shard else "input"
             log.warning("The %s has no requests, so the output is empty.", subject)
+
+    def _mentioning_chat(self, requests: Iterator[Request | None]) -> Iterator[Request | None]:
+        """The same requests. At the first raw prompt, say once that the model has a template."""
+        if self._has_chat_template:
+            for request in requests:
+                is_raw = request is not None and isinstance(request.prompt, str)
+                if is_raw:
+                    log.info("Prompts: raw text. To apply the model's chat template, pass --chat.")
+                yield request
+                if is_raw:
+                    break
+        yield from requests
+
+    def _count_result(self, request: Request, result: Result) -> None:
+        totals = self.summary.totals
+        totals.add(result)
+        if self._drafts:
+            self._drafts.note(request, result)
+        if result.error and totals.failed <= _FAILURES_SHOWN:
+            where = f"Line {result.error.line}" if result.error.line else "A prompt"
+            where += f" of {result.error.file}" if result.error.file else ""
+            log.warning("%s failed: %s", where, result.error.message)

@@ -1,4 +1,4 @@
-"""Replay small steps as CUDA graphs, since their kernels take longer to launch than to run."""
+"""Replay steps as CUDA graphs, where their kernels take about as long to launch as to run."""
 
 from collections.abc import Callable, Hashable
 
@@ -13,6 +13,15 @@ _UNITS = ((8, 8), (64, 16), (256, 32), (512, 64), (2048, 128), (GRAPH_TOKENS, 25
 _QUIET_STEPS = 16  # A job as short as this is over before a graph would pay.
 # Tokens of padding times bytes of weights. Running this much takes about as long as a recording.
 _PADDING_WORTH_A_GRAPH = 1e13
+# In the same unit, a step that runs for some 70 ms on an H100. A longer one hides its launches.
+_HIDES_ITS_LAUNCHES = 4e13
+_LARGE_UNIT = 2048  # tokens: what a step above `GRAPH_TOKENS` is rounded up to
+
+
+def max_graph_tokens(step_tokens: int, weight_bytes: int) -> int:
+    """The largest step that gets a graph. A small model's full steps are short enough for one."""
+    is_short = step_tokens * weight_bytes < _HIDES_ITS_LAUNCHES
+    return max(step_tokens, GRAPH_TOKENS) if is_short else GRAPH_TOKENS
 
 
 class Graphs:
@@ -21,14 +30,14 @@ class Graphs:
     The first time runs normally, which compiles the kernels.
     """
 
-    def __init__(self, platform: Platform, weight_bytes: int) -> None:
-        self._platform = platform
+    def __init__(self, platform: Platform, weight_bytes: int, max_tokens: int) -> None:
+        self._platform, self.max_tokens = platform, max_tokens
         self._steps = 0
         self._seen: set[Hashable] = set()
         self.recorded: dict[Hashable, tuple[InputBuffers, Callable[[], object]]] = {}
         self._retired: object = None  # Their pool of working memory would die with the last one.
         self._sizes: set[int] = set()  # in tokens, of the recorded graphs
-        self._padding, self._most_padding = 0, _PADDING_WORTH_A_GRAPH / max(weight_bytes, 1)
+        self._padding, self._max_padding = 0, _PADDING_WORTH_A_GRAPH / max(weight_bytes, 1)
 
     def forget(self) -> None:
         """The tensors that the graphs refer to have moved."""
@@ -42,11 +51,13 @@ class Graphs:
         A job's last steps shrink through every size. They borrow a larger size that has a graph,
         until the padding has cost as much as recording another would.
         """
+        if tokens > GRAPH_TOKENS:
+            return min(-(-tokens // _LARGE_UNIT) * _LARGE_UNIT, self.max_tokens)
         unit = next(unit for most, unit in _UNITS if tokens <= most)
         own = -(-tokens // unit) * unit
-        borrowed = min((size for size in self._sizes if size >= own), default=own)
+        borrowed = min((size for size in self._sizes if own <= size <= GRAPH_TOKENS), default=own)
         self._padding += borrowed - own
-        return borrowed if self._padding <= self._most_padding else own
+        return borrowed if self._padding <= self._max_padding else own
 
     def run(
         self, work: Callable[[list[torch.Tensor]], object], arrays: list[np.ndarray], size: int
@@ -60,7 +71,8 @@ class Graphs:
             return
         buffers = InputBuffers(self._platform, arrays)
         self._steps += 1
-        if shapes in self._seen and self._steps > _QUIET_STEPS:
+        # A large step means that much work is waiting, so its graph will be used.
+        if shapes in self._seen and (self._steps > _QUIET_STEPS or size > GRAPH_TOKENS):
             replay = self._platform.record(lambda: work(buffers.tensors))
             self.recorded[shapes] = buffers, replay
             self._sizes.add(size)

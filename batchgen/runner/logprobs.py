@@ -1,67 +1,36 @@
 """Log-probabilities of the model's raw distribution, for prompts and for sampled tokens."""
 
-from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from batchgen.data.core import CoreRequest
 from batchgen.models.base import Model
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import to_device, to_host
-from batchgen.runner.sequence import SampledRows, Sequence
+from batchgen.runner.slots import SampledRows
+from batchgen.scheduling.output import ScoredSpan
 
-LEAST_SLICE = 64  # rows of logits
-
-
-class LogprobsTable(NamedTuple):
-    """[positions, 1 + K]: each position's own token, and then the K likeliest.
-
-    On the device and in a sequence, a table is int32 [positions, 1 + K, 2]: a token, and the bits
-    of its logprob.
-    """
-
-    tokens: np.ndarray
-    logprobs: np.ndarray
-
-    @classmethod
-    def of(cls, rows: bytearray, count: int) -> "LogprobsTable":
-        table = np.frombuffer(bytes(rows), np.int32).reshape(-1, 1 + count, 2)
-        return cls(table[..., 0], table[..., 1].view(np.float32))
+MIN_LOGIT_ROWS = 64  # that the memory plan has room for, however few slots there are
+_NOT_ASKED = -1
 
 
-class ScoredSpan(NamedTuple):
-    """Positions of one prompt whose logits score the tokens after them."""
+class DrawLogprobs(NamedTuple):
+    """For those of a step's draws that ask for logprobs."""
 
-    sequence: Sequence
-    start: int
-    end: int
-    first_row: int  # among the step's tokens
-
-    @property
-    def candidates(self) -> tuple[tuple[int, ...], ...]:
-        """For each position, the further tokens to score there. Mostly there are none at all."""
-        sampling = self.sequence.sampling
-        first = self.start + 1 - (sampling.scored_from or 0)
-        return sampling.candidates[first : first + self.end - self.start]
+    places: np.ndarray  # among the step's draws
+    tops: np.ndarray  # how many of the likeliest tokens each asks for
+    table: np.ndarray  # int32 [draws, 1 + the largest top, 2]: see `CoreOutput`
 
 
-def claim_span(sequence: Sequence, start: int, end: int, first_row: int) -> ScoredSpan | None:
-    """What a chunk scores. A position is claimed once, even if it is computed again."""
-    first = sequence.logits_from
-    if first is None or first >= end:
-        return None
-    last = min(end, len(sequence.whole_prompt) - 1)
-    sequence.logits_from = last if last < len(sequence.whole_prompt) - 1 else None
-    return ScoredSpan(sequence, first, last, first_row + first - start)
+class PromptLogprobs(NamedTuple):
+    """For a step's scored spans, end to end."""
 
-
-def drop_late_logprobs(sequence: Sequence) -> None:
-    """Those of the draws that followed its end, in the step that checked a guess."""
-    row_bytes = 8 * (1 + (sequence.sampling.logprobs or 0))
-    del sequence.output_logprobs[row_bytes * (len(sequence.tokens) - sequence.prompt_length) :]
+    table: np.ndarray  # int32 [positions, 1 + the largest top, 2]
+    candidates: np.ndarray  # the bits of float32 logprobs
 
 
 def _candidates(spans: list[ScoredSpan]) -> tuple[np.ndarray, np.ndarray]:
@@ -73,7 +42,7 @@ def _candidates(spans: list[ScoredSpan]) -> tuple[np.ndarray, np.ndarray]:
         for row, candidates in enumerate(span.candidates, first_row):
             rows += [row] * len(candidates)
             tokens += candidates
-        first_row += span.end - span.start
+        first_row += len(span.targets)
     return np.array(rows, np.int32), np.array(tokens, np.int32)
 
 
@@ -82,82 +51,52 @@ class LogprobsProcessor:
 
     def __init__(self, platform: Platform, ops: Ops, model: Model, slots: int) -> None:
         self._platform, self._ops, self._model = platform, ops, model
-        self.most_rows = max(slots, LEAST_SLICE)  # of logits at a time
-        self._counts = np.full(slots, -1)  # of the likeliest tokens to report, or -1 for nothing
-        self._outputs = np.full(slots, None, object)  # each sequence's `output_logprobs`
+        self.max_rows = max(slots, MIN_LOGIT_ROWS)  # of logits at a time
+        self._tops = np.full(slots, _NOT_ASKED)
 
-    def fill_slots(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
-        for slot, sequence in zip(slots.tolist(), sequences, strict=True):
-            count = sequence.sampling.logprobs
-            self._counts[slot] = -1 if count is None else count
-            self._outputs[slot] = sequence.output_logprobs
+    def fill_slots(self, slots: np.ndarray, requests: list[CoreRequest]) -> None:
+        tops = (request.sampling.logprobs for request in requests)
+        self._tops[slots] = [_NOT_ASKED if top is None else top for top in tops]
 
-    def on_prompts(self, hidden: torch.Tensor, spans: list[ScoredSpan]) -> Callable[[], None]:
+    def on_prompts(
+        self, hidden: torch.Tensor, spans: list[ScoredSpan]
+    ) -> Callable[[], PromptLogprobs]:
         """`hidden` holds the spans' rows. Their logits need no more room than a step's own."""
-        targets = np.concatenate([s.sequence.whole_prompt[s.start + 1 : s.end + 1] for s in spans])
+        targets = np.frombuffer(b"".join(span.targets for span in spans), np.int32)
         rows, candidates = _candidates(spans)
-        count = max(s.sequence.sampling.prompt_logprobs for s in spans)
-        tokens, rows_there, candidates_there = to_device(self._platform, targets, rows, candidates)
+        top = max(span.top for span in spans)
+        targets_gpu, rows_gpu, candidates_gpu = to_device(self._platform, targets, rows, candidates)
 
-        tables, picked = [], []
-        for start in range(0, len(hidden), self.most_rows):
-            end = start + self.most_rows
+        tables, picked = [], [hidden.new_empty(0, dtype=torch.float32)]
+        for start in range(0, len(hidden), self.max_rows):
+            end = start + self.max_rows
             logits = self._model.compute_logits(hidden[start:end])
-            table, normaliser = self._ops.logprobs(logits, tokens[start:end], count)
+            table, normaliser = self._ops.logprobs(logits, targets_gpu[start:end], top)
             tables.append(table)
             here = slice(*rows.searchsorted([start, end]).tolist())
             if here.start < here.stop:
-                own_rows = rows_there[here].long() - start
-                top, log_total = normaliser[own_rows].unbind(1)
-                picked.append(logits[own_rows, candidates_there[here].long()] - top - log_total)
-        download = to_host(self._platform, torch.cat(tables))
-        bits = torch.cat(picked).view(torch.int32) if picked else None
-        download_picked = None if bits is None else to_host(self._platform, bits)
-
-        def deliver() -> None:
-            rest = download()
-            for sequence, start, end, _ in spans:
-                own, rest = rest[: end - start], rest[end - start :]
-                width = 1 + sequence.sampling.prompt_logprobs
-                sequence.prompt_logprobs += own[:, :width].tobytes()
-            if download_picked:
-                rest = download_picked()
-                for span in spans:
-                    size = sum(map(len, span.candidates))
-                    span.sequence.candidate_logprobs += rest[:size].tobytes()
-                    rest = rest[size:]
-
-        return deliver
+                own_rows = rows_gpu[here].long() - start
+                largest, log_total = normaliser[own_rows].unbind(1)
+                picked.append(logits[own_rows, candidates_gpu[here].long()] - largest - log_total)
+        wait_for_table = to_host(self._platform, torch.cat(tables))
+        wait_for_picked = to_host(self._platform, torch.cat(picked).view(torch.int32))
+        return lambda: PromptLogprobs(wait_for_table(), wait_for_picked())
 
     def on_outputs(
-        self, logits: torch.Tensor, rows: SampledRows, first_row: int
-    ) -> Callable[[torch.Tensor], Callable[[np.ndarray], np.ndarray]] | None:
-        """Set aside the logits that the sampler is about to change. The result takes its draws.
-
-        What that returns takes a mask of the step's rows whose tokens are still wanted, of which
-        these begin at `first_row`. It hands out their logprobs, and returns the rows with a NaN.
-        """
-        asking = np.flatnonzero(self._counts[rows.slots] >= 0)
+        self, logits: torch.Tensor, rows: SampledRows
+    ) -> Callable[[torch.Tensor], Callable[[], DrawLogprobs]] | None:
+        """Set aside the logits that the sampler is about to change. The result takes its draws."""
+        asking = np.flatnonzero(self._tops[rows.slots] != _NOT_ASKED)
         if not len(asking):
             return None
-        counts, outputs = self._counts[rows.slots[asking]], self._outputs[rows.slots[asking]]
-        (there,) = to_device(self._platform, asking)
-        raw = logits.index_select(0, there)
-        asking = asking + first_row
+        tops = self._tops[rows.slots[asking]]
+        (asking_gpu,) = to_device(self._platform, asking)
+        raw = logits.index_select(0, asking_gpu)
 
-        def deliver(table: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-            for count in np.unique(counts).tolist():
-                chosen = wanted[asking] & (counts == count)
-                own = np.ascontiguousarray(table[chosen, : 1 + count]).reshape(-1, 2 + 2 * count)
-                entries = own.view(f"V{8 + 8 * count}").ravel().tolist()
-                deque(map(bytearray.extend, outputs[chosen], entries), maxlen=0)  # a loop in C
-            spoilt: np.ndarray = asking[np.isnan(table[:, 0, 1].view(np.float32))]
-            return spoilt
-
-        def report(drawn: torch.Tensor) -> Callable[[np.ndarray], np.ndarray]:
-            tokens = drawn.index_select(0, there).clamp_(min=0)
-            table, _ = self._ops.logprobs(raw, tokens, int(counts.max()))
-            download = to_host(self._platform, table)
-            return lambda wanted: deliver(download(), wanted)
+        def report(drawn: torch.Tensor) -> Callable[[], DrawLogprobs]:
+            tokens = drawn.index_select(0, asking_gpu).clamp_(min=0)
+            table, _ = self._ops.logprobs(raw, tokens, int(tops.max()))
+            wait = to_host(self._platform, table)
+            return lambda: DrawLogprobs(rows.places[asking], tops, wait())
 
         return report

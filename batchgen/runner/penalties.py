@@ -11,9 +11,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from batchgen.data.core import NO_PENALTIES
 from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import to_device
-from batchgen.runner.sequence import NO_PENALTIES, Sequence
+from batchgen.scheduling.output import SlotContents
 from batchgen_kernels.ragged import ranges
 
 _MAX_SLICE_ENTRIES = 2**22  # of histories, penalised at once. Each needs about 40 working bytes.
@@ -29,20 +30,24 @@ class Penalties:
         self._platform, self._context = platform, context
         self._penalties = np.zeros((slots, 3), np.float32)  # repetition, frequency, presence
         self._sizes = np.zeros(slots, np.int64)  # of each history, or 0 with no penalty
-        self._admitted: list[Sequence] = []  # whose state is not on the device yet
+        self._to_upload: dict[int, SlotContents] = {}  # by slot
         # A history is filled up with copies of its first token.
         self._histories = torch.zeros((slots, 0), dtype=torch.int32, device=platform.device)
         self._counts: torch.Tensor | None = None  # [slots, vocabulary], once a request needs them
 
-    def fill_slots(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
+    def fill_slots(self, slots: np.ndarray, fills: list[SlotContents]) -> None:
         self._sizes[slots] = 0
-        self._admitted += (s for s in sequences if s.sampling.penalties != NO_PENALTIES)
+        for fill in fills:
+            if fill.request.sampling.penalties != NO_PENALTIES:
+                self._to_upload[fill.slot] = fill
+            elif self._to_upload:
+                self._to_upload.pop(fill.slot, None)
 
     def apply(
         self, logits: torch.Tensor, slots: np.ndarray
     ) -> Callable[[torch.Tensor], None] | None:
         """Penalise the rows that ask for it. The result must then be given the drawn tokens."""
-        if self._admitted:
+        if self._to_upload:
             self._upload(logits.shape[1])
         rows = np.flatnonzero(self._sizes[slots])
         if not len(rows):
@@ -75,15 +80,12 @@ class Penalties:
         return count_drawn
 
     def _upload(self, vocabulary: int) -> None:
-        """Fill the slots of the sequences that have been admitted since the last draw."""
-        sequences = [s for s in dict.fromkeys(self._admitted) if s.slot is not None]
-        self._admitted = []
-        if not sequences:
-            return
-        slots = np.array([sequence.slot for sequence in sequences])
-        histories = [dict.fromkeys(s.tokens, 0) | Counter(s.output) for s in sequences]
+        """Put on the device the slots that have been given a sequence since the last draw."""
+        fills, self._to_upload = list(self._to_upload.values()), {}
+        slots = np.array([fill.slot for fill in fills])
+        histories = [dict.fromkeys(f.request.prompt, 0) | Counter(f.output) for f in fills]
         self._sizes[slots] = sizes = np.array([*map(len, histories)])
-        self._penalties[slots] = [sequence.sampling.penalties for sequence in sequences]
+        self._penalties[slots] = [fill.request.sampling.penalties for fill in fills]
         if not self._histories.shape[1]:
             self._histories = self._histories.new_empty((len(self._sizes), self._context + 1))
 

@@ -4,9 +4,9 @@ The order is: bias; the penalties; the mask of `allowed_token_ids` or of a gramm
 `Ops.sample`, temperature, min-p, top-k and top-p. A sequence's settings are put in its slot when it
 is admitted, and a step gathers those of its rows.
 
-A guess gives a sequence several rows. Noise depends only on a row's position, so most can be drawn
-at once. Penalties and grammars follow each token, so their rows take turns. They follow the drawn
-tokens, which up to the first miss are the guessed ones. After a miss the slot is filled again.
+Draft tokens give a sequence several rows. Noise depends only on a row's position, so most can be
+drawn at once. Penalties and grammars follow each token, so their rows take turns. They follow the
+drawn tokens, which up to the first miss are the proposed ones. After a miss the slot is refilled.
 """
 
 import math
@@ -14,13 +14,15 @@ import math
 import numpy as np
 import torch
 
+from batchgen.data.bitmask import bitmask
+from batchgen.data.core import SamplingSettings
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
-from batchgen.runner.grammar_bitmask import GrammarBitmask
+from batchgen.runner.grammar_bitmask import GrammarBackend, GrammarBitmask
 from batchgen.runner.input_buffers import to_device
 from batchgen.runner.penalties import Penalties
-from batchgen.runner.sequence import SampledRows, SamplingMetadata, Sequence
-from batchgen.text.grammars import bitmask
+from batchgen.runner.slots import SampledRows
+from batchgen.scheduling.output import SlotContents
 from batchgen_kernels.ragged import ranges
 
 _GREEDY = (0.0, -math.inf, 0.0, 1.0)
@@ -29,21 +31,27 @@ _COLDEST = 1e-30  # A lower temperature changes no float32 logit.
 
 class Sampler:
     def __init__(
-        self, platform: Platform, ops: Ops, vocabulary: int, slots: int, context: int
+        self,
+        platform: Platform,
+        ops: Ops,
+        grammars: GrammarBackend,
+        vocabulary: int,
+        slots: int,
+        context: int,
     ) -> None:
         self._platform, self._ops, self._vocabulary = platform, ops, vocabulary
         self._penalties = Penalties(platform, slots, context)
-        self._bitmask = GrammarBitmask(platform, ops, slots)
+        self._bitmask = GrammarBitmask(platform, ops, grammars, slots)
         self._params = np.zeros((slots, 4), np.float32)  # as `Ops.sample` takes them
         self._seeds, self._min_tokens = np.zeros((2, slots), np.int64)
         self._is_biased, self._is_restricted, self._is_stateful = np.zeros((3, slots), bool)
         self._allowed = np.full(slots, None, object)  # a mask of `allowed_token_ids`
         self._bias_tokens, self._biases, self._end_tokens = np.full((3, slots), None, object)
 
-    def fill_slots(self, slots: np.ndarray, sequences: list[Sequence]) -> None:
-        settings = [sequence.sampling for sequence in sequences]
+    def fill_slots(self, slots: np.ndarray, fills: list[SlotContents]) -> None:
+        settings = [fill.request.sampling for fill in fills]
         self._params[slots] = [*map(_params, settings)]
-        self._seeds[slots] = [sequence.seed for sequence in sequences]
+        self._seeds[slots] = [fill.request.seed for fill in fills]
         self._min_tokens[slots] = [sampling.min_tokens for sampling in settings]
         self._is_biased[slots] = [bool(sampling.logit_bias) for sampling in settings]
         self._is_restricted[slots] = [bool(sampling.allowed_token_ids) for sampling in settings]
@@ -55,9 +63,14 @@ class Sampler:
                 self._bias_tokens[slot] = np.fromiter(sampling.logit_bias, np.int64)
                 self._biases[slot] = np.fromiter(sampling.logit_bias.values(), np.float32)
             if sampling.min_tokens:
-                self._end_tokens[slot] = np.fromiter(sampling.stop_filter.end_tokens, np.int64)
-        self._penalties.fill_slots(slots, sequences)
-        self._bitmask.fill_slots(slots, sequences)
+                self._end_tokens[slot] = np.fromiter(sampling.stop.end_tokens, np.int64)
+        self._penalties.fill_slots(slots, fills)
+        self._bitmask.fill_slots(slots, fills)
+
+    def take_grammar_errors(self) -> dict[int, str]:
+        """By its place in the step, each draw since the last call whose grammar had failed."""
+        errors, self._bitmask.errors = self._bitmask.errors, {}
+        return errors
 
     def draw(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
         """int32 [rows]: a token for each row, or -1 if it has overflowed. `logits` are changed."""
@@ -68,8 +81,8 @@ class Sampler:
         drawn = logits.new_empty(len(logits), dtype=torch.int32)
         for turn in range(turns.max() + 1):
             own = np.flatnonzero(turns == turn)
-            (there,) = to_device(self._platform, own)
-            drawn[there] = self._draw_together(logits[there], rows.select(own))
+            (own_gpu,) = to_device(self._platform, own)
+            drawn[own_gpu] = self._draw_together(logits[own_gpu], rows.select(own))
         return drawn
 
     def _draw_together(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
@@ -84,8 +97,8 @@ class Sampler:
         params = self._params[rows.slots]
         noise = np.stack([self._seeds[rows.slots], rows.positions], 1)
         filtered = bool((params[:, 1:] != _GREEDY[1:]).any())
-        params_there, noise_there = to_device(self._platform, params, noise)
-        drawn = self._ops.sample(real, params_there, noise_there, filtered)
+        params_gpu, noise_gpu = to_device(self._platform, params, noise)
+        drawn = self._ops.sample(real, params_gpu, noise_gpu, filtered)
         for update_state in filter(None, (follow_drawn, count_drawn)):
             update_state(drawn)
         return drawn
@@ -109,7 +122,7 @@ def _places(rows: np.ndarray, tokens: np.ndarray, width: int) -> np.ndarray:
     return places
 
 
-def _params(sampling: SamplingMetadata) -> tuple[float, float, float, float]:
+def _params(sampling: SamplingSettings) -> tuple[float, float, float, float]:
     if sampling.temperature < _COLDEST:
         return _GREEDY
     log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchgen.scheduling.sequence import ScheduledSequence
+from batchgen.scheduling.sequence import Sequence
 
-LEAST_STATES = 3  # for a sequence alone: its own, the prefix that it starts from, and one to keep
+MIN_STATES = 3  # for a sequence alone: its own, the prefix that it starts from, and one to keep
 
 
 def pages_behind(window: int, page_size: int) -> int:
@@ -57,11 +57,9 @@ class CacheLayout:
 
     def least(self, length: int) -> np.ndarray:
         """The pages that a sequence of this length needs to run at all."""
-        return np.array(self._held(-(-length // self.page_size), states=LEAST_STATES))
+        return np.array(self._held(-(-length // self.page_size), states=MIN_STATES))
 
-    def demand(
-        self, sequences: Iterable[ScheduledSequence], growth: int, step_tokens: int
-    ) -> np.ndarray:
+    def demand(self, sequences: Iterable[Sequence], growth: int, step_tokens: int) -> np.ndarray:
         """The pages for the first of `sequences`, once grown: as many as fill the memory."""
         total, longest = np.zeros(len(self.page_bytes), np.int64), 0
         prefixes: set[bytes] = set()

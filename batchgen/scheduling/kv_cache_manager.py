@@ -20,7 +20,7 @@ from batchgen.scheduling.cache_layout import CacheLayout
 from batchgen.scheduling.copy_sources import CopySources
 from batchgen.scheduling.page_pool import PagePool
 from batchgen.scheduling.page_table import PageTable
-from batchgen.scheduling.sequence import ScheduledSequence
+from batchgen.scheduling.sequence import Sequence
 from batchgen.scheduling.state_table import StateTable
 
 
@@ -59,9 +59,9 @@ class KVCacheManager:
         self._sources = CopySources(len(self.tables))
         for kind, table in enumerate(self.tables):
             table.pool.on_allocate = functools.partial(self._sources.withdraw, kind)
-        self._least_copy = max(1, self.page_size // 8)  # Fewer tokens cost less to compute.
+        self._min_copy = max(1, self.page_size // 8)  # Fewer tokens cost less to compute.
 
-    def find_prefix(self, sequence: ScheduledSequence) -> PrefixHit:
+    def find_prefix(self, sequence: Sequence) -> PrefixHit:
         """The longest cached prefix of a sequence."""
         size, reusable = self.page_size, sequence.reusable
         hashes = sequence.hashes_to(reusable, size)
@@ -77,9 +77,9 @@ class KVCacheManager:
         start, parent = count * size, hashes[count - 1] if count else sequence.salt
         rest = sequence.tokens[start : min(start + size, reusable)].tobytes()
         common, sources = self._sources.closest(parent, rest)
-        if common < self._least_copy:
+        if common < self._min_copy:
             common, sources = 0, ()
-        longer = self._sources.is_coming(parent, rest, common + self._least_copy)
+        longer = self._sources.is_coming(parent, rest, common + self._min_copy)
         return PrefixHit(start + common, count, pages, sources, longer, {})
 
     def _find_pages(self, hashes: list[bytes], needs_state: bool) -> tuple[int, list[list[int]]]:
@@ -140,7 +140,7 @@ class KVCacheManager:
         for table in self.tables:
             table.slide(slots, starts)
 
-    def publish(self, slot: int, sequence: ScheduledSequence, end: int) -> None:
+    def publish(self, slot: int, sequence: Sequence, end: int) -> None:
         """Put the first `end` tokens in the prefix cache. The step being scheduled computes them.
 
         Full pages can be shared at once: a layer writes all of a step's keys before it reads any.
@@ -161,7 +161,7 @@ class KVCacheManager:
         self._sources.end_step()
         return self.states.advance(slots, ends) if self.states else None
 
-    def free(self, slot: int, sequence: ScheduledSequence, computed: int) -> None:
+    def free(self, slot: int, sequence: Sequence, computed: int) -> None:
         """Give back a slot's pages. The full ones stay findable until they are needed."""
         hashes = sequence.hashes_to(min(computed, len(sequence.tokens)), self.page_size)
         for table in self.tables:

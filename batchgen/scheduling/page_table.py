@@ -35,6 +35,11 @@ class PageTable:
         pages: list[int] = self.block_table[slot, own].tolist()
         return pages
 
+    def rows_of(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A copy of these slots' `block_table` and `num_pages`."""
+        num_pages = self.num_pages[slots]
+        return self.block_table[slots, : num_pages.max()], num_pages
+
     def visible(self, hashes: list[bytes], count: int) -> list[bytes]:
         """Of a prefix of `count` pages, the part that the tokens after it can see."""
         return hashes[max(0, count - self.behind) if self.behind else 0 : count]

@@ -7,8 +7,8 @@ rest of a cached prefix and a recomputation differ only in the size of the gap.
 With a budget of 8, a decoding sequence A (5 of 6 tokens computed) and a new prompt B of 10 tokens
 get the chunks A[5:6] and B[0:7]. The next step has A[6:7] and B[7:10], and samples for both.
 
-What is left of the budget goes to guesses. That step could have A[6:9], with two guessed tokens,
-and would then draw a token after each of the three. `settle` keeps as many as were right.
+What is left of the budget goes to draft tokens. That step could have A[6:9], with two of them, and
+would then draw a token after each of the three. `roll_back` gives up those that were wrong.
 
 A step is scheduled while the one before is still running, so the counts here describe the state
 after all scheduled steps. Steps run in order, which makes that safe.
@@ -16,108 +16,192 @@ after all scheduled steps. Steps run in order, which makes that safe.
 
 import operator
 from array import array
-from typing import Generic, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from batchgen.data.core import CoreRequest, Scoring
 from batchgen.scheduling.cache_layout import CacheLayout
-from batchgen.scheduling.guesser import Guesser
 from batchgen.scheduling.kv_cache_manager import KVCacheManager, PrefixHit
-from batchgen.scheduling.planner import Planner
-from batchgen.scheduling.sequence import PersistentBatch, S
+from batchgen.scheduling.output import (
+    NO_DRAFT,
+    BlockTable,
+    Draws,
+    SchedulerOutput,
+    ScoredSpan,
+    SlotContents,
+)
+from batchgen.scheduling.request_queue import RequestQueue
+from batchgen.scheduling.sequence import PersistentBatch, Sequence
+from batchgen_kernels.ragged import ranges
 
 # A sequence waits a step if it can then copy a longer prefix: once for an instruction that all
 # lines share, say, and once for the rest of the prompt that its `n` siblings share.
-_MOST_DEFERRALS = 2
-_HORIZON_DECAY = 0.994  # for each sequence that leaves
+_MAX_DEFERRALS = 2
+_HORIZON_DECAY = 0.994  # for each sequence that finishes
 _REVIEW_STEPS = 32  # of a full cache, between looks at how its memory is divided
+# Dividing the memory anew empties the cache, so it must let this much more run at once. The second
+# share is added in proportion to the running sequences, which are computed again.
+_MIN_DIVISION_GAIN, _MAX_RECOMPUTE_COST = 1.1, 0.4
 
 
-class SchedulerOutput(NamedTuple, Generic[S]):
-    """One step. The arrays have an entry for each chunk: tokens `start` to `end` of a slot."""
+class Proposer(Protocol):
+    """A source of draft tokens. The scheduler only reserves room for them."""
 
-    slots: np.ndarray
-    starts: np.ndarray
-    ends: np.ndarray
-    samples: np.ndarray  # whether the chunk ends its sequence, so that the next token is drawn
-    guessed: np.ndarray  # how many of its last tokens are guesses
-    states: np.ndarray | None  # [chunks, 2]: the recurrent states that it reads and writes
-    guesses: np.ndarray  # all chunks' guessed tokens, end to end
-    admitted: list[S]  # the sequences that have just been given slots. Their chunks come last.
-    copies: list[list[tuple[int, int]]]  # for each table, pages to copy first: from, and to
+    def fill_slots(self, slots: np.ndarray, requests: list[CoreRequest]) -> None: ...
+
+    def begin_step(self, running: int, tokens: int) -> bool:
+        """Whether it may propose anything, in a step that has `tokens` of other work."""
+
+    def choose(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Indices into `slots`: the sequences to propose for, best first."""
+
+    def propose(self, slot: int, tokens: "array[int]", unseen: int, room: int) -> "array[int]":
+        """Up to `room` tokens to follow `tokens` and `unseen` more, which are on the device."""
+
+    def observe(self, slot: int, length: int, proposed: int, accepted: int) -> None:
+        """Draft tokens have been checked, and have left their sequence at `length`."""
 
 
-class Scheduler(Generic[S]):
+class _Admission(NamedTuple):
+    slot: int
+    start: int  # the length of its cached prefix
+    end: int  # of its first chunk
+
+
+class Scheduler:
     def __init__(
-        self, layout: CacheLayout, max_sequences: int, max_tokens: int, guesser: Guesser
+        self, layout: CacheLayout, max_sequences: int, max_tokens: int, proposer: Proposer
     ) -> None:
         self._max_sequences, self._max_tokens = min(max_sequences, max_tokens), max_tokens
-        self._layout, self._guesser = layout, guesser
+        self._layout, self._proposer = layout, proposer
         self.kv_cache = self._new_cache(layout.divide())
-        self.waiting = Planner[S](layout.page_size, marks_branches=layout.has_states)
-        self.running = PersistentBatch[S](self._max_sequences)
+        self.waiting = RequestQueue(layout.page_size, marks_branches=layout.has_states)
+        self.running = PersistentBatch(self._max_sequences)
         self.preemptions = 0
         self.cached_tokens = 0
         # How many more tokens to leave room for in each sequence. Outputs usually end long before
         # their limit, so this is learnt: it shrinks as sequences end, and grows on a pre-emption.
         self.horizon = 256.0
         self._full_steps = 0  # in which a sequence found no room, since the last review
+        self._to_fill: list[Sequence] = []  # whose slots the runner must fill, in the next step
 
-    def add(self, sequence: S) -> None:
+    def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
 
-    def finish(self, sequence: S) -> None:
+    def finish(self, sequence: Sequence) -> None:
         """A running sequence has ended."""
         self._free(sequence)
         self.horizon *= _HORIZON_DECAY
 
-    def withdraw(self, sequences: list[S]) -> None:
-        """Take unfinished sequences out. One that is added again goes on as if pre-empted."""
+    def unfinished(self) -> list[Sequence]:
+        return [*filter(None, self.running.sequences), *self.waiting]
+
+    def abort(self, sequences: list[Sequence]) -> None:
         self.waiting.remove_all(set(sequences))
         for sequence in sequences:
             self._free(sequence)
 
-    def _free(self, sequence: S) -> None:
+    def _free(self, sequence: Sequence) -> None:
         """Give back its pages and its slot, if it is running."""
         if (slot := sequence.slot) is not None:
-            self.kv_cache.free(slot, self.running.sync(slot), int(self.running.computed[slot]))
+            self.kv_cache.free(slot, self.running.sync(slot), self.running.computed.item(slot))
             self.running.remove(slot)
 
-    def schedule(self) -> SchedulerOutput[S]:
-        """The next step. Call this only when no more than one step's tokens are awaited."""
+    def schedule(self) -> SchedulerOutput | None:
+        """The next step, if there is work. At most one earlier step may still be in flight."""
         if len(self.kv_cache.capacities) > 1 and self.waiting:
             self._review_division()
         running, preemptions = self.running, self.preemptions
         slots, ends = self._advance_running()
         budget = self._max_tokens - int((ends - running.computed[slots]).sum())
 
-        admitted: list[S] = []
         copies: list[list[tuple[int, int]]] = [[] for _ in self.kv_cache.tables]
         # After a pre-emption the cache is full, so admitting a sequence would only cause another.
-        if self.preemptions == preemptions and (chunks := self._admit_waiting(budget, copies)):
-            new_slots, new_ends = np.array(chunks).T
+        if self.preemptions == preemptions and (admitted := self._admit_waiting(budget, copies)):
+            new_slots, new_starts, new_ends = np.array(admitted).T
+            sequences: list[Sequence] = running.sequences[new_slots].tolist()
+            running.fill(new_slots, sequences, computed=new_starts)
+            self._proposer.fill_slots(new_slots, [sequence.request for sequence in sequences])
+            self._to_fill += sequences
+            self.cached_tokens += int(new_starts.sum())
             slots, ends = np.append(slots, new_slots), np.append(ends, new_ends)
-            admitted = running.sequences[new_slots].tolist()
-            self._guesser.fill_slots(new_slots, list(admitted))
+        if not len(slots):
+            return None
 
-        starts, samples = running.computed[slots], ends == running.lengths[slots]
-        guesses = self._guess(slots, samples, int((ends - starts).sum()))
-        guessed = running.guessed[slots]
-        ends = ends + guessed
-        states = self.kv_cache.end_step(slots, ends)
-        running.computed[slots] = ends
-        running.lengths[slots] += samples
+        step = self._describe(slots, ends, copies)
+        running.computed[slots] = step.ends
+        running.lengths[slots] += step.completes
+        return step
+
+    def _describe(
+        self, slots: np.ndarray, ends: np.ndarray, copies: list[list[tuple[int, int]]]
+    ) -> SchedulerOutput:
+        """Add draft tokens to these chunks, and copy out all that the runner needs of them."""
+        running, kv_cache = self.running, self.kv_cache
+        starts = running.computed[slots]
+        completes = ends == running.lengths[slots]
+        samples = completes & running.generates[slots]
+        drafts = self._reserve_drafts(slots, samples, int((ends - starts).sum()))
+        num_drafts = running.num_drafts[slots]
+        token_ids, end_rows, spans = self._token_ids(slots, starts, ends, num_drafts)
+        ends = ends + num_drafts
+
+        chunk, turn = ranges(samples + num_drafts)  # for each draw
+        later = num_drafts[chunk] - turn  # the draws after it in its chunk
+        rows, proposed = end_rows[chunk] - 1 - later, None
+        if len(drafts):
+            proposed = np.full(len(rows), NO_DRAFT)
+            proposed[later > 0] = token_ids[rows[later > 0] + 1] = drafts
+
+        fills = [
+            SlotContents(s.slot, s.request, s.output) for s in self._to_fill if s.slot is not None
+        ]
+        self._to_fill = []
         return SchedulerOutput(
-            slots, starts, ends, samples, guessed, states, guesses, admitted, copies
+            slots=slots,
+            starts=starts,
+            ends=ends,
+            completes=completes,
+            num_drafts=num_drafts,
+            states=kv_cache.end_step(slots, ends),
+            token_ids=token_ids,
+            draws=Draws(slots[chunk], rows, ends[chunk] + 1 - later, proposed),
+            scored_spans=spans,
+            fills=fills,
+            tables=[
+                BlockTable(*table.rows_of(slots), own_copies)
+                for table, own_copies in zip(kv_cache.tables, copies, strict=True)
+            ],
+            table_of=kv_cache.table_of,
+            capacities=kv_cache.capacities.tolist(),
         )
+
+    def _token_ids(
+        self, slots: np.ndarray, starts: np.ndarray, ends: np.ndarray, num_drafts: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, list[ScoredSpan]]:
+        """The step's tokens, with gaps for its drafts; where each chunk ends; what is scored."""
+        running, spans = self.running, []
+        counts = ends - starts + num_drafts
+        end_rows = np.cumsum(counts)
+        token_ids = np.repeat(-1 - slots, counts).astype(np.int32)
+        is_prefill = starts < running.prefill_lengths[slots]
+        chunks = np.stack([slots, starts, ends, end_rows - counts], 1)[is_prefill]
+        rows = token_ids.data  # Slices are copied into a memoryview faster than into an array.
+        for slot, start, end, row in chunks.tolist():
+            sequence = running.sequences[slot]
+            rows[row : row + end - start] = sequence.tokens[start:end]
+            if sequence.logits_from is not None and sequence.logits_from < end:
+                spans.append(_claim_span(sequence, slot, end, row + sequence.logits_from - start))
+        return token_ids, end_rows, spans
 
     def _advance_running(self) -> tuple[np.ndarray, np.ndarray]:
         """Share the budget among the running sequences. Returns slots, and where each will end."""
         running, kv_cache = self.running, self.kv_cache
         slots = running.oldest_first()
-        # A sequence at its limit is only waiting for its last token to reach the host. One with a
-        # guess in flight does not know its length yet.
-        slots = slots[(running.lengths < running.limits)[slots] & (running.guessed[slots] == 0)]
+        # A sequence at its limit is only waiting for its last step to end. One with draft tokens
+        # in flight does not know its length yet.
+        slots = slots[((running.lengths < running.limits) & (running.num_drafts == 0))[slots]]
         starts, targets = running.computed[slots], running.lengths[slots]
         if kv_cache.states:
             targets = np.minimum(targets, kv_cache.states.next_branch[slots])
@@ -128,8 +212,7 @@ class Scheduler(Generic[S]):
         kv_cache.slide(slots, starts)
         for index in np.flatnonzero(ends > kv_cache.num_pages[slots] * kv_cache.page_size):
             ends[index] = self._grow_or_preempt(int(slots[index]), int(ends[index]))
-        not_preempted = running.serials[slots] > 0
-        scheduled = (ends > starts) & not_preempted
+        scheduled = (ends > starts) & running.is_occupied(slots)
         for index in np.flatnonzero(scheduled & (starts < running.prefill_lengths[slots])):
             kv_cache.publish(int(slots[index]), running.sequences[slots[index]], int(ends[index]))
         return slots[scheduled], ends[scheduled]
@@ -139,7 +222,7 @@ class Scheduler(Generic[S]):
 
         If there is none, the youngest sequence gives back its own, even if that is this one.
         """
-        while self.running.serials[slot]:
+        while self.running.is_occupied(slot):
             if (room := self.kv_cache.room(slot)) > self.running.computed[slot]:
                 self.kv_cache.grow(slot, min(end, room))
                 return min(end, room)
@@ -148,20 +231,18 @@ class Scheduler(Generic[S]):
             self.horizon = max(self.horizon, 2 * youngest.horizon + self.kv_cache.page_size)
         return end
 
-    def _preempt(self, victim: S) -> None:
+    def _preempt(self, victim: Sequence) -> None:
         """Free its pages. It will be the next to start, and is recomputed."""
         self._free(victim)
         self.waiting.put_back(victim)
         self.preemptions += 1
 
-    def _admit_waiting(
-        self, budget: int, copies: list[list[tuple[int, int]]]
-    ) -> list[tuple[int, int]]:
-        """Start sequences while all have room to grow. Returns each one's slot and chunk's end."""
+    def _admit_waiting(self, budget: int, copies: list[list[tuple[int, int]]]) -> list[_Admission]:
+        """Start sequences, for as long as all running ones have room to grow."""
         kv_cache, free_slots = self.kv_cache, self._max_sequences - len(self.running)
         if not (budget and free_slots and self.waiting):
             return []
-        spare, chunks, deferred = self._spare_pages(), [], []
+        spare, admitted, deferred = self._spare_pages(), [], []
         for _ in range(min(free_slots, len(self.waiting))):
             sequence = self.waiting.pop()
             hit = kv_cache.find_prefix(sequence)
@@ -175,37 +256,36 @@ class Scheduler(Generic[S]):
                 deferred.append(sequence)
                 self._full_steps += 1
                 break
-            chunks.append(self._admit(sequence, hit, budget, copies))
-            budget -= chunks[-1][1] - hit.tokens
+            admitted.append(admission := self._admit(sequence, hit, budget, copies))
+            budget -= admission.end - admission.start
             if not budget:
                 break
         for sequence in reversed(deferred):
             self.waiting.put_back(sequence)
-        return chunks
+        return admitted
 
-    def _should_wait(self, sequence: S, hit: PrefixHit) -> bool:
+    def _should_wait(self, sequence: Sequence, hit: PrefixHit) -> bool:
         """Whether another sequence is about to compute more of its prefix."""
         if self.kv_cache.states:
             return self.kv_cache.states.is_promised(hit.branches)
         sequence.deferrals += hit.longer_next_step
-        return hit.longer_next_step and sequence.deferrals <= _MOST_DEFERRALS
+        return hit.longer_next_step and sequence.deferrals <= _MAX_DEFERRALS
 
     def _admit(
-        self, sequence: S, hit: PrefixHit, budget: int, copies: list[list[tuple[int, int]]]
-    ) -> tuple[int, int]:
-        """Give a sequence a slot, its cached prefix and a first chunk. Returns the slot and end."""
-        kv_cache, slot = self.kv_cache, self.running.add(sequence, computed=hit.tokens)
+        self, sequence: Sequence, hit: PrefixHit, budget: int, copies: list[list[tuple[int, int]]]
+    ) -> _Admission:
+        """Give a sequence a slot, its cached prefix and a first chunk."""
+        kv_cache, slot = self.kv_cache, self.running.take_slot(sequence)
         kv_cache.start(slot, hit)
         end = min(len(sequence.tokens), hit.tokens + budget, kv_cache.room(slot), *hit.branches)
         kv_cache.grow(slot, end)
         for own, table, source in zip(copies, kv_cache.tables, hit.sources, strict=False):
             own.append((source, table.block_table.item(slot, hit.full_pages)))
         kv_cache.publish(slot, sequence, end)
-        self.cached_tokens += hit.tokens
         sequence.horizon = self.horizon
-        return slot, end
+        return _Admission(slot, hit.tokens, end)
 
-    def _grown(self, sequence: S) -> int:
+    def _grown(self, sequence: Sequence) -> int:
         """The length to leave room for."""
         return min(len(sequence.tokens) + int(self.horizon), sequence.limit - 1)
 
@@ -228,18 +308,20 @@ class Scheduler(Generic[S]):
         length = self._grown(coming[0])
         capacities = layout.divide(demand, length)
 
-        now, then = (min(1, (own / demand).min()) for own in (kv_cache.capacities, capacities))
+        # The share of the coming sequences that fits, in each division.
+        share_now = min(1, (kv_cache.capacities / demand).min())
+        share_then = min(1, (capacities / demand).min())
+        recompute_cost = min(_MAX_RECOMPUTE_COST, len(running) / len(self.waiting))
         is_needed = not running and (layout.least(length) > kv_cache.capacities).any()
         is_free = not kv_cache.pools[0].touched and not self._can_stay_even(coming)
-        # A new division empties the cache, and what is running must be computed again.
-        pays = then / now > 1.1 + min(0.4, len(running) / len(self.waiting))
+        pays = share_then / share_now > _MIN_DIVISION_GAIN + recompute_cost
         if is_needed or is_free or pays:
             for sequence in reversed(started):
                 self._preempt(sequence)
             self.kv_cache = self._new_cache(capacities)
 
-    def _can_stay_even(self, coming: list[S]) -> bool:
-        """Whether the first division costs nothing. It spares windows tables of their own."""
+    def _can_stay_even(self, coming: list[Sequence]) -> bool:
+        """Whether the first division costs nothing. Sliding-window layers then share one table."""
         layout = self._layout
         if layout.has_states or layout.idle_bytes < layout.nbytes:  # Untouched pages are free.
             return False
@@ -249,49 +331,60 @@ class Scheduler(Generic[S]):
     def _new_cache(self, capacities: np.ndarray) -> KVCacheManager:
         return KVCacheManager(self._layout, capacities, self._max_sequences)
 
-    def _guess(self, slots: np.ndarray, samples: np.ndarray, tokens: int) -> np.ndarray:
-        """Lengthen chunks by guesses, with the budget and the pages that sure work has left."""
-        running, kv_cache, budget = self.running, self.kv_cache, self._max_tokens - tokens
+    def _reserve_drafts(self, slots: np.ndarray, samples: np.ndarray, tokens: int) -> np.ndarray:
+        """Give draft tokens the budget and the pages that are left. Returns them, end to end."""
+        running, budget = self.running, self._max_tokens - tokens
         found: dict[int, array[int]] = {}
-        if budget and running and self._guesser.begin_step(len(running), tokens):
-            if kv_cache.states:  # A miss takes the whole chunk back, so it must hold nothing else.
+        if budget and self._proposer.begin_step(len(running), tokens):
+            if self.kv_cache.states:  # A miss undoes the whole chunk, so it must be one token.
                 samples = samples & (running.lengths - running.computed == 1)[slots]
             drawing = np.flatnonzero(samples)
-            chosen = self._guesser.worth_trying(slots[drawing], running.lengths[slots[drawing]])
+            chosen = self._proposer.choose(slots[drawing], running.lengths[slots[drawing]])
             for index in drawing[chosen].tolist():
-                if guess := self._guess_for(int(slots[index]), budget):
-                    found[index] = guess
-                    budget -= len(guess)
+                if drafts := self._drafts_for(int(slots[index]), budget):
+                    found[index] = drafts
+                    budget -= len(drafts)
                 if not budget:
                     break
         return np.frombuffer(b"".join(found[index] for index in sorted(found)), np.int32)
 
-    def _guess_for(self, slot: int, budget: int) -> "array[int] | None":
+    def _drafts_for(self, slot: int, budget: int) -> "array[int] | None":
         running, kv_cache, length = self.running, self.kv_cache, int(self.running.lengths[slot])
-        most = min(length + budget, kv_cache.room(slot), int(running.limits[slot]) - 1) - length
-        if most <= 0 or (kv_cache.states and not kv_cache.states.pool.available):
+        room = min(length + budget, kv_cache.room(slot), int(running.limits[slot]) - 1) - length
+        if room <= 0 or (kv_cache.states and not kv_cache.states.pool.available):
             return None
-        sequence = running.sync(slot)
-        if guess := self._guesser.guess(slot, sequence, length - len(sequence.tokens), most):
-            running.guessed[slot] = len(guess)
-            kv_cache.grow(slot, length + len(guess))
+        tokens = running.sync(slot).tokens
+        if drafts := self._proposer.propose(slot, tokens, length - len(tokens), room):
+            running.num_drafts[slot] = len(drafts)
+            kv_cache.grow(slot, length + len(drafts))
             if kv_cache.states:
-                kv_cache.states.begin_guess(slot)
-        return guess
+                kv_cache.states.begin_drafts(slot)
+        return drafts
 
-    def settle(self, slot: int) -> None:
-        """A slot has received the right part of its guess, and a token more. Take back the rest."""
+    def roll_back(self, slot: int) -> None:
+        """A slot has received its accepted draft tokens and one more. Give up the rejected ones."""
         running, kv_cache = self.running, self.kv_cache
-        length, guessed = int(running.received[slot]), int(running.guessed[slot])
+        length, proposed = int(running.received[slot]), int(running.num_drafts[slot])
         accepted = length - int(running.lengths[slot])
         running.computed[slot] = length - 1
-        if kv_cache.states:
-            kv_cache.states.end_guess(slot, was_right=accepted == guessed)
-            if (
-                accepted < guessed
-            ):  # The state is from before the guess, so the next step catches up.
-                running.computed[slot] -= 1 + accepted
         running.lengths[slot] = running.prefill_lengths[slot] = length
-        running.guessed[slot] = 0
+        running.num_drafts[slot] = 0
         kv_cache.shrink(slot, length)
-        self._guesser.learn(slot, length, guessed, accepted)
+        if kv_cache.states:
+            kv_cache.states.end_drafts(slot, all_accepted=accepted == proposed)
+        if accepted < proposed:
+            if kv_cache.states:  # The state is from before the drafts, so the next step catches up.
+                running.computed[slot] -= 1 + accepted
+            sequence = running.sync(slot)
+            if sequence.request.sampling.is_stateful:  # The sampler has followed rejected tokens.
+                self._to_fill.append(sequence)
+        self._proposer.observe(slot, length, proposed, accepted)
+
+
+def _claim_span(sequence: Sequence, slot: int, end: int, first_row: int) -> ScoredSpan:
+    """What a chunk up to `end` scores. A position is claimed once, even if it is computed again."""
+    prompt, scoring = sequence.request.prompt, sequence.request.scoring or Scoring(0)
+    first, last = sequence.logits_from or 0, min(end, len(prompt) - 1)
+    sequence.logits_from = last if last < len(prompt) - 1 else None
+    candidates = scoring.candidates[first + 1 - scoring.start : last + 1 - scoring.start]
+    return ScoredSpan(slot, first_row, prompt[first + 1 : last + 1], scoring.top, candidates)

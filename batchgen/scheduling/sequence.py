@@ -2,22 +2,22 @@
 
 import functools
 import hashlib
-import sys
 from array import array
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 import numpy as np
+
+from batchgen.data.core import CoreRequest, Task
 
 _BUFFERED_TOKENS = 256  # sampled tokens that wait in a slot before they join their sequence
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class ScheduledSequence:
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: CoreRequest
     # The prompt, then the sampled tokens. While it runs, `PersistentBatch.sync` adds the latest.
     tokens: "array[int]"
     limit: int  # No token is sampled beyond this length. All but the last must fit in the cache.
-    prompt_length: int
     salt: bytes = b""  # Only sequences with equal salts share pages.
     logits_from: int | None = None  # for prompt logprobs: the first position not yet scored
     slot: int | None = None  # in the persistent batch, while it runs
@@ -25,8 +25,10 @@ class ScheduledSequence:
     horizon: float = 0  # `Scheduler.horizon` when this was admitted
     block_hashes: list[bytes] = field(default_factory=list)  # one for each full page of `tokens`
     branches: tuple[int, ...] = ()  # the numbers of pages after which another prompt parts from it
-    draft: "array[int] | None" = None  # a guess at its output
-    longest_guess: int = sys.maxsize
+
+    @property
+    def output(self) -> "array[int]":
+        return self.tokens[len(self.request.prompt) :]
 
     @property
     def reusable(self) -> int:
@@ -47,10 +49,7 @@ def _block_hash(content: bytes) -> bytes:
     return hashlib.blake2b(content, digest_size=16).digest()
 
 
-S = TypeVar("S", bound=ScheduledSequence)
-
-
-class PersistentBatch(Generic[S]):
+class PersistentBatch:
     """The running sequences. Each holds a slot in these arrays from its admission to its end.
 
     A step updates all slots with a few array operations, whatever their number. Other classes keep
@@ -60,19 +59,21 @@ class PersistentBatch(Generic[S]):
         serials: 0 for a free slot, and otherwise the sequence's place in the order of admission.
             No two admissions have the same, so it also shows that a slot has changed hands.
         prefill_lengths: its tokens at admission: the prompt, and any output from before a
-            pre-emption. Later ones are fed to the model on the device, but for those that the
-            check of a guess has left.
+            pre-emption or a check of draft tokens. Later tokens reach the model on the device.
         computed: its tokens that are in the KV cache, once all launched steps have run.
         lengths: all its tokens, those that launched steps will sample included.
         received: its tokens that have reached the host.
         limits: its `limit`.
-        guessed: the guessed tokens that a launched step checks. Only `computed` counts them.
+        num_drafts: the draft tokens that a launched step checks. Only `computed` counts them.
+        generates: whether its task draws tokens.
     """
 
     def __init__(self, slots: int) -> None:
         self.sequences = np.full(slots, None, object)
         self.serials, self.prefill_lengths, self.limits = np.zeros((3, slots), np.int64)
-        self.computed, self.lengths, self.received, self.guessed = np.zeros((4, slots), np.int64)
+        self.computed, self.lengths, self.received = np.zeros((3, slots), np.int64)
+        self.num_drafts = np.zeros(slots, np.int64)
+        self.generates = np.zeros(slots, bool)
         self._buffer = np.zeros((slots, _BUFFERED_TOKENS), np.int32)
         self._buffered = np.zeros(slots, np.int64)
         self._free = list(reversed(range(slots)))
@@ -81,21 +82,34 @@ class PersistentBatch(Generic[S]):
     def __len__(self) -> int:
         return len(self.serials) - len(self._free)
 
+    def is_occupied(self, slots: np.ndarray | int) -> np.ndarray:
+        return np.asarray(self.serials[slots] > 0)
+
     def oldest_first(self) -> np.ndarray:
         """The slots that are in use."""
         return np.argsort(self.serials)[len(self._free) :]
 
-    def add(self, sequence: S, computed: int) -> int:
+    def take_slot(self, sequence: Sequence) -> int:
+        """`fill` must follow, once for all the sequences that a step admits."""
         sequence.slot = slot = self._free.pop()
-        self._admissions += 1
-        self.sequences[slot], self.serials[slot] = sequence, self._admissions
-        self.prefill_lengths[slot] = self.lengths[slot] = self.received[slot] = len(sequence.tokens)
-        self.computed[slot], self.limits[slot] = computed, sequence.limit
+        self.sequences[slot] = sequence
         return slot
 
+    def fill(self, slots: np.ndarray, sequences: list[Sequence], computed: np.ndarray) -> None:
+        self.serials[slots] = self._admissions + 1 + np.arange(len(slots))
+        self._admissions += len(slots)
+        lengths = np.array([len(sequence.tokens) for sequence in sequences])
+        self.prefill_lengths[slots] = self.lengths[slots] = self.received[slots] = lengths
+        self.computed[slots] = computed
+        self.num_drafts[slots] = 0
+        self.limits[slots] = [sequence.limit for sequence in sequences]
+        self.generates[slots] = [sequence.request.task is Task.GENERATE for sequence in sequences]
+
     def remove(self, slot: int) -> None:
-        self.sync(slot).slot = None
-        self.sequences[slot], self.serials[slot], self.guessed[slot] = None, 0, 0
+        """The slot's sequence must have been brought up to date by `sync`."""
+        self.sequences[slot].slot = None
+        self.sequences[slot] = None
+        self.serials[slot] = 0
         self._free.append(slot)
 
     def receive(self, slots: np.ndarray, tokens: np.ndarray) -> None:
@@ -112,10 +126,10 @@ class PersistentBatch(Generic[S]):
         self.sync(slot).tokens.frombytes(tokens.tobytes())
         self.received[slot] += len(tokens)
 
-    def sync(self, slot: int) -> S:
+    def sync(self, slot: int) -> Sequence:
         """A slot's sequence, with its `tokens` brought up to date."""
-        sequence: S = self.sequences[slot]
-        if count := self._buffered[slot]:
+        sequence: Sequence = self.sequences[slot]
+        if count := self._buffered.item(slot):
             sequence.tokens.frombytes(self._buffer[slot, :count].tobytes())
             self._buffered[slot] = 0
         return sequence

@@ -1,8 +1,8 @@
 """Which recurrent states each running sequence has.
 
 A state sums up all the tokens before it, and cannot be taken back to an earlier one. So a prefix
-can be shared only if a state was kept at its very end: a *checkpoint*. The planner marks where
-prompts branch. The first sequence to reach one ends a chunk there, and the others wait.
+can be shared only if a state was kept at its very end: a *checkpoint*. The request queue marks
+where prompts branch. The first sequence to reach one ends a chunk there, and the others wait.
 
 A chunk reads one state and writes one, so nothing is ever copied:
 
@@ -10,7 +10,7 @@ A chunk reads one state and writes one, so nothing is ever copied:
     up to a branch                     nothing           a new checkpoint
     after it, in each sequence         the checkpoint    the sequence's own state
     a decoded token                    its own           its own
-    a token and guesses after it       its own           a spare, which is its own if all are right
+    a token and draft tokens after it  its own           a spare, kept if all are accepted
 """
 
 import numpy as np
@@ -19,7 +19,7 @@ from batchgen.scheduling.page_pool import PagePool
 
 NO_STATE = -1
 _NEVER = 2**62
-_MOST_CHECKPOINTS = 2  # that a sequence holds: where its group's prefix ends, and the one before
+_MAX_CHECKPOINTS = 2  # that a sequence holds: where its group's prefix ends, and the one before
 
 
 class StateTable:
@@ -31,7 +31,7 @@ class StateTable:
     def __init__(self, pool: PagePool, slots: int) -> None:
         self.pool = pool
         self.next_branch = np.full(slots, _NEVER)
-        # The state that has its computed tokens, the one that it may write, and a guess's.
+        # The state that has its computed tokens, the one that it may write, and one for drafts.
         self._current, self._own, self._spare = np.full((3, slots), NO_STATE)
         self._checkpoints: list[list[int]] = [[] for _ in range(slots)]
         self._branches: dict[int, dict[int, bytes]] = {}  # by slot and length: hashes, in order
@@ -58,12 +58,12 @@ class StateTable:
         self._promised.update(branches.values())
         self._head_for(slot, branches)
 
-    def begin_guess(self, slot: int) -> None:
+    def begin_drafts(self, slot: int) -> None:
         """A state must be available."""
         self._spare[slot] = self.pool.allocate()
 
-    def end_guess(self, slot: int, was_right: bool) -> None:
-        if was_right:
+    def end_drafts(self, slot: int, all_accepted: bool) -> None:
+        if all_accepted:
             self._own[slot], self._spare[slot] = self._spare[slot], self._own[slot]
             self._current[slot] = self._own[slot]
         self.pool.free([int(self._spare[slot])])
@@ -74,9 +74,9 @@ class StateTable:
         reads, writes, spares = self._current[slots], self._own[slots], self._spare[slots]
         for index in np.flatnonzero(ends == self.next_branch[slots]):
             writes[index] = self._keep_checkpoint(int(slots[index]))
-        is_guess = spares != NO_STATE
-        self._current[slots] = np.where(is_guess, reads, writes)
-        return np.stack([reads, np.where(is_guess, spares, writes)], 1)
+        has_drafts = spares != NO_STATE
+        self._current[slots] = np.where(has_drafts, reads, writes)
+        return np.stack([reads, np.where(has_drafts, spares, writes)], 1)
 
     def free(self, slot: int) -> None:
         self.pool.free(self.pages_of(slot))
@@ -90,7 +90,7 @@ class StateTable:
         block_hash = branches.pop(int(self.next_branch[slot]))
         self._promised.remove(block_hash)
         self._head_for(slot, branches)
-        if len(checkpoints) == _MOST_CHECKPOINTS:
+        if len(checkpoints) == _MAX_CHECKPOINTS:
             self.pool.free([checkpoints.pop(0)])
         if not self.pool.available:
             return int(self._own[slot])

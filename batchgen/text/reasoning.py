@@ -5,26 +5,19 @@ A marker that the vocabulary has a token for counts only as that token, so a mod
 """
 
 import bisect
-import enum
 import itertools
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from batchgen.text.reply_formats import HARMONY, ReasoningFormat
+from batchgen.data.grammar import Phase, ReasoningFormat, ReasoningRule
+from batchgen.text.reply_formats import HARMONY
 from batchgen.text.tokenizer import Tokenizer
 
 _CUE_TOKENS = 16  # enough for the markers that a chat template writes last
 _MARKUP_TOKENS = 64  # enough for the markup before or after the reasoning, however it is tokenised
 _TAIL_CHARACTERS = 256  # of the reasoning, in which a marker is looked for
-
-
-class Phase(enum.Enum):
-    START = enum.auto()  # The reply may open its reasoning, or answer at once.
-    REASONING = enum.auto()
-    ANSWER = enum.auto()
 
 
 class Markers:
@@ -98,26 +91,6 @@ class Markers:
         return start + bisect.bisect(ends, gap.end() if gap else 0)
 
 
-class ReasoningRule(NamedTuple):
-    """What one request asks of its reasoning.
-
-    Attributes:
-        forced: the tokens that close the reasoning when the budget is spent.
-        last: if a grammar follows a closing marker that is text, the token for its last character.
-            That is forced, or a token such as `>{"` could begin the answer outside the grammar.
-        call_opening: the token or text that starts a call, if a call may end the reasoning.
-        must_call: whether that starts a call anywhere, and not only at the start of a line.
-    """
-
-    markers: Markers
-    phase: Phase
-    budget: int | None
-    forced: tuple[int, ...]
-    last: tuple[int, ...]
-    call_opening: int | str | None = None
-    must_call: bool = False
-
-
 class ReasoningTracker:
     """Follows one output's phase.
 
@@ -126,14 +99,14 @@ class ReasoningTracker:
         is_in_call: whether the reasoning has ended at the start of a call, with no closing marker.
     """
 
-    def __init__(self, rule: ReasoningRule) -> None:
-        self._rule, self.phase = rule, rule.phase
+    def __init__(self, rule: ReasoningRule, markers: Markers) -> None:
+        self._rule, self._markers, self.phase = rule, markers, rule.phase
         self._text, self._spent = "", 0
         self.is_in_call = False
         self.forced = rule.forced if self.phase is Phase.REASONING and rule.budget == 0 else ()
 
     def take(self, token: int) -> None:
-        rule, markers = self._rule, self._rule.markers
+        rule, markers = self._rule, self._markers
         if self.forced:
             self.forced = self.forced[1:]
             self.phase = Phase.REASONING if self.forced else Phase.ANSWER
@@ -160,6 +133,6 @@ class ReasoningTracker:
         """In the middle of a line the model may only be writing about calls."""
         opening = self._rule.call_opening
         if isinstance(opening, int):
-            opening = self._rule.markers.key(token) if token == opening else None
+            opening = self._markers.key(token) if token == opening else None
         line_start = "" if self._rule.must_call else "\n"
         return opening is not None and self._text.endswith(line_start + opening)

@@ -10,10 +10,11 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from batchgen.data.conversation import REASONING_KEYS
+from batchgen.data.grammar import Phase, ReasoningFormat
 from batchgen.data.request import ReplyWarning, ToolCall
 from batchgen.text.marked_text import CUT, MarkerTokens, plain
-from batchgen.text.reasoning import Markers, Phase
-from batchgen.text.reply_formats import HARMONY, ReasoningFormat
+from batchgen.text.reasoning import Markers
+from batchgen.text.reply_formats import HARMONY
 from batchgen.text.tokenizer import Piece, Tokenizer
 from batchgen.text.tool_calls import MALFORMED, CallReader, checked_call
 

@@ -9,38 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from batchgen.data.grammar import ReasoningFormat
+
 GEMMA_QUOTE = '<|"|>'
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReasoningFormat:
-    """A reply is `opening`, reasoning, `closing`, `bridge`, and then calls or `header` and text.
-
-    Everything up to the bridge may be left out.
-
-    Attributes:
-        gap: a pattern for the markup between `closing` and the answer.
-        framing: a pattern for other markup that belongs to no text.
-        padding: the newline, if any, that the template writes around the markers.
-        requested_by: a pattern in the prompt without which the model answers at once.
-    """
-
-    names: tuple[str, ...] = ()
-    sign: str = ""
-    opening: str
-    closing: str
-    bridge: str = ""
-    header: str = ""
-    gap: str = r"(?:\s*\n)?"
-    framing: str = ""
-    padding: str = ""
-    requested_by: str = ""
-
-    @property
-    def ending(self) -> str:
-        """The markup that ends the reasoning, up to the answer's header or the first call."""
-        return self.padding + self.closing + 2 * self.padding + self.bridge
-
 
 # gpt-oss's reply is a series of messages, each with a header that names its channel.
 HARMONY = ReasoningFormat(

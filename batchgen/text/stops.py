@@ -15,6 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchgen.data.core import StopRule
+from batchgen.text.prompts import needs_tokenizer
+from batchgen.text.reasoning import Markers
 from batchgen.text.tokenizer import Piece, Tokenizer
 
 _UNKNOWN, _CANNOT_STOP, _MAY_STOP = range(3)
@@ -43,14 +46,15 @@ class _View(NamedTuple):
 class StopFilter:
     """Which tokens can end an output. Requests with the same stops share one."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer | None,
-        end_tokens: frozenset[int],
-        strings: Sequence[str],
-        skip_special_tokens: bool = True,
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, rule: StopRule) -> None:
+        end_tokens, strings, skip_special_tokens = rule[:3]
         self._tokenizer, self.end_tokens, self.strings = tokenizer, end_tokens, strings
+        self.longest = max((len(string.encode()) for string in strings), default=0)
+        # Given an output, this says how many of its tokens come before the answer.
+        self.answer_start: Callable[[Sequence[int]], int] | None = None
+        if tokenizer and rule.after:
+            format, phase = rule.after
+            self.answer_start = functools.partial(Markers(tokenizer, format).answer_start, phase)
         self.needles = [*map(_needle, strings)]
         special = tokenizer.special if tokenizer else {}
         silent = tokenizer.silent if tokenizer else frozenset()
@@ -65,6 +69,13 @@ class StopFilter:
         # The tokens that some view shows, though decoding leaves them out.
         self.apart = silent if with_special or not skip_special_tokens else frozenset()
         self._ends = np.fromiter(end_tokens, np.int32)
+
+    def for_output(
+        self, prompt_length: int, min_tokens: int, include_stop: bool = False
+    ) -> "StopStrings":
+        if not self._tokenizer:
+            raise needs_tokenizer("stop")
+        return StopStrings(self._tokenizer, self, prompt_length, min_tokens, include_stop)
 
     def may_stop(self, tokens: np.ndarray) -> np.ndarray:
         if not (self._tokenizer and self.strings):
@@ -94,7 +105,6 @@ class StopStrings:
     """One request's stop strings.
 
     A match does not count if it ends within `min_tokens` tokens, or starts before the answer.
-    `answer_start` says how many tokens of an output come before its answer.
     """
 
     def __init__(
@@ -103,13 +113,10 @@ class StopStrings:
         stops: StopFilter,
         prompt_length: int,
         min_tokens: int,
-        include_stop: bool = False,
-        answer_start: Callable[[Sequence[int]], int] | None = None,
+        include_stop: bool,
     ) -> None:
         self._tokenizer, self._stops, self._include_stop = tokenizer, stops, include_stop
         self._prompt_length, self._min_tokens = prompt_length, min_tokens
-        self._answer_start = answer_start
-        self._longest = max((len(string.encode()) for string in stops.strings), default=0)
 
     def completed_by_last(self, tokens: Sequence[int]) -> bool:
         for view in self._stops.views:
@@ -119,12 +126,12 @@ class StopStrings:
         return False
 
     def _first_answer_token(self, tokens: Sequence[int]) -> int:
-        start = self._prompt_length
-        return start + self._answer_start(tokens[start:]) if self._answer_start else start
+        start, answer_start = self._prompt_length, self._stops.answer_start
+        return start + answer_start(tokens[start:]) if answer_start else start
 
     def _is_among_last(self, view: _View, tokens: Sequence[int]) -> bool:
         """Look at the last few tokens first, so that the cost does not grow with the text."""
-        needed = self._longest + 4  # A token that shows is at least a byte.
+        needed = self._stops.longest + 4  # A token that shows is at least a byte.
         start = max(self._prompt_length, len(tokens) - needed)
         shown = tokens[start:]
         if not view.hidden.isdisjoint(shown):
@@ -139,7 +146,7 @@ class StopStrings:
         return any(string in recent for string in view.strings)
 
     def pieces(
-        self, tokens: list[int], markers: frozenset[int] = frozenset()
+        self, tokens: Sequence[int], markers: frozenset[int] = frozenset()
     ) -> tuple[list[Piece], str | None]:
         """A finished output's text up to its stop, and the stop string if that is one.
 

@@ -7,7 +7,7 @@ import pytest
 
 import tiny
 from batchgen.cli.display import Display, displayed
-from batchgen.data.request import Tally
+from batchgen.engine.interface import Stats
 from harness import program
 
 GOOD = ['{"prompt": "ab é", "id": "x", "answer": 4}', '"cd"', '{"prompt_token_ids": [5, 6]}']
@@ -15,7 +15,7 @@ GOOD = ['{"prompt": "ab é", "id": "x", "answer": 4}', '"cd"', '{"prompt_token_i
 
 def test_the_result_line(run):
     status, lines, err = run(
-        [*GOOD[:2], {"prompt": "a", "options": {"n": 2, "return_token_ids": True}}]
+        [*GOOD[:2], {"prompt": "a", "options": {"n": 2, "temperature": 0, "return_token_ids": True}}]
     )
     assert status == 0 and [line["id"] for line in lines] == ["x", 1, 2]
     assert list(lines[0]) == ["id", "outputs", "usage", "error", "metadata"]
@@ -188,7 +188,7 @@ def test_a_log_gets_a_plain_line_every_30_seconds(capfd):
         display.begin(100)
         for now[0] in range(1, 70):
             display.generating(
-                Tally(done=now[0], prompt_tokens=5 * now[0], output_tokens=9 * now[0])
+                Stats(done=now[0], prompt_tokens=5 * now[0], output_tokens=9 * now[0])
             )
     assert capfd.readouterr().err.splitlines() == [
         "Generating: 30/100, 0 failed, 5 in + 9 out tok/s, 0:01:10 left",
@@ -225,7 +225,7 @@ def test_a_fifo_streams(run, tmp_path):
 def test_the_summary(run, tmp_path):
     lines = [{"prompt": "ab" * 100}] * 2 + [{"prompt": "a", "stop_token_ids": [*range(291)]}, "{"]
     for _ in range(2):  # A summary may replace a summary.
-        _, results, err = run(lines, "--summary", tmp_path / "s.json", "--top-k", 5)
+        _, results, err = run(lines, "--summary", tmp_path / "s.json", "--top-k", 5, "--temperature", 0)
     summary = json.loads((tmp_path / "s.json").read_text())
     assert (
         summary["finish_reasons"] == {"length": 2, "stop": 1} and "2 outputs cut by length" in err

@@ -11,20 +11,20 @@ from unittest import mock
 
 import pytest
 
-from batchgen.cluster import window
 from batchgen.cluster.dispatcher import Backlog
 from batchgen.cluster.driver import Cluster
 from batchgen.cluster.placement import Node, Place, Workers, options_at, place_for
 from batchgen.cluster.protocol import Lost, WorkerReport
-from batchgen.cluster.window import Window
 from batchgen.cluster.worker import Worker
 from batchgen.data.errors import BatchgenError, RequestError
 from batchgen.data.options import Options
 from batchgen.data.prompt import Chat
-from batchgen.data.request import Request, Tally
+from batchgen.data.request import Request
 from batchgen.data.sampling_params import SamplingParams
-from batchgen.job.executors import LocalEngine
+from batchgen.job import window
+from batchgen.job.executors import LocalExecutor
 from batchgen.job.rows import Rows
+from batchgen.job.window import Window
 from standins import Simulation, description, result_for
 
 LENGTHS = [SamplingParams(max_tokens=tokens) for tokens in range(32, 225)]
@@ -48,21 +48,27 @@ class ResultStore(dict):
     def recall(self, request):
         return self.get(request.id)
 
-    def record(self, request, result):
-        assert request.id not in self
-        self[request.id] = result
+    def record(self, finished):
+        for request, result in finished:
+            assert request.id not in self
+            self[request.id] = result
 
     def __bool__(self):
         return True
 
 
+def run_on(engine, requests, store=None, on_poll=lambda: None, engines=64):
+    blocks = Window(engine, SamplingParams(), store, engines).run(requests, on_poll)
+    return (pair for block in blocks for pair in block)
+
+
 def simulate(simulation, workers, requests):
     """The results, and the seconds that they took."""
-    cluster, tally = started(simulation, workers), Tally()
+    cluster = started(simulation, workers)
     began = simulation.now()
-    pairs = list(cluster.run(requests, tally, lambda tally: None, ResultStore()))
+    pairs = list(run_on(cluster, requests, ResultStore()))
     assert [request for request, _ in pairs] == list(filter(None, requests))
-    assert tally.done == len(pairs)
+    assert cluster.stats.done == len(pairs)
     return [result for _, result in pairs], simulation.now() - began
 
 
@@ -133,22 +139,25 @@ def test_adapters_do_not_share_a_group():
 def test_reading_waits_for_the_oldest_request(monkeypatch):
     monkeypatch.setattr(window, "WINDOW_BYTES", 100 * 2048)
     source = iter([Request(-1, "slow", SamplingParams(max_tokens=20_000)), *requests_of(1000)])
-    results = started(Simulation(), 2).run(source, Tally(), lambda tally: None, None)
+    results = run_on(started(Simulation(), 2), source, engines=2)
     assert next(results)[1].id == -1
     assert len(list(source)) >= 800
 
 
 def test_known_results_and_a_slow_pipe():
-    requests, simulation, tally = requests_of(50), Simulation(), Tally()
+    requests, simulation = requests_of(50), Simulation()
     requests[1] = Request(1, "a", LENGTHS[0], metadata={"answer": 42})
     result_store = ResultStore({request.id: result_for(request) for request in requests[::2]})
     piped = (item for request in requests for item in (None, request))
-    pairs = list(started(simulation, 2).run(piped, tally, lambda tally: None, result_store))
+    cluster = started(simulation, 2)
+    pairs = list(run_on(cluster, piped, result_store))
     assert pairs == [(request, result_for(request)) for request in requests]
     sent = [request for _, batch in simulation.batches for request in batch]
-    assert sorted(request.id for request in sent) == list(range(1, 50, 2)) and tally.done == 25
+    assert (
+        sorted(request.id for request in sent) == list(range(1, 50, 2)) and cluster.stats.done == 25
+    )
     assert not any(request.metadata for request in sent)
-    assert tally.output_tokens == sum(request.params.max_tokens for request in sent)
+    assert cluster.stats.output_tokens == sum(request.params.max_tokens for request in sent)
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -177,14 +186,14 @@ def test_only_the_request_that_kills_fails(workers, count, poison):
 def test_a_worker_that_hangs_is_named(caplog, hang):
     """The stand-in for the user kills it on reading the warning."""
     simulation, killed = Simulation(step_seconds=1 if hang == "none" else 0.02), []
-    nothing = WorkerReport(finished=[], counts=Counter(), running=1, is_full=False)
+    nothing = WorkerReport(finished={}, counts=Counter(), running=1, is_full=False)
 
     def fault(rank, method, *arguments):
         if (rank, method) == (1, "exchange") and hang != "none" and not killed:
             return "silence" if hang == "frozen process" else nothing
         return None
 
-    def on_progress(tally):
+    def on_progress():
         if "No progress" in caplog.text and not killed:
             killed.append(simulation.now() - began)
             simulation.die(1)
@@ -192,7 +201,7 @@ def test_a_worker_that_hangs_is_named(caplog, hang):
     simulation.fault = fault
     cluster, began = started(simulation, 2), simulation.now()
     requests = requests_of(100)
-    results = [result for _, result in cluster.run(requests, Tally(), on_progress, None)]
+    results = [result for _, result in run_on(cluster, requests, None, on_progress)]
     assert results == [result_for(request) for request in requests]
     if hang == "none":
         assert simulation.now() - began > 600 and not caplog.text
@@ -204,12 +213,12 @@ def test_a_worker_that_hangs_is_named(caplog, hang):
 def test_a_driver_that_was_held_up_blames_no_worker(caplog):
     """As when the reader of its output pauses. The next report is from before the pause."""
     simulation = Simulation()
-    nothing = WorkerReport(finished=[], counts=Counter(), running=1, is_full=False)
+    nothing = WorkerReport(finished={}, counts=Counter(), running=1, is_full=False)
     cluster, requests = started(simulation, 1), requests_of(4)
     slow_step = iter([nothing] * 2)
-    simulation.fault = lambda rank, method, batch: None if batch else next(slow_step, None)
+    simulation.fault = lambda rank, method, batch, _: None if batch else next(slow_step, None)
     pauses = iter([400])
-    run = cluster.run(requests, Tally(), lambda tally: simulation.pause(next(pauses, 0)), None)
+    run = run_on(cluster, requests, None, lambda: simulation.pause(next(pauses, 0)))
     assert len(list(run)) == len(requests) and not caplog.text
 
 
@@ -222,10 +231,22 @@ def test_a_fault_that_hits_every_request_stops_the_job():
 
 
 def test_logprobs_count_before_they_arrive():
-    window, added = Window(Tally(), None, 2, SamplingParams(prompt_logprobs=5)), 0
-    while window.has_room:
-        added += window.add(Request(added, "a", size=4000)) is not None
-    assert 2**28 // 1_500_000 < added < 2**28 // 500_000  # Such a result takes about 1 MB.
+    source = iter([Request(i, "a" * 4000, LENGTHS[0]) for i in range(1000)])
+    next(Window(started(Simulation(), 2), SamplingParams(prompt_logprobs=5), engines=2).run(source))
+    assert (
+        2**28 // 1_500_000 < 1000 - len(list(source)) < 2**28 // 500_000
+    )  # Each takes about 1 MB.
+
+
+def test_aborted_requests_get_no_result_wherever_they_are():
+    simulation = Simulation(slots=4)
+    cluster, results = started(simulation, 2), {}
+    cluster.submit(dict(enumerate(requests_of(100))))
+    assert cluster.poll() == {}
+    cluster.abort(set(range(0, 100, 2)))  # Some are on workers, and the rest with the driver.
+    while len(results) < 50:
+        results |= cluster.poll()
+    assert sorted(results) == list(range(1, 100, 2)) and cluster.poll() == {}
 
 
 def test_a_faulty_device_makes_no_request_poison():
@@ -257,7 +278,7 @@ def test_a_worker_that_cannot_join(caplog, method, answer, message):
     simulation, requests, death = Simulation(), requests_of(2000), dying({1}, at=[3])
     cluster = started(simulation, 2)
     simulation.fault = lambda *call: fault(*call) or death(*call)
-    pairs = list(cluster.run(requests, Tally(), lambda tally: None, None))
+    pairs = list(run_on(cluster, requests))
     assert pairs == [(request, result_for(request)) for request in requests]
     assert Counter(rank for rank, _ in simulation.batches)[1] == 2
     assert answer == "silence" or "Going on with 1 of the workers" in caplog.text
@@ -274,7 +295,7 @@ def test_the_job_stops_when_no_worker_is_left(answer, message):
         DIED if method == "exchange" and answer == "silence" else answer
     )
     with pytest.raises(BatchgenError, match=message):
-        list(cluster.run(requests_of(50), Tally(), lambda tally: None, None))
+        list(run_on(cluster, requests_of(50)))
 
 
 def test_workers_of_another_version():
@@ -288,7 +309,7 @@ def test_workers_of_another_version():
 def worker(checkpoint):
     log = logging.getLogger("batchgen")
     options = Options(model=str(checkpoint()), device="cpu", max_num_seqs=4)
-    engine, level = LocalEngine(options, SamplingParams(temperature=1), Rows()), log.level
+    engine, level = LocalExecutor(options, SamplingParams(temperature=1), Rows()), log.level
     with mock.patch.object(log, "handlers", []):
         made = Worker(lambda: engine)
         made.call("describe", {})
@@ -301,26 +322,36 @@ def test_a_worker_runs_on_between_calls(worker):
     worker, engine = worker
     requests = [Request(i, "ab" * (i + 1), SamplingParams(max_tokens=3)) for i in range(12)]
     requests.append(Request(12, RequestError("it is null", "empty_prompt")))
-    expected = [result for _, result in engine.run(requests, Tally(), lambda tally: None, None)]
+    expected = [result for _, result in run_on(engine.engine, requests)]
     with mock.patch("batchgen.cluster.worker.REPORT_SECONDS", 0):
-        first = worker.call("exchange", pickle.loads(pickle.dumps([*enumerate(requests)]))).value
-    while worker._loop._held:
+        first = worker.call("exchange", pickle.loads(pickle.dumps(dict(enumerate(requests))))).value
+    while worker._loop._unfinished:
         time.sleep(0.01)
-    second = pickle.loads(pickle.dumps(worker.call("exchange", []))).value
-    assert [item.result for item in sorted(first.finished + second.finished)] == expected
+    second = pickle.loads(pickle.dumps(worker.call("exchange", {}))).value
+    assert first.finished | second.finished == dict(enumerate(expected))
     assert expected[-1].error.code == "empty_prompt"
     made = sum(result.usage.completion_tokens for result in expected[:-1])
     assert (first.counts + second.counts)["output_tokens"] == made
+
+
+def test_a_worker_drops_what_is_aborted(worker):
+    worker, executor = worker
+    endless = Request(0, "a", SamplingParams(max_tokens=900, ignore_eos=True))
+    with mock.patch("batchgen.cluster.worker.REPORT_SECONDS", 0):
+        worker.call("exchange", {0: endless})
+    with mock.patch("batchgen.cluster.worker.REPORT_SECONDS", 60):
+        report = worker.call("exchange", {1: Request(1, "b", SamplingParams(max_tokens=2))}, {0})
+    assert list(report.value.finished) == [1] and executor.sequences() == (0, 0)
 
 
 @pytest.mark.parametrize("error", [RuntimeError("illegal access"), BatchgenError("no memory")])
 def test_a_workers_engine_fails(worker, error):
     worker, engine = worker
     with (
-        mock.patch.object(engine._llm_engine.core, "step", side_effect=error),
+        mock.patch.object(engine.engine.core, "step", side_effect=error),
         mock.patch("batchgen.cluster.worker.REPORT_SECONDS", 60),
     ):
-        value = worker.call("exchange", [(0, Request(0, "a"))]).value
+        value = worker.call("exchange", {0: Request(0, "a")}).value
     is_expected = isinstance(error, BatchgenError)
     assert value == (error if is_expected else Lost("RuntimeError: illegal access"))
 

@@ -156,7 +156,7 @@ def test_a_request_that_kills_workers(cli, checkpoint, tmp_path, host):
     job = Sampled(cli, checkpoint(), tmp_path, 6)
     add_lines(cli, job, ['"poison"'])
     code = (
-        "import standins, batchgen.job.executors as e; e.LocalEngine = standins.FragileEngine; "
+        "import standins, batchgen.job.executors as e; e.LocalExecutor = standins.FragileEngine; "
         "import batchgen.__main__"
     )
     status, err = ended(host.python("-c", code, *job.flags, *TWO, "-i", job.input))

@@ -60,7 +60,7 @@ def test_a_long_context_need_not_fit(checkpoint, tmp_path, monkeypatch):
     folder = tiny.copy(checkpoint(), tmp_path, max_position_embeddings=131072)
     monkeypatch.setattr(CpuPlatform, "spare_bytes", lambda *_: 340_000_000)
     llm = start(folder, kv_cache_tokens=None)
-    assert engine_of(llm).cache_tokens < 131072
+    assert engine_of(llm).config.cache.tokens < 131072
     assert generate(llm, "abc", SamplingParams(max_tokens=10**6, stop_token_ids=[*range(291)]))[
         0
     ].usage
@@ -176,7 +176,7 @@ def test_steps_shrink_to_leave_room_for_a_cache(checkpoint, monkeypatch):
     def limits(spare, **options):
         monkeypatch.setattr("batchgen.platforms.cpu.CpuPlatform.spare_bytes", lambda *_: spare)
         llm = start(checkpoint(), **dict(kv_cache_tokens=None, max_num_seqs=None) | options)
-        return engine_of(llm).limits.step_tokens, engine_of(llm).limits.sequences
+        return engine_of(llm).config.max_num_batched_tokens, engine_of(llm).config.max_num_seqs
 
     assert limits(2**32) == (1024, 64)
     assert limits(2**29) == (128, 8)

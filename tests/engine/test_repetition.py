@@ -7,7 +7,7 @@ import pytest
 
 import tiny
 from batchgen import SamplingParams
-from batchgen.engine.repetition import tokens_until_loop
+from batchgen.engine.stop_checker import tokens_until_loop
 from harness import generate, start
 
 QUESTION = [{"role": "user", "content": "hi"}]

@@ -63,9 +63,8 @@ def generate_with_logits(llm, prompts, params):
     draw = sampler.draw
 
     def spy(logits, rows):
-        for row, sequence, position in zip(logits.cpu().clone(), *rows[1:], strict=True):
-            prompt = tuple(sequence.tokens[: sequence.prompt_length])
-            seen.setdefault(prompt, {})[position] = row
+        for index, row in enumerate(logits.cpu().clone()):
+            seen.setdefault(tuple(rows.requests[index].prompt), {})[rows.positions[index]] = row
         return draw(logits, rows)
 
     with mock.patch.object(sampler, "draw", spy):
@@ -134,7 +133,7 @@ def program(*arguments, **options):
 
 
 def unfinished(scheduler):
-    return [*filter(None, scheduler.running.sequences), *scheduler.waiting]
+    return scheduler.unfinished()
 
 
 def assert_balanced(scheduler):

@@ -111,8 +111,8 @@ class Scripted:
         assert len(scripts) == len(cases)
 
         def scripted(logits, rows):
-            for row, (sequence, position) in enumerate(zip(*rows[1:], strict=True)):
-                script = scripts[sequence.sampling.max_tokens][position:] or end
+            for row, request in enumerate(rows.requests):
+                script = scripts[request.max_tokens][rows.positions[row] :] or end
                 logits[row, script[0]] += 100
             return draw(logits, rows)
 

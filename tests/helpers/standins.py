@@ -12,12 +12,12 @@ from batchgen.cluster.protocol import (
     REPORT_SECONDS,
     Answer,
     Description,
-    Finished,
     Lost,
     WorkerReport,
 )
 from batchgen.data.request import Output, Result, Usage
-from batchgen.job.executors import LocalEngine
+from batchgen.engine.interface import Stats
+from batchgen.job.executors import LocalExecutor
 
 
 def description(device="stand-in", version=__version__):
@@ -61,10 +61,10 @@ class Batch:
 
 
 class TimedEngine:
-    """It sleeps where a GPU would work, so that many fit on a few cores."""
+    """An executor and its engine. It sleeps where a GPU would work, so many fit on a few cores."""
 
     def __init__(self, slots, step_seconds):
-        self._batch = Batch(slots, step_seconds)
+        self._batch, self.stats, self.engine = Batch(slots, step_seconds), Stats(), self
 
     def describe(self, file_digests):
         return description()
@@ -72,41 +72,40 @@ class TimedEngine:
     def can_run(self, request):
         return True
 
-    def start(self):
+    def start(self, is_resumed=False):
         return {"--max-num-seqs": self._batch.slots}
 
-    def counts(self):
-        return Counter()
-
-    def samples(self):
+    def sequences(self):
         return len(self._batch.running), len(self._batch.waiting)
 
-    def run(self, requests, tally, on_progress, result_store):
-        for request in requests:
-            if request:
-                self._batch.add(None, request, time.monotonic())
-                continue
-            time.sleep(self._batch.step_seconds and 0.05)
-            for _, ended, _ in self._batch.advance(time.monotonic()):
-                result = result_for(ended)
-                tally.output_tokens += result.usage.completion_tokens
-                result_store.record(ended, result)
-                yield ended, result
-            on_progress(tally)
-        list(self._batch.advance(math.inf))
+    def submit(self, requests):
+        for number, request in requests.items():
+            self._batch.add(number, request, time.monotonic())
+
+    def poll(self):
+        time.sleep(self._batch.step_seconds and 0.05)
+        ended = self._batch.advance(time.monotonic())
+        results = {number: result_for(request) for number, request, _ in ended}
+        self.stats.output_tokens += sum(one.usage.completion_tokens for one in results.values())
+        return results
+
+    def abort(self, numbers):
+        assert not numbers
 
 
-class FragileEngine(LocalEngine):
+class FragileEngine(LocalExecutor):
     """The real engine, but a prompt of "poison" ends its process."""
 
-    def run(self, requests, *others):
-        def watched():
-            for request in requests:
-                if request and request.prompt == "poison":
-                    os._exit(1)
-                yield request
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        submit = self.engine.submit
 
-        return super().run(watched(), *others)
+        def watched(requests):
+            if any(request.prompt == "poison" for request in requests.values()):
+                os._exit(1)
+            submit(requests)
+
+        self.engine.submit = watched
 
 
 class Simulation:
@@ -161,15 +160,15 @@ class Simulation:
 
     def _exchange(self, rank, batch, arrival):
         engine = self._engines[rank]
-        self.batches.append((rank, [request for _, request in batch]))
+        self.batches.append((rank, [*batch.values()]))
         ended = list(engine.advance(arrival))
-        for number, request in batch:
+        for number, request in batch.items():
             engine.add(number, request, arrival)
         ended += engine.advance(arrival + REPORT_SECONDS)
         if any(request.prompt == "poison" for _, request, _ in ended):
             return 0, Lost("its process ended")
         report = WorkerReport(
-            finished=[Finished(number, result_for(request), 100) for number, request, _ in ended],
+            finished={number: result_for(request) for number, request, _ in ended},
             counts=Counter(output_tokens=sum(request.params.max_tokens for _, request, _ in ended)),
             running=len(engine.running),
             is_full=bool(engine.waiting),

@@ -6,41 +6,46 @@ python stub_jobs.py run --model any -i in.jsonl -o out.parquet
 import re
 import sys
 import time
-from collections import Counter
 from pathlib import Path
 from unittest import mock
 
 from batchgen.cli.app import app
 from batchgen.cluster.protocol import Description
 from batchgen.data.request import Output, Result, Usage
+from batchgen.engine.interface import Stats
 
 
 class Echo:
     """Answers each request with its prompt, at once."""
 
     def __init__(self, *arguments):
-        pass
+        self.engine, self.stats, self._requests = self, Stats(), {}
 
     def describe(self, file_digests):
         return Description(settings={}, environment={}, summary={})
 
-    def start(self):
+    def start(self, is_resumed=False):
         return {}
 
-    def counts(self):
-        return Counter()
+    def room(self):
+        return 256
 
-    def run(self, requests, tally, on_progress, store):
-        usage = Usage(prompt_tokens=1, completion_tokens=1)
-        for request in filter(None, requests):
+    def submit(self, requests):
+        self._requests = requests
+
+    def poll(self):
+        usage, results = Usage(prompt_tokens=1, completion_tokens=1), {}
+        for number, request in self._requests.items():
             outputs = [Output(text=request.prompt, finish_reason="stop", token_ids=None)]
-            result = Result(id=request.id, outputs=outputs, usage=usage, metadata=request.metadata)
-            store.record(request, result)
-            yield request, result
+            results[number] = Result(
+                id=request.id, outputs=outputs, usage=usage, metadata=request.metadata
+            )
+        self._requests = {}
+        return results
 
 
 if __name__ == "__main__":
-    with mock.patch("batchgen.job.run.LocalEngine", Echo):
+    with mock.patch("batchgen.job.run.LocalExecutor", Echo):
         status = app(sys.argv[1:], standalone_mode=False)
     peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
     print(round(time.process_time(), 1), int(peak) >> 10)

@@ -31,9 +31,13 @@ def guesses():
     """The drafts of each prompt that an engine is given."""
     seen, add = [], EngineCore.add
 
-    def spy(core, *arguments, drafts=(), **others):
-        seen.append([list(draft) for draft in drafts])
-        return add(core, *arguments, drafts=drafts, **others)
+    def spy(core, number, requests):
+        for request in requests:
+            if not request.is_sibling:
+                seen.append([])
+            if request.draft is not None and list(request.draft) not in seen[-1][-1:]:
+                seen[-1].append(list(request.draft))
+        return add(core, number, requests)
 
     with mock.patch.object(EngineCore, "add", spy):
         yield seen
@@ -130,7 +134,7 @@ def test_text_with_no_tokenizer_costs_a_warning(run, checkpoint, tmp_path, guess
 
 def test_a_huge_prediction_is_cut_to_the_context(llm, guesses):
     generate(llm, "hi", SamplingParams(max_tokens=1, prediction="ab " * 10**7))
-    assert len(guesses[0][0]) == llm._core.limits.context
+    assert len(guesses[0][0]) == llm._llm_engine.config.context
 
 
 @pytest.mark.parametrize(
@@ -182,8 +186,8 @@ def test_reasoning_and_calls_are_put_back_as_the_template_writes_them(family, na
     request = model.llm._request({"messages": QUESTION, "tools": tools}, None)
     draft = Draft(output.text, (), output.reasoning, tuple(output.tool_calls or ()))
     processor = model.llm._llm_engine.input_processor
-    (group,) = processor.process(Request(0, request.prompt, drafts=(draft,)))
-    assert list(group.drafts[0]) == model.ids(reply)
+    (prepared,) = processor.process([Request(0, request.prompt, drafts=(draft,))])
+    assert list(prepared.core_requests[0].draft) == model.ids(reply)
 
 
 def test_ids_may_be_shuffled_missing_extra_and_repeated(tmp_path):
@@ -294,16 +298,23 @@ def test_drafts_count_in_the_window_and_the_file_is_not_held(tmp_path):
     assert found == 500 and peak < path.stat().st_size / 5
 
 
-def test_the_summary_and_the_closing_line_count_guesses(run, tmp_path):
-    flags = (*SAMPLED, "--return-token-ids", "--no-speculate", "--summary", tmp_path / "summary")
+def test_the_summary_and_the_verbose_log_count_guesses(run, tmp_path):
+    flags = (
+        *SAMPLED,
+        "--return-token-ids",
+        "--no-speculate",
+        "--summary",
+        tmp_path / "summary",
+        "-v",
+    )
 
     def counts():
         this_run = json.loads((tmp_path / "summary").read_text())["this_run"]
         return this_run["accepted_draft_tokens"], this_run["draft_tokens"]
 
     _, before, err = run(LINES, *flags)
-    assert counts() == (0, 0) and "guessed" not in err
+    assert counts() == (0, 0) and "Draft tokens" not in err
     _, after, err = run(LINES, *flags, "--draft-file", saved(tmp_path / "old.jsonl", before))
     right, guessed = counts()
     assert after == before and 0 < right == guessed
-    assert f"{right} of {guessed} guessed tokens right" in err
+    assert f"{right} of {guessed} accepted" in err

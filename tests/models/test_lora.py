@@ -171,7 +171,7 @@ def test_other_ways_to_store_one(checkpoint, tmp_path):
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
 def test_a_layer_of_real_width(checkpoint, where):
     """A long sum comes in parts, many rows take other tiles, and outputs may be reordered."""
-    ops, device = start(checkpoint(), where)._llm_engine.setup.ops, torch.device(where)
+    ops, device = start(checkpoint(), where)._llm_engine.config.ops, torch.device(where)
     rows, generator = 8192 if where == "cuda" else 130, torch.Generator().manual_seed(0)
     x, weight, a, b = (
         torch.randn(shape, generator=generator)

@@ -163,7 +163,7 @@ def test_longrope_follows_the_context(checkpoint, tmp_path, caplog):
     factors = dict(short_factor=[1.0 + i / 50 for i in range(24)], long_factor=[*range(1, 25)])
     scaling = dict(rope_type="longrope", rope_theta=1e4, partial_rotary_factor=0.75) | factors
     folder = tiny.copy(checkpoint("phi3"), tmp_path, rope_parameters=scaling, **ORIGINAL)
-    assert start(folder)._llm_engine.setup.context == 128
+    assert start(folder)._llm_engine.config.context == 128
     assert worst_error(folder, "cpu", [120]) < 1e-5
     assert worst_error(folder, "cpu", [500], max_model_len=1024) < 1e-5
     assert "shorter ones will differ" in caplog.text

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from batchgen.platforms.cpu import CpuPlatform
-from batchgen.runner.graphs import Graphs
+from batchgen.runner.graphs import Graphs, max_graph_tokens
 
 
 class Recording(CpuPlatform):
@@ -13,7 +13,7 @@ class Recording(CpuPlatform):
 
 
 def sizes_run(weight_bytes, steps):
-    graphs, sizes = Graphs(Recording(torch.device("cpu")), weight_bytes), []
+    graphs, sizes = Graphs(Recording(torch.device("cpu")), weight_bytes, 16384), []
     for tokens in steps:
         size = graphs.padded_size(tokens)
         graphs.run(lambda tensors: sizes.append(len(tensors[0])), [np.zeros(size, np.int32)], size)
@@ -32,3 +32,8 @@ def test_a_small_model_borrows_graphs_and_a_large_one_records_its_own():
 
 def test_a_few_sequences_get_the_smallest_tile_of_quantised_layers():
     assert sizes_run(6e9, [1, 4, 8, 9])[0] == [8, 8, 8, 16]
+
+
+def test_only_a_small_model_records_large_steps_and_small_steps_do_not_borrow_them():
+    assert (max_graph_tokens(16384, 1.2e9), max_graph_tokens(16384, 16e9)) == (16384, 4096)
+    assert sizes_run(1.2e9, [16384, 15000, 16000, 40]) == ([16384, 16384, 16384, 48], 1)

@@ -217,7 +217,7 @@ def test_scoring_can_fill_the_cache_and_ignores_sampling(checkpoint):
 
 
 def test_logprobs_count_towards_the_window(checkpoint, monkeypatch):
-    monkeypatch.setattr("batchgen.engine.llm_engine.WINDOW_BYTES", 2**20)
+    monkeypatch.setattr("batchgen.job.window.WINDOW_BYTES", 2**20)
     prompts = iter(random_prompts([30] * 100))
     next(start(checkpoint()).stream(prompts, SamplingParams(prompt_logprobs=100, max_tokens=1)))
     assert len(list(prompts)) > 90

@@ -11,11 +11,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from batchgen.data.core import CoreRequest, Task
+from batchgen.runner.ngram_proposer import CPU_COSTS, DraftCosts, NgramProposer
 from batchgen.scheduling.cache_layout import CacheLayout
-from batchgen.scheduling.guesser import CPU_COSTS, GuessCosts, Guesser
 from batchgen.scheduling.page_pool import PagePool
 from batchgen.scheduling.scheduler import Scheduler
-from batchgen.scheduling.sequence import ScheduledSequence
+from batchgen.scheduling.sequence import Sequence
 from harness import assert_balanced, unfinished
 
 END = 0
@@ -34,9 +35,11 @@ def alone(prompt, limit):
     return tokens
 
 
-def sequence_of(prompt, limit, **fields):
-    tokens = array("i", prompt)
-    return ScheduledSequence(tokens=tokens, prompt_length=len(prompt), limit=limit, **fields)
+def sequence_of(prompt, limit, salt=b"", draft=None):
+    request = CoreRequest(
+        Task.GENERATE, array("i", prompt), max_tokens=limit - len(prompt), draft=draft
+    )
+    return Sequence(request, request.prompt[:], limit, salt)
 
 
 def layout_of(tokens, page_size, windows=(None,), page_bytes=(1,), idle_bytes=10**12):
@@ -47,46 +50,45 @@ def layout_of(tokens, page_size, windows=(None,), page_bytes=(1,), idle_bytes=10
 
 
 def scheduler_of(layout, sequences, tokens, repeats=False, overlapped=True):
-    costs = GuessCosts.on_gpu(10**9) if overlapped else CPU_COSTS
-    return Scheduler(layout, sequences, tokens, Guesser(sequences, repeats, costs))
+    costs = DraftCosts.on_gpu(10**9) if overlapped else CPU_COSTS
+    return Scheduler(layout, sequences, tokens, NgramProposer(sequences, repeats, costs))
 
 
 class Device:
     """A key or a state holds the whole prefix that it came from, so a wrong one shows."""
 
-    def __init__(self, scheduler, layout):
-        self.scheduler, self.layout, self.running = scheduler, layout, scheduler.running
-        self.kv_cache, self.latest, self.divisions = None, {}, 0
-        self.texts, self.tables = {}, set()
+    def __init__(self, layout):
+        self.layout, self.capacities, self.divisions = layout, None, 0
+        self.known, self.texts, self.tables = {}, {}, set()
 
     def run(self, step):
-        """Returns the slot, serial, guess and draws of each chunk that samples."""
-        if self.kv_cache is not self.scheduler.kv_cache:
-            self.kv_cache, self.states = self.scheduler.kv_cache, {-1: []}
+        """Like the runner, it sees only the step. Returns slots with their drafts and draws."""
+        if self.capacities != step.capacities:
+            self.capacities, self.states = step.capacities, {-1: []}
             self.pages = [defaultdict(dict) for _ in self.layout.windows]
             self.divisions += 1
-            assert self.layout.bytes_of(self.kv_cache.capacities) <= self.layout.nbytes
-        guesses, chunks = step.guesses.tolist(), []
-        for slot, start, end, guessed in zip(*step[:3], step.guessed, strict=True):
-            if start < self.running.prefill_lengths[slot]:
-                self.texts[slot] = list(self.running.sequences[slot].tokens)
-            guess, guesses = guesses[:guessed], guesses[guessed:]
-            text = (self.texts[slot] + guess)[:end]
-            assert start < end == len(text) < self.running.limits[slot]
-            chunks.append((slot, start, text, guess))
-        for kind, table in enumerate(self.kv_cache.table_of):
-            self.attend(kind, self.kv_cache.tables[table].block_table, step.copies[table], chunks)
-        self.tables.add(len(self.kv_cache.tables))
+            assert self.layout.bytes_of(np.array(step.capacities)) <= self.layout.nbytes
+        for slot, request, output in step.fills:
+            self.texts[slot] = [*request.prompt, *output]
+        fed, chunks = step.token_ids.tolist(), []
+        for slot, start, end, drafts in zip(*step[:3], step.num_drafts, strict=True):
+            own, fed = fed[: end - start], fed[end - start :]
+            own = [self.known[slot] if token == -1 - slot else token for token in own]
+            text = self.texts[slot] = self.texts[slot][:start] + own
+            assert start < end == len(text)
+            chunks.append((slot, start, text, text[end - drafts :]))
+        for kind, table in enumerate(step.table_of):
+            self.attend(kind, step.tables[table].pages, step.tables[table].copies, chunks)
+        self.tables.add(len(step.tables))
         if self.layout.has_states:
             self.recur(step.states.tolist(), chunks)
 
         draws = []
-        for (slot, _, text, guess), samples in zip(chunks, step.samples, strict=True):
-            if samples:
-                lengths = range(len(text) - len(guess), len(text) + 1)
-                drawn = [next_token(text[:length]) for length in lengths]
-                self.texts[slot].append(drawn[0])
-                draws.append((slot, self.running.serials[slot], guess, drawn))
+        for slot, _, text, proposed in chunks:
+            if lengths := step.draws.lengths[step.draws.slots == slot].tolist():
+                drawn = [next_token(text[: length - 1]) for length in lengths]
+                self.known[slot] = drawn[0]
+                draws.append((slot, proposed, drawn))
         return draws
 
     def attend(self, kind, table, copies, chunks):
@@ -94,12 +96,12 @@ class Device:
         size, window = self.layout.page_size, self.layout.windows[kind] or 999
         for source, destination in copies:
             pages[destination] = dict(pages[source])
-        for slot, start, text, _ in chunks:
+        for row, (_, start, text, _) in enumerate(chunks):
             for p in range(start, len(text)):
-                pages[table[slot, p // size]][p % size] = text[: p + 1]
-        for slot, start, text, _ in chunks:
+                pages[table[row, p // size]][p % size] = text[: p + 1]
+        for row, (_, start, text, _) in enumerate(chunks):
             for p in range(len(text)):
-                key = pages[table[slot, p // size]][p % size]  # Even a masked one must exist.
+                key = pages[table[row, p // size]][p % size]  # Even a masked one must exist.
                 assert key == text[: p + 1] or p <= start - window
 
     def recur(self, states, chunks):
@@ -124,7 +126,7 @@ def simulate(seed):
     layout = layout_of(pages * page_size, page_size, windows, page_bytes, rng.choice([0, 9, 999]))
     overlapped, longest = rng.random() < 0.7, layout.longest(70)
     scheduler = scheduler_of(layout, most_sequences, most_tokens, rng.random() < 0.5, overlapped)
-    device, running = Device(scheduler, layout), scheduler.running
+    device, running = Device(layout), scheduler.running
     scheduler.horizon = rng.choice([0, 0, 0, 256])
 
     stem = [rng.randint(1, 3) for _ in range(40)]
@@ -150,7 +152,7 @@ def simulate(seed):
             if ended or token != guessed:
                 break
         if guess:
-            scheduler.settle(slot)
+            scheduler.roll_back(slot)
         if ended:
             scheduler.finish(sequence)
             live.remove(sequence)
@@ -160,13 +162,19 @@ def simulate(seed):
             live.add(unsent[-1])
             scheduler.add(unsent.pop())
         step = scheduler.schedule()
-        assert (step.ends - step.starts).sum() <= most_tokens
+        assert not step or (step.ends - step.starts).sum() <= most_tokens
         assert len(running) <= most_sequences
-        idle_steps = 0 if len(step.slots) or in_flight else idle_steps + 1
+        idle_steps = 0 if step or in_flight else idle_steps + 1
         assert idle_steps < 2, "stalled"
 
-        arrived, in_flight = in_flight, device.run(step)
-        if len(step.guesses) and not overlapped:
+        arrived, in_flight = (
+            in_flight,
+            [
+                (slot, running.serials[slot], *rest)
+                for slot, *rest in (device.run(step) if step else ())
+            ],
+        )
+        if step and step.num_drafts.any() and not overlapped:
             arrived, in_flight = arrived + in_flight, []
         for slot, serial, guess, drawn in arrived:
             if running.serials[slot] == serial:
@@ -200,9 +208,9 @@ def drain(scheduler, sequences, output_length=lambda sequence: None):
     steps = []
     for sequence in sequences:
         scheduler.add(sequence)
-    while len((step := scheduler.schedule()).slots):
+    while step := scheduler.schedule():
         steps.append(step)
-        slots = step.slots[step.samples]
+        slots = step.draws.slots
         scheduler.running.receive(slots, np.ones_like(slots))
         for slot in slots:
             sequence = scheduler.running.sequences[slot]
@@ -301,6 +309,6 @@ def test_imports_no_torch(module):
 
 @pytest.mark.parametrize(("running", "weights", "guesses"), [(4, 1, 1), (40, 1, 0), (40, 30, 1)])
 def test_repeats_give_way_where_many_share_a_short_step(running, weights, guesses):
-    guesser = Guesser(running, True, GuessCosts.on_gpu(weights * 10**9))
-    assert any(guesser.begin_step(running, tokens=running) for _ in range(9)) == guesses
-    assert not guesser.begin_step(running, tokens=1000)
+    proposer = NgramProposer(running, True, DraftCosts.on_gpu(weights * 10**9))
+    assert any(proposer.begin_step(running, tokens=running) for _ in range(9)) == guesses
+    assert not proposer.begin_step(running, tokens=1000)

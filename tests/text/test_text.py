@@ -8,7 +8,8 @@ import pytest
 
 import tiny
 from batchgen import SamplingParams
-from batchgen.text.stops import StopFilter, StopStrings
+from batchgen.data.core import StopRule
+from batchgen.text.stops import StopFilter
 from batchgen.text.tokenizer import Tokenizer, load_pretrained
 from harness import engine_of, generate, start
 
@@ -102,9 +103,9 @@ def test_screening_for_stop_strings_misses_none(name):
         texts = {end: ours.continuation(tokens, len(prompt), end) for end in ends}
         start = rng.randrange(len(texts[len(tokens)]))
         stop = texts[len(tokens)][start : start + rng.randint(1, 4)]
-        screen = StopFilter(ours, frozenset(), [stop])
+        screen = StopFilter(ours, StopRule(strings=(stop,)))
         strings, passes = (
-            StopStrings(ours, screen, len(prompt), 0),
+            screen.for_output(len(prompt), 0),
             screen.may_stop(np.array(tokens)),
         )
         found = (end for end in ends if passes[end - 1] and strings.completed_by_last(tokens[:end]))

@@ -22,7 +22,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from batchgen.data.prompt import Chat
-from batchgen.data.request import Request, Tally
+from batchgen.data.request import Request
+from batchgen.engine.interface import Stats
 from batchgen.job.disk import open_as_private_as, write_all
 from batchgen.job.validation import validated
 from batchgen.job.writers.flat import ArrowRow, Columns, as_dict
@@ -82,11 +83,11 @@ def place_of(request: Request | SeenRequest) -> str:
     return json.dumps([request.id, request.occurrence, request.line, request.file])
 
 
-def seconds_left(lacking: int | None, tally: Tally, seconds: float) -> int | None:
+def seconds_left(lacking: int | None, stats: Stats, seconds: float) -> int | None:
     """`lacking` is how many requests this run began with. Failed ones took no time."""
-    if not lacking or tally.done == tally.failed:
+    if not lacking or stats.done == stats.failed:
         return None
-    return round(seconds * max(lacking - tally.done, 0) / (tally.done - tally.failed))
+    return round(seconds * max(lacking - stats.done, 0) / (stats.done - stats.failed))
 
 
 class ProgressWriter:

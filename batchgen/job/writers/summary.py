@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from batchgen.data.errors import BatchgenError
-from batchgen.data.request import Result, Tally
+from batchgen.data.request import Result
+from batchgen.engine.interface import Stats
 from batchgen.job.disk import Draft, is_stream, replace_file, writing
 
 FORMAT_VERSION = 1
@@ -49,26 +50,22 @@ class Summary:
     settings: dict[str, Any] = field(default_factory=dict)
     # The rest is of this run alone.
     resumed: int = 0
-    tally: Tally = field(default_factory=Tally)
+    stats: Stats = field(default_factory=Stats)
     seconds: float = 0
-    cached_tokens: int = 0
-    preemptions: int = 0
-    draft_tokens: int = 0
-    accepted_draft_tokens: int = 0
 
     def save(self, path: Path) -> None:
-        tally, seconds = self.tally, self.seconds
+        stats, seconds = self.stats, self.seconds
         this_run = {
             "resumed": self.resumed,
             "seconds": seconds,
-            "prompt_tokens": tally.prompt_tokens,
-            "output_tokens": tally.output_tokens,
-            "prompt_tokens_per_second": seconds and tally.prompt_tokens / seconds,
-            "output_tokens_per_second": seconds and tally.output_tokens / seconds,
-            "cached_tokens": self.cached_tokens,
-            "preemptions": self.preemptions,
-            "draft_tokens": self.draft_tokens,
-            "accepted_draft_tokens": self.accepted_draft_tokens,
+            "prompt_tokens": stats.prompt_tokens,
+            "output_tokens": stats.output_tokens,
+            "prompt_tokens_per_second": seconds and stats.prompt_tokens / seconds,
+            "output_tokens_per_second": seconds and stats.output_tokens / seconds,
+            "cached_tokens": stats.cached_tokens,
+            "preemptions": stats.preemptions,
+            "draft_tokens": stats.draft_tokens,
+            "accepted_draft_tokens": stats.accepted_draft_tokens,
         }
         content = {"batchgen_summary": FORMAT_VERSION, **dataclasses.asdict(self.totals)}
         content |= {"this_run": this_run, "settings": self.settings}

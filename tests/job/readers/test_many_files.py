@@ -334,7 +334,7 @@ def test_an_input_that_is_rewritten_during_the_run(run, monkeypatch, kind, input
     os.mkdir("d")
     write("d/a", "a", 2)
     write("d/b", "b", 30)
-    monkeypatch.setattr("batchgen.engine.llm_engine.WINDOW_BYTES", 30_000)
+    monkeypatch.setattr("batchgen.job.window.WINDOW_BYTES", 30_000)
     job, record = ["-i", inputs[0].replace("*", kind)], Journal.record
     with mock.patch.object(Journal, "record", record_and_rewrite):
         status, _, err = run(None, *job, "-o", "out")

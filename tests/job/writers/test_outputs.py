@@ -20,8 +20,7 @@ import pytest
 
 import scripted
 from batchgen.data.errors import UsageError
-from batchgen.data.logprobs import PackedLogprobs
-from batchgen.engine.output_processor import shortest
+from batchgen.data.logprobs import PackedLogprobs, shortest
 from batchgen.job.formulas import guarded, unguarded
 from batchgen.job.writers import arrow, parquet
 from batchgen.job.writers.flat import Entry
@@ -313,7 +312,7 @@ def test_packed_logprobs_are_written_as_their_lists_are(name):
         ids = rng.integers(0, 6, width * rng.integers(0, 20), np.int32)
         tokens = [["a", '", "', "\u2028é", None, "\0\\", "%b"][token] for token in ids]
         values = -(10 ** rng.uniform(-16, 5, len(ids)) * (ids > 0)).astype(np.float32)
-        return PackedLogprobs(ids, tokens, shortest(values), width, is_prompt)
+        return PackedLogprobs(ids, tokens, np.array(shortest(values)), width, is_prompt)
 
     pairs = [(packed(False), packed(True)) if n % 7 else (None, None) for n in range(60)]
     files = set()
@@ -328,7 +327,7 @@ def test_a_logprob_is_the_shortest_decimal_of_its_float32():
     bits = np.random.default_rng(0).integers(0x25000000, 0x461C0000, 50_000, np.int32)
     edges = [0, *2.0 ** np.arange(-140, 14), *10.0 ** np.arange(-30, 4)]
     values = -np.concatenate([bits.view(np.float32), np.array(edges, np.float32)])
-    assert [*map(repr, shortest(values).tolist())] == [repr(float(str(x))) for x in values]
+    assert [*map(repr, shortest(values))] == [repr(float(str(x))) for x in values]
 
 
 def test_a_formula_stays_text():

@@ -8,7 +8,7 @@ import pytest
 
 import harness
 from batchgen import SamplingParams
-from batchgen.scheduling.guesser import GuessCosts
+from batchgen.runner.ngram_proposer import DraftCosts
 from harness import assert_balanced, engine_of, generate, random_prompts, start
 
 STYLES = [
@@ -38,10 +38,10 @@ DRAFTS = {
 
 def counts(llm, prompts, params):
     """The results, and how many tokens were guessed and accepted."""
-    engine = engine_of(llm)
-    engine.draft_tokens = engine.accepted_draft_tokens = 0
+    stats = engine_of(llm).stats
+    stats.draft_tokens = stats.accepted_draft_tokens = 0
     results = [replace(result, id=0) for result in generate(llm, prompts, params)]
-    return results, engine.draft_tokens, engine.accepted_draft_tokens
+    return results, stats.draft_tokens, stats.accepted_draft_tokens
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_no_draft_changes_a_byte(checkpoint, name, where):
 
     llm, shares = start(checkpoint(name), device), {}
     if "ahead" in where:
-        engine_of(llm)._guess_costs = GuessCosts.on_gpu(0)
+        engine_of(llm)._draft_costs = DraftCosts.on_gpu(0)
     for kind, draft in DRAFTS.items():
         engine_of(llm).reset()
         own = [replace(p, prediction=draft(rng, x)) for p, x in zip(params, outputs, strict=True)]

@@ -11,43 +11,42 @@ keeping.
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterator
-from typing import Generic
 
-from batchgen.scheduling.sequence import S
+from batchgen.scheduling.sequence import Sequence
 
 
-class Planner(Generic[S]):
+class RequestQueue:
     """Arrivals are ordered when the ones before them have all started, so none waits for ever."""
 
     def __init__(self, page_size: int, marks_branches: bool) -> None:
         self._page_size, self._marks_branches = page_size, marks_branches
-        self._planned: deque[S] = deque()
-        self._arrivals: list[S] = []
+        self._planned: deque[Sequence] = deque()
+        self._arrivals: list[Sequence] = []
 
     def __len__(self) -> int:
         return len(self._planned) + len(self._arrivals)
 
-    def __iter__(self) -> Iterator[S]:
+    def __iter__(self) -> Iterator[Sequence]:
         yield from self._planned
         yield from self._arrivals
 
-    def add(self, sequence: S) -> None:
+    def add(self, sequence: Sequence) -> None:
         sequence.hashes_to(sequence.reusable, self._page_size)  # now, while a step is in flight
         self._arrivals.append(sequence)
 
-    def put_back(self, sequence: S) -> None:
+    def put_back(self, sequence: Sequence) -> None:
         self._planned.appendleft(sequence)
 
-    def pop(self) -> S:
+    def pop(self) -> Sequence:
         self._plan_if_due()
         return self._planned.popleft()
 
-    def peek(self, count: int) -> list[S]:
+    def peek(self, count: int) -> list[Sequence]:
         """The next few."""
         self._plan_if_due()
         return list(itertools.islice(self, count))
 
-    def remove_all(self, sequences: set[S]) -> None:
+    def remove_all(self, sequences: set[Sequence]) -> None:
         self._planned = deque(s for s in self._planned if s not in sequences)
         self._arrivals = [s for s in self._arrivals if s not in sequences]
 
@@ -70,7 +69,7 @@ class Planner(Generic[S]):
             hashes = enumerate(sequence.block_hashes, 1)
             sequence.branches = tuple(end for end, block_hash in hashes if block_hash in branches)
 
-    def _in_order(self) -> list[S]:
+    def _in_order(self) -> list[Sequence]:
         """Walk the tree of shared prefixes, taking the branch with the longest output first."""
         by_length = sorted(self._arrivals, key=lambda s: len(s.tokens) - s.limit)
         best: dict[bytes, int] = {}  # the rank of the longest output under each prefix

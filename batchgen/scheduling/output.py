@@ -1,0 +1,68 @@
+"""One step, as the scheduler describes it to the runner.
+
+It is plain data, and complete: the runner never looks at the scheduler or at a live sequence.
+"""
+
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+
+from batchgen.data.core import CoreRequest
+
+NO_DRAFT = -2  # It equals no drawn token, and not the -1 of a failed draw either.
+
+
+class SlotContents(NamedTuple):
+    """A sequence from which the runner must fill a slot: sampling settings, penalties, grammar."""
+
+    slot: int
+    request: CoreRequest
+    output: "array[int]"  # what it has generated already, as before a pre-emption
+
+
+class BlockTable(NamedTuple):
+    """The pages of a step's chunks, for the layers that share one page table."""
+
+    pages: np.ndarray  # [chunks, *]
+    num_pages: np.ndarray  # [chunks]
+    copies: list[tuple[int, int]]  # pages to copy before the step: from, and to
+
+
+class Draws(NamedTuple):
+    """The tokens to sample. A chunk that ends in draft tokens has one more draw for each."""
+
+    slots: np.ndarray
+    rows: np.ndarray  # among the step's tokens: the one whose logits it is drawn from
+    lengths: np.ndarray  # of its sequence, with the drawn token
+    draft_tokens: np.ndarray | None  # what was proposed in its place, if the step has any drafts
+
+
+class ScoredSpan(NamedTuple):
+    """Positions of one prompt whose logits score the tokens after them."""
+
+    slot: int
+    first_row: int  # among the step's tokens
+    targets: "array[int]"  # for each position, the prompt's next token
+    top: int  # how many of the likeliest tokens to report
+    candidates: tuple[tuple[int, ...], ...]  # for each position, more tokens to report; or empty
+
+
+class SchedulerOutput(NamedTuple):
+    # An entry for each chunk, which is tokens `start` to `end` of a slot's sequence:
+    slots: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    completes: np.ndarray  # whether it reaches the end of its sequence
+    num_drafts: np.ndarray  # how many of its last tokens are draft tokens
+    states: np.ndarray | None  # [chunks, 2]: the recurrent states that it reads and writes
+
+    # All chunks' tokens, end to end. `-1 - slot` is the slot's latest draw, still on the device.
+    token_ids: np.ndarray
+    draws: Draws
+    scored_spans: list[ScoredSpan]
+    fills: list[SlotContents]
+
+    tables: list[BlockTable]
+    table_of: list[int]  # for each kind of attention, which of `tables` it uses
+    capacities: list[int]  # the pages of each pool. If they change, the cache is divided anew.
