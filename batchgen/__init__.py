@@ -6,9 +6,9 @@ Every other submodule is internal, and may change in any release.
 
 from typing import TYPE_CHECKING
 
-from batchgen.data.errors import BatchgenError
-from batchgen.data.request import Result
-from batchgen.data.sampling_params import SamplingParams
+from batchgen.protocol.errors import BatchgenError
+from batchgen.protocol.request import Result
+from batchgen.protocol.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from batchgen.llm import LLM

@@ -15,10 +15,16 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from batchgen.data.chat_options import checked_chat_options
-from batchgen.data.errors import BatchgenError, RequestError, UsageError, shown
-from batchgen.data.options import UNNAMED, Options
-from batchgen.data.prompt import (
+from batchgen.engine.interface import Stats
+from batchgen.engine.llm_engine import LLMEngine
+from batchgen.engine.shared import SharedEngine
+from batchgen.frontend.prompts.chat import read_chat_template
+from batchgen.job.window import Window
+from batchgen.platforms.garbage import making_lasting_objects, rare_collections
+from batchgen.protocol.chat_options import checked_chat_options
+from batchgen.protocol.errors import BatchgenError, RequestError, UsageError, shown
+from batchgen.protocol.options import UNNAMED, Options
+from batchgen.protocol.prompt import (
     PROMPT_FIELDS,
     SHAREGPT_FIELD,
     Chat,
@@ -27,15 +33,9 @@ from batchgen.data.prompt import (
     prompt_of,
     with_options,
 )
-from batchgen.data.request import Request, Result
-from batchgen.data.sampling_params import SamplingParams, checked_text, plain
-from batchgen.data.vllm_arguments import refuses_vllm_arguments
-from batchgen.engine.interface import Stats
-from batchgen.engine.llm_engine import LLMEngine
-from batchgen.engine.shared import SharedEngine
-from batchgen.job.window import Window
-from batchgen.platforms.garbage import making_lasting_objects, rare_collections
-from batchgen.text.chat import read_chat_template
+from batchgen.protocol.request import Request, Result
+from batchgen.protocol.sampling_params import SamplingParams, checked_text, plain
+from batchgen.protocol.vllm_arguments import refuses_vllm_arguments
 
 log = logging.getLogger("batchgen")
 

@@ -17,13 +17,13 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from batchgen import __version__
-from batchgen.data.conversation import checked_messages
-from batchgen.data.errors import BatchgenError, UsageError, shown
-from batchgen.data.prompt import Chat
-from batchgen.data.request import Result
-from batchgen.data.sampling_params import SamplingParams
 from batchgen.llm import LLM
 from batchgen.platforms.cuda import CudaPlatform, RocmPlatform
+from batchgen.protocol.conversation import checked_messages
+from batchgen.protocol.errors import BatchgenError, UsageError, shown
+from batchgen.protocol.prompt import Chat
+from batchgen.protocol.request import Result
+from batchgen.protocol.sampling_params import SamplingParams
 
 try:
     from lm_eval.__main__ import cli_evaluate

@@ -19,11 +19,11 @@ from batchgen.cli.display import Display
 from batchgen.cluster import ray_transport
 from batchgen.cluster.driver import Cluster
 from batchgen.cluster.placement import Place, Workers
-from batchgen.data.options import Options
-from batchgen.data.sampling_params import SamplingParams
-from batchgen.job.readers.source import Input
+from batchgen.formats.readers.source import Input
 from batchgen.job.rows import Rows
 from batchgen.job.run import Job, run_job
+from batchgen.protocol.options import Options
+from batchgen.protocol.sampling_params import SamplingParams
 from hosts import Host
 from standins import TimedEngine
 

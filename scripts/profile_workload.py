@@ -19,7 +19,7 @@ import torch
 from batchgen.bench.engines import Batchgen
 from batchgen.bench.speed import options_for, shortened
 from batchgen.bench.workloads import WORKLOADS
-from batchgen.data.options import Options
+from batchgen.protocol.options import Options
 
 
 def seconds_by_kernel(events):

@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 
 import scripted
-from batchgen.job.formulas import unguarded
+from batchgen.formats.formulas import unguarded
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -67,7 +67,7 @@ def test_no_cycle_among_modules_or_places():
         assert list(graphlib.TopologicalSorter(graph).static_order())  # It raises on a cycle.
 
 
-CORE = "batchgen.data.core"
+CORE = "batchgen.protocol.core"
 
 
 def test_the_scheduler_needs_no_torch():

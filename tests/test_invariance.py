@@ -67,7 +67,7 @@ def test_deterministic_at_real_widths(real_widths):
 def test_ordinary_linear_layers_break_it(tmp_path, where, monkeypatch):
     """The negative control: only the linear layers are swapped, for BLAS or cuBLAS."""
     monkeypatch.setattr(
-        "batchgen.engine.setup._ops",
+        "batchgen.engine.config._ops",
         lambda platform, dtype, *_: torch_ops.TorchOps(dtype, platform.device, False),
     )
     if where == "cuda":  # Only our kernel writes the Triton backend's float32 cache.

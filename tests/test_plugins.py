@@ -17,10 +17,10 @@ import torch
 import harness
 from batchgen import LLM, BatchgenError, SamplingParams, plugins
 from batchgen.attention.sdpa_backend import SdpaBackend
-from batchgen.data.options import Options
-from batchgen.engine.setup import backend_class, decide
+from batchgen.engine.config import backend_class, decide
 from batchgen.platforms.registry import platform_for
 from batchgen.plugins import Backend, Plan, Platform, check_backend
+from batchgen.protocol.options import Options
 
 ROOT = Path(__file__).parent.parent
 LINES = [{"prompt": "ab cd " * n, "return_token_ids": True} for n in (1, 20, 20, 7)]

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from batchgen.data.options import HARMLESS, Options
-from batchgen.data.request import Request
 from batchgen.job.resume.journal import key_of
 from batchgen.job.resume.manifest import load_manifest
+from batchgen.protocol.options import HARMLESS, Options
+from batchgen.protocol.request import Request
 from harness import DATA
 from jobs import COMMAND_OF_0_2_1 as COMMAND
 from jobs import files_of, stopped_after

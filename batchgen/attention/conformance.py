@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from batchgen.attention.backend import Backend, Batch, Heads, Rule, plan_on
-from batchgen.data.errors import BatchgenError
 from batchgen.platforms.entry_points import explained
 from batchgen.platforms.registry import platform_for
+from batchgen.protocol.errors import BatchgenError
 
 Change = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 Step = list[tuple[int, int, int]]  # For each sequence: (text, query count, key count).

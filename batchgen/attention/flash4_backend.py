@@ -25,7 +25,7 @@ from batchgen.attention.backend import (
     power_of_two,
 )
 from batchgen.attention.library import import_quietly
-from batchgen.data.errors import BatchgenError
+from batchgen.protocol.errors import BatchgenError
 from batchgen_kernels.ragged import ranges
 
 _PIECE = 32  # tokens

@@ -12,7 +12,7 @@ from batchgen.attention.flash2_backend import Flash2Backend
 from batchgen.attention.flash4_backend import Flash4Backend
 from batchgen.attention.library import installed_package, saying_if_slow
 from batchgen.attention.selector import BackendSupport, SelectorConfig, missing_feature
-from batchgen.data.errors import BatchgenError, brief
+from batchgen.protocol.errors import BatchgenError, brief
 
 log = logging.getLogger("batchgen")
 

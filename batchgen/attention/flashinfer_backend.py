@@ -20,7 +20,7 @@ import torch
 
 from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Heads, Plan, Rule, power_of_two
 from batchgen.attention.library import import_quietly, installed_package, saying_if_slow
-from batchgen.data.errors import BatchgenError, brief
+from batchgen.protocol.errors import BatchgenError, brief
 from batchgen_kernels.ragged import ranges
 
 PACKAGE = "flashinfer-python"

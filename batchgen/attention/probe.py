@@ -9,11 +9,11 @@ from batchgen.attention.flash_versions import flash_support
 from batchgen.attention.flashinfer_backend import PACKAGE, FlashInferBackend
 from batchgen.attention.library import installed_package
 from batchgen.attention.selector import BackendSupport, SelectorConfig, missing_feature, obstacle
-from batchgen.data.errors import BatchgenError, shown
-from batchgen.data.options import BACKENDS, FLASHINFER
 from batchgen.platforms import entry_points
 from batchgen.platforms.base import Platform, dtype_name
 from batchgen.platforms.entry_points import FAULTS, Plugin, explained
+from batchgen.protocol.errors import BatchgenError, shown
+from batchgen.protocol.options import BACKENDS, FLASHINFER
 
 
 def backend_plugins() -> dict[str, Plugin[Backend]]:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
-from batchgen.data.errors import BatchgenError
-from batchgen.data.options import BACKEND_VARIABLE, BACKENDS, FLASHINFER, one_of
+from batchgen.protocol.errors import BatchgenError
+from batchgen.protocol.options import BACKEND_VARIABLE, BACKENDS, FLASHINFER, one_of
 
 _FEATURE_NAMES = {
     "window": "sliding window",

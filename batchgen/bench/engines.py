@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from batchgen import __version__
 from batchgen.attention.backend import Batch, Heads, Rule, plan_on
 from batchgen.bench.workloads import TEMPERATURE, BenchRequest
-from batchgen.data.options import Options
-from batchgen.data.request import Logprob, Result
-from batchgen.data.sampling_params import SamplingParams
 from batchgen.llm import LLM
 from batchgen.platforms.base import dtype_name
+from batchgen.protocol.options import Options
+from batchgen.protocol.request import Logprob, Result
+from batchgen.protocol.sampling_params import SamplingParams
 
 T = TypeVar("T")
 LOGPROB_VALUE = operator.attrgetter("logprob")

@@ -18,8 +18,8 @@ from batchgen.bench.engines import Batchgen, BenchmarkEngine, Generated
 from batchgen.bench.peers import check_peer, load_tokenizer, start_peer
 from batchgen.bench.process import in_new_process
 from batchgen.bench.workloads import BenchRequest
-from batchgen.data.errors import BatchgenError, brief
-from batchgen.data.options import Options
+from batchgen.protocol.errors import BatchgenError, brief
+from batchgen.protocol.options import Options
 
 log = logging.getLogger("batchgen")
 

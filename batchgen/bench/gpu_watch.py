@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from batchgen.data.errors import brief
 from batchgen.platforms.cuda import busy_percent
+from batchgen.protocol.errors import brief
 
 log = logging.getLogger("batchgen")
 

@@ -16,9 +16,9 @@ from batchgen.bench.engines import (
     sampling_params,
 )
 from batchgen.bench.workloads import BenchRequest
-from batchgen.data.errors import BatchgenError, UsageError
-from batchgen.data.options import Options
-from batchgen.text.chat import read_chat_template
+from batchgen.frontend.prompts.chat import read_chat_template
+from batchgen.protocol.errors import BatchgenError, UsageError
+from batchgen.protocol.options import Options
 
 _FIELDS = {"max_tokens", "temperature", "top_p", "top_k", "min_p", "n", "repetition_penalty"}
 _FIELDS |= {"stop", "ignore_eos", "min_tokens", "logprobs", "prompt_logprobs"}

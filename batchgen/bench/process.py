@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
-from batchgen.data.errors import BatchgenError
+from batchgen.protocol.errors import BatchgenError
 
 T = TypeVar("T")
 log = logging.getLogger("batchgen")

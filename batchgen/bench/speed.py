@@ -20,9 +20,9 @@ from batchgen.bench.gpu_watch import GpuWatch
 from batchgen.bench.peers import check_peer, start_peer
 from batchgen.bench.process import in_new_process
 from batchgen.bench.workloads import SCHEMA, SHAPES, BenchRequest, Workload, roofline_seconds
-from batchgen.data.errors import BatchgenError, UsageError
-from batchgen.data.options import Options
 from batchgen.platforms.cuda import CudaPlatform
+from batchgen.protocol.errors import BatchgenError, UsageError
+from batchgen.protocol.options import Options
 
 log = logging.getLogger("batchgen")
 

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from batchgen.bench.workloads import BenchRequest
-from batchgen.data.defaults import Defaults
-from batchgen.data.errors import BatchgenError, RequestError
-from batchgen.data.options import Options
-from batchgen.data.prompt import Chat, Prompt, Several
-from batchgen.data.request import Request, merged_values
-from batchgen.data.sampling_params import SamplingParams, given
-from batchgen.job.readers.source import Input, Source
+from batchgen.formats.readers.source import Input, Source
 from batchgen.job.request_parser import RequestParser
 from batchgen.job.rows import Rows
 from batchgen.models.generation_config import model_defaults, read_generation_config
 from batchgen.models.loader.files import ModelFiles
+from batchgen.protocol.defaults import Defaults
+from batchgen.protocol.errors import BatchgenError, RequestError
+from batchgen.protocol.options import Options
+from batchgen.protocol.prompt import Chat, Prompt, Several
+from batchgen.protocol.request import Request, merged_values
+from batchgen.protocol.sampling_params import SamplingParams, given
 
 log = logging.getLogger("batchgen")
 

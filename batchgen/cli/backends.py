@@ -7,7 +7,7 @@ import typer
 from batchgen.cli import flags
 from batchgen.cli.display import displayed, reported
 from batchgen.cli.flags import options_from
-from batchgen.data.options import BACKENDS
+from batchgen.protocol.options import BACKENDS
 
 
 def backends(
@@ -30,7 +30,7 @@ def backends(
         from batchgen.attention import selector
         from batchgen.attention.backend import Heads
         from batchgen.attention.probe import backend_plugins, probe_backends
-        from batchgen.engine.setup import dtype_for
+        from batchgen.engine.config import dtype_for
         from batchgen.models.loader.files import ModelFiles
         from batchgen.models.registry import read_model_config
         from batchgen.platforms.registry import platform_for, platform_plugins

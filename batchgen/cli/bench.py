@@ -15,9 +15,9 @@ from batchgen.bench.workloads import GSM8K, SCHEMA, SHAPES, SMOLLM2, WORKLOADS
 from batchgen.cli import flags
 from batchgen.cli.display import counted, displayed, reported
 from batchgen.cli.flags import flag, input_from, options_from, rows_from, sampling_from
-from batchgen.data.errors import UsageError, shown
-from batchgen.data.options import Options, flag_name, one_of
-from batchgen.data.sampling_params import FIELDS, given
+from batchgen.protocol.errors import UsageError, shown
+from batchgen.protocol.options import Options, flag_name, one_of
+from batchgen.protocol.sampling_params import FIELDS, given
 
 if TYPE_CHECKING:
     from batchgen.bench.speed import TimedJob

@@ -10,11 +10,11 @@ from batchgen.cli.command import with_flags_of
 from batchgen.cli.display import SOME_LINES_FAILED, counted, displayed, printable, reported
 from batchgen.cli.flags import flag
 from batchgen.cli.run import job_from, run
-from batchgen.data.errors import RequestError, UsageError
-from batchgen.data.options import Options, flag_name
-from batchgen.data.request import Request
 from batchgen.job.check import check_input, prompts_at
 from batchgen.job.run import Job
+from batchgen.protocol.errors import RequestError, UsageError
+from batchgen.protocol.options import Options, flag_name
+from batchgen.protocol.request import Request
 
 log = logging.getLogger("batchgen")
 

@@ -10,7 +10,7 @@ import typer
 
 from batchgen.cli.display import reported
 from batchgen.cli.flags import flag
-from batchgen.data.errors import BatchgenError, UsageError, brief
+from batchgen.protocol.errors import BatchgenError, UsageError, brief
 
 _DIFFERENT, _TROUBLE = 1, 2
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import typer
 
-from batchgen.data.errors import brief, shown
+from batchgen.protocol.errors import brief, shown
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 

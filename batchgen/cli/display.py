@@ -18,10 +18,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from batchgen.data.errors import BatchgenError, UsageError
 from batchgen.engine.interface import Stats
 from batchgen.job.resume.progress import seconds_left
-from batchgen.job.writers.summary import Summary
+from batchgen.job.summary import Summary
+from batchgen.protocol.errors import BatchgenError, UsageError
 
 log = logging.getLogger("batchgen")
 

@@ -10,12 +10,12 @@ from typing import Annotated, Any
 import typer
 
 from batchgen.cli.config import load_config
-from batchgen.data import constraints
-from batchgen.data.errors import RequestError, UsageError, brief, shown
-from batchgen.data.options import BACKEND_VARIABLE, UNNAMED, Options, flag_name
-from batchgen.data.sampling_params import SamplingParams
-from batchgen.job.readers.source import FORMATS, Input
+from batchgen.formats.readers.source import FORMATS, Input
 from batchgen.job.rows import Rows
+from batchgen.protocol import constraints
+from batchgen.protocol.errors import RequestError, UsageError, brief, shown
+from batchgen.protocol.options import BACKEND_VARIABLE, UNNAMED, Options, flag_name
+from batchgen.protocol.sampling_params import SamplingParams
 
 # A shell passes '\n' on as a backslash and a letter, which is seldom what was meant. In prose, only
 # \n is suspect, and not where it begins one of LaTeX's commands.

@@ -9,10 +9,10 @@ from batchgen.cli import flags
 from batchgen.cli.display import SOME_LINES_FAILED, displayed, reported
 from batchgen.cli.flags import flag, input_from, options_from, path_from, rows_from, sampling_from
 from batchgen.cluster.placement import Workers
-from batchgen.data.errors import UsageError
+from batchgen.formats.writers.formats import format_for
 from batchgen.job.run import Job, run_job
 from batchgen.job.shards import shard_from
-from batchgen.job.writers.formats import format_for
+from batchgen.protocol.errors import UsageError
 
 EXAMPLES = """
     batchgen run --model Qwen/Qwen3-0.6B --chat --prompt 'Name three rivers.'

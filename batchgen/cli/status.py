@@ -13,8 +13,8 @@ import typer
 from batchgen.cli import flags
 from batchgen.cli.display import counted, displayed, reported
 from batchgen.cli.flags import flag, path_from
-from batchgen.data.errors import UsageError
 from batchgen.job.status import JobView, Status
+from batchgen.protocol.errors import UsageError
 
 log = logging.getLogger("batchgen")
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from batchgen.cluster.ledger import Ledger
 from batchgen.cluster.protocol import REPORT_SECONDS, Transport, WorkerReport
 from batchgen.cluster.worker_pool import WorkerPool
-from batchgen.data.errors import BatchgenError
-from batchgen.data.prompt import Chat, Prompt, Several
-from batchgen.data.request import Failure, Request, Result
+from batchgen.protocol.errors import BatchgenError
+from batchgen.protocol.prompt import Chat, Prompt, Several
+from batchgen.protocol.request import Failure, Request, Result
 
 log = logging.getLogger("batchgen")
 

@@ -8,9 +8,9 @@ from batchgen.cluster.dispatcher import Dispatcher
 from batchgen.cluster.ledger import Ledger
 from batchgen.cluster.protocol import Description, Lost, Transport
 from batchgen.cluster.worker_pool import WorkerPool
-from batchgen.data.errors import BatchgenError
-from batchgen.data.request import Request, Result
 from batchgen.engine.interface import Engine, Stats
+from batchgen.protocol.errors import BatchgenError
+from batchgen.protocol.request import Request, Result
 
 _MIN_LOOKAHEAD = 4096  # requests to sort at a time, so that shared prefixes stay on one worker
 _BLOCK = 1024  # requests to take between two looks at busy workers

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from batchgen.data.request import Request, Result
+from batchgen.protocol.request import Request, Result
 
 
 class Ledger:

@@ -5,9 +5,9 @@ import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from batchgen.data.errors import BatchgenError, UsageError, shown
-from batchgen.data.options import Options
-from batchgen.text.chat import read_chat_template
+from batchgen.frontend.prompts.chat import read_chat_template
+from batchgen.protocol.errors import BatchgenError, UsageError, shown
+from batchgen.protocol.options import Options
 
 _DEVICES = ("auto", "cpu", "cuda", "rocm")
 

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from batchgen.data.request import Request, Result
 from batchgen.engine.interface import Engine
+from batchgen.protocol.request import Request, Result
 
 REPORT_SECONDS = 0.25  # A worker reports this often, and at once when it has run out of work.
 

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from batchgen.data.errors import BatchgenError, brief
+from batchgen.protocol.errors import BatchgenError, brief
 
 _OBJECT_STORE_BYTES = 2**28  # Only batches pass through it. Ray would take 30% of the memory.
 _DYING_SECONDS = 30

@@ -18,7 +18,7 @@ from batchgen.cluster.placement import Node, Place
 from batchgen.cluster.protocol import Answer, Lost, WorkerExecutor
 from batchgen.cluster.ray_head import local_ray
 from batchgen.cluster.worker import Worker
-from batchgen.data.errors import BatchgenError, brief
+from batchgen.protocol.errors import BatchgenError, brief
 
 log = logging.getLogger("batchgen")
 

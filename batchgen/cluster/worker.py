@@ -18,10 +18,10 @@ from batchgen.cluster.protocol import (
     WorkerExecutor,
     WorkerReport,
 )
-from batchgen.data.errors import BatchgenError, brief
-from batchgen.data.request import Request, Result
-from batchgen.data.sampling_params import SamplingParams
 from batchgen.platforms.garbage import rare_collections
+from batchgen.protocol.errors import BatchgenError, brief
+from batchgen.protocol.request import Request, Result
+from batchgen.protocol.sampling_params import SamplingParams
 
 log = logging.getLogger("batchgen")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchgen.cluster.protocol import Answer, Description, Lost, Transport
-from batchgen.data.errors import BatchgenError, differences
+from batchgen.protocol.errors import BatchgenError, differences
 
 log = logging.getLogger("batchgen")
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from batchgen.compare.differences import Difference, Gap, examine
 from batchgen.compare.outcomes import Outcome, read_outcomes
-from batchgen.data.errors import UsageError
+from batchgen.formats.readers.files import STDIN
 from batchgen.job.earlier_output import ById
-from batchgen.job.readers.files import STDIN
+from batchgen.protocol.errors import UsageError
 
 FORMAT = 1
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field, StrictBool, StrictFloat, StrictInt
 
-from batchgen.data.errors import BatchgenError, RequestError
+from batchgen.formats.validation import validated
+from batchgen.formats.writers.flat import Entry
 from batchgen.job.earlier_output import earlier_output
-from batchgen.job.validation import validated
-from batchgen.job.writers.flat import Entry
+from batchgen.protocol.errors import BatchgenError, RequestError
 
 # Tables with gaps turn 5 into 5.0.
 Whole = Annotated[StrictInt, BeforeValidator(lambda x: int(x) if _is_whole(x) else x)]

@@ -6,7 +6,7 @@ from rich.cells import cell_len
 
 from batchgen.compare.comparison import Comparison, DifferingResult
 from batchgen.compare.differences import Difference, Gap, Key, Parting
-from batchgen.data.errors import shown
+from batchgen.protocol.errors import shown
 
 _KINDS = {
     "only_in_a": "only in A",

@@ -23,12 +23,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from batchgen.data.core import CoreOutput, CoreRequest, StopRule, Task
-from batchgen.data.errors import BatchgenError, RequestError
-from batchgen.data.request import FinishReason
 from batchgen.engine.interface import Stats
 from batchgen.engine.stop_checker import StopChecker
+from batchgen.frontend.replies.stops import StopFilter
 from batchgen.platforms.host_memory import exhausted
+from batchgen.protocol.core import CoreOutput, CoreRequest, StopRule, Task
+from batchgen.protocol.errors import BatchgenError, RequestError
+from batchgen.protocol.request import FinishReason
 from batchgen.runner.logprobs import DrawLogprobs, PromptLogprobs
 from batchgen.runner.model_runner import ModelRunner, RunnerOutput
 from batchgen.runner.ngram_proposer import CPU_COSTS, DraftCosts, NgramProposer
@@ -36,7 +37,6 @@ from batchgen.scheduling.config import SchedulerConfig
 from batchgen.scheduling.output import NO_DRAFT, SchedulerOutput, SlotContents
 from batchgen.scheduling.scheduler import Scheduler
 from batchgen.scheduling.sequence import Sequence
-from batchgen.text.stops import StopFilter
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from batchgen.data.request import Request, Result
+from batchgen.protocol.request import Request, Result
 
 
 @dataclass

@@ -13,18 +13,18 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
-from batchgen.data.core import CoreOutput
-from batchgen.data.errors import RequestError
-from batchgen.data.options import Options
-from batchgen.data.request import LOGPROB_BYTES, WINDOW_BYTES, Request, Result
-from batchgen.data.sampling_params import SamplingParams
+from batchgen.engine.config import decide
 from batchgen.engine.core import EngineCore
-from batchgen.engine.input_processor import PreparedRequest
 from batchgen.engine.interface import Stats
-from batchgen.engine.output_processor import OutputProcessor, failure_of
-from batchgen.engine.request_size import MAX_LOGPROBS, too_many_logprobs
-from batchgen.engine.setup import decide
 from batchgen.engine.startup import make_input_processor, read_adapters, start_core
+from batchgen.frontend.input_processor import PreparedRequest
+from batchgen.frontend.output_processor import OutputProcessor, failure_of
+from batchgen.frontend.request_size import MAX_LOGPROBS, too_many_logprobs
+from batchgen.protocol.core import CoreOutput
+from batchgen.protocol.errors import RequestError
+from batchgen.protocol.options import Options
+from batchgen.protocol.request import LOGPROB_BYTES, WINDOW_BYTES, Request, Result
+from batchgen.protocol.sampling_params import SamplingParams
 
 _LOOKAHEAD_BATCHES = 16  # of waiting sequences, among which shared prefixes are found
 # Requests to take for each step, beyond those that replace what it has started: many while a batch

@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 from decimal import ROUND_UP, Context
 
-from batchgen.data.errors import BatchgenError
-from batchgen.engine.setup import Setup, offload_problem
+from batchgen.engine.config import EngineConfig, offload_problem
 from batchgen.models.offload import BUFFERS, Offloader
+from batchgen.protocol.errors import BatchgenError
 from batchgen.runner import penalties
 from batchgen.runner.graphs import max_graph_tokens
 from batchgen.runner.kv_cache import LayerShape
@@ -20,7 +20,7 @@ _MAX_HALVINGS = 3  # of the step's tokens and sequences, where the user has not 
 _USEFUL_CACHE_TOKENS = 16384  # what a suggested --cpu-offload-gb leaves room for
 
 
-def layer_shapes(setup: Setup) -> tuple[list[LayerShape], tuple[int | None, ...]]:
+def layer_shapes(setup: EngineConfig) -> tuple[list[LayerShape], tuple[int | None, ...]]:
     """Each attention layer's part of the cache, and the window of each kind."""
     config = setup.model_config
     # A plugin may put a mask of its own in a window's place, so it keeps every page.
@@ -31,7 +31,7 @@ def layer_shapes(setup: Setup) -> tuple[list[LayerShape], tuple[int | None, ...]
     return [LayerShape(kinds.index(own), setup.backends[heads]) for own, heads in layers], kinds
 
 
-def _empty_layout(setup: Setup) -> CacheLayout:
+def _empty_layout(setup: EngineConfig) -> CacheLayout:
     shapes, windows = layer_shapes(setup)
     page_bytes = [0] * len(windows)
     for shape in shapes:
@@ -49,7 +49,7 @@ def _empty_layout(setup: Setup) -> CacheLayout:
     )
 
 
-def _usual_step(setup: Setup) -> tuple[int, int]:
+def _usual_step(setup: EngineConfig) -> tuple[int, int]:
     """The default tokens and sequences per step. Larger steps hide offloading's copies."""
     options, platform = setup.options, setup.platform
     usual = platform.max_num_batched_tokens * (2 if options.cpu_offload_gb else 1)
@@ -57,7 +57,7 @@ def _usual_step(setup: Setup) -> tuple[int, int]:
     return tokens, min(options.max_num_seqs or platform.max_num_seqs, tokens)
 
 
-def offload_remedy(setup: Setup, offloader: Offloader, room: int) -> str | None:
+def offload_remedy(setup: EngineConfig, offloader: Offloader, room: int) -> str | None:
     """The flag that makes the model fit in `room` bytes, if one does.
 
     Layers that have not loaded yet are assumed to have the average size of those that have.
@@ -80,7 +80,7 @@ def offload_remedy(setup: Setup, offloader: Offloader, room: int) -> str | None:
 
 
 def plan_memory(
-    setup: Setup, weight_bytes: int, offloader: Offloader | None = None
+    setup: EngineConfig, weight_bytes: int, offloader: Offloader | None = None
 ) -> SchedulerConfig:
     """Size the steps and the cache, and hold the device to that plan.
 
@@ -131,17 +131,17 @@ def plan_memory(
     )
 
 
-def _can_record(setup: Setup) -> bool:
+def _can_record(setup: EngineConfig) -> bool:
     return setup.platform.has_graphs and not setup.platform.triton_problem()
 
 
-def _working_bytes(setup: Setup, tokens: int, sequences: int, weight_bytes: int) -> int:
+def _working_bytes(setup: EngineConfig, tokens: int, sequences: int, weight_bytes: int) -> int:
     """An upper bound on all memory but the weights and the KV cache."""
     lasting = penalties.state_bytes(sequences, setup.context, setup.model_config.vocab_size)
     return lasting + _step_bytes(setup, tokens, sequences, weight_bytes)
 
 
-def _step_bytes(setup: Setup, tokens: int, sequences: int, weight_bytes: int) -> int:
+def _step_bytes(setup: EngineConfig, tokens: int, sequences: int, weight_bytes: int) -> int:
     """An upper bound on one step's temporaries, with every activation in float32."""
     config = setup.model_config
     (queries, _, size), token = config.head_shapes[0], config.token_bytes

@@ -10,9 +10,9 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Set
 
-from batchgen.data.request import Request, Result
 from batchgen.engine.interface import Stats
 from batchgen.engine.llm_engine import LLMEngine
+from batchgen.protocol.request import Request, Result
 
 _NUMBERS_PER_CALLER = 2**48
 

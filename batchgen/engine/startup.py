@@ -10,17 +10,13 @@ from typing import cast
 
 import torch
 
-from batchgen.data.core import CoreRequest, Task
-from batchgen.data.errors import BatchgenError, brief
-from batchgen.data.options import UNNAMED
-from batchgen.data.sampling_params import SamplingParams
+from batchgen.engine.config import EngineConfig, offload_problem
 from batchgen.engine.core import EngineCore
-from batchgen.engine.input_processor import InputProcessor
 from batchgen.engine.interface import Stats
 from batchgen.engine.invariance_probe import ProbedOps, attention_variation, is_tested
 from batchgen.engine.memory import layer_shapes, offload_remedy, plan_memory
-from batchgen.engine.setup import Setup, offload_problem
 from batchgen.engine.tokenizer_loader import load_tokenizer
+from batchgen.frontend.input_processor import InputProcessor
 from batchgen.models.base import LoadContext, Model
 from batchgen.models.generation_config import read_generation_config
 from batchgen.models.lora.adapter import Adapter, read_adapter, refuse_other_template
@@ -30,6 +26,10 @@ from batchgen.ops.interface import Ops
 from batchgen.platforms.base import dtype_name
 from batchgen.platforms.cpu import thread_count, using_threads
 from batchgen.platforms.host_memory import GrowthWatch, exhausted
+from batchgen.protocol.core import CoreRequest, Task
+from batchgen.protocol.errors import BatchgenError, brief
+from batchgen.protocol.options import UNNAMED
+from batchgen.protocol.sampling_params import SamplingParams
 from batchgen.runner.graphs import Graphs, max_graph_tokens
 from batchgen.runner.kv_cache import KVCache
 from batchgen.runner.logprobs import LogprobsProcessor
@@ -39,7 +39,7 @@ from batchgen.runner.sampler import Sampler
 log = logging.getLogger("batchgen")
 
 
-def read_adapters(setup: Setup) -> list[Adapter]:
+def read_adapters(setup: EngineConfig) -> list[Adapter]:
     """Read the LoRA adapters before the model, so that a bad one is refused quickly."""
     options = setup.options
     if options.lora and setup.model_config.route:
@@ -53,7 +53,7 @@ def read_adapters(setup: Setup) -> list[Adapter]:
     return [read_adapter(setup.adapter_files[source]) for source in options.lora.values()]
 
 
-def make_input_processor(setup: Setup, flags: SamplingParams) -> InputProcessor:
+def make_input_processor(setup: EngineConfig, flags: SamplingParams) -> InputProcessor:
     model, generation = setup.model_config, read_generation_config(setup.files)
     return InputProcessor(
         setup.options, flags, model, setup.context, load_tokenizer(setup), generation
@@ -61,7 +61,7 @@ def make_input_processor(setup: Setup, flags: SamplingParams) -> InputProcessor:
 
 
 def start_core(
-    setup: Setup,
+    setup: EngineConfig,
     adapters: list[Adapter],
     inputs: InputProcessor,
     stats: Stats,
@@ -135,7 +135,7 @@ def start_core(
 
 
 def _load(
-    setup: Setup,
+    setup: EngineConfig,
     ops: Ops,
     adapters: list[Adapter],
     offloader: Offloader,
@@ -171,7 +171,7 @@ def _load(
     return model
 
 
-def _no_room(setup: Setup, offloader: Offloader, whose: str) -> BatchgenError:
+def _no_room(setup: EngineConfig, offloader: Offloader, whose: str) -> BatchgenError:
     options, platform, remedy = setup.options, setup.platform, None
     offloader.release()
     if whose != "the host" and not offload_problem(platform, setup.model_config):
@@ -197,7 +197,7 @@ def _warm_up(engine: EngineCore) -> None:
         pass
 
 
-def _attention_variation(setup: Setup) -> str | None:
+def _attention_variation(setup: EngineConfig) -> str | None:
     for backend in setup.backends.values():
         if why := attention_variation(setup.ops, backend, setup.model_config.features):
             return why
@@ -210,7 +210,7 @@ def _adapters_in_use(lora: dict[str, str]) -> str:
     return f"{named}; {usual} for requests with no lora field" if named else f"{usual} for all"
 
 
-def _promise(setup: Setup) -> str:
+def _promise(setup: EngineConfig) -> str:
     if setup.varies is None:
         return "yes"
     if setup.ops.dtype == torch.float32 or setup.options.deterministic or setup.model_config.varies:

@@ -11,9 +11,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from batchgen.data.core import CoreRequest, StopRule
-from batchgen.data.request import FinishReason
-from batchgen.text.stops import StopFilter
+from batchgen.frontend.replies.stops import StopFilter
+from batchgen.protocol.core import CoreRequest, StopRule
+from batchgen.protocol.request import FinishReason
 
 LOOP_TOKENS = 1024  # An output with no limit ends once a cycle has filled this many tokens.
 MAX_CYCLE_TOKENS = 128

@@ -1,14 +1,14 @@
 """Finds and loads a model's tokenizer."""
 
-from batchgen.data.errors import BatchgenError
-from batchgen.engine.setup import Setup
-from batchgen.text.chat import read_chat_template
-from batchgen.text.tokenizer import Tokenizer, load_pretrained, load_tekken
+from batchgen.engine.config import EngineConfig
+from batchgen.frontend.prompts.chat import read_chat_template
+from batchgen.frontend.tokenizer import Tokenizer, load_pretrained, load_tekken
+from batchgen.protocol.errors import BatchgenError
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
-def load_tokenizer(setup: Setup) -> Tokenizer | None:
+def load_tokenizer(setup: EngineConfig) -> Tokenizer | None:
     options = setup.options
     template = read_chat_template(options.chat_template) if options.chat_template else None
     files = setup.tokenizer_files

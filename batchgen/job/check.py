@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from batchgen.data.errors import BatchgenError, RequestError
-from batchgen.data.options import Options
-from batchgen.data.request import Request, request_bytes
-from batchgen.data.sampling_params import SamplingParams, given
-from batchgen.job.readers.source import Input, Source
+from batchgen.formats.readers.source import Input, Source
 from batchgen.job.request_parser import RequestParser
 from batchgen.job.rows import Rows
+from batchgen.protocol.errors import BatchgenError, RequestError
+from batchgen.protocol.options import Options
+from batchgen.protocol.request import Request, request_bytes
+from batchgen.protocol.sampling_params import SamplingParams, given
 
 if TYPE_CHECKING:
-    from batchgen.engine.input_processor import InputProcessor, PreparedRequest
+    from batchgen.frontend.input_processor import InputProcessor, PreparedRequest
 
 _BATCH_BYTES = 2**18
 
@@ -91,7 +91,7 @@ def _input_processor(
     options: Options, rows: Rows, flags: SamplingParams
 ) -> "tuple[InputProcessor, int]":
     """With the model's context."""
-    from batchgen.engine.setup import decide
+    from batchgen.engine.config import decide
     from batchgen.engine.startup import make_input_processor, read_adapters
 
     setup = decide(options)

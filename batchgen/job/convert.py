@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from batchgen.data.errors import BatchgenError
-from batchgen.job.disk import Draft, digest_of, is_stream
+from batchgen.formats.disk import Draft, digest_of, is_stream
+from batchgen.formats.writers.formats import OutputFormat, OutputWriter, stream_writer
+from batchgen.formats.writers.stored import StoredOutput
 from batchgen.job.shards import Shard
-from batchgen.job.writers.formats import OutputFormat, OutputWriter, stream_writer
-from batchgen.job.writers.stored import StoredOutput
+from batchgen.protocol.errors import BatchgenError
 
 T = TypeVar("T")
 

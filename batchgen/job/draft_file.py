@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batchgen.data.errors import BatchgenError, RequestError
-from batchgen.data.request import Draft, Output, Request, Result, ToolCall
-from batchgen.data.sampling_params import checked_text
+from batchgen.formats.validation import validated
 from batchgen.job.earlier_output import ById, EarlierOutput, earlier_output
 from batchgen.job.shards import Shard
-from batchgen.job.validation import validated
+from batchgen.protocol.errors import BatchgenError, RequestError
+from batchgen.protocol.request import Draft, Output, Request, Result, ToolCall
+from batchgen.protocol.sampling_params import checked_text
 
 log = logging.getLogger("batchgen")
 

@@ -13,14 +13,14 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from batchgen.data.errors import BatchgenError
-from batchgen.job.disk import scratch_table, stamp, writing
-from batchgen.job.readers.files import STDIN
+from batchgen.formats.disk import scratch_table, stamp, writing
+from batchgen.formats.readers.files import STDIN
+from batchgen.formats.writers.flat import Entry
+from batchgen.formats.writers.stored import StoredOutput
 from batchgen.job.resume.manifest import load_manifest
 from batchgen.job.resume.output import companions
 from batchgen.job.shards import Shard, shard_from
-from batchgen.job.writers.flat import Entry
-from batchgen.job.writers.stored import StoredOutput
+from batchgen.protocol.errors import BatchgenError
 
 T = TypeVar("T")
 

@@ -10,12 +10,12 @@ from batchgen.cluster import ray_transport
 from batchgen.cluster.driver import Cluster
 from batchgen.cluster.placement import Workers, options_at, place_for
 from batchgen.cluster.protocol import Description, Executor
-from batchgen.data.errors import RequestError
-from batchgen.data.options import Options
-from batchgen.data.request import Request
-from batchgen.data.sampling_params import SamplingParams
 from batchgen.job.resume import identity
 from batchgen.job.rows import Rows
+from batchgen.protocol.errors import RequestError
+from batchgen.protocol.options import Options
+from batchgen.protocol.request import Request
+from batchgen.protocol.sampling_params import SamplingParams
 
 log = logging.getLogger("batchgen")
 
@@ -98,7 +98,9 @@ def cluster_maker(
             nonlocal transport
             if transport:
                 transport.kill_all()
-            make_executor = functools.partial(LocalExecutor, options_at(place, options), flags, rows)
+            make_executor = functools.partial(
+                LocalExecutor, options_at(place, options), flags, rows
+            )
             transport = ray_transport.RayTransport(make_executor, place)
             return Cluster(transport, workers.count, on_ready)
 

@@ -10,16 +10,16 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from batchgen.data.defaults import DATE_VARIABLE, Defaults
-from batchgen.data.errors import BatchgenError, UsageError, differences
+from batchgen.formats.disk import DRAFT_SUFFIX, digest_of, stamp
+from batchgen.formats.writers.formats import PLAIN, OutputFormat, format_for
+from batchgen.formats.writers.stored import StoredOutput
 from batchgen.job.convert import convert, destination
-from batchgen.job.disk import DRAFT_SUFFIX, digest_of, stamp
 from batchgen.job.resume.manifest import InputFingerprint, load_manifest
 from batchgen.job.resume.output import EXPORTS_SUFFIX, companions
 from batchgen.job.resume.progress import PROGRESS_SUFFIX
 from batchgen.job.shards import Shard, shard_from
-from batchgen.job.writers.formats import PLAIN, OutputFormat, format_for
-from batchgen.job.writers.stored import StoredOutput
+from batchgen.protocol.defaults import DATE_VARIABLE, Defaults
+from batchgen.protocol.errors import BatchgenError, UsageError, differences
 
 log = logging.getLogger("batchgen")
 

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from batchgen.data.chat_options import CHAT_OPTIONS
-from batchgen.data.sampling_params import FIELDS
-from batchgen.job.fields import folded
+from batchgen.formats.fields import folded
+from batchgen.protocol.chat_options import CHAT_OPTIONS
+from batchgen.protocol.sampling_params import FIELDS
 
 REQUEST_FIELDS = frozenset((*FIELDS, *CHAT_OPTIONS, "system"))
 _SYSTEM_NAMES = ("system_prompt", "system_message", "system_instruction")

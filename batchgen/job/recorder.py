@@ -10,19 +10,19 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from batchgen.data.options import Options
-from batchgen.data.prompt import Chat
-from batchgen.data.request import Request, Result
-from batchgen.data.sampling_params import SamplingParams, given
-from batchgen.job.readers.records import Record
+from batchgen.formats.readers.records import Record
+from batchgen.formats.writers.encoding import json_bytes
+from batchgen.formats.writers.flat import ArrowRow, Columns, Entry, asked_by
+from batchgen.formats.writers.formats import OutputWriter
+from batchgen.formats.writers.results import outcome_of, result_line
 from batchgen.job.resume.journal import Journal, key_of
 from batchgen.job.resume.progress import Counts, ProgressWriter
 from batchgen.job.rows import Rows
 from batchgen.job.shards import Shard
-from batchgen.job.writers.encoding import json_bytes
-from batchgen.job.writers.flat import ArrowRow, Columns, Entry, asked_by
-from batchgen.job.writers.formats import OutputWriter
-from batchgen.job.writers.results import outcome_of, result_line
+from batchgen.protocol.options import Options
+from batchgen.protocol.prompt import Chat
+from batchgen.protocol.request import Request, Result
+from batchgen.protocol.sampling_params import SamplingParams, given
 
 
 class Recorder:
@@ -92,7 +92,7 @@ class Recorder:
 
     def _own(self, row: ArrowRow) -> ArrowRow:
         """The row in a batch that has none of the other shards', which would be held with it."""
-        from batchgen.job.writers import arrow
+        from batchgen.formats.writers import arrow
 
         if row.batch is not self._batch:
             self._batch = ours = row.batch

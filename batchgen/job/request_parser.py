@@ -8,15 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from batchgen.data import constraints
-from batchgen.data.conversation import MEDIA_KEYS
-from batchgen.data.errors import RequestError, shown
-from batchgen.data.options import Options
-from batchgen.data.prompt import PROMPT_FIELDS, SHAREGPT_FIELD, Chat, Prompt, prompt_of
-from batchgen.data.request import Request
-from batchgen.data.sampling_params import checked_text
-from batchgen.job.disk import scratch_table
-from batchgen.job.fields import (
+from batchgen.formats.disk import scratch_table
+from batchgen.formats.fields import (
     chat_options,
     checked_id,
     column,
@@ -27,13 +20,20 @@ from batchgen.job.fields import (
     structured,
     typed,
 )
+from batchgen.formats.openai import requests as openai_requests
+from batchgen.formats.readers.arrow import with_base64
+from batchgen.formats.readers.records import Record, Row
 from batchgen.job.near_misses import REQUEST_FIELDS, advice_on_column, foreign_format, remedy_for
-from batchgen.job.openai import requests as openai_requests
-from batchgen.job.readers.arrow import with_base64
-from batchgen.job.readers.records import Record, Row
 from batchgen.job.resume.migrations import DATA_IN_VERSION_1
 from batchgen.job.rows import Rows
 from batchgen.job.template import Template, has_path, value_at
+from batchgen.protocol import constraints
+from batchgen.protocol.conversation import MEDIA_KEYS
+from batchgen.protocol.errors import RequestError, shown
+from batchgen.protocol.options import Options
+from batchgen.protocol.prompt import PROMPT_FIELDS, SHAREGPT_FIELD, Chat, Prompt, prompt_of
+from batchgen.protocol.request import Request
+from batchgen.protocol.sampling_params import checked_text
 
 log = logging.getLogger("batchgen")
 

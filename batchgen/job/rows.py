@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from batchgen.data.chat_options import checked_chat_options
-from batchgen.data.errors import RequestError, UsageError
-from batchgen.data.options import flag_name, one_of
-from batchgen.data.prompt import PROMPT_FIELDS, SHAREGPT_FIELD, Chat, Prompt, with_options
-from batchgen.job.fields import folded
+from batchgen.formats.fields import folded
 from batchgen.job.template import Template, root_of
+from batchgen.protocol.chat_options import checked_chat_options
+from batchgen.protocol.errors import RequestError, UsageError
+from batchgen.protocol.options import flag_name, one_of
+from batchgen.protocol.prompt import PROMPT_FIELDS, SHAREGPT_FIELD, Chat, Prompt, with_options
 
 _PROMPT_COLUMNS = (*PROMPT_FIELDS, SHAREGPT_FIELD)
 # The chat options that each value of --last-assistant-message stands for.

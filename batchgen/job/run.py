@@ -12,18 +12,14 @@ from typing import Protocol
 
 from batchgen.cluster.placement import Workers
 from batchgen.cluster.protocol import Description, Executor
-from batchgen.data.defaults import Defaults
-from batchgen.data.errors import BatchgenError, UsageError
-from batchgen.data.options import Options, flag_name, non_defaults
-from batchgen.data.request import Request, Result, needs_temperature
-from batchgen.data.sampling_params import SamplingParams, given
 from batchgen.engine.interface import Stats
-from batchgen.job.disk import is_stream, stamp
+from batchgen.formats.disk import is_stream, stamp
+from batchgen.formats.readers.files import InputChanged
+from batchgen.formats.readers.records import Record
+from batchgen.formats.readers.source import Input, Source
+from batchgen.formats.writers.formats import PLAIN, OutputFormat, OutputWriter, stream_writer
 from batchgen.job.draft_file import DraftFile
 from batchgen.job.executors import LocalExecutor, cluster_maker
-from batchgen.job.readers.files import InputChanged
-from batchgen.job.readers.records import Record
-from batchgen.job.readers.source import Input, Source
 from batchgen.job.recorder import Recorder
 from batchgen.job.request_parser import RequestParser
 from batchgen.job.resume import identity
@@ -32,10 +28,14 @@ from batchgen.job.resume.output import ResumableOutput, companions, exports_of
 from batchgen.job.resume.progress import Counts, ProgressWriter, progress_path, seconds_left
 from batchgen.job.rows import Rows
 from batchgen.job.shards import Shard, WholeInput
+from batchgen.job.summary import Summary, check_summary_path
 from batchgen.job.window import Window
-from batchgen.job.writers.formats import PLAIN, OutputFormat, OutputWriter, stream_writer
-from batchgen.job.writers.summary import Summary, check_summary_path
 from batchgen.platforms.garbage import rare_collections
+from batchgen.protocol.defaults import Defaults
+from batchgen.protocol.errors import BatchgenError, UsageError
+from batchgen.protocol.options import Options, flag_name, non_defaults
+from batchgen.protocol.request import Request, Result, needs_temperature
+from batchgen.protocol.sampling_params import SamplingParams, given
 
 log = logging.getLogger("batchgen")
 

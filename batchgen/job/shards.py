@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from batchgen.data.errors import UsageError, shown
-from batchgen.data.prompt import Chat
-from batchgen.data.request import Request
 from batchgen.job.resume.journal import key_of
 from batchgen.job.resume.manifest import InputFingerprint
+from batchgen.protocol.errors import UsageError, shown
+from batchgen.protocol.prompt import Chat
+from batchgen.protocol.request import Request
 
 
 @dataclass(frozen=True)

@@ -15,18 +15,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batchgen.data.errors import BatchgenError
+from batchgen.formats.disk import DRAFT_SUFFIX, digest_of, is_stream, scratch_table, stamp
+from batchgen.formats.writers.flat import Entry
+from batchgen.formats.writers.formats import OutputWriter, format_for
+from batchgen.formats.writers.results import result_from, result_line
+from batchgen.formats.writers.stored import StoredOutput, id_columns
 from batchgen.job.convert import convert, destination
-from batchgen.job.disk import DRAFT_SUFFIX, digest_of, is_stream, scratch_table, stamp
 from batchgen.job.resume.journal import is_locked, read_entries
 from batchgen.job.resume.manifest import load_manifest
 from batchgen.job.resume.output import companions, note_export
 from batchgen.job.resume.progress import ProgressReader, SeenRequest, place_of, progress_path
 from batchgen.job.shards import shard_from
-from batchgen.job.writers.flat import Entry
-from batchgen.job.writers.formats import OutputWriter, format_for
-from batchgen.job.writers.results import result_from, result_line
-from batchgen.job.writers.stored import StoredOutput, id_columns
+from batchgen.protocol.errors import BatchgenError
 
 log = logging.getLogger("batchgen")
 

@@ -12,11 +12,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from batchgen.data.conversation import as_data
-from batchgen.data.errors import RequestError, UsageError, shown
-from batchgen.data.prompt import FilledText
-from batchgen.job.fields import column, folded, missing, structured
-from batchgen.job.readers.records import Row
+from batchgen.formats.fields import column, folded, missing, structured
+from batchgen.formats.readers.records import Row
+from batchgen.protocol.conversation import as_data
+from batchgen.protocol.errors import RequestError, UsageError, shown
+from batchgen.protocol.prompt import FilledText
 
 _LITERAL_BRACE = '{"{"}'  # It is neither JSON nor LaTeX, so it cannot be meant as written.
 _AS_TEXT = f"To send the braces as text, write the opening one as {_LITERAL_BRACE}."

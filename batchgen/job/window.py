@@ -9,7 +9,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from batchgen.data.request import (
+from batchgen.engine.interface import Engine
+from batchgen.protocol.request import (
     WINDOW_BYTES,
     Request,
     Result,
@@ -17,8 +18,7 @@ from batchgen.data.request import (
     request_bytes,
     result_bytes,
 )
-from batchgen.data.sampling_params import SamplingParams
-from batchgen.engine.interface import Engine
+from batchgen.protocol.sampling_params import SamplingParams
 
 _MAX_RECALLED = 1024  # stored results to read between two polls
 _MAX_READING_SECONDS = 0.1  # between two polls, so that a slow source does not idle the device

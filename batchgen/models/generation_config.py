@@ -4,9 +4,9 @@ import logging
 import re
 from typing import Any, NamedTuple
 
-from batchgen.data.errors import BatchgenError, RequestError, shown
-from batchgen.data.sampling_params import FIELDS, SamplingParams, checked_token_ids, given
 from batchgen.models.loader.files import ModelFiles, read_json
+from batchgen.protocol.errors import BatchgenError, RequestError, shown
+from batchgen.protocol.sampling_params import FIELDS, SamplingParams, checked_token_ids, given
 
 log = logging.getLogger("batchgen")
 

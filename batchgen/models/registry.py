@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING
 
-from batchgen.data.errors import BatchgenError, brief
 from batchgen.models.base import ModelConfig
 from batchgen.models.families import gemma, gpt, hybrid, llama, multimodal
 from batchgen.models.families.common import Config, Description, Unsupported, stored_dtype
@@ -16,6 +15,7 @@ from batchgen.models.loader.decoder_loader import load_decoder
 from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.models.quantization.config import read_quantization
 from batchgen.models.spec import Spec
+from batchgen.protocol.errors import BatchgenError, brief
 
 log = logging.getLogger("batchgen")
 FAMILIES: dict[str, Callable[[Config], Description]] = {

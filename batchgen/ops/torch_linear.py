@@ -14,9 +14,9 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 
-from batchgen.data.errors import brief
 from batchgen.ops.interface import Linear
 from batchgen.ops.invariance import batch_sizes, noise, variation
+from batchgen.protocol.errors import brief
 
 log = logging.getLogger("batchgen")
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from batchgen.data.errors import BatchgenError, UsageError, brief
-from batchgen.data.options import Options, flag_name
 from batchgen.platforms.entry_points import FAULTS, explained
+from batchgen.protocol.errors import BatchgenError, UsageError, brief
+from batchgen.protocol.options import Options, flag_name
 
 log = logging.getLogger("batchgen")
 

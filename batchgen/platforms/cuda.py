@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from batchgen.data.errors import BatchgenError, brief
 from batchgen.platforms import host_memory
 from batchgen.platforms.base import Platform, refuse_lowered_precision
+from batchgen.protocol.errors import BatchgenError, brief
 
 log = logging.getLogger("batchgen")
 

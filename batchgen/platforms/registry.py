@@ -5,12 +5,12 @@ import re
 
 import torch
 
-from batchgen.data.errors import BatchgenError, UsageError, shown
 from batchgen.platforms import entry_points
 from batchgen.platforms.base import DTYPES, PlainPlatform, Platform
 from batchgen.platforms.cpu import CpuPlatform
 from batchgen.platforms.cuda import CudaPlatform, RocmPlatform
 from batchgen.platforms.entry_points import FAULTS, Plugin, explained
+from batchgen.protocol.errors import BatchgenError, UsageError, shown
 
 log = logging.getLogger("batchgen")
 

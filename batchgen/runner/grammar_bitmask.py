@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from batchgen.data.grammar import GrammarSpec
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
+from batchgen.protocol.grammar import GrammarSpec
 from batchgen.runner.input_buffers import to_host
 from batchgen.runner.slots import SampledRows
 from batchgen.scheduling.output import SlotContents

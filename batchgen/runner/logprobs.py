@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from batchgen.data.core import CoreRequest
 from batchgen.models.base import Model
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
+from batchgen.protocol.core import CoreRequest
 from batchgen.runner.input_buffers import to_device, to_host
 from batchgen.runner.slots import SampledRows
 from batchgen.scheduling.output import ScoredSpan

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchgen.data.core import CoreRequest
+from batchgen.protocol.core import CoreRequest
 
 # Tokens in a proposal:
 _MIN_SIZE = 4

@@ -11,8 +11,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from batchgen.data.core import NO_PENALTIES
 from batchgen.platforms.base import Platform
+from batchgen.protocol.core import NO_PENALTIES
 from batchgen.runner.input_buffers import to_device
 from batchgen.scheduling.output import SlotContents
 from batchgen_kernels.ragged import ranges

@@ -14,10 +14,10 @@ import math
 import numpy as np
 import torch
 
-from batchgen.data.bitmask import bitmask
-from batchgen.data.core import SamplingSettings
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
+from batchgen.protocol.bitmask import bitmask
+from batchgen.protocol.core import SamplingSettings
 from batchgen.runner.grammar_bitmask import GrammarBackend, GrammarBitmask
 from batchgen.runner.input_buffers import to_device
 from batchgen.runner.penalties import Penalties

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchgen.data.core import CoreRequest
+from batchgen.protocol.core import CoreRequest
 
 NO_DRAFT = -2  # It equals no drawn token, and not the -1 of a failed draw either.
 

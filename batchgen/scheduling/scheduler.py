@@ -20,7 +20,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from batchgen.data.core import CoreRequest, Scoring
+from batchgen.protocol.core import CoreRequest, Scoring
 from batchgen.scheduling.cache_layout import CacheLayout
 from batchgen.scheduling.kv_cache_manager import KVCacheManager, PrefixHit
 from batchgen.scheduling.output import (

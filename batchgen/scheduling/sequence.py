@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from batchgen.data.core import CoreRequest, Task
+from batchgen.protocol.core import CoreRequest, Task
 
 _BUFFERED_TOKENS = 256  # sampled tokens that wait in a slot before they join their sequence
 

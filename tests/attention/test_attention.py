@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from batchgen.attention.backend import Batch, Heads, Plan, Rule, plan_on
-from batchgen.engine.setup import backend_class
+from batchgen.engine.config import backend_class
 from batchgen.scheduling.cache_layout import pages_behind
 from harness import DATA, distance
 

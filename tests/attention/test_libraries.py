@@ -19,9 +19,9 @@ from batchgen.attention.backend import Batch, Heads, Plan, Rule, plan_on
 from batchgen.attention.conformance import check_backend
 from batchgen.attention.flash_versions import flash_support
 from batchgen.attention.selector import SelectorConfig
-from batchgen.data.options import Options
-from batchgen.engine.setup import backend_class, decide
+from batchgen.engine.config import backend_class, decide
 from batchgen.platforms.registry import platform_for
+from batchgen.protocol.options import Options
 from batchgen.runner.input_buffers import InputBuffers
 from harness import InterpretedGpu, distance
 
@@ -106,7 +106,7 @@ def test_the_choice_names_the_version_or_why_it_fell_back(checkpoint, request, m
     pytest.importorskip("batchgen.ops.triton_ops")
     model = checkpoint("gpt-oss")
     request.getfixturevalue("packages")
-    monkeypatch.setattr("batchgen.engine.setup.platform_for", lambda _: InterpretedGpu(CPU))
+    monkeypatch.setattr("batchgen.engine.config.platform_for", lambda _: InterpretedGpu(CPU))
     exact, half = (decide(Options(model=model, dtype=t)) for t in ("float32", "float16"))
     assert exact.choice[:2] == ("triton", "fell back from flash: it has no float32")
     assert half.choice.reason.startswith("flash-attn-4 4.0.0b43, ")

@@ -11,7 +11,7 @@ import harness
 from batchgen.bench import exact
 from batchgen.bench.engines import Batchgen
 from batchgen.bench.workloads import GSM8K, SMOLLM2
-from batchgen.data.options import Options
+from batchgen.protocol.options import Options
 
 NEAR_TIE = 1e-3  # in logits
 

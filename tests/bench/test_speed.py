@@ -14,8 +14,8 @@ from batchgen.bench import gpu_watch, speed
 from batchgen.bench.engines import Batchgen, Generated
 from batchgen.bench.process import in_new_process
 from batchgen.bench.user_file import sample_of
-from batchgen.data.errors import BatchgenError, UsageError
-from batchgen.data.options import Options
+from batchgen.protocol.errors import BatchgenError, UsageError
+from batchgen.protocol.options import Options
 
 RELEASED_KEYS = {"format_version", "workload", "model", "schema", "dtype", "device", "torch"}
 RELEASED_KEYS |= {"requests", "prompt_tokens", "output_tokens", "engines"}

@@ -15,7 +15,10 @@ GOOD = ['{"prompt": "ab é", "id": "x", "answer": 4}', '"cd"', '{"prompt_token_i
 
 def test_the_result_line(run):
     status, lines, err = run(
-        [*GOOD[:2], {"prompt": "a", "options": {"n": 2, "temperature": 0, "return_token_ids": True}}]
+        [
+            *GOOD[:2],
+            {"prompt": "a", "options": {"n": 2, "temperature": 0, "return_token_ids": True}},
+        ]
     )
     assert status == 0 and [line["id"] for line in lines] == ["x", 1, 2]
     assert list(lines[0]) == ["id", "outputs", "usage", "error", "metadata"]
@@ -225,7 +228,9 @@ def test_a_fifo_streams(run, tmp_path):
 def test_the_summary(run, tmp_path):
     lines = [{"prompt": "ab" * 100}] * 2 + [{"prompt": "a", "stop_token_ids": [*range(291)]}, "{"]
     for _ in range(2):  # A summary may replace a summary.
-        _, results, err = run(lines, "--summary", tmp_path / "s.json", "--top-k", 5, "--temperature", 0)
+        _, results, err = run(
+            lines, "--summary", tmp_path / "s.json", "--top-k", 5, "--temperature", 0
+        )
     summary = json.loads((tmp_path / "s.json").read_text())
     assert (
         summary["finish_reasons"] == {"length": 2, "stop": 1} and "2 outputs cut by length" in err

@@ -16,15 +16,15 @@ from batchgen.cluster.driver import Cluster
 from batchgen.cluster.placement import Node, Place, Workers, options_at, place_for
 from batchgen.cluster.protocol import Lost, WorkerReport
 from batchgen.cluster.worker import Worker
-from batchgen.data.errors import BatchgenError, RequestError
-from batchgen.data.options import Options
-from batchgen.data.prompt import Chat
-from batchgen.data.request import Request
-from batchgen.data.sampling_params import SamplingParams
 from batchgen.job import window
 from batchgen.job.executors import LocalExecutor
 from batchgen.job.rows import Rows
 from batchgen.job.window import Window
+from batchgen.protocol.errors import BatchgenError, RequestError
+from batchgen.protocol.options import Options
+from batchgen.protocol.prompt import Chat
+from batchgen.protocol.request import Request
+from batchgen.protocol.sampling_params import SamplingParams
 from standins import Simulation, description, result_for
 
 LENGTHS = [SamplingParams(max_tokens=tokens) for tokens in range(32, 225)]

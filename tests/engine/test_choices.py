@@ -12,8 +12,8 @@ import transformers
 import harness
 import tiny
 from batchgen import SamplingParams
-from batchgen.text.choices import tokenise_choices
-from batchgen.text.tokenizer import Tokenizer
+from batchgen.frontend.prompts.choice_tokens import tokenise_choices
+from batchgen.frontend.tokenizer import Tokenizer
 from harness import engine_of, generate, random_prompts, start
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -142,7 +142,7 @@ def test_the_end_of_a_prompt_tokenises_as_the_whole_does(name):
 
 def test_an_end_that_never_agrees_is_given_up():
     tokenizer, choices = Tokenizer(tiny.tokenizer()), tuple(map(str, range(20)))
-    limit = mock.patch("batchgen.text.choices._MAX_JOINED", 1000)
+    limit = mock.patch("batchgen.frontend.prompts.choice_tokens._MAX_JOINED", 1000)
     with limit, pytest.raises(ValueError, match="too long a run"):
         tokenise_choices(tokenizer, "x" * 1000, [5] * 1000, choices)
 

@@ -37,7 +37,7 @@ class Card(CpuPlatform):
 def on_card(folder, room=GIB, **options):
     card = Card(torch.device("cpu"))
     card.room = room
-    with mock.patch("batchgen.engine.setup.platform_for", return_value=card):
+    with mock.patch("batchgen.engine.config.platform_for", return_value=card):
         return LLM(folder, dtype="bfloat16", max_model_len=128, **options), card
 
 

@@ -41,7 +41,7 @@ def start(folder, where="cpu", **options):
         return LLM(folder, device=where, **options)
     pytest.importorskip("triton")
     platform = InterpretedGpu(torch.device("cpu"))
-    with mock.patch("batchgen.engine.setup.platform_for", return_value=platform):
+    with mock.patch("batchgen.engine.config.platform_for", return_value=platform):
         return LLM(folder, **options)
 
 

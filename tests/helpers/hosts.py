@@ -14,7 +14,7 @@ import time
 
 import psutil
 
-from batchgen.data.errors import brief
+from batchgen.protocol.errors import brief
 
 _TOKEN = secrets.token_hex(32)  # Ray asks every node of a cluster for the same one.
 

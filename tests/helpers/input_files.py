@@ -5,10 +5,10 @@ import csv
 import io
 import json
 
-from batchgen.data.errors import RequestError
-from batchgen.job.readers.source import Input, Source
+from batchgen.formats.readers.source import Input, Source
 from batchgen.job.request_parser import RequestParser
 from batchgen.job.rows import Rows
+from batchgen.protocol.errors import RequestError
 
 ROWS = [
     {"id": "1", "prompt": 'Café, "au lait"; {x} [y] \\', "answer": "€5"},

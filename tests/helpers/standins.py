@@ -15,9 +15,9 @@ from batchgen.cluster.protocol import (
     Lost,
     WorkerReport,
 )
-from batchgen.data.request import Output, Result, Usage
 from batchgen.engine.interface import Stats
 from batchgen.job.executors import LocalExecutor
+from batchgen.protocol.request import Output, Result, Usage
 
 
 def description(device="stand-in", version=__version__):

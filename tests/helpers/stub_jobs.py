@@ -11,8 +11,8 @@ from unittest import mock
 
 from batchgen.cli.app import app
 from batchgen.cluster.protocol import Description
-from batchgen.data.request import Output, Result, Usage
 from batchgen.engine.interface import Stats
+from batchgen.protocol.request import Output, Result, Usage
 
 
 class Echo:

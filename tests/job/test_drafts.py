@@ -14,9 +14,9 @@ from openai.types.chat import ChatCompletionPredictionContentParam
 
 import tiny
 from batchgen import SamplingParams
-from batchgen.data.request import Draft, Request, request_bytes
 from batchgen.engine.core import EngineCore
 from batchgen.job.draft_file import DraftFile
+from batchgen.protocol.request import Draft, Request, request_bytes
 from harness import generate, start
 from jobs import stopped_after
 from scripted import QUESTION, parts

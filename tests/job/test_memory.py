@@ -11,8 +11,8 @@ import weakref
 import pytest
 
 import tiny
-from batchgen.data.request import WINDOW_BYTES, request_bytes
 from batchgen.job.request_parser import RequestParser
+from batchgen.protocol.request import WINDOW_BYTES, request_bytes
 from harness import program
 from input_files import requests_in
 
@@ -123,9 +123,9 @@ def test_the_window_holds_behind_a_slow_line(tmp_path, case):
 MEASURED = """
 import sys
 import pyarrow.parquet
-from batchgen.data.sampling_params import SamplingParams
+from batchgen.protocol.sampling_params import SamplingParams
 from batchgen.job.check import check_input
-from batchgen.job.readers.source import Input
+from batchgen.formats.readers.source import Input
 from batchgen.job.rows import Rows
 
 found = check_input(Input(files=(sys.argv[1],)), Rows(), None, SamplingParams(), print)

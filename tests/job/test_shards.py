@@ -11,9 +11,9 @@ from unittest import mock
 
 import pytest
 
-from batchgen.data.errors import RequestError
 from batchgen.job.resume.journal import Journal
 from batchgen.platforms.cpu import CpuPlatform
+from batchgen.protocol.errors import RequestError
 
 LINES = [
     *(json.dumps({"prompt": "ab" * (i % 3 + 1), "row": i}) for i in range(7)),

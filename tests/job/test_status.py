@@ -18,8 +18,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchgen.cli.display import Display
+from batchgen.formats.writers.formats import PLAIN
 from batchgen.job.convert import destination
-from batchgen.job.writers.formats import PLAIN
 from harness import DATA, program
 from jobs import files_of, stopped_after
 

@@ -6,10 +6,10 @@ import re
 import pytest
 
 import tiny
-from batchgen.data.errors import UsageError
-from batchgen.job.readers.records import Record, Row
+from batchgen.formats.readers.records import Record, Row
 from batchgen.job.request_parser import RequestParser
 from batchgen.job.rows import Rows
+from batchgen.protocol.errors import UsageError
 from input_files import prompts, requests_in
 
 ROW = {

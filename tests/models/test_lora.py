@@ -14,7 +14,7 @@ import harness
 import invariance
 import tiny
 from batchgen import BatchgenError, SamplingParams
-from batchgen.engine import setup
+from batchgen.engine import config as setup
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.lora.adapter import Adapter, Factors, LoraConfig, adapter_files, read_adapter
 from batchgen.models.lora.layers import LoraManager, PackedModules

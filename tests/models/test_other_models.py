@@ -20,12 +20,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import harness
 import tiny
 from batchgen import SamplingParams
-from batchgen.data.errors import BatchgenError
+from batchgen.models import transformers_private
 from batchgen.models.base import LoadContext
 from batchgen.models.decoder import Decoder
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.registry import FAMILIES, read_model_config
-from batchgen.text import transformers_private
+from batchgen.protocol.errors import BatchgenError
 from harness import distance, generate, generate_with_logits, random_prompts, start, tokens_of
 
 COMMON = dict(

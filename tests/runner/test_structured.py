@@ -131,7 +131,7 @@ def test_the_same_bytes_in_any_batch(checkpoint, where, sequences):
 
 
 def test_a_grammar_is_compiled_once(checkpoint):
-    from batchgen.text.grammars import Grammars
+    from batchgen.frontend.grammar.compiler import Grammars
 
     with mock.patch.object(
         Grammars, "_compile", autospec=True, side_effect=Grammars._compile
@@ -188,7 +188,7 @@ def test_a_bad_grammar_fails_only_its_line(run):
 
 
 def test_a_grammar_that_fails_midway_fails_only_its_line(checkpoint, monkeypatch):
-    from batchgen.text import grammars
+    from batchgen.frontend.grammar import compiler as grammars
 
     monkeypatch.setattr(
         grammars, "_LIMITS", grammars.llguidance.LLParserLimits(max_lexer_states=30)

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from batchgen.data.core import CoreRequest, Task
+from batchgen.protocol.core import CoreRequest, Task
 from batchgen.runner.ngram_proposer import CPU_COSTS, DraftCosts, NgramProposer
 from batchgen.scheduling.cache_layout import CacheLayout
 from batchgen.scheduling.page_pool import PagePool

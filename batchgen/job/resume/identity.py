@@ -11,16 +11,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchgen import __version__
-from batchgen.data.options import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Options, flag_name, non_defaults
-from batchgen.data.sampling_params import SamplingParams, given
-from batchgen.job.disk import digest_of, stamp
+from batchgen.formats.disk import digest_of, stamp
+from batchgen.frontend.prompts.chat import read_chat_template
 from batchgen.job.rows import Rows
 from batchgen.platforms import entry_points
 from batchgen.platforms.machine import cpu_name
-from batchgen.text.chat import read_chat_template
+from batchgen.protocol.options import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    Options,
+    flag_name,
+    non_defaults,
+)
+from batchgen.protocol.sampling_params import SamplingParams, given
 
 if TYPE_CHECKING:
-    from batchgen.engine.setup import Setup
+    from batchgen.engine.config import EngineConfig
 
 _LIBRARIES = ("torch", "triton", "flash-attn", "transformers", "tokenizers")
 _TOKENIZER = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*")
@@ -36,7 +42,7 @@ _KNOWN_BY_EFFECT = (
 )
 
 
-def settings_of(setup: "Setup", flags: SamplingParams, rows: Rows) -> dict[str, Any]:
+def settings_of(setup: "EngineConfig", flags: SamplingParams, rows: Rows) -> dict[str, Any]:
     """Every option that can change a result, under its flag's name."""
     from batchgen.platforms.base import dtype_name
 
@@ -62,11 +68,13 @@ def adapters_of(options: Options) -> dict[str, str]:
     return {f"--lora {name}" if name else "--lora": path for name, path in options.lora.items()}
 
 
-def environment_of(setup: "Setup") -> dict[str, Any]:
+def environment_of(setup: "EngineConfig") -> dict[str, Any]:
     return setup.environment() | _versions()
 
 
-def model_identity(setup: "Setup", digests: dict[str, str]) -> tuple[dict[str, Any], list[str]]:
+def model_identity(
+    setup: "EngineConfig", digests: dict[str, str]
+) -> tuple[dict[str, Any], list[str]]:
     """Settings for the model, tokenizer and adapters, and the hub's files that change with them.
 
     A model on the hub is known by its commit. A folder is known by its files' contents, so it can

@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from batchgen.data.errors import BatchgenError, RequestError
-from batchgen.data.options import non_defaults
-from batchgen.data.prompt import Chat, Prompt, Several
-from batchgen.data.request import Request, Result
-from batchgen.data.sampling_params import given
-from batchgen.job.disk import open_as_private_as, scratch_table, write_all, writing
-from batchgen.job.writers.encoding import json_line
-from batchgen.job.writers.results import outcome_of, result_from
+from batchgen.formats.disk import open_as_private_as, scratch_table, write_all, writing
+from batchgen.formats.writers.encoding import json_line
+from batchgen.formats.writers.results import outcome_of, result_from
+from batchgen.protocol.errors import BatchgenError, RequestError
+from batchgen.protocol.options import non_defaults
+from batchgen.protocol.prompt import Chat, Prompt, Several
+from batchgen.protocol.request import Request, Result
+from batchgen.protocol.sampling_params import given
 
 log = logging.getLogger("batchgen")
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from batchgen.data.defaults import Defaults
-from batchgen.data.errors import BatchgenError, brief
-from batchgen.job.disk import replace_file
+from batchgen.formats.disk import replace_file
+from batchgen.formats.validation import validated
 from batchgen.job.resume.migrations import from_version_1
-from batchgen.job.validation import validated
-from batchgen.job.writers.summary import Totals
+from batchgen.job.summary import Totals
+from batchgen.protocol.defaults import Defaults
+from batchgen.protocol.errors import BatchgenError, brief
 
 FORMAT_VERSION = 2  # of the manifest and its journal together
 

@@ -5,11 +5,11 @@ import logging
 import os
 from pathlib import Path
 
-from batchgen.data.errors import BatchgenError, differences
-from batchgen.job.disk import Draft, digest_of, make_as_private_as, open_as_private_as, stamp
+from batchgen.formats.disk import Draft, digest_of, make_as_private_as, open_as_private_as, stamp
 from batchgen.job.resume.journal import Journal
 from batchgen.job.resume.manifest import Completion, Manifest, load_manifest
 from batchgen.job.resume.progress import progress_path
+from batchgen.protocol.errors import BatchgenError, differences
 
 log = logging.getLogger("batchgen")
 

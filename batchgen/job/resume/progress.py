@@ -21,12 +21,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from batchgen.data.prompt import Chat
-from batchgen.data.request import Request
 from batchgen.engine.interface import Stats
-from batchgen.job.disk import open_as_private_as, write_all
-from batchgen.job.validation import validated
-from batchgen.job.writers.flat import ArrowRow, Columns, as_dict
+from batchgen.formats.disk import open_as_private_as, write_all
+from batchgen.formats.validation import validated
+from batchgen.formats.writers.flat import ArrowRow, Columns, as_dict
+from batchgen.protocol.prompt import Chat
+from batchgen.protocol.request import Request
 
 log = logging.getLogger("batchgen")
 
@@ -117,7 +117,7 @@ class ProgressWriter:
         if isinstance(columns, ArrowRow):
             cells = columns.number
             if columns.batch is not self._batch:
-                from batchgen.job.writers.arrow import BatchEncoder
+                from batchgen.formats.writers.arrow import BatchEncoder
 
                 self._encoder = self._encoder or BatchEncoder()
                 self._batch, data = columns.batch, self._encoder.encode(columns.batch)
@@ -197,7 +197,7 @@ class ProgressReader:
         decoder: Any = None
         for item in self._items():
             if isinstance(item, bytes):
-                from batchgen.job.writers import arrow
+                from batchgen.formats.writers import arrow
 
                 decoder = decoder or arrow.BatchDecoder()
                 rows = arrow.rows_of(decoder.decode(item))

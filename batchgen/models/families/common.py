@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from batchgen.data.errors import BatchgenError
 from batchgen.models.spec import Rope
 from batchgen.ops.interface import Routing
 from batchgen.ops.recurrent import RecurrentShape
 from batchgen.platforms.base import DTYPES
+from batchgen.protocol.errors import BatchgenError
 
 log = logging.getLogger("batchgen")
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from batchgen.attention.backend import Heads, Rule
-from batchgen.data.errors import BatchgenError
 from batchgen.models.families import common, llama
 from batchgen.models.families.common import Config, Description, Unsupported
 from batchgen.models.spec import LayerSpec, MoESpec
+from batchgen.protocol.errors import BatchgenError
 
 _NAMES = llama.NAMES._replace(
     bases=("language_model.model.", "model.language_model.", "language_model.", "model."),

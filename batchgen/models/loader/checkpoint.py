@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import torch
 
-from batchgen.data.errors import BatchgenError
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.loader.tensor_files import DERIVED_BUFFERS, reading, tensor_readers
 from batchgen.models.loader.weight_files import weight_files
 from batchgen.platforms.base import DTYPES
+from batchgen.protocol.errors import BatchgenError
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from batchgen.data.errors import BatchgenError, UsageError, brief, shown
+from batchgen.protocol.errors import BatchgenError, UsageError, brief, shown
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 

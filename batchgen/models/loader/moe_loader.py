@@ -2,13 +2,13 @@
 
 import torch
 
-from batchgen.data.errors import BatchgenError
 from batchgen.models.layers import MLP, LatentMoE, MLPAndMoE, MoE
 from batchgen.models.loader.weights import Weights
 from batchgen.models.lora.layers import PackedModules
 from batchgen.models.spec import MoESpec
 from batchgen.ops.interface import Experts, Linear, Norm, Stack
 from batchgen.ops.quantized import Matrix, can_join, have_one_format, joined, stacked, with_rows
+from batchgen.protocol.errors import BatchgenError
 
 # Quantisers split fused experts into modules with these names, whatever the family calls them.
 _SPLIT_PARTS = ("gate_proj", "up_proj", "down_proj")

@@ -5,11 +5,11 @@ import logging
 import re
 from typing import NamedTuple
 
-from batchgen.data.errors import BatchgenError, UsageError
-from batchgen.data.options import ADAPTER_CONFIG, UNNAMED, Options
 from batchgen.models.loader.checkpoint import not_a_generator
 from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.models.loader.weight_files import preferred_form
+from batchgen.protocol.errors import BatchgenError, UsageError
+from batchgen.protocol.options import ADAPTER_CONFIG, UNNAMED, Options
 
 log = logging.getLogger("batchgen")
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from safetensors import safe_open
 
-from batchgen.data.errors import BatchgenError, brief
+from batchgen.protocol.errors import BatchgenError, brief
 
 T = TypeVar("T")
 

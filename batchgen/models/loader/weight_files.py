@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from batchgen.data.errors import BatchgenError
 from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.models.loader.tensor_files import DERIVED_BUFFERS, reading, tensor_readers
+from batchgen.protocol.errors import BatchgenError
 
 log = logging.getLogger("batchgen")
 

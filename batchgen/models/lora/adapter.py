@@ -10,8 +10,6 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import torch
 from pydantic import BaseModel, BeforeValidator, FiniteFloat, PositiveInt, ValidationError
 
-from batchgen.data.errors import BatchgenError, shown
-from batchgen.data.options import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from batchgen.models.loader.checkpoint import (
     absent,
     by_plain_name,
@@ -20,6 +18,8 @@ from batchgen.models.loader.checkpoint import (
 from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.models.loader.tensor_files import reading, tensor_readers
 from batchgen.models.loader.weight_files import weight_files
+from batchgen.protocol.errors import BatchgenError, shown
+from batchgen.protocol.options import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 log = logging.getLogger("batchgen")
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from batchgen.data.errors import BatchgenError
 from batchgen.models.lora.adapter import Adapter, Factors
 from batchgen.ops.interface import Linear, Ops
+from batchgen.protocol.errors import BatchgenError
 
 _RANK_UNIT = 16  # Matrix kernels are fastest on rows of aligned length.
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from batchgen.data.errors import BatchgenError, brief, shown
 from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.models.quantization import known_keys
 from batchgen.models.quantization.known_keys import require_known
+from batchgen.protocol.errors import BatchgenError, brief, shown
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 EVERY_LAYER = "Linear"  # as a target: all but the head and the routers

@@ -14,10 +14,10 @@ from dataclasses import replace
 
 import torch
 
-from batchgen.data.errors import BatchgenError
 from batchgen.models.loader.checkpoint import StoredCheckpoint
 from batchgen.models.quantization.config import MXFP4, NVFP4, Quantization, Scheme
 from batchgen.ops.quantized import BITS, Quantized, packed, unpacked
+from batchgen.protocol.errors import BatchgenError
 
 FP8 = torch.float8_e4m3fn
 # Tensors that only quantise activations or the KV cache, or that repeat the config.

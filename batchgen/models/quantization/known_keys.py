@@ -6,7 +6,7 @@ records how the model was calibrated, picks a kernel, or is about activations or
 
 from collections.abc import Mapping, Set
 
-from batchgen.data.errors import BatchgenError, shown
+from batchgen.protocol.errors import BatchgenError, shown
 
 
 def _keys(text: str) -> frozenset[str]:

@@ -5,13 +5,13 @@ from functools import partial
 
 import torch
 
-from batchgen.data.errors import BatchgenError
 from batchgen.models.loader.checkpoint import Checkpoint, RandomCheckpoint
 from batchgen.models.quantization import formats
 from batchgen.models.quantization.config import MXFP4, Quantization
 from batchgen.models.quantization.dummy import random_quantized
 from batchgen.models.spec import Names
 from batchgen.ops.quantized import Matrix, Quantized
+from batchgen.protocol.errors import BatchgenError
 
 _NARROW = ("in_proj_a", "in_proj_b", "in_proj_ba")  # Quantisers leave these out, like routers.
 

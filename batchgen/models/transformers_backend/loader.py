@@ -10,7 +10,6 @@ import torch
 import transformers
 from transformers.utils import logging
 
-from batchgen.data.errors import BatchgenError, brief
 from batchgen.models.base import LoadContext, Model, ModelConfig
 from batchgen.models.families.common import Config, stored_dtype
 from batchgen.models.loader.checkpoint import (
@@ -32,8 +31,9 @@ from batchgen.models.transformers_backend.probe import (
     probe,
     read_config,
 )
+from batchgen.models.transformers_private import call_private, private
 from batchgen.platforms.host_memory import exhausted
-from batchgen.text.transformers_private import call_private, private
+from batchgen.protocol.errors import BatchgenError, brief
 
 # Masks that old versions of transformers saved.
 _DERIVED = (".attn.bias", ".attn.masked_bias", ".attn.causal_mask")

@@ -17,12 +17,12 @@ from transformers import AttentionInterface
 
 from batchgen.attention.backend import Batch, Heads, Rule, plan_on
 from batchgen.attention.sdpa_backend import SdpaBackend
-from batchgen.data.errors import BatchgenError
 from batchgen.models.base import ForwardBatch, LoadContext, Model, PagedCache
 from batchgen.models.transformers_backend.replay import ReplayCheck, attend_to_itself
+from batchgen.models.transformers_private import swap_attention
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
-from batchgen.text.transformers_private import swap_attention
+from batchgen.protocol.errors import BatchgenError
 from batchgen_kernels.ragged import ranges
 
 # transformers makes no mask for an implementation that has no mask function, such as this one.

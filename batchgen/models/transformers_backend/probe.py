@@ -15,11 +15,11 @@ import transformers
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from batchgen.attention.backend import Heads, Rule
-from batchgen.data.errors import BatchgenError, brief
 from batchgen.models.families.common import Config, yarn_context
 from batchgen.models.loader.files import read_json
 from batchgen.models.transformers_backend.model import Call, call_plugged, plug
-from batchgen.text.transformers_private import call_private
+from batchgen.models.transformers_private import call_private
+from batchgen.protocol.errors import BatchgenError, brief
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")

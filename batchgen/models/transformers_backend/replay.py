@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from batchgen.data.errors import brief
 from batchgen.platforms.base import Platform
 from batchgen.platforms.host_memory import exhausted
+from batchgen.protocol.errors import brief
 
 _TOKENS, _PADDING = 16, 5
 

@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 
 import tiny
-from batchgen.job import disk
+from batchgen.formats import disk
 from batchgen.job.resume.journal import Journal
 from batchgen.platforms.cpu import CpuPlatform
 from harness import DATA, program

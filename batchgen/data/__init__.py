@@ -1,1 +1,0 @@
-"""Internal: options, sampling parameters, requests, results and errors. No torch."""

@@ -1,0 +1,173 @@
+"""Every decision that can be made, and every refusal, before weights are loaded."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from batchgen.attention import selector
+from batchgen.attention.backend import Backend, Heads
+from batchgen.attention.flash_versions import flash_class
+from batchgen.attention.flashinfer_backend import FlashInferBackend
+from batchgen.attention.probe import backend_plugins, probe_backends
+from batchgen.attention.sdpa_backend import SdpaBackend
+from batchgen.models.base import ModelConfig
+from batchgen.models.loader.files import ModelFiles
+from batchgen.models.loader.source import resolve_model
+from batchgen.models.lora.adapter import adapter_files
+from batchgen.models.registry import read_model_config
+from batchgen.ops.interface import Ops
+from batchgen.ops.torch_ops import TorchOps
+from batchgen.platforms.base import Platform, adjusted, dtype_name
+from batchgen.platforms.registry import platform_for
+from batchgen.protocol.errors import BatchgenError
+from batchgen.protocol.options import FLASHINFER, Options
+
+log = logging.getLogger("batchgen")
+
+
+@dataclass(kw_only=True)
+class EngineConfig:
+    options: Options
+    files: ModelFiles
+    tokenizer_files: ModelFiles
+    adapter_files: dict[str, ModelFiles]  # by folder or hub name
+    model_is_adapter: bool  # whether `--model` named the adapter, and `options` now has its base
+    model_config: ModelConfig
+    context: int
+    platform: Platform
+    ops: Ops
+    choice: selector.BackendChoice
+    backends: dict[Heads, Backend]  # one for each shape of heads in the model
+    attention_package: str | None  # the plugin that it came from
+    uses_graphs: bool
+    varies: str | None  # why results may depend on the batch, or None if they never do
+
+    def withdraw_promise(self, why: str) -> None:
+        """Record that results depend on the batch, as the start-up probe may find."""
+        self.varies = why
+        _refuse_if_deterministic(self.options, why)
+
+    def check_precision(self) -> None:
+        """Our own kernels ignore PyTorch's global precision. Its matrix products do not."""
+        fused = self.choice.backend in ("flash", FLASHINFER, "triton")
+        multiplies = isinstance(self.ops, TorchOps) or not fused or self.model_config.route
+        if multiplies and (self.ops.dtype == torch.float32 or self.options.deterministic):
+            self.platform.require_true_float32()
+
+    def environment(self) -> dict[str, str]:
+        """The device and the backend. A package's version counts, as it can change the results."""
+        package = self.attention_package or self.choice.package
+        if package and package.startswith("flash-attn "):  # Jobs have it among their libraries.
+            package = None
+        parts = {
+            "device": (self.platform.name(), self.platform.plugin_package),
+            "attention": (self.choice.backend, package),
+        }
+        return {k: f"{name} ({origin})" if origin else name for k, (name, origin) in parts.items()}
+
+
+def decide(options: Options) -> EngineConfig:
+    platform = platform_for(options.device)
+    options, files, adapter = resolve_model(options)
+    known = {adapter.name: adapter} if adapter else {}  # --revision is then the adapter's.
+    model_config = read_model_config(files, options.max_model_len)
+    asked, options = options, adjusted(options, platform, model_config.context)
+    if options.max_model_len != asked.max_model_len:
+        model_config = read_model_config(files, options.max_model_len)
+    if (options.max_model_len or 0) > max(model_config.context, model_config.longest_context):
+        raise BatchgenError(
+            f"--max-model-len is {options.max_model_len:,}, but {files.name} has a context of "
+            f"{model_config.context:,} tokens"
+        )
+    dtype = dtype_for(options.dtype, model_config.stored_dtype, platform)
+    shapes = model_config.head_shapes
+    requested, plugins = options.attention_backend or "auto", backend_plugins()
+    candidates = platform.backends if requested == "auto" else [requested]
+    selector_config = probe_backends(
+        platform, dtype, shapes, model_config.features, options.deterministic, plugins, candidates
+    )
+    choice = selector.choose(requested, selector_config)
+    wants_graphs = platform.has_graphs and not options.enforce_eager
+    if options.cpu_offload_gb:
+        if why := offload_problem(platform, model_config):
+            raise BatchgenError(f"--cpu-offload-gb cannot be used: {why}")
+        if wants_graphs:
+            log.info("Graphs: off, since weights are offloaded")
+        wants_graphs = False
+    if wants_graphs and selector_config.triton_problem:
+        log.info("Graphs: off, since only our Triton kernels can be recorded")
+
+    invariant = options.deterministic or dtype == torch.float32
+    ops = _ops(platform, dtype, invariant, model_config.short_sums and dtype == torch.float32)
+    varies = model_config.varies or ops.varies
+    _refuse_if_deterministic(options, varies)
+    plugin = None if choice.package else plugins.get(choice.backend)
+    kind = (plugin and plugin.loaded) or backend_class(
+        choice.backend, choice.assisted, choice.package
+    )
+    steady = selector.is_invariant(choice.backend, selector_config)
+    setup = EngineConfig(
+        options=options,
+        files=files,
+        tokenizer_files=(
+            known.get(options.tokenizer) or ModelFiles(options.tokenizer)
+            if options.tokenizer
+            else files
+        ),
+        adapter_files=known or {source: adapter_files(source) for source in options.lora.values()},
+        model_is_adapter=adapter is not None,
+        model_config=model_config,
+        context=options.max_model_len or model_config.context,
+        platform=platform,
+        ops=ops,
+        choice=choice,
+        backends={heads: kind(heads, dtype, platform.device) for heads in shapes},
+        attention_package=plugin.package if plugin else None,
+        uses_graphs=wants_graphs and not selector_config.triton_problem,
+        varies=varies if steady else f"{choice.backend} attention varies with it on this device",
+    )
+    setup.check_precision()
+    return setup
+
+
+def offload_problem(platform: Platform, model_config: ModelConfig) -> str | None:
+    if platform.built_in_kind == "cpu":
+        return "on a CPU, all the weights are in the host's memory already"
+    return "this model runs through transformers' code" if model_config.route else None
+
+
+def _refuse_if_deterministic(options: Options, varies: str | None) -> None:
+    if options.deterministic and varies:
+        raise BatchgenError(f"--deterministic cannot keep results from the batch: {varies}")
+
+
+def dtype_for(name: str, stored: torch.dtype, platform: Platform) -> torch.dtype:
+    dtype = platform.natural_dtype(stored) if name == "auto" else getattr(torch, name)
+    if dtype not in platform.dtypes:
+        others = " or ".join(map(dtype_name, platform.dtypes))
+        raise BatchgenError(f"--dtype {name}: {platform.name()} does not have it. Use {others}.")
+    return dtype
+
+
+def backend_class(name: str, assisted: bool = False, package: str | None = None) -> type[Backend]:
+    """`package` picks among the versions of FlashAttention."""
+    if assisted:  # Triton is imported only where it is used.
+        from batchgen.attention.assisted_backend import with_our_kernel
+
+        return with_our_kernel(flash_class(package))
+    if name == "triton":
+        from batchgen.attention.triton_backend import TritonBackend
+
+        return TritonBackend
+    if name == FLASHINFER:
+        return FlashInferBackend
+    return flash_class(package) if name == "flash" else SdpaBackend
+
+
+def _ops(platform: Platform, dtype: torch.dtype, invariant: bool, short_sums: bool) -> Ops:
+    if platform.triton_problem():
+        return TorchOps(dtype, platform.device, invariant, short_sums)
+    from batchgen.ops.triton_ops import TritonOps
+
+    return TritonOps(dtype, invariant)

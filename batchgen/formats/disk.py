@@ -1,0 +1,180 @@
+"""A job's use of the disk: writes that survive a crash, and tables too large for memory."""
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+import sqlite3
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from batchgen.protocol.errors import BatchgenError, UsageError
+
+DRAFT_SUFFIX = ".batchgen-draft"
+# What a terminal would obey, in UTF-8. They are shown as JSON's escapes.
+_CONTROLS = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x9f]")
+
+
+class writing:
+    """In this block, an `OSError` becomes an error that names the file being written.
+
+    It is a class because it is entered for every line, and a generator costs five times as much.
+    """
+
+    def __init__(self, name: Path | str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+            raise BatchgenError(f"cannot write {self._name}: {error.strerror}") from None
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+
+
+@contextlib.contextmanager
+def streaming(path: Path | None, is_text: bool = True) -> Iterator[Callable[[bytes], None]]:
+    """An unbuffered writer to a device or a FIFO, or else to stdout."""
+    name = path or "to stdout"
+    with contextlib.ExitStack() as stack:
+        with writing(name):
+            descriptor = (stack.enter_context(open(path, "ab")) if path else sys.stdout).fileno()
+        is_terminal = os.isatty(descriptor)
+        if is_terminal and not is_text:
+            raise UsageError(
+                "this format is not text, so a terminal cannot show it: give -o a file"
+            )
+
+        def write(data: bytes) -> None:
+            if is_terminal:
+                data = _CONTROLS.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), data)
+            with writing(name):
+                write_all(descriptor, data)
+
+        yield write
+
+
+def is_stream(path: Path) -> bool:
+    """/dev/stdout is one even when the shell has pointed it at a file."""
+    if path.absolute().parent in (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")):
+        return os.path.exists(path)
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
+def stamp(path: Path | os.stat_result) -> list[int] | None:
+    """A file's size, time and inode, or None if it is absent."""
+    try:
+        status = path.stat() if isinstance(path, Path) else path
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ino]
+
+
+def digest_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise BatchgenError(f"cannot read {path}: {error.strerror}") from None
+
+
+def make_as_private_as(model: Path, path: Path) -> None:
+    """Take from `path` any access for other users that `model` does not give them."""
+    with contextlib.suppress(OSError):  # One is absent, or the file system has no permissions.
+        wanted, found = model.stat(), path.stat()
+        allowed = wanted.st_mode | stat.S_IRWXU
+        if wanted.st_gid != found.st_gid and not allowed & stat.S_IROTH:
+            allowed &= ~stat.S_IRWXG  # The two groups have different members.
+        if stat.S_IMODE(found.st_mode) & ~allowed:
+            path.chmod(found.st_mode & allowed)
+
+
+def open_as_private_as(model: Path, path: Path, mode: str) -> IO[bytes]:
+    """A new file is private from its first moment, since access is checked only on opening."""
+    permissions = 0o666
+    with contextlib.suppress(OSError):
+        permissions &= model.stat().st_mode | stat.S_IRWXU
+    file = open(path, mode, opener=lambda name, flags: os.open(name, flags, permissions))  # noqa: SIM115
+    make_as_private_as(model, path)
+    return file
+
+
+class Draft:
+    """A file that takes its name only when it is whole and on the disk."""
+
+    def __init__(self, path: Path, journal: Path | None = None) -> None:
+        """`journal` is that of the job that owns `path`, if any. The file is as private as it.
+
+        A job holds a lock, so its draft has a fixed name and replaces one that a kill left behind.
+        Any other draft has a random name, since two processes may write one path at once.
+        """
+        self._path = path.resolve()
+        tag = "" if journal else f".{secrets.token_hex(4)}"
+        self._draft = self._path.with_name(self._path.name + tag + DRAFT_SUFFIX)
+        self.digest = hashlib.sha256()
+        with writing(path):
+            self._draft.unlink(missing_ok=True)
+            self._file = open_as_private_as(journal or self._path, self._draft, "xb")
+
+    def write(self, data: bytes) -> None:
+        self.digest.update(data)
+        with writing(self._path):
+            self._file.write(data)
+
+    def publish(self) -> None:
+        with writing(self._path):
+            self._file.flush()
+            with contextlib.suppress(OSError):  # Keep the permissions of a file that it replaces.
+                self._draft.chmod(self._path.stat().st_mode)
+            os.fsync(self._file)
+            if not os.path.samestat(os.fstat(self._file.fileno()), self._draft.stat()):
+                raise BatchgenError(f"another process is writing {self._path}")  # with no locks
+            self._draft.replace(self._path)
+        with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+            folder = os.open(self._path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    def close(self) -> None:
+        """Throw the draft away, unless it was published."""
+        with contextlib.suppress(OSError):
+            self._file.close()
+        self._draft.unlink(missing_ok=True)
+
+
+def replace_file(path: Path, data: bytes, journal: Path | None = None) -> None:
+    with contextlib.closing(Draft(path, journal)) as draft:
+        draft.write(data)
+        draft.publish()
+
+
+class _Scratch(sqlite3.Connection):
+    def execute(self, *query: Any) -> sqlite3.Cursor:
+        try:
+            return super().execute(*query)
+        except sqlite3.OperationalError as error:
+            raise BatchgenError(f"cannot write a temporary file ({error}): set TMPDIR") from None
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def scratch_table(definition: str) -> sqlite3.Connection:
+    """SQLite keeps the table in memory while it is small, and then in a nameless temporary file."""
+    database = sqlite3.connect("", factory=_Scratch, check_same_thread=False)
+    database.execute("PRAGMA journal_mode = OFF")
+    database.execute("PRAGMA cache_size = -32000")  # KiB
+    database.execute(f"CREATE TABLE {definition} WITHOUT ROWID")
+    return database

@@ -1,0 +1,37 @@
+"""The parts of a result that Chat Completions and Responses have in common."""
+
+import hashlib
+import json
+from typing import Any
+
+from batchgen.protocol.request import Logprob, Output
+from batchgen.protocol.token_spelling import token_bytes
+
+
+def finish_reason_of(output: Output) -> str:
+    """OpenAI has no reason for a reply that was cut because it repeated itself."""
+    return "length" if output.finish_reason == "repetition" else output.finish_reason
+
+
+def call_objects(output: Output, tag: str) -> list[dict[str, Any]]:
+    """`tag` tells this output from all others.
+
+    A call's id depends on the call too, so that it is new in the next turn of the same `custom_id`.
+    """
+    calls = []
+    for number, call in enumerate(output.tool_calls or ()):
+        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        digest = hashlib.sha256(json.dumps([tag, number, function]).encode()).hexdigest()
+        calls.append({"id": f"call_{digest[:24]}", "type": "function", "function": function})
+    return calls
+
+
+def logprob_entries(logprobs: list[Logprob]) -> list[dict[str, Any]]:
+    def entry(one: Logprob) -> dict[str, Any]:
+        return {
+            "token": one.token,
+            "logprob": one.logprob,
+            "bytes": [*token_bytes(one.token or "")],
+        }
+
+    return [entry(one) | {"top_logprobs": [*map(entry, one.top or ())]} for one in logprobs]

@@ -1,0 +1,143 @@
+"""An output's format, and the writer that turns results into its bytes."""
+
+import contextlib
+import importlib.util
+import sys
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from batchgen.formats.disk import streaming
+from batchgen.formats.writers.encoding import json_line
+from batchgen.formats.writers.flat import Columns, Entry, as_dict, flat_objects
+from batchgen.formats.writers.tables import CsvWriter, TableWriter
+from batchgen.protocol.errors import BatchgenError, UsageError
+from batchgen.protocol.options import one_of
+
+FORMATS = ("jsonl", "parquet", "csv")
+_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv"}
+_BY_SUFFIX |= {".parquet": "parquet", ".pq": "parquet"}
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
+# The extensions of other formats. A file with any further name gets JSON Lines.
+_NOT_WRITTEN = frozenset(
+    """.7z .arrow .avro .br .bz2 .db .feather .gzip .h5 .html .ipc .lz4 .lzma .npy .npz .ods .orc
+    .pickle .pkl .sqlite .tab .tar .tgz .tsv .xls .xlsm .xlsx .xml .xz .yaml .yml .zip
+    .zstd""".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    name: str = "jsonl"
+    flat: bool = False
+    compression: str | None = None
+
+    def __str__(self) -> str:
+        name = {"jsonl": "flat " * self.flat + "JSONL", "csv": "CSV"}.get(self.name, "Parquet")
+        return f"{name} with {self.compression}" if self.compression else name
+
+    def check(self) -> None:
+        """Fail now, and not after the job."""
+        if self.name == "parquet" and not importlib.util.find_spec("pyarrow"):
+            raise BatchgenError("Parquet needs pyarrow: pip install 'batchgen[parquet]'")
+
+
+PLAIN = OutputFormat()
+
+
+def format_for(
+    path: Path | None, name: str | None, flat: bool, usual: OutputFormat = PLAIN
+) -> OutputFormat:
+    """By the flags, else by the file's name, else as `usual`."""
+    file = Path(path.name.lower() if path else "")
+    compression = _COMPRESSIONS.get(file.suffix)
+    suffix = Path(file.stem).suffix if compression else file.suffix
+    if name is None and suffix in _NOT_WRITTEN:
+        raise UsageError(
+            f"batchgen writes no {suffix} files: give {path} a name that ends in .jsonl, .csv, "
+            ".parquet, .jsonl.gz or .jsonl.zst, or choose its content with --output-format"
+        )
+    name = one_of("--output-format", name or _BY_SUFFIX.get(suffix, usual.name), FORMATS)
+    if name == "parquet" and compression:
+        raise UsageError(f"Parquet is compressed within: leave {file.suffix} off the name {path}")
+    return OutputFormat(
+        name, flat or name != "jsonl" or (name == usual.name and usual.flat), compression
+    )
+
+
+class OutputWriter:
+    """Nothing is whole before `finish`, but for uncompressed JSON Lines."""
+
+    def __init__(
+        self, form: OutputFormat, send: Callable[[bytes], Any], folder: Path | None
+    ) -> None:
+        """A table's rows wait in `folder`, or else in the system's temporary one."""
+        self.format, self._send = form, send
+        self._compressor: Any = None
+        if form.compression == "gzip":  # This header holds no time and no name.
+            self._compressor = zlib.compressobj(wbits=31)
+        elif form.compression:
+            checked = {zstd().CompressionParameter.checksum_flag: True}
+            self._compressor = zstd().ZstdCompressor(options=checked)
+        self._table: TableWriter | None = None
+        if form.name == "csv":
+            self._table = CsvWriter(self.write_bytes, folder)
+        elif form.name == "parquet":
+            from batchgen.formats.writers.parquet import ParquetWriter  # pyarrow is an extra.
+
+            self._table = ParquetWriter(self.write_bytes, folder)
+
+    def expect(self, columns: Columns, asked: Collection[str]) -> None:
+        """Call this for each line of the input, before its result is written."""
+        if self._table:
+            self._table.expect(columns, asked)
+
+    def write(self, entry: Entry) -> None:
+        if self._table:
+            self._table.write(entry)
+        elif self.format.flat:
+            for row in flat_objects(entry):
+                self.write_bytes(json_line(row))
+        else:
+            data = {**as_dict(entry.columns)}
+            data.pop(entry.id_column, None)
+            line = {"id": entry.id, **entry.outcome}
+            self.write_bytes(json_line(line | {"metadata": data} if data else line))
+
+    def write_bytes(self, data: bytes) -> None:
+        if data := self._compressor.compress(data) if self._compressor else data:
+            self._send(data)
+
+    def finish(self) -> None:
+        if self._table:
+            self._table.finish()
+        if self._compressor:
+            self._send(self._compressor.flush())
+
+    def close(self) -> None:
+        if self._table:
+            self._table.close()
+
+
+@contextlib.contextmanager
+def stream_writer(
+    path: Path | None, form: OutputFormat, before: Callable[[], object] = lambda: None
+) -> Iterator[OutputWriter]:
+    """To a device, a FIFO or stdout. `before` is called ahead of each write."""
+    with streaming(path, is_text=form.name != "parquet" and not form.compression) as send:
+
+        def write(data: bytes) -> None:
+            before()
+            send(data)
+
+        with contextlib.closing(OutputWriter(form, write, None)) as writer:
+            yield writer
+            writer.finish()
+
+
+def zstd() -> Any:
+    return importlib.import_module(
+        "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    )

@@ -1,0 +1,316 @@
+"""Flat rows as Parquet. The bytes depend on the rows alone, and not on how they arrived."""
+
+import contextlib
+import io
+import itertools
+import json
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchgen.formats.writers import arrow
+from batchgen.formats.writers.flat import ArrowRow, Columns, as_dict
+from batchgen.formats.writers.results import as_objects
+from batchgen.formats.writers.tables import OTHER_COLUMNS, TableWriter, as_text
+from batchgen.protocol.errors import BatchgenError, brief
+from batchgen.protocol.logprobs import PackedLogprobs
+
+_CHUNK_ROWS, _CHUNK_BYTES = 2**10, 2**21  # of rows as Python objects
+_GROUP_ROWS, _GROUP_BYTES = 2**16, 2**24  # of a row group
+# Each group's least and greatest cells wait in memory for the footer, so wider tables go without.
+_MAX_COLUMNS_WITH_STATISTICS = 256
+
+_TOKEN = [("token_id", pa.int64()), ("token", pa.string()), ("logprob", pa.float64())]
+_LOGPROBS = pa.list_(pa.struct([*_TOKEN, ("top", pa.list_(pa.struct(_TOKEN)))]))
+_CHOICE = [("text", pa.string()), ("logprob", pa.float64()), ("probability", pa.float64())]
+_SCORE = [("logprob", pa.float64()), ("tokens", pa.int64()), ("is_greedy", pa.bool_())]
+_RESULT_TYPES = {  # The others are text.
+    "output_index": pa.int64(),
+    "tool_calls": pa.list_(pa.struct([("name", pa.string()), ("arguments", pa.string())])),
+    "token_ids": pa.list_(pa.int64()),
+    "logprobs": _LOGPROBS,
+    "prompt_token_ids": pa.list_(pa.int64()),
+    "prompt_logprobs": _LOGPROBS,
+    "score": pa.struct(_SCORE),
+    "choices": pa.list_(pa.struct(_CHOICE)),
+    "truncated_tokens": pa.int64(),
+}
+
+
+class ParquetWriter(TableWriter):
+    def __init__(self, send: Callable[[bytes], Any], folder: Path | None) -> None:
+        super().__init__(send, folder)
+        self._kinds: dict[str, arrow.Kind] = {}  # of the columns that came as JSON or text
+        self._has_values = False
+        self._schemas: dict[bytes, Any] = {}  # of those that came as Arrow, by their serialisation
+        self._encoder = arrow.BatchEncoder()
+        self._categories: dict[str, Any] = {}  # the first of each column that has them
+        self._varied: set[str] = set()  # the columns whose categories differ between batches
+        # The chunk that is being gathered. Its input is all of one schema, or all pickled.
+        self._sources: list[Any] = []
+        self._cells: list[bytes] = []
+        self._bytes = 0
+
+    def _add_values(self, columns: dict[str, Any]) -> None:
+        super()._add_values(columns)
+        self._has_values = True
+        for name, value in columns.items():
+            if name in self._inputs:
+                self._kinds[name] = arrow.widened(self._kinds.get(name), value)
+            else:
+                self._kinds[OTHER_COLUMNS] = arrow.TEXT
+
+    def _add_batch(self, batch: Any) -> None:
+        if (key := batch.schema.serialize().to_pybytes()) not in self._schemas:
+            super()._add_batch(batch)
+            self._schemas[key] = batch.schema
+        for name, categories in _categories(batch).items():
+            if self._categories.setdefault(name, categories) != categories:
+                self._varied.add(name)
+
+    def _add_rows(self, columns: Columns, results: list[dict[str, Any]]) -> None:
+        source = columns if isinstance(columns, ArrowRow) else pickle.dumps(columns)
+        if self._sources and not _are_alike(self._sources[-1], source):
+            self._end_chunk()
+        for cells in map(pickle.dumps, results):
+            self._sources.append(source)
+            self._cells.append(cells)
+            self._bytes += len(cells) + (len(source) if isinstance(source, bytes) else source.size)
+            if len(self._cells) >= _CHUNK_ROWS or self._bytes >= _CHUNK_BYTES:
+                self._end_chunk()
+
+    def _end_chunk(self) -> None:
+        if self._sources:
+            sources: Any = self._sources
+            if isinstance(sources[0], ArrowRow):
+                with _named_errors():
+                    sources = self._encoder.encode(arrow.gathered(sources))
+            self._put((sources, self._cells))
+            self._sources, self._cells, self._bytes = [], [], 0
+
+    def finish(self) -> None:
+        self._end_chunk()
+        names, results = self._header()
+        with _named_errors():
+            renamed = dict(zip(self._inputs, names, strict=True))
+            fields = {
+                name: field.with_name(arrow.valid(renamed[name]))
+                for name, field in self._input_fields().items()
+            }
+            result_fields = [
+                pa.field(name, _RESULT_TYPES.get(name, pa.string())) for name in results
+            ]
+            metadata = _metadata([*self._schemas.values()], renamed)
+            schema = pa.schema([*fields.values(), *result_fields], metadata)
+            chunks = (
+                pa.Table.from_arrays(
+                    [_converted(array, fields[name].type) for name, array in arrays.items()]
+                    + _result_arrays(cells, results),
+                    schema=pa.schema([*map(fields.get, arrays), *result_fields]),
+                )
+                for arrays, cells in self._chunks()
+            )
+            is_narrow = len(schema) <= _MAX_COLUMNS_WITH_STATISTICS
+            with pq.ParquetWriter(
+                _File(self._send), schema, write_batch_size=128, write_statistics=is_narrow
+            ) as file:
+                for group in _row_groups(chunks, schema):
+                    file.write_table(group)
+                    del group  # before the next is gathered
+
+    def _input_fields(self) -> dict[str, Any]:
+        """A column keeps its type. If files differ it gets one that holds them all, or is text."""
+        found: dict[str, list[Any]] = {name: [] for name in self._inputs}
+        for field in itertools.chain.from_iterable(self._schemas.values()):
+            found[field.name].append(field)
+        fields, widened = {}, set()
+        for name, parts in found.items():
+            if self._has_values or len(parts) < len(self._schemas):
+                # A column that no JSON line has gets the null type, which makes it nullable.
+                parts.append(pa.field(arrow.valid(name), arrow.type_of(self._kinds.get(name))))
+            field = arrow.common_field(arrow.valid(name), parts)
+            if name in self._varied and pa.types.is_dictionary(kind := field.type):
+                # Together there may be more categories than the parts' narrow indexes can count.
+                field = field.with_type(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
+            if any(part.type not in (field.type, pa.null()) for part in parts):
+                widened.add(name)
+            fields[name] = field
+
+        # A wider type may still not hold every value: a float has no 2**53 + 1.
+        for arrays, _ in self._chunks() if widened else ():
+            for name in widened & arrays.keys():
+                try:
+                    _converted(arrays[name], fields[name].type)
+                except pa.ArrowException:
+                    fields[name] = pa.field(name, pa.string())
+        return fields
+
+    def _chunks(self) -> Iterator[tuple[dict[str, Any], list[bytes]]]:
+        """Each chunk's input columns, with the types that they came in, and its pickled results."""
+        decoder = arrow.BatchDecoder()
+        for sources, cells in self._spooled():
+            if isinstance(sources, bytes):
+                batch = decoder.decode(sources)
+                yield dict(zip(batch.schema.names, batch.columns, strict=True)), cells
+                continue
+            rows, arrays = [self._fitted(pickle.loads(source)) for source in sources], {}
+            for name, kind in self._kinds.items():
+                values = [row.get(name) for row in rows]
+                values = [*map(as_text, values)] if kind == arrow.TEXT else values
+                arrays[name] = _array(values, arrow.type_of(kind))
+            yield arrays, cells
+
+
+def _are_alike(a: ArrowRow | bytes, b: ArrowRow | bytes) -> bool:
+    if isinstance(a, bytes) or isinstance(b, bytes):
+        return type(a) is type(b)
+    return a.batch is b.batch or (
+        a.batch.schema == b.batch.schema and _categories(a.batch) == _categories(b.batch)
+    )
+
+
+def _categories(batch: Any) -> dict[str, Any]:
+    columns = zip(batch.schema.names, batch.columns, strict=True)
+    return {name: one.dictionary for name, one in columns if isinstance(one, pa.DictionaryArray)}
+
+
+def _array(values: list[Any], kind: Any) -> Any:
+    try:
+        return pa.array(values, kind)
+    except UnicodeEncodeError:  # A line that failed for its broken text still has its row.
+        return pa.array(json.loads(arrow.valid(json.dumps(values, ensure_ascii=False))), kind)
+
+
+def _converted(array: Any, kind: Any) -> Any:
+    if array.type == pa.null():
+        return pa.nulls(len(array), kind)
+    if array.type == kind:
+        return array
+    if kind != pa.string():
+        return array.cast(kind)
+    batch = pa.record_batch([array], ["cell"])
+    cells = (as_dict(ArrowRow(batch, number, 0)).get("cell") for number in range(len(array)))
+    return _array([*map(as_text, cells)], kind)
+
+
+def _result_arrays(cells: list[bytes], names: list[str]) -> list[Any]:
+    rows, arrays = [*map(pickle.loads, cells)], []
+    for name in names:
+        values = [row.get(name) for row in rows]
+        if name == "tool_calls":  # Each tool has its own arguments, so no one struct fits them.
+            values = [
+                calls and [call | {"arguments": as_text(call["arguments"])} for call in calls]
+                for calls in values
+            ]
+        elif any(isinstance(value, PackedLogprobs) for value in values):
+            if not any(isinstance(value, list) for value in values):
+                arrays.append(_logprobs_array(values))
+                continue
+            # The rest are from an earlier run's journal.
+            values = [as_objects(x) if isinstance(x, PackedLogprobs) else x for x in values]
+        elif name not in _RESULT_TYPES:
+            values = [*map(as_text, values)]
+        arrays.append(_array(values, _RESULT_TYPES.get(name, pa.string())))
+    return arrays
+
+
+def _logprobs_array(rows: list[PackedLogprobs | None]) -> Any:
+    packs = [row for row in rows if row]
+    columns = [
+        np.concatenate([pack.token_ids for pack in packs], dtype=np.int64),
+        pa.array([*itertools.chain.from_iterable(pack.tokens for pack in packs)], pa.string()),
+        np.concatenate([pack.logprobs for pack in packs]),
+    ]
+    tokens = pa.StructArray.from_arrays(columns, type=pa.struct(_TOKEN))
+    counts = [len(pack.tokens) // pack.width for pack in packs]
+    widths = np.repeat([pack.width for pack in packs], counts)
+    is_own = np.zeros(len(tokens), bool)
+    is_own[np.cumsum(widths) - widths] = True
+    tops = pa.ListArray.from_arrays(np.cumsum(np.r_[0, widths - 1]), tokens.filter(~is_own))
+    own = tokens.filter(is_own).flatten()
+    entries = pa.StructArray.from_arrays([*own, tops], type=_LOGPROBS.value_type)
+    if packs[0].is_prompt:  # Each list opens with a null.
+        places = np.insert(np.arange(len(entries)), np.cumsum(counts) - counts, -1)
+        entries = entries.take(pa.array(places, mask=places < 0))
+    lengths = [len(row.tokens) // row.width + row.is_prompt if row else 0 for row in rows]
+    absent = pa.array([row is None for row in rows])
+    return pa.ListArray.from_arrays(np.cumsum([0, *lengths]), entries, _LOGPROBS, mask=absent)
+
+
+def _metadata(schemas: list[Any], names: dict[str, str]) -> dict[str, str]:
+    """What `datasets` and pandas know of the input's columns, such as a ClassLabel's names.
+
+    Other programs' notes are left out, since they would describe a table that this is not.
+    """
+    stored, kept = (schemas and schemas[0].metadata) or {}, {}
+    with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
+        features = json.loads(stored[b"huggingface"])["info"]["features"]
+        features = {names[name]: feature for name, feature in features.items() if name in names}
+        kept["huggingface"] = json.dumps({"info": {"features": features}})
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        notes = json.loads(stored[b"pandas"])
+        types = [{field.name: field.type for field in schema} for schema in schemas]
+        notes["columns"] = [
+            column
+            | ({"name": names[name], "field_name": names[name]} if names[name] != name else {})
+            for column in notes["columns"]
+            if (name := column["field_name"]) in names
+            and all(each.get(name) == types[0].get(name) for each in types)
+        ]
+        described = {column["field_name"] for column in notes["columns"]}
+        stored_indexes = (names.get(one) for one in notes["index_columns"] if isinstance(one, str))
+        notes["index_columns"] = [name for name in stored_indexes if name in described]
+        notes["column_indexes"] = []
+        kept["pandas"] = json.dumps(notes)
+    return kept
+
+
+def _row_groups(chunks: Iterable[Any], schema: Any) -> Iterator[Any]:
+    """A chunk may lack columns of `schema`. They are filled with nulls once for each row group."""
+    null_bytes = {
+        field.name: arrow.row_sizes(pa.table([pa.nulls(1, field.type)], ["cell"]))[0]
+        for field in schema
+    }
+    all_null_bytes = sum(null_bytes.values())
+    held: list[Any] = []
+    rows = size = 0
+    for chunk in chunks:
+        start = 0
+        absent_bytes = all_null_bytes - sum(null_bytes[name] for name in chunk.column_names)
+        for end, row_bytes in enumerate(arrow.row_sizes(chunk), 1):
+            rows, size = rows + 1, size + row_bytes + absent_bytes
+            if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
+                held = [arrow.joined([*held, chunk[start:end]], schema)]
+                yield held.pop()  # Its pieces are gone before it is written.
+                rows, size, start = 0, 0, end
+        if start < len(chunk):
+            held.append(chunk[start:])
+    if rows:
+        yield arrow.joined(held, schema)
+
+
+class _File(io.RawIOBase):
+    def __init__(self, send: Callable[[bytes], Any]) -> None:
+        self._send = send
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._send(data)
+        return len(data)
+
+
+@contextlib.contextmanager
+def _named_errors() -> Iterator[None]:
+    try:
+        yield
+    except pa.ArrowException as error:
+        raise BatchgenError(
+            f"Parquet cannot hold these columns ({brief(error)}): pass --output-format jsonl or csv"
+        ) from None

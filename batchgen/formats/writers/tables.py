@@ -1,0 +1,128 @@
+"""What CSV and Parquet share, and CSV itself.
+
+A table names its columns before its first row, but the last line of a job may bring a new one.
+So rows wait in a temporary file, and the table is written from that when the job ends.
+"""
+
+import abc
+import json
+import pickle
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from batchgen.formats.disk import writing
+from batchgen.formats.formulas import guarded
+from batchgen.formats.writers.encoding import json_bytes
+from batchgen.formats.writers.flat import (
+    Columns,
+    Entry,
+    as_dict,
+    in_order,
+    new_names,
+    result_cells,
+    result_names,
+)
+
+# A table has at most this many columns more than its widest row. Otherwise lines that each have
+# a field of their own would make a table as wide as it is long.
+SPARE_COLUMNS = 1000
+OTHER_COLUMNS = "other_columns"  # holds the rest, as a JSON object
+
+
+class TableWriter(abc.ABC):
+    """Call `expect` for every line of the input, `write` for each result, and then `finish`."""
+
+    def __init__(self, send: Callable[[bytes], Any], folder: Path | None) -> None:
+        self._send = send
+        self._inputs: dict[str, None] = {}  # in the order of their first appearance
+        self._results: set[str] = set()
+        self._batch: Any = None  # of the latest Arrow row
+        self._spool_name = f"a temporary file in {folder or tempfile.gettempdir()}"
+        with writing(self._spool_name):
+            self._spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    def expect(self, columns: Columns, asked: Collection[str]) -> None:
+        """A shard also shows the other shards' lines, so that all have the same columns."""
+        self._results.update(asked)
+        if isinstance(columns, dict):
+            self._add_values(columns)
+        elif columns.batch is not self._batch:
+            self._batch = columns.batch
+            self._add_batch(columns.batch)
+
+    def write(self, entry: Entry) -> None:
+        self._results.update(result_names(entry))
+        self._add_rows(entry.columns, result_cells(entry))
+
+    @abc.abstractmethod
+    def finish(self) -> None: ...
+
+    def close(self) -> None:
+        self._spool.raw.close()  # What is still buffered is not wanted, and may not fit.
+
+    @abc.abstractmethod
+    def _add_rows(self, columns: Columns, results: list[dict[str, Any]]) -> None: ...
+
+    def _add_values(self, columns: dict[str, Any]) -> None:
+        if not columns.keys() <= self._inputs.keys():
+            for name in columns:
+                if name not in self._inputs:
+                    has_room = len(self._inputs) < len(columns) + SPARE_COLUMNS
+                    self._inputs[name if has_room else OTHER_COLUMNS] = None
+
+    def _add_batch(self, batch: Any) -> None:
+        self._inputs.update(dict.fromkeys(batch.schema.names))
+
+    def _fitted(self, columns: dict[str, Any]) -> dict[str, Any]:
+        if columns.keys() <= self._inputs.keys():
+            return columns
+        others = {n: v for n, v in columns.items() if n not in self._inputs or n == OTHER_COLUMNS}
+        return columns | {OTHER_COLUMNS: as_text(others)}
+
+    def _header(self) -> tuple[list[str], list[str]]:
+        """The names that the input's columns get, and those of the results'."""
+        results = in_order(self._results)
+        renamed = new_names(self._inputs, results)
+        return [renamed.get(name, name) for name in self._inputs], results
+
+    def _put(self, item: object) -> None:
+        with writing(self._spool_name):
+            pickle.dump(item, self._spool)
+
+    def _spooled(self) -> Iterator[Any]:
+        with writing(self._spool_name):
+            self._spool.seek(0)
+        while self._spool.peek(1):
+            yield pickle.load(self._spool)
+
+
+class CsvWriter(TableWriter):
+    def _add_rows(self, columns: Columns, results: list[dict[str, Any]]) -> None:
+        cells = [{name: _cell(value) for name, value in row.items()} for row in results]
+        self._put((as_dict(columns), cells))
+
+    def finish(self) -> None:
+        inputs, results = self._header()
+        self._send(b",".join(map(_cell, inputs + results)) + b"\r\n")
+        for columns, rows in self._spooled():
+            start = [*map(_cell, map(self._fitted(columns).get, self._inputs))]
+            for row in rows:
+                self._send(b",".join(start + [row.get(name, b"") for name in results]) + b"\r\n")
+
+
+def as_text(value: Any) -> str | None:
+    """For a column of text: strings stay as they are, and other values become JSON."""
+    if value is None or isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _cell(value: Any) -> bytes:
+    """Quoted as by the csv module, which takes ten times as long over a large cell."""
+    if value is None:
+        return b""
+    text = guarded(value).encode(errors="replace") if isinstance(value, str) else json_bytes(value)
+    needs_quotes = b'"' in text or b"," in text or b"\n" in text or b"\r" in text
+    return b'"%b"' % text.replace(b'"', b'""') if needs_quotes else text

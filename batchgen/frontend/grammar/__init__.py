@@ -1,0 +1,1 @@
+"""Structured output: from schemas and tools to masks of tokens."""

@@ -1,0 +1,230 @@
+"""The output processor: from the core outputs of finished requests to their results."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from batchgen.frontend.input_processor import PreparedPrompt, PreparedRequest
+from batchgen.frontend.prompts.choice_tree import scored_choices
+from batchgen.frontend.replies.parser import Reply
+from batchgen.frontend.replies.stops import StopFilter
+from batchgen.frontend.tokenizer import Tokenizer
+from batchgen.protocol.core import CoreOutput, CoreRequest, StopRule
+from batchgen.protocol.errors import RequestError
+from batchgen.protocol.logprobs import logprob_list, shortest
+from batchgen.protocol.request import (
+    Failure,
+    FinishReason,
+    Logprob,
+    Output,
+    Request,
+    Result,
+    Score,
+    Usage,
+)
+
+_NO_SPELLINGS: dict[int, str] = {}
+_NO_TEXT = Reply("")
+
+
+class _Table(NamedTuple):
+    """A table of logprobs, row after row: each position's own token, and then the likeliest."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+class _Sequence(NamedTuple):
+    """A finished sequence, with its logprobs as Python's numbers."""
+
+    request: CoreRequest
+    output: CoreOutput
+    prompt_table: _Table
+    output_table: _Table
+    candidate_logprobs: list[float]
+
+
+class OutputProcessor:
+    def __init__(
+        self, tokenizer: Tokenizer | None, stop_filter: Callable[[StopRule], StopFilter]
+    ) -> None:
+        self._tokenizer, self._stop_filter = tokenizer, stop_filter
+        self._spell: Callable[[int], str | None] = (
+            tokenizer.spell if tokenizer else _NO_SPELLINGS.get
+        )
+
+    def process(self, finished: list[tuple[PreparedRequest, list[CoreOutput]]]) -> list[Result]:
+        """Each request comes with all its outputs, in any order."""
+        requests, outputs = [], []
+        for prepared, own in finished:
+            requests += prepared.core_requests
+            outputs += sorted(own, key=operator.attrgetter("place")) if len(own) > 1 else own
+        sequences = _with_numbers(requests, outputs)
+        return [
+            self._result(prepared, [*itertools.islice(sequences, len(own))])
+            for prepared, own in finished
+        ]
+
+    def _result(self, prepared: PreparedRequest, sequences: list[_Sequence]) -> Result:
+        request, values = prepared.request, prepared.params.values
+        outputs, start = [], 0
+        prompt_tokens = completion_tokens = truncated_tokens = reasoning_tokens = 0
+        for sequence in sequences:
+            if isinstance(sequence.output.outcome, RequestError):
+                return failure_of(request, sequence.output.outcome)
+            completion_tokens += len(sequence.output.tokens)
+        for prompt in prepared.prompts:
+            own = sequences[start : start + len(prompt.core_requests)]
+            start += len(own)
+            prompt_tokens += len(prompt.encoded.tokens)
+            truncated_tokens += prompt.encoded.cut
+            if not (prompt.encoded.continuation or prompt.choices):
+                for index in range(len(own)):
+                    output, reasoning_length = self._output(prepared, prompt, own, index)
+                    outputs.append(output)
+                    reasoning_tokens += reasoning_length
+
+        prompt, first, choices, prompt_logprobs = prepared.prompts[0], sequences[0], None, None
+        if prompt.choices:
+            logprobs = [value for sequence in sequences for value in sequence.candidate_logprobs]
+            choices = scored_choices(prompt.choices, logprobs)
+        if (top := values.get("prompt_logprobs")) is not None:
+            prompt_logprobs = [None, *self._prompt_logprobs(first, top)]
+        return Result(
+            id=request.id,
+            outputs=outputs,
+            usage=Usage(
+                prompt_tokens=prompt_tokens,
+                completion_tokens=completion_tokens,
+                truncated_tokens=truncated_tokens,
+                reasoning_tokens=reasoning_tokens,
+            ),
+            prompt_token_ids=_prompt_ids(request, prompt) if values["return_token_ids"] else None,
+            prompt_logprobs=prompt_logprobs,
+            score=_score(first, length) if (length := prompt.encoded.continuation) else None,
+            metadata=request.metadata,
+            choice=max(choices, key=lambda one: one.logprob).text if choices else None,
+            choices=choices,
+            prompt=prompt.encoded.text if request.returns_prompt else None,
+        )
+
+    def _output(
+        self,
+        prepared: PreparedRequest,
+        prompt: PreparedPrompt,
+        samples: list[_Sequence],
+        index: int,
+    ) -> tuple[Output, int]:
+        """One of a prompt's outputs, and how many of its tokens are reasoning."""
+        sequence, values = samples[index], prepared.params.values
+        tokens, reason = (
+            sequence.output.tokens.tolist(),
+            cast(FinishReason, sequence.output.outcome),
+        )
+        logprobs, top = None, values.get("logprobs")
+        if top is not None and prompt.echo is not None:
+            token = prompt.encoded.tokens[0]
+            opening = Logprob(token_id=token, token=self._spell(token), logprob=None, top=[])
+            logprobs = [opening, *self._prompt_logprobs(samples[0], top)]
+            logprobs += self._logprobs(sequence.output_table, top, top)
+        elif top is not None and tokens:
+            logprobs = self._logprobs(sequence.output_table, top, top)
+
+        reply, stop = self._reply(prepared, prompt, sequence, tokens)
+        if stop is None and reason == "stop":
+            stop = prepared.params.stop_reasons.get(tokens[-1])
+        output = Output(
+            text=reply.text if self._tokenizer else None,
+            finish_reason="tool_calls" if reply.tool_calls and reason == "stop" else reason,
+            token_ids=tokens if values["return_token_ids"] or not self._tokenizer else None,
+            logprobs=logprobs,
+            reasoning=reply.reasoning,
+            tool_calls=reply.tool_calls,
+            warning=reply.warning,
+            index=index,
+            stop_reason=stop,
+        )
+        return output, reply.reasoning_tokens
+
+    def _reply(
+        self,
+        prepared: PreparedRequest,
+        prompt: PreparedPrompt,
+        sequence: _Sequence,
+        made: list[int],
+    ) -> tuple[Reply, str | int | None]:
+        """The reply, and the stop string that cut it, if any."""
+        if not self._tokenizer:
+            return _NO_TEXT, None
+        prompt_tokens, sampling = prompt.encoded.tokens, sequence.request.sampling
+        include_stop = prepared.params.values.get("include_stop_str_in_output", False)
+        stops = self._stop_filter(sampling.stop).for_output(
+            len(prompt_tokens), sampling.min_tokens, include_stop
+        )
+        tokens = prompt_tokens + sequence.output.tokens
+        if parser := prompt.parser:
+            pieces, stop = stops.pieces(tokens, parser.tokens_apart)
+            return parser.parse(
+                prompt_tokens, made, pieces, sequence.output.outcome == "stop"
+            ), stop
+        pieces, stop = stops.pieces(tokens)
+        return Reply((prompt.echo or "") + "".join(piece.text for piece in pieces)), stop
+
+    def _prompt_logprobs(self, sequence: _Sequence, top: int) -> list[Logprob]:
+        scoring = sequence.request.scoring
+        return self._logprobs(sequence.prompt_table, scoring.top if scoring else top, top)
+
+    def _logprobs(self, table: _Table, top_in_table: int, top: int) -> list[Logprob]:
+        spellings = map(self._spell, table.token_ids)
+        return logprob_list(table.token_ids, spellings, table.logprobs, 1 + top_in_table, top)
+
+
+def failure_of(request: Request, error: RequestError) -> Result:
+    failure = Failure(code=error.code, message=str(error), line=request.line, file=request.file)
+    return Result(id=request.id, error=failure, metadata=request.metadata)
+
+
+def _with_numbers(requests: list[CoreRequest], outputs: list[CoreOutput]) -> Iterator[_Sequence]:
+    """All the logprobs of a block are converted in one go, since each call of NumPy is slow."""
+    tables = b"".join([output.prompt_logprobs + output.logprobs for output in outputs])
+    pairs = np.frombuffer(tables, np.int32).reshape(-1, 2)  # a token, and the bits of its logprob
+    token_ids, logprobs = pairs[:, 0].tolist(), shortest(pairs[:, 1].view(np.float32))
+    candidates = shortest(
+        np.frombuffer(b"".join([o.candidate_logprobs for o in outputs]), np.float32)
+    )
+    end = candidates_end = 0
+    for request, output in zip(requests, outputs, strict=True):
+        start, middle = end, end + len(output.prompt_logprobs) // 8
+        end = middle + len(output.logprobs) // 8
+        candidates_start = candidates_end
+        candidates_end += len(output.candidate_logprobs) // 4
+        yield _Sequence(
+            request,
+            output,
+            _Table(token_ids[start:middle], logprobs[start:middle]),
+            _Table(token_ids[middle:end], logprobs[middle:end]),
+            candidates[candidates_start:candidates_end],
+        )
+
+
+def _prompt_ids(request: Request, prompt: PreparedPrompt) -> list[int]:
+    """Reuse the request's own ids if it has them: each new Python integer takes 32 bytes."""
+    is_changed = prompt.encoded.cut or prompt.encoded.continuation or prompt.choices
+    if type(request.prompt) is tuple and not is_changed:
+        return list(cast("tuple[int, ...]", request.prompt))
+    return prompt.encoded.tokens.tolist()
+
+
+def _score(sequence: _Sequence, length: int) -> Score:
+    """Of the prompt's last `length` tokens."""
+    width = 1 + (sequence.request.scoring.top if sequence.request.scoring else 0)
+    token_ids, logprobs = (column[-length * width :] for column in sequence.prompt_table)
+    return Score(
+        logprob=math.fsum(logprobs[::width]),
+        tokens=length,
+        is_greedy=token_ids[::width] == token_ids[1::width],
+    )

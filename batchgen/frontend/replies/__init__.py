@@ -1,0 +1,1 @@
+"""From an output's tokens to its text, reasoning and tool calls."""

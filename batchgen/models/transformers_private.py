@@ -1,0 +1,46 @@
+"""Every member of transformers that batchgen uses and transformers does not promise to keep.
+
+Each is looked up when it is needed, so a release that drops one ends only the jobs that need it,
+with a message that says so. It lies here because `text` is the lowest layer that uses transformers.
+"""
+
+import pkgutil
+from importlib.metadata import version
+from typing import Any
+
+from batchgen.protocol.errors import BatchgenError
+
+MEMBERS = {
+    "bytes_to_unicode": "transformers.convert_slow_tokenizer:bytes_to_unicode",
+    "render_jinja_template": "transformers.utils.chat_template_utils:render_jinja_template",
+    "load_state_dict": "transformers.modeling_utils:load_state_dict",
+    "convert_tekken": "transformers.integrations.mistral:convert_tekken_tokenizer",
+    # These three are class methods. Call them with `call_private`.
+    "from_config": "transformers:PreTrainedModel._from_config",
+    "can_set_attention": "transformers:PreTrainedModel._can_set_attn_implementation",
+    "can_set_experts": "transformers:PreTrainedModel._can_set_experts_implementation",
+    "attention_implementation": "transformers:PreTrainedConfig._attn_implementation",
+}
+
+
+def private(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(MEMBERS[name])
+    except (ImportError, AttributeError):
+        raise BatchgenError(
+            f"transformers {version('transformers')} has no {MEMBERS[name]}, which this job needs: "
+            "upgrade batchgen, or install an earlier transformers"
+        ) from None
+
+
+def call_private(model_class: Any, name: str, *arguments: Any, **options: Any) -> Any:
+    """Call a class method of `PreTrainedModel`, as `model_class` has it."""
+    return getattr(model_class, private(name).__name__)(*arguments, **options)
+
+
+def swap_attention(config: Any, implementation: str) -> str:
+    """Set a model's attention implementation, and return the one that it had."""
+    private("attention_implementation")
+    before: str = config._attn_implementation
+    config._attn_implementation = implementation
+    return before

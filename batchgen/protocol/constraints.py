@@ -1,0 +1,97 @@
+"""The two ways to ask for structured output, checked and brought to one form."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from batchgen.protocol.errors import RequestError, shown
+
+FIELDS = ("response_format", "structured_outputs")
+_NAMES = {"json": "JSON schema", "regex": "regex", "choice": "list of choices"}
+_LABELS = ("name", "description", "strict")  # Beside OpenAI's schema. Every schema is strict here.
+
+
+class Constraint(NamedTuple):
+    kind: Literal["json", "regex", "choice"]
+    text: str  # the regex, or JSON
+
+    @property
+    def name(self) -> str:
+        return _NAMES[self.kind]
+
+
+def constraint_of(values: Mapping[str, Any]) -> Constraint | None:
+    """From the checked fields of a request."""
+    if structured := values.get("structured_outputs"):
+        ((kind, value),) = structured.items()
+        return Constraint(kind, json.dumps(value) if kind == "choice" else value)
+    form = values.get("response_format", {"type": "text"})
+    if form["type"] == "json_schema":
+        return Constraint("json", form["json_schema"]["schema"])
+    return Constraint("json", '{"type": "object"}') if form["type"] == "json_object" else None
+
+
+def checked_response_format(name: str, value: object) -> dict[str, Any]:
+    form = _object(name, value)
+    kind = form.get("type")
+    if kind not in ("text", "json_object", "json_schema"):
+        raise RequestError(
+            f"response_format needs the type text, json_object or json_schema, not {shown(kind)}"
+        )
+    _only(name, form, "type", *(["json_schema"] if kind == "json_schema" else []))
+    if kind != "json_schema":
+        return form
+    inner = _object("response_format's json_schema", form.get("json_schema"))
+    _only("response_format's json_schema", inner, "schema", *_LABELS)
+    schema = _schema("response_format's json_schema.schema", inner.get("schema"))
+    return {"type": kind, "json_schema": {"schema": schema}}
+
+
+def checked_structured_outputs(name: str, value: object) -> dict[str, Any]:
+    form = _object(name, value)
+    _only(name, form, *_NAMES)
+    if len(form) != 1:
+        raise RequestError("structured_outputs must have exactly one of json, regex and choice")
+    ((kind, content),) = form.items()
+    if kind == "json":
+        return {kind: _schema("structured_outputs' json", content)}
+    texts = [content] if kind == "regex" else content
+    if not (isinstance(texts, list | tuple) and texts and all(isinstance(t, str) for t in texts)):
+        wanted = "a string" if kind == "regex" else "a list of strings"
+        raise RequestError(f"structured_outputs' {kind} must be {wanted}, not {shown(content)}")
+    _json(name, texts)
+    return {kind: content if kind == "regex" else tuple(content)}
+
+
+def _schema(name: str, value: object) -> str:
+    """As text, since the order of its properties counts: they are written in that order."""
+    schema = _parsed(name, value)
+    if not isinstance(schema, Mapping):
+        raise RequestError(f"{name} must be a JSON schema, not {shown(value)}")
+    return _json(name, schema)
+
+
+def _object(name: str, value: object) -> dict[str, Any]:
+    found = _parsed(name, value)
+    if not isinstance(found, Mapping):
+        raise RequestError(f"{name} must be an object, not {shown(value)}")
+    return {key: item for key, item in found.items() if item is not None}
+
+
+def _only(name: str, form: dict[str, Any], *keys: str) -> None:
+    if other := [key for key in form if key not in keys]:
+        raise RequestError(f"{name} cannot have {shown(other[0])}", "unsupported")
+
+
+def _parsed(name: str, value: object) -> object:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{name} is not JSON: {error}") from None
+
+
+def _json(name: str, value: object) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{name} is not JSON: {error}") from None

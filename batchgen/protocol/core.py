@@ -1,0 +1,91 @@
+"""What passes between the front end and the engine core. All of it is plain data.
+
+The front end turns a request into one `CoreRequest` for each sequence that must run. The core
+answers each with one `CoreOutput`. Neither holds text, a tokenizer or a function.
+"""
+
+import enum
+from array import array
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from batchgen.protocol.errors import RequestError
+from batchgen.protocol.grammar import GrammarSpec, Phase, ReasoningFormat
+from batchgen.protocol.request import FinishReason
+
+NO_PENALTIES = (1, 0, 0)
+
+
+class Task(enum.Enum):
+    GENERATE = enum.auto()  # Draw tokens after the prompt.
+    SCORE = enum.auto()  # Report the logprobs of the prompt's own tokens, and draw none.
+
+
+class StopRule(NamedTuple):
+    """What ends an output before its `max_tokens`."""
+
+    end_tokens: frozenset[int] = frozenset()
+    strings: tuple[str, ...] = ()
+    skip_special_tokens: bool = True  # whether the strings are looked for in text without them
+    # If set, the strings count only after the reasoning, and the output begins in this phase.
+    after: tuple[ReasoningFormat, Phase] | None = None
+    ends_loops: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SamplingSettings:
+    """How to draw tokens, with every default filled in. Equal requests share one."""
+
+    stop: StopRule = StopRule()  # noqa: RUF009
+    min_tokens: int = 0
+    temperature: float = 0
+    min_p: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    penalties: tuple[float, float, float] = NO_PENALTIES  # repetition, frequency and presence
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: tuple[int, ...] | None = None
+    grammar: GrammarSpec | None = None
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each drawn one
+
+    @property
+    def is_stateful(self) -> bool:
+        """Whether each draw depends on the draws before it."""
+        return self.grammar is not None or self.penalties != NO_PENALTIES
+
+
+class Scoring(NamedTuple):
+    """Which of a prompt's tokens get logprobs."""
+
+    start: int  # the first of them. All later ones do too.
+    top: int = 0  # how many of the likeliest tokens to report beside each
+    candidates: tuple[tuple[int, ...], ...] = ()  # for each position, more tokens to report
+
+
+class CoreRequest(NamedTuple):
+    """One sequence to run."""
+
+    task: Task
+    prompt: "array[int]"
+    adapter: int = 0  # 0 is the base model, and i + 1 is adapter i.
+    scoring: Scoring | None = None
+    is_sibling: bool = False  # whether it has the prompt of the one before it, which counts once
+    # Only for `Task.GENERATE`:
+    sampling: SamplingSettings = SamplingSettings()
+    max_tokens: int = 0
+    seed: int = 0  # a signed 64-bit key for its noise
+    draft: "array[int] | None" = None  # a prediction of its output
+
+
+class CoreOutput(NamedTuple):
+    """What came of one `CoreRequest`."""
+
+    number: int  # of the request that it is part of
+    place: int  # among that request's core requests
+    outcome: FinishReason | RequestError
+    tokens: "array[int]"  # those that were generated
+    # Each is int32 [positions, 1 + top, 2]: for each position its own token and then the likeliest,
+    # and for each of those the token and the bits of its float32 logprob.
+    logprobs: bytes = b""
+    prompt_logprobs: bytes = b""
+    candidate_logprobs: bytes = b""  # float32, in the order of `Scoring.candidates`

@@ -1,0 +1,263 @@
+"""Requests and results, as plain data."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from batchgen.protocol import constraints
+from batchgen.protocol.defaults import Defaults
+from batchgen.protocol.errors import RequestError
+from batchgen.protocol.options import HARMLESS
+from batchgen.protocol.prompt import Chat, Prompt, Several
+from batchgen.protocol.sampling_params import SamplingParams, given
+
+FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
+ReplyWarning = Literal["unfinished_reasoning", "unparsed_tool_call"]
+RAW_MAX_TOKENS = 256  # the default for a prompt that is not a conversation
+UNLIMITED = 2**62  # as `max_tokens`: the model, the context or a loop ends the output
+
+
+def needs_temperature(values: Mapping[str, Any]) -> str | None:
+    """A field of `values` that asks for sampling, if none of them is a temperature."""
+    if values.keys() & {"temperature", "score_choices", "score_continuation"}:
+        return None
+    greedy = {"n": (1,), "top_p": (0, 1), "top_k": (-1, 0, 1), "min_p": (0, 1)}
+    return next((k for k in greedy if k in values and values[k] not in greedy[k]), None)
+
+
+class Draft(NamedTuple):
+    """A guess at one output. If it has `token_ids`, they are all of it."""
+
+    text: str | None = None
+    token_ids: Sequence[int] = ()
+    reasoning: str | None = None
+    tool_calls: "tuple[ToolCall, ...]" = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str | int
+    prompt: Prompt | RequestError  # the error, if the request could not be read
+    params: SamplingParams = field(default_factory=SamplingParams)
+    occurrence: int = 0  # how many earlier requests had this id
+    metadata: dict[str, Any] = field(default_factory=dict)
+    line: int | None = None
+    size: int = 0  # of its text in the file
+    fallback: SamplingParams | None = None  # for what neither a flag nor the model sets
+    endpoint: str | None = None  # set if it is an OpenAI Batch request
+    echo: bool = False  # whether its outputs begin with the prompt, as OpenAI's completions can
+    declined: frozenset[str] = frozenset()  # fields that it turns off, whatever the flags say
+    file: str | None = None  # set unless the input is one file, given by its own name
+    repeated: dict[str, Any] = field(default_factory=dict)  # from an OpenAI body, for its result
+    returns_prompt: bool = False  # whether its result is to have the prompt's text
+    drafts: tuple[Draft, ...] = field(default=(), metadata=HARMLESS)  # an earlier run's outputs
+
+
+def merged_values(
+    request: Request, flags: Mapping[str, Any], model: Mapping[str, Any], defaults: Defaults
+) -> dict[str, Any]:
+    """The sampling values that the request, the flags or the model set, and `max_tokens`."""
+    own, declined = given(request.params), request.declined
+    if (own.keys() | declined) & set(constraints.FIELDS):  # Either field overrides both flags.
+        declined |= set(constraints.FIELDS)
+    if "score_continuation" in own:
+        declined |= {"score_choices"}
+    chosen = {name: value for name, value in flags.items() if name not in declined} | own
+
+    is_chat = isinstance(request.prompt, Chat)
+    limit = (defaults.chat_max_tokens or UNLIMITED) if is_chat else RAW_MAX_TOKENS
+    fallback = given(request.fallback) if request.fallback else {}
+    values = {"max_tokens": limit, **fallback, **model, **chosen}
+    if "max_tokens" not in chosen:
+        values["max_tokens"] = max(values["max_tokens"], values.get("min_tokens", 0))
+    return values
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Logprob:
+    """A token's log-probability. `top` has the likeliest tokens there, and is None in those."""
+
+    token_id: int
+    token: str | None  # None with no tokenizer
+    logprob: float | None  # None only for the first token of an echoed prompt
+    top: "list[Logprob] | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """A continuation's summed log-probability, and whether greedy decoding would write it."""
+
+    logprob: float
+    tokens: int
+    is_greedy: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredChoice:
+    """One of `score_choices`: its summed log-probability, and its share among them all."""
+
+    text: str
+    logprob: float
+    probability: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call of one of the request's tools, as the model wrote it."""
+
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """One generation. `text` is None when the model has no tokenizer.
+
+    `reasoning` is None unless it is split from `text`. `warning` says that the reply ended inside
+    its reasoning, or that `text` holds a tool call that could not be read.
+    """
+
+    text: str | None
+    finish_reason: FinishReason
+    token_ids: list[int] | None
+    logprobs: list[Logprob] | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    warning: ReplyWarning | None = None
+    # As in vLLM. A result line does not have these.
+    index: int = field(default=0, compare=False)
+    stop_reason: str | int | None = field(default=None, compare=False)  # None at the model's end
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        """The sum of its tokens' logprobs, if those were asked for."""
+        if self.logprobs is None:
+            return None
+        return math.fsum(one.logprob or 0 for one in self.logprobs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """Token counts. The prompt counts once, and the completions of all outputs are summed."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    truncated_tokens: int = 0  # cut from the prompt, and not among `prompt_tokens`
+    reasoning_tokens: int = 0  # among `completion_tokens`, where the reasoning is split off
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """Why a request failed. `line` is its line in the input file, if it came from one.
+
+    `file` names that file when the job has several, or was given a folder or a glob.
+    """
+
+    code: str
+    message: str
+    line: int | None
+    file: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What came of one request: `outputs` and `usage`, or else `error`."""
+
+    id: str | int
+    outputs: list[Output] = field(default_factory=list)
+    usage: Usage | None = None
+    error: Failure | None = None
+    prompt_token_ids: list[int] | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    prompt_logprobs: list[Logprob | None] | None = None
+    score: Score | None = None
+    choice: str | None = None  # the likeliest of `choices`
+    choices: list[ScoredChoice] | None = None
+    prompt: str | None = field(default=None, compare=False)  # as in vLLM, and in no result line
+
+
+def failure_object(failure: Failure) -> dict[str, Any]:
+    return {name: value for name, value in vars(failure).items() if value or name != "file"}
+
+
+def usage_counts(usage: Usage) -> dict[str, int]:
+    always = ("prompt_tokens", "completion_tokens")
+    return {name: n for name, n in vars(usage).items() if n or name in always}
+
+
+# About how much of the host's memory requests hold, so that reading can pause in time.
+WINDOW_BYTES = 2**27  # for each engine, from its oldest unfinished request on
+LOGPROB_BYTES = 120
+# Outputs mostly end well before their limit. Counting the limit would leave a batch half empty.
+EXPECTED_OUTPUT_TOKENS = 32
+_INTEGER_BYTES = 32
+_CHARACTERS_PER_TOKEN = 4
+_REQUEST_BYTES = 2048  # the objects that every request and its result have
+_SMALL_LINE = 1024  # bytes. A shorter line is not worth measuring.
+
+
+def request_bytes(request: Request) -> int:
+    """Its objects are measured, since JSON with many small ones grows twentyfold when parsed."""
+    prompt, size = request.prompt, _REQUEST_BYTES + request.size
+    if request.metadata or request.drafts:
+        size += _bytes_of([request.metadata, request.drafts])
+    if request.size >= _SMALL_LINE:
+        prompts = prompt.prompts if isinstance(prompt, Several) else [prompt]
+        asked = [*prompts, request.repeated, *vars(request.params).values()]
+        # What outweighs the line's text by more than this came from a flag, and is shared.
+        return size + _bytes_of(asked, 32 * request.size)
+    if type(prompt) is tuple:
+        return size + _INTEGER_BYTES * len(prompt)
+    return size + (len(prompt) if isinstance(prompt, str) else 8 * request.size)
+
+
+def expected_result_bytes(request: Request, flags: SamplingParams) -> int:
+    """Only logprobs can be large, so they count before they are made."""
+    own = request.params
+    top = flags.logprobs if own.logprobs is None else own.logprobs
+    prompt_top = flags.prompt_logprobs if own.prompt_logprobs is None else own.prompt_logprobs
+    prompt_top = top if request.echo else prompt_top
+    count = 0 if prompt_top is None else (1 + prompt_top) * _estimated_tokens(request)
+    if top is not None:
+        length = min(own.max_tokens or flags.max_tokens or UNLIMITED, EXPECTED_OUTPUT_TOKENS)
+        count += (own.n or flags.n or 1) * length * (1 + top)
+    return LOGPROB_BYTES * count
+
+
+def _estimated_tokens(request: Request) -> int:
+    prompt = request.prompt
+    if type(prompt) is tuple:
+        return len(prompt)
+    return (len(prompt) if isinstance(prompt, str) else request.size) // _CHARACTERS_PER_TOKEN
+
+
+def result_bytes(result: Result) -> int:
+    size = LOGPROB_BYTES * (len(result.choices or ()) + _count_logprobs(result.prompt_logprobs))
+    for output in result.outputs:
+        size += LOGPROB_BYTES * _count_logprobs(output.logprobs)
+    return size + (8 * result.usage.completion_tokens if result.usage else 0)
+
+
+def _count_logprobs(entries: Any) -> int:
+    if not isinstance(entries, list):
+        return len(entries.tokens) if entries else 0
+    return len(entries) * (1 + len(entries[-1].top or ())) if entries and entries[-1] else 0
+
+
+def _bytes_of(values: list[Any], enough: float = math.inf) -> int:
+    total, pending = 0, [*filter(None, values)]
+    while pending and total < enough:
+        value = pending.pop()
+        total += sys.getsizeof(value)
+        if isinstance(value, dict):
+            total += sum(map(sys.getsizeof, value))
+            pending += value.values()
+        elif type(value) is tuple and value and type(value[0]) is int:  # token ids
+            total += _INTEGER_BYTES * len(value)
+        elif isinstance(value, list | tuple):
+            pending += value
+        elif isinstance(value, ToolCall):
+            pending.append(value.arguments)
+    return total

@@ -1,0 +1,80 @@
+"""Refuse an argument that batchgen lacks by name. If it is one of vLLM's, say what to use."""
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import ParamSpec, TypeVar
+
+from batchgen.protocol.errors import UsageError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_REMEDIES = {
+    # LLM
+    "data_parallel_size": "use `batchgen run --data-parallel-size`",
+    "pipeline_parallel_size enable_expert_parallel distributed_executor_backend "
+    "disable_custom_all_reduce": "leave it out, since a model runs on one device, in this process",
+    "quantization": "leave it out, since the checkpoint's config says how it is quantised",
+    "kv_cache_dtype": "leave it out, since the cache always has the run's `dtype`",
+    "enable_lora max_loras max_lora_rank max_cpu_loras lora_dtype lora_request": (
+        "use LLM(lora={name: path}), and SamplingParams(lora=name)"
+    ),
+    "download_dir": "set the environment variable HF_HUB_CACHE",
+    "hf_token": "set the environment variable HF_TOKEN",
+    "hf_overrides rope_scaling rope_theta": "edit config.json in a copy of the model's folder",
+    "tokenizer_mode tokenizer_revision skip_tokenizer_init": "use `tokenizer` to name another",
+    "override_generation_config": "set those values in SamplingParams",
+    "kv_cache_memory_bytes num_gpu_blocks_override block_size": "use `kv_cache_tokens`",
+    "swap_space": "leave it out, since the cache is never moved to the host's memory",
+    "compilation_config max_seq_len_to_capture": "use `enforce_eager` to turn graphs off",
+    "enable_chunked_prefill async_scheduling": "leave it out, since it is always on",
+    "max_logprobs": "leave it out: `logprobs` may be up to 100",
+    "logprobs_mode": "leave it out: logprobs are those of the raw distribution",
+    "disable_log_stats use_tqdm_on_load": "set the level of the logger named batchgen",
+    "task runner convert pooler_config": "leave it out, since batchgen only generates and scores",
+    "model_impl": "leave it out: transformers' code runs the models that our decoder does not",
+    "limit_mm_per_prompt mm_processor_kwargs allowed_local_media_path allowed_media_domains "
+    "chat_template_content_format": "leave it out, since prompts are only text",
+    "speculative_config": "use `speculate` or SamplingParams(prediction=...), which need no model",
+    "guided_decoding_backend structured_outputs_config": "leave it out, since there is one backend",
+    # Its methods
+    "prompt_token_ids": 'give each prompt as {"prompt_token_ids": [...]}',
+    "priority": "leave it out, since batchgen plans the order of the work",
+    "truncate_prompt_tokens tokenization_kwargs": 'use LLM(truncate="left") and `max_model_len`',
+    # SamplingParams
+    "guided_decoding guided_options_request": "use SamplingParams(structured_outputs={...})",
+    "best_of use_beam_search length_penalty early_stopping": (
+        "use `n` with `logprobs=0`, and choose by `cumulative_logprob`"
+    ),
+    "bad_words logits_processors": "use `logit_bias`, `allowed_token_ids` or `structured_outputs`",
+    "logprob_token_ids": "use `score_choices`",
+    "detokenize spaces_between_special_tokens output_kind flat_logprobs": (
+        "leave it out: an output has its whole `text`, and its `token_ids`"
+    ),
+}
+_REMEDY = {name: remedy for names, remedy in _REMEDIES.items() for name in names.split()}
+
+
+def unknown_argument(owner: str, name: str, known: Collection[str]) -> UsageError:
+    if name in _REMEDY:
+        return UsageError(f"{owner} does not have vLLM's {name}: {_REMEDY[name]}")
+    close = difflib.get_close_matches(name, known, 1, 0.8)
+    remedy = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known)}"
+    return UsageError(f"{owner} does not have {name}: {remedy}")
+
+
+def refuses_vllm_arguments(method: Callable[P, T]) -> Callable[P, T]:
+    """Unlike `**kwargs`, this leaves the method's signature exact for editors and type checkers."""
+    known = dict.fromkeys(list(inspect.signature(method).parameters)[1:])
+    owner = method.__qualname__.removesuffix(".__init__")
+
+    @functools.wraps(method)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        for name in kwargs:
+            if name not in known:
+                raise unknown_argument(owner, name, known)
+        return method(*args, **kwargs)
+
+    return checked

@@ -1,1 +1,0 @@
-"""Internal: between text and token ids."""
