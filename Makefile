@@ -10,7 +10,7 @@ UNPINNED ?= build/unpinned
 .PHONY: test-triton-oldest test-triton-newest
 
 demo: setup
-	$(PYTHON) -m batchgen run --model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 \
+	$(PYTHON) -m batchgen run --model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --chat \
 		-i examples/prompts.jsonl
 
 setup: $(SETUP)
