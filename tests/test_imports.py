@@ -1,8 +1,9 @@
-"""Imports go one way, as docs/architecture.md lays out."""
+"""Imports go one way, as docs/architecture.md lays out, and a class name means one thing."""
 
 import ast
 import graphlib
 import re
+from collections import defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -74,3 +75,13 @@ def test_the_scheduler_needs_no_torch():
     inside = {name for name in MODULES if place_of(name) == "scheduling"}
     outside = set().union(*(GRAPH[name] for name in inside)) - inside
     assert not any(name.startswith(("torch", "batchgen.")) for name in outside - {CORE})
+
+
+def test_no_two_classes_share_a_name():
+    homes = defaultdict(list)
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(module_of(path))
+    assert homes["LLM"] == ["batchgen.llm"]
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}

@@ -65,7 +65,7 @@ class ContinuationScore:
 
 
 @dataclass
-class ScoredChoice:
+class ChoiceScore:
     text: str
     logprob: StrictFloat
 
@@ -89,7 +89,7 @@ class Outcome:
     prompt_logprobs: Tokens | None = None
     score: ContinuationScore | None = None
     choice: str | None = None
-    choices: list[ScoredChoice] | None = None
+    choices: list[ChoiceScore] | None = None
 
 
 def read_outcomes(name: str, id_field: str | None = None) -> Generator[Outcome, None, None]:

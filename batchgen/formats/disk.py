@@ -109,7 +109,7 @@ def open_as_private_as(model: Path, path: Path, mode: str) -> IO[bytes]:
     return file
 
 
-class Draft:
+class AtomicFile:
     """A file that takes its name only when it is whole and on the disk."""
 
     def __init__(self, path: Path, journal: Path | None = None) -> None:
@@ -155,7 +155,7 @@ class Draft:
 
 
 def replace_file(path: Path, data: bytes, journal: Path | None = None) -> None:
-    with contextlib.closing(Draft(path, journal)) as draft:
+    with contextlib.closing(AtomicFile(path, journal)) as draft:
         draft.write(data)
         draft.publish()
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from batchgen.formats.disk import Draft, digest_of, is_stream
+from batchgen.formats.disk import AtomicFile, digest_of, is_stream
 from batchgen.formats.writers.formats import OutputFormat, OutputWriter, stream_writer
 from batchgen.formats.writers.stored import StoredOutput
 from batchgen.job.shards import Shard
@@ -25,7 +25,7 @@ def destination(path: Path | None, form: OutputFormat, overwrite: bool) -> Itera
             yield writer
         return
     with (
-        contextlib.closing(Draft(path)) as draft,
+        contextlib.closing(AtomicFile(path)) as draft,
         contextlib.closing(OutputWriter(form, draft.write, path.resolve().parent)) as writer,
     ):
         yield writer

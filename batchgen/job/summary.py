@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from batchgen.engine.interface import Stats
-from batchgen.formats.disk import Draft, is_stream, replace_file, writing
+from batchgen.formats.disk import AtomicFile, is_stream, replace_file, writing
 from batchgen.protocol.errors import BatchgenError
 from batchgen.protocol.request import Result
 
@@ -87,4 +87,4 @@ def check_summary_path(path: Path, overwrite: bool) -> None:
             start = file.read(40)
         if start and b'"batchgen_summary"' not in start and not overwrite:
             raise BatchgenError(f"{path} exists: move it, or pass --overwrite to replace it")
-    Draft(path).close()
+    AtomicFile(path).close()

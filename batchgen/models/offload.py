@@ -23,7 +23,7 @@ _ALIGNMENT = 512  # as from PyTorch's allocator, since libraries choose kernels 
 _CHUNK_BYTES = 2**25  # PyTorch rounds each piece of pinned memory up to a power of two.
 
 
-class _Place(NamedTuple):
+class _TensorSpan(NamedTuple):
     tensor: torch.Tensor
     shape: torch.Size
     start: int
@@ -32,7 +32,7 @@ class _Place(NamedTuple):
 
 class _HostLayer(NamedTuple):
     sublayers: range
-    places: list[_Place]
+    places: list[_TensorSpan]
     chunks: list[torch.Tensor]  # its bytes, in the host's memory
 
     @property
@@ -79,7 +79,7 @@ class Offloader:
         for tensor in tensors:
             start = -(-end // _ALIGNMENT) * _ALIGNMENT
             end = start + tensor.nbytes
-            places.append(_Place(tensor, tensor.shape, start, end))
+            places.append(_TensorSpan(tensor, tensor.shape, start, end))
         image = tensors[0].new_empty(end, dtype=torch.uint8)
         for place in places:
             _view(image, place).copy_(place.tensor)
@@ -122,5 +122,5 @@ class Offloader:
             self._holders[turn] = index
 
 
-def _view(buffer: torch.Tensor, place: _Place) -> torch.Tensor:
+def _view(buffer: torch.Tensor, place: _TensorSpan) -> torch.Tensor:
     return buffer[place.start : place.end].view(place.tensor.dtype).view(place.shape)

@@ -10,10 +10,10 @@ from batchgen.protocol.errors import RequestError
 
 
 @dataclass
-class _Token:
+class _TokenLogprob:
     logprob: Any
     token: Any = None
-    top_logprobs: "list[_Token] | None" = None
+    top_logprobs: "list[_TokenLogprob] | None" = None
 
     def plain(self) -> dict[str, Any]:
         found = {"token": self.token, "logprob": self.logprob}
@@ -25,7 +25,7 @@ class _Token:
 class _Logprobs:
     """A chat has `content`. A completion has parallel lists, with the top as a map from text."""
 
-    content: list[_Token] | None = None
+    content: list[_TokenLogprob] | None = None
     tokens: list[str] | None = None
     token_logprobs: list[Any] | None = None
     top_logprobs: list[dict[str, Any] | None] | None = None
@@ -37,9 +37,11 @@ class _Logprobs:
         tops = self.top_logprobs or [None] * len(texts)
         if not len(texts) == len(values) == len(tops):
             raise RequestError("tokens, token_logprobs and top_logprobs have different lengths")
-        others = ([_Token(value, text) for text, value in (top or {}).items()] for top in tops)
+        others = (
+            [_TokenLogprob(value, text) for text, value in (top or {}).items()] for top in tops
+        )
         rows = zip(values, texts, others, strict=True)
-        return [None if row[0] is None else _Token(*row).plain() for row in rows]
+        return [None if row[0] is None else _TokenLogprob(*row).plain() for row in rows]
 
 
 @dataclass
@@ -98,15 +100,15 @@ class _Completion:
 
 
 @dataclass
-class _Part:
+class _ContentPart:
     text: str = ""
-    logprobs: list[_Token] | None = None
+    logprobs: list[_TokenLogprob] | None = None
 
 
 @dataclass
 class _Item:
     type: str
-    content: list[_Part] | None = None
+    content: list[_ContentPart] | None = None
     name: str = ""
     arguments: str = ""
 

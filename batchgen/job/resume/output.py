@@ -5,7 +5,13 @@ import logging
 import os
 from pathlib import Path
 
-from batchgen.formats.disk import Draft, digest_of, make_as_private_as, open_as_private_as, stamp
+from batchgen.formats.disk import (
+    AtomicFile,
+    digest_of,
+    make_as_private_as,
+    open_as_private_as,
+    stamp,
+)
 from batchgen.job.resume.journal import Journal
 from batchgen.job.resume.manifest import Completion, Manifest, load_manifest
 from batchgen.job.resume.progress import progress_path
@@ -177,7 +183,7 @@ class ResumableOutput:
         is_same_job = self.earlier is not None and self.earlier.settings == now.settings
         return self.resumes or (is_same_job and "--shard" in now.settings and not self._overwrite)
 
-    def begin(self, now: Manifest) -> Draft:
+    def begin(self, now: Manifest) -> AtomicFile:
         self.remove_progress()
         if self.resumes:
             if self._moves:
@@ -191,14 +197,14 @@ class ResumableOutput:
             now.earlier_environments.clear()
         now.outputs, now.input_changed = self._replaceable, self._has_new_input
         now.save(self._manifest_path, self.journal.path)
-        return Draft(self.path, self.journal.path)
+        return AtomicFile(self.path, self.journal.path)
 
     def note_changed_input(self, now: Manifest) -> None:
         """Later runs then take the input as it is, and reuse whichever results still fit."""
         now.input_changed = True
         now.save(self._manifest_path, self.journal.path)
 
-    def finish(self, now: Manifest, draft: Draft, completion: Completion) -> None:
+    def finish(self, now: Manifest, draft: AtomicFile, completion: Completion) -> None:
         """In this order, a crash between any two steps leaves a job that resumes."""
         self.journal.sync(now=True)
         if stamp(self.path) not in (None, self._found) and not self._overwrite:

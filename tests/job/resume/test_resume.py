@@ -248,14 +248,14 @@ def test_a_torn_journal(job, run, out):
 @pytest.mark.parametrize("step", range(4))
 def test_a_crash_between_any_two_renames(job, run, out, step):
     job(LINES[:4])
-    publish, steps = disk.Draft.publish, iter(range(9))
+    publish, steps = disk.AtomicFile.publish, iter(range(9))
 
     def crash(draft):
         if next(steps) == step:
             raise KeyboardInterrupt
         publish(draft)
 
-    with mock.patch.object(disk.Draft, "publish", crash):
+    with mock.patch.object(disk.AtomicFile, "publish", crash):
         status, ran, _ = job(LINES)
     assert status == 130 and len(out.read_text().splitlines()) in (4, 8)
     assert sorted(ran + job(None)[1]) == ["q4", "q5", "q6", "q7"]
