@@ -87,14 +87,12 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
             device = "auto"
 
         self._llm = LLM(pretrained, device=device, **options)
-        self._setup, text = (
-            self._llm._llm_engine.config,
-            self._llm._llm_engine.input_processor.tokenizer,
-        )
+        self._engine_config = self._llm._llm_engine.config
+        text = self._llm._llm_engine.input_processor.tokenizer
         if text is None:
             raise UsageError(f"{pretrained} has no tokenizer: name one with tokenizer=NAME")
         self.tokenizer, self._text = text.inner, text
-        self.max_length = self._setup.context
+        self.max_length = self._engine_config.context
         self._adds_special_tokens = add_bos_token is None or bool(add_bos_token)
         self._think_end_token = think_end_token
 
@@ -117,7 +115,7 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
         return f"{name}-{hashlib.sha256(rendering).hexdigest()[:8]}"
 
     def get_model_info(self) -> dict[str, Any]:
-        return {"batchgen_version": __version__, "model_dtype": str(self._setup.ops.dtype)}
+        return {"batchgen_version": __version__, "model_dtype": str(self._engine_config.ops.dtype)}
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> Tokens:
         if add_special_tokens is None:  # A chat template may have written the BOS already.

@@ -1,4 +1,4 @@
-"""The promise: a request's logits depend only on the model, the request and the seed."""
+"""Batch invariance: a request's logits depend only on the model, the request and the seed."""
 
 import json
 

@@ -164,15 +164,15 @@ def test_the_cache_fits_the_memory_that_a_device_reports(install, checkpoint):
 def test_a_device_is_asked_for_graphs_only_where_they_can_work(install, run):
     record, flags = mock.Mock(), ("--max-tokens", 30, "--ignore-eos", "--kv-cache-tokens", 640)
     install("platforms", "chip", derived(Chip, has_graphs=True, record=record))
-    status, _, err = run(LINES[:1], "--device", "chip", *flags)
+    status, _, err = run(LINES[:1], "--device", "chip", "--verbose", *flags)
     assert status == 0 and "Graphs: off" in err and not record.called
 
 
 def test_adjustments_are_applied_and_logged(install, checkpoint, caplog):
     changes = {"max_model_len": 100, "kv_cache_tokens": 640, "enable_prefix_caching": True}
     install("platforms", "chip", derived(Chip, adjust=lambda *_: changes))
-    setup = decide(Options(model=checkpoint(), device="chip", max_model_len=500))
-    assert (setup.context, setup.options.kv_cache_tokens) == (100, 640)
+    config = decide(Options(model=checkpoint(), device="chip", max_model_len=500))
+    assert (config.context, config.options.kv_cache_tokens) == (100, 640)
     assert caplog.messages == [
         "cpu changed --max-model-len from 500 to 100",
         "cpu changed --kv-cache-tokens from unset to 640",
@@ -276,10 +276,10 @@ def test_rocm_gets_pytorchs_operators(monkeypatch, caplog, checkpoint):
     monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
     monkeypatch.setattr(SdpaBackend, "__init__", Backend.__init__)  # It would allocate there.
     for device in ("auto", "cuda", "rocm:0"):
-        setup = decide(Options(model=checkpoint(), device=device))
-        assert setup.platform.describe() == "cuda:0 (MI300X)" and not setup.platform.has_graphs
-        assert (setup.choice.backend, setup.ops.describe()) == ("sdpa", "PyTorch")
-        assert setup.ops.dtype == torch.bfloat16
+        config = decide(Options(model=checkpoint(), device=device))
+        assert config.platform.describe() == "cuda:0 (MI300X)" and not config.platform.has_graphs
+        assert (config.choice.backend, config.ops.describe()) == ("sdpa", "PyTorch")
+        assert config.ops.dtype == torch.bfloat16
     assert "untested on ROCm" in caplog.text
     with pytest.raises(BatchgenError, match=r"triton cannot be used: .*ROCm\. Use sdpa"):
         decide(Options(model=checkpoint(), attention_backend="triton"))

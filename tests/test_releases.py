@@ -102,7 +102,7 @@ def test_a_finished_job_of_0_3_0_needs_no_more_work(cli, job_of_0_3_0, monkeypat
     command, whole, *_ = job_of_0_3_0(name)
     same_machine = json.loads(Path(f"{whole}.manifest").read_text())["environment"]
     later = same_machine | {"batchgen": "later"}
-    monkeypatch.setattr("batchgen.job.resume.identity.environment_of", lambda setup: later)
+    monkeypatch.setattr("batchgen.job.resume.identity.environment_of", lambda config: later)
     before = shutil.copy(whole, f"before{whole.suffix}")
     status, _, err = cli(*command, "-o", whole)
     assert status in (0, 3) and "the journal has every result" in err

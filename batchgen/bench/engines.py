@@ -86,11 +86,11 @@ class Batchgen(BenchmarkEngine):
     def __init__(self, options: Options) -> None:
         arguments = inspect.signature(LLM).parameters
         self._llm = LLM(**{k: v for k, v in vars(options).items() if k in arguments})
-        self._setup = self._llm._llm_engine.config
-        self.version, self.device = f"batchgen {__version__}", self._setup.platform.device
-        self.dtype = dtype_name(self._setup.ops.dtype)
-        self.device_name = self._setup.platform.describe()
-        self.promises_same_bytes = self._setup.varies is None
+        self._config = self._llm._llm_engine.config
+        self.version, self.device = f"batchgen {__version__}", self._config.platform.device
+        self.dtype = dtype_name(self._config.ops.dtype)
+        self.device_name = self._config.platform.describe()
+        self.batch_invariant = self._config.batch_invariant
         self._used = False
 
     def prepare(self, items: list[BenchRequest]) -> Generate:
@@ -101,7 +101,7 @@ class Batchgen(BenchmarkEngine):
         return lambda: list(map(_answer, self._llm.generate(prompts, params, use_tqdm=False)))
 
     def _params(self, **fields: Any) -> SamplingParams:
-        if "structured_outputs" in fields and self._setup.options.load_format == "dummy":
+        if "structured_outputs" in fields and self._config.options.load_format == "dummy":
             # Random weights would stay inside one string. This closes it after some ten tokens.
             tokenizer = self._llm._llm_engine.input_processor.tokenizer
             if tokenizer:
@@ -110,20 +110,20 @@ class Batchgen(BenchmarkEngine):
         return SamplingParams(**fields)
 
     def linear(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        ops = self._setup.ops
-        with self._setup.platform.active():
+        ops = self._config.ops
+        with self._config.platform.active():
             layer = ops.linear(weight, None)
             return layer(ops.operand(x, to=layer))
 
     def attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        setup, (tokens, heads, size) = self._setup, q.shape
-        backend_class = type(next(iter(setup.backends.values())))
+        tokens, heads, size = q.shape
+        backend_class = type(next(iter(self._config.backends.values())))
         backend = backend_class(Heads(heads, k.shape[1], size), q.dtype, q.device)
         k, v = (
             x.unflatten(0, (-1, backend.page_size)).transpose(1, 2).contiguous() for x in (k, v)
         )
         plan = backend.plan(Batch.of([tokens], [tokens], [list(range(len(k)))]), tokens)
-        with setup.platform.active():
+        with self._config.platform.active():
             k, v = backend.convert_cache(k), backend.convert_cache(v)
             return backend.attend(q, k, v, plan_on(q.device, plan), Rule(size**-0.5))
 

@@ -59,7 +59,7 @@ class _Setting(NamedTuple):
     dtype: str
     device: str
     device_name: str
-    promises_same_bytes: bool
+    batch_invariant: bool
 
 
 class _KernelErrors(NamedTuple):
@@ -123,7 +123,7 @@ class _Timer:
 
     def __init__(self, jobs: list[TimedJob], options: Options, fills_cache: bool) -> None:
         self.jobs, self._options, self._fills_cache = jobs, options, fills_cache
-        self._device_name, self._promises_same_bytes = "", False
+        self._device_name, self._batch_invariant = "", False
         self._runs: dict[str, dict[str, list[TimedRun]]] = {job.name: {} for job in jobs}
         self._errors: dict[str, _KernelErrors] = {}
 
@@ -135,7 +135,7 @@ class _Timer:
         for job in jobs:
             runs = [self._time(engine, job) for _ in range(repeats)]
             self._runs[job.name][engine] = runs
-            if engine == DRAFTED and self._promises_same_bytes and self._changed(job, runs):
+            if engine == DRAFTED and self._batch_invariant and self._changed(job, runs):
                 raise BatchgenError(f"drafts changed the outputs of {job.name}: please report this")
         if engine == OURS:
             self.jobs = list(map(self._without_refused, self.jobs))
@@ -176,7 +176,7 @@ class _Timer:
         task = engine, self._options, jobs, engine not in self._errors, time.monotonic()
         for message in in_new_process(engine, _run_jobs, *task):
             if isinstance(message, _Setting):
-                dtype, device, self._device_name, self._promises_same_bytes = message
+                dtype, device, self._device_name, self._batch_invariant = message
                 self._options = dataclasses.replace(self._options, dtype=dtype, device=device)
             elif isinstance(message, _KernelErrors):
                 self._errors[engine] = message
@@ -245,7 +245,7 @@ def _run_jobs(
     load_seconds, dtype = time.monotonic() - started, options.dtype
     if isinstance(engine, Batchgen):
         dtype = engine.dtype
-        yield _Setting(dtype, str(engine.device), engine.device_name, engine.promises_same_bytes)
+        yield _Setting(dtype, str(engine.device), engine.device_name, engine.batch_invariant)
     for items in jobs:
         yield time_run(engine, items, load_seconds)
     if with_errors and dtype == "float32":

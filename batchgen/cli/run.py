@@ -156,7 +156,7 @@ def run(
         bool | None,
         flag(
             "Guess the next tokens from repeated text, and check several in a step. "
-            "Default: on wherever the same bytes are promised."
+            "Default: on wherever results are batch-invariant."
         ),
     ] = None,
     draft_file: Annotated[

@@ -41,18 +41,26 @@ class EngineConfig:
     backends: dict[Heads, Backend]  # one for each shape of heads in the model
     attention_package: str | None  # the plugin that it came from
     uses_graphs: bool
-    varies: str | None  # why results may depend on the batch, or None if they never do
+    variance_reason: str | None = None  # why results may depend on the batch, for messages
 
-    def withdraw_promise(self, why: str) -> None:
-        """Record that results depend on the batch, as the start-up probe may find."""
-        self.varies = why
-        _refuse_if_deterministic(self.options, why)
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether a request gives the same bits in any batch."""
+        return self.variance_reason is None
+
+    def mark_batch_dependent(self, reason: str) -> None:
+        """Record that results depend on the batch, which --deterministic forbids."""
+        if self.options.deterministic:
+            raise BatchgenError(f"--deterministic is unavailable: {reason}")
+        self.variance_reason = reason
 
     def check_precision(self) -> None:
         """Our own kernels ignore PyTorch's global precision. Its matrix products do not."""
         fused = self.choice.backend in ("flash", FLASHINFER, "triton")
-        multiplies = isinstance(self.ops, TorchOps) or not fused or self.model_config.route
-        if multiplies and (self.ops.dtype == torch.float32 or self.options.deterministic):
+        torch_layers = isinstance(self.ops, TorchOps) or self.model_config.uses_transformers
+        if (torch_layers or not fused) and (
+            self.ops.dtype == torch.float32 or self.options.deterministic
+        ):
             self.platform.require_true_float32()
 
     def environment(self) -> dict[str, str]:
@@ -93,21 +101,18 @@ def decide(options: Options) -> EngineConfig:
         if why := offload_problem(platform, model_config):
             raise BatchgenError(f"--cpu-offload-gb cannot be used: {why}")
         if wants_graphs:
-            log.info("Graphs: off, since weights are offloaded")
+            log.debug("Graphs: off, since weights are offloaded")
         wants_graphs = False
     if wants_graphs and selector_config.triton_problem:
-        log.info("Graphs: off, since only our Triton kernels can be recorded")
+        log.debug("Graphs: off, since only our Triton kernels can be recorded")
 
     invariant = options.deterministic or dtype == torch.float32
     ops = _ops(platform, dtype, invariant, model_config.short_sums and dtype == torch.float32)
-    varies = model_config.varies or ops.varies
-    _refuse_if_deterministic(options, varies)
     plugin = None if choice.package else plugins.get(choice.backend)
     kind = (plugin and plugin.loaded) or backend_class(
         choice.backend, choice.assisted, choice.package
     )
-    steady = selector.is_invariant(choice.backend, selector_config)
-    setup = EngineConfig(
+    config = EngineConfig(
         options=options,
         files=files,
         tokenizer_files=(
@@ -125,21 +130,21 @@ def decide(options: Options) -> EngineConfig:
         backends={heads: kind(heads, dtype, platform.device) for heads in shapes},
         attention_package=plugin.package if plugin else None,
         uses_graphs=wants_graphs and not selector_config.triton_problem,
-        varies=varies if steady else f"{choice.backend} attention varies with it on this device",
     )
-    setup.check_precision()
-    return setup
+    if model_config.uses_transformers:
+        config.mark_batch_dependent("transformers' layers round differently at each batch size")
+    elif not selector.is_invariant(choice.backend, selector_config):
+        config.mark_batch_dependent(f"{choice.backend} attention depends on the batch here")
+    elif not ops.batch_invariant:
+        config.mark_batch_dependent(str(ops.variance_reason))
+    config.check_precision()
+    return config
 
 
 def offload_problem(platform: Platform, model_config: ModelConfig) -> str | None:
     if platform.built_in_kind == "cpu":
         return "on a CPU, all the weights are in the host's memory already"
-    return "this model runs through transformers' code" if model_config.route else None
-
-
-def _refuse_if_deterministic(options: Options, varies: str | None) -> None:
-    if options.deterministic and varies:
-        raise BatchgenError(f"--deterministic cannot keep results from the batch: {varies}")
+    return "this model runs through transformers' code" if model_config.uses_transformers else None
 
 
 def dtype_for(name: str, stored: torch.dtype, platform: Platform) -> torch.dtype:

@@ -27,13 +27,13 @@ class ProbedOps:
     """Stands in for `Ops` while a model loads, and tries the first layer of each shape.
 
     Attributes:
-        varies: what the first layer to fail did.
+        variance_reason: what the first layer to fail did.
     """
 
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
         self._tried: set[Hashable] = set()
-        self.varies = ops.varies
+        self.variance_reason = ops.variance_reason
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
@@ -41,7 +41,7 @@ class ProbedOps:
     def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
         layer, held = self._ops.linear(weight, bias), stored(weight)
         if held.is_cpu:  # There the layer was chosen by this same trial.
-            self.varies = self.varies or self._ops.varies
+            self.variance_reason = self.variance_reason or self._ops.variance_reason
         elif self._is_new((weight.shape, layer.nbytes, bias is None), held):
             outputs, inputs = weight.shape
             what = f"a linear layer of {inputs:,} inputs and {outputs:,} outputs"
@@ -51,7 +51,8 @@ class ProbedOps:
 
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
         experts = self._ops.experts(gate_up, down, routing, activation)
-        self.varies, held = self.varies or self._ops.varies, stored(gate_up.weight)
+        self.variance_reason = self.variance_reason or self._ops.variance_reason
+        held = stored(gate_up.weight)
         if self._is_new((gate_up.weight.shape, experts.nbytes, routing.chosen), held):
             widths = [gate_up.weight.shape[2], routing.experts]
             self._try("a layer of experts", experts, held[: routing.chosen], widths)
@@ -59,9 +60,9 @@ class ProbedOps:
 
     def recurrent(self, layer: RecurrentLayer) -> RecurrentLayer:
         layer = self._ops.recurrent(layer)
-        is_tried = not self.varies and self._is_new(layer.shape, layer.conv_weight)
+        is_tried = self.variance_reason is None and self._is_new(layer.shape, layer.conv_weight)
         if is_tried and not _recurs_alike(self._ops, layer):
-            self.varies = "a recurrent layer gives other bits for a prompt in pieces on this device"
+            self.variance_reason = "a recurrent layer depends on how a prompt is split here"
         return layer
 
     def _is_new(self, shape: Hashable, weight: torch.Tensor) -> bool:
@@ -77,8 +78,8 @@ class ProbedOps:
         sizes = batch_sizes(weight.numel(), weight.device)
         rows = noise(sizes[-1], sum(widths), device=weight.device, dtype=self._ops.dtype)
         inputs = [x.contiguous() for x in rows.split(widths, 1)]
-        if not self.varies and (fault := variation(run, inputs, sizes)):
-            self.varies = f"{what} {fault} on this device"
+        if self.variance_reason is None and (fault := variation(run, inputs, sizes)):
+            self.variance_reason = f"{what} {fault} on this device"
 
 
 def _recurs_alike(ops: Ops, layer: RecurrentLayer) -> bool:

@@ -20,25 +20,25 @@ _MAX_HALVINGS = 3  # of the step's tokens and sequences, where the user has not 
 _USEFUL_CACHE_TOKENS = 16384  # what a suggested --cpu-offload-gb leaves room for
 
 
-def layer_shapes(setup: EngineConfig) -> tuple[list[LayerShape], tuple[int | None, ...]]:
+def layer_shapes(config: EngineConfig) -> tuple[list[LayerShape], tuple[int | None, ...]]:
     """Each attention layer's part of the cache, and the window of each kind."""
-    config = setup.model_config
+    model = config.model_config
     # A plugin may put a mask of its own in a window's place, so it keeps every page.
-    longest = 0 if setup.attention_package else setup.context
-    windows = [window if window and window < longest else None for window in config.windows]
+    longest = 0 if config.attention_package else config.context
+    windows = [window if window and window < longest else None for window in model.windows]
     kinds = tuple(sorted(set(windows), key=lambda window: window or 0))
-    layers = zip(windows, config.caches, strict=True)
-    return [LayerShape(kinds.index(own), setup.backends[heads]) for own, heads in layers], kinds
+    layers = zip(windows, model.caches, strict=True)
+    return [LayerShape(kinds.index(own), config.backends[heads]) for own, heads in layers], kinds
 
 
-def _empty_layout(setup: EngineConfig) -> CacheLayout:
-    shapes, windows = layer_shapes(setup)
+def _empty_layout(config: EngineConfig) -> CacheLayout:
+    shapes, windows = layer_shapes(config)
     page_bytes = [0] * len(windows)
     for shape in shapes:
         page_bytes[shape.kind] += (
-            2 * math.prod(shape.backend.page_shape()) * setup.ops.dtype.itemsize
+            2 * math.prod(shape.backend.page_shape()) * config.ops.dtype.itemsize
         )
-    if state_size := sum(setup.model_config.state_sizes):
+    if state_size := sum(config.model_config.state_sizes):
         page_bytes.append(4 * state_size)
     return CacheLayout(
         page_size=shapes[0].backend.page_size,
@@ -49,29 +49,29 @@ def _empty_layout(setup: EngineConfig) -> CacheLayout:
     )
 
 
-def _usual_step(setup: EngineConfig) -> tuple[int, int]:
+def _usual_step(config: EngineConfig) -> tuple[int, int]:
     """The default tokens and sequences per step. Larger steps hide offloading's copies."""
-    options, platform = setup.options, setup.platform
+    options, platform = config.options, config.platform
     usual = platform.max_num_batched_tokens * (2 if options.cpu_offload_gb else 1)
     tokens = options.max_num_batched_tokens or usual
     return tokens, min(options.max_num_seqs or platform.max_num_seqs, tokens)
 
 
-def offload_remedy(setup: EngineConfig, offloader: Offloader, room: int) -> str | None:
+def offload_remedy(config: EngineConfig, offloader: Offloader, room: int) -> str | None:
     """The flag that makes the model fit in `room` bytes, if one does.
 
     Layers that have not loaded yet are assumed to have the average size of those that have.
     """
-    options, platform, seen = setup.options, setup.platform, offloader.layer_bytes
-    if offload_problem(platform, setup.model_config) or not any(seen):
+    options, platform, seen = config.options, config.platform, offloader.layer_bytes
+    if offload_problem(platform, config.model_config) or not any(seen):
         return None
     movable = sum(seen) * offloader.layer_count // len(seen)
-    tokens, sequences = _usual_step(replace(setup, options=replace(options, cpu_offload_gb=1)))
+    tokens, sequences = _usual_step(replace(config, options=replace(options, cpu_offload_gb=1)))
     tokens = options.max_num_batched_tokens or max(1, tokens >> _MAX_HALVINGS)
     sequences = min(options.max_num_seqs or max(1, sequences >> _MAX_HALVINGS), tokens)
-    working = _working_bytes(setup, tokens, sequences, offloader.other_bytes + movable)
-    cache_tokens = options.kv_cache_tokens or min(setup.context, _USEFUL_CACHE_TOKENS)
-    fixed = offloader.other_bytes + working + _empty_layout(setup).bytes_for(cache_tokens)
+    working = _working_bytes(config, tokens, sequences, offloader.other_bytes + movable)
+    cache_tokens = options.kv_cache_tokens or min(config.context, _USEFUL_CACHE_TOKENS)
+    fixed = offloader.other_bytes + working + _empty_layout(config).bytes_for(cache_tokens)
     # Beside the buffers, a layer needs room for two more copies of itself while it loads.
     wanted = fixed + movable + (BUFFERS + 2) * max(seen) - room
     if not options.cpu_offload_gb * 2**30 < wanted <= movable:
@@ -80,14 +80,14 @@ def offload_remedy(setup: EngineConfig, offloader: Offloader, room: int) -> str 
 
 
 def plan_memory(
-    setup: EngineConfig, weight_bytes: int, offloader: Offloader | None = None
+    config: EngineConfig, weight_bytes: int, offloader: Offloader | None = None
 ) -> SchedulerConfig:
     """Size the steps and the cache, and hold the device to that plan.
 
     `weight_bytes` counts only the weights that are on the device.
     """
-    options, platform, layout = setup.options, setup.platform, _empty_layout(setup)
-    step_tokens, sequences = _usual_step(setup)
+    options, platform, layout = config.options, config.platform, _empty_layout(config)
+    step_tokens, sequences = _usual_step(config)
 
     if options.kv_cache_tokens:
         nbytes = layout.bytes_for(options.kv_cache_tokens)
@@ -95,29 +95,29 @@ def plan_memory(
         spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
         # A small model needs larger steps, or the GPU would wait for the host.
         is_set = options.max_num_batched_tokens or options.max_num_seqs or options.cpu_offload_gb
-        if _can_record(setup) and not is_set:
+        if _can_record(config) and not is_set:
             doubled = 2 * step_tokens, 2 * sequences
-            if _step_bytes(setup, *doubled, weight_bytes) <= spare // 8:
+            if _step_bytes(config, *doubled, weight_bytes) <= spare // 8:
                 step_tokens, sequences = doubled
-        working = _working_bytes(setup, step_tokens, sequences, weight_bytes)
+        working = _working_bytes(config, step_tokens, sequences, weight_bytes)
         # Beside large weights, full-size steps would leave too little cache to fill them.
         for _ in range(_MAX_HALVINGS):
             if working <= spare // 3:
                 break
             step_tokens = options.max_num_batched_tokens or max(1, step_tokens // 2)
             sequences = min(options.max_num_seqs or max(1, sequences // 2), step_tokens)
-            working = _working_bytes(setup, step_tokens, sequences, weight_bytes)
+            working = _working_bytes(config, step_tokens, sequences, weight_bytes)
         if spare - working < layout.bytes_for(1):
-            remedy = offloader and offload_remedy(setup, offloader, spare + weight_bytes)
+            remedy = offloader and offload_remedy(config, offloader, spare + weight_bytes)
             raise BatchgenError(
                 f"no memory is left for the KV cache: {max(spare, 0) / 1e9:.1f} GB is free "
                 f"after the weights, and a step may need {working / 1e9:.1f} GB. Raise "
                 "--gpu-memory-utilization, or lower --max-num-batched-tokens and --max-num-seqs."
                 + (f" Or use {remedy}." if remedy else "")
             )
-        useful = max(sequences, platform.max_num_seqs) * layout.bytes_for(setup.context)
+        useful = max(sequences, platform.max_num_seqs) * layout.bytes_for(config.context)
         nbytes = min(spare - working, useful)
-        platform.limit_memory(spare, _step_bytes(setup, step_tokens, sequences, weight_bytes))
+        platform.limit_memory(spare, _step_bytes(config, step_tokens, sequences, weight_bytes))
 
     idle_bytes = _IDLE_BYTES if platform.commits_memory_lazily else nbytes
     layout = replace(layout, nbytes=nbytes, idle_bytes=idle_bytes)
@@ -125,32 +125,32 @@ def plan_memory(
         max_num_seqs=sequences,
         max_num_batched_tokens=step_tokens,
         cache=layout,
-        longest=layout.tokens if options.kv_cache_tokens else layout.longest(setup.context),
+        longest=layout.tokens if options.kv_cache_tokens else layout.longest(config.context),
         prefix_caching=options.enable_prefix_caching,
-        speculates=setup.varies is None if options.speculate is None else options.speculate,
+        speculates=config.batch_invariant if options.speculate is None else options.speculate,
     )
 
 
-def _can_record(setup: EngineConfig) -> bool:
-    return setup.platform.has_graphs and not setup.platform.triton_problem()
+def _can_record(config: EngineConfig) -> bool:
+    return config.platform.has_graphs and not config.platform.triton_problem()
 
 
-def _working_bytes(setup: EngineConfig, tokens: int, sequences: int, weight_bytes: int) -> int:
+def _working_bytes(config: EngineConfig, tokens: int, sequences: int, weight_bytes: int) -> int:
     """An upper bound on all memory but the weights and the KV cache."""
-    lasting = penalties.state_bytes(sequences, setup.context, setup.model_config.vocab_size)
-    return lasting + _step_bytes(setup, tokens, sequences, weight_bytes)
+    lasting = penalties.state_bytes(sequences, config.context, config.model_config.vocab_size)
+    return lasting + _step_bytes(config, tokens, sequences, weight_bytes)
 
 
-def _step_bytes(setup: EngineConfig, tokens: int, sequences: int, weight_bytes: int) -> int:
+def _step_bytes(config: EngineConfig, tokens: int, sequences: int, weight_bytes: int) -> int:
     """An upper bound on one step's temporaries, with every activation in float32."""
-    config = setup.model_config
-    (queries, _, size), token = config.head_shapes[0], config.token_bytes
+    model = config.model_config
+    queries, _, size = model.head_shapes[0]
     # float32 logits, a raw copy for logprobs, and a 16-bit source.
-    logits = 10 * max(sequences, MIN_LOGIT_ROWS) * config.vocab_size
-    if not _can_record(setup):
-        return tokens * token + logits + _SLACK_BYTES
+    logits = 10 * max(sequences, MIN_LOGIT_ROWS) * model.vocab_size
+    if not _can_record(config):
+        return tokens * model.token_bytes + logits + _SLACK_BYTES
     from batchgen_kernels.attention_work import MAX_SPANS  # It imports Triton.
 
     spans = MAX_SPANS * queries * (size + 16) * 4  # the softmax states of long contexts
     in_graphs = min(tokens, max_graph_tokens(tokens, weight_bytes))  # They have their own memory.
-    return (tokens + in_graphs) * token + 2 * spans + logits + 4 * _SLACK_BYTES
+    return (tokens + in_graphs) * model.token_bytes + 2 * spans + logits + 4 * _SLACK_BYTES

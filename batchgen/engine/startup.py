@@ -39,110 +39,119 @@ from batchgen.runner.sampler import Sampler
 log = logging.getLogger("batchgen")
 
 
-def read_adapters(setup: EngineConfig) -> list[Adapter]:
+def read_adapters(config: EngineConfig) -> list[Adapter]:
     """Read the LoRA adapters before the model, so that a bad one is refused quickly."""
-    options = setup.options
-    if options.lora and setup.model_config.route:
+    options = config.options
+    if options.lora and config.model_config.uses_transformers:
         raise BatchgenError(
             f"--lora needs one of batchgen's own model families, and {options.model} runs through "
             "transformers' code. Merge the adapter into it with peft's merge_and_unload."
         )
     if not options.chat_template:
-        for files in setup.adapter_files.values():
-            refuse_other_template(files, setup.tokenizer_files)
-    return [read_adapter(setup.adapter_files[source]) for source in options.lora.values()]
+        for files in config.adapter_files.values():
+            refuse_other_template(files, config.tokenizer_files)
+    return [read_adapter(config.adapter_files[source]) for source in options.lora.values()]
 
 
-def make_input_processor(setup: EngineConfig, flags: SamplingParams) -> InputProcessor:
-    model, generation = setup.model_config, read_generation_config(setup.files)
+def make_input_processor(config: EngineConfig, flags: SamplingParams) -> InputProcessor:
+    model, generation = config.model_config, read_generation_config(config.files)
     return InputProcessor(
-        setup.options, flags, model, setup.context, load_tokenizer(setup), generation
+        config.options, flags, model, config.context, load_tokenizer(config), generation
     )
 
 
 def start_core(
-    setup: EngineConfig,
+    config: EngineConfig,
     adapters: list[Adapter],
     inputs: InputProcessor,
     stats: Stats,
     on_layer: Callable[[int, int], None],
 ) -> EngineCore:
     """`on_layer(done, total)` reports progress."""
-    options, platform, ops = setup.options, setup.platform, setup.ops
-    log.info("Model: %s in %s on %s", options.model, dtype_name(ops.dtype), platform.describe())
-    if setup.model_config.route:
-        log.info("Code: %s", setup.model_config.route)
-    if setup.model_config.quantization:
-        log.info("Quantised: %s", setup.model_config.quantization)
-    if adapters:
-        log.info("Adapters: %s", _adapters_in_use(options.lora))
-    log.info("Attention: %s (%s)", setup.choice.backend, setup.choice.reason)
+    options, platform, ops = config.options, config.platform, config.ops
+    _log_model(config)
 
-    probes = setup.varies is None and not is_tested(platform)
+    probes = config.batch_invariant and not is_tested(platform)
     with platform.active(), using_threads(thread_count()):
         loading_ops = cast(Ops, ProbedOps(ops)) if probes else ops
         offloader = Offloader(platform, int(options.cpu_offload_gb * 2**30))
-        model = _load(setup, loading_ops, adapters, offloader, on_layer)
-        if setup.uses_graphs and (why := model.replay_problem(platform, setup.context)):
-            log.info("Graphs: off, since %s", why)
-            setup.uses_graphs = False
-        limits = plan_memory(setup, model.nbytes - offloader.saved_bytes, offloader)
-        shapes, _ = layer_shapes(setup)
+        model = _load(config, loading_ops, adapters, offloader, on_layer)
+        if config.uses_graphs and (why := model.replay_problem(platform, config.context)):
+            log.debug("Graphs: off, since %s", why)
+            config.uses_graphs = False
+        limits = plan_memory(config, model.nbytes - offloader.saved_bytes, offloader)
+        shapes, _ = layer_shapes(config)
         try:
-            state_sizes = setup.model_config.state_sizes
+            state_sizes = config.model_config.state_sizes
             kv_cache = KVCache(platform, ops, shapes, state_sizes, limits.cache.nbytes)
         except RuntimeError as error:
             raise BatchgenError(
                 f"cannot allocate the KV cache: lower --kv-cache-tokens. {brief(error)}"
             ) from None
         kv_cache.divide(limits.cache.divide().tolist())
-        if probes and (why := loading_ops.varies or _attention_variation(setup)):
-            setup.withdraw_promise(why)
+        if probes and (why := loading_ops.variance_reason or _attention_variation(config)):
+            config.mark_batch_dependent(why)
             limits = replace(limits, speculates=bool(options.speculate))
         sampler = Sampler(
-            platform, ops, inputs.grammars, inputs.vocabulary, limits.max_num_seqs, setup.context
+            platform, ops, inputs.grammars, inputs.vocabulary, limits.max_num_seqs, config.context
         )
         graph_tokens = max_graph_tokens(limits.max_num_batched_tokens, model.nbytes)
         runner = ModelRunner(
             platform,
             model,
-            setup.model_config.hidden_size,
+            config.model_config.hidden_size,
             sampler,
             LogprobsProcessor(platform, ops, model, limits.max_num_seqs),
             kv_cache,
             limits.max_num_seqs,
-            Graphs(platform, model.nbytes, graph_tokens) if setup.uses_graphs else None,
+            Graphs(platform, model.nbytes, graph_tokens) if config.uses_graphs else None,
         )
 
-    if setup.uses_graphs:
+    if config.uses_graphs:
         _warm_up(EngineCore(runner, limits, Stats(), inputs.stop_filter))
     engine = EngineCore(runner, limits, stats, inputs.stop_filter)
-    log.info("Same bytes in any batch: %s", _promise(setup))
-    log.info(
+    log.info("Same bytes in any batch: %s", _invariance_summary(config))
+    log.debug(
         "KV cache: %s%s tokens, %.2f GB",
         "grows to " if platform.commits_memory_lazily else "",
         f"{limits.cache.tokens:,}",
         kv_cache.nbytes / 1e9,
     )
-    log.info(
+    log.debug(
         "Concurrency: up to %s requests; the cache holds %.1f of the full %s tokens",
         f"{limits.max_num_seqs:,}",
-        kv_cache.nbytes / limits.cache.bytes_of(limits.cache.least(setup.context)),
-        f"{setup.context:,}",
+        kv_cache.nbytes / limits.cache.bytes_of(limits.cache.least(config.context)),
+        f"{config.context:,}",
     )
-    log.debug("%s, CUDA graphs %s", limits, "on" if setup.uses_graphs else "off")
+    log.debug("%s, CUDA graphs %s", limits, "on" if config.uses_graphs else "off")
     return engine
 
 
+def _log_model(config: EngineConfig) -> None:
+    """Say what runs, and everything about it that can change the results."""
+    options, model = config.options, config.model_config
+    dtype = dtype_name(config.ops.dtype)
+    log.info("Model: %s in %s on %s", options.model, dtype, config.platform.describe())
+    if model.uses_transformers:
+        log.info("Code: %s", model.implementation)
+    if model.quantization:
+        log.info("Quantised: %s", model.quantization)
+    if options.load_format == "dummy":
+        log.info("Weights: random, so the outputs mean nothing")
+    if options.lora:
+        log.info("Adapters: %s", _adapters_in_use(options.lora))
+    log.info("Attention: %s (%s)", config.choice.backend, config.choice.reason)
+
+
 def _load(
-    setup: EngineConfig,
+    config: EngineConfig,
     ops: Ops,
     adapters: list[Adapter],
     offloader: Offloader,
     on_layer: Callable[[int, int], None],
 ) -> Model:
-    device, began = setup.platform.device, time.perf_counter()
-    dummy = setup.options.load_format == "dummy"
+    device, began = config.platform.device, time.perf_counter()
+    dummy = config.options.load_format == "dummy"
     lora = LoraManager(adapters, ops, device) if adapters else None
     watch = GrowthWatch()
 
@@ -153,33 +162,33 @@ def _load(
 
     model = whose = None
     try:
-        model = setup.model_config.load(LoadContext(ops, device, dummy, lora, loaded, offloader))
+        model = config.model_config.load(LoadContext(ops, device, dummy, lora, loaded, offloader))
     except (MemoryError, RuntimeError) as error:
         if not (whose := exhausted(error, device)):
             raise
     if model is None:  # Outside `except`, the traceback no longer holds the loaded weights.
-        raise _no_room(setup, offloader, str(whose))
-    log.info(
+        raise _no_room(config, offloader, str(whose))
+    log.debug(
         "Weights: %.2f GB, %s in %.1f s; linear layers: %s",
         model.nbytes / 1e9,
         "made at random" if dummy else "loaded",
         time.perf_counter() - began,
-        "PyTorch" if setup.model_config.route else setup.ops.describe(),
+        "PyTorch" if config.model_config.uses_transformers else config.ops.describe(),
     )
     if offloader.host_bytes:
-        log.info("Offloaded: %.2f GB of them, in the host's memory", offloader.host_bytes / 1e9)
+        log.info("Offloaded: %.2f GB of weights, to host memory", offloader.host_bytes / 1e9)
     return model
 
 
-def _no_room(setup: EngineConfig, offloader: Offloader, whose: str) -> BatchgenError:
-    options, platform, remedy = setup.options, setup.platform, None
+def _no_room(config: EngineConfig, offloader: Offloader, whose: str) -> BatchgenError:
+    options, platform, remedy = config.options, config.platform, None
     offloader.release()
-    if whose != "the host" and not offload_problem(platform, setup.model_config):
+    if whose != "the host" and not offload_problem(platform, config.model_config):
         with contextlib.suppress(BatchgenError):  # Not every platform can measure its memory.
             room = platform.spare_bytes(options.gpu_memory_utilization, 0)
-            remedy = offload_remedy(setup, offloader, room)
+            remedy = offload_remedy(config, offloader, room)
     remedies = [remedy] if remedy else []
-    if setup.ops.dtype == torch.float32:
+    if config.ops.dtype == torch.float32:
         remedies.append("--dtype bfloat16")
     return BatchgenError(
         f"the weights do not fit in the free memory of {whose}: free some, or try "
@@ -197,9 +206,9 @@ def _warm_up(engine: EngineCore) -> None:
         pass
 
 
-def _attention_variation(setup: EngineConfig) -> str | None:
-    for backend in setup.backends.values():
-        if why := attention_variation(setup.ops, backend, setup.model_config.features):
+def _attention_variation(config: EngineConfig) -> str | None:
+    for backend in config.backends.values():
+        if why := attention_variation(config.ops, backend, config.model_config.features):
             return why
     return None
 
@@ -210,9 +219,9 @@ def _adapters_in_use(lora: dict[str, str]) -> str:
     return f"{named}; {usual} for requests with no lora field" if named else f"{usual} for all"
 
 
-def _promise(setup: EngineConfig) -> str:
-    if setup.varies is None:
+def _invariance_summary(config: EngineConfig) -> str:
+    if config.batch_invariant:
         return "yes"
-    if setup.ops.dtype == torch.float32 or setup.options.deterministic or setup.model_config.varies:
-        return f"no, {setup.varies}"
+    if config.ops.dtype == torch.float32 or config.model_config.uses_transformers:
+        return f"no, {config.variance_reason}"
     return "no, that needs --dtype float32 or --deterministic"

@@ -8,10 +8,10 @@ from batchgen.protocol.errors import BatchgenError
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
-def load_tokenizer(setup: EngineConfig) -> Tokenizer | None:
-    options = setup.options
+def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
+    options = config.options
     template = read_chat_template(options.chat_template) if options.chat_template else None
-    files = setup.tokenizer_files
+    files = config.tokenizer_files
     has_usual_files = any(map(files.find, _TOKENIZER_FILES))
     if not has_usual_files and (tekken := files.find("tekken.json")):
         any(map(files.find, ("chat_template.jinja", "chat_template.json")))  # It is read beside it.

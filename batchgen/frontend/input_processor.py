@@ -87,7 +87,9 @@ class InputProcessor:
         )
         self.grammars = Grammars(tokenizer, ends)
         self.stop_filter = functools.lru_cache(maxsize=64)(functools.partial(StopFilter, tokenizer))
-        self._encoder = PromptEncoder(tokenizer, size, context, options.truncate)
+        self._encoder = PromptEncoder(
+            tokenizer, size, context, options.truncate, model.min_prompt_tokens
+        )
         self._drafts = DraftEncoder(tokenizer, size, context)
         self._replies = ReplyPlanner(tokenizer, options, self.grammars)
         try:  # A grammar that every line would fail on is the command's fault.

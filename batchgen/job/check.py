@@ -94,12 +94,12 @@ def _input_processor(
     from batchgen.engine.config import decide
     from batchgen.engine.startup import make_input_processor, read_adapters
 
-    setup = decide(options)
-    read_adapters(setup)
-    input_processor = make_input_processor(setup, flags)
+    config = decide(options)
+    read_adapters(config)
+    input_processor = make_input_processor(config, flags)
     if rows.makes_chats:
         input_processor.require_chat()
-    return input_processor, setup.context
+    return input_processor, config.context
 
 
 def _blocks(requests: Iterable[Request]) -> Iterator[list[Request]]:

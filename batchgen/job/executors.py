@@ -36,13 +36,13 @@ class LocalExecutor:
             self.engine.input_processor.require_chat()
 
     def describe(self, file_digests: dict[str, str] | None) -> Description:
-        setup, tokenizer = self.engine.config, self.engine.input_processor.tokenizer
+        config, tokenizer = self.engine.config, self.engine.input_processor.tokenizer
         found = Description(
-            settings=identity.settings_of(setup, self._flags, self._rows),
-            environment=identity.environment_of(setup),
+            settings=identity.settings_of(config, self._flags, self._rows),
+            environment=identity.environment_of(config),
             summary={
                 "sampling": self.engine.input_processor.resolver.defaults(),
-                "same_bytes_in_any_batch": setup.varies is None,
+                "same_bytes_in_any_batch": config.batch_invariant,
             },
             writes_date=self._writes_date(),
             has_chat_template=bool(tokenizer and tokenizer.chat.exists),
@@ -50,7 +50,7 @@ class LocalExecutor:
         if file_digests is None:
             return found
         digests = dict(file_digests)
-        model, references = identity.model_identity(setup, digests)
+        model, references = identity.model_identity(config, digests)
         return dataclasses.replace(found, model=model, references=references, file_digests=digests)
 
     def _writes_date(self) -> bool:
@@ -70,7 +70,7 @@ class LocalExecutor:
             "--max-num-seqs": config.max_num_seqs,
             "--max-num-batched-tokens": config.max_num_batched_tokens,
             "--kv-cache-tokens": config.cache.tokens,
-            "same_bytes_in_any_batch": self.engine.config.varies is None,
+            "same_bytes_in_any_batch": self.engine.config.batch_invariant,
         }
 
     def sequences(self) -> tuple[int, int]:

@@ -72,6 +72,7 @@ class ModelConfig:
     vocab_size: int
     context: int
     longest_context: int = 0  # how far --max-model-len may go past `context`
+    min_prompt_tokens: int = 1  # more only under LongRoPE's long scaling
     eos_token_id: int | list[int] | None
     hidden_size: int  # of what `Model.forward` returns
     token_bytes: int  # a bound on the working memory for each token of a step
@@ -82,8 +83,8 @@ class ModelConfig:
     load: Callable[[LoadContext], Model]
     short_sums: bool = False  # whether a CPU's float32 linear layers give up speed for precision
     quantization: str | None = None  # a description for the log, if the weights are quantised
-    route: str | None = None  # a description for the log, if transformers' code runs the model
-    varies: str | None = None  # why its own code makes a row's bits depend on the batch
+    uses_transformers: bool = False  # whether transformers' code runs it, and not our decoder
+    implementation: str = "batchgen's decoder"  # a description for the log
 
     @property
     def head_shapes(self) -> list[Heads]:

@@ -70,6 +70,7 @@ def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> Mo
         vocab_size=spec.vocab_size,
         context=spec.context,
         longest_context=spec.longest_context,
+        min_prompt_tokens=spec.min_prompt_tokens,
         eos_token_id=spec.end_tokens,
         hidden_size=spec.hidden_size,
         token_bytes=spec.token_bytes,

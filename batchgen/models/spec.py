@@ -78,6 +78,7 @@ class Spec:
     vocab_size: int
     context: int
     longest_context: int = 0  # how far --max-model-len may go past `context`
+    min_prompt_tokens: int = 1  # see `ModelConfig`
     hidden_size: int
     embedding_size: int
     layers: tuple[LayerSpec, ...]

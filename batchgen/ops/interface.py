@@ -104,11 +104,15 @@ class Ops(ABC):
 
     Attributes:
         dtype: the type of activations and of the cache.
-        varies: why a row's bits may depend on its batch, or None. Making a layer may set it.
+        variance_reason: why a row's bits may depend on its batch. Making a layer may set it.
     """
 
     dtype: torch.dtype
-    varies: str | None
+    variance_reason: str | None
+
+    @property
+    def batch_invariant(self) -> bool:
+        return self.variance_reason is None
 
     @abstractmethod
     def describe(self) -> str:

@@ -20,6 +20,7 @@ from batchgen.protocol.errors import brief
 
 log = logging.getLogger("batchgen")
 
+_NO_USABLE_KIND = "PyTorch's linear layers depend on the batch on this CPU"
 _CPU = torch.device("cpu")
 # These libraries add terms one after another, so the error grows with their number. Sums of this
 # many are more exact than BLAS's, and slower than uncut ones.
@@ -169,14 +170,14 @@ class CpuLinearChooser:
     """Makes each layer of the fastest kind that passes a trial on that layer's own shape.
 
     Attributes:
-        varies: why some layer depends on the batch, if no kind passed for it.
+        variance_reason: why some layer depends on the batch, if no kind passed for it.
         libraries: the libraries that run the layers made so far.
     """
 
     def __init__(self, short_sums: bool = False) -> None:
         self._kinds, self._terms = usable_kinds(), SHORT_SUM if short_sums else ANY_SUM
         self._passes: dict[tuple[type[CpuLinear], torch.Size, bool], bool] = {}
-        self.varies = None if self._kinds else "PyTorch's linear layers vary with it on this cpu"
+        self.variance_reason = None if self._kinds else _NO_USABLE_KIND
         self.libraries: set[str] = set()
 
     def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
@@ -192,9 +193,9 @@ class CpuLinearChooser:
             if self._passes.get(trial, True):
                 self.libraries.add(kind.library)
                 return layer
-        self.varies = self.varies or (
+        self.variance_reason = self.variance_reason or (
             f"PyTorch's linear layers of {weight.shape[1]:,} inputs and {len(weight):,} outputs "
-            "vary with it on this cpu"
+            "depend on the batch on this CPU"
         )
         self.libraries.add("BLAS")
         return LibraryLinear(weight, bias)

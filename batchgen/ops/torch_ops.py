@@ -37,11 +37,11 @@ class TorchOps(Ops):
         self, dtype: torch.dtype, device: torch.device, invariant: bool, short_sums: bool = False
     ) -> None:
         self.dtype = dtype
-        self.varies = f"PyTorch's linear layers vary with it on this {device.type}"
+        self.variance_reason = f"PyTorch's linear layers depend on the batch on {device.type}"
         chooses = invariant and device.type == "cpu"
         self._chooser = CpuLinearChooser(short_sums) if chooses else None
         if self._chooser:
-            self.varies = self._chooser.varies
+            self.variance_reason = self._chooser.variance_reason
 
     def describe(self) -> str:
         libraries = " and ".join(sorted(self._chooser.libraries)) if self._chooser else ""
@@ -56,7 +56,7 @@ class TorchOps(Ops):
         if self._chooser is None:
             return LibraryLinear(weight, bias)
         layer = self._chooser.linear(weight, bias)
-        self.varies = self._chooser.varies
+        self.variance_reason = self._chooser.variance_reason
         return layer
 
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:

@@ -102,20 +102,20 @@ def _for(layer: Linear | None, operand: operands.Operand) -> Operand:
 class TritonOps(Ops):
     def __init__(self, dtype: torch.dtype, invariant: bool) -> None:
         self.dtype = dtype
-        self.varies = None if invariant else "cuBLAS varies with it"
+        self.variance_reason = None if invariant else "cuBLAS's results depend on the batch"
         self._has_packed_weights = False
 
     def describe(self) -> str:
         if self.dtype == torch.float32:
             return "Triton, exact on tensor cores"
-        if self.varies and self._has_packed_weights:
-            return "Triton where quantised, and cuBLAS"
-        return "cuBLAS" if self.varies else "Triton"
+        if self.batch_invariant:
+            return "Triton"
+        return "Triton where quantised, and cuBLAS" if self._has_packed_weights else "cuBLAS"
 
     def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
-        if self.varies and not isinstance(weight, Quantized):
+        if not self.batch_invariant and not isinstance(weight, Quantized):
             return LibraryLinear(weight.to(self.dtype), bias)
-        return TritonLinear(self._held(weight), bias, invariant=not self.varies)
+        return TritonLinear(self._held(weight), bias, invariant=self.batch_invariant)
 
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
         layers = [
@@ -123,7 +123,7 @@ class TritonOps(Ops):
             for weight, bias in (gate_up, down)
         ]
         gated = gate_up.weight.shape[1] != down.weight.shape[2]
-        return TritonExperts(layers, routing, activation, gated, invariant=not self.varies)
+        return TritonExperts(layers, routing, activation, gated, invariant=self.batch_invariant)
 
     def _held(self, weight: Matrix) -> operands.Weight:
         if isinstance(weight, Quantized):
@@ -178,7 +178,7 @@ class TritonOps(Ops):
         chunks: torch.Tensor,
         to: Linear | None,
     ) -> Operand:
-        invariant = not self.varies
+        invariant = self.batch_invariant
         return _for(to, recurrent_triton.recur(x, layer, states, chunks, _pieces(to), invariant))
 
     def copy_pages(self, caches: torch.Tensor, pairs: torch.Tensor) -> None:

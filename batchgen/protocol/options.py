@@ -55,7 +55,7 @@ class Options:
     kv_cache_tokens: int | None = field(default=None, metadata=HARMLESS)
     enforce_eager: bool = field(default=False, metadata=HARMLESS)
     enable_prefix_caching: bool = field(default=True, metadata=HARMLESS)
-    # None is on wherever the same bytes are promised.
+    # None is on wherever results are batch-invariant.
     speculate: bool | None = field(default=None, metadata=HARMLESS)
     seed: int = 0
     truncate: str | None = None

@@ -86,7 +86,7 @@ def test_guessing_is_off_unless_asked_for(bench, flags, speculate):
         Batchgen, "__init__", autospec=True, side_effect=Batchgen.__init__
     ) as spy:
         (report,) = bench(*SMALL_CHAT, *flags)
-    assert report["speculate"] is spy.call_args.args[0]._setup.options.speculate is speculate
+    assert report["speculate"] is spy.call_args.args[0]._config.options.speculate is speculate
 
 
 def test_a_workload_with_its_own_outputs_as_drafts(bench, processes):

@@ -28,7 +28,7 @@ def test_the_result_line(run):
     assert (
         lines[2]["prompt_token_ids"] == [0, 288] and len(lines[2]["outputs"][1]["token_ids"]) == 4
     )
-    for fact in ("Attention: sdpa", "Weights: ", "KV cache: ", "Done: 3 requests"):
+    for fact in ("Attention: sdpa", "Same bytes in any batch: yes", "Done: 3 requests"):
         assert fact in err
     assert "\x1b" not in err
 

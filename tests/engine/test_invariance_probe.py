@@ -1,4 +1,4 @@
-"""The start-up check of the promise. Each fault here is one last bit in one kind of batch."""
+"""The start-up check of batch invariance. Each fault here is one last bit in one kind of batch."""
 
 import json
 import logging
@@ -18,8 +18,8 @@ LINE = "Same bytes in any batch: "
 
 
 @pytest.fixture
-def promise(caplog, monkeypatch):
-    """promise(...) starts an engine as on untested hardware, and gives what it says."""
+def verdict(caplog, monkeypatch):
+    """verdict(...) starts an engine as on untested hardware, and gives what it says."""
     monkeypatch.setattr(invariance_probe, "TESTED_CAPABILITIES", ())
     caplog.set_level(logging.INFO, "batchgen")
 
@@ -64,26 +64,26 @@ def spoil_attention(monkeypatch, where):
 
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "gemma4", "gpt-oss", "nemotron-h"])
-def test_sound_layers_pass(promise, checkpoint, name, where):
-    assert promise(checkpoint(name), where) == "yes"
+def test_sound_layers_pass(verdict, checkpoint, name, where):
+    assert verdict(checkpoint(name), where) == "yes"
 
 
-def test_a_recurrent_layer_that_varies(promise, checkpoint, monkeypatch):
+def test_a_recurrent_layer_that_varies(verdict, checkpoint, monkeypatch):
     spoil(monkeypatch, TorchOps, "recur", lambda out: len(out) == 1)
-    assert promise(checkpoint("qwen3.5")).startswith("no, a recurrent layer gives other bits")
+    assert verdict(checkpoint("qwen3.5")).startswith("no, a recurrent layer depends on")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_real_widths_pass_on_a_gpu(promise, tmp_path, dtype):
+def test_real_widths_pass_on_a_gpu(verdict, tmp_path, dtype):
     shape = SHAPES["qwen3-0.6b"] | {"num_hidden_layers": 2}
     (tmp_path / "config.json").write_text(json.dumps(shape))
-    assert promise(tmp_path, "cuda", load_format="dummy", dtype=dtype, deterministic=True) == "yes"
+    assert verdict(tmp_path, "cuda", load_format="dummy", dtype=dtype, deterministic=True) == "yes"
 
 
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
 @pytest.mark.parametrize("part", ["linear", "experts", "attention"])
-def test_a_fault_is_found_and_named(promise, checkpoint, monkeypatch, part, where):
+def test_a_fault_is_found_and_named(verdict, checkpoint, monkeypatch, part, where):
     folder = checkpoint("qwen3-moe")
     if part == "linear":
         vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
@@ -95,26 +95,26 @@ def test_a_fault_is_found_and_named(promise, checkpoint, monkeypatch, part, wher
         spoil(monkeypatch, kind, "__call__", lambda out: out.shape[1] == 1)
     else:
         spoil_attention(monkeypatch, where)
-    said = promise(folder, where)
+    said = verdict(folder, where)
     assert said.startswith("no, ") and part in said
-    with pytest.raises(BatchgenError, match=f"--deterministic cannot.*{part}"):
+    with pytest.raises(BatchgenError, match=f"--deterministic is unavailable.*{part}"):
         start(folder, where, deterministic=True)
 
 
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-def test_an_adapters_layers_are_tried(promise, checkpoint, tmp_path, monkeypatch, where):
+def test_an_adapters_layers_are_tried(verdict, checkpoint, tmp_path, monkeypatch, where):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=208, target_modules=["o_proj"], init_lora_weights=False)
     peft.get_peft_model(harness.reference_model(checkpoint()), config).save_pretrained(tmp_path)
     spoil_linear(monkeypatch, where, outputs=208)
-    assert promise(checkpoint(), where) == "yes"
-    assert "208 outputs" in promise(checkpoint(), where, lora=tmp_path)
+    assert verdict(checkpoint(), where) == "yes"
+    assert "208 outputs" in verdict(checkpoint(), where, lora=tmp_path)
 
 
-def test_a_cpu_with_no_usable_library_says_so(promise, checkpoint, monkeypatch):
+def test_a_cpu_with_no_usable_library_says_so(verdict, checkpoint, monkeypatch):
     monkeypatch.setattr(torch_linear, "usable_kinds", lambda: ())
-    assert promise(checkpoint()).startswith("no, PyTorch's linear layers")
-    with pytest.raises(BatchgenError, match="--deterministic cannot"):
+    assert verdict(checkpoint()).startswith("no, PyTorch's linear layers")
+    with pytest.raises(BatchgenError, match="--deterministic is unavailable"):
         start(checkpoint(), deterministic=True)
 
 

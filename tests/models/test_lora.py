@@ -14,7 +14,7 @@ import harness
 import invariance
 import tiny
 from batchgen import BatchgenError, SamplingParams
-from batchgen.engine import config as setup
+from batchgen.engine import config as engine_config
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.lora.adapter import Adapter, Factors, LoraConfig, adapter_files, read_adapter
 from batchgen.models.lora.layers import LoraManager, PackedModules
@@ -293,10 +293,12 @@ def test_other_targets_are_refused(checkpoint, no_weights, tmp_path, target, cau
         start(no_weights, lora=folder)
 
 
-def test_the_transformers_route_is_refused(no_weights, adapter, monkeypatch):
-    read = setup.read_model_config
+def test_the_transformers_backend_is_refused(no_weights, adapter, monkeypatch):
+    read = engine_config.read_model_config
     monkeypatch.setattr(
-        setup, "read_model_config", lambda *x: dataclasses.replace(read(*x), route="it")
+        engine_config,
+        "read_model_config",
+        lambda *x: dataclasses.replace(read(*x), uses_transformers=True),
     )
     with pytest.raises(BatchgenError, match=r"--lora needs .* runs through transformers"):
         start(no_weights, lora=adapter())

@@ -159,14 +159,16 @@ def test_rotary_settings_at_long_positions(checkpoint, tmp_path, settings):
     assert not torch.equal(*changed.frequencies.values(), *plain.frequencies.values())
 
 
-def test_longrope_follows_the_context(checkpoint, tmp_path, caplog):
+def test_longrope_follows_the_context(checkpoint, tmp_path):
     factors = dict(short_factor=[1.0 + i / 50 for i in range(24)], long_factor=[*range(1, 25)])
     scaling = dict(rope_type="longrope", rope_theta=1e4, partial_rotary_factor=0.75) | factors
     folder = tiny.copy(checkpoint("phi3"), tmp_path, rope_parameters=scaling, **ORIGINAL)
     assert start(folder)._llm_engine.config.context == 128
     assert worst_error(folder, "cpu", [120]) < 1e-5
     assert worst_error(folder, "cpu", [500], max_model_len=1024) < 1e-5
-    assert "shorter ones will differ" in caplog.text
+    prompts = [{"prompt_token_ids": [5] * length} for length in (128, 129)]
+    short, long = start(folder, max_model_len=1024).generate(prompts, SamplingParams(max_tokens=1))
+    assert "without --max-model-len" in short.error.message and long.error is None
 
 
 @pytest.mark.parametrize("types", [["full_attention"] * 2, ["full_attention", "sliding_attention"]])

@@ -320,7 +320,7 @@ def test_only_code_that_replays_rightly_gets_graphs(
     folder, layer = saved("olmo2"), olmo2_code().Olmo2MLP
     if fault:
         monkeypatch.setattr(layer, "forward", fault(layer.forward))
-    with caplog.at_level(logging.INFO, "batchgen"), tracing_for_graphs():
+    with caplog.at_level(logging.DEBUG, "batchgen"), tracing_for_graphs():
         llm = start(folder, where)
     lines = [line for line in caplog.messages if line.startswith("Graphs: off")]
     assert [reason in line for line in lines] == ([True] if fault else [])
@@ -422,7 +422,7 @@ def test_global_state_is_neither_read_nor_changed(saved):
     assert transformers.logging.get_verbosity() == verbosity
 
 
-def test_the_start_up_lines_name_the_route_and_promise_nothing(saved, caplog):
+def test_the_start_up_lines_name_transformers_and_deny_batch_invariance(saved, caplog):
     with caplog.at_level(logging.INFO, "batchgen"):
         start(saved("olmo2"))
     assert "Olmo2ForCausalLM from transformers" in caplog.text

@@ -90,7 +90,7 @@ def test_the_fastest_kinds_are_chosen(shape, threads):
         kinds = [type(chooser.linear(stored, None)) for stored in (weight.half(), weight)]
     for_float32 = ShortSumOneDnnLinear if onednn_varies() else OneDnnLinear
     assert kinds == [FbgemmLinear, for_float32], INSTRUCTIONS
-    assert chooser.varies is None
+    assert chooser.variance_reason is None
 
 
 def test_no_weight_is_rounded():
@@ -118,7 +118,7 @@ def test_a_shape_that_fails_gets_the_next_kind(monkeypatch, probed_afresh, when)
     with using_threads(2):
         assert type(chooser.linear(short, None)) is OneDnnLinear
         assert type(chooser.linear(long, None)) is ShortSumOneDnnLinear
-    assert chooser.varies is None
+    assert chooser.variance_reason is None
 
 
 @pytest.mark.parametrize("error", [AttributeError, RuntimeError, TypeError])
@@ -132,7 +132,7 @@ def test_private_operators_may_go(monkeypatch, probed_afresh, error):
     with using_threads(1):
         chooser = CpuLinearChooser()
         assert type(chooser.linear(operands(1, 40, 64)[1], None)) is TiledLinear
-    assert (chooser.varies, chooser.libraries) == (None, {"BLAS"})
+    assert (chooser.variance_reason, chooser.libraries) == (None, {"BLAS"})
 
 
 def test_private_operators_are_in_one_file():

@@ -36,6 +36,7 @@ class PromptEncoder(NamedTuple):
     embeddings: int
     context: int
     side: str | None  # --truncate
+    min_tokens: int = 1  # see `ModelConfig.min_prompt_tokens`
 
     def for_generating(self, prompt: Prompt, max_tokens: int) -> Encoded:
         # The last token of a prompt that is only scored is never an input, so it needs no place.
@@ -161,6 +162,13 @@ class PromptEncoder(NamedTuple):
             ids = truncated(ids, length, self.side, self._frame(prompt))
         if scored:
             ids += checked_ids("score_continuation", scored, self.embeddings)
+        if len(ids) < self.min_tokens:
+            raise RequestError(
+                f"the prompt has {len(ids):,} tokens, and with this --max-model-len the model's "
+                f"LongRoPE scaling is right only for {self.min_tokens:,} or more: run shorter "
+                "prompts as a separate job, without --max-model-len",
+                "unsupported",
+            )
         text = text and text.replace(BREAK, "")
         return Encoded(ids, len(scored), unread + len(tokens) - length, text)
 

@@ -42,16 +42,16 @@ _KNOWN_BY_EFFECT = (
 )
 
 
-def settings_of(setup: "EngineConfig", flags: SamplingParams, rows: Rows) -> dict[str, Any]:
+def settings_of(config: "EngineConfig", flags: SamplingParams, rows: Rows) -> dict[str, Any]:
     """Every option that can change a result, under its flag's name."""
     from batchgen.platforms.base import dtype_name
 
-    options, dtype = setup.options, dtype_name(setup.ops.dtype)
+    options, dtype = config.options, dtype_name(config.ops.dtype)
     resolved = {  # These are stored even at their default, or in another form than was given.
         "dtype": dtype,
         "load_format": options.load_format,
         "deterministic": (options.deterministic and dtype != "float32") or None,
-        "max_model_len": setup.context,
+        "max_model_len": config.context,
         "seed": options.seed,
         "generation_config": options.generation_config,
         "chat_template": options.chat_template and read_chat_template(options.chat_template),
@@ -68,19 +68,19 @@ def adapters_of(options: Options) -> dict[str, str]:
     return {f"--lora {name}" if name else "--lora": path for name, path in options.lora.items()}
 
 
-def environment_of(setup: "EngineConfig") -> dict[str, Any]:
-    return setup.environment() | _versions()
+def environment_of(config: "EngineConfig") -> dict[str, Any]:
+    return config.environment() | _versions()
 
 
 def model_identity(
-    setup: "EngineConfig", digests: dict[str, str]
+    config: "EngineConfig", digests: dict[str, str]
 ) -> tuple[dict[str, Any], list[str]]:
     """Settings for the model, tokenizer and adapters, and the hub's files that change with them.
 
     A model on the hub is known by its commit. A folder is known by its files' contents, so it can
     move. `digests` remembers each file's by its name and `stamp`, and is brought up to date.
     """
-    options, own = setup.options, {"--model": setup.files, "--tokenizer": setup.tokenizer_files}
+    options, own = config.options, {"--model": config.files, "--tokenizer": config.tokenizer_files}
 
     def digest(path: Path) -> tuple[str, str]:
         known = f"{path.name} {stamp(path)}"
@@ -91,14 +91,14 @@ def model_identity(
     found: dict[str, str] = {}
     for flag, (name, files) in _sources(options).items():
         if files is None:
-            hub = own.get(flag) or setup.adapter_files[name]
+            hub = own.get(flag) or config.adapter_files[name]
             settings |= {flag: name, f"{flag}'s revision": hub.commit()}
             references.append(str(hub.reference))
         else:
             with ThreadPoolExecutor(8) as pool:
                 pairs = list(pool.map(digest, files))
             found.update(pairs)
-            if setup.model_is_adapter:  # `quick_signature` cannot tell these from the options.
+            if config.model_is_adapter:  # `quick_signature` cannot tell these from the options.
                 references += map(str, files)
             settings[flag] = {path.name: pair[1] for path, pair in zip(files, pairs, strict=True)}
     digests.clear()

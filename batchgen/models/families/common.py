@@ -116,15 +116,9 @@ def contexts(config: Config) -> Description:
         longest = int(context * settings["factor"])
     elif kind == "longrope":  # Cached keys cannot change their scaling when a sequence grows long.
         context = settings.get("original_max_position_embeddings", context)
+        if (config.max_model_len or 0) > context:
+            # Every request then gets the long scaling, which is right only for a long prompt.
+            return dict(context=context, longest_context=longest, min_prompt_tokens=context + 1)
         if config.max_model_len is None and longest > context:
-            log.info(
-                "Context: %s tokens. A larger --max-model-len switches to LongRoPE's long scaling.",
-                f"{context:,}",
-            )
-        elif (config.max_model_len or 0) > context:
-            log.warning(
-                "With --max-model-len over %s, every request gets LongRoPE's long scaling. "
-                "transformers gives it only to longer sequences, so shorter ones will differ.",
-                f"{context:,}",
-            )
+            log.info("Context: %s tokens. Longer prompts need --max-model-len.", f"{context:,}")
     return dict(context=context, longest_context=longest)

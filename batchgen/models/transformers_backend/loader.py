@@ -71,8 +71,8 @@ def transformers_model_config(
         windows=tuple(call.rule.window for call in found.calls),
         features=frozenset().union(*(call.rule.features for call in found.calls)),
         load=load,
-        route=f"{code}, with batchgen's paged attention",
-        varies="transformers' layers round differently in batches of different sizes",
+        uses_transformers=True,
+        implementation=f"{code}, with batchgen's paged attention",
     )
 
 

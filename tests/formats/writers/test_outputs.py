@@ -397,7 +397,7 @@ def test_a_job_of_0_2_1_under_the_name_of_a_table(cli, tmp_path, monkeypatch, jo
     for path in list(Path().glob(f"{job}*")):
         shutil.copy(path, path.name.replace(job, "out.parquet"))
     then = json.loads(Path("out.parquet.manifest").read_text())["environment"]
-    monkeypatch.setattr("batchgen.job.resume.identity.environment_of", lambda setup: then)
+    monkeypatch.setattr("batchgen.job.resume.identity.environment_of", lambda config: then)
     journal = Path("out.parquet.journal").read_bytes()
     if job == "killed.jsonl":
         assert "Resuming: 8 done" in cli(*COMMAND, "-o", "out.parquet")[2]

@@ -270,7 +270,7 @@ def test_format_1_opens(cli, tmp_path, monkeypatch):
         Path("out.jsonl").read_bytes(),
     )
     monkeypatch.setattr(
-        "batchgen.job.resume.identity.environment_of", lambda setup: then["environment"]
+        "batchgen.job.resume.identity.environment_of", lambda config: then["environment"]
     )
     flags = ["--model", ".", "--load-format", "dummy", "--device", "cpu", "--max-tokens", 3]
     status, _, err = cli("run", *flags, "-i", "in.jsonl", "-o", "out.jsonl")
