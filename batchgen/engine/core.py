@@ -18,7 +18,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -37,6 +37,8 @@ from batchgen.scheduling.config import SchedulerConfig
 from batchgen.scheduling.output import NO_DRAFT, SchedulerOutput, SlotContents
 from batchgen.scheduling.scheduler import Scheduler
 from batchgen.scheduling.sequence import Sequence
+
+_Ended = dict[int, FinishReason | RequestError]  # by slot
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -183,16 +185,16 @@ class EngineCore:
         self.stats.prompt_tokens += int(self._uncounted_prompts[completed].sum())
         self._uncounted_prompts[completed] = 0
         drawing_nothing = completed[~running.generates[completed]]
-        outputs = [self._finish(slot, "length") for slot in drawing_nothing.tolist()]
+        ended: _Ended = dict.fromkeys(drawing_nothing.tolist(), "length")
         if step.draws.draft_tokens is None:
-            return outputs + self._receive(drawn)
+            return self._finish(ended | self._receive(drawn))
         has_drafts = np.isin(drawn.slots, step.slots[step.num_drafts > 0])
-        outputs += self._receive(drawn.select(~has_drafts))
+        ended |= self._receive(drawn.select(~has_drafts))
         runs = drawn.select(has_drafts)
         edges = np.flatnonzero(np.diff(runs.slots, prepend=-1, append=-1)).tolist()
         for start, end in itertools.pairwise(edges):
-            outputs += self._receive_run(runs.select(slice(start, end)))
-        return outputs
+            ended |= self._receive_run(runs.select(slice(start, end)))
+        return self._finish(ended)
 
     def _screen(self, step: SchedulerOutput, output: RunnerOutput, is_live: np.ndarray) -> _Drawn:
         """Keep the draws that count, store their logprobs, and mark those that may be an end."""
@@ -228,18 +230,18 @@ class EngineCore:
             buffers = self._logprobs[slots[logprobs.places[chosen]]]
             deque(map(bytearray.extend, buffers, rows), maxlen=0)  # a loop in C
 
-    def _receive(self, drawn: _Drawn) -> list[CoreOutput]:
+    def _receive(self, drawn: _Drawn) -> _Ended:
         """Give each slot its one token."""
         self.scheduler.running.receive(drawn.slots, drawn.tokens)
         self.stats.output_tokens += len(drawn.slots)
         doubtful = drawn.select(drawn.may_end)
-        return [
-            self._finish(slot, outcome)
+        return {
+            slot: outcome
             for slot, error in zip(doubtful.slots.tolist(), doubtful.errors, strict=True)
             if (outcome := error or self._outcome(slot))
-        ]
+        }
 
-    def _receive_run(self, drawn: _Drawn) -> list[CoreOutput]:
+    def _receive_run(self, drawn: _Drawn) -> _Ended:
         """Give one slot its accepted draft tokens and the draw after them, up to any end."""
         running, slot = self.scheduler.running, int(drawn.slots[0])
         taken, outcome = 0, None
@@ -253,7 +255,7 @@ class EngineCore:
         self.stats.draft_tokens += int(running.num_drafts[slot])
         self.stats.accepted_draft_tokens += taken - 1
         self.scheduler.roll_back(slot)
-        return [self._finish(slot, outcome)] if outcome else []
+        return {slot: outcome} if outcome else {}
 
     def _outcome(self, slot: int) -> FinishReason | RequestError | None:
         """How the slot's latest token has ended its sequence, if it has."""
@@ -263,9 +265,11 @@ class EngineCore:
             return self._too_large("the output has outgrown the cache")
         return reason
 
-    def _finish(self, slot: int, outcome: FinishReason | RequestError) -> CoreOutput:
-        sequence: _CoreSequence = self.scheduler.running.sequences[slot]
-        self.scheduler.finish(sequence)
+    def _finish(self, ended: _Ended) -> list[CoreOutput]:
+        sequences = cast(list[_CoreSequence], self.scheduler.finish([*ended]))
+        return [*map(self._output, sequences, ended.values())]
+
+    def _output(self, sequence: _CoreSequence, outcome: FinishReason | RequestError) -> CoreOutput:
         request, tokens = sequence.request, sequence.output
         row_bytes = 8 * (1 + (request.sampling.logprobs or 0))
         return CoreOutput(

@@ -52,7 +52,7 @@ class CopySources:
         most, best = 0, _NO_PAGES
         for other, pages, _ in children[max(0, place - 1) : place + 1]:
             if _begin_alike(tokens, other, most + 1):
-                most, best = _common_tokens(tokens, other), pages
+                most, best = common_tokens(tokens, other), pages
         return most, best
 
     def is_coming(self, parent: bytes, tokens: bytes, count: int) -> bool:
@@ -64,7 +64,7 @@ def _begin_alike(one: bytes, other: bytes, count: int) -> bool:
     return len(one) >= 4 * count and other.startswith(one[: 4 * count])
 
 
-def _common_tokens(one: bytes, other: bytes) -> int:
+def common_tokens(one: bytes, other: bytes) -> int:
     """The length of the common prefix of two runs of int32 tokens."""
     size = min(len(one), len(other))
     difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchgen.scheduling.cache_layout import CacheLayout
-from batchgen.scheduling.copy_sources import CopySources
+from batchgen.scheduling.copy_sources import CopySources, common_tokens
 from batchgen.scheduling.page_pool import PagePool
 from batchgen.scheduling.page_table import PageTable
 from batchgen.scheduling.sequence import Sequence
@@ -124,6 +124,41 @@ class KVCacheManager:
         if self.states:
             self.states.start(slot, hit.pages[-1], hit.branches)
 
+    def follower_start(
+        self, sequence: Sequence, leader: Sequence, hit: PrefixHit, previous: Sequence
+    ) -> int | None:
+        """How much of the leader's cached prefix a sequence can start from, with no look-up.
+
+        It is None if a look-up might find clearly more: in the cache, or in `previous`, the
+        sequence that starts just before it.
+        """
+        count, hashes, tokens = hit.full_pages, sequence.block_hashes, sequence.tokens
+        if sequence.salt != leader.salt or sequence.reusable < hit.tokens:
+            return None
+        if hashes[count - 1 : count] != leader.block_hashes[count - 1 : count]:
+            return None
+        if len(hashes) > count and self.pools[0].knows(hashes[count]):
+            return None
+        near = slice(count * self.page_size, hit.tokens + self._min_copy)
+        own = tokens[near].tobytes()
+        common = near.start + common_tokens(own, leader.tokens[near].tobytes())
+        if abs(common - hit.tokens) >= self._min_copy or own == previous.tokens[near].tobytes():
+            return None
+        return min(common, hit.tokens)
+
+    def start_followers(
+        self, leader: int, hit: PrefixHit, slots: np.ndarray, sequences: list[Sequence]
+    ) -> None:
+        """Give them the leader's shared pages, and their own for all their tokens."""
+        lengths = np.array([len(sequence.tokens) for sequence in sequences])
+        hashes = [sequence.block_hashes for sequence in sequences[:-1]]
+        for table in self.tables:
+            table.start_like(leader, slots, hit.full_pages, lengths)
+            if hashes:
+                table.publish_all(slots[:-1], hashes)
+        # Only the last is offered for copying: the next to start may be its sibling.
+        self.publish(int(slots[-1]), sequences[-1], int(lengths[-1]))
+
     def room(self, slot: int) -> int:
         """The length to which a slot can grow now."""
         return min([table.room(slot) for table in self.tables])
@@ -145,7 +180,7 @@ class KVCacheManager:
 
         Full pages can be shared at once: a layer writes all of a step's keys before it reads any.
         """
-        size, first = self.page_size, max([table.published[slot] for table in self.tables])
+        size, first = self.page_size, max([table.published.item(slot) for table in self.tables])
         hashes, count = sequence.hashes_to(end, size), -(-end // size)
         for table in self.tables:
             table.publish(slot, hashes)
@@ -161,11 +196,15 @@ class KVCacheManager:
         self._sources.end_step()
         return self.states.advance(slots, ends) if self.states else None
 
-    def free(self, slot: int, sequence: Sequence, computed: int) -> None:
-        """Give back a slot's pages. The full ones stay findable until they are needed."""
-        hashes = sequence.hashes_to(min(computed, len(sequence.tokens)), self.page_size)
+    def free(self, slots: np.ndarray, sequences: list[Sequence], computed: np.ndarray) -> None:
+        """Give back these slots' pages. The full ones stay findable until they are needed."""
+        lengths = np.minimum(computed, [len(sequence.tokens) for sequence in sequences])
         for table in self.tables:
-            table.publish(slot, hashes)
-            table.free(slot)
+            has_new = np.flatnonzero(lengths // self.page_size > table.published[slots]).tolist()
+            for index in has_new:
+                hashes = sequences[index].hashes_to(lengths.item(index), self.page_size)
+                table.publish(slots.item(index), hashes)
+            table.free(slots)
         if self.states:
-            self.states.free(slot)
+            for slot in slots.tolist():
+                self.states.free(slot)

@@ -45,10 +45,10 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def share(self, pages: Iterable[int]) -> None:
+    def share(self, pages: Iterable[int], holders: int = 1) -> None:
         for page in pages:
             self._idle.pop(page, None)
-            self._holders[page] = self._holders.get(page, 0) + 1
+            self._holders[page] = self._holders.get(page, 0) + holders
 
     def free(self, pages: list[int]) -> None:
         # A prefix's end is of no use without its start, so it goes first.

@@ -10,6 +10,7 @@ import numpy as np
 
 from batchgen.scheduling.cache_layout import pages_behind
 from batchgen.scheduling.page_pool import PagePool
+from batchgen_kernels.ragged import ranges
 
 
 class PageTable:
@@ -27,7 +28,7 @@ class PageTable:
         self.num_pages = np.zeros(slots, np.int64)
         # How many of its leading pages it has given back, and how many it found in the cache.
         self._released, self._shared = np.zeros((2, slots), np.int64)
-        self.published = [0] * slots
+        self.published = np.zeros(slots, np.int64)
 
     def pages_of(self, slot: int) -> list[int]:
         """Those that it holds."""
@@ -52,6 +53,18 @@ class PageTable:
             self._released[slot], self._shared[slot] = count - len(pages), count
             pages = pages[:1] * (count - len(pages)) + pages
         self._append(slot, 0, pages)
+
+    def start_like(self, leader: int, slots: np.ndarray, count: int, lengths: np.ndarray) -> None:
+        """Give slots the first `count` pages of one just started, and their own up to `lengths`."""
+        prefix = self.block_table[leader, :count]
+        self.pool.share(prefix[self._released[leader] :].tolist(), holders=len(slots))
+        self._released[slots], self._shared[slots] = self._released[leader], self._shared[leader]
+        self.published[slots] = count
+        self.num_pages[slots] = num_pages = -(-lengths // self.page_size)
+        self._widen(int(num_pages.max()))
+        self.block_table[slots, :count] = prefix
+        owner, index = ranges(num_pages - count)
+        self.block_table[slots[owner], count + index] = [self.pool.allocate() for _ in owner.data]
 
     def room(self, slot: int) -> int:
         """The length to which a slot can grow now."""
@@ -98,18 +111,33 @@ class PageTable:
 
     def publish(self, slot: int, hashes: list[bytes]) -> None:
         """Make a slot's first pages findable. `hashes` has one for each."""
-        if (first := self.published[slot]) < len(hashes):
+        if (first := self.published.item(slot)) < len(hashes):
             pages = self.block_table[slot, first : len(hashes)].tolist()
             for page, block_hash in zip(pages, hashes[first:], strict=True):
                 self.pool.publish(page, block_hash)
             self.published[slot] = len(hashes)
 
-    def free(self, slot: int) -> None:
-        self.pool.free(self.pages_of(slot))
-        self.num_pages[slot] = 0
+    def publish_all(self, slots: np.ndarray, hashes: list[list[bytes]]) -> None:
+        firsts = self.published[slots]
+        counts = np.maximum(np.array([*map(len, hashes)]), firsts)
+        owner, index = ranges(counts - firsts)
+        index = index + firsts[owner]
+        pages = self.block_table[slots[owner], index]
+        for page, own, place in zip(pages.tolist(), owner.tolist(), index.tolist(), strict=True):
+            self.pool.publish(page, hashes[own][place])
+        self.published[slots] = counts
+
+    def free(self, slots: np.ndarray) -> None:
+        firsts = self._released[slots]
+        owner, index = ranges(self.num_pages[slots] - firsts)
+        self.pool.free(self.block_table[slots[owner], firsts[owner] + index].tolist())
+        self.num_pages[slots] = 0
 
     def _append(self, slot: int, start: int, pages: list[int]) -> None:
         self.num_pages[slot] = end = start + len(pages)
-        if end > self.block_table.shape[1]:
-            self.block_table = np.pad(self.block_table, ((0, 0), (0, end)))
+        self._widen(end)
         self.block_table[slot, start:end] = pages
+
+    def _widen(self, pages: int) -> None:
+        if pages > self.block_table.shape[1]:
+            self.block_table = np.pad(self.block_table, ((0, 0), (0, pages)))

@@ -41,6 +41,15 @@ class RequestQueue:
         self._plan_if_due()
         return self._planned.popleft()
 
+    def planned(self) -> Iterator[Sequence]:
+        """Those whose order is fixed. Stop reading before the queue is changed."""
+        return iter(self._planned)
+
+    def drop(self, count: int) -> None:
+        """The first of the `planned` have started."""
+        for _ in range(count):
+            self._planned.popleft()
+
     def peek(self, count: int) -> list[Sequence]:
         """The next few."""
         self._plan_if_due()

@@ -14,9 +14,11 @@ A step is scheduled while the one before is still running, so the counts here de
 after all scheduled steps. Steps run in order, which makes that safe.
 """
 
+import itertools
 import operator
 from array import array
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -63,10 +65,20 @@ class Proposer(Protocol):
         """Draft tokens have been checked, and have left their sequence at `length`."""
 
 
-class _Admission(NamedTuple):
-    slot: int
-    start: int  # the length of its cached prefix
-    end: int  # of its first chunk
+@dataclass
+class _Admissions:
+    """The sequences that one step starts, and what it has left to give."""
+
+    budget: int  # tokens
+    free_slots: int
+    spare: list[int]  # pages of each pool, once all running sequences have grown
+    copies: list[list[tuple[int, int]]]  # as in `BlockTable`, for each table
+    chunks: list[tuple[int, int, int]] = field(default_factory=list)  # slot, start and end
+
+    def add(self, slot: int, start: int, end: int) -> None:
+        self.chunks.append((slot, start, end))
+        self.budget -= end - start
+        self.free_slots -= 1
 
 
 class Scheduler:
@@ -89,24 +101,26 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
 
-    def finish(self, sequence: Sequence) -> None:
-        """A running sequence has ended."""
-        self._free(sequence)
-        self.horizon *= _HORIZON_DECAY
+    def finish(self, slots: list[int]) -> list[Sequence]:
+        """These running sequences have ended. Returns them."""
+        self.horizon *= _HORIZON_DECAY ** len(slots)
+        return self._free(slots)
 
     def unfinished(self) -> list[Sequence]:
         return [*filter(None, self.running.sequences), *self.waiting]
 
     def abort(self, sequences: list[Sequence]) -> None:
         self.waiting.remove_all(set(sequences))
-        for sequence in sequences:
-            self._free(sequence)
+        self._free([sequence.slot for sequence in sequences if sequence.slot is not None])
 
-    def _free(self, sequence: Sequence) -> None:
-        """Give back its pages and its slot, if it is running."""
-        if (slot := sequence.slot) is not None:
-            self.kv_cache.free(slot, self.running.sync(slot), self.running.computed.item(slot))
-            self.running.remove(slot)
+    def _free(self, slots: list[int]) -> list[Sequence]:
+        """Give back these slots and their pages. Returns their sequences."""
+        sequences = [*map(self.running.sync, slots)]
+        if slots:
+            freed = np.array(slots)
+            self.kv_cache.free(freed, sequences, self.running.computed[freed])
+            self.running.remove(freed)
+        return sequences
 
     def schedule(self) -> SchedulerOutput | None:
         """The next step, if there is work. At most one earlier step may still be in flight."""
@@ -226,24 +240,26 @@ class Scheduler:
             if (room := self.kv_cache.room(slot)) > self.running.computed[slot]:
                 self.kv_cache.grow(slot, min(end, room))
                 return min(end, room)
-            youngest = self.running.sequences[self.running.serials.argmax()]
-            self._preempt(youngest)
+            youngest = self._preempt(int(self.running.serials.argmax()))
             self.horizon = max(self.horizon, 2 * youngest.horizon + self.kv_cache.page_size)
         return end
 
-    def _preempt(self, victim: Sequence) -> None:
-        """Free its pages. It will be the next to start, and is recomputed."""
-        self._free(victim)
+    def _preempt(self, slot: int) -> Sequence:
+        """Free a sequence's pages. It will be the next to start, and is recomputed."""
+        [victim] = self._free([slot])
         self.waiting.put_back(victim)
         self.preemptions += 1
+        return victim
 
-    def _admit_waiting(self, budget: int, copies: list[list[tuple[int, int]]]) -> list[_Admission]:
+    def _admit_waiting(
+        self, budget: int, copies: list[list[tuple[int, int]]]
+    ) -> list[tuple[int, int, int]]:
         """Start sequences, for as long as all running ones have room to grow."""
         kv_cache, free_slots = self.kv_cache, self._max_sequences - len(self.running)
         if not (budget and free_slots and self.waiting):
             return []
-        spare, admitted, deferred = self._spare_pages(), [], []
-        for _ in range(min(free_slots, len(self.waiting))):
+        step, deferred = _Admissions(budget, free_slots, self._spare_pages(), copies), []
+        while step.budget and step.free_slots > len(deferred) and self.waiting:
             sequence = self.waiting.pop()
             hit = kv_cache.find_prefix(sequence)
             if self._should_wait(sequence, hit):
@@ -251,18 +267,17 @@ class Scheduler:
                 continue
             chunk = min(len(sequence.tokens) - hit.tokens, self._max_tokens)
             wanted = kv_cache.wanted_to_start(hit, self._grown(sequence), chunk)
-            spare = [*map(operator.sub, spare, wanted)]
-            if min(spare) < 0 and self.running:  # Alone, it starts even with no room to grow.
+            step.spare = [*map(operator.sub, step.spare, wanted)]
+            if min(step.spare) < 0 and self.running:  # Alone, it starts with no room to grow.
                 deferred.append(sequence)
                 self._full_steps += 1
                 break
-            admitted.append(admission := self._admit(sequence, hit, budget, copies))
-            budget -= admission.end - admission.start
-            if not budget:
-                break
+            slot = self._admit(sequence, hit, step)
+            if not kv_cache.states:
+                self._admit_followers(slot, hit, step)
         for sequence in reversed(deferred):
             self.waiting.put_back(sequence)
-        return admitted
+        return step.chunks
 
     def _should_wait(self, sequence: Sequence, hit: PrefixHit) -> bool:
         """Whether another sequence is about to compute more of its prefix."""
@@ -271,19 +286,47 @@ class Scheduler:
         sequence.deferrals += hit.longer_next_step
         return hit.longer_next_step and sequence.deferrals <= _MAX_DEFERRALS
 
-    def _admit(
-        self, sequence: Sequence, hit: PrefixHit, budget: int, copies: list[list[tuple[int, int]]]
-    ) -> _Admission:
-        """Give a sequence a slot, its cached prefix and a first chunk."""
-        kv_cache, slot = self.kv_cache, self.running.take_slot(sequence)
+    def _admit(self, sequence: Sequence, hit: PrefixHit, step: _Admissions) -> int:
+        """Give a sequence a slot, its cached prefix and a first chunk. Returns the slot."""
+        kv_cache, slot = self.kv_cache, self.running.take_slot(sequence, self.horizon)
         kv_cache.start(slot, hit)
-        end = min(len(sequence.tokens), hit.tokens + budget, kv_cache.room(slot), *hit.branches)
+        end = min(
+            len(sequence.tokens), hit.tokens + step.budget, kv_cache.room(slot), *hit.branches
+        )
         kv_cache.grow(slot, end)
-        for own, table, source in zip(copies, kv_cache.tables, hit.sources, strict=False):
-            own.append((source, table.block_table.item(slot, hit.full_pages)))
+        for copies, table, source in zip(step.copies, kv_cache.tables, hit.sources, strict=False):
+            copies.append((source, table.block_table.item(slot, hit.full_pages)))
         kv_cache.publish(slot, sequence, end)
-        sequence.horizon = self.horizon
-        return _Admission(slot, hit.tokens, end)
+        step.add(slot, hit.tokens, end)
+        return slot
+
+    def _admit_followers(self, leader_slot: int, hit: PrefixHit, step: _Admissions) -> None:
+        """Start, as one block, the next sequences that have the leader's prefix and no more.
+
+        Most lines of a job are one instruction and a text of their own, so most start this way.
+        """
+        kv_cache, running = self.kv_cache, self.running
+        previous = leader = running.sequences[leader_slot]
+        slots, followers, pages, spare = [], [], 0, min(step.spare)
+        for sequence in itertools.islice(self.waiting.planned(), step.free_slots):
+            start, end = (
+                kv_cache.follower_start(sequence, leader, hit, previous),
+                len(sequence.tokens),
+            )
+            wanted = -(-self._grown(sequence) // kv_cache.page_size) - hit.full_pages
+            if start is None or end - start > step.budget or pages + wanted > spare:
+                break
+            slots.append(running.take_slot(sequence, self.horizon))
+            step.add(slots[-1], start, end)
+            followers.append(previous := sequence)
+            pages += wanted
+        if not followers:
+            return
+        self.waiting.drop(len(followers))
+        step.spare = [count - pages for count in step.spare]
+        kv_cache.start_followers(leader_slot, hit, np.array(slots), followers)
+        for copies, table, source in zip(step.copies, kv_cache.tables, hit.sources, strict=False):
+            copies += ((source, page) for page in table.block_table[slots, hit.full_pages].tolist())
 
     def _grown(self, sequence: Sequence) -> int:
         """The length to leave room for."""
@@ -316,8 +359,8 @@ class Scheduler:
         is_free = not kv_cache.pools[0].touched and not self._can_stay_even(coming)
         pays = share_then / share_now > _MIN_DIVISION_GAIN + recompute_cost
         if is_needed or is_free or pays:
-            for sequence in reversed(started):
-                self._preempt(sequence)
+            for slot in reversed(running.oldest_first().tolist()):
+                self._preempt(slot)
             self.kv_cache = self._new_cache(capacities)
 
     def _can_stay_even(self, coming: list[Sequence]) -> bool:

@@ -89,10 +89,10 @@ class PersistentBatch:
         """The slots that are in use."""
         return np.argsort(self.serials)[len(self._free) :]
 
-    def take_slot(self, sequence: Sequence) -> int:
+    def take_slot(self, sequence: Sequence, horizon: float) -> int:
         """`fill` must follow, once for all the sequences that a step admits."""
         sequence.slot = slot = self._free.pop()
-        self.sequences[slot] = sequence
+        sequence.horizon, self.sequences[slot] = horizon, sequence
         return slot
 
     def fill(self, slots: np.ndarray, sequences: list[Sequence], computed: np.ndarray) -> None:
@@ -105,12 +105,12 @@ class PersistentBatch:
         self.limits[slots] = [sequence.limit for sequence in sequences]
         self.generates[slots] = [sequence.request.task is Task.GENERATE for sequence in sequences]
 
-    def remove(self, slot: int) -> None:
-        """The slot's sequence must have been brought up to date by `sync`."""
-        self.sequences[slot].slot = None
-        self.sequences[slot] = None
-        self.serials[slot] = 0
-        self._free.append(slot)
+    def remove(self, slots: np.ndarray) -> None:
+        """Their sequences must have been brought up to date by `sync`."""
+        for sequence in self.sequences[slots]:
+            sequence.slot = None
+        self.sequences[slots], self.serials[slots] = None, 0
+        self._free += slots.tolist()
 
     def receive(self, slots: np.ndarray, tokens: np.ndarray) -> None:
         """Append one token to each of these slots."""

@@ -154,7 +154,7 @@ def simulate(seed):
         if guess:
             scheduler.roll_back(slot)
         if ended:
-            scheduler.finish(sequence)
+            scheduler.finish([slot])
             live.remove(sequence)
 
     for _ in range(50_000):
@@ -215,7 +215,7 @@ def drain(scheduler, sequences, output_length=lambda sequence: None):
         for slot in slots:
             sequence = scheduler.running.sequences[slot]
             if scheduler.running.received[slot] in (sequence.limit, output_length(sequence)):
-                scheduler.finish(sequence)
+                scheduler.finish([slot])
     return steps
 
 
