@@ -22,7 +22,7 @@ test: setup
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist worksteal $(ARGS)
 
 # Compile the kernels with the oldest Triton that pyproject.toml admits, and with the newest.
-# `make test` compiles for sm_90, and `make test-slow` for every GPU.
+# .ci/run takes the oldest alone. `make test-slow` takes both, for every GPU.
 test-tritons: setup
 	$(MAKE) -j2 test-triton-oldest test-triton-newest
 
