@@ -168,8 +168,8 @@ class EngineCore:
         buffers = (sequence.logprobs for sequence in self.scheduler.running.sequences[slots])
         self._logprobs[slots] = np.fromiter(buffers, object)
         self._uncounted_prompts[slots] = [
-            0 if output or request.is_sibling else len(request.prompt)
-            for _, request, output in fills
+            0 if fill.output or fill.request.is_sibling else len(fill.request.prompt)
+            for fill in fills
         ]
 
     def _collect(self, in_flight: _StepInFlight) -> list[CoreOutput]:

@@ -9,7 +9,9 @@ import hashlib
 import json
 from array import array
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct, structs
 
 from batchgen.frontend.grammar.compiler import Grammars
 from batchgen.frontend.prompts.choice_tree import ChoiceTree, branch_requests, choice_tree
@@ -33,7 +35,7 @@ from batchgen.protocol.sampling_params import MOST_SAMPLES, SamplingParams
 _BLOCK = 256  # requests that are resolved and tokenised together
 
 
-class PreparedPrompt(NamedTuple):
+class PreparedPrompt(Struct, frozen=True, gc=False):
     """One of a request's prompts. Only an OpenAI completion can have several."""
 
     encoded: Encoded
@@ -43,7 +45,7 @@ class PreparedPrompt(NamedTuple):
     choices: ChoiceTree | None = None
 
 
-class PreparedRequest(NamedTuple):
+class PreparedRequest(Struct, frozen=True, gc=False):
     request: Request
     params: ResolvedParams
     prompts: list[PreparedPrompt]
@@ -198,7 +200,7 @@ class InputProcessor:
         else:
             encoded = self._encoder.for_generating(prompt, max_tokens=0)
         first = CoreRequest(Task.SCORE, encoded.tokens, params.adapter, scoring)
-        siblings = [first._replace(scoring=None, is_sibling=True)] * (values["n"] - 1)
+        siblings = [structs.replace(first, scoring=None, is_sibling=True)] * (values["n"] - 1)
         echo = self._echo(prompt, encoded) if request.echo else None
         return PreparedPrompt(encoded, [first, *siblings], echo=echo)
 

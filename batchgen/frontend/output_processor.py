@@ -4,9 +4,10 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
+from msgspec import Struct
 
 from batchgen.frontend.input_processor import PreparedPrompt, PreparedRequest
 from batchgen.frontend.prompts.choice_tree import scored_choices
@@ -31,14 +32,14 @@ _NO_SPELLINGS: dict[int, str] = {}
 _NO_TEXT = Reply("")
 
 
-class _Table(NamedTuple):
+class _Table(Struct, frozen=True, gc=False):
     """A table of logprobs, row after row: each position's own token, and then the likeliest."""
 
     token_ids: list[int]
     logprobs: list[float]
 
 
-class _Sequence(NamedTuple):
+class _Sequence(Struct, frozen=True, gc=False):
     """A finished sequence, with its logprobs as Python's numbers."""
 
     request: CoreRequest
@@ -222,7 +223,8 @@ def _prompt_ids(request: Request, prompt: PreparedPrompt) -> list[int]:
 def _score(sequence: _Sequence, length: int) -> Score:
     """Of the prompt's last `length` tokens."""
     width = 1 + (sequence.request.scoring.top if sequence.request.scoring else 0)
-    token_ids, logprobs = (column[-length * width :] for column in sequence.prompt_table)
+    token_ids = sequence.prompt_table.token_ids[-length * width :]
+    logprobs = sequence.prompt_table.logprobs[-length * width :]
     return Score(
         logprob=math.fsum(logprobs[::width]),
         tokens=length,

@@ -9,6 +9,8 @@ from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from batchgen.protocol.errors import RequestError
 from batchgen.protocol.grammar import GrammarSpec, Phase, ReasoningFormat
 from batchgen.protocol.request import FinishReason
@@ -62,7 +64,7 @@ class Scoring(NamedTuple):
     candidates: tuple[tuple[int, ...], ...] = ()  # for each position, more tokens to report
 
 
-class CoreRequest(NamedTuple):
+class CoreRequest(Struct, frozen=True, gc=False):
     """One sequence to run."""
 
     task: Task
@@ -77,7 +79,7 @@ class CoreRequest(NamedTuple):
     draft: "array[int] | None" = None  # a prediction of its output
 
 
-class CoreOutput(NamedTuple):
+class CoreOutput(Struct, frozen=True, gc=False):
     """What came of one `CoreRequest`."""
 
     number: int  # of the request that it is part of

@@ -51,10 +51,10 @@ class GrammarBitmask:
 
     def fill_slots(self, slots: np.ndarray, fills: list[SlotContents]) -> None:
         self._has_grammar[slots] = [fill.request.sampling.grammar is not None for fill in fills]
-        for slot, request, output in fills:
-            if grammar := request.sampling.grammar:
-                self._matchers[slot] = matcher = self._grammars.matcher(grammar)
-                for token in output:
+        for fill in fills:
+            if grammar := fill.request.sampling.grammar:
+                self._matchers[fill.slot] = matcher = self._grammars.matcher(grammar)
+                for token in fill.output:
                     self._grammars.advance({matcher: token})
 
     def apply(

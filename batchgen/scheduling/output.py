@@ -7,13 +7,14 @@ from array import array
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from batchgen.protocol.core import CoreRequest
 
 NO_DRAFT = -2  # It equals no drawn token, and not the -1 of a failed draw either.
 
 
-class SlotContents(NamedTuple):
+class SlotContents(Struct, frozen=True, gc=False):
     """A sequence from which the runner must fill a slot: sampling settings, penalties, grammar."""
 
     slot: int

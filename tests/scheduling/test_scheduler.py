@@ -68,8 +68,8 @@ class Device:
             self.pages = [defaultdict(dict) for _ in self.layout.windows]
             self.divisions += 1
             assert self.layout.bytes_of(np.array(step.capacities)) <= self.layout.nbytes
-        for slot, request, output in step.fills:
-            self.texts[slot] = [*request.prompt, *output]
+        for fill in step.fills:
+            self.texts[fill.slot] = [*fill.request.prompt, *fill.output]
         fed, chunks = step.token_ids.tolist(), []
         for slot, start, end, drafts in zip(*step[:3], step.num_drafts, strict=True):
             own, fed = fed[: end - start], fed[end - start :]
@@ -157,6 +157,14 @@ def simulate(seed):
             scheduler.finish([slot])
             live.remove(sequence)
 
+    admit_followers = scheduler._admit_followers
+
+    def count_followers(slot, hit, step):
+        before = len(step.chunks)
+        admit_followers(slot, hit, step)
+        seen["followed"] += (len(step.chunks) - before) * bool(hit.tokens)
+
+    scheduler._admit_followers = count_followers
     for _ in range(50_000):
         while unsent and (not live or rng.random() < 0.5):
             live.add(unsent[-1])
@@ -198,6 +206,7 @@ def test_no_leaked_page_or_state_lost_request_or_stall(seeds):
     for kind in ("full", "window", "recurrent"):
         for event in ("preempted", "hit", "right", "wrong"):
             assert seen[kind, event] > seeds // 50, (kind, event)
+    assert min(seen["full", "followed"], seen["window", "followed"]) > seeds // 50
     for kind in ("window", "recurrent"):
         for event in ("divided", "separate", "together"):
             assert seen[kind, event] > seeds // 50, (kind, event)
