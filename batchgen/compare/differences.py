@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchgen.compare.outcomes import Generation, Outcome, Token, Tokens
+from msgspec import to_builtins
 
-Key = int | str | None
+from batchgen.compare.outcomes import Generation, Outcome, Token, Tokens, Whole
+
+Key = Whole | str | None
 _BEFORE, _AFTER = 30, 40  # characters of text to keep on each side of a divergence
 
 
@@ -79,7 +81,9 @@ def _listed(step: Token, by_id: bool) -> dict[Key, Token]:
 
 def _ceiling(step: Token) -> float:
     """No unlisted token is likelier than this. OpenAI may list the chosen one at any rank."""
-    return min((token.logprob for token in step.top or [] if token != step), default=0)
+    chosen = step.logprob, step.token, step.token_id
+    others = (one for one in step.top or [] if (one.logprob, one.token, one.token_id) != chosen)
+    return min((one.logprob for one in others), default=0)
 
 
 def _is_same(a: Token, b: Token) -> bool:
@@ -171,7 +175,7 @@ def _scores(a: Outcome, b: Outcome, found: Findings) -> None:
         found.gaps.append(Gap(size, "score", None, None, None, x.logprob, y.logprob))
         if x.is_greedy == y.is_greedy:
             return
-    found.check("score", x and vars(x), y and vars(y))
+    found.check("score", to_builtins(x), to_builtins(y))
 
 
 def _choices(a: Outcome, b: Outcome, tolerance: float, found: Findings) -> None:
@@ -223,7 +227,7 @@ def _generations(
 
 
 def _parting(
-    ids: tuple[list[int], list[int]] | None, steps: tuple[Tokens, Tokens] | None
+    ids: tuple[list[Whole], list[Whole]] | None, steps: tuple[Tokens, Tokens] | None
 ) -> int | None:
     places = ids and _first_difference(*ids), steps and first_parting(*steps)
     return min((place for place in places if isinstance(place, int)), default=None)

@@ -1,99 +1,98 @@
-"""Result lines, batchgen's or OpenAI's, read into one form. None is what a line does not give."""
+"""The schema that `compare` reads results into. None means that the file does not give a value.
+
+It is looser than `Result`, because a file may come from another server or through pandas.
+"""
 
 from collections.abc import Generator
-from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BeforeValidator, Field, StrictBool, StrictFloat, StrictInt
+from msgspec import Meta, Struct
 
 from batchgen.formats.validation import validated
 from batchgen.formats.writers.flat import Entry
 from batchgen.job.earlier_output import earlier_output
 from batchgen.protocol.errors import BatchgenError, RequestError
 
-# Tables with gaps turn 5 into 5.0.
-Whole = Annotated[StrictInt, BeforeValidator(lambda x: int(x) if _is_whole(x) else x)]
-_TOP = Field(validation_alias=AliasChoices("top", "top_logprobs"))
+Whole = int | Annotated[float, Meta(multiple_of=1)]  # In a column with nulls, pandas makes 5 5.0.
 
 
-@dataclass(slots=True)
-class Token:
-    """The token at one position, with the likeliest ones there in order."""
+class Token(Struct, gc=False):
+    """The token at one position. `top` has the likeliest tokens there, in descending order."""
 
-    logprob: StrictFloat
+    logprob: Any  # a number, in every token that `_scored` keeps
     token: str | None = None
     token_id: Whole | None = None  # OpenAI's formats have none.
-    top: Annotated["list[Token] | None", _TOP] = field(default=None, compare=False)
+    top: "list[Token] | None" = None
+    top_logprobs: "list[Token] | None" = None  # OpenAI's name for `top`
 
     def __post_init__(self) -> None:
+        if self.logprob is not None or self.top != []:
+            if type(self.logprob) not in (int, float):
+                raise ValueError("logprob must be a number")
+            self.logprob = float(self.logprob)
         if self.token is None and self.token_id is None:
-            raise ValueError("it has neither token nor token_id")
-        if self.top:
-            self.top.sort(key=lambda token: -token.logprob)
+            raise ValueError("a logprob has neither token nor token_id")
+        self.top = sorted(self.top or self.top_logprobs or (), key=lambda token: -token.logprob)
 
 
-def _unless_unscored(token: object) -> object:
-    is_echoed = (
-        isinstance(token, dict) and token.get("logprob", 0) is None and token.get("top") == []
-    )
-    return None if is_echoed else token
+Tokens = list[Token | None]
 
 
-# A prompt's first token has no logprob. It is null, or with `echo` a token whose logprob is null.
-Tokens = list[Annotated[Token | None, BeforeValidator(_unless_unscored)]]
+def _scored(tokens: Tokens | None) -> Tokens | None:
+    """A prompt's first token is null, or with `echo` has a null logprob. Both become None."""
+    return tokens and [token if token and token.logprob is not None else None for token in tokens]
 
 
-@dataclass
-class Generation:
+class Generation(Struct):
     text: str | None = None
+    reasoning: str | None = None
     finish_reason: str | None = None
     logprobs: Tokens | None = None
     token_ids: list[Whole] | None = None
-    reasoning: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         if self.text is None and self.token_ids is None:
-            raise ValueError("it has neither text nor token_ids")
+            raise ValueError("an output has neither text nor token_ids")
+        self.logprobs = _scored(self.logprobs)
 
 
-@dataclass
-class ContinuationScore:
-    logprob: StrictFloat
+class ContinuationScore(Struct):
+    logprob: float
     tokens: Whole
-    is_greedy: StrictBool
+    is_greedy: bool
 
 
-@dataclass
-class ChoiceScore:
+class ChoiceLogprob(Struct):
     text: str
-    logprob: StrictFloat
+    logprob: float
 
 
-@dataclass
-class TokenCounts:
+class TokenCounts(Struct):
     prompt_tokens: Whole | None = None
     completion_tokens: Whole | None = None
 
 
-@dataclass
-class Outcome:
-    """What `compare` looks at in a result."""
+class Outcome(Struct):
+    """The parts of a result that `compare` looks at."""
 
     id: str | int
     line: int | None
-    error: str | None  # only its code, since a message may name a line or a path
+    error: str | None  # only the code, since a message may name a line or a path
     outputs: list[Generation]
     usage: TokenCounts
     prompt_token_ids: list[Whole] | None = None
     prompt_logprobs: Tokens | None = None
     score: ContinuationScore | None = None
     choice: str | None = None
-    choices: list[ChoiceScore] | None = None
+    choices: list[ChoiceLogprob] | None = None
+
+    def __post_init__(self) -> None:
+        self.prompt_logprobs = _scored(self.prompt_logprobs)
 
 
 def read_outcomes(name: str, id_field: str | None = None) -> Generator[Outcome, None, None]:
-    """A line that is no result ends the comparison: skipping it could hide a difference."""
+    """An invalid line ends the comparison, since skipping it could hide a difference."""
     with earlier_output(name, id_field) as earlier:
         for entry in earlier.entries:
             try:
@@ -109,7 +108,3 @@ def _outcome(entry: Entry) -> Outcome:
         error = error.get("code") or error.get("type") or "unknown"
     found = {"id": entry.id, "line": entry.line, "error": str(error) if error else None}
     return validated(Outcome, entry.outcome | found | {"usage": entry.outcome["usage"] or {}})
-
-
-def _is_whole(value: object) -> bool:
-    return isinstance(value, float) and value.is_integer()

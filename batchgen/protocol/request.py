@@ -1,10 +1,19 @@
-"""Requests and results, as plain data."""
+"""Requests and results, as plain data.
 
+The result classes are the schema of every output format. To add a field, declare it on `Result` or
+`Output` with `_optional`. JSON lines, the journal, table columns and their readers all follow from
+that declaration, in its order.
+"""
+# ruff: noqa: RUF009 (`_optional` returns a `field`, and no shared default)
+
+import functools
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from batchgen.protocol import constraints
 from batchgen.protocol.defaults import Defaults
@@ -28,7 +37,7 @@ def needs_temperature(values: Mapping[str, Any]) -> str | None:
 
 
 class Draft(NamedTuple):
-    """A guess at one output. If it has `token_ids`, they are all of it."""
+    """A predicted output, for speculative decoding. `token_ids`, if given, cover all of it."""
 
     text: str | None = None
     token_ids: Sequence[int] = ()
@@ -75,8 +84,17 @@ def merged_values(
     return values
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Logprob:
+def _optional(*options: str) -> Any:
+    """A field that is written unless it is None. Any of `options` gives a table its column."""
+    return field(default=None, metadata={"asked_by": options})
+
+
+def _python_only(default: Any) -> Any:
+    """A field of vLLM's Python API, which no file has."""
+    return field(default=default, compare=False)
+
+
+class Logprob(msgspec.Struct, gc=False, omit_defaults=True):
     """A token's log-probability. `top` has the likeliest tokens there, and is None in those."""
 
     token_id: int
@@ -111,7 +129,7 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Output:
     """One generation. `text` is None when the model has no tokenizer.
 
@@ -121,14 +139,13 @@ class Output:
 
     text: str | None
     finish_reason: FinishReason
-    token_ids: list[int] | None
-    logprobs: list[Logprob] | None = None
-    reasoning: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    warning: ReplyWarning | None = None
-    # As in vLLM. A result line does not have these.
-    index: int = field(default=0, compare=False)
-    stop_reason: str | int | None = field(default=None, compare=False)  # None at the model's end
+    reasoning: str | None = _optional("reasoning_parser", "tools")
+    tool_calls: list[ToolCall] | None = _optional("tools")
+    warning: ReplyWarning | None = _optional()
+    token_ids: list[int] | None = _optional("return_token_ids")
+    logprobs: list[Logprob] | None = _optional("logprobs")
+    index: int = _python_only(0)
+    stop_reason: str | int | None = _python_only(None)  # None at the model's end-of-sequence token
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -138,7 +155,7 @@ class Output:
         return math.fsum(one.logprob or 0 for one in self.logprobs)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Usage:
     """Token counts. The prompt counts once, and the completions of all outputs are summed."""
 
@@ -161,30 +178,53 @@ class Failure:
     file: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Result:
-    """What came of one request: `outputs` and `usage`, or else `error`."""
+    """The result of one request: `outputs` and `usage`, or else `error`."""
 
     id: str | int
     outputs: list[Output] = field(default_factory=list)
-    usage: Usage | None = None
-    error: Failure | None = None
-    prompt_token_ids: list[int] | None = None
+    usage: Usage | None = field(default=None, metadata={"always_written": True})
+    error: Failure | None = field(default=None, metadata={"always_written": True})
+    prompt_token_ids: list[int] | None = _optional("return_token_ids")
+    prompt_logprobs: list[Logprob | None] | None = _optional("prompt_logprobs")
+    score: Score | None = _optional("score_continuation")
+    choice: str | None = _optional("score_choices")  # the likeliest of `choices`
+    choices: list[ScoredChoice] | None = _optional("score_choices")
     metadata: dict[str, Any] = field(default_factory=dict)
-    prompt_logprobs: list[Logprob | None] | None = None
-    score: Score | None = None
-    choice: str | None = None  # the likeliest of `choices`
-    choices: list[ScoredChoice] | None = None
-    prompt: str | None = field(default=None, compare=False)  # as in vLLM, and in no result line
+    prompt: str | None = _python_only(None)
 
 
-def failure_object(failure: Failure) -> dict[str, Any]:
-    return {name: value for name, value in vars(failure).items() if value or name != "file"}
+def json_object(part: Any) -> dict[str, Any]:
+    """A result, or a part of one, as a dict. Fields that have their default value are left out.
+
+    `Logprob`s are not converted: there can be millions, and msgspec encodes them directly.
+    """
+    found = {}
+    for name, default in _written_fields(type(part)):
+        value = getattr(part, name)
+        if value == default:
+            continue
+        if type(value) is list and value and _is_part(value[0]):
+            value = [json_object(item) for item in value]
+        elif _is_part(value):
+            value = json_object(value)
+        found[name] = value
+    return found
 
 
-def usage_counts(usage: Usage) -> dict[str, int]:
-    always = ("prompt_tokens", "completion_tokens")
-    return {name: n for name, n in vars(usage).items() if n or name in always}
+def _is_part(value: object) -> bool:
+    return hasattr(value, "__dataclass_fields__")  # `is_dataclass`, at a third of its cost
+
+
+@functools.cache
+def _written_fields(kind: Any) -> list[tuple[str, object]]:
+    """Each field's name, and the value at which it is left out."""
+    return [
+        (one.name, MISSING if one.metadata.get("always_written") else one.default)
+        for one in fields(kind)
+        if one.compare
+    ]
 
 
 # About how much of the host's memory requests hold, so that reading can pause in time.
@@ -199,14 +239,14 @@ _SMALL_LINE = 1024  # bytes. A shorter line is not worth measuring.
 
 
 def request_bytes(request: Request) -> int:
-    """Its objects are measured, since JSON with many small ones grows twentyfold when parsed."""
+    """Measures the parsed objects, which can take twenty times the bytes of their JSON."""
     prompt, size = request.prompt, _REQUEST_BYTES + request.size
     if request.metadata or request.drafts:
         size += _bytes_of([request.metadata, request.drafts])
     if request.size >= _SMALL_LINE:
         prompts = prompt.prompts if isinstance(prompt, Several) else [prompt]
         asked = [*prompts, request.repeated, *vars(request.params).values()]
-        # What outweighs the line's text by more than this came from a flag, and is shared.
+        # Anything over 32 times the line's size came from a flag, and all requests share it.
         return size + _bytes_of(asked, 32 * request.size)
     if type(prompt) is tuple:
         return size + _INTEGER_BYTES * len(prompt)
@@ -240,9 +280,7 @@ def result_bytes(result: Result) -> int:
     return size + (8 * result.usage.completion_tokens if result.usage else 0)
 
 
-def _count_logprobs(entries: Any) -> int:
-    if not isinstance(entries, list):
-        return len(entries.tokens) if entries else 0
+def _count_logprobs(entries: Sequence[Logprob | None] | None) -> int:
     return len(entries) * (1 + len(entries[-1].top or ())) if entries and entries[-1] else 0
 
 

@@ -260,11 +260,11 @@ TROUBLE = [
     ('{"id": 1, "outputs": [{"te', "not JSON"),
     ('{"id": 1, "prompt": "a"}', "not a result"),
     ('{"custom_id": "a", "body": {}}', "not a result"),
-    ('"a"', "must be an object"),
+    ('"a"', "Expected `object`"),
     ('{"outputs": []}', "id must be"),
     ('{"id": 1, "outputs": [{}]}', "neither text nor"),
     ('{"id": 1, "outputs": [{"text": "", "logprobs": [{"logprob": NaN}]}]}', "must be a number"),
-    ('{"id": 1, "outputs": [], "score": {"logprob": -1}}', "score.tokens"),
+    ('{"id": 1, "outputs": [], "score": {"logprob": -1}}', "`tokens` - at `$.score`"),
     ('{"custom_id": "a", "response": {"body": {}}}', "choices"),
 ]
 

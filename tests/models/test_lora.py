@@ -282,7 +282,7 @@ def no_weights(checkpoint, tmp_path):
     ids=str,
 )
 def test_options_are_refused_by_name(no_weights, adapter, tmp_path, change):
-    with pytest.raises(BatchgenError, match=f"the adapter .* {next(iter(change))}\\b"):
+    with pytest.raises(BatchgenError, match=f"the adapter .*\\b{next(iter(change))}\\b"):
         start(no_weights, lora=edited(adapter(), tmp_path, **change))
 
 

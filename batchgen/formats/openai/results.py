@@ -8,15 +8,7 @@ from typing import Any
 from batchgen.formats.openai.parts import call_objects, finish_reason_of, logprob_entries
 from batchgen.formats.openai.requests import CHAT, RESPONSES
 from batchgen.formats.openai.responses import response_body
-from batchgen.protocol.request import (
-    Logprob,
-    Output,
-    Request,
-    Result,
-    Usage,
-    failure_object,
-    usage_counts,
-)
+from batchgen.protocol.request import Logprob, Output, Request, Result, Usage, json_object
 from batchgen.protocol.token_spelling import token_bytes
 
 
@@ -24,7 +16,7 @@ def result_object(request: Request, result: Result, model: str) -> dict[str, Any
     identity = json.dumps([str(request.id), request.occurrence])
     tag = hashlib.sha256(identity.encode()).hexdigest()[:24]
     if result.error or result.usage is None:
-        error = vars(result.error)
+        error = json_object(result.error)
         status = 400
         details = {"message": error["message"], "type": "invalid_request_error", "param": None}
         body: dict[str, Any] = {"error": details | {"code": error["code"]}}
@@ -48,12 +40,12 @@ def result_object(request: Request, result: Result, model: str) -> dict[str, Any
         "id": f"batch_req_{tag}",
         "custom_id": str(request.id),
         "response": {"status_code": status, "request_id": f"req_{tag}", "body": body},
-        "error": result.error and failure_object(result.error),
+        "error": result.error and json_object(result.error),
     }
 
 
 def _usage(usage: Usage) -> dict[str, Any]:
-    counts: dict[str, Any] = usage_counts(usage)
+    counts = json_object(usage)
     counts["total_tokens"] = usage.prompt_tokens + usage.completion_tokens
     if reasoning := counts.pop("reasoning_tokens", 0):
         counts["completion_tokens_details"] = {"reasoning_tokens": reasoning}

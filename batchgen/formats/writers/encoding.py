@@ -1,73 +1,55 @@
-"""Values as the bytes of JSON."""
+"""Encodes JSON at msgspec's speed, with the bytes of `json.dumps(value, ensure_ascii=False)`.
 
-import functools
+Users keep golden files, so the spacing and the spelling of floats must never change.
+"""
+
 import json
-import uuid
+import re
+from collections.abc import Iterable
 
-from batchgen.protocol.logprobs import PackedLogprobs
+import msgspec
 
-# JSON allows these raw, but some programs take them for the end of a line.
-_LINE_BREAKS = {chr(code): f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-_STAND_IN = uuid.uuid4().hex  # holds the place of logprobs, and is in nobody's text
+# JSON allows these unescaped, but some programs take them for the end of a line.
+_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+# Where msgspec and Python spell a float differently. Each pattern starts with a literal, which
+# `re` finds quickly.
+_EXPONENT = re.compile(rb"e(?:-\d(?!\d)|\d\d+)")  # 1e-7 for 1e-07, and 1e16 for 1e+16
+_SMALL = re.compile(rb"0\.0000(?<!\d0\.0000)\d+")  # 0.00001 for 1e-05
 
 
 def json_bytes(value: object) -> bytes:
-    packed: list[PackedLogprobs] = []
-
-    def stand_in(logprobs: PackedLogprobs) -> str:
-        packed.append(logprobs)
-        return _STAND_IN
-
-    text = json.dumps(
-        value, ensure_ascii=False, allow_nan=False, check_circular=False, default=stand_in
-    )
-    if not text.isascii():
-        for raw, escaped in _LINE_BREAKS.items():
-            text = text.replace(raw, escaped)
-    data = text.encode(errors="replace")  # An error's message may quote broken text.
-    if not packed:
-        return data
-    parts = [b""] * (2 * len(packed) + 1)
-    parts[::2] = data.split(f'"{_STAND_IN}"'.encode())
-    parts[1::2] = map(_logprobs_json, packed)
-    return b"".join(parts)
+    return _respelt(_encoded(value))
 
 
 def json_line(value: object) -> bytes:
     return json_bytes(value) + b"\n"
 
 
-def _logprobs_json(packed: PackedLogprobs) -> bytes:
-    """The bytes that `json` would give its list, from three pieces for each entry:
-
-    {"token_id": 7, "token": " a", "logprob":     -0.25     , "top": [
-    {"token_id": 9, "token": " the", "logprob":   -0.125    }]},
-    """
-    if packed.json is None:
-        width, size = packed.width, len(packed.tokens)
-        ends = [b', "top": [', *[b"}, "] * (width - 1)]
-        ends[-1] = ends[-1].removesuffix(b", ") + b"]}, "
-        pieces = [b""] * (3 * size)
-        pieces[::3] = map(_opening, packed.token_ids.tolist(), packed.tokens)
-        pieces[1::3] = _numbers(packed) if size else ()
-        pieces[2::3] = ends * (size // width)
-        pieces.insert(0, b"[null, " if packed.is_prompt else b"[")
-        pieces[-1] = pieces[-1].removesuffix(b", ") + b"]"
-        packed.json = b"".join(pieces)
-    return packed.json
+def json_block(values: Iterable[object]) -> list[bytes]:
+    """The JSON of each value. This is faster than `json_bytes` for many small ones."""
+    return _respelt(b"\n".join(map(_encoded, values))).splitlines()
 
 
-@functools.lru_cache(2**16)
-def _opening(token_id: int, token: str | None) -> bytes:
-    return b'{"token_id": %d, "token": %b, "logprob": ' % (token_id, json_bytes(token))
+def _encoded(value: object) -> bytes:
+    try:
+        return msgspec.json.format(msgspec.json.encode(value), indent=0)
+    except (UnicodeEncodeError, TypeError):  # msgspec refuses lone surrogates, and None as a key.
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=msgspec.to_builtins)
+        return text.encode(errors="replace")
 
 
-def _numbers(packed: PackedLogprobs) -> list[bytes]:
-    """pydantic prints floats four times as fast as Python, and alike but for those with an e."""
-    from pydantic_core import to_json
+def _respelt(data: bytes) -> bytes:
+    if not data.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            data = data.replace(raw, escaped)
+    if not (_SMALL.search(data) or _EXPONENT.search(data)):
+        return data
 
-    values = packed.logprobs.tolist()
-    numbers = to_json(values)[1:-1].split(b",")
-    for place in (abs(packed.logprobs) < 1e-4).nonzero()[0].tolist():
-        numbers[place] = b"%r" % values[place]
-    return numbers
+    # Strings must not change. Once escaped quotes are masked, every second piece is a string.
+    # The masks are control characters, which JSON never holds unescaped.
+    pieces = data.replace(b"\\\\", b"\1").replace(b'\\"', b"\2").split(b'"')
+    outside = b'"'.join(pieces[::2])
+    outside = _EXPONENT.sub(lambda found: b"e%+03d" % int(found[0][1:]), outside)
+    outside = _SMALL.sub(lambda found: b"%r" % float(found[0]), outside)
+    pieces[::2] = outside.split(b'"')
+    return b'"'.join(pieces).replace(b"\2", b'\\"').replace(b"\1", b"\\\\")

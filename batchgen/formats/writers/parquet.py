@@ -9,16 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.formats.writers import arrow
 from batchgen.formats.writers.flat import ArrowRow, Columns, as_dict
-from batchgen.formats.writers.results import as_objects
 from batchgen.formats.writers.tables import OTHER_COLUMNS, TableWriter, as_text
 from batchgen.protocol.errors import BatchgenError, brief
-from batchgen.protocol.logprobs import PackedLogprobs
 
 _CHUNK_ROWS, _CHUNK_BYTES = 2**10, 2**21  # of rows as Python objects
 _GROUP_ROWS, _GROUP_BYTES = 2**16, 2**24  # of a row group
@@ -207,39 +205,12 @@ def _result_arrays(cells: list[bytes], names: list[str]) -> list[Any]:
                 calls and [call | {"arguments": as_text(call["arguments"])} for call in calls]
                 for calls in values
             ]
-        elif any(isinstance(value, PackedLogprobs) for value in values):
-            if not any(isinstance(value, list) for value in values):
-                arrays.append(_logprobs_array(values))
-                continue
-            # The rest are from an earlier run's journal.
-            values = [as_objects(x) if isinstance(x, PackedLogprobs) else x for x in values]
+        elif _RESULT_TYPES.get(name) == _LOGPROBS:
+            values = msgspec.to_builtins(values)
         elif name not in _RESULT_TYPES:
             values = [*map(as_text, values)]
         arrays.append(_array(values, _RESULT_TYPES.get(name, pa.string())))
     return arrays
-
-
-def _logprobs_array(rows: list[PackedLogprobs | None]) -> Any:
-    packs = [row for row in rows if row]
-    columns = [
-        np.concatenate([pack.token_ids for pack in packs], dtype=np.int64),
-        pa.array([*itertools.chain.from_iterable(pack.tokens for pack in packs)], pa.string()),
-        np.concatenate([pack.logprobs for pack in packs]),
-    ]
-    tokens = pa.StructArray.from_arrays(columns, type=pa.struct(_TOKEN))
-    counts = [len(pack.tokens) // pack.width for pack in packs]
-    widths = np.repeat([pack.width for pack in packs], counts)
-    is_own = np.zeros(len(tokens), bool)
-    is_own[np.cumsum(widths) - widths] = True
-    tops = pa.ListArray.from_arrays(np.cumsum(np.r_[0, widths - 1]), tokens.filter(~is_own))
-    own = tokens.filter(is_own).flatten()
-    entries = pa.StructArray.from_arrays([*own, tops], type=_LOGPROBS.value_type)
-    if packs[0].is_prompt:  # Each list opens with a null.
-        places = np.insert(np.arange(len(entries)), np.cumsum(counts) - counts, -1)
-        entries = entries.take(pa.array(places, mask=places < 0))
-    lengths = [len(row.tokens) // row.width + row.is_prompt if row else 0 for row in rows]
-    absent = pa.array([row is None for row in rows])
-    return pa.ListArray.from_arrays(np.cumsum([0, *lengths]), entries, _LOGPROBS, mask=absent)
 
 
 def _metadata(schemas: list[Any], names: dict[str, str]) -> dict[str, str]:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from batchgen.formats.disk import replace_file
 from batchgen.formats.validation import validated
@@ -29,7 +29,6 @@ class InputFingerprint:
 
 @dataclass(kw_only=True)
 class Completion:
-    __pydantic_config__: ClassVar = {"extra": "ignore"}  # Each run replaces it, so no key is lost.
     signature: str | None  # by which an unchanged job is known without reading it
     watched: list[str]  # files that the options lead to, and that are part of the signature
     totals: Totals
@@ -41,7 +40,6 @@ class Completion:
 
 @dataclass(kw_only=True)
 class Manifest:
-    __pydantic_config__: ClassVar = {"extra": "forbid"}  # Saving it again would lose the key.
     settings: dict[str, Any]  # Results with different settings are never mixed.
     defaults: Defaults  # A resumed job uses these, and not today's.
     environment: dict[str, Any]  # the device and the libraries
@@ -67,7 +65,12 @@ def load_manifest(path: Path, remedy: str) -> Manifest | None:
                 f"{path} has format version {version!r}, and this batchgen reads {FORMAT_VERSION}: "
                 f"upgrade batchgen, or {remedy}"
             )
-        return validated(Manifest, content)
+        manifest = validated(Manifest, content)
+        unknown = content.keys() - vars(manifest)
+        unknown |= content["defaults"].keys() - vars(manifest.defaults)
+        if unknown:  # Saving the manifest again would lose them.
+            raise ValueError(f"it has the unknown key {min(unknown)}")
+        return manifest
     except FileNotFoundError:
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -3,12 +3,13 @@
 import logging
 import math
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
+import msgspec
 import torch
-from pydantic import BaseModel, BeforeValidator, FiniteFloat, PositiveInt, ValidationError
 
 from batchgen.models.loader.checkpoint import (
     absent,
@@ -65,26 +66,43 @@ _OTHER_SENSES = re.compile(
 )
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+_Rank = Annotated[int, msgspec.Meta(gt=0)]
+_Alpha = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+_Selection = str | list[str]  # a pattern for the whole name, or the ends of names
 
 
-_Selection = re.Pattern[str] | list[str]  # a pattern for the whole name, or the ends of names
-_EMPTY_IF_OFF = BeforeValidator(lambda value: value or {})
-
-
-class _Honoured(BaseModel, strict=True):
+class _Honoured(msgspec.Struct, kw_only=True):
     """The options that decide the arithmetic. A list of layers or patterns may be a single one."""
 
-    r: PositiveInt = 8
-    lora_alpha: FiniteFloat = 8
+    r: _Rank = 8
+    lora_alpha: _Alpha = 8
     use_rslora: bool | None = None
-    rank_pattern: Annotated[dict[re.Pattern[str], PositiveInt], _EMPTY_IF_OFF] = {}
-    alpha_pattern: Annotated[dict[re.Pattern[str], FiniteFloat], _EMPTY_IF_OFF] = {}
+    rank_pattern: dict[str, _Rank] | None = None
+    alpha_pattern: dict[str, _Alpha] | None = None
     target_modules: _Selection
-    exclude_modules: Annotated[_Selection, BeforeValidator(lambda value: value or [])] = []
-    layers_to_transform: Annotated[list[int], BeforeValidator(_listed)] = []
-    layers_pattern: Annotated[list[re.Pattern[str]], BeforeValidator(_listed)] = []
+    exclude_modules: _Selection | None = None
+    layers_to_transform: int | list[int] | None = None
+    layers_pattern: str | list[str] | None = None
+
+    def __post_init__(self) -> None:
+        patterns = {
+            "rank_pattern": self.rank_pattern or (),
+            "alpha_pattern": self.alpha_pattern or (),
+            "layers_pattern": _listed(self.layers_pattern),
+        }
+        for name in ("target_modules", "exclude_modules"):
+            if isinstance(selection := getattr(self, name), str):
+                patterns[name] = [selection]
+        for name, texts in patterns.items():
+            try:
+                for text in texts:
+                    re.compile(text)
+            except re.error as error:
+                raise ValueError(f"{name} is not a regular expression ({error})") from None
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 class LoraConfig:
@@ -93,7 +111,7 @@ class LoraConfig:
     def __init__(self, values: dict[str, Any], adapter: str) -> None:
         if not values.get("peft_type"):
             raise BatchgenError(f"the config of the adapter {adapter} has no peft_type")
-        known = (*_Honoured.model_fields, *_HARMLESS)
+        known = (*_Honoured.__struct_fields__, *_HARMLESS)
         # An option that is unknown here is off if it is null, false or empty, as all of peft's are.
         refused = [
             f"{name} to {shown(value)}"
@@ -106,11 +124,9 @@ class LoraConfig:
                 + MERGE
             )
         try:
-            self._options = _Honoured.model_validate(values)
-        except ValidationError as error:
-            name = str(error.errors()[0]["loc"][0])
-            found = shown(values.get(name))
-            raise BatchgenError(f"the adapter {adapter} has an invalid {name}: {found}") from None
+            self._options = msgspec.convert(values, _Honoured)
+        except msgspec.ValidationError as error:
+            raise BatchgenError(f"the adapter {adapter} has an invalid config: {error}") from None
 
     def rank(self, module: str) -> int:
         return _for_module(module, self._options.rank_pattern, self._options.r)
@@ -122,29 +138,29 @@ class LoraConfig:
 
     def targets(self, module: str) -> bool:
         wanted = self._options.target_modules
-        if _selects(self._options.exclude_modules, module):
+        if _selects(self._options.exclude_modules or [], module):
             return False
-        if isinstance(wanted, re.Pattern):
-            return wanted.pattern.lower() == "all-linear" or _selects(wanted, module)
+        if isinstance(wanted, str):
+            return wanted.lower() == "all-linear" or _selects(wanted, module)
         return module in wanted or (_selects(wanted, module) and self._in_chosen_layer(module))
 
     def _in_chosen_layer(self, module: str) -> bool:
-        layers = self._options.layers_to_transform
-        stacks = "|".join(stack.pattern for stack in self._options.layers_pattern) or r"[^.]+"
+        layers = _listed(self._options.layers_to_transform)
+        stacks = "|".join(_listed(self._options.layers_pattern)) or r"[^.]+"
         found = re.search(rf"(?:^|\.)(?:{stacks})\.(?P<layer>\d+)\.", module)
         return not layers or (found is not None and int(found["layer"]) in layers)
 
 
-def _for_module(module: str, exceptions: dict[re.Pattern[str], T], usual: T) -> T:
-    for key, value in exceptions.items():
-        if re.fullmatch(rf"(.*\.)?({key.pattern})", module):
+def _for_module(module: str, exceptions: dict[str, T] | None, usual: T) -> T:
+    for key, value in (exceptions or {}).items():
+        if re.fullmatch(rf"(.*\.)?({key})", module):
             return value
     return usual
 
 
 def _selects(selection: _Selection, module: str) -> bool:
-    if isinstance(selection, re.Pattern):
-        return selection.fullmatch(module) is not None
+    if isinstance(selection, str):
+        return re.fullmatch(selection, module) is not None
     return any(f".{module}".endswith(f".{end}") for end in selection)
 
 

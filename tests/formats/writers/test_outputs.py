@@ -13,6 +13,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,12 +22,12 @@ import pytest
 import scripted
 from batchgen.formats.formulas import guarded, unguarded
 from batchgen.formats.writers import arrow, parquet
+from batchgen.formats.writers.encoding import json_block, json_bytes
 from batchgen.formats.writers.flat import Entry
 from batchgen.formats.writers.formats import OutputWriter, format_for, stream_writer
-from batchgen.formats.writers.results import as_objects
 from batchgen.formats.writers.stored import StoredOutput
 from batchgen.protocol.errors import UsageError
-from batchgen.protocol.logprobs import PackedLogprobs, shortest
+from batchgen.protocol.logprobs import logprob_list, shortest
 from harness import DATA
 from jobs import COMMAND_OF_0_2_1 as COMMAND
 from jobs import files_of, stopped_after
@@ -303,24 +304,44 @@ def test_csv_has_the_bytes_of_pythons_own_writer():
 
 
 @pytest.mark.parametrize("name", ["x.parquet", "x.csv", "x.jsonl"])
-def test_packed_logprobs_are_written_as_their_lists_are(name):
-    """A resumed job has both: lists from its journal, and packed ones from the engine."""
+def test_logprob_structs_are_written_as_their_dicts_are(name):
+    """A run writes structs, and `merge` writes the dicts that it has read back."""
     rng = np.random.default_rng(0)
 
-    def packed(is_prompt):
+    def logprobs(is_prompt):
         width = int(rng.integers(1, 4))
         ids = rng.integers(0, 6, width * rng.integers(0, 20), np.int32)
         tokens = [["a", '", "', "\u2028é", None, "\0\\", "%b"][token] for token in ids]
         values = -(10 ** rng.uniform(-16, 5, len(ids)) * (ids > 0)).astype(np.float32)
-        return PackedLogprobs(ids, tokens, np.array(shortest(values)), width, is_prompt)
+        entries = logprob_list(ids.tolist(), tokens, shortest(values), width, width - 1)
+        return [None] * is_prompt + entries
 
-    pairs = [(packed(False), packed(True)) if n % 7 else (None, None) for n in range(60)]
+    pairs = [(logprobs(False), logprobs(True)) if n % 7 else (None, None) for n in range(60)]
     files = set()
     for lists in (0, 30, 60):
-        forms = [[x and as_objects(x) for x in pair] for pair in pairs[:lists]] + pairs[lists:]
+        forms = msgspec.to_builtins(pairs[:lists]) + pairs[lists:]
         outcomes = [outcome(logprobs=own) | {"prompt_logprobs": prompt} for own, prompt in forms]
         files.add(written(name, [{}] * 60, outcomes))
     assert len(files) == 1
+
+
+def test_json_has_the_bytes_of_pythons_own_encoder():
+    rng = random.Random(0)
+    pieces = ['"', "\\", "0.00001", "1e-7", "e16", ", ", ":", "é", "\1", "\2", "\n", "\r", "\x7f"]
+    edges = [float(f"{size}e{power}") for size in (1, 9.5, 10.00001) for power in range(-30, 30)]
+
+    def text():
+        return "".join(rng.choices(pieces, k=rng.randrange(6)))
+
+    def number():
+        return rng.choice([1, -1]) * rng.random() * 10.0 ** rng.randint(-25, 25)
+
+    values = [{text(): [text(), number(), True, {}], text(): number()} for _ in range(3000)]
+    values += [*edges, 5e-324, 1.7e308, -0.0, 2**80, ["\ud800", 1e-7, 1e-5, 1e16], {None: 1e-7}]
+    expected = [json.dumps(one, ensure_ascii=False).encode(errors="replace") for one in values]
+    assert [*map(json_bytes, values)] == json_block(values) == expected
+    assert json_bytes("\x85\u2028\u2029") == rb'"\u0085\u2028\u2029"'
+    assert json_block([]) == []
 
 
 def test_a_logprob_is_the_shortest_decimal_of_its_float32():
