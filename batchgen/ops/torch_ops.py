@@ -31,6 +31,8 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "identity": lambda x: x,
 }
 
+_COPY_BYTES = 2**22  # of pages that are copied in one operation
+
 
 class TorchOps(Ops):
     def __init__(
@@ -134,8 +136,8 @@ class TorchOps(Ops):
         return recur(x, layer, states, chunks)
 
     def copy_pages(self, caches: torch.Tensor, pairs: torch.Tensor) -> None:
-        for source, destination in pairs[:, :, None]:
-            caches.index_copy_(1, destination, caches.index_select(1, source))
+        for part in pairs.split(max(1, _COPY_BYTES // caches[:, 0].nbytes)):
+            caches.index_copy_(1, part[:, 1], caches.index_select(1, part[:, 0]))
 
     def logprobs(
         self, logits: torch.Tensor, own: torch.Tensor, count: int

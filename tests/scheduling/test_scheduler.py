@@ -119,8 +119,10 @@ def random_draft(rng, output):
 
 def simulate(seed):
     rng = random.Random(seed)
-    page_size, pages = rng.choice([1, 2, 4, 8]), rng.randint(1, 24)
+    page_size, pages = rng.choice([1, 2, 4, 8, 16]), rng.randint(1, 24)
     most_sequences, most_tokens = rng.randint(1, 10), rng.randint(1, 40)
+    if has_instruction := rng.random() < 0.3:  # as in most jobs, whose lines start in blocks
+        pages, most_tokens = pages + 64 // page_size, 2 * most_tokens
     windows = rng.choice([(None,), (rng.randint(1, 12),), (None, rng.randint(1, 12)), (None, 3, 9)])
     page_bytes = tuple(rng.randint(1, 6) for _ in range(len(windows) + (rng.random() < 0.5)))
     layout = layout_of(pages * page_size, page_size, windows, page_bytes, rng.choice([0, 9, 999]))
@@ -132,10 +134,13 @@ def simulate(seed):
     stem = [rng.randint(1, 3) for _ in range(40)]
     stems = [stem[: rng.randrange(30)] + [rng.randint(1, 3) for _ in range(40)] for _ in range(3)]
     expected = {}
+    instruction = stem[: rng.randrange(30)]
     for _ in range(rng.randint(1, 25)):
         prompt = rng.choice(stems)[: rng.randint(1, min(40, longest))]
+        if has_instruction:
+            prompt = (instruction + rng.choices(range(1, 19), k=rng.randint(1, 10)))[:longest]
         limit = min(len(prompt) + rng.randint(1, 30), longest + 1)
-        whole, salt = alone(prompt, limit), rng.choice([b"", b"x"])
+        whole, salt = alone(prompt, limit), rng.choice([b""] * 5 * has_instruction + [b"", b"x"])
         draft = random_draft(rng, whole[len(prompt) :])
         expected[sequence_of(prompt, limit, salt=salt, draft=draft)] = whole
 
@@ -166,7 +171,7 @@ def simulate(seed):
 
     scheduler._admit_followers = count_followers
     for _ in range(50_000):
-        while unsent and (not live or rng.random() < 0.5):
+        while unsent and (not live or rng.random() < (0.9 if has_instruction else 0.5)):
             live.add(unsent[-1])
             scheduler.add(unsent.pop())
         step = scheduler.schedule()
