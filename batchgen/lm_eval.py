@@ -80,7 +80,7 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
         if not isinstance(think_end_token, str | None):
             raise UsageError(f"think_end_token must be text, not {shown(think_end_token)}")
         _set_once(options, "max_model_len", "max_length", max_length)
-        _set_once(options, "max_num_seqs", "batch_size", _most_samples(batch_size))
+        _set_once(options, "max_num_seqs", "batch_size", _max_num_seqs(batch_size))
         _set_once(options, "max_num_seqs", "max_batch_size", max_batch_size)
         if device == "cuda:0" and not (CudaPlatform.is_present() or RocmPlatform.is_present()):
             log.warning("The harness's default device, cuda:0, is absent, so batchgen chooses one.")
@@ -219,11 +219,11 @@ def _sampling_params(task_settings: dict[str, Any]) -> SamplingParams:
         del settings["num_beams"]
     _set_once(settings, "min_tokens", "min_new_tokens", settings.pop("min_new_tokens", None))
     if unknown := settings.keys() - _SAMPLING:
-        raise UsageError(f"batchgen cannot honour the generation setting {shown(min(unknown))}")
+        raise UsageError(f"batchgen does not support the generation setting {shown(min(unknown))}")
     return SamplingParams(stop=list(filter(None, stop)), max_tokens=max_tokens, **settings)
 
 
-def _most_samples(batch_size: int | str) -> int | None:
+def _max_num_seqs(batch_size: int | str) -> int | None:
     """The harness passes 1 when its user has not chosen."""
     size = str(batch_size)
     if size == "1" or size.startswith("auto"):

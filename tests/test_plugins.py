@@ -91,7 +91,8 @@ def raising(error):
 
 def test_a_job_on_the_example_device(examples, run):
     _, wanted, _ = run(LINES)
-    status, results, err = run(LINES, *ON_TOY, "--dtype", "float32", "--max-num-batched-tokens", 50)
+    flags = ("--dtype", "float32", "--max-num-batched-tokens", 50, "--verbose")
+    status, results, err = run(LINES, *ON_TOY, *flags)
     assert status == 0 and results == wanted
     assert "in float32 on Toy One (batchgen-toy 1.0)" in err
     assert "Attention: gather (the first choice on this device)" in err
@@ -110,12 +111,12 @@ def test_the_example_device_matches_transformers(examples, checkpoint):
 
 def test_what_a_device_lacks_is_refused_by_name(examples, install, run):
     status, _, err = run(LINES, *ON_TOY, "--dtype", "bf16")
-    assert status == 1 and "--dtype bfloat16: Toy One does not have it. Use float32 or" in err
+    assert status == 1 and "--dtype bfloat16: Toy One does not support it. Use float32 or" in err
     status, _, err = run(LINES, *ON_TOY, "--attention-backend", "flash")
     assert status == 1 and "flash cannot be used" in err and "Use gather or sdpa" in err
     install("platforms", "chip", derived(Chip, backends=("gather",)))
     status, _, err = run(LINES, "--device", "chip", "--attention-backend", "sdpa")
-    assert status == 1 and "sdpa cannot be used: this device does not have it" in err
+    assert status == 1 and "sdpa cannot be used: this device does not support it" in err
     for flag, names in (("--device", "chip, toy"), ("--attention-backend", "ends, gather")):
         status, _, err = run(LINES, flag, "other")
         assert status == 2 and names in err

@@ -92,13 +92,14 @@ class _Trial:
         self.backend, self.change = backend, change
         self._random = torch.Generator().manual_seed(0)
         heads, page = backend.heads, backend.page_size
-        self.length, most = 2 * max(page, 64) + 7, max(_LONG, 2 * page + 7)
+        self.length = 2 * max(page, 64) + 7
+        max_keys = max(_LONG, 2 * page + 7)
         self.q, self.k, self.v = (
-            self._normal(3, most, count, heads.size).to(backend.dtype)
+            self._normal(3, max_keys, count, heads.size).to(backend.dtype)
             for count in (heads.queries, heads.keys, heads.keys)
         )
         # Page 0 belongs to no text. Sequences of one text share its pages.
-        order = torch.randperm(3 * -(-most // page), generator=self._random)
+        order = torch.randperm(3 * -(-max_keys // page), generator=self._random)
         self.pages = order.view(3, -1) + 1
 
     def cases(self, thorough: bool) -> Iterator[tuple[str, Callable[[], float]]]:

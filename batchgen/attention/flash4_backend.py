@@ -40,7 +40,7 @@ class Flash4Backend(Backend):
         if dtype == torch.float32:
             raise BatchgenError("it has no float32")
         if heads.size % 16:
-            raise BatchgenError(f"it takes paged heads in multiples of 16, not {heads.size}")
+            raise BatchgenError(f"it takes head sizes in multiples of 16, not {heads.size}")
         _set_up_compiler()
         self._attention = import_quietly("flash_attn.cute").flash_attn_varlen_func
         warnings.filterwarnings("ignore", "Argument aux_data")  # with every kernel it compiles

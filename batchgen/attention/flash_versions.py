@@ -10,11 +10,13 @@ import torch
 from batchgen.attention.backend import Backend, Batch, Heads, Rule, plan_on
 from batchgen.attention.flash2_backend import Flash2Backend
 from batchgen.attention.flash4_backend import Flash4Backend
-from batchgen.attention.library import installed_package, saying_if_slow
+from batchgen.attention.library import installed_package, log_if_slow
 from batchgen.attention.selector import BackendSupport, SelectorConfig, missing_feature
 from batchgen.protocol.errors import BatchgenError, brief
 
 log = logging.getLogger("batchgen")
+
+_COMPILING = "FlashAttention is compiling a kernel. It is cached for later runs."
 
 
 class _Version(NamedTuple):
@@ -51,7 +53,7 @@ def flash_support(
             problem = failure
         else:
             if problems:
-                log.info("Taking %s, since %s", package, problems[0])
+                log.debug("Using %s, since %s", package, problems[0])
             return BackendSupport(package, None)
         problems.append(f"with {package}, {problem}")
     if not problems:
@@ -71,11 +73,9 @@ def _failure(
     try:
         for heads in shapes:
             backend = kind(heads, dtype, device)
-            with saying_if_slow(
-                "FlashAttention is compiling a kernel, and keeps it for later runs"
-            ):
+            with log_if_slow(_COMPILING):
                 if not _averages_ones(backend, features):
-                    return "it gives a wrong result"
+                    return "it gives a wrong result on a small test input"
     except BatchgenError as refusal:
         return str(refusal)
     except Exception as error:  # A build for another PyTorch can fail in any way.

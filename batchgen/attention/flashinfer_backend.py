@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Heads, Plan, Rule, power_of_two
-from batchgen.attention.library import import_quietly, installed_package, saying_if_slow
+from batchgen.attention.library import import_quietly, installed_package, log_if_slow
 from batchgen.protocol.errors import BatchgenError, brief
 from batchgen_kernels.ragged import ranges
 
@@ -42,7 +42,7 @@ class FlashInferBackend(Backend):
         if dtype == torch.float32:
             raise BatchgenError("it has no float32")
         if heads.size not in _HEAD_SIZES:
-            raise BatchgenError(f"it takes heads of 64, 128 or 256, not {heads.size}")
+            raise BatchgenError(f"it takes head sizes of 64, 128 or 256, not {heads.size}")
         _require_tools()
         self._wrapper = import_quietly("flashinfer").BatchPrefillWithPagedKVCacheWrapper
         self._replayed: dict[tuple[int, _Settings], Any] = {}  # wrappers, by their sequences
@@ -77,7 +77,8 @@ class FlashInferBackend(Backend):
         plan: Plan[torch.Tensor],
         rule: Rule,
     ) -> torch.Tensor:
-        (lists,), out = plan.arrays, q.new_empty(q.shape)
+        (lists,) = plan.arrays
+        out = q.new_empty(q.shape)
         settings = (rule.scale, rule.window, rule.soft_cap)
         if not plan.constants:
             wrapper = self._for_replay(len(q), settings)
@@ -109,7 +110,7 @@ class FlashInferBackend(Backend):
             tiles = sequences * (1 + self.heads.group // 16) + 1024
             wrapper.reset_workspace_buffer(self._workspace, self._workspace.new_empty(64 * tiles))
             ones = np.ones(sequences, np.int64)
-            self._have_planned(wrapper, ones, ones, pages.new_zeros(sequences), settings)
+            self._plan_wrapper(wrapper, ones, ones, pages.new_zeros(sequences), settings)
             self._replayed[sequences, settings] = wrapper
         return self._replayed[sequences, settings]
 
@@ -122,14 +123,15 @@ class FlashInferBackend(Backend):
         wrapper, planned = self._planned.get((part, settings), (None, None))
         if planned is not pages:
             wrapper = wrapper or self._wrapper(self._workspace, "HND", backend=_KERNELS)
-            decoding, (counts, lengths) = plan.constants[0], np.reshape(plan.constants[1:], (2, -1))
+            decoding = plan.constants[0]
+            counts, lengths = np.reshape(plan.constants[1:], (2, -1))
             own = slice(decoding, None) if part else slice(decoding)
             own_pages = pages.tensor_split([int(self._page_lists(lengths)[0][decoding])])[part]
-            self._have_planned(wrapper, counts[own], lengths[own], own_pages, settings)
+            self._plan_wrapper(wrapper, counts[own], lengths[own], own_pages, settings)
             self._planned[part, settings] = wrapper, pages
         return wrapper
 
-    def _have_planned(
+    def _plan_wrapper(
         self,
         wrapper: Any,
         counts: np.ndarray,
@@ -142,7 +144,7 @@ class FlashInferBackend(Backend):
         on_host = np.append(0, counts.cumsum()).astype(np.int32), *self._page_lists(lengths)
         query_starts, starts, in_last_page = map(torch.from_numpy, on_host)
         try:
-            with saying_if_slow(_COMPILING):
+            with log_if_slow(_COMPILING):
                 wrapper.plan(
                     query_starts,
                     starts,
@@ -198,4 +200,4 @@ def _require_tools() -> None:
         )
     for tool in ("ninja", os.environ.get("CXX", "c++")):
         if not shutil.which(tool):
-            raise BatchgenError(f"it needs {tool} to compile its kernels, and PATH has none")
+            raise BatchgenError(f"it needs {tool} to compile its kernels, and it is not on PATH")

@@ -28,7 +28,7 @@ def import_quietly(name: str) -> ModuleType:
 
 
 @contextlib.contextmanager
-def saying_if_slow(message: str) -> Iterator[None]:
+def log_if_slow(message: str) -> Iterator[None]:
     """Log `message` if the block is slow, which means that a kernel is being compiled."""
     timer = threading.Timer(_SLOW_SECONDS, log.info, [message])
     timer.start()

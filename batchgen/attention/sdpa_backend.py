@@ -81,7 +81,8 @@ class SdpaBackend(Backend):
 
     def _rounds(self, batch: Batch, chosen: np.ndarray, rows: int) -> Iterator[_Round[np.ndarray]]:
         """Cut the chosen sequences into tiles, and those into rounds of bounded size."""
-        (q_heads, kv_heads, head_size), group = self.heads, self.heads.group
+        q_heads, kv_heads, head_size = self.heads
+        group = self.heads.group
         tiles_each = np.where(chosen, -(-batch.counts * group // rows), 0)
         sequence, index = ranges(tiles_each)  # each tile's sequence, and its place in that
         counts, lengths = batch.counts[sequence, None], batch.lengths[sequence, None]

@@ -55,7 +55,7 @@ def obstacle(backend: str, config: SelectorConfig) -> str | None:
             config.plugins[backend].obstacle if backend in config.plugins else "it is not installed"
         )
     if reason is None and config.deterministic and not is_invariant(backend, config):
-        return "its results vary with the batch here, which --deterministic forbids"
+        return "its results depend on the batch here, which --deterministic forbids"
     return reason
 
 
@@ -64,17 +64,17 @@ def _built_in_obstacle(backend: str, config: SelectorConfig) -> str | None:
     checks = {
         "flash": [
             (config.dtype == "float32", "it has no float32"),
-            (size > 256, f"it takes heads of up to 256, not {size}"),
-            (size % 8 != 0, f"it takes heads in multiples of 8, not {size}"),
+            (size > 256, f"it takes head sizes up to 256, not {size}"),
+            (size % 8 != 0, f"it takes head sizes in multiples of 8, not {size}"),
             (config.flash.obstacle is not None, config.flash.obstacle),
         ],
         "triton": [
             (config.triton_problem is not None, config.triton_problem),
-            (size > 512, f"it takes heads of up to 512, not {size}"),
+            (size > 512, f"it takes head sizes up to 512, not {size}"),
         ],
         "sdpa": [],
     }[backend]
-    unlisted = None if backend in config.backends else "this device does not have it"
+    unlisted = None if backend in config.backends else "this device does not support it"
     return next((reason for fails, reason in checks if fails), unlisted)
 
 

@@ -14,7 +14,9 @@ from batchgen.protocol.errors import brief
 log = logging.getLogger("batchgen")
 
 _POLL_SECONDS = 0.025
-_LAG_SECONDS = 0.25, 2.5  # the least and the most to wait for the driver's reading to catch up
+# How long to wait for the driver's reading to catch up with the GPU.
+_MIN_LAG_SECONDS = 0.25
+_MAX_LAG_SECONDS = 2.5
 
 
 class GpuWatch:
@@ -51,16 +53,16 @@ class GpuWatch:
         self.kernels_compiled = self._cached_kernels() - self._cached
 
     def _wait_until_idle(self) -> None:
-        deadline = time.monotonic() + _LAG_SECONDS[1]
-        time.sleep(_LAG_SECONDS[0])
+        deadline = time.monotonic() + _MAX_LAG_SECONDS
+        time.sleep(_MIN_LAG_SECONDS)
         while busy_percent(self._device):
             if time.monotonic() > deadline:
-                raise RuntimeError("something else is using it")
+                raise RuntimeError("another process is using it")
             time.sleep(_POLL_SECONDS)
 
     def _integrate(self) -> None:
         busy, percent, waited, before = 0.0, 0, 0.0, time.monotonic()
-        while waited < _LAG_SECONDS[1 if percent else 0]:
+        while waited < (_MAX_LAG_SECONDS if percent else _MIN_LAG_SECONDS):
             time.sleep(_POLL_SECONDS)
             percent, now = busy_percent(self._device), time.monotonic()
             busy += percent / 100 * (now - before)

@@ -32,7 +32,7 @@ def check_peer(peer: str, items: list[BenchRequest]) -> None:
         raise BatchgenError(f"--peer {peer} needs the package {package}, which is not installed")
     known = _FIELDS | _VLLM_FIELDS if package == "vllm" else _FIELDS
     if unknown := sorted({name for item in items for name in item.params} - known):
-        raise UsageError(f"--peer {peer} cannot be given {', '.join(unknown)}")
+        raise UsageError(f"--peer {peer} does not support {', '.join(unknown)}")
 
 
 def start_peer(peer: str, options: Options, items: list[BenchRequest]) -> BenchmarkEngine:
@@ -70,7 +70,7 @@ class Vllm(BenchmarkEngine):
 
     def prepare(self, items: list[BenchRequest]) -> Generate:
         if not self._llm.reset_prefix_cache():
-            raise BatchgenError("vLLM would not empty its prefix cache")
+            raise BatchgenError("vLLM failed to reset its prefix cache")
         params, template = sampling_params(self._params, items), _template(self._options)
         chats = [index for index, item in enumerate(items) if "messages" in item.prompt]
         others = [index for index, item in enumerate(items) if "messages" not in item.prompt]
@@ -111,7 +111,8 @@ class Vllm(BenchmarkEngine):
 
     def attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor | None:
         """The kernel behind its only float32 backend. This is private, and checked with 0.26."""
-        out, (tokens, _, size) = torch.empty_like(q), q.shape
+        out = torch.empty_like(q)
+        tokens, _, size = q.shape
         k, v = k.unflatten(0, (-1, 16)), v.unflatten(0, (-1, 16))
 
         def ints(values: Any) -> torch.Tensor:

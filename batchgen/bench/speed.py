@@ -111,7 +111,7 @@ def shortened(items: list[BenchRequest]) -> list[BenchRequest]:
 
 
 def with_drafts(items: list[BenchRequest], outputs: list[list[list[int]]]) -> list[BenchRequest]:
-    """A request has one prediction, so of `n` samples only the first is guessed rightly."""
+    """A request has one prediction, so of `n` samples only the first has a correct draft."""
     return [
         item.with_params(prediction=samples[0]) if samples[0] else item
         for item, samples in zip(items, outputs, strict=True)
@@ -169,7 +169,9 @@ class _Timer:
             f"out, after {run.load_seconds:.1f} s of loading"
         )
         if job.workload and not run.is_complete:
-            raise BatchgenError(f"{run.version} did not make all that {job.name} asks for")
+            raise BatchgenError(
+                f"{run.version} did not return every token and logprob of {job.name}"
+            )
         return run
 
     def _process(self, engine: str, jobs: list[list[BenchRequest]]) -> Iterator[TimedRun]:

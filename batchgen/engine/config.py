@@ -55,7 +55,7 @@ class EngineConfig:
         self.variance_reason = reason
 
     def check_precision(self) -> None:
-        """Our own kernels ignore PyTorch's global precision. Its matrix products do not."""
+        """Refuse TF32 if PyTorch multiplies any matrices. Our kernels ignore that setting."""
         fused = self.choice.backend in ("flash", FLASHINFER, "triton")
         torch_layers = isinstance(self.ops, TorchOps) or self.model_config.uses_transformers
         if (torch_layers or not fused) and (
@@ -143,7 +143,7 @@ def decide(options: Options) -> EngineConfig:
 
 def offload_problem(platform: Platform, model_config: ModelConfig) -> str | None:
     if platform.built_in_kind == "cpu":
-        return "on a CPU, all the weights are in the host's memory already"
+        return "on a CPU, all the weights are in host memory already"
     return "this model runs through transformers' code" if model_config.uses_transformers else None
 
 
@@ -151,7 +151,7 @@ def dtype_for(name: str, stored: torch.dtype, platform: Platform) -> torch.dtype
     dtype = platform.natural_dtype(stored) if name == "auto" else getattr(torch, name)
     if dtype not in platform.dtypes:
         others = " or ".join(map(dtype_name, platform.dtypes))
-        raise BatchgenError(f"--dtype {name}: {platform.name()} does not have it. Use {others}.")
+        raise BatchgenError(f"--dtype {name}: {platform.name()} does not support it. Use {others}.")
     return dtype
 
 

@@ -137,7 +137,7 @@ def attention_variation(ops: Ops, backend: Backend, features: Set[str]) -> str |
         whole = attend([(0, length)], rule)
         for name, step in steps.items():
             if not same_bits(attend(step, rule), rows(whole, step)):
-                return f"attention gives other bits for {name} than for a prompt on this device"
+                return f"attention gives different results for {name} than for a prompt here"
     return None
 
 

@@ -15,7 +15,9 @@ from batchgen.scheduling.cache_layout import CacheLayout
 from batchgen.scheduling.config import SchedulerConfig
 
 _IDLE_BYTES = 2**28  # On a CPU, the most memory kept for prefixes that no request uses.
-_SLACK_BYTES = 2**28
+_SLACK_BYTES = 2**28  # for allocations that the estimates below leave out
+_DOUBLED_STEP_DIVISOR = 8  # Steps are doubled if they then take at most 1/8 of the spare memory.
+_WORKING_DIVISOR = 3  # Steps are halved while they take more than 1/3 of it.
 _MAX_HALVINGS = 3  # of the step's tokens and sequences, where the user has not set them
 _USEFUL_CACHE_TOKENS = 16384  # what a suggested --cpu-offload-gb leaves room for
 
@@ -49,7 +51,7 @@ def _empty_layout(config: EngineConfig) -> CacheLayout:
     )
 
 
-def _usual_step(config: EngineConfig) -> tuple[int, int]:
+def _default_step(config: EngineConfig) -> tuple[int, int]:
     """The default tokens and sequences per step. Larger steps hide offloading's copies."""
     options, platform = config.options, config.platform
     usual = platform.max_num_batched_tokens * (2 if options.cpu_offload_gb else 1)
@@ -66,7 +68,7 @@ def offload_remedy(config: EngineConfig, offloader: Offloader, room: int) -> str
     if offload_problem(platform, config.model_config) or not any(seen):
         return None
     movable = sum(seen) * offloader.layer_count // len(seen)
-    tokens, sequences = _usual_step(replace(config, options=replace(options, cpu_offload_gb=1)))
+    tokens, sequences = _default_step(replace(config, options=replace(options, cpu_offload_gb=1)))
     tokens = options.max_num_batched_tokens or max(1, tokens >> _MAX_HALVINGS)
     sequences = min(options.max_num_seqs or max(1, sequences >> _MAX_HALVINGS), tokens)
     working = _working_bytes(config, tokens, sequences, offloader.other_bytes + movable)
@@ -79,15 +81,13 @@ def offload_remedy(config: EngineConfig, offloader: Offloader, room: int) -> str
     return f"--cpu-offload-gb {Context(prec=3, rounding=ROUND_UP).divide(wanted, 2**30):f}"
 
 
-def plan_memory(
-    config: EngineConfig, weight_bytes: int, offloader: Offloader | None = None
-) -> SchedulerConfig:
+def plan_memory(config: EngineConfig, weight_bytes: int, offloader: Offloader) -> SchedulerConfig:
     """Size the steps and the cache, and hold the device to that plan.
 
     `weight_bytes` counts only the weights that are on the device.
     """
     options, platform, layout = config.options, config.platform, _empty_layout(config)
-    step_tokens, sequences = _usual_step(config)
+    step_tokens, sequences = _default_step(config)
 
     if options.kv_cache_tokens:
         nbytes = layout.bytes_for(options.kv_cache_tokens)
@@ -97,18 +97,18 @@ def plan_memory(
         is_set = options.max_num_batched_tokens or options.max_num_seqs or options.cpu_offload_gb
         if _can_record(config) and not is_set:
             doubled = 2 * step_tokens, 2 * sequences
-            if _step_bytes(config, *doubled, weight_bytes) <= spare // 8:
+            if _step_bytes(config, *doubled, weight_bytes) <= spare // _DOUBLED_STEP_DIVISOR:
                 step_tokens, sequences = doubled
         working = _working_bytes(config, step_tokens, sequences, weight_bytes)
         # Beside large weights, full-size steps would leave too little cache to fill them.
         for _ in range(_MAX_HALVINGS):
-            if working <= spare // 3:
+            if working <= spare // _WORKING_DIVISOR:
                 break
             step_tokens = options.max_num_batched_tokens or max(1, step_tokens // 2)
             sequences = min(options.max_num_seqs or max(1, sequences // 2), step_tokens)
             working = _working_bytes(config, step_tokens, sequences, weight_bytes)
         if spare - working < layout.bytes_for(1):
-            remedy = offloader and offload_remedy(config, offloader, spare + weight_bytes)
+            remedy = offload_remedy(config, offloader, spare + weight_bytes)
             raise BatchgenError(
                 f"no memory is left for the KV cache: {max(spare, 0) / 1e9:.1f} GB is free "
                 f"after the weights, and a step may need {working / 1e9:.1f} GB. Raise "

@@ -160,14 +160,14 @@ def _load(
             watch.check()
         on_layer(done, total)
 
-    model = whose = None
+    model = place = None
     try:
         model = config.model_config.load(LoadContext(ops, device, dummy, lora, loaded, offloader))
     except (MemoryError, RuntimeError) as error:
-        if not (whose := exhausted(error, device)):
+        if not (place := exhausted(error, device)):
             raise
     if model is None:  # Outside `except`, the traceback no longer holds the loaded weights.
-        raise _no_room(config, offloader, str(whose))
+        raise _out_of_memory(config, offloader, str(place))
     log.debug(
         "Weights: %.2f GB, %s in %.1f s; linear layers: %s",
         model.nbytes / 1e9,
@@ -180,10 +180,10 @@ def _load(
     return model
 
 
-def _no_room(config: EngineConfig, offloader: Offloader, whose: str) -> BatchgenError:
+def _out_of_memory(config: EngineConfig, offloader: Offloader, place: str) -> BatchgenError:
     options, platform, remedy = config.options, config.platform, None
     offloader.release()
-    if whose != "the host" and not offload_problem(platform, config.model_config):
+    if place != "the host" and not offload_problem(platform, config.model_config):
         with contextlib.suppress(BatchgenError):  # Not every platform can measure its memory.
             room = platform.spare_bytes(options.gpu_memory_utilization, 0)
             remedy = offload_remedy(config, offloader, room)
@@ -191,7 +191,7 @@ def _no_room(config: EngineConfig, offloader: Offloader, whose: str) -> Batchgen
     if config.ops.dtype == torch.float32:
         remedies.append("--dtype bfloat16")
     return BatchgenError(
-        f"the weights do not fit in the free memory of {whose}: free some, or try "
+        f"the weights do not fit in the free memory of {place}: free some, or try "
         f"{', '.join([*remedies, 'another --device'])} or a smaller model"
     )
 

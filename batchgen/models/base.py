@@ -61,7 +61,7 @@ class LoadContext(NamedTuple):
     dummy: bool  # whether to make the weights at random
     lora: LoraManager | None
     on_layer: Callable[[int, int], None]  # called with (layers loaded, total layers)
-    offloader: Offloader | None = None
+    offloader: Offloader
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ import torch
 
 from batchgen.models.base import ForwardBatch, Model
 from batchgen.models.layers import Attention, Block, ForwardContext, Recurrent
+from batchgen.models.lora.layers import LoraManager
 from batchgen.models.offload import Offloader
 from batchgen.models.spec import Rope, Spec
 from batchgen.ops.interface import Angles, Linear, Norm, Operand, Ops
@@ -66,25 +67,26 @@ class Decoder(Model):
     final_norm: Norm | None
     project_out: Linear | None
     lm_head: Linear
-    offloader: Offloader | None
+    lora: LoraManager | None
+    offloader: Offloader
     nbytes: int
 
     def forward(self, batch: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
+        if self.lora:
+            self.lora.row_adapters = batch.lora_ids
         residual = self._embed(batch)
         angles = self._angles(batch.positions)
         per_layer_inputs = self._per_layer_inputs(batch, residual)
         scales = self._query_scales(batch.positions)
-        context = ForwardContext(self.ops, batch, angles, scales, batch.lora_ids, per_layer_inputs)
+        context = ForwardContext(self.ops, batch, angles, scales, per_layer_inputs)
         last_mixer = next(
             s for s in reversed(self.sublayers) if isinstance(s.block, Attention | Recurrent)
         )
 
         update: Update | None = None
-        for sublayer in (
-            self.offloader.in_turn(self.sublayers) if self.offloader else self.sublayers
-        ):
-            due = None if sublayer.parallel else update
-            x = self._add_and_norm(due, residual, sublayer.norm, to=sublayer.block.input_proj)
+        for sublayer in self.offloader.in_turn(self.sublayers):
+            pending = None if sublayer.parallel else update
+            x = self._add_and_norm(pending, residual, sublayer.norm, to=sublayer.block.input_proj)
             parts = sublayer.block(x, context)
             if sublayer.parallel and update:  # The two blocks' updates are added together.
                 parts = torch.cat([update.parts, parts])
@@ -93,8 +95,12 @@ class Decoder(Model):
                 residual = residual[rows]
                 parts = parts.index_select(1, rows)
                 context = context.select(rows)
+                if self.lora:
+                    self.lora.row_adapters = batch.lora_ids[rows]
             update = Update(parts, sublayer.update_norm, sublayer.factor)
         self._add_and_norm(update, residual, self.final_norm, to=None)
+        if self.lora:
+            del self.lora.row_adapters  # No tensor may outlive its step, which may be a graph.
         return residual  # The final norm was applied in place.
 
     def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -130,7 +136,7 @@ class Decoder(Model):
         embed_tokens, projection, norm = self.per_layer_embeddings
         size = self.spec.per_layer_input_size
 
-        projected = self._project(projection.for_tokens(batch.lora_ids), hidden)
+        projected = self._project(projection, hidden)
         projected = projected * self.spec.hidden_size**-0.5
         projected = self.ops.add_and_norm(None, projected.view(-1, size), norm, to=None)
         embedded = self._look_up(embed_tokens, batch.tokens).view(-1, size)

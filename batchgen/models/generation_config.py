@@ -69,7 +69,7 @@ def model_defaults(config: dict[str, Any]) -> ModelDefaults:
         defaults = ModelDefaults(SamplingParams(**values), _take_banned_tokens(asked))
     except RequestError as error:
         raise BatchgenError(
-            f"the model's generation_config.json is wrong: {error}. {_REMEDY}"
+            f"the model's generation_config.json is invalid: {error}. {_REMEDY}"
         ) from None
     _refuse_unsupported({k: v for k, v in asked.items() if k not in _WHEN_SAMPLING})
 

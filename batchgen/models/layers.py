@@ -8,7 +8,7 @@ MLP, for 5 tokens of hidden size 64 and intermediate size 256:
     x = silu(gate) * up                 [5, 256]
     update = down_proj.in_parts(x)      [parts, 5, 64]   partial sums, which the next norm adds up
 
-`for_tokens(lora_ids)` gives each row its LoRA adapter. With no adapters it is the layer itself.
+A linear layer that has LoRA adapters applies them itself: see `lora/layers.py`.
 """
 
 from dataclasses import dataclass
@@ -30,13 +30,13 @@ class ForwardContext(NamedTuple):
     batch: ForwardBatch
     angles: dict[Rope | None, Angles]
     query_scales: dict[Rope | None, torch.Tensor]  # [tokens, 1, 1], for a rope that has them
-    lora_ids: torch.Tensor  # [rows]
     per_layer_inputs: torch.Tensor | None  # Gemma 4's, [rows, layers, their size]
 
     def select(self, rows: torch.Tensor) -> "ForwardContext":
         """Keep only `rows`. After the last attention or recurrent block, no others are needed."""
-        inputs = None if self.per_layer_inputs is None else self.per_layer_inputs[rows]
-        return self._replace(lora_ids=self.lora_ids[rows], per_layer_inputs=inputs)
+        if self.per_layer_inputs is None:
+            return self
+        return self._replace(per_layer_inputs=self.per_layer_inputs[rows])
 
 
 class Block(Protocol):
@@ -68,7 +68,7 @@ class Attention:
         (keys, values), slots, backend, plan = context.batch.caches[self.cache_index]
         angles = context.angles.get(self.rope)
 
-        qkv = self.qkv_proj.for_tokens(context.lora_ids)(x)
+        qkv = self.qkv_proj(x)
         qkv, gate = qkv.tensor_split([qkv.shape[1] - self.gates], 1) if self.gates else (qkv, None)
         written = slots if self.writes_cache else None
         q = ops.rotate_and_cache(qkv, keys, values, written, angles, self.qk_norms)
@@ -79,7 +79,7 @@ class Attention:
             x = ops.operand(attended, to=self.o_proj)
         else:
             x = ops.sigmoid_gate(attended, gate, to=self.o_proj)
-        return self.o_proj.for_tokens(context.lora_ids).in_parts(x)
+        return self.o_proj.in_parts(x)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,9 +99,8 @@ class Recurrent:
         states = context.batch.states[self.state_index]
         chunks = cast(torch.Tensor, context.batch.chunks)
 
-        projected = self.in_proj.for_tokens(context.lora_ids)(x)
-        x = context.ops.recur(projected, self.layer, states, chunks, to=self.out_proj)
-        return self.out_proj.for_tokens(context.lora_ids).in_parts(x)
+        x = context.ops.recur(self.in_proj(x), self.layer, states, chunks, to=self.out_proj)
+        return self.out_proj.in_parts(x)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,14 +115,11 @@ class MLP:
         return self.gate_up_proj
 
     def __call__(self, x: Operand, context: ForwardContext) -> torch.Tensor:
-        return self.down_proj.for_tokens(context.lora_ids).in_parts(self._inner(x, context))
+        x = self.intermediate(x, context)
+        return self.down_proj.in_parts(x)
 
-    def whole(self, x: Operand, context: ForwardContext) -> torch.Tensor:
-        """The update in one part, [rows, hidden size]."""
-        return self.down_proj.for_tokens(context.lora_ids)(self._inner(x, context))
-
-    def _inner(self, x: Operand, context: ForwardContext) -> Operand:
-        gate_up = self.gate_up_proj.for_tokens(context.lora_ids)(x)
+    def intermediate(self, x: Operand, context: ForwardContext) -> Operand:
+        gate_up = self.gate_up_proj(x)
         return context.ops.activate(gate_up, self.activation, self.gated, to=self.down_proj)
 
 
@@ -143,9 +139,9 @@ class MoE:
             return self.experts(x, self.router(ops.operand(x, to=self.router)))
         readers = [self.router, mlp.input_proj, gate or self.router]
         for_router, for_mlp, for_gate = ops.operands(x, to=readers)
-        shared = mlp.whole(for_mlp, context)
+        shared = mlp.down_proj(mlp.intermediate(for_mlp, context))
         if gate:
-            shared = ops.sigmoid_gate(shared, gate.for_tokens(context.lora_ids)(for_gate), to=None)
+            shared = ops.sigmoid_gate(shared, gate(for_gate), to=None)
         return self.experts(x, self.router(for_router), shared)
 
 
@@ -165,10 +161,10 @@ class LatentMoE:
         readers = [self.router, self.fc1_latent_proj, mlp.input_proj]
         for_router, for_latent, for_mlp = ops.operands(x, to=readers)
 
-        latent = self.fc1_latent_proj.for_tokens(context.lora_ids)(for_latent)
+        latent = self.fc1_latent_proj(for_latent)
         parts = self.experts(latent, self.router(for_router))
         summed = ops.add_and_norm(parts, torch.zeros_like(latent), None, to=self.fc2_latent_proj)
-        routed = self.fc2_latent_proj.for_tokens(context.lora_ids).in_parts(summed)
+        routed = self.fc2_latent_proj.in_parts(summed)
         return torch.cat([routed, mlp(for_mlp, context)])
 
 
@@ -211,7 +207,7 @@ class PerLayerInput:
 
     def __call__(self, x: Operand, context: ForwardContext) -> torch.Tensor:
         embedding = cast(torch.Tensor, context.per_layer_inputs)[:, self.layer_index]
-        gate = self.per_layer_input_gate.for_tokens(context.lora_ids)(x)
+        gate = self.per_layer_input_gate(x)
         both = torch.cat([gate, embedding], 1)
         x = context.ops.activate(both, self.activation, gated=True, to=self.per_layer_projection)
-        return self.per_layer_projection.for_tokens(context.lora_ids).in_parts(x)
+        return self.per_layer_projection.in_parts(x)

@@ -13,7 +13,7 @@ from batchgen.models.families import gemma, gpt, hybrid, llama, multimodal
 from batchgen.models.families.common import Config, Description, Unsupported, stored_dtype
 from batchgen.models.loader.decoder_loader import load_decoder
 from batchgen.models.loader.files import ModelFiles, read_json
-from batchgen.models.quantization.config import read_quantization
+from batchgen.models.quantization.config import find_settings, read_quantization
 from batchgen.models.spec import Spec
 from batchgen.protocol.errors import BatchgenError, brief
 
@@ -90,14 +90,12 @@ def _from_transformers(
     from batchgen.models.transformers_backend import loader  # This import takes seconds.
 
     family = str(stored.get("model_type"))
-    model_config = loader.transformers_model_config(files, family, max_model_len)
-    if quantization := read_quantization(files, stored):
+    if find_settings(files, stored)[1]:
         raise BatchgenError(
-            f"cannot run {files.name} (model_type {family}): it is quantised with "
-            f"{quantization.method}, which only batchgen's own families can be. Use a 16- or "
-            "32-bit checkpoint"
+            f"cannot run {files.name} (model_type {family}): it is quantised, and only batchgen's "
+            "own families can load quantised weights. Use a 16- or 32-bit checkpoint"
         )
-    return model_config
+    return loader.transformers_model_config(files, family, max_model_len)
 
 
 def _read_spec(

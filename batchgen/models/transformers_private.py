@@ -1,7 +1,7 @@
 """Every member of transformers that batchgen uses and transformers does not promise to keep.
 
 Each is looked up when it is needed, so a release that drops one ends only the jobs that need it,
-with a message that says so. It lies here because `text` is the lowest layer that uses transformers.
+with a message that says so.
 """
 
 import pkgutil

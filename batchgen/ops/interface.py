@@ -71,10 +71,6 @@ class Linear(ABC):
         """Partial sums (split-K), [parts, rows, outputs], which `Ops.add_and_norm` adds up."""
         return self(x)[None]
 
-    def for_tokens(self, adapters: torch.Tensor) -> "Linear":
-        """This layer for rows that use these LoRA adapters. It takes the same operand."""
-        return self
-
     def tensors(self) -> list[torch.Tensor]:
         """The large tensors, whose storage offloading may replace."""
         return []

@@ -14,8 +14,8 @@ _LARGE_BATCHES = (130, 1024, 8192)
 def batch_sizes(weights: int, device: torch.device) -> list[int]:
     """The sizes to try a layer with. A layer with many `weights` leaves out the large ones."""
     max_rows, max_products = (1024, 2**30) if device.type == "cpu" else (8192, 2**35)
-    most = min(max_rows, max_products // weights)
-    return [*_SMALL_BATCHES, *(rows for rows in _LARGE_BATCHES if rows <= most)]
+    max_rows = min(max_rows, max_products // weights)
+    return [*_SMALL_BATCHES, *(rows for rows in _LARGE_BATCHES if rows <= max_rows)]
 
 
 def noise(*shape: int, device: torch.device, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -45,9 +45,9 @@ def variation(
 
     for rows in sizes:
         if rows < total and differs(rows):
-            return f"gives other bits in a batch of {rows} than in one of {total}"
+            return f"gives different results in a batch of {rows} than in one of {total}"
     if whole.is_cpu and torch.get_num_threads() > 1:
         with using_threads(1):
             if differs(min(3, total)):
-                return "gives other bits on one thread than on several"
+                return "gives different results on one thread than on several"
     return None

@@ -81,8 +81,8 @@ class FbgemmLinear(CpuLinear):
         cls, weight: torch.Tensor, bias: torch.Tensor | None, terms: int = ANY_SUM
     ) -> Self | None:
         """None unless every weight is exact in float16, after one power-of-two scale."""
-        least, most = weight.aminmax()
-        exponent = math.frexp(max(-float(least), float(most)))[1] - 15
+        lowest, highest = weight.aminmax()
+        exponent = math.frexp(max(-float(lowest), float(highest)))[1] - 15
         if abs(exponent) > 60:
             return None
         scaled = weight.to(torch.float32, copy=True).mul_(2.0**-exponent)

@@ -43,7 +43,8 @@ class TritonLinear(Linear):
         return linear.linear(x, self.weight, self.bias, invariant=self._invariant)[0]
 
     def in_parts(self, x: operands.Operand) -> torch.Tensor:
-        (pieces, rows, inputs), weight = x.pieces.shape, self.weight
+        pieces, rows, inputs = x.pieces.shape
+        weight = self.weight
         if weight.packing and not self._invariant:
             parts = launch.decoding_segments(rows, weight.outputs, inputs, weight.packing.terms)
         else:
@@ -73,7 +74,8 @@ class TritonExperts(Experts):
     def __call__(
         self, x: torch.Tensor, router_logits: torch.Tensor, shared: torch.Tensor | None = None
     ) -> torch.Tensor:
-        (gate_up, down), spare_rows = self._layers, 0 if shared is None else len(x)
+        gate_up, down = self._layers
+        spare_rows = 0 if shared is None else len(x)
         routes = experts.route(router_logits, *self._routing[1:])
         operand = _cut(x, gate_up[0].pieces)
         grouped_linear = partial(experts.grouped_linear, invariant=self._invariant)

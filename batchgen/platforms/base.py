@@ -52,7 +52,7 @@ class Platform:
 
     def free_bytes(self) -> int:
         """The memory that can be allocated now."""
-        raise BatchgenError("no platform measures it")
+        raise BatchgenError("its platform does not define free_bytes")
 
     def adjust(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
         """New values for any of `settings` that do not suit this device."""
@@ -181,13 +181,15 @@ def adjusted(options: Options, platform: Platform, context: int) -> Options:
     except FAULTS as error:
         raise BatchgenError(f"{who} failed to adjust the settings: {explained(error)}") from None
     if others := [str(name) for name in wanted if name not in before]:
-        raise BatchgenError(f"{who} tried to set {', '.join(others)}, which a platform may not")
+        raise BatchgenError(
+            f"{who} tried to set {', '.join(others)}, which a platform may not change"
+        )
 
     changes = {name: value for name, value in wanted.items() if value != before[name]}
     try:
         options = dataclasses.replace(options, **changes)
     except UsageError as error:
-        raise BatchgenError(f"{who} chose a wrong setting: {error}") from None
+        raise BatchgenError(f"{who} chose an invalid setting: {error}") from None
     for name, value in changes.items():
         old = "unset" if before[name] is None else before[name]
         log.warning("%s changed %s from %s to %s", who, flag_name(name), old, value)

@@ -170,7 +170,8 @@ class CudaPlatform(Platform):
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         # `torch.cuda.graph` would wait for the running step. Recording needs no such wait.
-        graph, (stream, pool) = torch.cuda.CUDAGraph(), self._recorder
+        graph = torch.cuda.CUDAGraph()
+        stream, pool = self._recorder
         collecting = gc.isenabled()
         gc.disable()  # Freeing another engine's graphs during a recording would spoil it.
         try:

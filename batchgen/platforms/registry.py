@@ -39,7 +39,7 @@ def platform_for(device: str) -> Platform:
         except BatchgenError as error:
             if device != "auto":
                 raise
-            log.warning("Skipping a plugin for the CPU: %s", error)
+            log.warning("Falling back to the CPU: %s", error)
             name = "cpu"
     if name in _BUILT_IN:
         return _BUILT_IN[name](torch.device(_BUILT_IN[name].device_type + colon + index))

@@ -80,8 +80,8 @@ class Sequences(NamedTuple):
         at = self.first_page[owner] + (keys - 1) // self.page_size
         return np.asarray(self.pages.take(at, mode="clip"))
 
-    def has_let_go(self, owner: np.ndarray | slice, keys: np.ndarray) -> np.ndarray:
-        """Whether another page stands in for all its first `keys` keys. More keys must follow."""
+    def is_evicted(self, owner: np.ndarray | slice, keys: np.ndarray) -> np.ndarray:
+        """Whether a sliding window has freed the first `keys` keys. More keys must follow them."""
         return np.asarray(
             self.prefix_name(owner, keys) == self.prefix_name(owner, keys + self.page_size)
         )
@@ -89,8 +89,8 @@ class Sequences(NamedTuple):
 
 def plan_work(step: Sequences, group: int, tiles: AttentionTiles, tokens: int) -> Work[np.ndarray]:
     """Plan a step that is padded to `tokens`, with `group` rows to a token."""
-    usual = _usual(tokens)
-    if len(step.pages) > 64 * usual:  # Leave out the gaps between sequences.
+    capacity = _default_capacity(tokens)
+    if len(step.pages) > 64 * capacity:  # Leave out the gaps between sequences.
         used = -(-step.lengths // step.page_size)
         owner, index = ranges(used)
         pages = step.pages[step.first_page[owner] + index]
@@ -105,23 +105,23 @@ def plan_work(step: Sequences, group: int, tiles: AttentionTiles, tokens: int) -
     spans_each[np.cumsum(spans_each) > MAX_SPANS] = 0
     split, end_slot = spans_each > 0, np.cumsum(spans_each)
     merges = np.stack([first_token, end_slot - spans_each, end_slot], 1)[split]
-    slots = min(_room(int(end_slot[-1]), 6 * usual), MAX_SPANS)
+    slots = min(_grown(int(end_slot[-1]), 6 * capacity), MAX_SPANS)
     spans, shared, members = _spans(step, first_token, spans_each, edges, group, tiles.shared.rows)
 
     rows, blocks, tails = tiles.prefill.rows, spans[:0], spans[:0]
     if not split.all():
         blocks, tails = _blocks(step, split, positions, group, rows)
     return Work(
-        _padded(step.pages, _room(len(step.pages), 64 * usual)),
+        _padded(step.pages, _grown(len(step.pages), 64 * capacity)),
         _padded(positions, tokens),
         np.array([len(blocks)], np.int32),
         np.array([len(spans)], np.int32),
         np.array([len(shared)], np.int32),
         _padded(np.concatenate([blocks, tails]), 2 * tokens * group // rows + tokens),
         _padded(spans, slots),
-        _padded(shared, _room(len(shared), usual)),
+        _padded(shared, _grown(len(shared), capacity)),
         _padded(members, slots),
-        _padded(merges, min(tokens, _room(len(merges), 1024))),
+        _padded(merges, min(tokens, _grown(len(merges), 1024))),
     )
 
 
@@ -130,13 +130,13 @@ def with_pages(work: Work[np.ndarray], pages: np.ndarray) -> Work[np.ndarray] | 
 
     Sequences that share a prefix in one kind have the same keys there in every kind.
     """
-    if len(pages) > 64 * _usual(len(work.positions)):  # The plan has moved its pages together.
-        return None
+    if len(pages) > 64 * _default_capacity(len(work.positions)):
+        return None  # `plan_work` has compacted the page table.
     return work._replace(page_table=_padded(pages, len(work.page_table)))
 
 
-def _usual(tokens: int) -> int:
-    """The arrays have room for so many sequences of a few thousand keys."""
+def _default_capacity(tokens: int) -> int:
+    """How many sequences, of a few thousand keys each, the arrays hold before they must grow."""
     return max(min(tokens, 1024), 128)
 
 
@@ -156,7 +156,7 @@ def _spans(
 
     prefix = _shared_prefixes(step, spans_each > 0)[owner]
     if len(slot := np.flatnonzero(prefix > begin)):
-        slot = slot[~step.has_let_go(owner[slot], np.minimum(prefix, end)[slot])]
+        slot = slot[~step.is_evicted(owner[slot], np.minimum(prefix, end)[slot])]
     if len(slot):
         stop = np.minimum(prefix, end)[slot]
         # A page that is longer than a span has a name for each of its spans.
@@ -164,8 +164,8 @@ def _spans(
         order = np.lexsort((step.lengths[owner[slot]], name))  # Use the shortest one's pages.
         slot, stop, runs = slot[order], stop[order], _run_edges(name[order])
         sizes, keys = np.diff(runs), (stop - begin[slot])[runs[:-1]]
-        pays = (sizes >= MIN_SHARERS) & (sizes * keys >= MIN_SHARED_KEYS)
-        kept, sizes = np.repeat(pays, sizes), sizes[pays]
+        is_worthwhile = (sizes >= MIN_SHARERS) & (sizes * keys >= MIN_SHARED_KEYS)
+        kept, sizes = np.repeat(is_worthwhile, sizes), sizes[is_worthwhile]
         slot = slot[kept]
         middle[slot] = stop[kept]
         first = np.cumsum(sizes) - sizes
@@ -186,17 +186,17 @@ def _spans(
 
 def _shared_prefixes(step: Sequences, decoding: np.ndarray) -> np.ndarray:
     """How many keys each sequence shares with enough others, in whole pages before its last key."""
-    most = (step.lengths - 1) // step.page_size * decoding
+    max_pages = (step.lengths - 1) // step.page_size * decoding
 
     def is_shared(pages: np.ndarray) -> np.ndarray:
         page = step.pages.take(last := step.first_page + pages - 1, mode="clip")
-        name = np.where(pages <= most, page + 1, 0)
-        has_let_go = page == step.pages.take(last + 1, mode="clip")
-        return np.asarray(((np.bincount(name)[name] >= MIN_SHARERS) | has_let_go) & (name > 0))
+        name = np.where(pages <= max_pages, page + 1, 0)
+        is_evicted = page == step.pages.take(last + 1, mode="clip")
+        return np.asarray(((np.bincount(name)[name] >= MIN_SHARERS) | is_evicted) & (name > 0))
 
-    found = np.zeros_like(most)
+    found = np.zeros_like(max_pages)
     if is_shared(found + 1).any():
-        for bit in reversed(range(int(most.max()).bit_length())):  # a binary search, for all
+        for bit in reversed(range(int(max_pages.max()).bit_length())):  # a binary search, for all
             found += is_shared(found + (1 << bit)) * (1 << bit)
     return np.asarray(found * step.page_size)
 
@@ -208,16 +208,16 @@ def _blocks(
     counts, lengths = step.counts, step.lengths
     prefix = (lengths - counts) // step.page_size * step.page_size
     # Neighbours with one prefix share blocks, if their tails add at most half to the keys read.
-    willing = (counts > 1) & (2 * (lengths - prefix) * rows <= prefix * counts * group)
-    name = np.where(willing, step.prefix_name(slice(None), prefix), -1 - np.arange(len(counts)))
+    can_share = (counts > 1) & (2 * (lengths - prefix) * rows <= prefix * counts * group)
+    name = np.where(can_share, step.prefix_name(slice(None), prefix), -1 - np.arange(len(counts)))
     starts, runs = np.append(0, np.cumsum(counts)) * group, _run_edges(name)
     kept = ~split[runs[:-1]]
     _, first_row, end_row = _cut(starts[runs[:-1][kept]], starts[runs[1:][kept]], rows)
     first, last = (np.searchsorted(starts, row, "right") - 1 for row in (first_row, end_row - 1))
 
     def walk(owner: np.ndarray, a: np.ndarray, z: np.ndarray, begin: np.ndarray | int) -> Item:
-        end, least = positions[(z - 1) // group] + 1, positions[a // group]
-        return Item(step.first_page[owner], a, z, begin, end, least)
+        end, min_position = positions[(z - 1) // group] + 1, positions[a // group]
+        return Item(step.first_page[owner], a, z, begin, end, min_position)
 
     blocks, mixed = walk(first, first_row, end_row, 0), first < last
     tails_each = (last - first + 1) * mixed
@@ -256,10 +256,10 @@ def _longest_first(items: Item) -> np.ndarray:
     return _table(items).take(np.argsort(items.first_key - items.end_key), 0)
 
 
-def _room(needed: int, usual: int) -> int:
-    while usual < needed:
-        usual *= 4
-    return usual
+def _grown(needed: int, capacity: int) -> int:
+    while capacity < needed:
+        capacity *= 4
+    return capacity
 
 
 def _padded(rows: np.ndarray, size: int) -> np.ndarray:

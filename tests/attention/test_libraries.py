@@ -147,7 +147,7 @@ def test_sinks_are_refused_by_version_under_python_o():
     [
         ("qwen3", "float32", None, "it has no float32"),
         ("gpt-oss", "bfloat16", None, "it has no attention sinks"),
-        ("gemma4-wide", "bfloat16", None, "it takes heads of 64, 128 or 256, not 512"),
+        ("gemma4-wide", "bfloat16", None, "it takes head sizes of 64, 128 or 256, not 512"),
         ("qwen3", "bfloat16", "nvcc", "it needs the CUDA compiler, and there is no"),
         ("qwen3", "bfloat16", "ninja", "it needs ninja"),
         ("qwen3", "bfloat16", "flashinfer-python", "pip install 'batchgen[flashinfer]'"),

@@ -135,7 +135,7 @@ def test_a_sample_is_spread_over_the_file():
 @pytest.mark.parametrize("answer", [None, Generated([1], [[1]], 1), Generated([1], [[1, 2]], 0)])
 def test_an_engine_that_does_less_is_not_timed(bench, answer):
     with mock.patch.object(Batchgen, "prepare", lambda engine, items: lambda: [answer]):
-        assert "did not make all" in bench("label", "--requests", 1, "--output-tokens", 2)
+        assert "did not return every token" in bench("label", "--requests", 1, "--output-tokens", 2)
 
 
 def test_the_cache_is_filled_first_and_a_run_that_compiled_does_not_count(bench, processes):

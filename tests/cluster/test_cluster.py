@@ -313,7 +313,7 @@ def worker(checkpoint):
     with mock.patch.object(log, "handlers", []):
         made = Worker(lambda: engine)
         made.call("describe", {})
-        assert any("Weights" in message for _, message in made.call("start").log)
+        assert any("Model: " in message for _, message in made.call("start").log)
         yield made, engine
     log.setLevel(level)
 

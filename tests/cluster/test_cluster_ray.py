@@ -87,7 +87,7 @@ def test_two_workers_and_a_driver_with_no_torch(cli, checkpoint, tmp_path, host)
     flags += ["--no-speculate", "--draft-file", tmp_path / "old"]
     status, err = ended(host.python("-c", code, *flags))
     assert status == 3 and job.out.read_bytes() == job.expected, err
-    assert err.count("Weights:") == 1 and "Workers: 2" in err
+    assert err.count("Model: ") == 1 and "Workers: 2" in err
     summary = json.loads((tmp_path / "summary").read_text())
     assert summary["this_run"]["output_tokens"] == summary["completion_tokens"]
     assert summary["this_run"]["draft_tokens"] >= summary["this_run"]["accepted_draft_tokens"] > 0

@@ -61,7 +61,7 @@ def test_forms_of_a_tied_checkpoint(checkpoint, tmp_path, edit, factor):
     [
         (lambda t: t.pop(HEAD), "lacks the tensor lm_head.weight"),
         (lambda t: t.pop("model.layers.1.mlp.up_proj.weight"), "lacks the tensor layers.1.mlp.up"),
-        (lambda t: t.update({"model.extra": torch.ones(1)}), "no place for, such as extra"),
+        (lambda t: t.update({"model.extra": torch.ones(1)}), "does not describe, such as extra"),
         (lambda t: t.update({"module." + HEAD: t[HEAD] * 2}), "lm_head.weight twice"),
         (lambda t: t.update({HEAD: t[HEAD][:5].clone()}), r"shape \[5, 96\]"),
         (lambda t: t.update({HEAD: t[HEAD].to(torch.int8)}), "torch.int8"),

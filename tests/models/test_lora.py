@@ -1,6 +1,5 @@
 """LoRA against peft, its refusals, and what adapters mean to a job."""
 
-import dataclasses
 import json
 import re
 import shutil
@@ -14,7 +13,6 @@ import harness
 import invariance
 import tiny
 from batchgen import BatchgenError, SamplingParams
-from batchgen.engine import config as engine_config
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.lora.adapter import Adapter, Factors, LoraConfig, adapter_files, read_adapter
 from batchgen.models.lora.layers import LoraManager, PackedModules
@@ -187,11 +185,13 @@ def test_a_layer_of_real_width(checkpoint, where):
     exact = x.double() @ weight.bfloat16().double().T
     exact[1::2, 768:] += 0.3 * x[1::2].double() @ a.double().T @ b.double().T
     x, adapters = x.to(device), adapters.to(device)
-    whole = layer.for_tokens(adapters).in_parts(x)
+    lora.row_adapters = adapters
+    whole = layer.in_parts(x)
     assert distance(whole.sum(0).cpu(), exact[:, order]) < 1e-6
     assert torch.equal(whole[:, ::2], base.in_parts(ops.operand(x, to=base))[:, ::2])
     for count in (1, 2, 7, 40):
-        few = layer.for_tokens(adapters[-count:]).in_parts(x[-count:])
+        lora.row_adapters = adapters[-count:]
+        few = layer.in_parts(x[-count:])
         assert torch.equal(few, whole[:, -count:])
 
 
@@ -291,17 +291,6 @@ def test_other_targets_are_refused(checkpoint, no_weights, tmp_path, target, cau
     folder = save_adapter(checkpoint(), tmp_path / "a", target_modules=["q_proj", target])
     with pytest.raises(BatchgenError, match=f"{cause} .*{target}"):
         start(no_weights, lora=folder)
-
-
-def test_the_transformers_backend_is_refused(no_weights, adapter, monkeypatch):
-    read = engine_config.read_model_config
-    monkeypatch.setattr(
-        engine_config,
-        "read_model_config",
-        lambda *x: dataclasses.replace(read(*x), uses_transformers=True),
-    )
-    with pytest.raises(BatchgenError, match=r"--lora needs .* runs through transformers"):
-        start(no_weights, lora=adapter())
 
 
 def pair(module, inputs, outputs):

@@ -21,7 +21,6 @@ import harness
 import tiny
 from batchgen import SamplingParams
 from batchgen.models import transformers_private
-from batchgen.models.base import LoadContext
 from batchgen.models.decoder import Decoder
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.registry import FAMILIES, read_model_config
@@ -232,7 +231,7 @@ def test_the_backend_is_chosen_knowing_the_features(tmp_path, family, features):
         (dict(model_type="doge") | COMMON, "changes of its own to the attention mask"),
         (dict(model_type="olmo2", is_causal=False) | COMMON, "neither causal nor"),
         (dict(model_type="jetmoe", num_hidden_layers=1), "cannot be traced"),
-        (dict(model_type="olmo2", quantization_config=dict(quant_method="awq")), "with awq"),
+        (dict(model_type="olmo2", quantization_config=dict(quant_method="awq")), "it is quantised"),
         (dict(model_type="homemade", auto_map={"AutoConfig": "own.Config"}), "remote model code"),
         (dict(model_type="homemade"), "does not know"),
         (dict(model_type="olmo2", hidden_size="wide"), "hidden_size"),
@@ -273,7 +272,7 @@ def counts_positions_itself(forward):
 def test_the_check_at_load_finds_what_a_trace_cannot(saved, monkeypatch, module, fault, dtype):
     folder, faulty = saved("olmo2"), getattr(olmo2_code(), module)
     monkeypatch.setattr(faulty, "forward", fault(faulty.forward))
-    with pytest.raises(BatchgenError, match="away from those of its own forward pass"):
+    with pytest.raises(BatchgenError, match="away from those of transformers' own forward pass"):
         start(folder, dtype=dtype)
 
 
@@ -304,7 +303,7 @@ def tracing_for_graphs():
         mock.patch.object(gpu, "record", lambda self, work: make_fx(work)()),
         mock.patch.object(gpu, "refusing_to_wait", lambda self: NoReading()),
         mock.patch("batchgen.engine.startup._warm_up"),
-        mock.patch("batchgen.models.transformers_backend.loader.check_route"),
+        mock.patch("batchgen.models.transformers_backend.loader.check_paged_logits"),
     ):
         yield
 
@@ -361,7 +360,7 @@ NORM = "model.norm.weight"
     ("changes", "reason"),
     [
         ({NORM: None}, f"lacks the tensor {NORM}"),
-        ({"model.spare.weight": torch.ones(3)}, "no place for, such as model.spare.weight"),
+        ({"model.spare.weight": torch.ones(3)}, "does not describe, such as model.spare.weight"),
         ({NORM: torch.ones(3)}, rf"{NORM} has shape \[3\], but config.json implies \[128\]"),
         ({NORM: torch.ones(128, dtype=torch.int8)}, f"{NORM} is torch.int8"),
         ({NORM: torch.full([128], torch.inf)}, "overflow"),
@@ -433,9 +432,8 @@ def test_the_start_up_lines_name_transformers_and_deny_batch_invariance(saved, c
 
 def test_adapters_are_refused_before_the_weights_are_read(tmp_path):
     config_of("olmo2").save_pretrained(tmp_path)
-    loading = LoadContext(None, torch.device("cpu"), False, mock.Mock(), None)
-    with pytest.raises(BatchgenError, match="--lora is only for"):
-        read_model_config(ModelFiles(str(tmp_path))).load(loading)
+    with pytest.raises(BatchgenError, match="--lora needs one of batchgen's own"):
+        start(tmp_path, lora=tmp_path)
 
 
 @pytest.mark.slow

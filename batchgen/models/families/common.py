@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from batchgen.attention.backend import Heads
 from batchgen.models.spec import Rope
 from batchgen.ops.interface import Routing
 from batchgen.ops.recurrent import RecurrentShape
@@ -46,6 +47,10 @@ def refuse(config: Config, *settings: str) -> None:
             raise Unsupported(f"{setting} is not supported")
 
 
+def heads(config: Config) -> Heads:
+    return Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+
+
 def attention_biases(config: Config) -> frozenset[str]:
     return frozenset({"qkv", "o_proj"} if config.attention_bias else ())
 
@@ -74,7 +79,7 @@ def require(config: Config, setting: str, *values: object) -> None:
 
 def recurrent(shape: RecurrentShape) -> RecurrentShape:
     if shape.value_heads % shape.key_heads:
-        raise BatchgenError("a recurrent layer's key heads or groups do not divide its heads")
+        raise BatchgenError("a recurrent layer's key heads or groups do not divide its value heads")
     return shape
 
 
@@ -88,8 +93,8 @@ def rope(config: Config, size: int, layer_type: str | None = None, partial: bool
         raise Unsupported("partial_rotary_factor is not supported")
     with torch.device("cpu"):
         if kind == "default":
-            turning = int(size * share)
-            exponents = torch.arange(0, turning, 2, dtype=torch.float32) / turning
+            rotary_dim = int(size * share)
+            exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
             return Rope(1.0 / settings["rope_theta"] ** exponents, 1.0)
         length = config.max_model_len if kind == "longrope" else None
         made, amplitude = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer_type)

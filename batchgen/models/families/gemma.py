@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from batchgen.attention.backend import Heads, Rule
+from batchgen.attention.backend import Rule
 from batchgen.models.families import common, llama
-from batchgen.models.families.common import Config, Description, Unsupported
+from batchgen.models.families.common import Config, Description
 from batchgen.models.spec import LayerSpec, MoESpec
 from batchgen.protocol.errors import BatchgenError
 
@@ -25,8 +25,7 @@ _NAMES = llama.NAMES._replace(
 
 def _like_gemma(config: Config, layer_of: Callable[[str, int | None], LayerSpec]) -> Description:
     """`layer_of(layer type, window)` is asked once for each type."""
-    if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
-        raise Unsupported("use_bidirectional_attention is not supported")
+    common.require(config, "use_bidirectional_attention", None, False, "vision")
     windows = dict(zip(config.layer_types, common.windows(config), strict=True))
     layers = {kind: layer_of(kind, window) for kind, window in windows.items()}
     return dict(
@@ -42,16 +41,12 @@ def _like_gemma(config: Config, layer_of: Callable[[str, int | None], LayerSpec]
     )
 
 
-def _heads(config: Config) -> Heads:
-    return Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-
-
 def gemma2(config: Config) -> Description:
     rope = common.rope(config, config.head_dim)
 
     def layer(kind: str, window: int | None) -> LayerSpec:
         rule = Rule(config.query_pre_attn_scalar**-0.5, window, config.attn_logit_softcapping)
-        return LayerSpec(_heads(config), rule, config.intermediate_size, rope)
+        return LayerSpec(common.heads(config), rule, config.intermediate_size, rope)
 
     return _like_gemma(config, layer) | common.contexts(config)
 
@@ -62,7 +57,7 @@ def gemma3(config: Config) -> Description:
     def layer(kind: str, window: int | None) -> LayerSpec:
         rule = Rule(config.query_pre_attn_scalar**-0.5, window)
         rope = common.rope(config, config.head_dim, kind)
-        return LayerSpec(_heads(config), rule, config.intermediate_size, rope)
+        return LayerSpec(common.heads(config), rule, config.intermediate_size, rope)
 
     names = _NAMES._replace(query_key_norms=llama.QUERY_KEY_NORMS)
     return _like_gemma(config, layer) | dict(names=names)
@@ -78,7 +73,7 @@ def gemma4(config: Config) -> Description:
     def layer(kind: str, window: int | None) -> LayerSpec:
         own = config.per_layer_config[kind]
         rope = common.rope(own, own.head_dim, kind)
-        plain = LayerSpec(_heads(own), Rule(1.0, window), own.intermediate_size, rope, moe)
+        plain = LayerSpec(common.heads(own), Rule(1.0, window), own.intermediate_size, rope, moe)
         return plain._replace(values_from_keys=config.attention_k_eq_v and window is None)
 
     described = _like_gemma(config, layer)

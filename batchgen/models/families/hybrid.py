@@ -1,6 +1,6 @@
 """Hybrids, most of whose layers are recurrent: Qwen's Gated DeltaNet, and Nemotron's Mamba 2."""
 
-from batchgen.attention.backend import Heads, Rule
+from batchgen.attention.backend import Rule
 from batchgen.models.families import common, llama
 from batchgen.models.families.common import Config, Description, Unsupported
 from batchgen.models.spec import LayerSpec, MoESpec, Names
@@ -36,8 +36,7 @@ _NEMOTRON_NAMES = Names(
 
 
 def _attention(config: Config) -> LayerSpec:
-    heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-    return LayerSpec(heads, Rule(heads.size**-0.5))
+    return LayerSpec(common.heads(config), Rule(config.head_dim**-0.5))
 
 
 def _by_type(config: Config, **layers: LayerSpec) -> list[LayerSpec]:

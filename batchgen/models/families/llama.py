@@ -116,9 +116,8 @@ def phi3(config: Config) -> Description:
 
 
 def gpt_oss(config: Config) -> Description:
-    for name, value in (("swiglu_limit", 7), ("swiglu_alpha", 1.702)):
-        if getattr(config, name, value) != value:
-            raise Unsupported(f"a {name} other than {value} is not supported")
+    common.require(config, "swiglu_limit", 7)
+    common.require(config, "swiglu_alpha", 1.702)
     dense = like_llama(
         config,
         common.windows(config),
@@ -156,7 +155,7 @@ def _like_granite(config: Config, **layer_changes: object) -> Description:
     """
     multiplier = config.residual_multiplier
     if multiplier <= 0:
-        raise Unsupported("a residual_multiplier that is not positive is not supported")
+        raise Unsupported("residual_multiplier must be positive")
     plain = like_llama(
         config,
         [None] * config.num_hidden_layers,

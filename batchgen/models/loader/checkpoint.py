@@ -1,16 +1,14 @@
 """Read a checkpoint one tensor at a time, and account for every tensor in it."""
 
-import functools
 import re
 import zlib
-from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
+from collections.abc import Collection, Sequence
 from typing import TypeVar
 
 import torch
 
 from batchgen.models.loader.files import ModelFiles
-from batchgen.models.loader.tensor_files import DERIVED_BUFFERS, reading, tensor_readers
+from batchgen.models.loader.tensor_files import DERIVED_BUFFERS, Reader, tensor_readers
 from batchgen.models.loader.weight_files import weight_files
 from batchgen.platforms.base import DTYPES
 from batchgen.protocol.errors import BatchgenError
@@ -37,13 +35,12 @@ class StoredCheckpoint:
         ignored: tuple[str, ...] = (),
     ) -> None:
         self._owner, self._device = f"the checkpoint of {files.name}", device
-        self._readers: dict[str, tuple[Path, Callable[[], torch.Tensor]]] = {}
+        self._readers: dict[str, Reader] = {}
         for path in weight_files(files):
-            readers = reading(path, functools.partial(tensor_readers, path))
-            for stored, read in by_plain_name(readers, files.name).items():
+            for stored, read in by_plain_name(tensor_readers(path), files.name).items():
                 name = stored.removeprefix(next(filter(stored.startswith, bases), ""))
                 if not (name.endswith(DERIVED_BUFFERS + ignored) or name.startswith(tuple(unused))):
-                    self._readers[name] = path, read
+                    self._readers[name] = read
 
     def has(self, name: str) -> bool:
         return name in self._readers
@@ -55,7 +52,7 @@ class StoredCheckpoint:
         """A tensor as it is mapped from its file, for its shape and type."""
         if name not in self._readers:
             raise absent(self._owner, name)
-        return reading(*self._readers[name])
+        return self._readers[name]()
 
     def drop_if_zero(self, name: str) -> None:
         if self.has(name) and not self.peek(name).float().any():
@@ -70,7 +67,7 @@ class StoredCheckpoint:
         if dtype is None:
             require_floats(name, tensor)
         elif tensor.dtype != dtype:
-            raise BatchgenError(f"{name} is {tensor.dtype}: it should be {dtype}")
+            raise BatchgenError(f"{name} is {tensor.dtype}: its quantisation format needs {dtype}")
         return tensor.detach().to(self._device, copy=True)  # Keep nothing mapped from the file.
 
     def finish(self) -> None:
@@ -134,10 +131,12 @@ def absent(owner: str, name: str) -> BatchgenError:
 
 
 def misshapen(name: str, found: Sequence[int], implied: Sequence[int]) -> BatchgenError:
-    return BatchgenError(f"{name} has shape {list(found)}, but config.json implies {list(implied)}")
+    return BatchgenError(
+        f"the tensor {name} has shape {list(found)}, but config.json implies {list(implied)}"
+    )
 
 
 def left_over(owner: str, names: Collection[str]) -> BatchgenError:
     return BatchgenError(
-        f"{owner} has {len(names)} tensors that its config has no place for, such as {min(names)}"
+        f"{owner} has {len(names)} tensors that its config does not describe, such as {min(names)}"
     )

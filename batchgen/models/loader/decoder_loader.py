@@ -40,7 +40,8 @@ def load_decoder(
         rows = spec.context + spec.position_offset
         positions = weights.table(names.positions, rows, spec.hidden_size)[spec.position_offset :]
     if names.projections:
-        (inward, outward), wide, narrow = names.projections, spec.hidden_size, spec.embedding_size
+        inward, outward = names.projections
+        wide, narrow = spec.hidden_size, spec.embedding_size
         project_in = weights.linear(PackedModules([inward], [wide], narrow), tunable=False)
         project_out = weights.linear(PackedModules([outward], [narrow], wide), tunable=False)
 
@@ -49,12 +50,10 @@ def load_decoder(
     for index in range(len(spec.layers)):
         first, weights.movable = len(sublayers), []
         sublayers += _LayerLoader(weights, index).sublayers()
-        if offloader:
-            own = range(first, len(sublayers))
-            offloader.add(weights.movable, own, len(spec.layers), weights.nbytes)
+        own = range(first, len(sublayers))
+        offloader.add(weights.movable, own, len(spec.layers), weights.nbytes)
         loading.on_layer(index + 1, len(spec.layers))
-    if offloader:
-        offloader.finish()
+    offloader.finish()
     if spec.norm_after:  # A norm after one block is a norm before the next.
         *norms, final_norm = [None, *(sublayer.norm for sublayer in sublayers)]
         sublayers = [
@@ -79,6 +78,7 @@ def load_decoder(
         final_norm=final_norm,
         project_out=project_out,
         lm_head=head,
+        lora=loading.lora,
         offloader=offloader,
         nbytes=weights.nbytes,
     )
@@ -151,7 +151,9 @@ class _LayerLoader:
 
     def _attention(self, heads: Heads) -> Attention:
         spec, names, layer = self._spec, self._names, self._layer
-        (queries, keys, size), writes, rule = heads, layer.reads is None, layer.rule
+        queries, keys, size = heads
+        writes = layer.reads is None
+        rule = layer.rule
         parts, outputs, order = names.qkv, [queries * size, keys * size, keys * size], None
         if layer.values_from_keys:
             parts = (parts[0], parts[1], parts[1])

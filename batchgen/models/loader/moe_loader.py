@@ -110,7 +110,7 @@ def _fused(weights: Weights, name: str, shape: tuple[int, int, int]) -> Stack:
 def _one_by_one(
     weights: Weights, home: str, parts: tuple[str, ...], shape: tuple[int, int, int]
 ) -> Stack:
-    (count, outputs, inputs), take = shape, weights.matrices.take
+    count, outputs, inputs = shape
     rows = outputs // len(parts)
     experts: list[Matrix] = []
     biases: list[torch.Tensor] = []
@@ -118,11 +118,11 @@ def _one_by_one(
         name = f"{home}.experts.{expert}"
         if "mlp" in weights.spec.biases:
             biases += [weights.vector(f"{name}.{part}.bias", rows) for part in parts]
-        own = [take(f"{name}.{part}", rows, inputs) for part in parts]
+        own = [weights.matrices.take(f"{name}.{part}", rows, inputs) for part in parts]
         if not (can_join(own[0], own[-1]) and have_one_format((experts or own)[0], own[0])):
             raise BatchgenError(
                 f"{name} is quantised unlike the rest: a layer's experts must have one format for "
-                f"{' and '.join(parts)}, and the parts of an expert one order of inputs"
+                f"{' and '.join(parts)}, and each expert's parts must share one g_idx"
             )
         experts.append(joined(own))
     return Stack(stacked(experts), torch.cat(biases).view(count, outputs) if biases else None)

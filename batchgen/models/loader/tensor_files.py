@@ -12,13 +12,20 @@ from safetensors import safe_open
 from batchgen.protocol.errors import BatchgenError, brief
 
 T = TypeVar("T")
+Reader = Callable[[], torch.Tensor]
 
 # Buffers that old versions of transformers saved. They follow from the config.
 DERIVED_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".rotary_emb.inv_freq")
 _MAX_MAPPED_BYTES = 2**28  # Pages that were read count as our memory until their file is closed.
 
 
-def tensor_readers(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+def tensor_readers(path: Path) -> dict[str, Reader]:
+    """For each tensor in the file, a function that reads it or raises `BatchgenError`."""
+    readers = reading(path, lambda: _open(path))
+    return {name: functools.partial(reading, path, read) for name, read in readers.items()}
+
+
+def _open(path: Path) -> dict[str, Reader]:
     if path.suffix == ".safetensors":
         shard = _Shard(path)
         return {name: functools.partial(shard.read, name) for name in shard.names}

@@ -1,14 +1,13 @@
 """Choose among the forms in which a model's weights may be saved: whole, sharded or pickled."""
 
-import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from batchgen.models.loader.files import ModelFiles, read_json
-from batchgen.models.loader.tensor_files import DERIVED_BUFFERS, reading, tensor_readers
+from batchgen.models.loader.tensor_files import DERIVED_BUFFERS, Reader, tensor_readers
 from batchgen.protocol.errors import BatchgenError
 
 log = logging.getLogger("batchgen")
@@ -85,11 +84,11 @@ def _difference(paths: list[Path], other_paths: list[Path]) -> str | None:
     return None
 
 
-def _readers(paths: list[Path]) -> dict[str, Callable[[], torch.Tensor]]:
+def _readers(paths: list[Path]) -> dict[str, Reader]:
     return {
-        name: functools.partial(reading, path, read)
+        name: read
         for path in paths
-        for name, read in reading(path, functools.partial(tensor_readers, path)).items()
+        for name, read in tensor_readers(path).items()
         if not name.endswith(DERIVED_BUFFERS)
     }
 

@@ -11,13 +11,9 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 import torch
 
-from batchgen.models.loader.checkpoint import (
-    absent,
-    by_plain_name,
-    require_floats,
-)
+from batchgen.models.loader.checkpoint import absent, by_plain_name, require_floats
 from batchgen.models.loader.files import ModelFiles, read_json
-from batchgen.models.loader.tensor_files import reading, tensor_readers
+from batchgen.models.loader.tensor_files import tensor_readers
 from batchgen.models.loader.weight_files import weight_files
 from batchgen.protocol.errors import BatchgenError, shown
 from batchgen.protocol.options import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -61,7 +57,7 @@ _UNSUPPORTED = {
     "the output head": re.compile(r"(^|\.)(lm_head|embed_out)\."),
     "a mixture of experts": re.compile(r"\.(experts|router|gate)\."),
 }
-_OTHER_SENSES = re.compile(
+_OTHER_MODALITIES = re.compile(
     r"(^|\.)((vision|audio)_tower|visual|embed_(vision|audio)|multi_modal_projector)\."
 )
 
@@ -71,7 +67,7 @@ _Alpha = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info
 _Selection = str | list[str]  # a pattern for the whole name, or the ends of names
 
 
-class _Honoured(msgspec.Struct, kw_only=True):
+class _PeftOptions(msgspec.Struct, kw_only=True):
     """The options that decide the arithmetic. A list of layers or patterns may be a single one."""
 
     r: _Rank = 8
@@ -111,7 +107,7 @@ class LoraConfig:
     def __init__(self, values: dict[str, Any], adapter: str) -> None:
         if not values.get("peft_type"):
             raise BatchgenError(f"the config of the adapter {adapter} has no peft_type")
-        known = (*_Honoured.__struct_fields__, *_HARMLESS)
+        known = (*_PeftOptions.__struct_fields__, *_HARMLESS)
         # An option that is unknown here is off if it is null, false or empty, as all of peft's are.
         refused = [
             f"{name} to {shown(value)}"
@@ -124,7 +120,7 @@ class LoraConfig:
                 + MERGE
             )
         try:
-            self._options = msgspec.convert(values, _Honoured)
+            self._options = msgspec.convert(values, _PeftOptions)
         except msgspec.ValidationError as error:
             raise BatchgenError(f"the adapter {adapter} has an invalid config: {error}") from None
 
@@ -189,7 +185,7 @@ def read_adapter(files: ModelFiles) -> Adapter:
     source = files.name
     config = LoraConfig(read_json(files.require(ADAPTER_CONFIG)), source)
     (path,) = weight_files(files, ADAPTER_WEIGHTS)
-    found = reading(path, lambda: {name: read() for name, read in tensor_readers(path).items()})
+    found = {name: read() for name, read in tensor_readers(path).items()}
     stored = by_plain_name(found, source)
     tensors = {name.removeprefix("base_model.model."): x for name, x in stored.items()}
     sides = _by_module(tensors, source)
@@ -219,9 +215,9 @@ def _chat_template(files: ModelFiles) -> object:
 
 def _by_module(tensors: dict[str, torch.Tensor], source: str) -> dict[str, dict[str, torch.Tensor]]:
     """Each module's A and B."""
-    text = sorted(name for name in tensors if not _OTHER_SENSES.search(name))
+    text = sorted(name for name in tensors if not _OTHER_MODALITIES.search(name))
     if skipped := len(tensors) - len(text):
-        log.info("Leaving out %s tensors of %s that are for images or sound.", skipped, source)
+        log.info("Skipping %s vision or audio tensors of the adapter %s.", skipped, source)
     sides: dict[str, dict[str, torch.Tensor]] = {}
     for name in text:
         for what, pattern in _UNSUPPORTED.items():
@@ -231,7 +227,9 @@ def _by_module(tensors: dict[str, torch.Tensor], source: str) -> dict[str, dict[
                 )
         found = _FACTOR.fullmatch(name)
         if found is None:
-            raise BatchgenError(f"the adapter {source} has {name}, which is no LoRA A or B matrix")
+            raise BatchgenError(
+                f"the adapter {source} has {name}, which is no LoRA A or B matrix. {MERGE}"
+            )
         sides.setdefault(found["module"], {})[found["side"]] = tensors[name]
     return sides
 

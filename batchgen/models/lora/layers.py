@@ -6,7 +6,7 @@ which adapters a step holds, so graphs replay, and a row's bits are the same in 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -25,24 +25,21 @@ class LoraLinear(Linear):
     down: Linear
     up: Linear
     owners: torch.Tensor  # int32 [ranks]: the adapter of each column between `down` and `up`
-    adapters: torch.Tensor  # int32 [rows]: the adapter of each row
+    manager: "LoraManager"
     nbytes: int
 
-    def for_tokens(self, adapters: torch.Tensor) -> "LoraLinear":
-        return replace(self, adapters=adapters)
-
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._apply(self.base, x).add_(self._change(x))
+        return self._apply(self.base, x).add_(self._delta(x))
 
     def in_parts(self, x: torch.Tensor) -> torch.Tensor:
         parts = self.base.in_parts(self.ops.operand(x, to=self.base))
-        parts[-1].add_(self._change(x))
+        parts[-1].add_(self._delta(x))
         return parts
 
-    def _change(self, x: torch.Tensor) -> torch.Tensor:
+    def _delta(self, x: torch.Tensor) -> torch.Tensor:
         narrow = self._apply(self.down, x)
         # Multiplying by a mask would let another adapter's overflow in, as NaN.
-        narrow.masked_fill_(self.adapters[:, None] != self.owners, 0)
+        narrow.masked_fill_(self.manager.row_adapters[:, None] != self.owners, 0)
         return self._apply(self.up, narrow)
 
     def _apply(self, layer: Linear, x: torch.Tensor) -> torch.Tensor:
@@ -69,6 +66,8 @@ class _Block(NamedTuple):
 
 class LoraManager:
     """Wraps linear layers with adapters. It consumes the adapters' tensors, to free memory."""
+
+    row_adapters: torch.Tensor  # int32 [rows]: each row's adapter. The decoder sets it for a step.
 
     def __init__(self, adapters: Sequence[Adapter], ops: Ops, device: torch.device) -> None:
         self._adapters, self._ops, self._device = adapters, ops, device
@@ -100,7 +99,7 @@ class LoraManager:
             down=down,
             up=up,
             owners=owners,
-            adapters=owners.new_zeros(1),  # the base model, until `for_tokens` says otherwise
+            manager=self,
             nbytes=layer.nbytes + down.nbytes + up.nbytes,
         )
 
@@ -111,7 +110,7 @@ class LoraManager:
             if left:
                 raise BatchgenError(
                     f"the adapter {adapter.source} changes {min(left)}, which is not "
-                    "one of this model's attention or MLP layers"
+                    "one of this model's attention or MLP layers: was it trained on this model?"
                 )
 
     def _take(self, index: int, parts: PackedModules, bases: Sequence[str]) -> list[_Block]:
@@ -143,5 +142,8 @@ class LoraManager:
             )
         # Zero times infinity is NaN, so one such weight would spoil every adapter's tokens.
         if not all(matrix.to(self._ops.dtype).isfinite().all() for matrix in (a, b)):
-            raise BatchgenError(f"{where} has weights that are not finite in {self._ops.dtype}")
+            raise BatchgenError(
+                f"{where} has weights that are not finite in {self._ops.dtype}: try a wider "
+                "--dtype, or check that its training did not diverge"
+            )
         return a, b

@@ -63,9 +63,7 @@ class Quantization(NamedTuple):
     method: str
     schemes: dict[Scheme, list[str]]  # each with the modules that it is for
     left_out: Sequence[str] = ()
-    ignored: Sequence[
-        str
-    ] = ()  # what the config quantises but batchgen does not, such as the cache
+    ignored: Sequence[str] = ()  # what only the config quantises, such as the KV cache
     zeros_less_one: bool = False  # as GPTQ's first format stores them
     awq_layout: bool = False  # whether `qweight` is packed as AWQ's, rather than as GPTQ's
     inverse_scales: bool = False  # whether FP8 codes are divided by their scales
@@ -102,13 +100,13 @@ def _matches(patterns: Sequence[str], names: Sequence[str]) -> bool:
 
 
 def read_quantization(files: ModelFiles, config: Settings) -> Quantization | None:
-    source, settings = _find_settings(files, config)
+    source, settings = find_settings(files, config)
     if not settings:
         return None
     try:
         method = settings.get("quant_method") or settings.get("producer", {}).get("name")
         if not method:
-            raise BatchgenError("it has no quant_method. If it is MLX's, that is not supported")
+            raise BatchgenError("it has no quant_method. MLX checkpoints are not supported")
         _require("the method", method, list(_METHODS))
         if method == "mxfp4":
             _require("mxfp4 for the family", config.get("model_type"), ["gpt_oss"])
@@ -125,7 +123,7 @@ def read_quantization(files: ModelFiles, config: Settings) -> Quantization | Non
     raise BatchgenError(f"cannot use the {source} of {files.name}: {problem}")
 
 
-def _find_settings(files: ModelFiles, config: Settings) -> tuple[str, Any]:
+def find_settings(files: ModelFiles, config: Settings) -> tuple[str, Any]:
     """The settings' source and content. `compression_config` is compressed-tensors' old key."""
     for part in (config, config.get("text_config")):
         for key in ("quantization_config", "compression_config"):
@@ -163,14 +161,14 @@ def _group_size(size: object) -> int | None:
 
 
 def _integers(bits: object, group_size: object, symmetric: bool) -> Scheme:
-    _require("a width in bits of", bits, [4, 8])
+    _require("the bit width", bits, [4, 8])
     return Scheme(f"int{bits}", _group_size(group_size), symmetric=symmetric)
 
 
 def _fp8_blocks(block: Sequence[int]) -> Scheme:
     rows, columns = block
     if not isinstance(rows, int) or rows <= 0 or not _group_size(columns):
-        raise BatchgenError(f"{shown(block)} is not the size of a block")
+        raise BatchgenError(f"{shown(block)} is not a valid FP8 block size")
     return Scheme("fp8", columns, rows)
 
 
@@ -247,7 +245,7 @@ def _packed_integers(
     def scheme_of(own: Settings) -> Scheme:
         _require("the data_type", own.get("data_type", "int"), ["int"])
         if layout == "awq":
-            _require("AWQ with a width in bits of", own["bits"], [4])
+            _require("AWQ's bit width", own["bits"], [4])
         return _integers(own["bits"], own.get("group_size", 128), own.get("sym", True))
 
     schemes, left_out = _with_overrides(settings, scheme_of, overrides)
@@ -313,7 +311,7 @@ def _compressed_scheme(weights: Settings) -> Scheme:
     if weights.get("type", "int") == "int":
         _require("for integers, the strategy", strategy, ["group", "channel", "tensor"])
         return _integers(bits, size, weights.get("symmetric", True))
-    _require("a float's width in bits of", bits, [4, 8])
+    _require("the float bit width", bits, [4, 8])
     if not weights.get("symmetric", True):
         raise BatchgenError("floats with zero points are not supported")
     if bits == 4:

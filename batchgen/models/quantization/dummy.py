@@ -18,12 +18,13 @@ def random_quantized(
     name: str, scheme: Scheme, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Quantized:
     """Random weights that depend only on the arguments. `dtype` is the type of float scales."""
-    (*rows, inputs), kind = shape, scheme.kind
+    *rows, inputs = shape
+    kind = scheme.kind
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
 
-    def draw(least: int, most: int, columns: int) -> torch.Tensor:
+    def draw(low: int, high: int, columns: int) -> torch.Tensor:
         drawn = torch.empty((*rows, columns), dtype=torch.uint8, device=device)
-        return drawn.random_(least, most + 1, generator=generator)
+        return drawn.random_(low, high + 1, generator=generator)
 
     groups, codes = group_count(name, scheme, inputs), draw(0, 255, inputs * BITS[kind] // 8)
     table = _centred_bytes(kind).to(device)

@@ -191,7 +191,9 @@ class LayerReader:
         """The config's scheme that fits what is stored, and how many groups a row has."""
         schemes = [scheme for scheme in self._quantization.schemes if scheme.kind == kind]
         if not schemes:
-            raise BatchgenError(f"{self._name} is stored as {kind}, which its config does not name")
+            raise BatchgenError(
+                f"{self._name} is stored as {kind}, which its quantization_config does not name"
+            )
 
         def misfit(scheme: Scheme) -> tuple[bool, bool]:
             groups = -(-self._inputs // (scheme.group_size or self._inputs))
@@ -273,5 +275,5 @@ def _finite(name: str, x: torch.Tensor) -> torch.Tensor:
     """Return `x`, or raise if it holds NaN or infinity. The kernel would miss an FP8 NaN."""
     is_finite = (x.view(torch.uint8) & 127).max() < 127 if x.dtype == FP8 else x.isfinite().all()
     if not is_finite:
-        raise BatchgenError(f"{name} has a code or a scale that is not finite")
+        raise BatchgenError(f"{name} has a weight or a scale that is not finite")
     return x

@@ -36,7 +36,8 @@ class Matrices:
 
     def take_experts(self, name: str, shape: tuple[int, int, int], transposed: bool) -> Matrix:
         """From one tensor. If `transposed`, floats are stored as [experts, inputs, outputs]."""
-        checkpoint, (experts, outputs, inputs) = self._checkpoint, shape
+        checkpoint = self._checkpoint
+        experts, outputs, inputs = shape
 
         def take(read: Callable[..., torch.Tensor], rows: int, columns: int) -> torch.Tensor:
             if transposed:
@@ -54,11 +55,9 @@ class Matrices:
         elif self._quantization and checkpoint.peek(name).dtype == formats.FP8:
             scheme = next((s for s in self._quantization.schemes if s.block_rows), None)
             if scheme is None or scheme.block_rows is None:
-                raise BatchgenError(f"{name} holds all experts, which in FP8 must be in blocks")
-            rows, groups = (
-                -(-outputs // scheme.block_rows),
-                formats.group_count(name, scheme, inputs),
-            )
+                raise BatchgenError(f"{name} fuses FP8 experts, which need scales in blocks")
+            rows = -(-outputs // scheme.block_rows)
+            groups = formats.group_count(name, scheme, inputs)
             codes = take(partial(checkpoint.take, name, dtype=formats.FP8), outputs, inputs)
             read_scales = partial(formats.take_block_scales, checkpoint, name + "_scale_inv")
             scales = take(read_scales, rows, groups)
@@ -85,7 +84,8 @@ class Matrices:
     ) -> Quantized | None:
         if self._quantization is None:
             return None
-        names, (home, _, last) = self._names, module.rpartition(".")
+        names = self._names
+        home, _, last = module.rpartition(".")
         spared = (*names.heads, names.router, names.shared_expert_gate, *_NARROW)
         aliases = [module]
         if home.endswith(".experts"):  # A config may name each expert. The first stands for all.

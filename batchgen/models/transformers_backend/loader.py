@@ -23,7 +23,11 @@ from batchgen.models.loader.checkpoint import (
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.loader.tensor_files import reading
 from batchgen.models.loader.weight_files import weight_files
-from batchgen.models.transformers_backend.model import PLUGGED, TransformersModel, check_route
+from batchgen.models.transformers_backend.model import (
+    PLUGGED,
+    TransformersModel,
+    check_paged_logits,
+)
 from batchgen.models.transformers_backend.probe import (
     Probe,
     context_of,
@@ -43,7 +47,7 @@ def transformers_model_config(
     files: ModelFiles, family: str, max_model_len: int | None
 ) -> ModelConfig:
     subject = f"{files.name} (model_type {family})"
-    with _refusing(subject), _contained():
+    with _refusing(subject), _isolated():
         config = read_config(files.require("config.json"))
         context = context_of(config, max_model_len)
         found = probe(config, context)
@@ -51,12 +55,10 @@ def transformers_model_config(
     dtype = stored_dtype(config.dtype)
 
     def load(loading: LoadContext) -> Model:
-        with _refusing(subject), _contained(loading.on_layer):
-            if loading.lora:
-                raise BatchgenError("--lora is only for the families that our own decoder runs")
+        with _refusing(subject), _isolated(loading.on_layer):
             inner = _load_weights(files, config, found.skeleton, dtype, loading)
             model = TransformersModel(inner, found.calls, found.output_type, loading.ops)
-            check_route(inner, model, caches, loading)
+            check_paged_logits(inner, model, caches, loading)
         return model
 
     code = f"{type(found.skeleton).__name__} from transformers {transformers.__version__}"
@@ -104,7 +106,7 @@ def _load_weights(
     """transformers renames and fuses the tensors. Without `accelerate`, it does so on the CPU."""
     # transformers loads on threads outside inference mode, and inference tensors would clash.
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
-        tensors = _made_up(skeleton, stored) if loading.dummy else _read(files)
+        tensors = _random_tensors(skeleton, stored) if loading.dummy else _read(files)
         # Left to choose, transformers may copy an expert's weights for each token.
         experts = "grouped_mm" if call_private(skeleton, "can_set_experts") else "eager"
         try:
@@ -123,9 +125,9 @@ def _load_weights(
             if "CONVERSION" not in str(error):  # That message points to a log that we silence.
                 raise
             raise BatchgenError(
-                "among tensors that must be fused, such as its experts', one is absent or misshapen"
+                "a tensor that transformers must fuse, as for experts, is absent or misshapen"
             ) from None
-        _account_for(report)
+        _check_loading_report(report)
         return model.to(loading.device)
 
 
@@ -141,7 +143,7 @@ def _read(files: ModelFiles) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _made_up(skeleton: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+def _random_tensors(skeleton: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """Saved buffers are scales and offsets. Some models would leave them uninitialised."""
     take, saved = RandomCheckpoint(dtype, torch.device("cpu")).take, skeleton.state_dict()
     buffers = {
@@ -150,7 +152,7 @@ def _made_up(skeleton: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     return buffers | {name: take(name, *p.shape) for name, p in skeleton.named_parameters()}
 
 
-def _account_for(report: dict[str, Any]) -> None:
+def _check_loading_report(report: dict[str, Any]) -> None:
     if missing := report["missing_keys"]:
         raise absent("its checkpoint", min(missing))
     if extra := [name for name in report["unexpected_keys"] if not name.endswith(_DERIVED)]:
@@ -160,7 +162,7 @@ def _account_for(report: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _contained(progress: Callable[[int, int], None] = lambda done, total: None) -> Iterator[None]:
+def _isolated(progress: Callable[[int, int], None] = lambda done, total: None) -> Iterator[None]:
     """Keep transformers off stderr, and away from the caller's random numbers."""
 
     def bar(factory: Any, arguments: tuple[Iterable[Any], ...], options: Any) -> Iterator[Any]:

@@ -33,7 +33,7 @@ PLUGGED = "batchgen"
 Attend = Callable[..., torch.Tensor]
 
 _LENGTH = 8
-# For each step of `check_route`, how many tokens it takes from each sequence.
+# For each step of `check_paged_logits`, how many tokens it takes from each sequence.
 _WHOLE = np.array([(_LENGTH,)])
 _PACKED = np.array([(3, 1), (1, 6), (4, 1)])
 # Relative errors that rounding does not reach, even in a deep model.
@@ -144,8 +144,8 @@ def _padded(x: torch.Tensor, size: int) -> torch.Tensor:
     return x if x.shape[2] == size else F.pad(x, (0, size - x.shape[2]))
 
 
-def check_route(inner: Any, model: Model, shapes: list[Heads], loading: LoadContext) -> None:
-    """The last guard: packed and in chunks, `model` must agree with its `inner` left to itself."""
+def check_paged_logits(inner: Any, model: Model, shapes: list[Heads], loading: LoadContext) -> None:
+    """Refuse `model` unless its batched, chunked logits match `inner`'s own forward pass."""
     dtype, vocabulary = loading.ops.dtype, inner.config.vocab_size
     tokens = (np.arange(2 * _LENGTH).reshape(2, -1) * 37 + 100) % vocabulary  # Low ids are common.
     expected = _eager_logits(inner, torch.from_numpy(tokens).to(loading.device))
@@ -159,8 +159,8 @@ def check_route(inner: Any, model: Model, shapes: list[Heads], loading: LoadCont
         raise BatchgenError(f"its logits overflow{remedy}")
     if error > min(bound, max(5 * rounding, bound / 5)):
         raise BatchgenError(
-            f"with paged attention its logits are {error:.1%} away from those of its own forward "
-            f"pass{remedy}"
+            f"with paged attention its logits are {error:.1%} away from those of transformers' own "
+            f"forward pass{remedy}"
         )
 
 

@@ -27,8 +27,11 @@ _MEANINGS = {"linear_attention": "state-space or linear-attention", "hybrid": "h
 _SETTINGS = {
     ("add_cross_attention", True): "it attends to an encoder",
     ("alibi", True): "it adds ALiBi outside transformers' attention interface",
-    ("attn_temperature_tuning", True): "it scales a query by its place in the step",
-    ("recurrent_kv_cache_mode", "last_loop"): "its loops overwrite each other's keys",
+    ("attn_temperature_tuning", True): "it scales a query by its index in the batch",
+    (
+        "recurrent_kv_cache_mode",
+        "last_loop",
+    ): "its repeated layers overwrite each other's cached keys",
 }
 
 _PROBING = "batchgen_probe"
@@ -47,12 +50,6 @@ def read_config(path: Path) -> Config:
                 "it needs remote model code, and --trust-remote-code covers only tokenizers"
             )
         raise BatchgenError(f"transformers {transformers.__version__} does not know that type")
-    if quantisation := stored.get("quantization_config"):
-        method = quantisation.get("quant_method", "an unnamed method")
-        raise BatchgenError(
-            f"it is quantised with {method}, which only batchgen's own families can be. Use a "
-            "16- or 32-bit checkpoint"
-        )
     config = transformers.CONFIG_MAPPING[family].from_json_file(path)
     if problem := _problem(config):
         raise BatchgenError(problem)
@@ -71,7 +68,7 @@ def _problem(config: Config) -> str | None:
     if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return "transformers has no causal language model of that type"
     if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING:
-        return "it is an encoder, made for masked tokens"
+        return "it is an encoder (a masked language model), which cannot generate"
     if others := set(getattr(text, "layer_types", None) or ()) - _PLAIN_LAYERS:
         listed = ", ".join(_MEANINGS.get(other, other) for other in sorted(others))
         return f"only full and sliding attention can be run, and it has {listed} layers"
@@ -202,7 +199,7 @@ def _heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Heads:
     if any(x.shape[::2] != (1, _TOKENS) for x in (q, k, v)):
         raise BatchgenError("its attention does not have one query and one key for each token")
     if k.shape[1] != v.shape[1] or q.shape[1] % k.shape[1]:
-        raise BatchgenError("its query heads do not fall into groups with one key and value head")
+        raise BatchgenError("its query heads cannot be grouped evenly over its key and value heads")
     return Heads(q.shape[1], k.shape[1], max(k.shape[3], v.shape[3]))
 
 
@@ -210,9 +207,11 @@ def _rule(size: int, mask: object, context: int, options: dict[str, Any]) -> Rul
     given = {name: value for name, value in options.items() if value is not None}
     unknown = {name for name in given.keys() - _HONOURED - _HARMLESS if given[name] is not False}
     if unknown:
-        raise BatchgenError(f"its attention takes {' and '.join(sorted(unknown))}")
+        raise BatchgenError(
+            f"its attention takes {' and '.join(sorted(unknown))}, which is unsupported"
+        )
     if not isinstance(mask, _Mask):
-        raise BatchgenError("its attention has no causal mask, or one of its own making")
+        raise BatchgenError("its attention has no causal mask, or builds a custom one")
     return Rule(
         float(given.get("scaling", size**-0.5)),
         mask.window(context),

@@ -63,7 +63,7 @@ def test_only_corrected_and_new_lines_run(job, run, out):
     assert job(edited)[:2] == (0, ["q0", "q7"])
     assert_as_if_unbroken(run, out, edited)
     status, ran, err = job(edited)  # saved again, so it has to be read
-    assert (status, ran) == (0, []) and "Nothing was run" in err and "Weights" not in err
+    assert (status, ran) == (0, []) and "Nothing was run" in err and "Model: " not in err
 
 
 def test_dropping_finished_ids_needs_overwrite(job, out):
