@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 from batchgen.engine.interface import Stats
@@ -21,21 +20,23 @@ from batchgen.engine.shared import SharedEngine
 from batchgen.frontend.prompts.chat import read_chat_template
 from batchgen.job.window import Window
 from batchgen.platforms.garbage import making_lasting_objects, rare_collections
-from batchgen.protocol.chat_options import checked_chat_options
 from batchgen.protocol.errors import BatchgenError, RequestError, UsageError, shown
-from batchgen.protocol.options import UNNAMED, Options
+from batchgen.protocol.options import Options
 from batchgen.protocol.prompt import (
     PROMPT_FIELDS,
     SHAREGPT_FIELD,
     Chat,
     Prompt,
+    checked_chat_options,
+    checked_prompt,
     is_conversation,
     prompt_of,
     with_options,
 )
 from batchgen.protocol.request import Request, Result
-from batchgen.protocol.sampling_params import SamplingParams, checked_text, plain
-from batchgen.protocol.vllm_arguments import refuses_vllm_arguments
+from batchgen.protocol.sampling_params import NO_PARAMS, SamplingParams, checked_text
+from batchgen.protocol.schema import fields_of, plain
+from batchgen.protocol.vllm_arguments import takes_keywords
 
 log = logging.getLogger("batchgen")
 
@@ -44,91 +45,35 @@ PromptLike = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 ParamsLike = SamplingParams | Sequence[SamplingParams] | None
 
-_NO_PARAMS = SamplingParams()
+_ENGINE_KEYWORDS = [one for one in fields_of(Options).values() if one.flag and one.name != "model"]
+_ENGINE_DEFAULTS = {one.name: one.default for one in dataclasses.fields(Options)} | {"lora": None}
+_CHAT_KEYWORDS = [one for one in fields_of(Chat).values() if one.name != "messages"]
 _PROMPT_KEYS = frozenset((*PROMPT_FIELDS, SHAREGPT_FIELD, *Chat._fields))
 
 
 class LLM:
-    """A loaded model with its engine. It refuses a second thread while one is using it.
+    """A loaded model with its engine. Only one thread can use it at a time.
 
     Each argument means what the flag of the same name means to `batchgen run`. A wrong value
     raises `ValueError`, and a model that cannot be loaded raises `BatchgenError`.
     """
 
-    @refuses_vllm_arguments
-    def __init__(
-        self,
-        model: PathLike,
-        *,
-        revision: str | None = None,
-        tokenizer: PathLike | None = None,
-        dtype: str | torch.dtype = "auto",
-        device: str | torch.device = "auto",
-        load_format: str = "auto",
-        trust_remote_code: bool = False,
-        lora: PathLike | Mapping[str, PathLike] | None = None,
-        attention_backend: str | None = None,
-        deterministic: bool = False,
-        max_model_len: int | None = None,
-        max_num_seqs: int | None = None,
-        max_num_batched_tokens: int | None = None,
-        gpu_memory_utilization: float = 0.9,
-        cpu_offload_gb: float = 0,
-        kv_cache_tokens: int | None = None,
-        enforce_eager: bool = False,
-        enable_prefix_caching: bool = True,
-        speculate: bool | None = None,
-        seed: int = 0,
-        truncate: str | None = None,
-        generation_config: str = "auto",
-        chat_template: PathLike | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        reasoning_parser: str | None = None,
-        tool_call_parser: str = "auto",
-        tensor_parallel_size: int = 1,
-    ) -> None:
+    @takes_keywords(_ENGINE_KEYWORDS, _ENGINE_DEFAULTS)
+    def __init__(self, model: PathLike, *, tensor_parallel_size: int = 1, **options: Any) -> None:
         if tensor_parallel_size != 1:
             raise UsageError(
                 f"tensor_parallel_size must be 1, not {shown(tensor_parallel_size)}: a model must "
                 "fit on one GPU. For a copy on each GPU, use `batchgen run --data-parallel-size`."
             )
-        options = Options(
-            model=os.fspath(model),
-            revision=revision,
-            tokenizer=None if tokenizer is None else os.fspath(tokenizer),
-            dtype=str(dtype),
-            device=str(device),
-            load_format=load_format,
-            trust_remote_code=trust_remote_code,
-            lora=_adapters(lora),
-            attention_backend=attention_backend,
-            deterministic=deterministic,
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            gpu_memory_utilization=gpu_memory_utilization,
-            cpu_offload_gb=cpu_offload_gb,
-            kv_cache_tokens=kv_cache_tokens,
-            enforce_eager=enforce_eager,
-            enable_prefix_caching=enable_prefix_caching,
-            speculate=speculate,
-            seed=seed,
-            truncate=truncate,
-            generation_config=generation_config,
-            chat_template=None if chat_template is None else os.fspath(chat_template),
-            chat_template_kwargs=chat_template_kwargs,
-            reasoning_parser=reasoning_parser,
-            tool_call_parser=tool_call_parser,
-        )
         self._flags = SamplingParams(return_token_ids=True)
-        self._llm_engine = LLMEngine(options, self._flags)
+        self._llm_engine = LLMEngine(Options(model=os.fspath(model), **options), self._flags)
         self._core = self._llm_engine.core  # Load the weights now.
         self._shared = SharedEngine(self._llm_engine)
         self._ids = itertools.count()
         self._lock = threading.RLock()  # A stream's source may itself call `generate`.
 
     def get_tokenizer(self) -> Any:
-        """The transformers tokenizer that it uses."""
+        """The model's transformers tokenizer."""
         tokenizer = self._llm_engine.input_processor.tokenizer
         if tokenizer is None:
             raise BatchgenError("the model has no tokenizer: name one with `tokenizer`")
@@ -138,7 +83,7 @@ class LLM:
         """A new object with what the model's generation_config.json sets. The rest is `None`."""
         return SamplingParams(**self._llm_engine.input_processor.resolver.model_defaults)
 
-    @refuses_vllm_arguments
+    @takes_keywords()
     def generate(
         self,
         prompts: PromptLike | Iterable[PromptLike],
@@ -171,47 +116,31 @@ class LLM:
             with contextlib.closing(make_bar(total=len(listed), desc="Generating")) as bar:
                 return list(self._run(requests, _ProgressBar(bar, self._llm_engine.stats).update))
 
-    @refuses_vllm_arguments
+    @takes_keywords(_CHAT_KEYWORDS, Chat._field_defaults)
     def chat(
         self,
         messages: Messages | Iterable[Messages],
         sampling_params: ParamsLike = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = None,
-        parallel_tool_calls: bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        reasoning_effort: str | None = None,
-        continue_final_message: bool | None = None,
-        add_generation_prompt: bool | None = None,
-        chat_template: PathLike | None = None,
+        **chat_options: Any,
     ) -> list[Result]:
         """Like `generate`, for one conversation or a list of them.
 
-        The options hold for all. To vary them, give `generate` dicts with `messages` and options.
+        The chat options apply to every conversation. To vary them, give `generate` dicts that
+        have `messages` and options.
         """
-        options = checked_chat_options(
-            {
-                "tools": tools,
-                "tool_choice": tool_choice,
-                "parallel_tool_calls": parallel_tool_calls,
-                "chat_template_kwargs": chat_template_kwargs,
-                "reasoning_effort": reasoning_effort,
-                "continue_final_message": continue_final_message,
-                "add_generation_prompt": add_generation_prompt,
-            }
-        )
+        options = checked_chat_options(chat_options)
         with_options(Chat([]), options)  # Options that clash would fail every conversation.
-        if chat_template is not None:
-            options["chat_template"] = read_chat_template(os.fspath(chat_template))
+        if (template := chat_options.get("chat_template")) is not None:
+            options["chat_template"] = read_chat_template(os.fspath(template))
         messages = _column(messages)
         listed: list[Any] = [messages] if isinstance(messages, str | Mapping) else list(messages)
         conversations = [listed] if is_conversation(listed) else listed
         prompts = [{"messages": conversation, **options} for conversation in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
-    @refuses_vllm_arguments
+    @takes_keywords()
     def stream(
         self, prompts: Iterable[PromptLike], sampling_params: SamplingParams | None = None
     ) -> Generator[Result, None, None]:
@@ -237,7 +166,7 @@ class LLM:
             checked: Prompt | RequestError = _checked(prompt)
         except RequestError as error:
             checked = error
-        return Request(next(self._ids), checked, params or _NO_PARAMS, returns_prompt=True)
+        return Request(next(self._ids), checked, params or NO_PARAMS, returns_prompt=True)
 
     def _run(
         self, requests: Iterable[Request], on_poll: Callable[[], object] = lambda: None
@@ -285,13 +214,6 @@ def _check_params(params: object) -> None:
         raise UsageError(f"sampling_params must be SamplingParams, not {shown(params)}")
 
 
-def _adapters(lora: Any) -> dict[str, Any]:
-    if lora is None:
-        return {}
-    named = lora if isinstance(lora, Mapping) else {UNNAMED: lora}
-    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in named.items()}
-
-
 def _column(prompts: Any) -> Any:
     """An array as a list. A table is refused: iterating over it gives columns, or their names."""
     if hasattr(prompts, "columns"):
@@ -310,6 +232,10 @@ def _each_prompt(prompts: Any) -> Iterable[Any]:
 
 
 def _checked(prompt: object) -> Prompt:
+    if type(prompt) is dict and len(prompt) == 1:  # The usual case: a prompt with no options.
+        ((name, value),) = prompt.items()
+        if name in PROMPT_FIELDS and value is not None:
+            return checked_prompt(name, value)
     prompt = plain(prompt)
     if not isinstance(prompt, Mapping):
         is_tokens = isinstance(prompt, list | tuple) and not is_conversation(prompt)

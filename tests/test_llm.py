@@ -91,7 +91,7 @@ def test_other_arguments_are_refused_with_what_to_use(checkpoint):
     for call, remedy in [
         (lambda: LLM("m", enable_lora=True), r"LLM does not have vLLM's enable_lora: use LLM\(lo"),
         (lambda: LLM("m", max_model_length=9), "did you mean max_model_len"),
-        (lambda: LLM("m", of_next_year=1), "of_next_year: it takes model, revision"),
+        (lambda: LLM("m", of_next_year=1), "of_next_year: it takes model, .*revision"),
         (lambda: SamplingParams(best_of=2), "SamplingParams does not have vLLM's best_of: use `n`"),
         (lambda: llm.generate("a", lora_request=None), r"SamplingParams\(lora=name\)"),
         (lambda: llm.chat(CONVERSATION, mm_processor_kwargs={}), "only text"),

@@ -184,7 +184,7 @@ def test_adjustments_are_applied_and_logged(install, checkpoint, caplog):
     ("members", "message"),
     [
         (dict(adjust=lambda *_: {"dtype": "float16"}), "tried to set dtype"),
-        (dict(adjust=lambda *_: {"max_num_seqs": 0}), "--max-num-seqs must be 1 or more"),
+        (dict(adjust=lambda *_: {"max_num_seqs": 0}), "--max-num-seqs must be at least 1"),
         (dict(adjust=raising(KeyError("oops"))), "failed to adjust the settings: KeyError"),
         (dict(free_bytes=raising(OSError("lost"))), "(OSError: lost): set --kv-cache-tokens"),
         (dict(__init__=raising(OSError("busy"))), "cannot start: OSError: busy"),

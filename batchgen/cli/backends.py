@@ -1,29 +1,23 @@
 """`batchgen backends`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-import typer
-
-from batchgen.cli import flags
+from batchgen.cli.command import flag, flags_of, with_flags
 from batchgen.cli.display import displayed, reported
 from batchgen.cli.flags import options_from
-from batchgen.protocol.options import BACKENDS
+from batchgen.protocol.options import BACKENDS, Options
 
 
+@with_flags(flags_of(Options, "revision", "dtype", "device", "attention_backend", "deterministic"))
 def backends(
-    context: typer.Context,
     model: Annotated[
-        str | None, flags.flag("Take the head size and features of this model.", metavar="NAME")
+        str | None, flag("Check against this model's head size and features.", metavar="NAME")
     ] = None,
-    revision: flags.Revision = None,
-    dtype: flags.Dtype = "auto",
-    device: flags.Device = "auto",
-    attention_backend: flags.AttentionBackend = None,
-    deterministic: flags.Deterministic = False,
+    **values: Any,
 ) -> None:
     """List each attention backend as usable here or not, and why."""
     with reported(), displayed():
-        options = options_from(context.params | {"model": model or ""})
+        options = options_from(model=model or "", **values)
 
         import torch
 
@@ -35,10 +29,10 @@ def backends(
         from batchgen.models.registry import read_model_config
         from batchgen.platforms.registry import platform_for, platform_plugins
 
-        platform = platform_for(device)
+        platform = platform_for(options.device)
         shapes, features, stored = [Heads(8, 8, 128)], frozenset[str](), torch.bfloat16
         if model:
-            model_config = read_model_config(ModelFiles(model, revision))
+            model_config = read_model_config(ModelFiles(model, options.revision))
             shapes, features, stored = (
                 model_config.head_shapes,
                 model_config.features,
@@ -47,7 +41,9 @@ def backends(
         compute = dtype_for(options.dtype, stored, platform)
         plugins = backend_plugins()
         names = list(dict.fromkeys([*BACKENDS, *platform.backends, *plugins]))
-        here = probe_backends(platform, compute, shapes, features, deterministic, plugins, names)
+        here = probe_backends(
+            platform, compute, shapes, features, options.deterministic, plugins, names
+        )
 
         needs = ", ".join([here.dtype, f"head size {here.head_size}", *sorted(features)])
         print(f"For {needs} on {platform.describe()}:")

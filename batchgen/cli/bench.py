@@ -13,11 +13,14 @@ from rich.table import Table
 
 from batchgen.bench.workloads import GSM8K, SCHEMA, SHAPES, SMOLLM2, WORKLOADS
 from batchgen.cli import flags
+from batchgen.cli.command import flag, flags_of, with_flags
 from batchgen.cli.display import counted, displayed, reported
-from batchgen.cli.flags import flag, input_from, options_from, rows_from, sampling_from
+from batchgen.cli.flags import input_from, options_from, rows_from, sampling_from
+from batchgen.job.rows import Rows
 from batchgen.protocol.errors import UsageError, shown
 from batchgen.protocol.options import Options, flag_name, one_of
-from batchgen.protocol.sampling_params import FIELDS, given
+from batchgen.protocol.sampling_params import FIELDS, SamplingParams, given
+from batchgen.protocol.schema import ENGINE, MODEL, PROMPTS, SAMPLING
 
 if TYPE_CHECKING:
     from batchgen.bench.speed import TimedJob
@@ -39,14 +42,26 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "largest_gap": ("Largest logit gap", "{:.2g}".format),
     "answers_changed": ("Change when run again", "{:,}".format),
 }
-# Flags that only some uses of the command have a meaning for.
-_ROW_FLAGS = ("input_format", "encoding", "prompt_field", "id_field", "template", "chat", "system")
+# Groups of flags that apply only to some uses of the command.
+_ROW_FLAGS = ("prompt_field", "id_field", "template", "chat", "system")
 _FILE_TIMING_FLAGS = ("sample", "generation_config")
 _WORKLOAD_FLAGS = ("requests", "prompt_tokens", "prefix_tokens", "output_tokens", "schema")
 _TIMING_FLAGS = ("repeats", "fill_cache", "own_draft", "load_format", "tokenizer", "json_schema")
 _BATCHGEN_FLAGS = ("schema", "tokenizer", "lora", "truncate", "own_draft")
+_SAMPLING_FLAGS = (
+    *("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "n", "stop"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "ignore_eos"),
+    *("logprobs", "prompt_logprobs", "response_format", "structured_outputs"),
+)
 
 
+@with_flags(
+    flags_of(input_from),
+    flags_of(Rows, *_ROW_FLAGS),
+    flags_of(SamplingParams, *_SAMPLING_FLAGS),
+    flags_of(sampling_from),
+    flags_of(Options, MODEL, ENGINE, PROMPTS, SAMPLING),
+)
 def bench(
     context: typer.Context,
     workloads: Annotated[
@@ -58,7 +73,7 @@ def bench(
     repeats: Annotated[int, flag("Timed runs, each in a new process. The best counts.", min=1)] = 2,
     fill_cache: Annotated[bool, flag("First fill the kernel cache, in a short pass.")] = True,
     own_draft: Annotated[
-        bool, flag("Also time it with its own outputs as predictions.", "--own-draft")
+        bool, flag("Also time a run that has its own outputs as draft tokens.", "--own-draft")
     ] = False,
     limit: Annotated[int | None, flag("Run only the first N requests.", metavar="N", min=1)] = None,
     as_json: Annotated[bool, flag("Print each report as a line of JSON.", "--json")] = False,
@@ -66,13 +81,17 @@ def bench(
         str | None, flag(f"Another model, or a shape: {', '.join(SHAPES)}.", metavar="NAME")
     ] = None,
     # A workload
-    seed: Annotated[int, flag("Draws the prompts and lengths, and seeds the sampling.")] = 0,
-    requests: Annotated[int | None, flag("Another count of requests.", metavar="N", min=1)] = None,
-    prompt_tokens: Annotated[str | None, flag("Other prompt lengths.", metavar="N[:MOST]")] = None,
-    prefix_tokens: Annotated[
-        int | None, flag("Another length of the shared prefix.", metavar="N", min=0)
+    seed: Annotated[int, flag("The seed for prompts, lengths and sampling.")] = 0,
+    requests: Annotated[int | None, flag("Override the number of requests.", min=1)] = None,
+    prompt_tokens: Annotated[
+        str | None, flag("Override the prompt lengths.", metavar="N[:MAX]")
     ] = None,
-    output_tokens: Annotated[str | None, flag("Other output lengths.", metavar="N[:MOST]")] = None,
+    prefix_tokens: Annotated[
+        int | None, flag("Override the shared prefix's length.", metavar="N", min=0)
+    ] = None,
+    output_tokens: Annotated[
+        str | None, flag("Override the output lengths.", metavar="N[:MAX]")
+    ] = None,
     schema: Annotated[
         bool, flag("Give every request a JSON schema. It needs a tokenizer.", "--schema")
     ] = False,
@@ -83,60 +102,12 @@ def bench(
     ] = None,
     sample: Annotated[
         int | None,
-        flag("How many of them to time. Default: two full batches.", metavar="N", min=1),
+        flag("Requests of the file to time. Default: two full batches.", metavar="N", min=1),
     ] = None,
-    input_format: flags.InputFormat = None,
-    encoding: flags.Encoding = None,
-    prompt_field: flags.PromptField = None,
-    id_field: flags.IdField = None,
-    template: flags.Template = None,
-    chat: flags.Chat = False,
-    system: flags.System = None,
-    chat_template: flags.ChatTemplate = None,
-    chat_template_kwargs: flags.ChatTemplateKwargs = None,
-    truncate: flags.Truncate = None,
-    # Model
-    revision: flags.Revision = None,
-    tokenizer: flags.Tokenizer = None,
-    load_format: flags.LoadFormat = "auto",
-    dtype: flags.Dtype = "auto",
-    device: flags.Device = "auto",
-    trust_remote_code: flags.TrustRemoteCode = False,
-    lora: flags.Lora = None,
-    max_model_len: flags.MaxModelLen = None,
-    # Engine
-    attention_backend: flags.AttentionBackend = None,
-    deterministic: flags.Deterministic = False,
-    max_num_seqs: flags.MaxNumSeqs = None,
-    max_num_batched_tokens: flags.MaxNumBatchedTokens = None,
-    gpu_memory_utilization: flags.MemoryUtilization = 0.9,
-    cpu_offload_gb: flags.CpuOffload = 0,
-    kv_cache_tokens: flags.KvCacheTokens = None,
-    enforce_eager: flags.EnforceEager = False,
-    enable_prefix_caching: flags.PrefixCaching = True,
-    speculate: Annotated[bool, flag("Guess the next tokens from repeated text.")] = False,
-    # Sampling
-    max_tokens: flags.MaxTokens = None,
-    min_tokens: flags.MinTokens = None,
-    temperature: flags.Temperature = None,
-    top_p: flags.TopP = None,
-    top_k: flags.TopK = None,
-    min_p: flags.MinP = None,
-    n: flags.Samples = None,
-    repetition_penalty: flags.RepetitionPenalty = None,
-    frequency_penalty: flags.FrequencyPenalty = None,
-    presence_penalty: flags.PresencePenalty = None,
-    stop: flags.Stop = None,
-    ignore_eos: flags.IgnoreEos = False,
-    logprobs: flags.Logprobs = None,
-    prompt_logprobs: flags.PromptLogprobs = None,
-    response_format: flags.ResponseFormat = None,
-    structured_outputs: flags.StructuredOutputs = None,
-    json_schema: flags.JsonSchema = None,
-    generation_config: flags.GenerationConfig = "auto",
-    # Display
+    speculate: Annotated[bool, flag("Propose draft tokens from repeated text.")] = False,
     quiet: flags.Quiet = False,
     verbose: flags.Verbose = False,
+    **_: Any,  # The helpers below read all flags from `context.params`.
 ) -> None:
     """Time workloads or your own file, or check answers against float64, optionally beside a peer.
 
@@ -152,7 +123,8 @@ def bench(
         if peers:
             _refuse(context, _BATCHGEN_FLAGS, "cannot be combined with --peer")
         if not input_file:
-            _refuse(context, (*_ROW_FLAGS, *_FILE_TIMING_FLAGS), "needs --input-file")
+            file_flags = ("input_format", "encoding", *_ROW_FLAGS, *_FILE_TIMING_FLAGS)
+            _refuse(context, file_flags, "needs --input-file")
         if workloads == ["exact"]:
             reports: Iterable[dict[str, Any]] = [_exact(context, peers)]
         elif workloads:
@@ -180,7 +152,7 @@ def _time_workloads(
     changes = {name: values[name] for name in ("requests", "prefix_tokens")}
     changes |= {name: _lengths(name, values[name]) for name in ("prompt_tokens", "output_tokens")}
     changes = {name: value for name, value in changes.items() if value is not None}
-    params = given(sampling_from(values))
+    params = given(sampling_from(**values))
     if values["schema"]:
         params |= {"structured_outputs": {"json": SCHEMA}, "ignore_eos": False}
     for name in names:
@@ -188,7 +160,7 @@ def _time_workloads(
             raise UsageError(f"--prompt-tokens is not for {name}, whose prompts are real questions")
         if "prefix_tokens" in changes and not WORKLOADS[name].prefixes:
             raise UsageError(f"--prefix-tokens is not for {name}, which has no shared prefix")
-    options = options_from(values | {"model": "each job's own", "generation_config": "none"})
+    options = options_from(**values | {"model": "each job's own", "generation_config": "none"})
 
     from batchgen.bench.speed import TimedJob
 
@@ -214,15 +186,15 @@ def _lengths(name: str, text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
     found = re.fullmatch(r"([0-9]{1,7})(?::([0-9]{1,7}))?", text)
-    least, most = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
-    if not 0 < least <= most:
+    shortest, longest = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+    if not 0 < shortest <= longest:
         raise UsageError(f"{flag_name(name)} must be like 500 or 100:1000, not {shown(text)}")
-    return least, most
+    return shortest, longest
 
 
 def _time_file(values: dict[str, Any], peers: list[str]) -> Iterable[dict[str, Any]]:
-    file, rows, sampling = input_from(values), rows_from(values), sampling_from(values)
-    options = options_from(values)
+    file, rows, sampling = input_from(**values), rows_from(**values), sampling_from(**values)
+    options = options_from(**values)
 
     from batchgen.bench.speed import TimedJob, options_for
     from batchgen.bench.user_file import read_items, sample_of
@@ -235,7 +207,7 @@ def _time_file(values: dict[str, Any], peers: list[str]) -> Iterable[dict[str, A
     items, total = sample_of(every, size, options.seed)
     job = TimedJob(file.name, options.model, items, file_requests=total)
     # The items spell out the model's defaults.
-    options = options_from(values | {"generation_config": "none"})
+    options = options_from(**values | {"generation_config": "none"})
     return _timed([job], options, peers, values)
 
 
@@ -243,18 +215,18 @@ def _exact(context: typer.Context, peers: list[str]) -> dict[str, Any]:
     sampling = (name for name in FIELDS if name != "max_tokens")
     unused = (*_WORKLOAD_FLAGS, *_TIMING_FLAGS, *_FILE_TIMING_FLAGS, *sampling)
     _refuse(context, unused, "is not for bench exact")
-    values = context.params | {"generation_config": "none"}
+    values: dict[str, Any] = context.params | {"generation_config": "none"}
     values["model"] = values["model"] or SMOLLM2
     if values["model"] in SHAPES:
         raise UsageError(f"bench exact needs real weights, and {values['model']} is only a shape")
     if not values["input_file"]:
         values |= {"input_file": [GSM8K], "chat": True}
-    file, rows, options = input_from(values), rows_from(values), options_from(values)
+    file, rows, options = input_from(**values), rows_from(**values), options_from(**values)
 
     from batchgen.bench.exact import check_exactness
     from batchgen.bench.user_file import read_items
 
-    items = list(read_items(file, rows, options, sampling_from(values)))
+    items = list(read_items(file, rows, options, sampling_from(**values)))
     return check_exactness(items, options, peers)
 
 

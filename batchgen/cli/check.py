@@ -6,9 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from batchgen.cli.command import with_flags_of
+from batchgen.cli.command import flag, flags_of, with_flags
 from batchgen.cli.display import SOME_LINES_FAILED, counted, displayed, printable, reported
-from batchgen.cli.flags import flag
 from batchgen.cli.run import job_from, run
 from batchgen.job.check import check_input, prompts_at
 from batchgen.job.run import Job
@@ -45,23 +44,23 @@ _ANYWHERE: dict[str, Any] = {
 }
 
 
-@with_flags_of(run)
+@with_flags(flags_of(run))
 def check(
     files: Annotated[
         list[str] | None, typer.Argument(help="The same as --input-file.", metavar="PATH...")
     ] = None,
-    model: Annotated[str | None, flag("Also count this model's tokens.", metavar="NAME")] = None,
+    model: Annotated[str | None, flag("Also count tokens for this model.", metavar="NAME")] = None,
     show_prompt: Annotated[
         int | None,
         flag("Only print this line's prompt, as the model gets it.", metavar="LINE", min=1),
     ] = None,
     **values: Any,
 ) -> None:
-    """List the lines that would fail, with no weights loaded.
+    """List the lines that would fail, without loading weights.
 
-    It takes every flag of run, reads the whole input whatever the shard, and writes no file.
-    With --model, it also counts tokens, and finds lines that are over-long or that the chat
-    template would not render whole.
+    check takes every flag of run. It reads the whole input, ignores --shard, and writes no file.
+    With --model, it also counts tokens, and finds lines that are too long or that the chat
+    template would not render in full.
     The exit status is 3 if any line would fail.
     """
     with reported(), displayed(values["quiet"], values["verbose"]):
@@ -70,7 +69,8 @@ def check(
         for name in () if model else _NEED_A_MODEL:
             if values[name] not in (None, (), []):
                 raise UsageError(f"{flag_name(name)} needs --model")
-        job = job_from(values | {"input_file": files or values["input_file"], "model": model or ""})
+        values["input_file"] = files or values["input_file"]
+        job = job_from(model=model or "", **values)
         options = dataclasses.replace(job.options, **_ANYWHERE) if model else None
         if show_prompt:
             if not options:

@@ -1,26 +1,81 @@
-"""What batchgen's commands add to Typer's: help by subject, and the care of repeated flags."""
+"""Builds commands from declared fields, and adds sections to Typer's help."""
 
+import dataclasses
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
+import typer
 from typer.core import TyperCommand
 
-# In a command with many flags, each of these opens a section of `--help`. A flag is listed in the
-# section where its parameter stands.
-_SECTIONS = {
-    "reasoning_parser": "Reasoning and tool calls",
-    "input_file": "Input",
-    "prompt_field": "From columns to prompts",
-    "output_file": "Output",
-    "model": "Model",
-    "max_tokens": "Sampling",
-    "return_token_ids": "Logprobs and structured output",
-    "attention_backend": "Engine",
-    "shard": "Scaling",
-    "config": "General",
-}
+from batchgen.protocol.options import flag_name
+from batchgen.protocol.schema import GENERAL, OPTIONS, SECTIONS, Field, Flag, fields_of
+
+Parameters = dict[str, inspect.Parameter]
+
+_MAX_FLAGS_WITHOUT_SECTIONS = 15
+
+
+def flag(meaning: str, *names: str, metavar: str = "N", section: str = OPTIONS, **rest: Any) -> Any:
+    """A Typer option. `metavar` stands for the value in `--help`.
+
+    A FILE may not be given twice, and in `--config` a JSON value may be written as YAML.
+    """
+    return typer.Option(*names, help=meaning, metavar=metavar, rich_help_panel=section, **rest)
+
+
+def flags_of(source: Any, *wanted: str) -> Parameters:
+    """The flags that a dataclass declares, or a function's named parameters.
+
+    `wanted` selects among a dataclass's flags, by field name or by section.
+    """
+    if not isinstance(source, type):
+        parameters = inspect.signature(source).parameters.values()
+        return {one.name: one for one in parameters if one.kind != one.VAR_KEYWORD}
+    fields = fields_of(source)
+    return {
+        one.name: _parameter(fields[one.name], declared, one.default)
+        for one in dataclasses.fields(source)
+        if (declared := fields[one.name].flag)
+        and (not wanted or one.name in wanted or declared.section in wanted)
+    }
+
+
+def _parameter(field: Field, declared: Flag, default: Any) -> inspect.Parameter:
+    """Typer reads numbers and switches. The field's own check reads all other values from text."""
+    kind = field.value_type if field.value_type in (bool, int, float) else str
+    names = declared.names or (flag_name(field.name),)
+    meaning = declared.help
+    if declared.negatable:
+        names = (f"{names[0]}/--no-{names[0].removeprefix('--')}",)
+    if declared.reads_file:
+        meaning += " @FILE reads it from a file."
+    if declared.repeatable:
+        kind = list[str]
+        default = None
+        meaning += " Repeatable."
+    option = flag(meaning, *names, metavar=declared.metavar, section=declared.section)
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=inspect.Parameter.empty if default is dataclasses.MISSING else default,
+        annotation=Annotated[kind | None if default is None else kind, option],
+    )
+
+
+def with_flags(*groups: Parameters) -> Callable[[Callable[..., None]], Any]:
+    """Adds flags to a command, in its `**values`. Its own parameters override them by name."""
+
+    def extend(command: Callable[..., None]) -> Callable[..., None]:
+        merged: Parameters = {}
+        for group in (*groups, flags_of(command)):
+            merged |= {name: one.replace(kind=one.KEYWORD_ONLY) for name, one in group.items()}
+        command.__signature__ = inspect.Signature(list(merged.values()))  # type: ignore[attr-defined]
+        command.__annotations__ = {name: one.annotation for name, one in merged.items()}
+        return command
+
+    return extend
 
 
 class Command(TyperCommand):
@@ -53,19 +108,19 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        is_long = any(one.name == "config" for one in self.params)
-        sections: dict[str, list[tuple[str, str]]] = {}
-        title = "Options"
+        has_sections = len(self.params) > _MAX_FLAGS_WITHOUT_SECTIONS
+        sections: dict[str, list[tuple[str, str]]] = {name: [] for name in ("Arguments", *SECTIONS)}
         for one in self.get_params(ctx):
             if one.param_type_name == "argument":
                 entry = one.metavar or str(one.name).upper(), getattr(one, "help", "")
-                sections.setdefault("Arguments", []).append(entry)
+                sections["Arguments"].append(entry)
             elif not getattr(one, "hidden", False):
-                title = _SECTIONS.get(one.name or "", title) if is_long else title
-                sections.setdefault(title, []).append(_help_entry(one))
+                title = getattr(one, "rich_help_panel", None) or GENERAL
+                sections[title if has_sections else OPTIONS].append(_help_entry(one))
         for title, entries in sections.items():
-            with formatter.section(title):
-                formatter.write_dl(entries)
+            if entries:
+                with formatter.section(title):
+                    formatter.write_dl(entries)
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         """The epilog holds examples, whose lines must stay as they are."""
@@ -86,20 +141,3 @@ def _help_entry(option: Any) -> tuple[str, str]:
         default = option.default
         meaning += f" Default: {('on' if default else 'off') if option.is_flag else default}."
     return names if option.is_flag else f"{names} {option.metavar}", meaning
-
-
-def with_flags_of(other: Callable[..., None]) -> Callable[[Callable[..., None]], Any]:
-    """Gives a command all the flags of `other`, in its `**` parameter. Its own take their place."""
-
-    def extend(command: Callable[..., None]) -> Callable[..., None]:
-        theirs, own = (inspect.signature(function).parameters for function in (other, command))
-        merged = [
-            one.replace(kind=one.KEYWORD_ONLY)
-            for one in {**theirs, **own}.values()
-            if one.kind != one.VAR_KEYWORD
-        ]
-        command.__signature__ = inspect.Signature(merged)  # type: ignore[attr-defined]
-        command.__annotations__ = {one.name: one.annotation for one in merged}
-        return command
-
-    return extend

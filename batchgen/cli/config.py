@@ -1,7 +1,7 @@
 """`--config`: flags from a YAML file.
 
-YAML would make a truth value of the label `no`, and a number of the revision `0123`. So the file
-is read only as far as its nodes, and each flag gets the text that was written, as from a shell.
+`yaml.safe_load` would turn the label `no` into a Boolean and the revision `0123` into 83, and would
+drop a repeated key. So the file is only parsed into nodes, and each flag gets the text as written.
 """
 
 import contextlib

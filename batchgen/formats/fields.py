@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import typing
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,22 +11,21 @@ from batchgen.formats.readers.arrow import with_base64
 from batchgen.formats.readers.jsons import parse_json
 from batchgen.formats.readers.records import Row, Struct
 from batchgen.protocol import constraints
-from batchgen.protocol.chat_options import CHAT_OPTIONS, checked_chat_options
 from batchgen.protocol.errors import RequestError, shown
-from batchgen.protocol.sampling_params import FIELDS, SamplingParams, checked_text
+from batchgen.protocol.prompt import CHAT_OPTIONS, checked_chat_options
+from batchgen.protocol.sampling_params import FIELDS, NO_PARAMS, SamplingParams, checked_text
 
 # A leading zero or a comma could mean more than one thing, so neither is read as a number.
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 _TRUTHS = {"true": True, "false": False}
-# Their "7" is text.
-_VERBATIM = (
-    "stop",
-    "lora",
-    "score_continuation",
-    "score_choices",
-    "prediction",
-    *constraints.FIELDS,
-)
+
+
+def _holds_text(kind: Any) -> bool:
+    return kind is str or any(map(_holds_text, typing.get_args(kind)))
+
+
+# In these fields, "7" is text and not a number.
+_TEXT_FIELDS = {name for name, field in FIELDS.items() if _holds_text(field.type)}
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -49,7 +49,7 @@ def missing(wanted: str, fields: Mapping[str, Any], remedy: str) -> RequestError
 
 
 def typed(value: Any) -> Any:
-    """Numbers and truth values that were typed as strings. An empty string is unset."""
+    """Converts numbers and Booleans that were written as strings. An empty string is unset."""
     if isinstance(value, list):
         return [typed(item) for item in value] if str in map(type, value) else value
     if isinstance(value, dict):
@@ -75,12 +75,12 @@ def structured(name: str, value: Any) -> Any:
 
 
 def sampling_params(*groups: Mapping[str, Any]) -> SamplingParams:
-    """Any field that is neither these nor one of the `chat_options` is refused."""
+    """Merges the groups' sampling fields. Chat options are skipped, and other keys refused."""
     values: dict[str, Any] = {}
     for name, raw in (pair for group in groups for pair in group.items()):
         if name in CHAT_OPTIONS:
             continue
-        value = raw if name in _VERBATIM else typed(raw)
+        value = raw if name in _TEXT_FIELDS else typed(raw)
         if value is None or (value == "" and name in ("lora", *constraints.FIELDS)):
             continue
         if name not in FIELDS:
@@ -89,7 +89,7 @@ def sampling_params(*groups: Mapping[str, Any]) -> SamplingParams:
             value = {token: bias for token, bias in value.items() if bias is not None}
         if values.setdefault(name, value) != value:
             raise RequestError(f"{name} has one value in the line and another in its options")
-    return SamplingParams(**values)
+    return SamplingParams(**values) if values else NO_PARAMS
 
 
 def chat_options(*groups: Mapping[str, Any]) -> dict[str, Any]:

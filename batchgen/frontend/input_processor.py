@@ -30,7 +30,7 @@ from batchgen.protocol.errors import BatchgenError, RequestError, UsageError
 from batchgen.protocol.options import Options
 from batchgen.protocol.prompt import Chat, Prompt, Several
 from batchgen.protocol.request import Draft, Request
-from batchgen.protocol.sampling_params import MOST_SAMPLES, SamplingParams
+from batchgen.protocol.sampling_params import MAX_SAMPLES, SamplingParams
 
 _BLOCK = 256  # requests that are resolved and tokenised together
 
@@ -137,8 +137,8 @@ class InputProcessor:
     ) -> PreparedRequest | RequestError:
         try:
             given = prompt.prompts if isinstance(prompt, Several) else (prompt,)
-            if len(given) * params.values["n"] > MOST_SAMPLES:
-                message = f"a request may have {MOST_SAMPLES:,} outputs, over all its prompts"
+            if len(given) * params.values["n"] > MAX_SAMPLES:
+                message = f"a request may have {MAX_SAMPLES:,} outputs, over all its prompts"
                 raise RequestError(message)
             prepare = self._to_generate if params.task is Task.GENERATE else self._to_score
             prompts, core_requests, tokens = [], [], 0

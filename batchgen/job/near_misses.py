@@ -1,4 +1,4 @@
-"""What a user may have meant by a line, or by a field that is not a request's."""
+"""Advice for a field that looks like a misspelt request field, or for another provider's format."""
 
 import difflib
 import functools
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchgen.formats.fields import folded
-from batchgen.protocol.chat_options import CHAT_OPTIONS
+from batchgen.protocol.prompt import CHAT_OPTIONS
 from batchgen.protocol.sampling_params import FIELDS
 
 REQUEST_FIELDS = frozenset((*FIELDS, *CHAT_OPTIONS, "system"))
@@ -37,7 +37,7 @@ _FORMATS = {
 }
 
 
-@functools.lru_cache(maxsize=2**16)  # The widest line must fit, or it would never be hit.
+@functools.lru_cache(maxsize=2**16)  # larger than the number of fields in any line
 def remedy_for(field: str) -> str | None:
     """What to write in place of a field that seems meant for the request. None if it is data."""
     name = folded(field[:40])
@@ -50,6 +50,7 @@ def remedy_for(field: str) -> str | None:
     return meant and f"did you mean {meant}?"
 
 
+@functools.lru_cache(maxsize=2**16)
 def advice_on_column(column: str) -> str | None:
     """How to apply a table's column that is kept as data, if it looks like part of a prompt."""
     name = folded(column)

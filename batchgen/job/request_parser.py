@@ -1,4 +1,4 @@
-"""From a record to a request."""
+"""Turns each record of the input into a `Request`."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchgen.formats.disk import scratch_table
 from batchgen.formats.fields import (
@@ -31,9 +31,16 @@ from batchgen.protocol import constraints
 from batchgen.protocol.conversation import MEDIA_KEYS
 from batchgen.protocol.errors import RequestError, shown
 from batchgen.protocol.options import Options
-from batchgen.protocol.prompt import PROMPT_FIELDS, SHAREGPT_FIELD, Chat, Prompt, prompt_of
+from batchgen.protocol.prompt import (
+    PROMPT_FIELDS,
+    SHAREGPT_FIELD,
+    Chat,
+    Prompt,
+    checked_prompt,
+    prompt_of,
+)
 from batchgen.protocol.request import Request
-from batchgen.protocol.sampling_params import checked_text
+from batchgen.protocol.sampling_params import NO_PARAMS, checked_text
 
 log = logging.getLogger("batchgen")
 
@@ -47,8 +54,23 @@ _REFUSED = frozenset(
 )
 _TOP_LEVEL = _REFUSED | REQUEST_FIELDS
 _KINDS: dict[type, str] = {dict: "messages", int: "prompt_token_ids"}  # by a list's first item
+_READY_PROMPTS = {("prompt", str), ("messages", list)}  # These need no conversion from text.
 _PRINTED_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _AS_DATA = "If it is your own data, rename it or pass --prompt-field."
+_MAX_LAYOUTS = 16
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
+
+
+class _Layout(NamedTuple):
+    """Which key of a line plays which part. It is worked out once for lines with the same keys."""
+
+    prompts: dict[str, str]  # each prompt field that the line has, and its key
+    sharegpt: str | None
+    id: str | None
+    options: str | None
+    tools: str | None
+    request_fields: list[str]
+    data: list[str]
 
 
 class RequestParser:
@@ -65,6 +87,7 @@ class RequestParser:
         self._rows, self._options = rows, options
         self._takes_all_fields = not options or options.defaults.top_level_fields
         self._top_level = _TOP_LEVEL if self._takes_all_fields else _TOP_LEVEL - DATA_IN_VERSION_1
+        self._layouts: dict[object, _Layout] = {}
         self._position = 0
         self._ids = scratch_table("ids (id TEXT PRIMARY KEY, count INTEGER)")
         self._warned: set[str] = set()
@@ -80,20 +103,21 @@ class RequestParser:
         self._endpoint: str | None = None  # the last line's, for a line too broken to show its own
 
     def __call__(self, record: Record) -> Request:
-        position, found = self._position, dict[str, Any]()
+        found: dict[str, Any] = {"params": NO_PARAMS}
+        position = self._position
         self._position += 1
         try:
             self._parse(record.read(), position, found)
         except RequestError as error:
             found["prompt"] = error.detached()
-        if "endpoint" not in found:  # It is too broken to say, so go by its text or its neighbours.
+        if "endpoint" not in found:  # The line is broken, so go by its text or the line before.
             found["endpoint"] = (
                 openai_requests.CHAT if '"custom_id"' in record.start else self._endpoint
             )
         self._endpoint = found["endpoint"]
         if "id" in found:
             found["occurrence"] = self._count(found["id"])
-        else:  # A stand-in, which must not disturb a line that really has this id.
+        else:  # A placeholder. It is not counted, since another line may really have this id.
             found["id"] = f"line-{record.line}" if found["endpoint"] else position
         return Request(**found, line=record.line, size=record.size, file=record.file)
 
@@ -105,13 +129,15 @@ class RequestParser:
                     template.fill(row)
 
     def _count(self, identity: str | int) -> int:
-        """How often this id has come before."""
+        """How many earlier lines had this id."""
         name = (str(identity),)
-        earlier = self._ids.execute("SELECT count FROM ids WHERE id = ?", name).fetchone()
-        occurrence: int = earlier[0] if earlier else 0
-        self._ids.execute("REPLACE INTO ids VALUES (?, ?)", (*name, occurrence + 1))
-        if occurrence:
-            self._warn("id", f"The id {shown(identity)} is repeated. Each such request runs.")
+        if self._ids.execute("INSERT OR IGNORE INTO ids VALUES (?, 0)", name).rowcount:
+            return 0
+        self._warn("id", f"The id {shown(identity)} is repeated. Each such request runs.")
+        self._ids.execute("UPDATE ids SET count = count + 1 WHERE id = ?", name)
+        occurrence: int = self._ids.execute("SELECT count FROM ids WHERE id = ?", name).fetchone()[
+            0
+        ]
         return occurrence
 
     def _parse(self, value: Any, position: int, found: dict[str, Any]) -> None:
@@ -127,60 +153,91 @@ class RequestParser:
             return
 
         found["endpoint"] = None
-        if rows.template:
-            prompt_columns: dict[str, str | None] = {}
-        elif rows.prompt_field:
-            prompt_columns = {rows.prompt_field: column(value, rows.prompt_field)}
-        else:
-            prompt_columns = {name: column(value, name) for name in PROMPT_FIELDS}
-            if all(value[key] in (None, "") for key in prompt_columns.values() if key):
-                prompt_columns |= _sharegpt_column(value)
-        id_column, options_column = column(value, rows.id_field or "id"), column(value, "options")
-        if not is_plain and ("options" in self._places or isinstance(value.get("options"), list)):
-            options_column = None  # It holds the choices of a multiple-choice question.
-        options = {k: v for k, v in value.items() if is_plain and k in self._top_level}
-        tools_column = column(value, rows.tools_field) if rows.tools_field else None
-        taken = {*prompt_columns.values(), id_column, options_column, tools_column, *options}
-        data = {name: item for name, item in value.items() if name not in taken}
-
+        layout = self._layout(value, is_plain)
+        given = {name: value[key] for name, key in layout.prompts.items()}
+        data = {key: value[key] for key in layout.data}
+        if layout.sharegpt and all(prompt in (None, "") for prompt in given.values()):
+            given[SHAREGPT_FIELD] = value[layout.sharegpt]
+            data.pop(layout.sharegpt, None)
         try:
-            identity = checked_id(value[id_column] if id_column else None)
+            identity = checked_id(value[layout.id]) if layout.id else None
             if rows.id_field and identity is None:
                 raise missing(f"{shown(rows.id_field)} for --id-field", value, "")
             found["id"] = position if identity is None else identity
         finally:
             found["metadata"] = _checked_data(data)
         self._check_data(data, is_plain and self._takes_all_fields)
-        system = options.pop("system", None)
 
-        nested = structured("options", value[options_column]) if options_column else None
-        if not isinstance(nested, dict | None):
-            raise RequestError(f"options must be an object, not {shown(nested)}")
-        if nested:
-            refuse_struct_schema(nested)
-        found["params"] = sampling_params(options, nested or {})
-        given = {name: value[key] for name, key in prompt_columns.items() if key}
-        if rows.tools_field:
-            self._has_tools_column |= bool(tools_column)
-            if not self._has_tools_column:  # Later lines may do without, as they may with null.
-                raise missing(f"{shown(rows.tools_field)} for --tools-field", value, "")
-            options |= {"tools": value[tools_column]} if tools_column else {}
-        own = chat_options(options, nested or {})
+        own: dict[str, Any] = {}
+        if layout.request_fields or layout.options or rows.tools_field:
+            own = self._parse_options(value, layout, found)
         prompt = self._prompt(value, given)
+        system = value.get("system") if is_plain and "system" in self._top_level else None
         if system in (None, ""):
             system = self._flags_system(value)
         else:
             _check_own_system(system, prompt)
         found["prompt"] = rows.with_flags(prompt, own, system, found["metadata"])
-        self._fill_choices(value, found)
+        if self._choices:
+            self._fill_choices(value, found)
+
+    def _layout(self, line: dict[str, Any], is_plain: bool) -> _Layout:
+        """`is_plain` says whether the line may have request fields at its top level."""
+        # In a multiple-choice data set, `options` holds the answers to choose from.
+        has_answers = not is_plain and (
+            "options" in self._places or isinstance(line.get("options"), list)
+        )
+        shape = (type(line), has_answers, *line)
+        if (layout := self._layouts.get(shape)) is None:
+            if len(self._layouts) == _MAX_LAYOUTS:
+                self._layouts.clear()
+            layout = self._layouts[shape] = self._new_layout(line, is_plain, has_answers)
+        return layout
+
+    def _new_layout(self, line: dict[str, Any], is_plain: bool, has_answers: bool) -> _Layout:
+        rows = self._rows
+        names = () if rows.template else [rows.prompt_field] if rows.prompt_field else PROMPT_FIELDS
+        prompts = {name: key for name in names if (key := column(line, name))}
+        id_key = column(line, rows.id_field or "id")
+        options = None if has_answers else column(line, "options")
+        tools = column(line, rows.tools_field) if rows.tools_field else None
+        request_fields = [key for key in line if is_plain and key in self._top_level]
+        taken = {*prompts.values(), id_key, options, tools, *request_fields}
+        return _Layout(
+            prompts=prompts,
+            sharegpt=column(line, SHAREGPT_FIELD) if names is PROMPT_FIELDS else None,
+            id=id_key,
+            options=options,
+            tools=tools,
+            request_fields=[key for key in request_fields if key != "system"],
+            data=[key for key in line if key not in taken],
+        )
+
+    def _parse_options(
+        self, line: dict[str, Any], layout: _Layout, found: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Puts the line's sampling parameters in `found`, and returns its chat options."""
+        top_level = {key: line[key] for key in layout.request_fields}
+        nested = structured("options", line[layout.options]) if layout.options else None
+        if not isinstance(nested, dict | None):
+            raise RequestError(f"options must be an object, not {shown(nested)}")
+        if nested:
+            refuse_struct_schema(nested)
+        found["params"] = sampling_params(top_level, nested or {})
+        if layout.tools:
+            self._has_tools_column = True
+            top_level["tools"] = line[layout.tools]
+        elif self._rows.tools_field and not self._has_tools_column:  # Later lines may omit it.
+            raise missing(f"{shown(self._rows.tools_field)} for --tools-field", line, "")
+        return chat_options(top_level, nested or {})
 
     def _flags_system(self, fields: dict[str, Any]) -> str | None:
-        """As a plain `str`, since all of a system message stays text, and not only its cells."""
+        """Returns a plain `str`: no part of a system message is read as control tokens."""
         return None if self._rows.system is None else str(self._system.fill(fields))
 
     def _fill_choices(self, fields: dict[str, Any], found: dict[str, Any]) -> None:
         params = found["params"]
-        if self._choices and not (params.score_choices or params.score_continuation):
+        if not (params.score_choices or params.score_continuation):
             filled = [choice.fill(fields) for choice in self._choices]
             if filled != [choice.text for choice in self._choices]:
                 found["params"] = dataclasses.replace(params, score_choices=filled)
@@ -214,6 +271,10 @@ class RequestParser:
                 raise missing("column that --template names", fields, "")
             return prompt_of({"prompt": text})
         path = self._rows.prompt_field
+        if len(given) == 1 and not path and type(fields) is dict:  # the usual line of JSON
+            ((name, value),) = given.items()
+            if (name, type(value)) in _READY_PROMPTS:
+                return checked_prompt(name, value)
         if path and not given and has_path(fields, path):
             given = {path: value_at(fields, path, f"--prompt-field {path}")}
         if path or isinstance(fields, Row):
@@ -287,10 +348,10 @@ def _checked_data(data: dict[str, Any]) -> dict[str, Any]:
     if not data:
         return data
     try:
-        text = json.dumps(data, ensure_ascii=False)
+        text = _to_json(data)
     except TypeError:  # It has Parquet's bytes.
         data = with_base64(data)
-        text = json.dumps(data, ensure_ascii=False)
+        text = _to_json(data)
     checked_text("the line's data", text)
     return data
 
@@ -314,8 +375,3 @@ def _read_conversation(name: str, cell: Any) -> Any:
             f"To send it as text, pass --template '{{{name}}}'.",
             error.code,
         ) from None
-
-
-def _sharegpt_column(fields: dict[str, Any]) -> dict[str, str | None]:
-    key = column(fields, SHAREGPT_FIELD)
-    return {SHAREGPT_FIELD: key} if key else {}

@@ -3,14 +3,21 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from batchgen.formats.fields import folded
 from batchgen.job.template import Template, root_of
-from batchgen.protocol.chat_options import checked_chat_options
 from batchgen.protocol.errors import RequestError, UsageError
-from batchgen.protocol.options import flag_name, one_of
-from batchgen.protocol.prompt import PROMPT_FIELDS, SHAREGPT_FIELD, Chat, Prompt, with_options
+from batchgen.protocol.options import as_flag_errors
+from batchgen.protocol.prompt import (
+    PROMPT_FIELDS,
+    SHAREGPT_FIELD,
+    Chat,
+    Prompt,
+    checked_chat_options,
+    with_options,
+)
+from batchgen.protocol.schema import PROMPTS, Flag, check_fields
 
 _PROMPT_COLUMNS = (*PROMPT_FIELDS, SHAREGPT_FIELD)
 # The chat options that each value of --last-assistant-message stands for.
@@ -23,27 +30,51 @@ _AFTER_ASSISTANT: dict[str, dict[str, bool]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Rows:
-    prompt_field: str | None = None
-    id_field: str | None = None
-    template: str | None = None
-    chat: bool = False
-    system: str | None = None
-    tools: str | None = None  # JSON
-    tools_field: str | None = None
-    tool_choice: str | None = None
-    reasoning_effort: str | None = None
-    last_assistant_message: str | None = None
+    """Each field is the flag of the same name. See protocol/schema.py for the annotations."""
+
+    prompt_field: Annotated[
+        str | None, Flag(PROMPTS, "The column with the prompt. All others are data.", "NAME")
+    ] = None
+    id_field: Annotated[str | None, Flag(PROMPTS, "The column with the id.", "NAME")] = None
+    template: Annotated[
+        str | None, Flag(PROMPTS, "A prompt with {column} placeholders.", "TEXT", reads_file=True)
+    ] = None
+    chat: Annotated[bool, Flag(PROMPTS, "Send each text prompt as a user message.")] = False
+    system: Annotated[
+        str | None, Flag(PROMPTS, "A system message. Implies --chat.", "TEXT", reads_file=True)
+    ] = None
+    tools: Annotated[
+        str | None,
+        Flag(
+            PROMPTS, "Functions that the model may call. Implies --chat.", "JSON", reads_file=True
+        ),
+    ] = None
+    tools_field: Annotated[
+        str | None, Flag(PROMPTS, "The column with each row's tools. Implies --chat.", "NAME")
+    ] = None
+    tool_choice: Annotated[
+        str | None, Flag(PROMPTS, "auto, none, required, or OpenAI's object for one tool.", "JSON")
+    ] = None
+    reasoning_effort: Annotated[
+        str | None, Flag(PROMPTS, "none, low, medium, high and so on. Implies --chat.", "LEVEL")
+    ] = None
+    last_assistant_message: Annotated[
+        Literal["data", "continue", "answer"] | None,
+        Flag(
+            PROMPTS,
+            "What to do when a conversation ends with an assistant message: data keeps it as "
+            "data, continue extends it, and answer starts a new turn. Default: the request fails.",
+            "ACTION",
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
-        if self.last_assistant_message is not None:
-            one_of("--last-assistant-message", self.last_assistant_message, _AFTER_ASSISTANT)
+        with as_flag_errors(self.__dataclass_fields__):
+            check_fields(self)
+            if self._chat_options.get("tools"):
+                with_options(Chat([]), self._chat_options)
         if self.tools is not None and "tools" not in self._chat_options:
             raise UsageError("--tools is empty")
-        if self._chat_options.get("tools"):
-            try:
-                with_options(Chat([]), self._chat_options)
-            except RequestError as error:
-                raise _of_flag(error) from None
         if self.template is not None and self.prompt_field:
             raise UsageError("give --template or --prompt-field, not both")
         if self.template is not None and not self._prompt_columns:
@@ -52,16 +83,13 @@ class Rows:
                 "\\textbf{{question}}"
             )
 
-    @property
+    @functools.cached_property
     def makes_chats(self) -> bool:
         return self.chat or self.system is not None or bool(self._chat_options or self.tools_field)
 
     @functools.cached_property
     def _chat_options(self) -> dict[str, Any]:
-        try:
-            return checked_chat_options(vars(self))
-        except RequestError as error:
-            raise _of_flag(error) from None
+        return checked_chat_options(vars(self))
 
     @functools.cached_property
     def _prompt_columns(self) -> set[str]:
@@ -90,15 +118,19 @@ class Rows:
             if prompt.messages[0]["role"] != "system":
                 message = {"role": "system", "content": system}
                 prompt = prompt._replace(messages=[message, *prompt.messages])
+        if own or self._chat_options:
+            prompt = with_options(prompt, self._merged_options(own))
+        if self.last_assistant_message and isinstance(prompt, Chat):
+            return _after_assistant(prompt, self.last_assistant_message, data)
+        return prompt
+
+    def _merged_options(self, own: Mapping[str, Any]) -> dict[str, Any]:
         flagged = dict(self._chat_options)
         if own.get("tools") == []:
             flagged.pop("tool_choice", None)
         if "reasoning_effort" in own.get("chat_template_kwargs", ()):
             flagged.pop("reasoning_effort", None)
-        prompt = with_options(prompt, {**flagged, **own})
-        if self.last_assistant_message and isinstance(prompt, Chat):
-            return _after_assistant(prompt, self.last_assistant_message, data)
-        return prompt
+        return {**flagged, **own}
 
 
 def _after_assistant(chat: Chat, action: str, data: dict[str, Any]) -> Prompt:
@@ -115,8 +147,3 @@ def _after_assistant(chat: Chat, action: str, data: dict[str, Any]) -> Prompt:
         raise RequestError("the line already has a field last_assistant_message: rename it")
     data["last_assistant_message"] = last
     return chat._replace(messages=earlier)
-
-
-def _of_flag(error: RequestError) -> UsageError:
-    name, rest = str(error).split(" ", 1)
-    return UsageError(f"{flag_name(name)} {rest}" if name in Chat._fields else str(error))

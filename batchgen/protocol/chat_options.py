@@ -1,8 +1,7 @@
-"""The options that shape a conversation's prompt: its tools, and arguments for the template."""
+"""Checks of the chat options that `Chat` declares. Each returns the value's standard form."""
 
 import json
 import re
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchgen.protocol.conversation import as_data, parsed, without_nulls
@@ -27,18 +26,14 @@ _JSON_TYPES = {
 _PYTHON_TYPE = re.compile(r"(\w+)(?:\[.*\])?(?:, *optional)?")  # as in `List[int], optional`
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _NAMED_SUBSCHEMAS = ("properties", "$defs", "definitions")
+_FUNCTION_FIELDS = {
+    "description": (str, "a string"),
+    "parameters": (dict, "a JSON schema"),
+    "strict": (bool, "true or false"),
+}
 
 
-def checked_chat_options(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `values` that are chat options and are set, each in its one standard form."""
-    return {
-        name: _CHECKS[name](name, as_data(value))
-        for name, value in values.items()
-        if name in _CHECKS and value is not None and not (isinstance(value, str) and not value)
-    }
-
-
-def _tools(name: str, value: object) -> list[dict[str, Any]]:
+def checked_tools(name: str, value: object) -> list[dict[str, Any]]:
     listed = _structure(name, value)
     if not isinstance(listed, list):
         raise RequestError(f"{name} must be a list of functions, not {shown(value)}")
@@ -52,7 +47,7 @@ def _tools(name: str, value: object) -> list[dict[str, Any]]:
 
 
 def _tool(given: object) -> dict[str, Any]:
-    """In the form of Chat Completions. Responses has it flat, and data sets may omit its type."""
+    """Returns the Chat Completions form. Responses' tools are flat, and data sets omit `type`."""
     tool = parsed(given)
     if not isinstance(tool, dict):
         raise RequestError(f"tools must hold objects, not {shown(given)}")
@@ -101,7 +96,7 @@ def _json_type(name: object) -> object:
     return _JSON_TYPES.get(found[1].lower(), name) if found else name
 
 
-def _tool_choice(name: str, value: object) -> object:
+def checked_tool_choice(name: str, value: object) -> object:
     choice = parsed(value)
     if choice in ("auto", "none", "required"):
         return choice
@@ -115,7 +110,7 @@ def _tool_choice(name: str, value: object) -> object:
     raise RequestError(f"{name} must be auto, none, required or {named}, not {shown(value)}")
 
 
-def _variables(name: str, value: object) -> dict[str, Any]:
+def checked_variables(name: str, value: object) -> dict[str, Any]:
     variables = _structure(name, value)
     if not (isinstance(variables, dict) and all(isinstance(key, str) for key in variables)):
         raise RequestError(f"{name} must be an object, not {shown(value)}")
@@ -124,13 +119,13 @@ def _variables(name: str, value: object) -> dict[str, Any]:
     return variables
 
 
-def _effort(name: str, value: object) -> object:
+def checked_effort(name: str, value: object) -> object:
     if value not in EFFORTS:
         raise RequestError(f"{name} must be one of {', '.join(EFFORTS)}; not {shown(value)}")
     return value
 
 
-def _switch(name: str, value: object) -> bool:
+def checked_switch(name: str, value: object) -> bool:
     value = parsed(value.lower()) if isinstance(value, str) else value
     if not isinstance(value, bool):
         raise RequestError(f"{name} must be true or false, not {shown(value)}")
@@ -138,7 +133,7 @@ def _switch(name: str, value: object) -> bool:
 
 
 def _structure(name: str, value: object) -> object:
-    """A list or an object that JSON can hold. A flag or a table's cell gives it as text."""
+    """A list or an object that JSON can hold. Flags and table cells give one as JSON text."""
     try:
         structure = json.loads(value) if isinstance(value, str) else value
         text = json.dumps(structure, ensure_ascii=False, allow_nan=False)
@@ -146,20 +141,3 @@ def _structure(name: str, value: object) -> object:
         raise RequestError(f"{name} is not JSON: {brief(error)}") from None
     checked_text(name, text)
     return as_data(structure) if isinstance(value, str) else structure
-
-
-_FUNCTION_FIELDS = {
-    "description": (str, "a string"),
-    "parameters": (dict, "a JSON schema"),
-    "strict": (bool, "true or false"),
-}
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "tools": _tools,
-    "tool_choice": _tool_choice,
-    "parallel_tool_calls": _switch,
-    "chat_template_kwargs": _variables,
-    "reasoning_effort": _effort,
-    "continue_final_message": _switch,
-    "add_generation_prompt": _switch,
-}
-CHAT_OPTIONS = tuple(_CHECKS)

@@ -43,7 +43,7 @@ def checked_response_format(name: str, value: object) -> dict[str, Any]:
         return form
     inner = _object("response_format's json_schema", form.get("json_schema"))
     _only("response_format's json_schema", inner, "schema", *_LABELS)
-    schema = _schema("response_format's json_schema.schema", inner.get("schema"))
+    schema = schema_text("response_format's json_schema.schema", inner.get("schema"))
     return {"type": kind, "json_schema": {"schema": schema}}
 
 
@@ -54,7 +54,7 @@ def checked_structured_outputs(name: str, value: object) -> dict[str, Any]:
         raise RequestError("structured_outputs must have exactly one of json, regex and choice")
     ((kind, content),) = form.items()
     if kind == "json":
-        return {kind: _schema("structured_outputs' json", content)}
+        return {kind: schema_text("structured_outputs' json", content)}
     texts = [content] if kind == "regex" else content
     if not (isinstance(texts, list | tuple) and texts and all(isinstance(t, str) for t in texts)):
         wanted = "a string" if kind == "regex" else "a list of strings"
@@ -63,8 +63,8 @@ def checked_structured_outputs(name: str, value: object) -> dict[str, Any]:
     return {kind: content if kind == "regex" else tuple(content)}
 
 
-def _schema(name: str, value: object) -> str:
-    """As text, since the order of its properties counts: they are written in that order."""
+def schema_text(name: str, value: object) -> str:
+    """Returns JSON text, which keeps the order of properties. The model writes them in order."""
     schema = _parsed(name, value)
     if not isinstance(schema, Mapping):
         raise RequestError(f"{name} must be a JSON schema, not {shown(value)}")

@@ -1,4 +1,4 @@
-"""From messages as data sets, APIs and Python hold them to the one form that chat templates know.
+"""Converts messages from data sets, APIs and Python objects to the form that chat templates read.
 
     {"from": "gpt", "value": "Hi"}
     {"role": "assistant", "tool_calls": [{"name": "add", "arguments": "{\\"a\\": 1}"}]}
@@ -20,7 +20,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchgen.protocol.errors import RequestError, shown
-from batchgen.protocol.sampling_params import checked_text, plain
+from batchgen.protocol.sampling_params import checked_text
+from batchgen.protocol.schema import plain
 
 Message = dict[str, Any]
 
@@ -34,7 +35,8 @@ _SPELLINGS = {
 }
 _ROLES = {spelling: role for role, others in _SPELLINGS.items() for spelling in (role, *others)}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-# A message with no content and a key that is not here may have its text under that key.
+# A message with no content counts as empty only if it has no keys but these. Any other key may
+# hold its text under a wrong name.
 _BESIDE_NO_CONTENT = frozenset(
     ("role", WRITTEN_ROLE, "name", "tool_call_id", "annotations", "prefix", *REASONING_KEYS)
 )
@@ -73,7 +75,7 @@ def as_data(value: Any, depth: int = 0) -> Any:
 
 
 def parsed(value: Any) -> Any:
-    """What JSON text holds. Anything else is left for the caller to judge."""
+    """Parses JSON text. Any other value is returned unchanged, for the caller to check."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             return as_data(json.loads(value))

@@ -1,13 +1,26 @@
-"""What a user can choose about the model and the engine, as plain data."""
+"""The options of the model and the engine. Each field is a flag, and a keyword of `LLM`."""
 
+import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from batchgen.protocol.defaults import Defaults
-from batchgen.protocol.errors import UsageError, shown
+from batchgen.protocol.errors import RequestError, UsageError, shown
+from batchgen.protocol.schema import (
+    ENGINE,
+    MODEL,
+    PROMPTS,
+    REASONING,
+    SAMPLING,
+    Flag,
+    check_fields,
+)
 
 BACKEND_VARIABLE = "BATCHGEN_ATTENTION_BACKEND"
 BACKENDS = ("flash", "triton", "sdpa")  # in order of preference
@@ -15,112 +28,201 @@ FLASHINFER = "flashinfer"  # It comes with batchgen, and is otherwise like a plu
 UNNAMED = ""  # the key of the adapter for requests that name none
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
-_DTYPES = {
-    "auto": "auto",
-    "float32": "float32",
-    "float16": "float16",
-    "bfloat16": "bfloat16",
+_DTYPES = ("auto", "float32", "float16", "bfloat16")
+_DTYPE_ALIASES = {
     "fp32": "float32",
     "float": "float32",
     "fp16": "float16",
     "half": "float16",
     "bf16": "bfloat16",
 }
-# Marks an option that decides only how the work is done. A job refuses to resume when any other
-# option has changed, so one that nobody has thought about cannot mix results.
+_POSITIVE = Meta(ge=1)
+# Marks a field that cannot change a result. A job refuses to resume when any other option has
+# changed, so a new option cannot mix results by oversight.
 HARMLESS = {"harmless": True}
-_SIZES = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
-_SWITCHES = ("trust_remote_code", "deterministic", "enforce_eager", "enable_prefix_caching")
+
+
+def _harmless(default: object) -> Any:
+    return field(default=default, metadata=HARMLESS)
+
+
+def _dtype(name: str, value: object) -> str:
+    text = str(value).removeprefix("torch.")
+    return one_of(flag_name(name), _DTYPE_ALIASES.get(text, text), _DTYPES)
+
+
+def _device(name: str, value: object) -> str:
+    return str(value)  # It may be a `torch.device`.
+
+
+def _adapters(name: str, value: object) -> dict[str, str]:
+    named = value if isinstance(value, Mapping) else {} if value is None else {UNNAMED: value}
+    paths = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in named.items()}
+    if not all(isinstance(k, str) and isinstance(v, str) and v for k, v in paths.items()):
+        raise RequestError(f"{name} must be a path, or names with their paths, not {shown(value)}")
+    return dict(sorted(paths.items()))  # Their order decides the order of sums.
 
 
 @dataclass(kw_only=True)
 class Options:
-    """Each field is the flag of the same name. `None` means the model's or the device's default."""
+    """`None` means the model's or the device's default. See schema.py for the annotations."""
 
-    model: str
-    revision: str | None = None
-    tokenizer: str | None = None
-    dtype: str = "auto"
-    device: str = "auto"
-    load_format: str = "auto"
-    trust_remote_code: bool = False
-    lora: dict[str, str] = field(default_factory=dict)  # each adapter's folder or hub name
-    attention_backend: str | None = None
-    deterministic: bool = False
-    max_model_len: int | None = None
-    max_num_seqs: int | None = field(default=None, metadata=HARMLESS)
-    max_num_batched_tokens: int | None = field(default=None, metadata=HARMLESS)
-    gpu_memory_utilization: float = field(default=0.9, metadata=HARMLESS)
-    cpu_offload_gb: float = field(default=0, metadata=HARMLESS)  # in GiB, as in vLLM
-    kv_cache_tokens: int | None = field(default=None, metadata=HARMLESS)
-    enforce_eager: bool = field(default=False, metadata=HARMLESS)
-    enable_prefix_caching: bool = field(default=True, metadata=HARMLESS)
-    # None is on wherever results are batch-invariant.
-    speculate: bool | None = field(default=None, metadata=HARMLESS)
-    seed: int = 0
-    truncate: str | None = None
-    generation_config: str = "auto"
-    chat_template: str | None = None
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    reasoning_parser: str | None = None
-    tool_call_parser: str = "auto"
+    model: Annotated[str, Flag(MODEL, "A model's name on the hub, or its folder.", "NAME")]
+    revision: Annotated[str | None, Flag(MODEL, "A branch, tag or commit.", "NAME")] = None
+    tokenizer: Annotated[str | None, Flag(MODEL, "Use another model's tokenizer.", "NAME")] = None
+    dtype: Annotated[
+        str,
+        _dtype,
+        Flag(
+            MODEL,
+            "float32, float16, bfloat16, or auto: the checkpoint's type on a GPU, and float32 on "
+            "a CPU.",
+            "TYPE",
+        ),
+    ] = "auto"
+    device: Annotated[
+        str, _device, Flag(MODEL, "cpu, cuda, cuda:1, or another torch or plugin device.", "NAME")
+    ] = "auto"
+    load_format: Annotated[
+        Literal["auto", "dummy"], Flag(MODEL, "auto, or dummy for random weights.", "NAME")
+    ] = "auto"
+    trust_remote_code: Annotated[
+        bool, Flag(MODEL, "Let the tokenizer run code from the model's files.")
+    ] = False
+    lora: Annotated[
+        dict[str, str],
+        _adapters,
+        Flag(
+            MODEL,
+            "A PEFT adapter's folder or hub name. With a NAME, it applies to requests whose lora "
+            "field is that name. Without one, it applies to all others.",
+            "[NAME=]PATH",
+            repeatable=True,
+        ),
+    ] = field(default_factory=dict)
+
+    attention_backend: Annotated[
+        str | None,
+        Flag(
+            ENGINE,
+            "auto, flash, flashinfer, triton, sdpa, or a plugin's backend. "
+            f"Default: ${BACKEND_VARIABLE}, or auto.",
+            "NAME",
+        ),
+    ] = None
+    deterministic: Annotated[
+        bool, Flag(ENGINE, "Require batch invariance: the same bytes in any batch.")
+    ] = False
+    max_model_len: Annotated[
+        int | None, _POSITIVE, Flag(ENGINE, "The context length in tokens. Default: the model's.")
+    ] = None
+    max_num_seqs: Annotated[
+        int | None,
+        _POSITIVE,
+        Flag(ENGINE, "Maximum sequences in a batch. Default: 1024 on a GPU, 64 on a CPU."),
+    ] = _harmless(None)
+    max_num_batched_tokens: Annotated[
+        int | None,
+        _POSITIVE,
+        Flag(ENGINE, "Maximum tokens in a step. Default: 8192 on a GPU, 1024 on a CPU."),
+    ] = _harmless(None)
+    gpu_memory_utilization: Annotated[
+        float,
+        Meta(gt=0, le=1),
+        Flag(ENGINE, "The fraction to use of GPU memory, or on a CPU of available RAM.", "SHARE"),
+    ] = _harmless(0.9)
+    cpu_offload_gb: Annotated[
+        float, Meta(ge=0, le=2**30), Flag(ENGINE, "Keep this many GiB of weights in RAM.", "GIB")
+    ] = _harmless(0)
+    kv_cache_tokens: Annotated[
+        int | None, _POSITIVE, Flag(ENGINE, "The KV cache's size. Default: what memory allows.")
+    ] = _harmless(None)
+    enforce_eager: Annotated[bool, Flag(ENGINE, "Do not use CUDA graphs.")] = _harmless(False)
+    enable_prefix_caching: Annotated[
+        bool, Flag(ENGINE, "Reuse the KV cache for prompts that share a prefix.", negatable=True)
+    ] = _harmless(True)
+    speculate: Annotated[
+        bool | None,
+        Flag(
+            ENGINE,
+            "Propose draft tokens from repeated text, and verify several in a step. "
+            "Default: on when the run is batch-invariant.",
+            negatable=True,
+        ),
+    ] = _harmless(None)
+
+    seed: Annotated[int, Flag(SAMPLING, "The seed for requests that have none of their own.")] = 0
+    truncate: Annotated[
+        Literal["left", "right"] | None,
+        Flag(PROMPTS, "Cut prompts that are too long, at this end.", "left|right"),
+    ] = None
+    generation_config: Annotated[
+        Literal["auto", "none"],
+        Flag(SAMPLING, "auto takes sampling defaults from the model. none ignores them.", "NAME"),
+    ] = "auto"
+    chat_template: Annotated[
+        str | None, Flag(PROMPTS, "A Jinja chat template, or the path of one.", "TEXT")
+    ] = None
+    chat_template_kwargs: Annotated[
+        Mapping[str, Any] | None, Flag(PROMPTS, "Variables for the chat template.", "JSON")
+    ] = None
+    reasoning_parser: Annotated[
+        str | None,
+        Flag(
+            REASONING,
+            "How to split the reasoning from the answer: auto, or a format such as qwen3. "
+            "none keeps the whole reply in the text. Default: auto.",
+            "NAME",
+        ),
+    ] = None
+    tool_call_parser: Annotated[
+        str,
+        Flag(REASONING, "How to read tool calls: auto, none, or a format such as hermes.", "NAME"),
+    ] = "auto"
     # No flag sets these. A manifest stores them apart from the settings.
     defaults: Defaults = field(default_factory=Defaults, metadata=HARMLESS)
 
     def __post_init__(self) -> None:
-        self.dtype = _DTYPES[one_of("--dtype", str(self.dtype).removeprefix("torch."), _DTYPES)]
-        one_of("--load-format", self.load_format, ("auto", "dummy"))
-        one_of("--generation-config", self.generation_config, ("auto", "none"))
-        if self.truncate is not None:
-            one_of("--truncate", self.truncate, ("left", "right"))
         if self.attention_backend is None:
             self.attention_backend = os.environ.get(BACKEND_VARIABLE) or "auto"
-        is_name = isinstance(self.attention_backend, str)  # Plugins add names, so more comes later.
-        self._require("attention_backend", is_name, "a backend's name")
-
-        for name in _SIZES:
-            size = getattr(self, name)
-            self._require(name, size is None or (type(size) is int and size > 0), "1 or more")
-        for name in _SWITCHES:
-            self._require(name, isinstance(getattr(self, name), bool), "True or False")
-        self._require("speculate", isinstance(self.speculate, bool | None), "True, False or None")
-        share = self.gpu_memory_utilization
-        fits = isinstance(share, int | float) and 0 < share <= 1
-        self._require("gpu_memory_utilization", fits, "above 0 and at most 1")
-        is_size = type(self.cpu_offload_gb) in (int, float) and 0 <= self.cpu_offload_gb < 2**30
-        self._require("cpu_offload_gb", is_size, "a number of GiB, 0 or more")
-        self._require("seed", type(self.seed) is int, "an integer")
-        mapping = isinstance(self.chat_template_kwargs, Mapping | None)
-        self._require("chat_template_kwargs", mapping, "a JSON object")
-        are_paths = all(
-            isinstance(k, str) and isinstance(v, str) and v for k, v in self.lora.items()
-        )
-        self._require("lora", are_paths, "a path, or names with their paths")
-        self.lora = dict(sorted(self.lora.items()))  # Their order decides the order of sums.
-
-    def _require(self, name: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            raise UsageError(
-                f"{flag_name(name)} must be {wanted}, not {shown(getattr(self, name))}"
-            )
+        with as_flag_errors():
+            check_fields(self)
 
 
 def non_defaults(instance: Any, but: Collection[str] = ()) -> dict[str, Any]:
-    """A dataclass's fields that are off their default, and are neither `HARMLESS` nor in `but`.
+    """A dataclass's fields that differ from their default, and are neither `HARMLESS` nor in `but`.
 
-    What is stored of a job is made from these, so it does not change when a field is added.
+    Manifests and journal keys are made from these, so they do not change when a field is added.
     """
-    found = {}
-    for one in dataclasses.fields(instance):
-        if one.name not in but and one.metadata != HARMLESS:
-            factory, value = one.default_factory, getattr(instance, one.name)
-            if value != (one.default if factory is dataclasses.MISSING else factory()):
-                found[one.name] = value
-    return found
+    defaults = _defaults_of(instance.__class__, tuple(but)).items()
+    return {name: value for name, usual in defaults if (value := getattr(instance, name)) != usual}
+
+
+@functools.cache
+def _defaults_of(schema: Any, but: tuple[str, ...]) -> dict[str, Any]:
+    return {
+        one.name: one.default_factory() if callable(one.default_factory) else one.default
+        for one in dataclasses.fields(schema)
+        if one.name not in but and one.metadata != HARMLESS
+    }
 
 
 def flag_name(name: str) -> str:
     return "--choice" if name == "score_choices" else "--" + name.replace("_", "-")
+
+
+@contextlib.contextmanager
+def as_flag_errors(names: Collection[str] | None = None) -> Iterator[None]:
+    """Turns an error that begins with a field's name into a usage error that names its flag.
+
+    If `names` is given, an error that begins with any other word keeps its text.
+    """
+    try:
+        yield
+    except RequestError as error:
+        name, _, rest = str(error).partition(" ")
+        subject = flag_name(name) if names is None or name in names else name
+        raise UsageError(f"{subject} {rest}") from None
 
 
 def one_of(name: str, value: str, choices: Collection[str]) -> str:

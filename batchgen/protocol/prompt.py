@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from batchgen.protocol.conversation import Message, checked_messages, is_message
+from batchgen.protocol import chat_options
+from batchgen.protocol.conversation import Message, as_data, checked_messages, is_message
 from batchgen.protocol.errors import RequestError, shown
-from batchgen.protocol.sampling_params import checked_text, checked_token_ids, plain
+from batchgen.protocol.sampling_params import checked_text, checked_token_ids
+from batchgen.protocol.schema import fields_of, plain
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 SHAREGPT_FIELD = "conversations"  # the prompt of a line that has none of the others
@@ -19,16 +21,19 @@ class FilledText(str):
 
 
 class Chat(NamedTuple):
-    """A conversation, with the options of `chat_options.py`. `None` is unset."""
+    """A conversation and its options. Each option is a request field, and a keyword of `LLM.chat`.
+
+    `None` is unset, and `tools` is never an empty list.
+    """
 
     messages: list[Message]
-    tools: list[dict[str, Any]] | None = None  # never empty
-    tool_choice: str | dict[str, Any] | None = None
-    parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: str | None = None
-    continue_final_message: bool | None = None
-    add_generation_prompt: bool | None = None
+    tools: Annotated[list[dict[str, Any]] | None, chat_options.checked_tools] = None
+    tool_choice: Annotated[str | dict[str, Any] | None, chat_options.checked_tool_choice] = None
+    parallel_tool_calls: Annotated[bool | None, chat_options.checked_switch] = None
+    chat_template_kwargs: Annotated[dict[str, Any] | None, chat_options.checked_variables] = None
+    reasoning_effort: Annotated[str | None, chat_options.checked_effort] = None
+    continue_final_message: Annotated[bool | None, chat_options.checked_switch] = None
+    add_generation_prompt: Annotated[bool | None, chat_options.checked_switch] = None
     chat_template: str | None = None  # only from Python, since a file's lines should hold no code
 
     @property
@@ -57,6 +62,11 @@ class Several:
 
 
 Prompt = str | Chat | tuple[int, ...] | Several
+CHAT_OPTIONS = {
+    name: field
+    for name, field in fields_of(Chat).items()
+    if name not in ("messages", "chat_template")
+}
 
 
 def prompt_of(fields: Mapping[str, Any]) -> Prompt:
@@ -67,7 +77,12 @@ def prompt_of(fields: Mapping[str, Any]) -> Prompt:
     if len(present) != 1:
         found = " and ".join(present) or "none"
         raise RequestError(f"a request needs one of {', '.join(PROMPT_FIELDS)}; this has {found}")
-    name, value = present[0], plain(fields[present[0]])
+    return checked_prompt(present[0], fields[present[0]])
+
+
+def checked_prompt(name: str, value: Any) -> Prompt:
+    """`name` is the field that holds the prompt: one of `PROMPT_FIELDS`, or `SHAREGPT_FIELD`."""
+    value = plain(value)
     if name == "prompt_token_ids":
         prompt: Prompt = checked_token_ids(name, value)
     elif name == "prompt" and not is_conversation(value):
@@ -75,10 +90,19 @@ def prompt_of(fields: Mapping[str, Any]) -> Prompt:
     else:
         messages = checked_messages(name, value)
         is_prefix = bool(messages) and messages[-1].get("prefix") is True
-        prompt = Chat(messages, continue_final_message=is_prefix or None)
-    if not len(value):
+        prompt = Chat(messages, continue_final_message=True) if is_prefix else Chat(messages)
+    if not value:
         raise RequestError(f"{name} is empty", "empty_prompt")
     return prompt
+
+
+def checked_chat_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The chat options that `values` sets, each in its standard form. Other keys are skipped."""
+    return {
+        name: CHAT_OPTIONS[name].check(name, as_data(value))
+        for name, value in values.items()
+        if name in CHAT_OPTIONS and value is not None and not (isinstance(value, str) and not value)
+    }
 
 
 def is_conversation(value: object) -> bool:
@@ -86,7 +110,7 @@ def is_conversation(value: object) -> bool:
 
 
 def with_options(prompt: Prompt, options: Mapping[str, Any]) -> Prompt:
-    """`options` come from `checked_chat_options`. Here they are checked against each other."""
+    """Applies the result of `checked_chat_options`, and refuses options that conflict."""
     if not options:
         return prompt
     chat = (prompt if isinstance(prompt, Chat) else Chat([]))._replace(**options)

@@ -1,41 +1,47 @@
-"""Sampling parameters. Each field is declared with the check that its value must pass.
+"""The sampling fields of a request. See schema.py for how a field is declared.
 
-A check takes the field's name and value, and returns the value in one standard form. That form is
-hashed into journals, so it must not change.
+A check returns a value in its standard form. Journals hold a hash of that form, so it must never
+change.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from batchgen.protocol.constraints import checked_response_format, checked_structured_outputs
 from batchgen.protocol.errors import RequestError, shown
-from batchgen.protocol.vllm_arguments import refuses_vllm_arguments, unknown_argument
+from batchgen.protocol.schema import (
+    REASONING,
+    SAMPLING,
+    SCORING,
+    Flag,
+    fields_of,
+    plain,
+    type_check,
+)
+from batchgen.protocol.vllm_arguments import set_keywords, unknown_argument
 
-MOST_SAMPLES = 16384  # for one request
-MOST_CHOICES, MOST_CHOICE_CHARACTERS = 1000, 100_000
+MAX_SAMPLES = 16384  # for one request
+MAX_CHOICES = 1000
+MAX_CHOICE_CHARACTERS = 100_000  # of all the choices together
+_MAX_INTEGER = 2**63 - 1
+_MAX_SEED = 2**64
+
+_COUNT = Meta(ge=0, le=_MAX_INTEGER)
+_PROBABILITY = Meta(ge=0, le=1)
+_PENALTY = Meta(ge=-2, le=2)
+_TOP_LOGPROBS = Meta(ge=0, le=100)
+_integer = type_check(int)
+_bias = type_check(float, Meta(ge=-100, le=100))
 
 
-def plain(value: Any) -> Any:
-    """A NumPy or torch value as Python's own."""
-    return value.tolist() if hasattr(value, "tolist") else value
+class _TokenIds(msgspec.Struct, array_like=True):
+    """msgspec prepares a struct's type once, and a bare `tuple[int, ...]` at every call."""
 
-
-class _Range(NamedTuple):
-    kind: type
-    least: float
-    most: float = 2**63
-
-    def __call__(self, name: str, value: Any) -> Any:
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        # Tables with gaps hold their integers as floats, so 5.0 counts as an integer.
-        if not is_number or (self.kind is int and value % 1 != 0):
-            wanted = "an integer" if self.kind is int else "a number"
-        elif self.least <= value <= self.most:
-            return self.kind(value)
-        else:
-            wanted = f"at most {self.most:g}" if value > self.most else f"at least {self.least:g}"
-        raise RequestError(f"{name} must be {wanted}, not {shown(value)}")
+    ids: tuple[int, ...]
 
 
 def checked_text(name: str, value: object) -> str:
@@ -55,9 +61,10 @@ def checked_token_ids(name: str, value: object) -> tuple[int, ...]:
     value = plain(value)
     if not isinstance(value, list | tuple):
         raise RequestError(f"{name} must be a list of token ids, not {shown(value)}")
-    if set(map(type, value)) == {int}:
-        return tuple(value)
-    return tuple(_Range(int, -(2**63))(f"an id in {name}", plain(x)) for x in value)
+    try:
+        return msgspec.convert((value,), _TokenIds).ids
+    except msgspec.ValidationError:  # They may be NumPy's integers, or whole floats.
+        return tuple(_integer(f"an id in {name}", plain(token)) for token in value)
 
 
 def _some_token_ids(name: str, value: object) -> tuple[int, ...]:
@@ -66,10 +73,11 @@ def _some_token_ids(name: str, value: object) -> tuple[int, ...]:
     return tokens
 
 
-def _switch(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise RequestError(f"{name} must be true or false, not {shown(value)}")
-    return value
+def _seed(name: str, value: object) -> int:
+    seed: int = _integer(name, value)
+    if abs(seed) > _MAX_SEED:  # msgspec's own bounds end at 63 bits.
+        raise RequestError(f"{name} must be between -2**64 and 2**64, not {shown(value)}")
+    return seed
 
 
 def _nonempty_text(name: str, value: object) -> str:
@@ -112,10 +120,9 @@ def _prediction(name: str, value: object) -> str | tuple[int, ...]:
 def _choices(name: str, value: object) -> tuple[str, ...]:
     if not (isinstance(value, list | tuple) and value and all(isinstance(x, str) for x in value)):
         raise RequestError(f"{name} must be a list of strings, not {shown(value)}")
-    if len(value) > MOST_CHOICES or sum(map(len, value)) > MOST_CHOICE_CHARACTERS:
+    if len(value) > MAX_CHOICES or sum(map(len, value)) > MAX_CHOICE_CHARACTERS:
         raise RequestError(
-            f"{name} may have {MOST_CHOICES:,} texts, "
-            f"of {MOST_CHOICE_CHARACTERS:,} characters in all"
+            f"{name} may have {MAX_CHOICES:,} texts, of {MAX_CHOICE_CHARACTERS:,} characters in all"
         )
     if len(set(value)) < len(value):
         raise RequestError(f"{name} has {shown(max(value, key=value.count))} more than once")
@@ -129,7 +136,7 @@ def _biases(name: str, value: object) -> dict[int, float]:
     for key, bias in zip(map(plain, value), map(plain, value.values()), strict=True):
         if not (type(key) is int or (isinstance(key, str) and key.isdecimal() and len(key) < 20)):
             raise RequestError(f"a {name} key must be a token id, not {shown(key)}")
-        biases[int(key)] = _Range(float, -100, 100)(f"a {name}", bias)
+        biases[int(key)] = _bias(f"a {name}", bias)
     return biases
 
 
@@ -141,51 +148,125 @@ class SamplingParams:
     here or assigned later.
     """
 
-    max_tokens: Annotated[int | None, _Range(int, 0)] = None
-    min_tokens: Annotated[int | None, _Range(int, 0)] = None
-    temperature: Annotated[float | None, _Range(float, 0, 1e6)] = None
-    top_p: Annotated[float | None, _Range(float, 0, 1)] = None
-    top_k: Annotated[int | None, _Range(int, -1)] = None
-    min_p: Annotated[float | None, _Range(float, 0, 1)] = None
-    n: Annotated[int | None, _Range(int, 1, MOST_SAMPLES)] = None
-    seed: Annotated[int | None, _Range(int, -(2**64), 2**64)] = None
-    repetition_penalty: Annotated[float | None, _Range(float, 1e-6, 1e6)] = None
-    frequency_penalty: Annotated[float | None, _Range(float, -2, 2)] = None
-    presence_penalty: Annotated[float | None, _Range(float, -2, 2)] = None
+    max_tokens: Annotated[
+        int | None,
+        _COUNT,
+        Flag(SAMPLING, "Maximum tokens to generate. Default: 256, or no limit in a conversation."),
+    ] = None
+    min_tokens: Annotated[
+        int | None, _COUNT, Flag(SAMPLING, "Generate at least this many tokens before stopping.")
+    ] = None
+    temperature: Annotated[
+        float | None, Meta(ge=0, le=1e6), Flag(SAMPLING, "0, the default, is greedy.", "T")
+    ] = None
+    top_p: Annotated[
+        float | None,
+        _PROBABILITY,
+        Flag(SAMPLING, "Sample from the likeliest tokens whose probabilities sum to P.", "P"),
+    ] = None
+    top_k: Annotated[
+        int | None,
+        Meta(ge=-1, le=_MAX_INTEGER),
+        Flag(SAMPLING, "Sample from the K likeliest tokens. 0 is off.", "K"),
+    ] = None
+    min_p: Annotated[
+        float | None,
+        _PROBABILITY,
+        Flag(SAMPLING, "Sample from tokens at least P times as likely as the best.", "P"),
+    ] = None
+    n: Annotated[
+        int | None,
+        Meta(ge=1, le=MAX_SAMPLES),
+        Flag(SAMPLING, "Outputs for each request.", names=("--n", "-n")),
+    ] = None
+    seed: Annotated[int | None, _seed] = None
+    repetition_penalty: Annotated[
+        float | None, Meta(ge=1e-6, le=1e6), Flag(SAMPLING, "Above 1 discourages repeats.", "X")
+    ] = None
+    frequency_penalty: Annotated[
+        float | None, _PENALTY, Flag(SAMPLING, "Lower a token's logit by X for each use.", "X")
+    ] = None
+    presence_penalty: Annotated[
+        float | None, _PENALTY, Flag(SAMPLING, "Lower a token's logit by X once it is used.", "X")
+    ] = None
     logit_bias: Annotated[Mapping[int, float] | None, _biases] = None
-    stop: Annotated[str | Sequence[str] | None, _stops] = None
+    stop: Annotated[
+        str | Sequence[str] | None,
+        _stops,
+        Flag(SAMPLING, "End an output at this text.", "TEXT", repeatable=True),
+    ] = None
     stop_token_ids: Annotated[Sequence[int] | None, checked_token_ids] = None
-    ignore_eos: Annotated[bool | None, _switch] = None
-    return_token_ids: Annotated[bool | None, _switch] = None
+    ignore_eos: Annotated[bool | None, Flag(SAMPLING, "Continue past end tokens.")] = None
+    return_token_ids: Annotated[bool | None, Flag(SCORING, "Write token ids too.")] = None
     lora: Annotated[str | None, _nonempty_text] = None
-    logprobs: Annotated[int | None, _Range(int, 0, 100)] = None
-    prompt_logprobs: Annotated[int | None, _Range(int, 0, 100)] = None
+    logprobs: Annotated[
+        int | None,
+        _TOP_LOGPROBS,
+        Flag(SCORING, "Write each output token's logprob, and the K likeliest tokens.", "K"),
+    ] = None
+    prompt_logprobs: Annotated[
+        int | None, _TOP_LOGPROBS, Flag(SCORING, "Like --logprobs, for the prompt's tokens.", "K")
+    ] = None
     score_continuation: Annotated[str | Sequence[int] | None, _continuation] = None
-    response_format: Annotated[Mapping[str, Any] | None, checked_response_format] = None
-    structured_outputs: Annotated[Mapping[str, Any] | None, checked_structured_outputs] = None
-    skip_special_tokens: Annotated[bool | None, _switch] = None
-    include_stop_str_in_output: Annotated[bool | None, _switch] = None
+    response_format: Annotated[
+        Mapping[str, Any] | None,
+        checked_response_format,
+        Flag(SCORING, "OpenAI's response_format.", "JSON", reads_file=True),
+    ] = None
+    structured_outputs: Annotated[
+        Mapping[str, Any] | None,
+        checked_structured_outputs,
+        Flag(SCORING, "An object with one of json, regex and choice.", "JSON", reads_file=True),
+    ] = None
+    skip_special_tokens: Annotated[
+        bool | None,
+        Flag(SAMPLING, "Leave special tokens out of the text. Default: on.", negatable=True),
+    ] = None
+    include_stop_str_in_output: Annotated[
+        bool | None, Flag(SAMPLING, "Keep the stop string in the text.")
+    ] = None
     allowed_token_ids: Annotated[Sequence[int] | None, _some_token_ids] = None
-    thinking_token_budget: Annotated[int | None, _Range(int, 0)] = None
-    score_choices: Annotated[Sequence[str] | None, _choices] = None
+    thinking_token_budget: Annotated[
+        int | None, _COUNT, Flag(REASONING, "End the reasoning after this many tokens, and answer.")
+    ] = None
+    score_choices: Annotated[
+        Sequence[str] | None,
+        _choices,
+        Flag(
+            SCORING,
+            "A label to score as the continuation, instead of generating. It may contain {column}.",
+            "TEXT",
+            names=("--choice",),
+            repeatable=True,
+        ),
+    ] = None
     prediction: Annotated[str | Sequence[int] | Mapping[str, Any] | None, _prediction] = None
 
+    if not TYPE_CHECKING:  # The generated `__init__` would call `__setattr__` for every field.
+
+        def __init__(self, **values: Any) -> None:
+            self.__dict__.update(_UNSET)
+            for name, value in values.items():
+                setattr(self, name, value)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in _CHECKS:
-            raise unknown_argument("SamplingParams", name, _CHECKS)
+        if name not in FIELDS:
+            raise unknown_argument("SamplingParams", name, FIELDS)
         if value is not None:
-            value = _CHECKS[name](name, plain(value))
+            value = FIELDS[name].check(name, plain(value))
             if name in _EXCLUSIVE:
                 refuse_clashes(vars(self) | {name: value})
         self.__dict__[name] = value
 
 
-_CHECKS = {name: hint.__metadata__[0] for name, hint in SamplingParams.__annotations__.items()}
-FIELDS = tuple(_CHECKS)
+FIELDS = fields_of(SamplingParams)
+_UNSET = dict.fromkeys(FIELDS)
 _NOT_WITH_CHOICES = ("score_continuation", "prompt_logprobs")
 _EXCLUSIVE = {"structured_outputs", "response_format", "score_choices", *_NOT_WITH_CHOICES}
 
-SamplingParams.__init__ = refuses_vllm_arguments(SamplingParams.__init__)  # type: ignore[method-assign]
+set_keywords(SamplingParams.__init__, FIELDS.values(), _UNSET)
+# Requests that set nothing share this object, which the engine then resolves once. Never modify it.
+NO_PARAMS = SamplingParams()
 
 
 def refuse_clashes(values: Mapping[str, Any]) -> None:

@@ -1,12 +1,13 @@
-"""Refuse an argument that batchgen lacks by name. If it is one of vLLM's, say what to use."""
+"""The keywords of the Python API. An unknown one is refused, with a remedy if vLLM has it."""
 
 import difflib
 import functools
 import inspect
-from collections.abc import Callable, Collection
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, ParamSpec, TypeVar
 
 from batchgen.protocol.errors import UsageError
+from batchgen.protocol.schema import Field
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,7 +40,7 @@ _REMEDIES = {
     "chat_template_content_format": "leave it out, since prompts are only text",
     "speculative_config": "use `speculate` or SamplingParams(prediction=...), which need no model",
     "guided_decoding_backend structured_outputs_config": "leave it out, since there is one backend",
-    # Its methods
+    # LLM's methods
     "prompt_token_ids": 'give each prompt as {"prompt_token_ids": [...]}',
     "priority": "leave it out, since batchgen plans the order of the work",
     "truncate_prompt_tokens tokenization_kwargs": 'use LLM(truncate="left") and `max_model_len`',
@@ -65,16 +66,37 @@ def unknown_argument(owner: str, name: str, known: Collection[str]) -> UsageErro
     return UsageError(f"{owner} does not have {name}: {remedy}")
 
 
-def refuses_vllm_arguments(method: Callable[P, T]) -> Callable[P, T]:
-    """Unlike `**kwargs`, this leaves the method's signature exact for editors and type checkers."""
-    known = dict.fromkeys(list(inspect.signature(method).parameters)[1:])
-    owner = method.__qualname__.removesuffix(".__init__")
+def set_keywords(method: Any, fields: Iterable[Field], defaults: Mapping[str, Any]) -> None:
+    """Makes the signature of `method` list `fields` in place of its `**` parameter."""
+    signature = inspect.signature(method)
+    *own, rest = signature.parameters.values()
+    keywords = [
+        inspect.Parameter(
+            one.name, rest.KEYWORD_ONLY, default=defaults[one.name], annotation=one.type
+        )
+        for one in fields
+    ]
+    method.__signature__ = signature.replace(parameters=own + keywords)
 
-    @functools.wraps(method)
-    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
-        for name in kwargs:
-            if name not in known:
-                raise unknown_argument(owner, name, known)
-        return method(*args, **kwargs)
 
-    return checked
+def takes_keywords(
+    fields: Iterable[Field] = (), defaults: Mapping[str, Any] | None = None
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Decorates a method to refuse unknown keywords. Its `**` parameter, if any, takes `fields`."""
+
+    def decorate(method: Callable[P, T]) -> Callable[P, T]:
+        if fields:
+            set_keywords(method, fields, defaults or {})
+        known = list(inspect.signature(method).parameters)[1:]
+        owner = method.__qualname__.removesuffix(".__init__")
+
+        @functools.wraps(method)
+        def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+            for name in kwargs:
+                if name not in known:
+                    raise unknown_argument(owner, name, known)
+            return method(*args, **kwargs)
+
+        return checked
+
+    return decorate

@@ -11,11 +11,10 @@ import pytest
 
 import tiny
 from batchgen.frontend.tokenizer import Tokenizer
-from batchgen.protocol.chat_options import checked_chat_options
 from batchgen.protocol.conversation import REASONING_KEYS
 from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import BatchgenError, RequestError, UsageError
-from batchgen.protocol.prompt import prompt_of, with_options
+from batchgen.protocol.prompt import checked_chat_options, prompt_of, with_options
 from scripted import quick_only
 from templates import TEMPLATES
 
