@@ -12,19 +12,19 @@ from batchgen.cli.display import reported
 from batchgen.cli.flags import flag
 from batchgen.protocol.errors import BatchgenError, UsageError, brief
 
-_DIFFERENT, _TROUBLE = 1, 2
+_DIFFERENT, _ERROR = 1, 2
 
 
 def compare(
     a: Annotated[str, typer.Argument(metavar="A", help="A file of results, or - for stdin.")],
-    b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The file to compare it with.")],
     tolerance: Annotated[
-        float, flag("The largest gap between two logprobs that counts as none.", metavar="GAP")
+        float, flag("Treat logprobs as equal if they differ by at most this.", metavar="GAP")
     ] = 0,
     allow_near_ties: Annotated[
         bool,
         flag(
-            "Pass outputs that part at two tokens which both runs put within the tolerance.",
+            "Accept outputs that diverge where both runs put the two tokens within the tolerance.",
             "--allow-near-ties",
         ),
     ] = False,
@@ -36,9 +36,9 @@ def compare(
 ) -> None:
     """Show where two outputs differ, joining their results by id.
 
-    The exit status is 0 for no difference, 1 for a difference and 2 for any trouble.
+    The exit status is 0 for no difference, 1 for a difference and 2 for an error.
     """
-    with reported(), _any_failure_as_trouble():
+    with reported(), _errors_as_status_2():
         from batchgen.compare.comparison import compare_files
         from batchgen.compare.report import report_lines
 
@@ -49,7 +49,7 @@ def compare(
 
 
 @contextlib.contextmanager
-def _any_failure_as_trouble() -> Iterator[None]:
+def _errors_as_status_2() -> Iterator[None]:
     """Other commands fail with status 1, which a script would here take for a difference."""
     try:
         yield
@@ -61,4 +61,4 @@ def _any_failure_as_trouble() -> Iterator[None]:
         raise UsageError(f"cannot write the report: {error.strerror or brief(error)}") from None
     except Exception:
         traceback.print_exc()
-        raise typer.Exit(_TROUBLE) from None
+        raise typer.Exit(_ERROR) from None

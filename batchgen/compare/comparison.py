@@ -1,4 +1,4 @@
-"""Join two files by id, and count what differs, keeping the first few such results."""
+"""Joins two files by id, counts the results that differ, and keeps the first few of them."""
 
 import contextlib
 import math
@@ -18,14 +18,14 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class DifferingResult:
-    """A result that differs, by its first difference."""
+    """A result that differs, and its first difference."""
 
     id: str | int
     line_a: int | None
     line_b: int | None
     difference: Difference
     other_differences: int = 0
-    gap: Gap | None = None  # its largest
+    gap: Gap | None = None  # the largest in this result
 
 
 @dataclass

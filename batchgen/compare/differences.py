@@ -26,8 +26,8 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class Parting:
-    """How one run saw the position where the two part."""
+class TokenChoice:
+    """The token that one run chose at the position where the two runs diverge."""
 
     token: Key
     logprob: float
@@ -39,7 +39,7 @@ class Parting:
         return other is not None and abs(self.logprob - other) <= tolerance
 
 
-def first_parting(a: Tokens, b: Tokens) -> int | None:
+def first_divergent_token(a: Tokens, b: Tokens) -> int | None:
     for position, (x, y) in enumerate(zip(a, b, strict=False)):
         if not (_is_same(x, y) if x and y else x is y):
             return position
@@ -47,7 +47,7 @@ def first_parting(a: Tokens, b: Tokens) -> int | None:
 
 
 def largest_gap(a: Tokens, b: Tokens, last: int | None, of: str, output: int | None) -> Gap | None:
-    """Up to position `last`. Past a parting the contexts differ, so a gap would mean nothing."""
+    """Up to position `last`. After a divergence the contexts differ, so gaps mean nothing."""
     largest, shared = None, a if last is None else a[: last + 1]
     for position, (x, y) in enumerate(zip(shared, b, strict=False)):
         for size, token, in_a, in_b in _gaps(x, y) if x and y else ():
@@ -56,11 +56,11 @@ def largest_gap(a: Tokens, b: Tokens, last: int | None, of: str, output: int | N
     return largest
 
 
-def parting_of(own: Token, other: Token) -> Parting:
+def token_choice(own: Token, other: Token) -> TokenChoice:
     top = own.top or []
     rival = next((token for token in top if _is_same(token, other)), None)
     margin = top[0].logprob - top[1].logprob if len(top) > 1 else None
-    return Parting(_name(own), own.logprob, rival.logprob if rival else None, margin)
+    return TokenChoice(_name(own), own.logprob, rival.logprob if rival else None, margin)
 
 
 def _gaps(a: Token, b: Token) -> Iterator[tuple[float, Token, float | None, float | None]]:
@@ -107,8 +107,8 @@ class Difference:
     position: int | None = None  # of the first token that differs
     character: int | None = None
     before: str | None = None  # the end of the text that both share
-    choice_a: Parting | None = None
-    choice_b: Parting | None = None
+    choice_a: TokenChoice | None = None
+    choice_b: TokenChoice | None = None
     near_tie: bool = False
 
 
@@ -123,7 +123,7 @@ class Findings:
             self.differences.append(Difference(kind=kind, a=a, b=b, **place))
 
     def both_have(self, name: str, a: Any, b: Any) -> Any:
-        """The pair, or None. A run that was asked for less detail is not thereby different."""
+        """The pair, or None. A field that only one run was asked for is no difference."""
         if (a is None) != (b is None):
             self.one_sided.add(name)
         return None if a is None or b is None else (a, b)
@@ -139,7 +139,7 @@ def examine(a: Outcome, b: Outcome, tolerance: float) -> Findings:
     if a.error or b.error:
         return found
     _prompts(a, b, found)
-    if found.differences:  # It explains whatever else differs.
+    if found.differences:  # A different prompt explains every other difference.
         return found
 
     _scores(a, b, found)
@@ -161,7 +161,7 @@ def _prompts(a: Outcome, b: Outcome, found: Findings) -> None:
     steps = found.both_have("prompt_logprobs", a.prompt_logprobs, b.prompt_logprobs)
     if found.differences:
         return
-    position = _parting(ids, steps)
+    position = _divergence(ids, steps)
     if position is not None:
         found.differences.append(Difference(kind="prompt", position=position))
     elif steps:
@@ -200,10 +200,10 @@ def _generations(
     texts = found.both_have("text", a.text, b.text)
     ids = found.both_have("token_ids", a.token_ids, b.token_ids)
     steps = found.both_have("logprobs", a.logprobs, b.logprobs)
-    position, character = _parting(ids, steps), _first_difference(*texts) if texts else None
+    position, character = _divergence(ids, steps), _first_difference(*texts) if texts else None
     if steps:
         found.measure(steps, position, index)
-    # Reasoning comes before the text, so it is where two such outputs first part.
+    # Reasoning comes before the text, so it is where two such outputs first diverge.
     thoughts, kind = (a.reasoning or "", b.reasoning or ""), "output"
     if thoughts[0] != thoughts[1]:
         texts, character, kind = thoughts, _first_difference(*thoughts), "reasoning"
@@ -221,15 +221,15 @@ def _generations(
     if steps and position is not None and position < min(map(len, steps)):
         x, y = (side[position] for side in steps)
         if x and y:
-            choices = facts["choice_a"], facts["choice_b"] = parting_of(x, y), parting_of(y, x)
+            choices = facts["choice_a"], facts["choice_b"] = token_choice(x, y), token_choice(y, x)
             facts["near_tie"] = all(choice.is_tied(tolerance) for choice in choices)
     found.differences.append(Difference(kind=kind, **facts))
 
 
-def _parting(
+def _divergence(
     ids: tuple[list[Whole], list[Whole]] | None, steps: tuple[Tokens, Tokens] | None
 ) -> int | None:
-    places = ids and _first_difference(*ids), steps and first_parting(*steps)
+    places = ids and _first_difference(*ids), steps and first_divergent_token(*steps)
     return min((place for place in places if isinstance(place, int)), default=None)
 
 

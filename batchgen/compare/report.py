@@ -1,11 +1,11 @@
-"""A comparison in words."""
+"""The text report of a comparison."""
 
 from collections.abc import Iterator
 
 from rich.cells import cell_len
 
 from batchgen.compare.comparison import Comparison, DifferingResult
-from batchgen.compare.differences import Difference, Gap, Key, Parting
+from batchgen.compare.differences import Difference, Gap, Key, TokenChoice
 from batchgen.protocol.errors import shown
 
 _KINDS = {
@@ -84,7 +84,7 @@ def _sides(found: Difference) -> Iterator[str]:
         yield f"  B: {'none' if found.b is None else _escaped(str(found.b))}"
 
 
-def _choice(side: str, own: Parting, other: Parting) -> str:
+def _choice(side: str, own: TokenChoice, other: TokenChoice) -> str:
     rival = "not in its top" if own.other_logprob is None else f"{own.other_logprob:.6g}"
     margin = own.top_two_margin
     return (

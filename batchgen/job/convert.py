@@ -1,4 +1,4 @@
-"""Outputs written again as one, in any format: for `merge`, and to export a finished job."""
+"""Rewrites outputs as one file in any format, for `merge` and to export a finished job."""
 
 import contextlib
 import itertools
@@ -38,7 +38,7 @@ def destination(path: Path | None, form: OutputFormat, overwrite: bool) -> Itera
 def convert(
     parts: list[tuple[StoredOutput, Shard]], id_field: str | None, writer: OutputWriter
 ) -> None:
-    """The parts, which are in the order of their shards, give a result each in turn."""
+    """Interleaves the results of `parts`, which must be in shard order."""
     forms = [writer.format, *(stored.format for stored, _ in parts if stored.format)]
     if not any(form.flat for form in forms):  # These lines are not even parsed.
         for line in _in_turn([stored.lines() for stored, _ in parts]):

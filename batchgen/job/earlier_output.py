@@ -1,20 +1,18 @@
 """The results in a file that `run` wrote, found by id. `compare` and `--draft-file` read these."""
 
 import contextlib
-import io
 import itertools
 import json
 import os
 import pickle
-import shutil
+import re
 import sys
-import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from batchgen.formats.disk import scratch_table, stamp, writing
-from batchgen.formats.readers.files import STDIN
+from batchgen.formats.disk import scratch_table
+from batchgen.formats.readers.files import STDIN, InputFile
 from batchgen.formats.writers.flat import Entry
 from batchgen.formats.writers.stored import StoredOutput
 from batchgen.job.resume.manifest import load_manifest
@@ -23,6 +21,8 @@ from batchgen.job.shards import Shard, shard_from
 from batchgen.protocol.errors import BatchgenError
 
 T = TypeVar("T")
+
+_URL = re.compile(r"(?:[\w+.-]+::)*([a-zA-Z][\w+.-]+):/")  # `Path` drops the second slash.
 
 
 class EarlierOutput(NamedTuple):
@@ -34,26 +34,28 @@ class EarlierOutput(NamedTuple):
 @contextlib.contextmanager
 def earlier_output(name: str, id_field: str | None) -> Iterator[EarlierOutput]:
     """The file is opened at once, so it may be replaced while its entries are read."""
-    shown_name, settings = ("stdin", {}) if name == STDIN else (name, _settings_beside(Path(name)))
+    if (url := _URL.match(name)) and not os.path.exists(name):
+        # Only the scheme is shown, since the rest may hold a password or a token.
+        raise BatchgenError(f"cannot read results from a URL ({url[1]}://...): download the file")
+    if name == STDIN and sys.stdin and sys.stdin.isatty():
+        raise BatchgenError("no input: pipe a file of results in")
+    settings = {} if name == STDIN else _settings_beside(Path(name))
     shard = shard_from(settings.get("--shard", "0/1"))
-    with _seekable(name) as file:
-        before, stored = stamp(os.fstat(file.fileno())), StoredOutput(file, shown_name)
-
-        def entries() -> Generator[Entry, None, None]:
-            positions = itertools.count(shard.index, shard.count)
-            yield from stored.entries(id_field or settings.get("--id-field"), positions)
-            if stamp(os.fstat(file.fileno())) != before:
-                raise BatchgenError(f"{shown_name} changed while it was being read")
-
-        with contextlib.closing(entries()) as opened:
-            yield EarlierOutput(shown_name, shard, opened)
+    positions = itertools.count(shard.index, shard.count)
+    with contextlib.closing(InputFile.local(name, is_alone=True)) as file:
+        file.make_repeatable()  # A pipe is copied, since Parquet is read from its end.
+        with file.open(seeks=True) as content:
+            stored = StoredOutput(content, file.name)
+            entries = stored.entries(id_field or settings.get("--id-field"), positions)
+            with contextlib.closing(entries):
+                yield EarlierOutput(file.name, shard, entries)
 
 
 class ById(Generic[T]):
-    """Items with their ids, each to be taken once. A repeated id's are taken in their order.
+    """Looks items up by id. Each is taken once, and items with the same id are taken in order.
 
-    The source is read just as far as the item that is wanted. Those that it passes wait on the
-    disk, so a source in the right order sets nothing aside.
+    The source is read only as far as the wanted item. Skipped items are kept on disk, so a source
+    that is already in the right order needs no space.
     """
 
     def __init__(self, source: Iterator[tuple[str | int, T]]) -> None:
@@ -85,30 +87,8 @@ def _key(identity: str | int) -> str:
 
 
 def _settings_beside(output: Path) -> dict[str, Any]:
-    """They say where a flat row's id is. A file needs no manifest to be read."""
+    """The manifest's settings, if there is one. They say where a flat row's id is."""
     with contextlib.suppress(BatchgenError):
         if manifest := load_manifest(companions(output)[1], remedy=""):
             return manifest.settings
     return {}
-
-
-@contextlib.contextmanager
-def _seekable(name: str) -> Iterator[io.BufferedReader]:
-    """A pipe is copied, since Parquet is read from its end."""
-    with contextlib.ExitStack() as stack:
-        try:
-            file: Any = stack.enter_context(
-                open(os.dup(sys.stdin.fileno()) if name == STDIN else name, "rb")
-            )
-        except (OSError, AttributeError) as error:
-            raise BatchgenError(
-                f"cannot read {name}: {getattr(error, 'strerror', 'it is closed')}"
-            ) from None
-        if file.isatty():
-            raise BatchgenError("no input: pipe a file of results in")
-        if not file.seekable() or file.tell():
-            with writing("a temporary copy of the input"):
-                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(pipe, file)
-                file.seek(0)
-        yield file

@@ -290,6 +290,16 @@ def test_other_trouble(cli, files, tmp_path):
         assert (status, out) == (2, "") and cause in err
 
 
+@pytest.mark.parametrize(
+    "url", ["https://me:secret@host.invalid/a?key=secret", "s3://me:se/cret@bucket/a"]
+)
+def test_a_url_is_refused_without_its_secrets(cli, run, files, url):
+    status, _, err = cli("compare", files([], [])[0], url)
+    assert status == 2 and "download the file" in err and "cret" not in err
+    status, _, err = run(['"a"'], "--draft-file", url)
+    assert status == 0 and "download the file" in err and "cret" not in err
+
+
 def test_stdin_and_a_full_disk(files):
     a, b = files([result("a")], [result("b")])
     process = program("compare", a, "-")

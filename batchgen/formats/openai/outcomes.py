@@ -1,16 +1,16 @@
-"""An OpenAI Batch result read back into the form of a plain line, for `compare` and for tables."""
+"""Reads an OpenAI Batch result line back into an outcome, for `compare` and for tables."""
 
 import contextlib
 import json
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from batchgen.formats.validation import validated
 from batchgen.protocol.errors import RequestError
 
 
-@dataclass
-class _TokenLogprob:
+class _TokenLogprob(Struct):
     logprob: Any
     token: Any = None
     top_logprobs: "list[_TokenLogprob] | None" = None
@@ -21,8 +21,7 @@ class _TokenLogprob:
         return found if top is None else found | {"top": [one.plain() for one in top]}
 
 
-@dataclass
-class _Logprobs:
+class _Logprobs(Struct):
     """A chat has `content`. A completion has parallel lists, with the top as a map from text."""
 
     content: list[_TokenLogprob] | None = None
@@ -44,8 +43,7 @@ class _Logprobs:
         return [None if row[0] is None else _TokenLogprob(*row).plain() for row in rows]
 
 
-@dataclass
-class _Function:
+class _Function(Struct):
     name: str
     arguments: str
 
@@ -56,20 +54,17 @@ class _Function:
         return {"name": self.name, "arguments": arguments}
 
 
-@dataclass
-class _ToolCall:
+class _ToolCall(Struct):
     function: _Function
 
 
-@dataclass
-class _Message:
+class _Message(Struct):
     content: Any = None
     reasoning: Any = None
     tool_calls: list[_ToolCall] | None = None
 
 
-@dataclass
-class _Choice:
+class _Choice(Struct):
     index: int | None = None
     text: Any = None
     message: _Message | None = None
@@ -89,8 +84,7 @@ class _Choice:
         )
 
 
-@dataclass
-class _Completion:
+class _Completion(Struct):
     choices: list[_Choice]
     usage: Any = None
 
@@ -99,23 +93,20 @@ class _Completion:
         return [choice.plain() for choice in choices], self.usage
 
 
-@dataclass
-class _ContentPart:
+class _ContentPart(Struct):
     text: str = ""
     logprobs: list[_TokenLogprob] | None = None
 
 
-@dataclass
-class _Item:
+class _Item(Struct):
     type: str
     content: list[_ContentPart] | None = None
     name: str = ""
     arguments: str = ""
 
 
-@dataclass
-class _Response:
-    """Of /v1/responses, where one output is spread over items."""
+class _Response(Struct):
+    """A /v1/responses body, which spreads one output over several items."""
 
     output: list[_Item]
     status: str | None = None
@@ -140,6 +131,10 @@ class _Response:
             "prompt_tokens": self.usage.get("input_tokens"),
             "completion_tokens": self.usage.get("output_tokens"),
         }
+
+
+def is_openai_result(line: dict[str, Any]) -> bool:
+    return "custom_id" in line and ("response" in line or "error" in line)
 
 
 def outcome_from_openai(line: dict[str, Any]) -> dict[str, Any]:

@@ -9,14 +9,14 @@ from batchgen.protocol.token_spelling import token_bytes
 
 
 def finish_reason_of(output: Output) -> str:
-    """OpenAI has no reason for a reply that was cut because it repeated itself."""
+    """OpenAI has no finish reason for a reply that was cut because it repeated itself."""
     return "length" if output.finish_reason == "repetition" else output.finish_reason
 
 
 def call_objects(output: Output, tag: str) -> list[dict[str, Any]]:
-    """`tag` tells this output from all others.
+    """`tag` is unique to this output.
 
-    A call's id depends on the call too, so that it is new in the next turn of the same `custom_id`.
+    An id also depends on the call's content, so the next turn of a `custom_id` gets new ids.
     """
     calls = []
     for number, call in enumerate(output.tool_calls or ()):

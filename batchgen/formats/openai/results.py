@@ -15,8 +15,8 @@ from batchgen.protocol.token_spelling import token_bytes
 def result_object(request: Request, result: Result, model: str) -> dict[str, Any]:
     identity = json.dumps([str(request.id), request.occurrence])
     tag = hashlib.sha256(identity.encode()).hexdigest()[:24]
-    if result.error or result.usage is None:
-        error = json_object(result.error)
+    error = json_object(result.error) if result.error else {}
+    if error or result.usage is None:
         status = 400
         details = {"message": error["message"], "type": "invalid_request_error", "param": None}
         body: dict[str, Any] = {"error": details | {"code": error["code"]}}
@@ -40,7 +40,7 @@ def result_object(request: Request, result: Result, model: str) -> dict[str, Any
         "id": f"batch_req_{tag}",
         "custom_id": str(request.id),
         "response": {"status_code": status, "request_id": f"req_{tag}", "body": body},
-        "error": result.error and json_object(result.error),
+        "error": error or None,
     }
 
 

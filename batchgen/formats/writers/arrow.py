@@ -1,4 +1,8 @@
-"""Rows of Arrow batches, and the Arrow types of columns that came without any."""
+"""Rows of Arrow batches, and Arrow types for columns that came as JSON.
+
+pyarrow's own inference would change values: it gives every object the keys of all the others, and
+turns `true` beside a float into 1.0.
+"""
 
 import io
 from collections.abc import Sequence
@@ -11,8 +15,8 @@ import pyarrow.parquet as pq
 
 from batchgen.formats.writers.flat import ArrowRow
 
-# The values that a column has held so far. None is only nulls, a tuple is a list of its one kind,
-# and a dict is objects that all have the same keys. Whatever has no one type is TEXT, as JSON.
+# The type of a column's values so far. None means only nulls, a 1-tuple means lists of that kind,
+# and a dict means objects with those keys. A column of mixed types is TEXT, and is stored as JSON.
 Kind = str | tuple["Kind"] | dict[str, "Kind"] | None
 TEXT = "text"
 _SCALARS = {
@@ -26,7 +30,7 @@ _WIDER = {
     frozenset({"int", "float"}): "float",
     frozenset({"int", "big int"}): "big int",
 }
-_DEEPEST = 16  # levels of lists and objects
+_MAX_NESTING = 16  # Values with more levels of lists and objects become text.
 
 
 def widened(kind: Kind, value: Any, depth: int = 0) -> Kind:
@@ -34,7 +38,7 @@ def widened(kind: Kind, value: Any, depth: int = 0) -> Kind:
     if value is None or kind == TEXT:
         return kind
     if isinstance(value, list):
-        if not isinstance(kind, tuple | None) or depth == _DEEPEST:
+        if not isinstance(kind, tuple | None) or depth == _MAX_NESTING:
             return TEXT
         inner = kind[0] if kind else None
         for item in value:
@@ -43,7 +47,7 @@ def widened(kind: Kind, value: Any, depth: int = 0) -> Kind:
     if isinstance(value, dict):
         if kind is None and value and all(key == valid(key) for key in value):
             kind = dict.fromkeys(value)
-        if not isinstance(kind, dict) or kind.keys() != value.keys() or depth == _DEEPEST:
+        if not isinstance(kind, dict) or kind.keys() != value.keys() or depth == _MAX_NESTING:
             return TEXT
         members = {key: widened(inner, value[key], depth + 1) for key, inner in kind.items()}
         return TEXT if TEXT in members.values() else members
@@ -73,7 +77,7 @@ def valid(text: str) -> str:
 
 
 def common_field(name: str, fields: list[Any]) -> Any:
-    """A field that holds the values of all these, as far as their types tell, or else text."""
+    """The field that Arrow unifies these into, or a text field if that would lose values."""
     text = pa.field(name, pa.string())
     try:
         schemas = [pa.schema([field]) for field in fields]
@@ -148,7 +152,7 @@ def gathered(rows: Sequence[ArrowRow]) -> Any:
 
 
 def sharing_categories(batch: Any, known: dict[str, Any]) -> Any:
-    """`batch`, with `known`'s arrays in place of equal categories. These compare in no time."""
+    """Makes equal dictionaries share the arrays in `known`, so that later comparisons are fast."""
     for number, (field, column) in enumerate(zip(batch.schema, batch.columns, strict=True)):
         if isinstance(column, pa.DictionaryArray):
             categories = known.setdefault(field.name, column.dictionary)

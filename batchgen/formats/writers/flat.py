@@ -6,41 +6,59 @@
     q1  2 + 2 =  4       4         stop                  0
     q1  2 + 2 =  4       Four      stop                  1
 
-Every column from `response` on is a result's, which is how a row is taken apart again.
+All columns from `response` on belong to the result. Readers split a row there.
 """
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from types import NoneType
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from batchgen.formats.readers.arrow import row_at
 from batchgen.protocol.errors import RequestError
+from batchgen.protocol.request import Output, Result
+
+
+class ResultColumn(NamedTuple):
+    kind: Any = str  # the Python type of its cells
+    asked_by: tuple[str, ...] = ()  # options that add the column even if every request fails
+
+    @property
+    def is_text(self) -> bool:
+        """CSV holds the cells of other columns as JSON."""
+        return self.kind is str or get_origin(self.kind) is Literal
+
+
+def without_none(kind: Any) -> Any:
+    """`X` for `X | None`."""
+    return get_args(kind)[0] if NoneType in get_args(kind) else kind
+
+
+def _optional_columns(part: Any) -> dict[str, ResultColumn]:
+    return {
+        field.name: ResultColumn(without_none(field.type), field.metadata["asked_by"])
+        for field in fields(part)
+        if "asked_by" in field.metadata
+    }
+
 
 ALWAYS = ("response", "finish_reason", "error")
-# The other columns, in their order, each with the options that ask for it.
-_ASKED_BY = {
-    "output_index": (),
-    "reasoning": ("reasoning_parser", "tools"),
-    "tool_calls": ("tools",),
-    "warning": (),
-    "token_ids": ("return_token_ids",),
-    "logprobs": ("logprobs",),
-    "prompt_token_ids": ("return_token_ids",),
-    "prompt_logprobs": ("prompt_logprobs",),
-    "score": ("score_continuation",),
-    "choice": ("score_choices",),
-    "choices": ("score_choices",),
-    "truncated_tokens": ("truncate",),
-    "id": (),
+_PER_REQUEST = _optional_columns(Result)  # repeated in the row of each output
+RESULT_COLUMNS = {  # in a table's order
+    **dict.fromkeys(ALWAYS, ResultColumn()),
+    "output_index": ResultColumn(int),
+    **_optional_columns(Output),
+    **_PER_REQUEST,
+    "truncated_tokens": ResultColumn(int, ("truncate",)),
+    "id": ResultColumn(),
 }
-_CAUSES = frozenset(itertools.chain.from_iterable(_ASKED_BY.values()))
-_RANK = {name: rank for rank, name in enumerate((*ALWAYS, *_ASKED_BY))}
-_OF_THE_REQUEST = ("prompt_token_ids", "prompt_logprobs", "score", "choice", "choices")
+_COLUMN_OPTIONS = {option for column in RESULT_COLUMNS.values() for option in column.asked_by}
+_RANK = {name: rank for rank, name in enumerate(RESULT_COLUMNS)}
 
 
 class ArrowRow(NamedTuple):
-    """A row of Parquet or Arrow input, which keeps its types by staying in its batch."""
+    """A row of Parquet or Arrow input, left in its batch so that it keeps its types."""
 
     batch: Any
     number: int
@@ -67,7 +85,7 @@ def as_dict(columns: Columns) -> dict[str, Any]:
         return columns
     try:
         return row_at(columns.batch, columns.number)
-    except RequestError:  # Its request has failed, and says why.
+    except RequestError:  # The request has failed with this error, so its result reports it.
         return {}
 
 
@@ -75,12 +93,12 @@ def asked_by(options: Mapping[str, Any]) -> list[str]:
     """The columns that these flags and sampling fields ask for."""
     is_on = {
         name
-        for name in options.keys() & _CAUSES
+        for name in options.keys() & _COLUMN_OPTIONS
         if (value := options[name]) is not None
         and value is not False
         and value not in ("none", (), [])
     }
-    asked = [name for name, causes in _ASKED_BY.items() if not is_on.isdisjoint(causes)]
+    asked = [name for name, column in RESULT_COLUMNS.items() if is_on.intersection(column.asked_by)]
     return ["output_index", *asked] if options.get("n", 1) > 1 else asked
 
 
@@ -97,7 +115,7 @@ def result_names(entry: Entry) -> list[str]:
 
 
 def result_cells(entry: Entry) -> list[dict[str, Any]]:
-    """The result's side of each row. A request with no outputs still has a row."""
+    """The result columns of each row. A request with no outputs still has a row."""
     outcome = entry.outcome
     shared = outcome | {"error": _error_text(outcome["error"])}
     if usage := outcome["usage"]:
@@ -114,7 +132,7 @@ def outcome_from(rows: list[dict[str, Any]]) -> dict[str, Any]:
     first = rows[0]
     code, _, message = str(first.get("error") or "").partition(": ")
     truncated = first.get("truncated_tokens")
-    others = {*ALWAYS, *_OF_THE_REQUEST, "output_index", "truncated_tokens", "id"}
+    others = {*ALWAYS, *_PER_REQUEST, "output_index", "truncated_tokens", "id"}
     outputs = [
         {"text": row["response"], "finish_reason": row["finish_reason"]}
         | {name: cell for name, cell in row.items() if cell is not None and name not in others}
@@ -125,7 +143,7 @@ def outcome_from(rows: list[dict[str, Any]]) -> dict[str, Any]:
         "outputs": outputs,
         "usage": None if truncated is None else {"truncated_tokens": truncated},
         "error": {"code": code, "message": message, "line": None} if code else None,
-        **{name: first[name] for name in _OF_THE_REQUEST if first.get(name) is not None},
+        **{name: first[name] for name in _PER_REQUEST if first.get(name) is not None},
     }
 
 
@@ -139,9 +157,9 @@ def _error_text(error: dict[str, Any] | None) -> str | None:
 
 
 def new_names(inputs: Collection[str], results: Iterable[str]) -> dict[str, str]:
-    """An input column with a result's name makes way: `response` becomes `response_1`.
+    """Renames input columns that clash with a result column: `response` becomes `response_1`.
 
-    Letter case does not set two names apart, since many readers of tables ignore it.
+    Names that differ only in case clash too, since many table readers ignore case.
     """
     ours, renamed = set(results), {}
     if clashes := [name for name in inputs if name.casefold() in ours]:

@@ -1,4 +1,8 @@
-"""An output's format, and the writer that turns results into its bytes."""
+"""An output's format, and the writer that turns results into its bytes.
+
+A new table format is a `TableWriter`. Name it in `_TITLES` and `_BY_SUFFIX`, create it in
+`OutputWriter`, and give `StoredOutput` a way to recognise and read it.
+"""
 
 import contextlib
 import importlib.util
@@ -10,17 +14,19 @@ from pathlib import Path
 from typing import Any
 
 from batchgen.formats.disk import streaming
-from batchgen.formats.writers.encoding import json_line
+from batchgen.formats.writers.encoding import json_bytes, json_line
 from batchgen.formats.writers.flat import Columns, Entry, as_dict, flat_objects
+from batchgen.formats.writers.results import nested_line
 from batchgen.formats.writers.tables import CsvWriter, TableWriter
 from batchgen.protocol.errors import BatchgenError, UsageError
 from batchgen.protocol.options import one_of
 
-FORMATS = ("jsonl", "parquet", "csv")
+_TITLES = {"jsonl": "JSONL", "parquet": "Parquet", "csv": "CSV"}
+FORMATS = tuple(_TITLES)
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv"}
 _BY_SUFFIX |= {".parquet": "parquet", ".pq": "parquet"}
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
-# The extensions of other formats. A file with any further name gets JSON Lines.
+# These extensions promise another format, and are refused. Any other name gets JSON Lines.
 _NOT_WRITTEN = frozenset(
     """.7z .arrow .avro .br .bz2 .db .feather .gzip .h5 .html .ipc .lz4 .lzma .npy .npz .ods .orc
     .pickle .pkl .sqlite .tab .tar .tgz .tsv .xls .xlsm .xlsx .xml .xz .yaml .yml .zip
@@ -35,11 +41,11 @@ class OutputFormat:
     compression: str | None = None
 
     def __str__(self) -> str:
-        name = {"jsonl": "flat " * self.flat + "JSONL", "csv": "CSV"}.get(self.name, "Parquet")
+        name = "flat JSONL" if self.flat and self.name == "jsonl" else _TITLES[self.name]
         return f"{name} with {self.compression}" if self.compression else name
 
     def check(self) -> None:
-        """Fail now, and not after the job."""
+        """Checks for the format's library before the job starts."""
         if self.name == "parquet" and not importlib.util.find_spec("pyarrow"):
             raise BatchgenError("Parquet needs pyarrow: pip install 'batchgen[parquet]'")
 
@@ -50,7 +56,7 @@ PLAIN = OutputFormat()
 def format_for(
     path: Path | None, name: str | None, flat: bool, usual: OutputFormat = PLAIN
 ) -> OutputFormat:
-    """By the flags, else by the file's name, else as `usual`."""
+    """The flags decide first, then the file's extension, and then `usual`."""
     file = Path(path.name.lower() if path else "")
     compression = _COMPRESSIONS.get(file.suffix)
     suffix = Path(file.stem).suffix if compression else file.suffix
@@ -61,14 +67,14 @@ def format_for(
         )
     name = one_of("--output-format", name or _BY_SUFFIX.get(suffix, usual.name), FORMATS)
     if name == "parquet" and compression:
-        raise UsageError(f"Parquet is compressed within: leave {file.suffix} off the name {path}")
+        raise UsageError(f"Parquet is already compressed: leave {file.suffix} off the name {path}")
     return OutputFormat(
         name, flat or name != "jsonl" or (name == usual.name and usual.flat), compression
     )
 
 
 class OutputWriter:
-    """Nothing is whole before `finish`, but for uncompressed JSON Lines."""
+    """Only uncompressed JSON Lines can be read before `finish` has been called."""
 
     def __init__(
         self, form: OutputFormat, send: Callable[[bytes], Any], folder: Path | None
@@ -103,8 +109,7 @@ class OutputWriter:
         else:
             data = {**as_dict(entry.columns)}
             data.pop(entry.id_column, None)
-            line = {"id": entry.id, **entry.outcome}
-            self.write_bytes(json_line(line | {"metadata": data} if data else line))
+            self.write_bytes(nested_line(entry.id, json_bytes(entry.outcome), data))
 
     def write_bytes(self, data: bytes) -> None:
         if data := self._compressor.compress(data) if self._compressor else data:

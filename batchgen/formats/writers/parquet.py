@@ -1,42 +1,44 @@
 """Flat rows as Parquet. The bytes depend on the rows alone, and not on how they arrived."""
 
 import contextlib
+import dataclasses
 import io
 import itertools
 import json
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.formats.writers import arrow
-from batchgen.formats.writers.flat import ArrowRow, Columns, as_dict
+from batchgen.formats.writers.encoding import json_bytes
+from batchgen.formats.writers.flat import (
+    RESULT_COLUMNS,
+    ArrowRow,
+    Columns,
+    ResultColumn,
+    as_dict,
+    without_none,
+)
 from batchgen.formats.writers.tables import OTHER_COLUMNS, TableWriter, as_text
 from batchgen.protocol.errors import BatchgenError, brief
+from batchgen.protocol.request import Logprob
 
 _CHUNK_ROWS, _CHUNK_BYTES = 2**10, 2**21  # of rows as Python objects
 _GROUP_ROWS, _GROUP_BYTES = 2**16, 2**24  # of a row group
-# Each group's least and greatest cells wait in memory for the footer, so wider tables go without.
+# Each row group's statistics stay in memory until the footer is written. Wider tables have none.
 _MAX_COLUMNS_WITH_STATISTICS = 256
 
 _TOKEN = [("token_id", pa.int64()), ("token", pa.string()), ("logprob", pa.float64())]
-_LOGPROBS = pa.list_(pa.struct([*_TOKEN, ("top", pa.list_(pa.struct(_TOKEN)))]))
-_CHOICE = [("text", pa.string()), ("logprob", pa.float64()), ("probability", pa.float64())]
-_SCORE = [("logprob", pa.float64()), ("tokens", pa.int64()), ("is_greedy", pa.bool_())]
-_RESULT_TYPES = {  # The others are text.
-    "output_index": pa.int64(),
-    "tool_calls": pa.list_(pa.struct([("name", pa.string()), ("arguments", pa.string())])),
-    "token_ids": pa.list_(pa.int64()),
-    "logprobs": _LOGPROBS,
-    "prompt_token_ids": pa.list_(pa.int64()),
-    "prompt_logprobs": _LOGPROBS,
-    "score": pa.struct(_SCORE),
-    "choices": pa.list_(pa.struct(_CHOICE)),
-    "truncated_tokens": pa.int64(),
+_RESULT_TYPES = {
+    int: pa.int64(),
+    float: pa.float64(),
+    bool: pa.bool_(),
+    Logprob: pa.struct([*_TOKEN, ("top", pa.list_(pa.struct(_TOKEN)))]),  # No Arrow type recurses.
 }
 
 
@@ -75,7 +77,7 @@ class ParquetWriter(TableWriter):
         source = columns if isinstance(columns, ArrowRow) else pickle.dumps(columns)
         if self._sources and not _are_alike(self._sources[-1], source):
             self._end_chunk()
-        for cells in map(pickle.dumps, results):
+        for cells in map(json_bytes, results):
             self._sources.append(source)
             self._cells.append(cells)
             self._bytes += len(cells) + (len(source) if isinstance(source, bytes) else source.size)
@@ -100,15 +102,13 @@ class ParquetWriter(TableWriter):
                 name: field.with_name(arrow.valid(renamed[name]))
                 for name, field in self._input_fields().items()
             }
-            result_fields = [
-                pa.field(name, _RESULT_TYPES.get(name, pa.string())) for name in results
-            ]
+            result_fields = [*map(_result_field, results)]
             metadata = _metadata([*self._schemas.values()], renamed)
             schema = pa.schema([*fields.values(), *result_fields], metadata)
             chunks = (
                 pa.Table.from_arrays(
                     [_converted(array, fields[name].type) for name, array in arrays.items()]
-                    + _result_arrays(cells, results),
+                    + _result_arrays(cells, result_fields),
                     schema=pa.schema([*map(fields.get, arrays), *result_fields]),
                 )
                 for arrays, cells in self._chunks()
@@ -119,7 +119,7 @@ class ParquetWriter(TableWriter):
             ) as file:
                 for group in _row_groups(chunks, schema):
                     file.write_table(group)
-                    del group  # before the next is gathered
+                    del group  # Free it before the next one is gathered.
 
     def _input_fields(self) -> dict[str, Any]:
         """A column keeps its type. If files differ it gets one that holds them all, or is text."""
@@ -139,7 +139,7 @@ class ParquetWriter(TableWriter):
                 widened.add(name)
             fields[name] = field
 
-        # A wider type may still not hold every value: a float has no 2**53 + 1.
+        # A wider type may still not hold every value: float64 cannot hold 2**53 + 1.
         for arrays, _ in self._chunks() if widened else ():
             for name in widened & arrays.keys():
                 try:
@@ -149,7 +149,7 @@ class ParquetWriter(TableWriter):
         return fields
 
     def _chunks(self) -> Iterator[tuple[dict[str, Any], list[bytes]]]:
-        """Each chunk's input columns, with the types that they came in, and its pickled results."""
+        """Each chunk's input columns, with the types that they came in, and its results as JSON."""
         decoder = arrow.BatchDecoder()
         for sources, cells in self._spooled():
             if isinstance(sources, bytes):
@@ -196,27 +196,37 @@ def _converted(array: Any, kind: Any) -> Any:
     return _array([*map(as_text, cells)], kind)
 
 
-def _result_arrays(cells: list[bytes], names: list[str]) -> list[Any]:
-    rows, arrays = [*map(pickle.loads, cells)], []
-    for name in names:
-        values = [row.get(name) for row in rows]
-        if name == "tool_calls":  # Each tool has its own arguments, so no one struct fits them.
-            values = [
-                calls and [call | {"arguments": as_text(call["arguments"])} for call in calls]
-                for calls in values
-            ]
-        elif _RESULT_TYPES.get(name) == _LOGPROBS:
-            values = msgspec.to_builtins(values)
-        elif name not in _RESULT_TYPES:
-            values = [*map(as_text, values)]
-        arrays.append(_array(values, _RESULT_TYPES.get(name, pa.string())))
+def _result_field(name: str) -> Any:
+    """A column that batchgen does not know, from a file that `merge` reads, is text."""
+    return pa.field(name, _arrow_type(RESULT_COLUMNS.get(name, ResultColumn()).kind))
+
+
+def _arrow_type(kind: Any) -> Any:
+    kind = without_none(kind)
+    if get_origin(kind) is list:
+        return pa.list_(_arrow_type(get_args(kind)[0]))
+    if dataclasses.is_dataclass(kind):
+        return pa.struct({one.name: _arrow_type(one.type) for one in dataclasses.fields(kind)})
+    return _RESULT_TYPES.get(kind, pa.string())
+
+
+def _result_arrays(cells: list[bytes], fields: list[Any]) -> list[Any]:
+    rows = [*map(msgspec.json.decode, cells)]
+    for row in rows:
+        for call in row.get("tool_calls") or ():  # No one struct fits every tool's arguments.
+            call["arguments"] = as_text(call["arguments"])
+    arrays = []
+    for field in fields:
+        values = [row.get(field.name) for row in rows]
+        is_text = field.type == pa.string()
+        arrays.append(pa.array([*map(as_text, values)] if is_text else values, field.type))
     return arrays
 
 
 def _metadata(schemas: list[Any], names: dict[str, str]) -> dict[str, str]:
     """What `datasets` and pandas know of the input's columns, such as a ClassLabel's names.
 
-    Other programs' notes are left out, since they would describe a table that this is not.
+    Other programs' metadata is dropped, since it describes the input and not this table.
     """
     stored, kept = (schemas and schemas[0].metadata) or {}, {}
     with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
@@ -257,7 +267,7 @@ def _row_groups(chunks: Iterable[Any], schema: Any) -> Iterator[Any]:
             rows, size = rows + 1, size + row_bytes + absent_bytes
             if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
                 held = [arrow.joined([*held, chunk[start:end]], schema)]
-                yield held.pop()  # Its pieces are gone before it is written.
+                yield held.pop()  # The chunks are freed before the group is written.
                 rows, size, start = 0, 0, end
         if start < len(chunk):
             held.append(chunk[start:])
@@ -266,6 +276,8 @@ def _row_groups(chunks: Iterable[Any], schema: Any) -> Iterator[Any]:
 
 
 class _File(io.RawIOBase):
+    """The file object that pyarrow writes to."""
+
     def __init__(self, send: Callable[[bytes], Any]) -> None:
         self._send = send
 

@@ -1,6 +1,6 @@
-"""An output read back, in any format that `run` writes.
+"""Reads an output back, in any format that `run` writes.
 
-The format is known by the content, since releases up to 0.2.1 wrote JSON Lines under any name.
+The format is detected from the content, since releases up to 0.2.1 wrote JSON Lines under any name.
 """
 
 import contextlib
@@ -10,18 +10,19 @@ import io
 import itertools
 import json
 import re
-import zlib
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, cast
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from batchgen.formats.fields import checked_id, column
 from batchgen.formats.formulas import unguarded
-from batchgen.formats.openai.outcomes import outcome_from_openai
+from batchgen.formats.openai.outcomes import is_openai_result, outcome_from_openai
+from batchgen.formats.readers.files import checked, reading
 from batchgen.formats.readers.jsons import json_records
 from batchgen.formats.readers.records import Row, pieces
 from batchgen.formats.validation import validated
 from batchgen.formats.writers.flat import (
     ALWAYS,
+    RESULT_COLUMNS,
     ArrowRow,
     Columns,
     Entry,
@@ -36,18 +37,8 @@ _HEADER_BYTES = 2**24
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"')
 _CSV = re.compile(rb'(^|,|\xef\xbb\xbf)"?response"?,"?finish_reason"?,"?error"?[,\r\n]')
 _OTHER_TABLE = re.compile(rb"(?i)[^{\r\n]*finish.?reason")  # as a spreadsheet may save ours
-_JSON_CELLS = {
-    "output_index",
-    "tool_calls",
-    "token_ids",
-    "logprobs",
-    "prompt_token_ids",
-    "prompt_logprobs",
-    "score",
-    "choices",
-    "truncated_tokens",
-}
-_NOT_A_RESULT = "not a result, since it has no outputs: give files that `run` wrote"
+_JSON_CELLS = {name for name, column in RESULT_COLUMNS.items() if not column.is_text}
+_NOT_A_RESULT = "not a result, since it has no outputs: give a file that `batchgen run` wrote"
 
 
 class _FlatRow(NamedTuple):
@@ -58,7 +49,7 @@ class _FlatRow(NamedTuple):
 
 class StoredOutput:
     """Attributes:
-    format: None if the file holds no result, which is alike in flat and nested JSON Lines.
+    format: None if the file is empty, which could be flat or nested JSON Lines.
     """
 
     def __init__(
@@ -79,8 +70,10 @@ class StoredOutput:
         with self._named_errors():
             yield from self._opened()
 
-    def entries(self, id_field: str | None, positions: Iterator[int]) -> Iterator[Entry]:
-        """A flat row has its id in a column, or else the next of `positions`, as its line had."""
+    def entries(
+        self, id_field: str | None, positions: Iterator[int]
+    ) -> Generator[Entry, None, None]:
+        """A flat row with no id column takes its id from `positions`, as its input line did."""
         with self._named_errors():
             if not self.format:
                 return
@@ -109,19 +102,18 @@ class StoredOutput:
             if _OTHER_TABLE.match(head):
                 raise RequestError(f"the header must have {','.join(ALWAYS)} as `run` wrote them")
         first = next(self._objects(), None)
-        return (
-            None
-            if first is None
-            else OutputFormat("jsonl", first.keys() >= {*ALWAYS}, self._compression)
-        )
+        if first is None:
+            return None
+        return OutputFormat("jsonl", first.keys() >= {*ALWAYS}, self._compression)
 
     def _opened(self) -> io.BufferedReader:
         self._file.seek(0)
-        file: Any = _Borrowed(self._file)
+        # Python's wrappers close their file when they are collected, and this one shields ours.
+        file = checked(self._name, self._file.read)
         if self._compression:
-            file = gzip.open(file) if self._compression == "gzip" else zstd().open(file)  # noqa: SIM115
-            return cast(io.BufferedReader, file)
-        return io.BufferedReader(file, 2**16)
+            library = gzip if self._compression == "gzip" else zstd()
+            return checked(self._name, library.open(file).read1)
+        return file
 
     def _objects(self) -> Iterator[dict[str, Any]]:
         for record in json_records(pieces(self._opened()), is_limited=False):
@@ -131,11 +123,10 @@ class StoredOutput:
     def _nested_entry(self, fields: dict[str, Any]) -> Entry:
         if "outputs" in fields:
             name = "id"
-            outcome = {key: value for key, value in fields.items() if key not in ("id", "metadata")}
-            outcome = (
-                {"usage": None, "error": None} | outcome | {"outputs": fields["outputs"] or []}
-            )
-        elif "custom_id" in fields and ("response" in fields or "error" in fields):
+            outcome = {"usage": None, "error": None} | fields | {"outputs": fields["outputs"] or []}
+            outcome.pop("id", None)
+            outcome.pop("metadata", None)
+        elif is_openai_result(fields):
             name, outcome = "custom_id", outcome_from_openai(fields)
         else:
             raise RequestError(_NOT_A_RESULT)
@@ -191,27 +182,12 @@ class StoredOutput:
 
     @contextlib.contextmanager
     def _named_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (ValueError, csv.Error) as error:
-            place = f":{self._line}" if self._line else ""
-            raise BatchgenError(f"{self._name}{place}: {error}") from None
-        except (OSError, EOFError, zlib.error, zstd().ZstdError) as error:
-            cause = getattr(error, "strerror", None) or brief(error)
-            raise BatchgenError(f"cannot read {self._name}: {cause}") from None
-
-
-class _Borrowed(io.RawIOBase):
-    """Python's wrappers close their file when they are let go. This keeps it open."""
-
-    def __init__(self, file: io.BufferedReader) -> None:
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._file.readinto(buffer)
+        with reading(self._name):
+            try:
+                yield
+            except (ValueError, csv.Error) as error:
+                place = f":{self._line}" if self._line else ""
+                raise BatchgenError(f"{self._name}{place}: {error}") from None
 
 
 def _first_result(names: list[str]) -> int:
@@ -233,7 +209,7 @@ def _by_request(rows: Iterable[_FlatRow]) -> Iterator[list[_FlatRow]]:
 
 
 def id_columns(columns: Columns, id_field: str | None) -> list[str]:
-    """Those that may hold a row's id. A table can have both OpenAI's lines and plain ones."""
+    """The columns that may hold a row's id. A table can have both OpenAI's lines and plain ones."""
     names = Row.fromkeys(columns.batch.schema.names) if isinstance(columns, ArrowRow) else columns
     is_openai = "custom_id" in names and "body" in names
     wanted = [id_field] if id_field else ["custom_id"] * is_openai + ["id"]
@@ -247,7 +223,7 @@ def _id_in(columns: Columns, results: dict[str, Any], id_field: str | None) -> s
     if isinstance(columns, ArrowRow):
         columns = as_dict(columns._replace(batch=columns.batch.select(names)))
     for name in names:
-        with contextlib.suppress(RequestError):  # Its line has failed, under its position.
+        with contextlib.suppress(RequestError):  # A bad id was replaced by the position.
             if (identity := checked_id(columns.get(name))) is not None:
                 return identity
     return None

@@ -5,11 +5,13 @@ So rows wait in a temporary file, and the table is written from that when the jo
 """
 
 import abc
+import csv
 import json
 import pickle
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from batchgen.formats.disk import writing
@@ -44,7 +46,7 @@ class TableWriter(abc.ABC):
             self._spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
     def expect(self, columns: Columns, asked: Collection[str]) -> None:
-        """A shard also shows the other shards' lines, so that all have the same columns."""
+        """A shard also passes the other shards' lines, so that all shards get the same columns."""
         self._results.update(asked)
         if isinstance(columns, dict):
             self._add_values(columns)
@@ -60,7 +62,7 @@ class TableWriter(abc.ABC):
     def finish(self) -> None: ...
 
     def close(self) -> None:
-        self._spool.raw.close()  # What is still buffered is not wanted, and may not fit.
+        self._spool.raw.close()  # Skips the flush, which would fail on a full disk.
 
     @abc.abstractmethod
     def _add_rows(self, columns: Columns, results: list[dict[str, Any]]) -> None: ...
@@ -82,7 +84,7 @@ class TableWriter(abc.ABC):
         return columns | {OTHER_COLUMNS: as_text(others)}
 
     def _header(self) -> tuple[list[str], list[str]]:
-        """The names that the input's columns get, and those of the results'."""
+        """The input columns' names, after any renaming, and the result columns' names."""
         results = in_order(self._results)
         renamed = new_names(self._inputs, results)
         return [renamed.get(name, name) for name in self._inputs], results
@@ -105,11 +107,12 @@ class CsvWriter(TableWriter):
 
     def finish(self) -> None:
         inputs, results = self._header()
-        self._send(b",".join(map(_cell, inputs + results)) + b"\r\n")
+        file = SimpleNamespace(write=lambda line: self._send(line.encode(errors="replace")))
+        table = csv.writer(file)
+        table.writerow(map(_cell, inputs + results))
         for columns, rows in self._spooled():
             start = [*map(_cell, map(self._fitted(columns).get, self._inputs))]
-            for row in rows:
-                self._send(b",".join(start + [row.get(name, b"") for name in results]) + b"\r\n")
+            table.writerows([*start, *map(row.get, results)] for row in rows)
 
 
 def as_text(value: Any) -> str | None:
@@ -119,10 +122,7 @@ def as_text(value: Any) -> str | None:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _cell(value: Any) -> bytes:
-    """Quoted as by the csv module, which takes ten times as long over a large cell."""
+def _cell(value: Any) -> str | None:
     if value is None:
-        return b""
-    text = guarded(value).encode(errors="replace") if isinstance(value, str) else json_bytes(value)
-    needs_quotes = b'"' in text or b"," in text or b"\n" in text or b"\r" in text
-    return b'"%b"' % text.replace(b'"', b'""') if needs_quotes else text
+        return None
+    return guarded(value) if isinstance(value, str) else json_bytes(value).decode()
