@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -53,5 +53,5 @@ def convert(
         writer.write(entry)
 
 
-def _in_turn(readers: list[Iterator[T]]) -> Iterator[T]:
+def _in_turn(readers: Sequence[Iterator[T]]) -> Iterator[T]:
     return (item for turn in itertools.zip_longest(*readers) for item in turn if item is not None)

@@ -201,7 +201,7 @@ def json_object(part: Any) -> dict[str, Any]:
     `Logprob`s are not converted: there can be millions, and msgspec encodes them directly.
     """
     found = {}
-    for name, default in _written_fields(type(part)):
+    for name, default in _written_fields(part.__class__):
         value = getattr(part, name)
         if value == default:
             continue

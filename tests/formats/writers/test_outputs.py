@@ -22,7 +22,7 @@ import pytest
 import scripted
 from batchgen.formats.formulas import guarded, unguarded
 from batchgen.formats.writers import arrow, parquet
-from batchgen.formats.writers.encoding import json_block, json_bytes
+from batchgen.formats.writers.encoding import json_bytes
 from batchgen.formats.writers.flat import Entry
 from batchgen.formats.writers.formats import OutputWriter, format_for, stream_writer
 from batchgen.formats.writers.stored import StoredOutput
@@ -339,9 +339,8 @@ def test_json_has_the_bytes_of_pythons_own_encoder():
     values = [{text(): [text(), number(), True, {}], text(): number()} for _ in range(3000)]
     values += [*edges, 5e-324, 1.7e308, -0.0, 2**80, ["\ud800", 1e-7, 1e-5, 1e16], {None: 1e-7}]
     expected = [json.dumps(one, ensure_ascii=False).encode(errors="replace") for one in values]
-    assert [*map(json_bytes, values)] == json_block(values) == expected
+    assert [*map(json_bytes, values)] == expected
     assert json_bytes("\x85\u2028\u2029") == rb'"\u0085\u2028\u2029"'
-    assert json_block([]) == []
 
 
 def test_a_logprob_is_the_shortest_decimal_of_its_float32():
