@@ -20,8 +20,9 @@ from batchgen.cluster import ray_transport
 from batchgen.cluster.driver import Cluster
 from batchgen.cluster.placement import Place, Workers
 from batchgen.formats.readers.source import Input
+from batchgen.job.config import Job
 from batchgen.job.rows import Rows
-from batchgen.job.run import Job, run_job
+from batchgen.job.run import run_job
 from batchgen.protocol.options import Options
 from batchgen.protocol.sampling_params import SamplingParams
 from hosts import Host
@@ -48,11 +49,12 @@ def write_requests(path, count):
 
 def measure(given, folder):
     @contextlib.contextmanager
-    def stand_ins(workers, device, flags, rows, on_ready):
+    def stand_ins(job, progress):
         engine = functools.partial(TimedEngine, given.slots, given.step_ms / 1000)
         with ray_transport.connected(None):
-            transport = ray_transport.RayTransport(engine, Place(cores=0, gpus=0))
-            yield lambda options: Cluster(transport, workers.count, on_ready)
+            transport = ray_transport.RayTransport(Place(cores=0, gpus=0))
+            transport.reset(engine)
+            yield lambda options: Cluster(transport, given.workers, progress.loading)
 
     write_requests(folder / "in.jsonl", given.requests)
     job = Job(
@@ -66,7 +68,7 @@ def measure(given, folder):
         workers=Workers(given.workers),
     )
     watch = Stopwatch(bars=False)
-    with mock.patch("batchgen.job.run.cluster_maker", stand_ins):
+    with mock.patch("batchgen.job.run.executor_factory", stand_ins):
         summary = run_job(job, watch)
     count, seconds = summary.totals.requests, summary.seconds
     print(f"{count:,} requests on {given.workers} workers in {seconds:.1f} s")

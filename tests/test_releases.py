@@ -11,6 +11,7 @@ import pytest
 
 from batchgen.job.resume.journal import key_of
 from batchgen.job.resume.manifest import load_manifest
+from batchgen.protocol.errors import RequestError
 from batchgen.protocol.options import HARMLESS, Options
 from batchgen.protocol.request import Request
 from harness import DATA
@@ -212,19 +213,57 @@ def test_a_shard_of_0_2_1_is_not_merged_with_one_that_has_other_defaults(cli, st
     assert cli("merge", "part-0.jsonl", "today.jsonl")[:2] == cli(*COMMAND)[:2]
 
 
-@pytest.mark.parametrize("results", [0, 2])
-def test_a_killed_shard_of_0_2_1_resumes_and_merges_with_its_sibling(cli, stored, results):
-    """The killed shard is a finished one, put back to how its files were before its end."""
-    manifest, journal = Path("part-1.jsonl.manifest"), Path("part-1.jsonl.journal")
+def unfinish(part, results=0):
+    """Put a finished shard's files back to how they were before its end."""
+    manifest, journal = Path(f"{part}.manifest"), Path(f"{part}.journal")
     unfinished = json.loads(manifest.read_text()) | {"outputs": [], "finished": None}
     manifest.write_text(json.dumps(unfinished))
     journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:results]))
-    Path("part-1.jsonl").unlink()
+    Path(part).unlink()
+
+
+def word_errors_as(monkeypatch, message):
+    monkeypatch.setattr(RequestError, "detached", lambda self: RequestError(message, self.code))
+
+
+OLD_WORDING = "top_p must be at most 1, not 7"  # of the one invalid line in these jobs
+
+
+@pytest.mark.parametrize("results", [0, 2])
+def test_a_killed_shard_of_0_2_1_resumes_and_merges_with_its_sibling(
+    cli, stored, monkeypatch, results
+):
+    word_errors_as(monkeypatch, OLD_WORDING)
+    unfinish("part-1.jsonl", results)
     assert cli(*COMMAND, "--shard", "1/2", "-o", "part-1.jsonl")[0] == 3
     status, out, _ = cli("merge", "part-0.jsonl", "part-1.jsonl")
     lines = out.encode().splitlines()
     assert status == 3 and lines[::2] == Path("part-0.jsonl").read_bytes().splitlines()
     assert lines[1::2] == Path("part-1.jsonl").read_bytes().splitlines()
+
+
+@pytest.mark.parametrize("change", [None, "input", "wording"])
+def test_shards_of_two_releases_merge_only_on_one_input(cli, job_of_0_3_0, monkeypatch, change):
+    command, _, _, *parts = job_of_0_3_0("prompts")
+    environment = json.loads(Path(f"{parts[0]}.manifest").read_text())["environment"]
+    later = environment | {"batchgen": "later"}
+    monkeypatch.setattr("batchgen.job.resume.identity.environment_of", lambda config: later)
+    word_errors_as(monkeypatch, "other words" if change == "wording" else OLD_WORDING)
+    if change == "input":
+        source = Path("prompts.jsonl")
+        source.write_bytes(
+            source.read_bytes().replace(b'"q1", "prompt": "', b'"q1", "prompt": "new')
+        )
+    unfinish(parts[1])
+    assert cli(*command, "--shard", "1/2", "-o", parts[1])[0] == 3
+    status, out, err = cli("merge", *parts)
+    if not change:
+        assert status == 3 and out
+        return
+    assert (status, out) == (1, "") and f"run the command of {parts[0]} again" in err
+    err = cli(*command, "--shard", "0/2", "-o", parts[0])[2]
+    assert ("those lines were edited" if change == "input" else "Nothing was run") in err
+    assert cli("merge", *parts)[0] == (1 if change == "input" else 3)
 
 
 @pytest.mark.parametrize(

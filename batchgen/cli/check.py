@@ -10,7 +10,7 @@ from batchgen.cli.command import flag, flags_of, with_flags
 from batchgen.cli.display import SOME_LINES_FAILED, counted, displayed, printable, reported
 from batchgen.cli.run import job_from, run
 from batchgen.job.check import check_input, prompts_at
-from batchgen.job.run import Job
+from batchgen.job.config import Job
 from batchgen.protocol.errors import RequestError, UsageError
 from batchgen.protocol.options import Options, flag_name
 from batchgen.protocol.request import Request

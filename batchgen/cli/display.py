@@ -1,4 +1,4 @@
-"""How a command speaks on stderr, with bars on a terminal or lines in a log, and how it ends."""
+"""A command's messages and progress on stderr, and its exit status."""
 
 import contextlib
 import datetime
@@ -19,8 +19,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from batchgen.engine.interface import Stats
-from batchgen.job.resume.progress import seconds_left
-from batchgen.job.summary import Summary
+from batchgen.job.summary import Summary, seconds_left
 from batchgen.protocol.errors import BatchgenError, UsageError
 
 log = logging.getLogger("batchgen")
@@ -28,8 +27,17 @@ log = logging.getLogger("batchgen")
 LOG_SECONDS = 30
 _DRAW_SECONDS = 0.1
 FAILED, WRONG_USAGE, SOME_LINES_FAILED = 1, 2, 3
-# What a terminal would obey: control characters but tab and newline, and changes of direction.
+# Characters that a terminal would obey: controls other than tab and newline, and direction marks.
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# The finish reasons and warnings that the last line reports, each with its remedy.
+_PROBLEMS = {
+    "length": "cut by length: raise --max-tokens, or --max-model-len if the context was full",
+    "repetition": "ended in a loop: try --repetition-penalty or a higher --temperature",
+    "unfinished_reasoning": (
+        "with unfinished reasoning: raise --max-tokens, or set --thinking-token-budget"
+    ),
+    "unparsed_tool_call": "with an unreadable tool call, left in the text: see --tool-call-parser",
+}
 
 
 def printable(text: str) -> str:
@@ -47,7 +55,7 @@ class Display(logging.Handler):
         self._total: int | None = None
         self._resumed, self._drawn = Stats(), -math.inf
         self._shares_terminal = bars and sys.stdout.isatty()
-        self._said: set[str] = set()  # A file is read more than once, with the same warnings.
+        self._shown: set[str] = set()  # A file is read more than once, with the same warnings.
         self._bars = Progress(
             TextColumn("{task.description}", markup=False, style="bold"),
             BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=5)),
@@ -64,23 +72,19 @@ class Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         text = "Warning: " * (record.levelno >= logging.WARNING) + printable(record.getMessage())
-        if text in self._said:
+        if text in self._shown:
             return
         if record.levelno >= logging.WARNING:
-            self._said.add(text)
+            self._shown.add(text)
         if self._bars.live.is_started:
             self._bars.console.out(text, highlight=False)
         else:
             print(text, file=sys.stderr, flush=True)
 
-    def loading(self, done: int, total: int) -> None:
-        self._show("Loading", done, total, f"{done}/{total} layers")
-
-    def gathering(self, ready: int, workers: int) -> None:
-        self._show("Loading", ready, workers, f"{ready}/{workers} workers")
+    def loading(self, done: int, total: int, unit: str = "layers") -> None:
+        self._show("Loading", done, total, f"{done}/{total} {unit}")
 
     def begin(self, total: int | None, resumed: Stats | None = None) -> None:
-        """`total` includes what is `resumed`, which the stats of this run do not."""
         self._began = self._reported = self._clock()
         self._total, self._resumed = total, resumed or Stats()
         self._drawn = -math.inf
@@ -95,33 +99,37 @@ class Display(logging.Handler):
         done, failed = self._resumed.done + stats.done, self._resumed.failed + stats.failed
         status = f"{done:,}" + (f"/{total:,}" if total else " done")
         status += f", {failed:,} failed, {_speeds(stats, self._elapsed())}"
-        left = seconds_left(total and total - self._resumed.done, stats, self._elapsed())
+        left = seconds_left(total, self._resumed.done, stats, self._elapsed())
         if left is not None:
             status += f", {datetime.timedelta(seconds=left)} left"
         self._show("Generating", done, total, status)
 
     def finish(self, summary: Summary) -> None:
         self.stop()
-        totals = summary.totals
+        totals, stats = summary.totals, summary.stats
         facts = [counted(totals.requests, "request"), f"{totals.failed:,} failed"]
-        facts.append(counted(totals.finish_reasons.get("length", 0), "output") + " cut by length")
-        facts += (f"{count:,} with {warning}" for warning, count in sorted(totals.warnings.items()))
-        if totals.truncated_prompts:
-            facts.append(counted(totals.truncated_prompts, "prompt") + " truncated")
         if summary.resumed:
             facts.append(f"{summary.resumed:,} from earlier runs")
-        if proposed := summary.stats.draft_tokens:
-            accepted = summary.stats.accepted_draft_tokens
-            log.debug("Draft tokens: %s of %s accepted", f"{accepted:,}", f"{proposed:,}")
-        if summary.stats.output_tokens:
-            facts.append(f"{summary.seconds:.1f} s at {_speeds(summary.stats, summary.seconds)}")
-        log.info("Done: %s", ", ".join(facts))
+        if totals.truncated_prompts:
+            facts.append(counted(totals.truncated_prompts, "prompt") + " truncated")
+        if stats.prompt_tokens or stats.output_tokens:
+            facts.append(f"in {summary.seconds:.1f} s")
+            log.debug("Speed: %s", _speeds(stats, summary.seconds))
+        if stats.draft_tokens:
+            accepted = f"{stats.accepted_draft_tokens:,} of {stats.draft_tokens:,}"
+            log.debug("Draft tokens: %s accepted", accepted)
+        sentences = [f"Done: {', '.join(facts)}."]
+        counts = totals.finish_reasons | totals.warnings
+        for name, problem in _PROBLEMS.items():
+            if counts.get(name):
+                sentences.append(f"{counted(counts[name], 'output')} {problem}.")
+        log.info("%s", " ".join(sentences))
 
     def stop(self) -> None:
         if self._bars.live.is_started:
             self._bars.stop()
 
-    def make_way(self) -> None:
+    def before_output(self) -> None:
         if self._shares_terminal:  # The next report brings the bar back.
             self.stop()
 
@@ -165,8 +173,8 @@ def displayed(quiet: bool = False, verbose: bool = False) -> Iterator[Display]:
         log.setLevel(level)
 
 
-class _Dispensable(io.FileIO):
-    """Nobody may be reading stderr, as after `2>&1 | head -1`. That is no reason to end a job."""
+class _BestEffortStream(io.FileIO):
+    """Ignores write errors. A closed stderr, as after `2>&1 | head -1`, must not end a job."""
 
     def write(self, data: Any) -> int:
         with contextlib.suppress(OSError):
@@ -180,13 +188,13 @@ def prepare_streams() -> None:
     for descriptor in (0, 1, 2):
         try:
             os.fstat(descriptor)
-        except OSError:  # The stand-in is read-only, so that lost results are still an error.
+        except OSError:  # The replacement is read-only, so writing results to it is an error.
             os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
     if sys.stdout is None:
         sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):  # Reports quote users' text, in any locale.
         sys.stdout.reconfigure(errors="backslashreplace")
-    raw = io.BufferedWriter(_Dispensable(2, "w", closefd=False))
+    raw = io.BufferedWriter(_BestEffortStream(2, "w", closefd=False))
     sys.stderr = io.TextIOWrapper(raw, sys.stdout.encoding, "backslashreplace", line_buffering=True)
 
 

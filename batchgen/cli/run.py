@@ -11,8 +11,9 @@ from batchgen.cli.display import SOME_LINES_FAILED, displayed, reported
 from batchgen.cli.flags import input_from, options_from, path_from, rows_from, sampling_from
 from batchgen.cluster.placement import Workers
 from batchgen.formats.writers.formats import format_for
+from batchgen.job.config import Job
 from batchgen.job.rows import Rows
-from batchgen.job.run import Job, run_job
+from batchgen.job.run import run_job
 from batchgen.job.shards import shard_from
 from batchgen.protocol.errors import UsageError
 from batchgen.protocol.options import Options

@@ -53,4 +53,6 @@ def _in_words(found: Status) -> str:
     words = f"{state}: {share} done, {found.failed:,} failed"
     if found.running and found.seconds_left:
         return f"{words}, {datetime.timedelta(seconds=found.seconds_left)} left"
-    return words if found.running or found.finished else f"{words}. Run its command again to go on."
+    if found.running or found.finished:
+        return words
+    return f"{words}. Run its command again to resume."

@@ -1,27 +1,29 @@
-"""Which worker gets which requests, and what becomes of those that a dead worker held."""
+"""The engine's interface over workers: deals requests out, and retries those of a dead worker."""
 
-import itertools
+import dataclasses
 import logging
 import math
-from collections import Counter, deque
-from collections.abc import Set
+from collections import Counter
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from batchgen.cluster.ledger import Ledger
-from batchgen.cluster.protocol import REPORT_SECONDS, Transport, WorkerReport
+from batchgen.cluster.backlog import Backlog
+from batchgen.cluster.protocol import REPORT_SECONDS, Lost, Transport, WorkerReport
 from batchgen.cluster.worker_pool import WorkerPool
+from batchgen.engine.interface import Stats
 from batchgen.protocol.errors import BatchgenError
-from batchgen.protocol.prompt import Chat, Prompt, Several
 from batchgen.protocol.request import Failure, Request, Result
 
 log = logging.getLogger("batchgen")
 
-_MAX_POISON = 8  # With so many poison requests and no good one, the fault is not the requests'.
+_MIN_LOOKAHEAD = 4096  # requests to sort at a time, so that shared prefixes stay on one worker
+_BLOCK = 1024  # requests to accept between two polls while the workers are busy
+_POLL_SECONDS = 0.05  # to wait for a report
 _STALL_SECONDS = 300
-_BLOCK = 64  # characters: about a page of the cache, and less than a page is never shared
-_GROUPS = 8  # Each death costs a model's loading, so this narrows faster than halving.
-_DEATHS_ALONE = 2
+_MAX_POISON = 8  # If this many requests crash workers and none succeeds, the job is at fault.
+_GROUPS = 8  # Each crash costs a model's loading, so suspects are split further than in half.
+_CRASHES_ALONE = 2
 
 
 @dataclass
@@ -30,37 +32,78 @@ class _WorkerLoad:
 
     target: int  # how many requests it should hold
     held: set[int] = field(default_factory=set)
-    aborted: set[int] = field(default_factory=set)  # which it has yet to be told of
-    is_called: bool = False
+    aborted: set[int] = field(default_factory=set)  # requests that it has yet to be told to drop
+    is_called: bool = False  # whether it owes a report
     quiet_seconds: float = 0  # for which it has held requests and made no progress
-    is_isolating: bool = False  # whether it holds possible poison, and so gets nothing else
+    is_isolating: bool = False  # whether it holds suspect requests, and so gets no others
 
 
 class Dispatcher:
-    def __init__(self, transport: Transport, pool: WorkerPool, ledger: Ledger) -> None:
-        self._transport, self._pool, self._ledger = transport, pool, ledger
-        self.slots = 1  # sequences that a worker runs at once
-        self._loads: dict[int, _WorkerLoad] = {}
+    """An `Engine`."""
+
+    def __init__(self, transport: Transport, pool: WorkerPool) -> None:
+        self._transport = transport
+        self._pool = pool
+        self._loads: dict[int, _WorkerLoad] = {}  # by rank
+        self._unfinished: dict[int, Request] = {}
+        self._finished: dict[int, Result] = {}  # since the last poll
+        self._backlog = Backlog()
+        self._has_arrivals = False  # since the last poll
         self._poison_requests = PoisonRequests()
         self._poison_count = 0
-        self._last_look = transport.now()
-        self.backlog = Backlog()
+        self.stats = Stats()
+        self.begin(slots=1, has_succeeded=False)
 
-    def begin(self, slots: int) -> None:
-        """The workers have started."""
-        self.slots, self._last_look = slots, self._transport.now()
+    def begin(self, slots: int, has_succeeded: bool) -> None:
+        """Each worker runs `slots` sequences at once. `has_succeeded` is true of a resumed job."""
+        self._slots = slots
+        self._has_succeeded = has_succeeded
+        self._last_stall_check = self._transport.now()
 
-    @property
-    def is_busy(self) -> bool:
-        return any(load.held for load in self._loads.values())
+    def room(self) -> int:
+        lookahead = max(_MIN_LOOKAHEAD, 2 * self._slots * len(self._pool))
+        is_busy = any(load.held for load in self._loads.values())
+        wanted = _BLOCK if is_busy else _MIN_LOOKAHEAD
+        return max(0, min(wanted, lookahead - self._backlog.arrivals))
 
-    def dispatch(self) -> None:
+    def submit(self, requests: Mapping[int, Request]) -> None:
+        self._pool.is_working = self._has_arrivals = True
+        self._unfinished.update(requests)
+        for number, request in requests.items():
+            self._backlog.add(number, request)
+
+    def poll(self) -> dict[int, Result]:
+        may_wait = self._unfinished and not self._has_arrivals  # The caller may have more to give.
+        self._has_arrivals = False
+        self._dispatch()
+        for rank, answer in self._pool.answers(_POLL_SECONDS if may_wait else 0):
+            if isinstance(answer, Lost):
+                self._recover(rank, answer.cause)
+            else:
+                self._collect(rank, answer)
+        self._warn_of_stalls()
+        self._dispatch()
+
+        finished, self._finished = self._finished, {}
+        self.stats.count(finished.values())
+        return finished
+
+    def abort(self, numbers: Set[int]) -> None:
+        self._backlog.remove(numbers)
+        self._poison_requests.remove(numbers)
+        for load in self._loads.values():
+            load.aborted |= load.held & numbers
+            load.held -= numbers
+        for number in numbers:
+            self._unfinished.pop(number, None)
+
+    def _dispatch(self) -> None:
         """Answer each worker that has reported, with a batch that may be empty."""
         ready = self._pool.ready
         for rank in ready - self._loads.keys():
-            self._loads[rank] = _WorkerLoad(self.slots)
-        unfinished = len(self.backlog) + sum(len(load.held) for load in self._loads.values())
-        # Near the end of a job, and all through a small one, no worker may take the others' part.
+            self._loads[rank] = _WorkerLoad(self._slots)
+        unfinished = len(self._backlog) + sum(len(load.held) for load in self._loads.values())
+        # Near the end of a job, and all through a small one, each worker gets only its fair share.
         share = math.ceil(unfinished / max(len(ready), 1))
         for rank, load in self._loads.items():
             if load.is_called:
@@ -68,16 +111,10 @@ class Dispatcher:
             numbers = self._batch_for(rank, load, min(load.target, share))
             load.held.update(numbers)
             if load.held or load.aborted:
-                batch = {number: self._ledger.for_worker(number) for number in numbers}
+                batch = {number: _without_metadata(self._unfinished[number]) for number in numbers}
                 self._transport.call(rank, "exchange", batch, load.aborted)
-                load.is_called, load.aborted = True, set()
-
-    def abort(self, numbers: Set[int]) -> None:
-        self.backlog.remove(numbers)
-        self._poison_requests.remove(numbers)
-        for load in self._loads.values():
-            load.aborted |= load.held & numbers
-            load.held -= numbers
+                load.is_called = True
+                load.aborted = set()
 
     def _batch_for(self, rank: int, load: _WorkerLoad, enough: int) -> list[int]:
         if not load.held:
@@ -88,27 +125,37 @@ class Dispatcher:
         elif load.is_isolating or self._poison_requests:  # Isolation needs an empty worker.
             return []
         wanted = enough - len(load.held)
-        return self.backlog.take(wanted, wanted + enough // 4) if wanted > 0 else []
+        return self._backlog.take(wanted, wanted + enough // 4) if wanted > 0 else []
 
-    def collect(self, rank: int, report: WorkerReport) -> None:
+    def _collect(self, rank: int, report: WorkerReport) -> None:
         load = self._loads[rank]
         for number, result in report.finished.items():
             if number in load.held:  # It may have been aborted meanwhile.
                 load.held.remove(number)
-                self._poison_requests.forget(number)
-                self._ledger.finish(number, result)
+                self._finish(number, result)
+        for name, count in report.counts.items():
+            setattr(self.stats, name, getattr(self.stats, name) + count)
         if report.finished or report.counts:
             load.quiet_seconds = 0
-        # A batch running and a batch waiting, and what it will finish before two more reports.
+        # Aim for one batch running, one waiting, and what will finish before two more reports.
         # A full engine shows how many requests really fit, which memory or `n` may limit.
-        batches = max(2 * report.running, 1 if report.is_full else self.slots)
-        load.target, load.is_called = batches + 2 * len(report.finished), False
+        batches = max(2 * report.running, 1 if report.is_full else self._slots)
+        load.target = batches + 2 * len(report.finished)
+        load.is_called = False
 
-    def warn_of_stalls(self) -> None:
-        """A hung device looks like a slow one, so it is for the user to kill the worker."""
-        before, self._last_look = self._last_look, self._transport.now()
-        # Time in which the driver itself was held up, as by a full pipe, does not count.
-        watched = min(self._last_look - before, 4 * REPORT_SECONDS)
+    def _finish(self, number: int, result: Result) -> None:
+        if metadata := self._unfinished.pop(number).metadata:
+            result = dataclasses.replace(result, metadata=metadata)
+        self._finished[number] = result
+        self._has_succeeded |= result.error is None
+        self._poison_requests.forget(number)
+
+    def _warn_of_stalls(self) -> None:
+        """A hung device looks like a slow one, so only the user can decide to kill a worker."""
+        now = self._transport.now()
+        # Time in which the driver itself was blocked, as by a full pipe, does not count.
+        watched = min(now - self._last_stall_check, 4 * REPORT_SECONDS)
+        self._last_stall_check = now
         for rank, load in self._loads.items():
             earlier = load.quiet_seconds
             load.quiet_seconds += watched if load.held else 0
@@ -120,155 +167,76 @@ class Dispatcher:
                     self._pool.name(rank),
                 )
 
-    def recover(self, rank: int, cause: str) -> None:
+    def _recover(self, rank: int, cause: str) -> None:
         load = self._loads.pop(rank)
-        usual, poison = self._poison_requests.after_death(
-            sorted(load.held), rank, load.is_isolating
-        )
+        held = sorted(load.held)
+        to_retry, poison = self._poison_requests.after_crash(held, rank, load.is_isolating)
         self._poison_count += len(poison)
-        if self._poison_count >= _MAX_POISON and not self._ledger.has_succeeded:
+        if self._poison_count >= _MAX_POISON and not self._has_succeeded:
             raise BatchgenError(
                 f"every request kills the worker that runs it ({cause}): --verbose shows more"
             )
-        self.backlog.put_back({number: self._ledger.for_worker(number) for number in usual})
+        self._backlog.put_back({number: self._unfinished[number] for number in to_retry})
+        message = f"the request kills each worker that runs it, even alone: {cause}"
         for number in poison:
-            request = self._ledger.for_worker(number)
-            message = "the request kills each worker that runs it, even alone"
-            failure = Failure(
-                code="worker_died",
-                message=f"{message}: {cause}",
-                line=request.line,
-                file=request.file,
+            request = self._unfinished[number]
+            error = Failure(
+                code="worker_died", message=message, line=request.line, file=request.file
             )
-            self._poison_requests.forget(number)
-            self._ledger.finish(number, Result(id=request.id, error=failure))
+            self._finish(number, Result(id=request.id, error=error))
 
 
-class _Planned(NamedTuple):
-    number: int
-    bond: int  # the blocks that it shares with the next
-
-
-class Backlog:
-    """Requests that no worker has yet, in an order that keeps shared prefixes on one worker.
-
-    The driver has no tokenizer, so it sorts prompts by their text. Those that begin alike become
-    neighbours, at every depth, and a batch ends where two neighbours have least in common.
-    Arrivals are sorted when the ones before them have all gone, so none waits for ever.
-    """
-
-    def __init__(self) -> None:
-        self._planned = deque[_Planned]()
-        self._arrivals: list[tuple[str, int]] = []
-
-    def __len__(self) -> int:
-        return len(self._planned) + len(self._arrivals)
-
-    @property
-    def arrivals(self) -> int:
-        return len(self._arrivals)
-
-    def add(self, number: int, request: Request) -> None:
-        self._arrivals.append((_text_of(request), number))
-
-    def put_back(self, requests: dict[int, Request]) -> None:
-        """They go first, since the output is waiting for them."""
-        plan = _plan([(_text_of(request), number) for number, request in requests.items()])
-        self._planned.extendleft(reversed(plan))
-
-    def remove(self, numbers: Set[int]) -> None:
-        self._planned = deque(item for item in self._planned if item.number not in numbers)
-        self._arrivals = [item for item in self._arrivals if item[1] not in numbers]
-
-    def take(self, least: int, most: int) -> list[int]:
-        """Between `least` and `most` requests, if there are so many."""
-        if len(self._planned) < least:
-            self._planned += _plan(self._arrivals)
-            self._arrivals = []
-        bonds = [item.bond for item in itertools.islice(self._planned, least - 1, most)]
-        count = least + bonds.index(min(bonds)) if bonds else len(self._planned)
-        return [self._planned.popleft().number for _ in range(count)]
-
-
-def _plan(arrivals: list[tuple[str, int]]) -> list[_Planned]:
-    pairs = itertools.pairwise([*sorted(arrivals), ("", 0)])
-    return [_Planned(number, _shared_blocks(text, after)) for (text, number), (after, _) in pairs]
-
-
-def _shared_blocks(one: str, other: str) -> int:
-    low, high = 0, min(len(one), len(other)) // _BLOCK
-    while low < high:
-        middle = (low + high + 1) // 2
-        if other.startswith(one[: middle * _BLOCK]):
-            low = middle
-        else:
-            high = middle - 1
-    return low
-
-
-def _text_of(request: Request) -> str:
-    """Requests with different adapters share nothing, so the adapter comes first."""
-    if isinstance(request.prompt, Exception):
-        return ""
-    return f"{request.params.lora or ''}\0{_spelt(request.prompt)}"
-
-
-def _spelt(prompt: Prompt) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    if isinstance(prompt, Several):
-        return _spelt(prompt.prompts[0])
-    if isinstance(prompt, Chat):
-        return "\0".join(f"{message['role']}\0{message['content']}" for message in prompt.messages)
-    return repr(prompt)
+def _without_metadata(request: Request) -> Request:
+    """The user's data may be large, so it stays with the driver."""
+    return dataclasses.replace(request, metadata={}) if request.metadata else request
 
 
 class _Group(NamedTuple):
     numbers: list[int]
-    rank: int  # where they last were
+    rank: int  # of the worker that they last crashed
 
 
 class PoisonRequests:
-    """Finds the request that kills workers, among the many that a dead worker held.
+    """Finds the request that crashes workers, among the many that a dead worker held.
 
-    Most deaths are no request's fault, so after one a request just runs again. Those that have seen
-    two are split into groups, and each group runs in isolation: it gets a worker to itself. A group
-    that kills its worker is split again. A request is poison once it has twice killed one alone.
+    Most crashes are no request's fault, so after the first a request is simply retried. Requests
+    that have seen two are split into groups, and each group gets a worker to itself. A group that
+    crashes its worker is split again. A request is *poison* once it has twice crashed one alone.
     """
 
     def __init__(self) -> None:
         self._groups: list[_Group] = []
-        self._deaths_alone = Counter[int]()  # has a key for each request that has seen any death
+        self._crashes_alone = Counter[int]()  # has a key for each request that has seen a crash
 
     def __bool__(self) -> bool:
         return bool(self._groups)
 
-    def after_death(
+    def after_crash(
         self, held: list[int], rank: int, is_isolating: bool
     ) -> tuple[list[int], list[int]]:
-        """Of a dead worker's requests, those to run as usual, and the poison. It keeps the rest."""
-        usual = [number for number in held if number not in self._deaths_alone]
-        again = [number for number in held if number in self._deaths_alone]
-        self._deaths_alone.update(dict.fromkeys(usual, 0))
+        """Returns the requests to retry as usual, and the poison. The rest are put into groups."""
+        first_time = [number for number in held if number not in self._crashes_alone]
+        suspects = [number for number in held if number in self._crashes_alone]
+        self._crashes_alone.update(dict.fromkeys(first_time, 0))
         if is_isolating and len(held) == 1:
-            self._deaths_alone[held[0]] += 1
-            if self._deaths_alone[held[0]] == _DEATHS_ALONE:
+            self._crashes_alone[held[0]] += 1
+            if self._crashes_alone[held[0]] == _CRASHES_ALONE:
                 return [], held
-        self._groups += (_Group(again[i::_GROUPS], rank) for i in range(min(_GROUPS, len(again))))
-        return usual, []
+        for start in range(min(_GROUPS, len(suspects))):
+            self._groups.append(_Group(suspects[start::_GROUPS], rank))
+        return first_time, []
 
     def take(self, rank: int, has_others: bool) -> list[int]:
-        """A group for an empty worker, or none. Groups move, in case a device is at fault."""
+        """A group for an idle worker, if any. Groups change workers, in case a device is faulty."""
         for index, group in enumerate(self._groups):
             if group.rank != rank or not has_others:
                 return self._groups.pop(index).numbers
         return []
 
     def remove(self, numbers: Set[int]) -> None:
-        kept = ([n for n in group.numbers if n not in numbers] for group in self._groups)
-        self._groups = [
-            _Group(own, old.rank) for own, old in zip(kept, self._groups, strict=True) if own
-        ]
+        for group in self._groups:
+            group.numbers[:] = [number for number in group.numbers if number not in numbers]
+        self._groups = [group for group in self._groups if group.numbers]
 
     def forget(self, number: int) -> None:
-        self._deaths_alone.pop(number, None)
+        self._crashes_alone.pop(number, None)

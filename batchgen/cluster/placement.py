@@ -39,9 +39,9 @@ class Node(NamedTuple):
 
 
 class Place(NamedTuple):
-    cores: int  # 0 with a GPU, so that a want of cores never leaves one idle
+    cores: int  # 0 with a GPU, so that a shortage of cores never leaves a GPU idle
     gpus: int
-    neighbours: int = 1  # the most workers that share one memory
+    neighbours: int = 1  # the most workers that share one machine's memory
 
 
 def place_for(workers: Workers, device: str, nodes: list[Node]) -> Place:

@@ -28,9 +28,10 @@ class Executor(Protocol):
     """One engine in this process, or a cluster whose workers each hold one."""
 
     def describe(self, file_digests: dict[str, str] | None) -> Description:
-        """Called first. With None, the model need not be identified, which can take long."""
+        """Called first. Pass None to skip identifying the model, which may hash large files."""
 
-    def can_run(self, request: Request) -> bool: ...
+    def can_run(self, request: Request) -> bool:
+        """Whether the request would reach the model. This needs no weights."""
 
     def start(self, is_resumed: bool = False) -> dict[str, int]:
         """Load the weights. Returns the limits by flag, and whether it is batch-invariant."""
@@ -40,7 +41,7 @@ class Executor(Protocol):
 
 
 class WorkerExecutor(Executor, Protocol):
-    """What a worker holds."""
+    """The executor inside a worker."""
 
     def sequences(self) -> tuple[int, int]:
         """How many are running, and how many are waiting."""
@@ -49,13 +50,13 @@ class WorkerExecutor(Executor, Protocol):
 @dataclass(frozen=True, kw_only=True)
 class WorkerReport:
     finished: dict[int, Result]  # since the last report
-    counts: Counter[str]  # likewise: what has been added to the engine's `Stats`, but for requests
+    counts: Counter[str]  # token counts added to the engine's `Stats` since the last report
     running: int  # requests in progress
     is_full: bool  # whether others are waiting for room
 
 
 class Lost(NamedTuple):
-    """In place of an answer: the worker is dead, or cannot be trusted again."""
+    """Stands in for an answer when the worker is dead or unusable."""
 
     cause: str
 
@@ -72,6 +73,6 @@ class Transport(Protocol):
     def kill(self, rank: int) -> None: ...
     def call(self, rank: int, method: str, *arguments: Any) -> None: ...
     def answers(self, seconds: float) -> list[tuple[int, Answer]]:
-        """Those that have come, waiting up to `seconds` for the first."""
+        """The answers that have arrived, with their ranks. Waits up to `seconds` for the first."""
 
     def now(self) -> float: ...

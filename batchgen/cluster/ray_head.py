@@ -21,7 +21,7 @@ import psutil
 from batchgen.protocol.errors import BatchgenError, brief
 
 _OBJECT_STORE_BYTES = 2**28  # Only batches pass through it. Ray would take 30% of the memory.
-_DYING_SECONDS = 30
+_MAX_EXIT_SECONDS = 30
 _MIN_RAY_VERSION = (2, 52)  # the first with token authentication
 
 
@@ -50,10 +50,10 @@ def local_ray() -> Iterator[str]:
         start_new_session=True,  # Ctrl-C is for the driver alone.
     ) as keeper:
         line = keeper.stdout and keeper.stdout.readline()
-        said = json.loads(line) if line else {"error": "its process ended"}
-        if "error" in said:
-            raise BatchgenError(f"cannot start Ray: {said['error']}")
-        yield said["address"]
+        reply = json.loads(line) if line else {"error": "its process ended"}
+        if "error" in reply:
+            raise BatchgenError(f"cannot start Ray: {reply['error']}")
+        yield reply["address"]
 
 
 def _cores() -> int | None:
@@ -74,7 +74,7 @@ def _start() -> dict[str, str]:
             log_to_driver=False,
             logging_level=logging.ERROR,
         )
-    except Exception as error:  # Ray has no one type for these.
+    except Exception as error:  # Ray raises many types here.
         return {"error": brief(error)}
     return {"address": context.address_info["gcs_address"]}
 
@@ -91,12 +91,12 @@ def _keep() -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         _await_deaths(started)
-        os.killpg(0, signal.SIGKILL)  # for any that began since the list was made
+        os.killpg(0, signal.SIGKILL)  # for processes that started after the list was made
 
 
 def _await_deaths(processes: list[psutil.Process]) -> None:
     """Wait until the processes have freed their GPUs. A zombie counts as ended."""
-    deadline = time.monotonic() + _DYING_SECONDS
+    deadline = time.monotonic() + _MAX_EXIT_SECONDS
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:

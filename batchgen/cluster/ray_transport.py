@@ -1,7 +1,6 @@
 """Workers as Ray actors. Ray places them, carries calls, and says when one has died."""
 
 import contextlib
-import functools
 import importlib.util
 import io
 import logging
@@ -25,16 +24,13 @@ log = logging.getLogger("batchgen")
 _CONNECT_SECONDS = 10
 
 
-def require_ray() -> None:
+@contextlib.contextmanager
+def connected(address: str | None) -> Iterator[list[Node]]:
+    """Join a cluster, or start one. Ray ends our actors when this process leaves it, or dies."""
     if importlib.util.find_spec("ray") is None:
         raise BatchgenError(
             "--data-parallel-size and --ray-address need Ray: pip install 'batchgen[ray]'"
         )
-
-
-@contextlib.contextmanager
-def connected(address: str | None) -> Iterator[list[Node]]:
-    """Join a cluster, or start one. Ray ends our actors when this process leaves it, or dies."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Under `uv run`, Ray would copy the working directory, inputs and all, to every worker.
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
@@ -52,7 +48,7 @@ def connected(address: str | None) -> Iterator[list[Node]]:
             # Ray puts the working folder on the workers' path, where files could shadow modules.
             with contextlib.chdir("/"):
                 ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        except Exception as error:  # Ray has no one type for these.
+        except Exception as error:  # Ray raises many types here.
             cause = brief(error)
             raise BatchgenError(f"cannot join the Ray cluster at {address}: {cause}") from None
         finally:
@@ -62,7 +58,7 @@ def connected(address: str | None) -> Iterator[list[Node]]:
 
 
 class _Notices(io.StringIO):
-    """Ray prints of a worker's death on stdout, where the results may be going."""
+    """Sends Ray's notices to the log. Ray prints them on stdout, where results may be going."""
 
     def write(self, text: str) -> int:
         if text.strip():
@@ -82,37 +78,38 @@ def _require_listener(address: str) -> None:
         ) from None
 
 
-class _Actor:
+class _Actor(Worker):
     def __init__(self, make_executor: Callable[[], WorkerExecutor], cores: int) -> None:
-        if cores:  # torch reads this when it is imported, which is later.
+        if cores:  # torch is not imported yet, and will read these.
             allowed = os.environ.get("OMP_NUM_THREADS", "")
             threads = min(cores, int(allowed)) if allowed.isdecimal() else cores
             os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
-        self._worker = Worker(make_executor)
-
-    def call(self, method: str, *arguments: Any) -> Answer:
-        return self._worker.call(method, *arguments)
+        super().__init__(make_executor)
 
 
 class RayTransport:
-    def __init__(self, make_executor: Callable[[], WorkerExecutor], place: Place) -> None:
+    def __init__(self, place: Place) -> None:
         import ray
 
-        self._ray, self._actors = ray, dict[int, Any]()
+        self._ray = ray
+        self._cores = place.cores
+        self._actors: dict[int, Any] = {}
         # The driver restarts a worker itself, since it must check the new one and find the cause.
-        kind = ray.remote(num_cpus=place.cores, num_gpus=place.gpus, max_restarts=0)(_Actor)
-        self._new_actor = functools.partial(kind.remote, make_executor, place.cores)
+        remote = ray.remote(num_cpus=place.cores, num_gpus=place.gpus, max_restarts=0)
+        self._actor_class: Any = remote(_Actor)
         self._done = queue.SimpleQueue[tuple[int, Future[Answer]]]()
 
+    def reset(self, make_executor: Callable[[], WorkerExecutor]) -> None:
+        """Kill any workers, which must have no unanswered call. New ones use `make_executor`."""
+        for rank in list(self._actors):
+            self.kill(rank)
+        self._make_executor = make_executor
+
     def spawn(self, rank: int) -> None:
-        self._actors[rank] = self._new_actor()
+        self._actors[rank] = self._actor_class.remote(self._make_executor, self._cores)
 
     def kill(self, rank: int) -> None:
         self._ray.kill(self._actors.pop(rank))
-
-    def kill_all(self) -> None:
-        for rank in list(self._actors):
-            self.kill(rank)
 
     def call(self, rank: int, method: str, *arguments: Any) -> None:
         future = self._actors[rank].call.remote(method, *arguments).future()

@@ -1,4 +1,4 @@
-"""An engine that is fed from afar. It steps in its own thread, so it never waits for the driver."""
+"""A worker process. Its engine steps in its own thread, so it never waits for the driver."""
 
 import logging
 import os
@@ -31,17 +31,17 @@ _WARM_UP = Request("trial", (0,), SamplingParams(max_tokens=2, min_tokens=0, n=1
 class Worker:
     def __init__(self, make_executor: Callable[[], WorkerExecutor]) -> None:
         self._make_executor, self._log = make_executor, _LogBuffer()
-        self._loop: _Loop | None = None
+        self._loop: _EngineThread | None = None
         log.addHandler(self._log)
         log.setLevel(logging.DEBUG)
 
     def call(self, method: str, *arguments: Any) -> Answer:
-        """The driver's only way in, so that every answer carries the log and any failure."""
+        """The driver's only entry point, so that every answer carries the log and any failure."""
         try:
             value = getattr(self, method)(*arguments)
         except BatchgenError as error:
             value = error
-        except Exception as error:  # After a fault on a GPU, nothing in the process is sound.
+        except Exception as error:  # After a GPU fault, the whole process is unusable.
             log.debug("%s", traceback.format_exc())
             value = Lost(f"{type(error).__name__}: {brief(error)}")
         return Answer(value, self._log.take())
@@ -58,18 +58,18 @@ class Worker:
 
     def start(self) -> dict[str, int]:
         limits = self._executor.start()
-        # A worker that can run nothing must fail now, or the job's requests would take the blame.
+        # A broken worker must fail here. Later, the job's requests would be blamed for its crash.
         self._executor.engine.submit({-1: _WARM_UP})
         while not self._executor.engine.poll():
             pass
         return limits
 
     def exchange(self, batch: dict[int, Request], aborted: Set[int] = frozenset()) -> WorkerReport:
-        self._loop = self._loop or _Loop(self._executor)
+        self._loop = self._loop or _EngineThread(self._executor)
         return self._loop.exchange(batch, aborted)
 
 
-class _Loop:
+class _EngineThread:
     """The thread that polls a worker's engine. `_changed` guards all that the two threads share."""
 
     def __init__(self, executor: WorkerExecutor) -> None:
@@ -107,14 +107,14 @@ class _Loop:
         try:
             with rare_collections():
                 while True:
-                    self._take_orders()
+                    self._apply_orders()
                     self._publish(self._engine.poll())
         except BaseException as error:  # `exchange` raises it again.
             with self._changed:
                 self._failure = error
                 self._changed.notify_all()
 
-    def _take_orders(self) -> None:
+    def _apply_orders(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._unfinished or self._to_abort)
             batch, self._to_submit = self._to_submit, {}
@@ -133,7 +133,7 @@ class _Loop:
                 self._changed.notify_all()
 
     def _engine_counts(self) -> Counter[str]:
-        """The driver counts requests itself, since some fail there."""
+        """Leaves out requests, which the driver counts, since it fails some of them itself."""
         return Counter(vars(self._engine.stats) | {"done": 0, "failed": 0})
 
 

@@ -1,4 +1,4 @@
-"""The workers' lives: start them, see that they are alike, and replace those that die."""
+"""Starts the workers, checks that they are alike, and replaces those that die."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from batchgen.protocol.errors import BatchgenError, differences
 log = logging.getLogger("batchgen")
 
 PLACEMENT_SECONDS = 300
-_STARTS = 3  # A rank is given up when this many workers in a row die before they are ready.
+_MAX_STARTS = 3  # A rank is dropped when this many workers in a row die before they are ready.
 
 
 @dataclass
@@ -22,11 +22,11 @@ class _RankState:
 
 
 class WorkerPool:
-    """Every worker takes the same steps before it is ready, however late it joins.
+    """Every worker takes the same start-up steps, even a replacement that joins late.
 
     Attributes:
-        ready: the ranks whose workers have taken them all.
-        is_working: whether the job is under way. It then goes on without a rank that fails.
+        ready: the ranks whose workers have taken every step.
+        is_working: whether the job is under way. If so, a rank that cannot start is dropped.
     """
 
     def __init__(self, transport: Transport, size: int) -> None:
@@ -34,7 +34,7 @@ class WorkerPool:
         self._steps: list[tuple[Any, ...]] = [("locate",)]
         self._ranks: dict[int, _RankState] = {}
         self._first: tuple[str, Description] | None = None  # what all others must match
-        self._told: set[str] = set()  # steps whose log has been shown
+        self._shown: set[str] = set()  # log messages, and steps whose log has been shown
         self.ready: set[int] = set()
         self.is_working = False
         for rank in range(size):
@@ -63,7 +63,7 @@ class WorkerPool:
         return answers[0][1]
 
     def answers(self, seconds: float) -> Iterator[tuple[int, Any]]:
-        """The answers of ready workers, or `Lost`. The others take their next step."""
+        """Yields the answers of ready workers, or `Lost`. Starting workers take their next step."""
         for rank, answer in self._transport.answers(seconds):
             self._relay(rank, answer)
             if rank not in self.ready:
@@ -88,13 +88,13 @@ class WorkerPool:
         state = self._ranks[rank]
         if isinstance(value, Description):
             value = self._mismatch(rank, value) or value
-        if isinstance(value, Lost) and state.failed_starts + 1 < _STARTS:
+        if isinstance(value, Lost) and state.failed_starts + 1 < _MAX_STARTS:
             log.warning("Lost %s as it started: %s. Trying again.", self.name(rank), value.cause)
             self._transport.kill(rank)
             self._spawn(rank, state.failed_starts + 1)
         elif isinstance(value, Lost):
             self._give_up(
-                rank, BatchgenError(f"it died {_STARTS} times on starting: {value.cause}")
+                rank, BatchgenError(f"it died {_MAX_STARTS} times on starting: {value.cause}")
             )
         elif isinstance(value, BatchgenError):
             self._give_up(rank, value)
@@ -107,7 +107,8 @@ class WorkerPool:
                 self.ready.add(rank)
 
     def _mismatch(self, rank: int, found: Description) -> BatchgenError | None:
-        name, first = self._first = self._first or (self.name(rank), found)
+        self._first = self._first or (self.name(rank), found)
+        name, first = self._first
         here, there = (d.model | d.settings | d.environment for d in (found, first))
         if changes := differences(here, there, "is {} here and {} there"):
             return BatchgenError(
@@ -136,17 +137,17 @@ class WorkerPool:
             )
 
     def _relay(self, rank: int, answer: Answer) -> None:
-        """Workers are alike, so the first to take a step speaks for all."""
+        """Log a worker's messages. Only the first worker's start-up is shown by default."""
         step = "" if rank in self.ready else self._steps[len(self._ranks[rank].answers)][0]
         for level, message in answer.log:
-            is_new = step not in self._told and message not in self._told
+            is_new = step not in self._shown and message not in self._shown
             if level >= logging.WARNING or (level == logging.INFO and is_new):
                 log.log(level, "%s", message)
-                self._told.add(message)
+                self._shown.add(message)
             else:
                 log.debug("Worker %s: %s", rank, message)
         if step:
-            self._told.add(step)
+            self._shown.add(step)
 
     def name(self, rank: int) -> str:
         answers = self._ranks[rank].answers

@@ -14,8 +14,8 @@ from typing import IO, Any
 
 from batchgen.protocol.errors import BatchgenError, UsageError
 
-DRAFT_SUFFIX = ".batchgen-draft"
-# What a terminal would obey, in UTF-8. They are shown as JSON's escapes.
+PARTIAL_SUFFIX = ".batchgen-draft"  # of an `AtomicFile` that is not yet published
+# Control characters that a terminal would obey, in UTF-8. They are shown as JSON escapes.
 _CONTROLS = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x9f]")
 
 
@@ -36,7 +36,7 @@ class writing:
             raise BatchgenError(f"cannot write {self._name}: {error.strerror}") from None
 
 
-def write_all(descriptor: int, data: bytes) -> None:
+def write_all(descriptor: int, data: bytes | bytearray) -> None:
     rest = memoryview(data)
     while rest:
         rest = rest[os.write(descriptor, rest) :]
@@ -65,7 +65,7 @@ def streaming(path: Path | None, is_text: bool = True) -> Iterator[Callable[[byt
 
 
 def is_stream(path: Path) -> bool:
-    """/dev/stdout is one even when the shell has pointed it at a file."""
+    """Whether it is a device or a FIFO. /dev/stdout counts even when it points at a file."""
     if path.absolute().parent in (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")):
         return os.path.exists(path)
     return os.path.exists(path) and not os.path.isfile(path)
@@ -110,21 +110,21 @@ def open_as_private_as(model: Path, path: Path, mode: str) -> IO[bytes]:
 
 
 class AtomicFile:
-    """A file that takes its name only when it is whole and on the disk."""
+    """A file that gets its name only when it is complete and synced to the disk."""
 
     def __init__(self, path: Path, journal: Path | None = None) -> None:
-        """`journal` is that of the job that owns `path`, if any. The file is as private as it.
+        """If a job owns `path`, pass its `journal`. The file is then as private as the journal.
 
-        A job holds a lock, so its draft has a fixed name and replaces one that a kill left behind.
-        Any other draft has a random name, since two processes may write one path at once.
+        A job holds a lock, so its partial file has a fixed name and replaces one left by a kill.
+        Other partial files have random names, since two processes may write one path at once.
         """
         self._path = path.resolve()
         tag = "" if journal else f".{secrets.token_hex(4)}"
-        self._draft = self._path.with_name(self._path.name + tag + DRAFT_SUFFIX)
+        self._partial = self._path.with_name(self._path.name + tag + PARTIAL_SUFFIX)
         self.digest = hashlib.sha256()
         with writing(path):
-            self._draft.unlink(missing_ok=True)
-            self._file = open_as_private_as(journal or self._path, self._draft, "xb")
+            self._partial.unlink(missing_ok=True)
+            self._file = open_as_private_as(journal or self._path, self._partial, "xb")
 
     def write(self, data: bytes) -> None:
         self.digest.update(data)
@@ -135,11 +135,12 @@ class AtomicFile:
         with writing(self._path):
             self._file.flush()
             with contextlib.suppress(OSError):  # Keep the permissions of a file that it replaces.
-                self._draft.chmod(self._path.stat().st_mode)
+                self._partial.chmod(self._path.stat().st_mode)
             os.fsync(self._file)
-            if not os.path.samestat(os.fstat(self._file.fileno()), self._draft.stat()):
-                raise BatchgenError(f"another process is writing {self._path}")  # with no locks
-            self._draft.replace(self._path)
+            # On a file system without locks, a second job may have replaced the partial file.
+            if not os.path.samestat(os.fstat(self._file.fileno()), self._partial.stat()):
+                raise BatchgenError(f"another process is writing {self._path}")
+            self._partial.replace(self._path)
         with contextlib.suppress(OSError):  # Not every file system can sync a folder.
             folder = os.open(self._path.parent, os.O_RDONLY)
             try:
@@ -148,16 +149,16 @@ class AtomicFile:
                 os.close(folder)
 
     def close(self) -> None:
-        """Throw the draft away, unless it was published."""
+        """Delete the file, unless it was published."""
         with contextlib.suppress(OSError):
             self._file.close()
-        self._draft.unlink(missing_ok=True)
+        self._partial.unlink(missing_ok=True)
 
 
 def replace_file(path: Path, data: bytes, journal: Path | None = None) -> None:
-    with contextlib.closing(AtomicFile(path, journal)) as draft:
-        draft.write(data)
-        draft.publish()
+    with contextlib.closing(AtomicFile(path, journal)) as file:
+        file.write(data)
+        file.publish()
 
 
 class _Scratch(sqlite3.Connection):

@@ -16,14 +16,14 @@ from batchgen.protocol.sampling_params import SamplingParams, given
 if TYPE_CHECKING:
     from batchgen.frontend.input_processor import InputProcessor, PreparedRequest
 
-_BATCH_BYTES = 2**18
+_BLOCK_BYTES = 2**18
 
 
 @dataclass
 class CheckReport:
     requests: int = 0
     failing: int = 0
-    # The rest needs a model.
+    # The other fields are set only with a model.
     context: int | None = None
     prompt_tokens: int = 0
     longest_prompt: int = 0
@@ -90,7 +90,7 @@ def prompts_at(
 def _input_processor(
     options: Options, rows: Rows, flags: SamplingParams
 ) -> "tuple[InputProcessor, int]":
-    """With the model's context."""
+    """Also returns the model's context length."""
     from batchgen.engine.config import decide
     from batchgen.engine.startup import make_input_processor, read_adapters
 
@@ -108,7 +108,7 @@ def _blocks(requests: Iterable[Request]) -> Iterator[list[Request]]:
     for request in requests:
         block.append(request)
         size += request_bytes(request)
-        if size >= _BATCH_BYTES:
+        if size >= _BLOCK_BYTES:
             yield block
             block, size = [], 0
     yield block

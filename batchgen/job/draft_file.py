@@ -1,6 +1,6 @@
-"""`--draft-file`: the results of an earlier run, as guesses for the requests with their ids.
+"""`--draft-file`: an earlier run's outputs, as draft tokens for the requests with the same ids.
 
-Nothing that is wrong with the file stops a job. The first fault gives a warning.
+Drafts change only the speed, so a fault in the file never stops a job. The first gives a warning.
 """
 
 import contextlib
@@ -8,21 +8,21 @@ import dataclasses
 import json
 import logging
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from batchgen.formats.validation import validated
 from batchgen.job.earlier_output import ById, EarlierOutput, earlier_output
-from batchgen.job.shards import Shard
+from batchgen.job.shards import WHOLE_INPUT
 from batchgen.protocol.errors import BatchgenError, RequestError
 from batchgen.protocol.request import Draft, Output, Request, Result, ToolCall
 from batchgen.protocol.sampling_params import checked_text
 
 log = logging.getLogger("batchgen")
 
-_BEGINNING = 8  # characters, by which a guess is judged to be of this job
+_PREFIX_LENGTH = 8  # characters that a draft must share with the new output to count as useful
 
 
 @dataclass
@@ -55,13 +55,12 @@ class _Result:
 
 
 class DraftFile:
-    """Attributes:
-    shard: that of the job that wrote the file.
-    """
+    """`shard` is the shard of the job that wrote the file."""
 
     def __init__(self, path: Path, id_field: str | None, cleanup: contextlib.ExitStack) -> None:
-        self._path, self.shard = path, Shard(0, 1)
-        self._has_warned = self._was_needed = self._had_guess = self._had_good_guess = False
+        self._path = path
+        self.shard = WHOLE_INPUT
+        self._has_warned = self._was_needed = self._had_draft = self._had_useful_draft = False
         self._drafts: ById[tuple[Draft, ...]] | None = None
         try:
             earlier = cleanup.enter_context(earlier_output(str(path), id_field))
@@ -70,35 +69,30 @@ class DraftFile:
         else:
             self.shard, self._drafts = earlier.shard, ById(self._read(earlier))
 
-    def attached(self, requests: Iterable[Request | None]) -> Iterator[Request | None]:
-        """One pass over the requests, each with its drafts."""
-        for request in requests:
-            drafts = self._take(request.id) if request else None
-            if request and drafts and not request.params.prediction:
-                request = dataclasses.replace(request, drafts=drafts)
-            yield request
+    def attach(self, request: Request) -> Request:
+        """The request with its drafts. Call this once for each request, in the input's order."""
+        try:
+            drafts = self._drafts.take(request.id) if self._drafts else None
+        except BatchgenError as error:  # The disk has no room for drafts that are out of order.
+            self._warn(str(error))
+            self._drafts = drafts = None
+        if not drafts or request.params.prediction:
+            return request
+        return dataclasses.replace(request, drafts=drafts)
 
     def note(self, request: Request, result: Result) -> None:
         """Call this for each result, and then `warn_if_useless`."""
-        if self._had_good_guess or request.params.prediction or not result.outputs:
+        if self._had_useful_draft or request.params.prediction or not result.outputs:
             return
         self._was_needed = True
-        self._had_guess |= bool(request.drafts)
-        self._had_good_guess = any(map(_begin_alike, request.drafts, result.outputs))
+        self._had_draft |= bool(request.drafts)
+        self._had_useful_draft = any(map(_begin_alike, request.drafts, result.outputs))
 
     def warn_if_useless(self) -> None:
-        if self._was_needed and not self._had_guess:
+        if self._was_needed and not self._had_draft:
             self._warn(f"{self._path} has no output for any of this job's ids")
-        elif self._was_needed and not self._had_good_guess:
+        elif self._was_needed and not self._had_useful_draft:
             self._warn(f"no output begins as it did in {self._path}, which may be another job's")
-
-    def _take(self, identity: str | int) -> tuple[Draft, ...] | None:
-        try:
-            return self._drafts.take(identity) if self._drafts else None
-        except BatchgenError as error:  # There is no room to set results aside.
-            self._warn(str(error))
-            self._drafts = None
-            return None
 
     def _read(self, earlier: EarlierOutput) -> Iterator[tuple[str | int, tuple[Draft, ...]]]:
         try:
@@ -114,7 +108,7 @@ class DraftFile:
 
     def _warn(self, fault: str) -> None:
         if not self._has_warned:
-            log.warning("--draft-file: %s. This costs only time.", fault)
+            log.warning("--draft-file: %s. The results are not affected.", fault)
         self._has_warned = True
 
 
@@ -122,4 +116,4 @@ def _begin_alike(draft: Draft, output: Output) -> bool:
     if draft.token_ids and output.token_ids:
         return draft.token_ids[0] == output.token_ids[0]
     old, new = (one.reasoning or one.text or "" for one in (draft, output))
-    return old.startswith(new[:_BEGINNING]) or new.startswith(old[:_BEGINNING])
+    return old.startswith(new[:_PREFIX_LENGTH]) or new.startswith(old[:_PREFIX_LENGTH])

@@ -15,8 +15,8 @@ from batchgen.formats.disk import scratch_table
 from batchgen.formats.readers.files import STDIN, InputFile
 from batchgen.formats.writers.flat import Entry
 from batchgen.formats.writers.stored import StoredOutput
+from batchgen.job.resume.files import JobFiles
 from batchgen.job.resume.manifest import load_manifest
-from batchgen.job.resume.output import companions
 from batchgen.job.shards import Shard, shard_from
 from batchgen.protocol.errors import BatchgenError
 
@@ -89,6 +89,6 @@ def _key(identity: str | int) -> str:
 def _settings_beside(output: Path) -> dict[str, Any]:
     """The manifest's settings, if there is one. They say where a flat row's id is."""
     with contextlib.suppress(BatchgenError):
-        if manifest := load_manifest(companions(output)[1], remedy=""):
+        if manifest := load_manifest(JobFiles(output).manifest, remedy=""):
             return manifest.settings
     return {}

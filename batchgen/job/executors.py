@@ -1,15 +1,15 @@
 """Where a job's requests run: on one engine in this process, or on workers that each hold one."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator
 
 from batchgen.cluster import ray_transport
 from batchgen.cluster.driver import Cluster
-from batchgen.cluster.placement import Workers, options_at, place_for
+from batchgen.cluster.placement import options_at, place_for
 from batchgen.cluster.protocol import Description, Executor
+from batchgen.job.config import Job, ProgressCallback
 from batchgen.job.resume import identity
 from batchgen.job.rows import Rows
 from batchgen.protocol.errors import RequestError
@@ -18,6 +18,8 @@ from batchgen.protocol.request import Request
 from batchgen.protocol.sampling_params import SamplingParams
 
 log = logging.getLogger("batchgen")
+
+ExecutorFactory = Callable[[Options], Executor]
 
 
 class LocalExecutor:
@@ -36,22 +38,25 @@ class LocalExecutor:
             self.engine.input_processor.require_chat()
 
     def describe(self, file_digests: dict[str, str] | None) -> Description:
-        config, tokenizer = self.engine.config, self.engine.input_processor.tokenizer
-        found = Description(
+        config, processor = self.engine.config, self.engine.input_processor
+        digests = dict(file_digests or {})
+        model: dict[str, object] = {}
+        references: list[str] = []
+        if file_digests is not None:
+            model, references = identity.model_identity(config, digests)
+        return Description(
             settings=identity.settings_of(config, self._flags, self._rows),
             environment=identity.environment_of(config),
             summary={
-                "sampling": self.engine.input_processor.resolver.defaults(),
+                "sampling": processor.resolver.defaults(),
                 "same_bytes_in_any_batch": config.batch_invariant,
             },
+            model=model,
+            references=references,
+            file_digests=digests,
             writes_date=self._writes_date(),
-            has_chat_template=bool(tokenizer and tokenizer.chat.exists),
+            has_chat_template=bool(processor.tokenizer and processor.tokenizer.chat.exists),
         )
-        if file_digests is None:
-            return found
-        digests = dict(file_digests)
-        model, references = identity.model_identity(config, digests)
-        return dataclasses.replace(found, model=model, references=references, file_digests=digests)
 
     def _writes_date(self) -> bool:
         """Templates read the date from `strftime_now`. Llama's take `date_string` in its place."""
@@ -78,30 +83,23 @@ class LocalExecutor:
 
 
 @contextlib.contextmanager
-def cluster_maker(
-    workers: Workers,
-    device: str,
-    flags: SamplingParams,
-    rows: Rows,
-    on_ready: Callable[[int, int], None],
-) -> Iterator[Callable[[Options], Executor]]:
-    """Connect to Ray, and yield a function that starts workers in place of any earlier ones."""
-    ray_transport.require_ray()
+def executor_factory(job: Job, progress: ProgressCallback) -> Iterator[ExecutorFactory]:
+    """Yields a function that makes an executor. New workers replace any that it made before."""
+    flags, rows, workers = job.flags, job.rows, job.workers
+    if not workers:
+        yield lambda options: LocalExecutor(options, flags, rows, progress.loading)
+        return
     with ray_transport.connected(workers.address) as nodes:
-        place = place_for(workers, device, nodes)
+        place = place_for(workers, job.options.device, nodes)
         each = "a GPU" if place.gpus else f"{place.cores} of the cores"
         where = f"the Ray cluster at {workers.address}" if workers.address else "this machine"
         log.info("Workers: %s on %s, each with %s", workers.count, where, each)
-        transport: ray_transport.RayTransport | None = None
+        transport = ray_transport.RayTransport(place)
 
         def make_cluster(options: Options) -> Executor:
-            nonlocal transport
-            if transport:
-                transport.kill_all()
-            make_executor = functools.partial(
-                LocalExecutor, options_at(place, options), flags, rows
-            )
-            transport = ray_transport.RayTransport(make_executor, place)
+            options = options_at(place, options)
+            transport.reset(functools.partial(LocalExecutor, options, flags, rows))
+            on_ready = functools.partial(progress.loading, unit="workers")
             return Cluster(transport, workers.count, on_ready)
 
         yield make_cluster

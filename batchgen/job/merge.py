@@ -1,4 +1,4 @@
-"""Join the outputs of shards. Whatever can be refused is, before a line is written."""
+"""Joins the outputs of shards, after checking that together they are one whole job."""
 
 import contextlib
 import dataclasses
@@ -10,20 +10,19 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from batchgen.formats.disk import DRAFT_SUFFIX, digest_of, stamp
+from batchgen.formats.disk import digest_of, stamp
 from batchgen.formats.writers.formats import PLAIN, OutputFormat, format_for
 from batchgen.formats.writers.stored import StoredOutput
 from batchgen.job.convert import convert, destination
-from batchgen.job.resume.manifest import InputFingerprint, load_manifest
-from batchgen.job.resume.output import EXPORTS_SUFFIX, companions
-from batchgen.job.resume.progress import PROGRESS_SUFFIX
+from batchgen.job.resume.files import WORKING_SUFFIXES, JobFiles
+from batchgen.job.resume.manifest import InputFingerprint, Manifest, load_manifest
 from batchgen.job.shards import Shard, shard_from
-from batchgen.protocol.defaults import DATE_VARIABLE, Defaults
+from batchgen.protocol.defaults import DATE_VARIABLE
 from batchgen.protocol.errors import BatchgenError, UsageError, differences
 
 log = logging.getLogger("batchgen")
 
-_MISSING_SHOWN = 10
+_MAX_MISSING_SHOWN = 10
 
 
 class Merged(NamedTuple):
@@ -32,13 +31,11 @@ class Merged(NamedTuple):
     failed: int
 
 
-class _Part(NamedTuple):
+class _ShardOutput(NamedTuple):
     path: Path
     stamp: list[int] | None
     shard: Shard
-    settings: dict[str, Any]  # all but --shard
-    defaults: Defaults
-    environments: list[dict[str, Any]]
+    manifest: Manifest  # without --shard in its settings
     whole: InputFingerprint
     failed: int
 
@@ -51,9 +48,9 @@ def merge_shards(
     flat: bool = False,
 ) -> Merged:
     """An `output` of None is stdout. `name` and `flat` are the flags for its format."""
-    working_files = (DRAFT_SUFFIX, PROGRESS_SUFFIX, EXPORTS_SUFFIX)
-    paths = [path for path in paths if path.suffix not in working_files] or paths
-    beside = {companion for path in paths for companion in companions(path)}
+    # A pattern such as part-* also matches the files that the shards keep beside their outputs.
+    paths = [path for path in paths if path.suffix not in WORKING_SUFFIXES] or paths
+    beside = {path for files in map(JobFiles, paths) for path in (files.journal, files.manifest)}
     target = output or Path("/dev/stdout")
     for path in (*paths, *beside):
         if path.is_file() and target.exists() and path.samefile(target):
@@ -61,21 +58,13 @@ def merge_shards(
                 f"{target} is also named as a shard, or belongs to one: write somewhere else"
             )
 
-    # A pattern such as part-* also names the shards' journals and manifests.
     parts = [_read_part(path) for path in paths if path.resolve() not in beside]
     parts.sort(key=lambda part: part.shard.index)
-    first_of_version: dict[int, _Part] = {}
     for part in parts:
-        _require_same_job(parts[0], part)
-        _require_same_job(first_of_version.setdefault(part.whole.version, part), part)
+        _require_same_settings(parts[0], part)
+        _require_same_input(parts[0], part)
     _require_each_once(parts)
     _warn_of_environments(parts)
-    if len(first_of_version) > 1:
-        log.warning(
-            "%s and %s were finished by different releases, so only the lengths of their inputs "
-            "were compared.",
-            *(part.path for part in first_of_version.values()),
-        )
 
     categories: dict[str, Any] = {}
     stored = [
@@ -85,19 +74,19 @@ def merge_shards(
     form = format_for(output, name, flat, _common_format(parts, stored))
     with destination(output, form, overwrite) as writer:
         shards = [(one, part.shard) for one, part in zip(stored, parts, strict=True)]
-        convert(shards, parts[0].settings.get("--id-field"), writer)
+        convert(shards, parts[0].manifest.settings.get("--id-field"), writer)
         for part in parts:
             if stamp(part.path) != part.stamp:
                 raise BatchgenError(f"{part.path} changed while it was being read")
     return Merged(len(parts), parts[0].whole.requests, sum(part.failed for part in parts))
 
 
-def _read_part(path: Path) -> _Part:
+def _read_part(path: Path) -> _ShardOutput:
     if path.is_dir():
         raise BatchgenError(f"{path} is a folder: name the shards' output files")
     # A pattern finds only the journal and manifest of a shard that has no output yet.
     owner = path.with_suffix("") if path.suffix in (".journal", ".manifest") else path
-    place = companions(owner)[1]
+    place = JobFiles(owner).manifest
     manifest, before = load_manifest(place, remedy="copy it again"), stamp(path)
     if manifest is None and not path.exists():
         raise BatchgenError(f"{path} does not exist")
@@ -120,27 +109,29 @@ def _read_part(path: Path) -> _Part:
         )
     with contextlib.suppress(UsageError):
         if whole := finished.whole_input:
-            shard, failed = shard_from(str(shard)), finished.totals.failed
-            environments = [manifest.environment, *manifest.earlier_environments]
-            settings, defaults = manifest.settings, manifest.defaults
-            return _Part(path, before, shard, settings, defaults, environments, whole, failed)
+            failed = finished.totals.failed
+            return _ShardOutput(path, before, shard_from(str(shard)), manifest, whole, failed)
     raise BatchgenError(f"the manifest of {path} is damaged: copy it again")
 
 
-def _require_same_job(first: _Part, other: _Part) -> None:
+def _require_same_settings(first: _ShardOutput, other: _ShardOutput) -> None:
     both = f"{first.path} and {other.path}"
     if first.shard.count != other.shard.count:
         raise BatchgenError(f"{both} are of different splits: {first.shard} and {other.shard}")
     wording = "is {} in one and {} in the other"
-    if changes := differences(first.settings, other.settings, wording):
+    if changes := differences(first.manifest.settings, other.manifest.settings, wording):
         raise BatchgenError(f"{both} have different settings: {'; '.join(changes.values())}")
-    changes = differences(vars(first.defaults), vars(other.defaults), wording)
-    changes.pop("date", None)  # It matters only where prompts hold it, which is checked below.
+    changes = differences(vars(first.manifest.defaults), vars(other.manifest.defaults), wording)
+    changes.pop("date", None)  # It matters only if it is in the prompts.
     if changes:
         raise BatchgenError(
             f"{both} were begun by releases with different defaults "
             f"({'; '.join(changes.values())}): run the older shard again with --overwrite"
         )
+
+
+def _require_same_input(first: _ShardOutput, other: _ShardOutput) -> None:
+    both = f"{first.path} and {other.path}"
     a, b = first.whole, other.whole
     if a.date and b.date and a.date != b.date:
         midnight = datetime.datetime.fromisoformat(a.date).replace(tzinfo=datetime.UTC)
@@ -149,7 +140,18 @@ def _require_same_job(first: _Part, other: _Part) -> None:
             f"{b.date}. Run the second again with --overwrite, and with "
             f"{DATE_VARIABLE}={midnight.timestamp():.0f} in the environment."
         )
-    if a.requests != b.requests or (a.version == b.version and a.fingerprint != b.fingerprint):
+    if a.fingerprint and b.fingerprint:
+        is_same = a.fingerprint == b.fingerprint
+    else:
+        is_same = a.fingerprint_v1 == b.fingerprint_v1
+    if not is_same and a.requests == b.requests and bool(a.fingerprint) != bool(b.fingerprint):
+        older = other if a.fingerprint else first
+        raise BatchgenError(
+            f"{both} were finished by different releases, and either their input differs or an "
+            f"invalid line's error message does: run the command of {older.path} again with this "
+            "release, and then merge. Finished results are reused."
+        )
+    if not is_same:
         sizes = f" ({a.requests:,} and {b.requests:,} requests)" if a.requests != b.requests else ""
         raise BatchgenError(
             f"{both} were made from different input{sizes}: "
@@ -162,25 +164,27 @@ def _require_same_job(first: _Part, other: _Part) -> None:
         )
 
 
-def _require_each_once(parts: list[_Part]) -> None:
+def _require_each_once(parts: list[_ShardOutput]) -> None:
     for one, other in itertools.pairwise(parts):
         if one.shard == other.shard:
             raise BatchgenError(f"shard {one.shard} is given twice: {one.path} and {other.path}")
     count, present = parts[0].shard.count, {part.shard.index for part in parts}
     if lacking := count - len(parts):
         absent = (f"{index}/{count}" for index in range(count) if index not in present)
-        listed = ", ".join(itertools.islice(absent, _MISSING_SHOWN))
-        if lacking > _MISSING_SHOWN:
-            listed += f" and {lacking - _MISSING_SHOWN:,} more"
+        listed = ", ".join(itertools.islice(absent, _MAX_MISSING_SHOWN))
+        if lacking > _MAX_MISSING_SHOWN:
+            listed += f" and {lacking - _MAX_MISSING_SHOWN:,} more"
         subject = f"shard {listed} is" if lacking == 1 else f"shards {listed} are"
         raise BatchgenError(f"{subject} missing: name the outputs of all {count:,}")
 
 
-def _warn_of_environments(parts: list[_Part]) -> None:
+def _warn_of_environments(parts: list[_ShardOutput]) -> None:
     """As with a job that resumes elsewhere, the results are sound but may differ in rounding."""
-    seen = parts[0].environments[:1]
+    seen = [parts[0].manifest.environment]
     for part in parts:
-        for environment in (e for e in part.environments if e not in seen):
+        for environment in (part.manifest.environment, *part.manifest.earlier_environments):
+            if environment in seen:
+                continue
             seen.append(environment)
             moves = "; ".join(differences(seen[0], environment, "is {} and {}").values())
             log.warning(
@@ -191,8 +195,8 @@ def _warn_of_environments(parts: list[_Part]) -> None:
             )
 
 
-def _common_format(parts: list[_Part], stored: list[StoredOutput]) -> OutputFormat:
-    """Formats keep different things, so a mixture would make a table with holes."""
+def _common_format(parts: list[_ShardOutput], stored: list[StoredOutput]) -> OutputFormat:
+    """Formats keep different fields, so shards of mixed formats would give a table with gaps."""
     paths = {
         dataclasses.replace(one.format, compression=None): part.path
         for one, part in zip(stored, parts, strict=True)
@@ -207,7 +211,7 @@ def _common_format(parts: list[_Part], stored: list[StoredOutput]) -> OutputForm
 
 
 class _Reopened(io.RawIOBase):
-    """A file that is closed between reads, since there may be more shards than descriptors."""
+    """A file that is closed between reads, since there may be more shards than file descriptors."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0

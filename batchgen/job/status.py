@@ -1,7 +1,6 @@
-"""A look at a job from outside: how far it has come, and its results so far.
+"""`batchgen status`: how far a job has come, and its results so far.
 
-It changes no file that the job writes, and reads each through a descriptor that it opens first.
-So the job may go on, end or start again meanwhile.
+The job's files are opened first and only read, so the job may continue or end meanwhile.
 """
 
 import contextlib
@@ -9,22 +8,20 @@ import io
 import json
 import logging
 import os
-import sqlite3
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batchgen.formats.disk import DRAFT_SUFFIX, digest_of, is_stream, scratch_table, stamp
+from batchgen.formats.disk import digest_of, is_stream, scratch_table, stamp
 from batchgen.formats.writers.flat import Entry
 from batchgen.formats.writers.formats import OutputWriter, format_for
 from batchgen.formats.writers.results import result_from, result_line
 from batchgen.formats.writers.stored import StoredOutput, id_columns
 from batchgen.job.convert import convert, destination
-from batchgen.job.resume.journal import is_locked, read_entries
+from batchgen.job.resume.files import JobFiles
+from batchgen.job.resume.journal import JournalIndex, Match, is_locked, read_entries
 from batchgen.job.resume.manifest import load_manifest
-from batchgen.job.resume.output import companions, note_export
-from batchgen.job.resume.progress import ProgressReader, SeenRequest, place_of, progress_path
+from batchgen.job.resume.progress import ProgressReader, SeenRequest, place_of
 from batchgen.job.shards import shard_from
 from batchgen.protocol.errors import BatchgenError
 
@@ -49,14 +46,14 @@ class Status:
 class JobView:
     def __init__(self, output: Path, cleanup: contextlib.ExitStack) -> None:
         self._output, self._cleanup = output, cleanup
-        journal, manifest = companions(output)
-        self._is_running = is_locked(journal)
-        self._progress = ProgressReader(self._open(progress_path(output)))
-        self._journal = self._open(journal)
-        self._manifest = load_manifest(manifest, remedy="name a job's output")
-        if not (self._manifest or journal.exists()):
+        self._files = files = JobFiles(output)
+        self._is_running = is_locked(files.journal)
+        self._progress = ProgressReader(self._open(files.progress))
+        self._journal = self._open(files.journal)
+        self._manifest = load_manifest(files.manifest, remedy="name a job's output")
+        if not (self._manifest or files.journal.exists()):
             raise BatchgenError(
-                f"there is no job at {output}: {manifest.name} is not beside it. Name the "
+                f"there is no job at {output}: {files.manifest.name} is not beside it. Name the "
                 "--output-file of a run."
             )
         self._finished = self._manifest and self._manifest.finished
@@ -68,20 +65,19 @@ class JobView:
             done = totals.requests
             return Status(self._is_running, True, done, totals.failed, done, seconds_left=0)
         if counts := self._progress.counts:
-            later = [entry["outcome"] for entry in self._journal_from(counts.journal_bytes)]
-            done, total = counts.done + len(later), counts.total
-            failed = counts.failed + sum(bool(outcome["error"]) for outcome in later)
+            done, failed = counts.done, counts.failed
+            for _, _, entry in read_entries(self._journal, counts.journal_bytes):
+                if "outcome" in entry:  # It was stored after the counts were.
+                    done += 1
+                    failed += bool(entry["outcome"]["error"])
             left = counts.seconds_left if self._is_running else None
-            return Status(self._is_running, False, done, failed, total, left)
-        query = "SELECT COUNT(*), TOTAL(failed) FROM results WHERE is_latest"
-        done, failed = self._index().execute(query).fetchone()
-        return Status(self._is_running, False, done, int(failed), None, None)
+            return Status(self._is_running, False, done, failed, counts.total, left)
+        failures = [stored.failed for stored in JournalIndex(self._journal).select(Match.UNSEEN)]
+        return Status(self._is_running, False, len(failures), sum(failures), None, None)
 
     def export(self, path: Path | None, name: str | None, flat: bool, overwrite: bool) -> int:
         """Returns how many results there were. A `path` of None is stdout."""
-        output = self._output.resolve()
-        ours = [output, *companions(output), progress_path(output), Path(f"{output}{DRAFT_SUFFIX}")]
-        if path and path.resolve() in ours:
+        if path and path.resolve() in self._files.all:
             raise BatchgenError(f"{path} belongs to the job: export to another file")
         stored = self._stored_output()
         is_flat = self._progress.is_flat
@@ -96,7 +92,7 @@ class JobView:
             else:
                 count = self._export_unfinished(writer)
         if path and not is_stream(path):
-            note_export(output, path)
+            self._files.add_export(path)
         return count
 
     def _stored_output(self) -> StoredOutput | None:
@@ -113,48 +109,39 @@ class JobView:
         return None
 
     def _export_unfinished(self, writer: OutputWriter) -> int:
-        """The requests that this run has read, in order, and then what only the journal knows."""
-        index, count = self._index(), 0
+        """Write the results of the lines that the last run has read, in order, and then others."""
+        index = JournalIndex(self._journal)
         failures = scratch_table("failures (place TEXT PRIMARY KEY, outcome TEXT)")
         for place, failure in self._progress.failures():
             failures.execute("REPLACE INTO failures VALUES (?, ?)", (place, json.dumps(failure)))
-        seen_all = 0
+        lines_read = count = 0
         for seen in self._progress.requests():
-            seen_all += 1
+            lines_read += 1
             writer.expect(seen.columns, seen.asked)
-            identity = str(seen.id), seen.occurrence
-            index.execute(
-                "UPDATE results SET is_latest = 0 WHERE id = ? AND occurrence = ?", identity
-            )
-            query = "SELECT start FROM results WHERE id = ? AND occurrence = ? AND key = ?"
-            if row := index.execute(query, (*identity, seen.key)).fetchone():
-                outcome = next(self._journal_from(row[0]))["outcome"]
-            elif row := failures.execute(
-                "SELECT outcome FROM failures WHERE place = ?", (place_of(seen),)
-            ).fetchone():
-                outcome = json.loads(row[0])
+            query = "SELECT outcome FROM failures WHERE place = ?"
+            if stored := index.match(seen.id, seen.occurrence, seen.key):
+                self._write(writer, seen, index.outcome(stored))
+            elif row := failures.execute(query, (place_of(seen),)).fetchone():
+                self._write(writer, seen, json.loads(row[0]))
             else:
                 continue
-            self._write(writer, seen, outcome)
             count += 1
-        if self._progress.counts and self._progress.counts.total == seen_all:
+        if self._progress.counts and self._progress.counts.total == lines_read:
             return count
 
-        # Ids that are positions are put in order. Others stay in the order in which they finished.
-        query = "SELECT start FROM results WHERE is_latest ORDER BY CAST(id AS INTEGER), start"
-        bare = 0
-        id_column = self._settings.get("--id-field", "id") if seen_all else "id"
-        for bare, (start,) in enumerate(index.execute(query), 1):  # noqa: B007
-            entry = next(self._journal_from(start))
-            columns = {id_column: entry["id"]}
+        without_columns = 0
+        id_column = self._settings.get("--id-field", "id") if lines_read else "id"
+        for stored in index.select(Match.UNSEEN):
+            columns = {id_column: stored.id}
             writer.expect(columns, ())
-            writer.write(Entry(entry["id"], columns, entry["outcome"], id_column=id_column))
-        if bare:
+            writer.write(Entry(stored.id, columns, index.outcome(stored), id_column=id_column))
+            without_columns += 1
+        if without_columns:
             log.warning(
                 "%s results are exported without the input's columns, which the journal lacks.",
-                f"{bare:,}",
+                f"{without_columns:,}",
             )
-        return count + bare
+        return count + without_columns
 
     def _write(self, writer: OutputWriter, seen: SeenRequest, outcome: dict[str, Any]) -> None:
         if outcome["error"]:  # A corrected input may have moved the line.
@@ -173,30 +160,11 @@ class JobView:
             result_line(request, result_from(request, outcome), self._progress.model)
         )
 
-    def _index(self) -> sqlite3.Connection:
-        """Where the journal has each result. An id has several if its line was corrected."""
-        index = scratch_table(
-            "results (id TEXT, occurrence, key, start, failed, is_latest, "
-            "PRIMARY KEY (id, occurrence, key))"
-        )
-        for start, _, entry in read_entries(self._journal):
-            identity = entry.get("dropped", entry.get("id")), entry["occurrence"]
-            index.execute(
-                "UPDATE results SET is_latest = 0 WHERE id = ? AND occurrence = ?", identity
-            )
-            if "outcome" in entry:
-                row = *identity, entry["key"], start, bool(entry["outcome"]["error"])
-                index.execute("REPLACE INTO results VALUES (?, ?, ?, ?, ?, 1)", row)
-        return index
-
-    def _journal_from(self, start: int) -> Iterator[dict[str, Any]]:
-        return (entry for _, _, entry in read_entries(self._journal, start) if "outcome" in entry)
-
     def _open(self, path: Path) -> io.BufferedReader:
         """A file that is absent reads as empty."""
         try:
-            return self._cleanup.enter_context(open(path if path.exists() else os.devnull, "rb"))
-        except FileNotFoundError:
-            return self._open(path)
+            return self._cleanup.enter_context(open(path, "rb"))
+        except (FileNotFoundError, NotADirectoryError):
+            return self._open(Path(os.devnull))
         except OSError as error:
             raise BatchgenError(f"cannot read {path}: {error.strerror}") from None

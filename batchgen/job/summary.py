@@ -1,4 +1,4 @@
-"""What a job came to, for the closing message and `--summary`."""
+"""A job's totals and speed, for its last line and for `--summary`."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Totals:
-    """Over the whole output, whichever run made each line."""
+    """Counts over the whole output, whichever run made each line."""
 
     requests: int = 0
     failed: int = 0
@@ -34,10 +34,11 @@ class Totals:
         if result.error:
             self.failed += 1
             self.errors[result.error.code] = self.errors.get(result.error.code, 0) + 1
-        for reason in (output.finish_reason for output in result.outputs):
+        for output in result.outputs:
+            reason, warning = output.finish_reason, output.warning
             self.finish_reasons[reason] = self.finish_reasons.get(reason, 0) + 1
-        for warning in filter(None, (output.warning for output in result.outputs)):
-            self.warnings[warning] = self.warnings.get(warning, 0) + 1
+            if warning:
+                self.warnings[warning] = self.warnings.get(warning, 0) + 1
         if result.usage:
             self.truncated_prompts += result.usage.truncated_tokens > 0
             self.prompt_tokens += result.usage.prompt_tokens
@@ -48,7 +49,7 @@ class Totals:
 class Summary:
     totals: Totals = field(default_factory=Totals)
     settings: dict[str, Any] = field(default_factory=dict)
-    # The rest is of this run alone.
+    # The other fields describe this run alone.
     resumed: int = 0
     stats: Stats = field(default_factory=Stats)
     seconds: float = 0
@@ -78,8 +79,15 @@ class Summary:
             replace_file(path, data)
 
 
+def seconds_left(total: int | None, resumed: int, stats: Stats, seconds: float) -> int | None:
+    """Extrapolates from the `stats` of a run that has lasted `seconds`. Failures take no time."""
+    if not total or stats.done == stats.failed:
+        return None
+    return round(seconds * max(total - resumed - stats.done, 0) / (stats.done - stats.failed))
+
+
 def check_summary_path(path: Path, overwrite: bool) -> None:
-    """Fail now, not after the job. An earlier summary may be replaced."""
+    """Refuse a bad path before the job, not after it. An earlier summary may be replaced."""
     if is_stream(path) and not path.is_dir():
         return
     if os.path.exists(path):

@@ -1,13 +1,13 @@
-"""Runs a stream of requests on an engine, and gives the results back in order, in bounded memory.
+"""Runs a stream of requests on an engine, and yields the results in order, in bounded memory.
 
-The *window* holds every request from the oldest that has not been given back. Requests are read in
-at one end while there is room, results arrive anywhere, and they leave from the other end.
+The *window* holds every request from the oldest one that has not been yielded. Requests enter at
+one end while there is room, results arrive anywhere, and finished requests leave at the other end.
+The engine knows each request by its position in the stream, counted from 0.
 """
 
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 from batchgen.engine.interface import Engine
 from batchgen.protocol.request import (
@@ -20,41 +20,27 @@ from batchgen.protocol.request import (
 )
 from batchgen.protocol.sampling_params import SamplingParams
 
-_MAX_RECALLED = 1024  # stored results to read between two polls
 _MAX_READING_SECONDS = 0.1  # between two polls, so that a slow source does not idle the device
+_MAX_BLOCK_BYTES = 2**21  # The consumer may copy a whole block as it encodes it.
 
 Finished = list[tuple[Request, Result]]
 
 
-class ResultStore(Protocol):
-    """Where results are kept from one run to the next."""
-
-    def recall(self, request: Request) -> Result | None: ...
-
-    def record(self, finished: Finished) -> None:
-        """Called as soon as requests finish, in any order."""
-
-
 @dataclass(slots=True)
-class _Place:
+class _WindowSlot:
     request: Request
-    result: Result | None
     request_bytes: int
     result_bytes: int  # an estimate, until the result has come
+    result: Result | None = None
 
 
 class Window:
-    def __init__(
-        self,
-        engine: Engine,
-        flags: SamplingParams,
-        store: ResultStore | None = None,
-        engines: int = 1,
-    ) -> None:
-        """`flags` help to foresee a result's size. Each of the `engines` widens the window."""
-        self._engine, self._flags, self._store = engine, flags, store
+    def __init__(self, engine: Engine, flags: SamplingParams, engines: int = 1) -> None:
+        """`flags` help to estimate a result's size. Each of the `engines` widens the window."""
+        self._engine = engine
+        self._flags = flags
         self._spare_bytes = engines * WINDOW_BYTES
-        self._places: dict[int, _Place] = {}  # by position in the stream
+        self._slots: dict[int, _WindowSlot] = {}  # by position
         self._oldest = 0
 
     def run(
@@ -62,20 +48,19 @@ class Window:
     ) -> Generator[Finished, None, None]:
         """Yields blocks of results. A `None` among `requests` means that the next has not come."""
         source, has_more = iter(requests), True
-        while has_more or self._places:
+        while has_more or self._slots:
             if has_more:
                 has_more = self._read(source)
-            self._store_results(self._engine.poll())
+            self._fill(self._engine.poll())
             on_poll()
-            if finished := self._take_finished():
-                yield finished
+            yield from iter(self._take_finished, [])
 
     def _read(self, source: Iterator[Request | None]) -> bool:
-        """Submit as many requests as the engine has room for. Returns whether there may be more."""
+        """Submit as many requests as there is room for. Returns whether there may be more."""
         room, deadline = self._engine.room(), time.monotonic() + _MAX_READING_SECONDS
         block: dict[int, Request] = {}
-        recalled, has_more = 0, True
-        while len(block) < room and recalled < _MAX_RECALLED and self._spare_bytes > 0:
+        has_more = True
+        while len(block) < room and self._spare_bytes > 0:
             try:
                 request = next(source)
             except StopIteration:
@@ -83,37 +68,30 @@ class Window:
                 break
             if request is None:
                 break
-            number = self._oldest + len(self._places)
+            position = self._oldest + len(self._slots)
             expected = expected_result_bytes(request, self._flags)
-            place = self._places[number] = _Place(request, None, request_bytes(request), expected)
-            self._spare_bytes -= place.request_bytes + expected
-            if self._store and (stored := self._store.recall(request)):
-                self._fill(place, stored)
-                recalled += 1
-            else:
-                block[number] = request
+            slot = self._slots[position] = _WindowSlot(request, request_bytes(request), expected)
+            self._spare_bytes -= slot.request_bytes + expected
+            block[position] = request
             if time.monotonic() > deadline:
                 break
         if block:
             self._engine.submit(block)
         return has_more
 
-    def _store_results(self, results: dict[int, Result]) -> None:
-        for number, result in results.items():
-            self._fill(self._places[number], result)
-        if self._store and results:
-            self._store.record([(self._places[n].request, one) for n, one in results.items()])
-
-    def _fill(self, place: _Place, result: Result) -> None:
-        size = result_bytes(result)
-        self._spare_bytes += place.result_bytes - size
-        place.result, place.result_bytes = result, size
+    def _fill(self, results: dict[int, Result]) -> None:
+        for position, result in results.items():
+            slot, size = self._slots[position], result_bytes(result)
+            self._spare_bytes += slot.result_bytes - size
+            slot.result = result
+            slot.result_bytes = size
 
     def _take_finished(self) -> Finished:
-        finished = []
-        while (place := self._places.get(self._oldest)) and place.result:
-            del self._places[self._oldest]
+        block, size = [], 0
+        while size < _MAX_BLOCK_BYTES and (slot := self._slots.get(self._oldest)) and slot.result:
+            del self._slots[self._oldest]
             self._oldest += 1
-            self._spare_bytes += place.request_bytes + place.result_bytes
-            finished.append((place.request, place.result))
-        return finished
+            size += slot.request_bytes + slot.result_bytes
+            block.append((slot.request, slot.result))
+        self._spare_bytes += size
+        return block

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from batchgen.cluster.dispatcher import Backlog
+from batchgen.cluster.backlog import Backlog
 from batchgen.cluster.driver import Cluster
 from batchgen.cluster.placement import Node, Place, Workers, options_at, place_for
 from batchgen.cluster.protocol import Lost, WorkerReport
@@ -41,24 +41,11 @@ def started(simulation, workers):
     cluster = Cluster(simulation, workers, lambda ready, workers: None)
     cluster.describe({})
     cluster.start()
-    return cluster
+    return cluster.engine
 
 
-class ResultStore(dict):
-    def recall(self, request):
-        return self.get(request.id)
-
-    def record(self, finished):
-        for request, result in finished:
-            assert request.id not in self
-            self[request.id] = result
-
-    def __bool__(self):
-        return True
-
-
-def run_on(engine, requests, store=None, on_poll=lambda: None, engines=64):
-    blocks = Window(engine, SamplingParams(), store, engines).run(requests, on_poll)
+def run_on(engine, requests, on_poll=lambda: None, engines=64):
+    blocks = Window(engine, SamplingParams(), engines).run(requests, on_poll)
     return (pair for block in blocks for pair in block)
 
 
@@ -66,7 +53,7 @@ def simulate(simulation, workers, requests):
     """The results, and the seconds that they took."""
     cluster = started(simulation, workers)
     began = simulation.now()
-    pairs = list(run_on(cluster, requests, ResultStore()))
+    pairs = list(run_on(cluster, requests))
     assert [request for request, _ in pairs] == list(filter(None, requests))
     assert cluster.stats.done == len(pairs)
     return [result for _, result in pairs], simulation.now() - began
@@ -144,18 +131,15 @@ def test_reading_waits_for_the_oldest_request(monkeypatch):
     assert len(list(source)) >= 800
 
 
-def test_known_results_and_a_slow_pipe():
+def test_a_slow_pipe_and_the_users_data():
     requests, simulation = requests_of(50), Simulation()
     requests[1] = Request(1, "a", LENGTHS[0], metadata={"answer": 42})
-    result_store = ResultStore({request.id: result_for(request) for request in requests[::2]})
     piped = (item for request in requests for item in (None, request))
     cluster = started(simulation, 2)
-    pairs = list(run_on(cluster, piped, result_store))
+    pairs = list(run_on(cluster, piped))
     assert pairs == [(request, result_for(request)) for request in requests]
     sent = [request for _, batch in simulation.batches for request in batch]
-    assert (
-        sorted(request.id for request in sent) == list(range(1, 50, 2)) and cluster.stats.done == 25
-    )
+    assert sorted(request.id for request in sent) == list(range(50)) and cluster.stats.done == 50
     assert not any(request.metadata for request in sent)
     assert cluster.stats.output_tokens == sum(request.params.max_tokens for request in sent)
 
@@ -201,7 +185,7 @@ def test_a_worker_that_hangs_is_named(caplog, hang):
     simulation.fault = fault
     cluster, began = started(simulation, 2), simulation.now()
     requests = requests_of(100)
-    results = [result for _, result in run_on(cluster, requests, None, on_progress)]
+    results = [result for _, result in run_on(cluster, requests, on_progress)]
     assert results == [result_for(request) for request in requests]
     if hang == "none":
         assert simulation.now() - began > 600 and not caplog.text
@@ -218,7 +202,7 @@ def test_a_driver_that_was_held_up_blames_no_worker(caplog):
     slow_step = iter([nothing] * 2)
     simulation.fault = lambda rank, method, batch, _: None if batch else next(slow_step, None)
     pauses = iter([400])
-    run = run_on(cluster, requests, None, lambda: simulation.pause(next(pauses, 0)))
+    run = run_on(cluster, requests, lambda: simulation.pause(next(pauses, 0)))
     assert len(list(run)) == len(requests) and not caplog.text
 
 

@@ -543,4 +543,4 @@ def test_flags_and_result_lines(run, tmp_path):
     assert status == 1 and "--reasoning-parser" in err
     _, (cut,), err = run([line], "--model", folder, "--max-tokens", 9)
     assert cut["outputs"][0]["warning"] == "unfinished_reasoning"
-    assert "1 with unfinished_reasoning" in err
+    assert "1 output with unfinished reasoning: raise --max-tokens" in err

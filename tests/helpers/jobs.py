@@ -1,11 +1,12 @@
 """Jobs that tests run as real processes."""
 
+import itertools
 import json
 import random
 import time
 from unittest import mock
 
-from batchgen.job.resume.journal import Journal
+from batchgen.job.recorder import Recorder
 
 # The command of the jobs in data/release-0.2.1, which must never be regenerated. `whole.jsonl` is
 # of an unbroken run, and the run into `killed.jsonl` met SIGKILL after its eighth result.
@@ -18,18 +19,27 @@ def files_of(out):
     return {path.name: path.read_bytes() for path in out.parent.glob(out.name + "*")}
 
 
-def stopped_after(results, then=None):
-    """In this block, a job meets Ctrl-C when it has so many results. `then` is called first."""
-    record, calls = Journal.record, iter(range(10**9))
+def before_each_result(call):
+    """In this block, a job calls `call(result)` just before it records each result."""
+    record = Recorder._record
 
-    def spy(journal, request, result):
+    def spy(recorder, results):
+        for number, result in results.items():
+            call(result)
+            record(recorder, {number: result})
+
+    return mock.patch.object(Recorder, "_record", spy)
+
+
+def stopped_after(results):
+    """In this block, a job meets Ctrl-C when it has so many results."""
+    calls = itertools.count()
+
+    def stop(result):
         if next(calls) == results:
-            if then:
-                then()
             raise KeyboardInterrupt
-        record(journal, request, result)
 
-    return mock.patch.object(Journal, "record", spy)
+    return before_each_result(stop)
 
 
 class Sampled:

@@ -45,7 +45,7 @@ class Echo:
 
 
 if __name__ == "__main__":
-    with mock.patch("batchgen.job.run.LocalExecutor", Echo):
+    with mock.patch("batchgen.job.executors.LocalExecutor", Echo):
         status = app(sys.argv[1:], standalone_mode=False)
     peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
     print(round(time.process_time(), 1), int(peak) >> 10)

@@ -67,7 +67,7 @@ def result(identity, text, **others):
 
 def drafts_in(path, ids):
     with contextlib.ExitStack() as cleanup:
-        requests = DraftFile(path, None, cleanup).attached(Request(one, "x") for one in ids)
+        requests = map(DraftFile(path, None, cleanup).attach, (Request(one, "x") for one in ids))
         yield from (request.drafts for request in requests)
 
 

@@ -11,9 +11,9 @@ from unittest import mock
 
 import pytest
 
-from batchgen.job.resume.journal import Journal
 from batchgen.platforms.cpu import CpuPlatform
 from batchgen.protocol.errors import RequestError
+from jobs import stopped_after
 
 LINES = [
     *(json.dumps({"prompt": "ab" * (i % 3 + 1), "row": i}) for i in range(7)),
@@ -49,22 +49,11 @@ def parts(shard, tmp_path):
     return [tmp_path / f"part-{index}" for index in range(3)]
 
 
-def interrupted(after):
-    record = Journal.record
-
-    def spy(journal, request, result):
-        if journal.entries == after:
-            raise KeyboardInterrupt
-        record(journal, request, result)
-
-    return mock.patch.object(Journal, "record", spy)
-
-
 @pytest.mark.parametrize(("count", "flags"), [(3, []), (1, []), (4, ["--limit", 3])])
 def test_merged_shards_are_a_single_run(cli, shard, tmp_path, count, flags):
     status, expected = shard(None, *flags)
     assert status == (0 if flags else 3)
-    with interrupted(after=0 if flags else 2):
+    with stopped_after(0 if flags else 2):
         assert shard(f"0/{count}", *flags)[0] == 130
     for index in range(count):
         shard(f"{index}/{count}", "--max-num-seqs", index + 1, *flags)
@@ -175,7 +164,7 @@ def test_an_incomplete_set(cli, shard, parts, tmp_path):
     assert "has no part-1.manifest" in refusal(*parts)
     for path in tmp_path.glob("part-0*"):
         path.unlink()
-    with interrupted(after=1):
+    with stopped_after(1):
         shard("0/3")
     assert "part-0 (shard 0/3) is unfinished" in refusal(*parts)
     assert "part-0 (shard 0/3) is unfinished" in refusal(*tmp_path.glob("part-0*"))

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from batchgen import __version__
 from batchgen.formats.disk import digest_of, stamp
+from batchgen.formats.readers.source import Source
 from batchgen.frontend.prompts.chat import read_chat_template
+from batchgen.job.config import Job
 from batchgen.job.rows import Rows
 from batchgen.platforms import entry_points
 from batchgen.platforms.machine import cpu_name
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
 
 _LIBRARIES = ("torch", "triton", "flash-attn", "transformers", "tokenizers")
 _TOKENIZER = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*")
-# These count by what they lead to: the files in `model_identity`, or the environment.
+# These options are stored by their effect: the files in `model_identity`, or the environment.
 _KNOWN_BY_EFFECT = (
     "model",
     "revision",
@@ -64,7 +66,7 @@ def settings_of(config: "EngineConfig", flags: SamplingParams, rows: Rows) -> di
 
 
 def adapters_of(options: Options) -> dict[str, str]:
-    """Each adapter's folder or hub name, under the words that give it."""
+    """Each adapter's folder or hub name, under the flag that names it."""
     return {f"--lora {name}" if name else "--lora": path for name, path in options.lora.items()}
 
 
@@ -77,10 +79,10 @@ def model_identity(
 ) -> tuple[dict[str, Any], list[str]]:
     """Settings for the model, tokenizer and adapters, and the hub's files that change with them.
 
-    A model on the hub is known by its commit. A folder is known by its files' contents, so it can
-    move. `digests` remembers each file's by its name and `stamp`, and is brought up to date.
+    A model on the hub is identified by its commit, and a folder by its files' contents, so that it
+    can move. `digests` caches each file's digest by name and `stamp`, and is updated in place.
     """
-    options, own = config.options, {"--model": config.files, "--tokenizer": config.tokenizer_files}
+    own = {"--model": config.files, "--tokenizer": config.tokenizer_files}
 
     def digest(path: Path) -> tuple[str, str]:
         known = f"{path.name} {stamp(path)}"
@@ -89,7 +91,7 @@ def model_identity(
     settings: dict[str, Any] = {}
     references: list[str] = []
     found: dict[str, str] = {}
-    for flag, (name, files) in _sources(options).items():
+    for flag, (name, files) in _sources(config.options).items():
         if files is None:
             hub = own.get(flag) or config.adapter_files[name]
             settings |= {flag: name, f"{flag}'s revision": hub.commit()}
@@ -106,16 +108,23 @@ def model_identity(
     return settings, references
 
 
-def quick_signature(options: Options, others: object, watched: list[str]) -> str:
-    """A hash that stays the same only if the job has. It needs no torch and reads no large file."""
-    chosen = non_defaults(options)
+def quick_signature(job: Job, source: Source, watched: list[str]) -> str | None:
+    """A hash that changes whenever the job does. It needs no torch and reads no large file.
+
+    It is None if the input is a pipe or a URL, or the workers are on other machines.
+    """
+    options, stamps = job.options, source.stamps()
+    if stamps is None or (job.workers and job.workers.address):
+        return None
     paths = [
         *map(Path, watched),
         *(p for _, files in _sources(options).values() for p in files or ()),
     ]
     if options.chat_template:
         paths.append(Path(options.chat_template))
-    facts = [chosen, others, [(str(path), stamp(path)) for path in paths], _versions(), _machine()]
+    facts: list[object] = [non_defaults(job.input, but=["files"]), stamps, str(job.shard)]
+    facts += non_defaults(options), non_defaults(job.rows), given(job.flags)
+    facts += [(str(path), stamp(path)) for path in paths], _versions(), _machine()
     facts += map(dataclasses.astuple, entry_points.installed())
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 

@@ -1,6 +1,7 @@
 """The append-only record of finished requests. docs/resuming.md gives its format."""
 
 import contextlib
+import enum
 import errno
 import fcntl
 import hashlib
@@ -10,7 +11,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from batchgen.formats.disk import open_as_private_as, scratch_table, write_all, writing
 from batchgen.formats.writers.encoding import json_line
@@ -24,53 +25,58 @@ from batchgen.protocol.sampling_params import given
 log = logging.getLogger("batchgen")
 
 SYNC_SECONDS = 2
-_LOCK_TRIES, _LOCK_SECONDS = 10, 0.02  # `is_locked` holds the lock for a moment.
-# A request's fields. Any that is in neither list joins the key when it is off its default.
-_IN_EVERY_KEY = ("id", "occurrence", "prompt", "params", "endpoint", "echo", "declined")
-# `fallback` follows from `endpoint`.
-_NOT_IN_KEY = ("metadata", "line", "size", "fallback", "file", "repeated")
+_LOCK_TRIES = 10  # `is_locked` holds the lock for a moment, so one failure means nothing.
+_LOCK_RETRY_SECONDS = 0.02
+# A request's field that is in neither list joins the key when it differs from its default.
+_IN_EVERY_KEY = {"id", "occurrence", "prompt", "params", "endpoint", "echo", "declined"}
+_NOT_IN_KEY = {"metadata", "line", "size", "fallback", "file", "repeated"}
+_LISTED_FIELDS = _IN_EVERY_KEY | _NOT_IN_KEY
+_sorted_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
 def key_of(request: Request) -> str:
     """A hash of all that decides a request's result. Stored journals depend on every detail."""
-
-    def described(prompt: Prompt) -> object:
-        if isinstance(prompt, Several):
-            return {"prompts": [described(one) for one in prompt.prompts]}
-        if not isinstance(prompt, Chat):
-            return prompt
-        # As text, since the order of a tool's keys shows in the prompt, and keys are sorted below.
-        options = {"options": json.dumps(prompt.options)} if prompt.options else {}
-        return {"messages": prompt.messages} | options
-
-    if isinstance(request.prompt, RequestError):  # Its message is left out, as it may be reworded.
-        return _digest([str(request.id), request.occurrence])
-    params = given(request.params)
-    params.pop("prediction", None)  # A guess decides only how long the request takes.
-    what = [described(request.prompt), params, request.endpoint]
-    what += ["echo"] * request.echo + sorted(request.declined)
-    if others := non_defaults(request, but=_IN_EVERY_KEY + _NOT_IN_KEY):
-        what.append(others)
-    return _digest([str(request.id), request.occurrence, *what])
+    facts: list[object] = [str(request.id), request.occurrence]
+    if not isinstance(request.prompt, RequestError):  # A release may reword an error.
+        params = given(request.params)
+        params.pop("prediction", None)  # Draft tokens change only the speed.
+        facts += _prompt_facts(request.prompt), params, request.endpoint
+        facts += ["echo"] * request.echo + sorted(request.declined)
+        if others := non_defaults(request, but=_LISTED_FIELDS):
+            facts.append(others)
+    return hashlib.sha256(_sorted_json(facts).encode()).hexdigest()[:32]
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+def _prompt_facts(prompt: Prompt) -> object:
+    if isinstance(prompt, Several):
+        return {"prompts": [_prompt_facts(one) for one in prompt.prompts]}
+    if not isinstance(prompt, Chat):
+        return prompt
+    if options := prompt.options:
+        # The order of a tool's keys shows in the prompt. As a string, it survives the sorting.
+        return {"messages": prompt.messages, "options": json.dumps(options)}
+    return {"messages": prompt.messages}
+
+
+def is_worth_storing(result: Result) -> bool:
+    """Whether the model computed it. Other failures are cheap to repeat, and may not recur."""
+    return result.error is None or result.error.code == "overflow"
 
 
 def read_entries(file: IO[bytes], start: int = 0) -> Iterator[tuple[int, int, dict[str, Any]]]:
-    """Each with its start and size. A line that a crash tore is passed over, to run again."""
+    """Each entry with its offset and size. A line that a crash tore is skipped, and runs again."""
     end = file.seek(start)
     for line in file:
         start, end = end, end + len(line)
         try:
             entry = json.loads(line)
+            required = {"occurrence"} if "dropped" in entry else {"occurrence", "key", "id"}
+            if not entry.keys() >= required:
+                raise KeyError
             if "dropped" not in entry:
                 result_from(Request(0, ""), entry["outcome"])
-            if not entry.keys() >= {"occurrence", *(() if "dropped" in entry else ("key", "id"))}:
-                raise KeyError
         except (ValueError, KeyError, TypeError, AttributeError):
-            log.debug("Passing over a torn line at byte %s of %s", start, file.name)
+            log.debug("Skipping a torn line at byte %s of %s", start, file.name)
         else:
             yield start, len(line), entry
 
@@ -85,119 +91,163 @@ def is_locked(path: Path) -> bool:
     return False
 
 
+class Match(enum.IntEnum):
+    """How an id's latest result relates to the input, as far as that has been read."""
+
+    UNSEEN = 0  # No line has its id.
+    EDITED = 1  # A line has its id, but another request.
+    SETTLED = 2  # A line has a stored result, or the id was dropped. Older results are settled too.
+
+
+class StoredResult(NamedTuple):
+    id: str
+    occurrence: int
+    key: str
+    start: int
+    size: int
+    failed: bool
+
+
+class JournalIndex:
+    """Where a journal has each result. An id has several results if its line was corrected."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._table = scratch_table(
+            "results (id TEXT, occurrence, key, start, size, failed, state, "
+            "PRIMARY KEY (id, occurrence, key))"
+        )
+        self.entries = 0
+        for start, size, entry in read_entries(file):
+            name = entry.get("dropped", entry.get("id")), entry["occurrence"]
+            self._mark(*name, Match.SETTLED)
+            if "dropped" not in entry:
+                failed = bool(entry["outcome"]["error"])
+                row = *name, entry["key"], start, size, failed, Match.UNSEEN
+                self._table.execute("REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+                self.entries += 1
+
+    def find(self, name: str | int, occurrence: int, key: str | None) -> StoredResult | None:
+        query = "SELECT * FROM results WHERE id = ? AND occurrence = ? AND key = ?"
+        row = self._table.execute(query, (str(name), occurrence, key)).fetchone()
+        return StoredResult(*row[:-1]) if row else None
+
+    def match(self, name: str | int, occurrence: int, key: str | None) -> StoredResult | None:
+        """Like `find`, and notes that the input has this line."""
+        stored = self.find(name, occurrence, key)
+        self._mark(name, occurrence, Match.SETTLED if stored else Match.EDITED)
+        return stored
+
+    def select(self, state: Match) -> Iterator[StoredResult]:
+        """Ids that are positions come in order, and others in the order in which they finished."""
+        query = "SELECT * FROM results WHERE state = ? ORDER BY CAST(id AS INTEGER), start"
+        return (StoredResult(*row[:-1]) for row in self._table.execute(query, (state,)))
+
+    def count(self, state: Match) -> tuple[int, str | None]:
+        """How many ids are in this state, and one of them."""
+        query = "SELECT COUNT(*), MIN(id) FROM results WHERE state = ?"
+        count, example = self._table.execute(query, (state,)).fetchone()
+        return count, example
+
+    def outcome(self, stored: StoredResult) -> dict[str, Any]:
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            entry = json.loads(os.pread(self._file.fileno(), stored.size, stored.start))
+            if entry["key"] == stored.key:
+                return dict(entry["outcome"])
+        raise BatchgenError(f"{self._file.name} was rewritten while it was being read: try again")
+
+    def _mark(self, name: str | int, occurrence: int, state: Match) -> None:
+        query = "UPDATE results SET state = ?1 WHERE id = ?2 AND occurrence = ?3 AND state < ?1"
+        self._table.execute(query, (state, str(name), occurrence))
+
+
 class Journal:
-    """Opening one locks the job. The system drops the lock however the process ends.
+    """Opening a journal locks the job. The system drops the lock however the process ends.
 
     Attributes:
-        entries: how many results it holds.
-        size: its bytes.
-        surveyed_failures: how many of the results that `survey` has found are failures.
+        entries: how many results it holds, once it is loaded.
+        size: its length in bytes.
+        index: the results of earlier runs, once it is loaded.
     """
 
+    index: JournalIndex
+
     def __init__(self, path: Path, output: Path) -> None:
-        self.path, self.entries, self.surveyed_failures = path, 0, 0
+        self.path = path
+        self.entries = 0
+        self._has_earlier_results = False
+        self._unsynced_since: float | None = None
         with writing(output):
             self._file = open_as_private_as(output, path, "ab+")
-        self._index = scratch_table("places (key TEXT PRIMARY KEY, start, size, failed)")
-        # The finished ids for which `survey` has found no result, and whether the input has them.
-        self._unmatched = scratch_table(
-            "ids (id TEXT, occurrence INTEGER, in_input, PRIMARY KEY (id, occurrence))"
-        )
-        self._unsynced_since: float | None = None
-        self._has_old = False
-        try:
-            self._lock()
-            if not os.fstat(self._file.fileno()).st_nlink:  # Its last holder removed it.
-                raise BlockingIOError
-        except BlockingIOError:
+        if not self._lock():
             self._file.close()
-            raise BatchgenError(f"another process is writing {output}") from None
-        except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                raise
-            log.warning(
-                "%s cannot be locked, so a second job on this output would not be refused.", path
-            )
+            raise BatchgenError(f"another process is writing {output}")
         self.size = os.fstat(self._file.fileno()).st_size
 
-    def _lock(self) -> None:
+    def _lock(self) -> bool:
         for _ in range(_LOCK_TRIES):
-            with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            time.sleep(_LOCK_SECONDS)
-        raise BlockingIOError
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(_LOCK_RETRY_SECONDS)
+            except OSError as error:
+                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                    raise
+                log.warning(
+                    "%s cannot be locked, so a second job on this output would not be refused.",
+                    self.path,
+                )
+                return True
+            else:  # The last holder may have deleted the file before it let go.
+                return os.fstat(self._file.fileno()).st_nlink > 0
+        return False
 
     @property
     def is_empty(self) -> bool:
         return not os.fstat(self._file.fileno()).st_size
 
     def load(self) -> None:
-        """Index the entries."""
-        for start, size, entry in read_entries(self._file):
-            if "dropped" in entry:
-                self._forget(entry["dropped"], entry["occurrence"])
-                continue
-            place = entry["key"], start, size, bool(entry["outcome"]["error"])
-            self._index.execute("REPLACE INTO places VALUES (?, ?, ?, ?)", place)
-            self._unmatched.execute(
-                "REPLACE INTO ids VALUES (?, ?, 0)", (entry["id"], entry["occurrence"])
-            )
-            self.entries += 1
-        self._has_old = self.entries > 0
+        self.index = JournalIndex(self._file)
+        self.entries = self.index.entries
+        self._has_earlier_results = self.entries > 0
         if self.size and os.pread(self._file.fileno(), 1, self.size - 1) != b"\n":
-            self._append(b"\n")
+            self._append(b"\n")  # A new entry must not continue a torn line.
 
     def clear(self) -> None:
         with writing(self.path):
             self._file.truncate(0)
             os.fsync(self._file)
-        self.entries, self.size, self._has_old = 0, 0, False
+        self.entries = self.size = 0
+        self._has_earlier_results = False
 
-    def survey(self, request: Request) -> bool:
-        """Note that the input has this request's id, and say whether its result is here."""
-        place, identity = self._place(request), (str(request.id), request.occurrence)
-        if place:
-            self._forget(*identity)
-            self.surveyed_failures += bool(place[2])
-        else:
-            query = "UPDATE ids SET in_input = 1 WHERE id = ? AND occurrence = ?"
-            self._unmatched.execute(query, identity)
-        return place is not None
+    def survey(self, request: Request) -> StoredResult | None:
+        return self.index.match(request.id, request.occurrence, key_of(request))
 
-    def unmatched(self, in_input: bool) -> tuple[int, str | None]:
-        """How many finished ids have another request in the input, or none; and one such id."""
-        query = "SELECT COUNT(*), MIN(id) FROM ids WHERE in_input = ?"
-        count, example = self._unmatched.execute(query, (in_input,)).fetchone()
-        return count, example
+    def drop_unseen_ids(self) -> None:
+        """Record the ids that have left the input, so that later runs do not miss them."""
+        for stored in self.index.select(Match.UNSEEN):
+            self._append(json_line({"dropped": stored.id, "occurrence": stored.occurrence}))
 
-    def drop_lost_ids(self) -> None:
-        """Record the ids that the input has lost, so that later runs do not miss them."""
-        query = "SELECT id, occurrence FROM ids WHERE NOT in_input"
-        for name, occurrence in self._unmatched.execute(query):
-            self._append(json.dumps({"dropped": name, "occurrence": occurrence}).encode() + b"\n")
+    def recall(self, key: str, request: Request) -> Result | None:
+        stored = self._has_earlier_results and self.index.find(request.id, request.occurrence, key)
+        return result_from(request, self.index.outcome(stored)) if stored else None
 
-    def _forget(self, name: str, occurrence: int) -> None:
-        query = "DELETE FROM ids WHERE id = ? AND occurrence = ?"
-        self._unmatched.execute(query, (name, occurrence))
-
-    def recall(self, request: Request) -> Result | None:
-        place = self._place(request)
-        if place is None:
-            return None
-        start, size, _ = place
-        return result_from(
-            request, json.loads(os.pread(self._file.fileno(), size, start))["outcome"]
+    def record(self, block: list[tuple[str, Request, Result]]) -> None:
+        """Store results, each with its key and request, in one write."""
+        entries = (
+            {
+                "key": key,
+                "id": str(request.id),
+                "occurrence": request.occurrence,
+                "outcome": outcome_of(result),
+            }
+            for key, request, result in block
         )
-
-    def record(self, request: Request, result: Result) -> None:
-        """Store what the model computed. Other failures are cheap to find again, and may pass."""
-        if result.error is None or result.error.code == "overflow":
-            name = {"id": str(request.id), "occurrence": request.occurrence}
-            self._append(json_line({"key": key_of(request), **name, "outcome": outcome_of(result)}))
-            self.entries += 1
+        self._append(b"".join(map(json_line, entries)))
+        self.entries += len(block)
 
     def sync(self, now: bool = False) -> None:
-        """A written line survives the process. After this it survives the machine."""
+        """A written line survives a killed process. A synced line also survives a power cut."""
         since = self._unsynced_since
         if since is not None and (now or time.monotonic() - since >= SYNC_SECONDS):
             self._unsynced_since = None
@@ -210,17 +260,8 @@ class Journal:
                 self.path.unlink(missing_ok=True)
             self.sync(now=True)
 
-    def _place(self, request: Request) -> tuple[int, int, bool] | None:
-        if not self._has_old:
-            return None
-        query = "SELECT start, size, failed FROM places WHERE key = ?"
-        place: tuple[int, int, bool] | None = self._index.execute(
-            query, (key_of(request),)
-        ).fetchone()
-        return place
-
     def _append(self, data: bytes) -> None:
+        self._unsynced_since = self._unsynced_since or time.monotonic()
         with writing(self.path):
             write_all(self._file.fileno(), data)
         self.size += len(data)
-        self._unsynced_since = self._unsynced_since or time.monotonic()

@@ -8,6 +8,7 @@ from typing import Any
 
 from batchgen.formats.disk import replace_file
 from batchgen.formats.validation import validated
+from batchgen.job.resume.files import JobFiles
 from batchgen.job.resume.migrations import from_version_1
 from batchgen.job.summary import Totals
 from batchgen.protocol.defaults import Defaults
@@ -16,25 +17,25 @@ from batchgen.protocol.errors import BatchgenError, brief
 FORMAT_VERSION = 2  # of the manifest and its journal together
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class InputFingerprint:
     """What all shards of one job have in common."""
 
-    requests: int
-    fingerprint: str
-    model_name: str | None  # which OpenAI results quote
+    requests: int  # of all shards together
+    fingerprint: str | None  # None if the shard was finished under format version 1
+    fingerprint_v1: str  # Version 1 hashed the error message of a line that cannot be parsed.
+    model_name: str | None  # set if OpenAI results quote it
     date: str | None = None  # set if the chat template writes it into prompts
-    version: int = FORMAT_VERSION  # Fingerprints of different versions cannot be compared.
 
 
 @dataclass(kw_only=True)
 class Completion:
-    signature: str | None  # by which an unchanged job is known without reading it
+    signature: str | None  # recognises an unchanged job without reading its input
     watched: list[str]  # files that the options lead to, and that are part of the signature
     totals: Totals
     summary_settings: dict[str, Any]
-    whole_input: InputFingerprint | None = None  # only of a shard
-    output: list[int] | None = None  # its `stamp`
+    whole_input: InputFingerprint | None = None  # set for a shard
+    output: list[int] | None = None  # the output file's `stamp`
     output_format: str = "JSONL"  # as messages name it
 
 
@@ -43,15 +44,15 @@ class Manifest:
     settings: dict[str, Any]  # Results with different settings are never mixed.
     defaults: Defaults  # A resumed job uses these, and not today's.
     environment: dict[str, Any]  # the device and the libraries
-    earlier_environments: list[dict[str, Any]] = field(default_factory=list)  # if it moved
+    earlier_environments: list[dict[str, Any]] = field(default_factory=list)  # of past runs
     file_digests: dict[str, str] = field(default_factory=dict)  # saves hashing a model again
     outputs: list[str] = field(default_factory=list)  # digests of output files that may be replaced
     finished: Completion | None = None
     input_changed: bool = False  # whether a run was stopped because its input was rewritten
 
-    def save(self, path: Path, journal: Path) -> None:
+    def save(self, files: JobFiles) -> None:
         content = {"batchgen_manifest": FORMAT_VERSION, **dataclasses.asdict(self)}
-        replace_file(path, json.dumps(content, indent=2).encode() + b"\n", journal)
+        replace_file(files.manifest, json.dumps(content, indent=2).encode() + b"\n", files.journal)
 
 
 def load_manifest(path: Path, remedy: str) -> Manifest | None:

@@ -1,9 +1,9 @@
-"""All that batchgen knows of the jobs that earlier releases wrote."""
+"""Reads the manifests that earlier releases wrote."""
 
 import datetime
 from typing import Any
 
-# What releases up to 0.3.0 did where nothing was asked. They wrote format version 1.
+# The defaults of releases up to 0.3.0, which wrote format version 1.
 _DEFAULTS_OF_VERSION_1 = {
     "split_reasoning": False,
     "chat_max_tokens": 256,
@@ -30,5 +30,5 @@ def from_version_1(content: dict[str, Any], modified: float) -> dict[str, Any]:
     """Version 1 stored no date, so the job gets the day on which its manifest was `modified`."""
     date = datetime.date.fromtimestamp(modified).isoformat()
     if whole_input := (content.get("finished") or {}).get("whole_input"):
-        whole_input["version"] = 1  # Its fingerprint includes the wording of error messages.
+        whole_input |= {"fingerprint": None, "fingerprint_v1": whole_input["fingerprint"]}
     return content | {"defaults": _DEFAULTS_OF_VERSION_1 | {"date": date}}

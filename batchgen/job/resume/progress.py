@@ -1,6 +1,6 @@
 """What an unfinished job leaves for `batchgen status`. Resuming needs none of it.
 
-The journal has results, and no more. This file adds the counts, the input's order and columns,
+The journal holds only results. This file adds the counts, the input's order and columns,
 and the lines that failed without reaching the model. Each run writes it anew, as JSON Lines:
 
     {"batchgen_progress": 1, "done": 2, "failed": 1, ...}     rewritten in place, at a fixed width
@@ -16,28 +16,33 @@ import contextlib
 import json
 import logging
 import os
+import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from batchgen.engine.interface import Stats
 from batchgen.formats.disk import open_as_private_as, write_all
 from batchgen.formats.validation import validated
+from batchgen.formats.writers.encoding import json_bytes
 from batchgen.formats.writers.flat import ArrowRow, Columns, as_dict
+from batchgen.formats.writers.formats import OutputFormat
+from batchgen.formats.writers.results import outcome_of
+from batchgen.job.resume.files import JobFiles
+from batchgen.job.summary import seconds_left
 from batchgen.protocol.prompt import Chat
-from batchgen.protocol.request import Request
+from batchgen.protocol.request import Request, Result
 
 log = logging.getLogger("batchgen")
 
-PROGRESS_SUFFIX = ".batchgen-progress"
 FORMAT_VERSION = 1
 _HEADER_BYTES = 256
+_MAX_PENDING_BYTES = 2**20
 
 
 @dataclass
 class Counts:
-    """Of the whole job, at the time when its journal had `journal_bytes`."""
+    """The counts of the whole job, at the time when its journal was `journal_bytes` long."""
 
     done: int = 0  # the failed ones included
     failed: int = 0
@@ -58,7 +63,7 @@ class SeenRequest(NamedTuple):
     columns: Columns
 
     def as_request(self) -> Request:
-        """With all that its result's line is made from."""
+        """A request with just the fields that its result line repeats."""
         endpoint, repeated, chat = self.openai or (None, {}, {})
         columns = as_dict(self.columns)
         return Request(
@@ -73,39 +78,27 @@ class SeenRequest(NamedTuple):
         )
 
 
-def progress_path(output: Path) -> Path:
-    target = output.resolve()
-    return target.with_name(target.name + PROGRESS_SUFFIX)
-
-
 def place_of(request: Request | SeenRequest) -> str:
     """Tells the lines of a job apart, even those that have no key."""
     return json.dumps([request.id, request.occurrence, request.line, request.file])
 
 
-def seconds_left(lacking: int | None, stats: Stats, seconds: float) -> int | None:
-    """`lacking` is how many requests this run began with. Failed ones took no time."""
-    if not lacking or stats.done == stats.failed:
-        return None
-    return round(seconds * max(lacking - stats.done, 0) / (stats.done - stats.failed))
-
-
 class ProgressWriter:
-    """If it cannot be written, it is removed, and the job goes on."""
+    """If the file cannot be written, it is removed, and the job continues."""
 
-    def __init__(
-        self, path: Path, journal: Path, counts: Counts, model: str, is_flat: bool
-    ) -> None:
-        """`is_flat` says that the output is flat JSON Lines."""
-        self._path, self._batch = path, None
+    def __init__(self, files: JobFiles, counts: Counts, model: str, form: OutputFormat) -> None:
+        """`counts` are those that earlier runs have reached."""
+        self._path = files.progress
+        self._resumed = counts
+        self._stats = Stats()  # of this run
+        self._began = time.perf_counter()
+        self._batch: Any = None  # the latest Arrow batch that was written
         self._encoder: Any = None  # made for the first Arrow row, since pyarrow is an extra
-        about = json.dumps({"model": model, "flat": is_flat}).encode()
-        self._pending = [_header(counts), about + b"\n"]
-        self._pending_bytes = 0
+        about = {"model": model, "flat": form.flat and form.name == "jsonl"}
+        self._pending = bytearray(_header(counts) + json.dumps(about).encode() + b"\n")
         self._file: IO[bytes] | None = None
         try:
-            path.unlink(missing_ok=True)  # Someone may still be reading the last run's.
-            self._file = open_as_private_as(journal, path, "xb")
+            self._file = open_as_private_as(files.journal, self._path, "xb")
         except OSError as error:
             self._give_up(error)
         self.flush()
@@ -127,18 +120,28 @@ class ProgressWriter:
         where = request.id, request.occurrence, request.line, request.file, openai
         self._add(json.dumps([key, *where, [*request.metadata], asked, cells]).encode() + b"\n")
 
-    def add_failure(self, request: Request, outcome: bytes) -> None:
-        self._add(b'{"failed": %b, "outcome": %b}\n' % (place_of(request).encode(), outcome))
+    def add_failure(self, request: Request, result: Result) -> None:
+        place, outcome = place_of(request).encode(), json_bytes(outcome_of(result))
+        self._add(b'{"failed": %b, "outcome": %b}\n' % (place, outcome))
+
+    def count(self, results: Collection[Result], journal_bytes: int) -> None:
+        """Update the header, after these results have made the journal `journal_bytes` long."""
+        resumed, stats = self._resumed, self._stats
+        stats.count(results)
+        left = seconds_left(resumed.total, resumed.done, stats, time.perf_counter() - self._began)
+        done, failed = resumed.done + stats.done, resumed.failed + stats.failed
+        self.flush(Counts(done, failed, resumed.total, left, journal_bytes))
 
     def flush(self, counts: Counts | None = None) -> None:
+        pending, self._pending = self._pending, bytearray()
+        if not self._file:
+            return
         try:
-            if self._file and self._pending:
-                write_all(self._file.fileno(), b"".join(self._pending))
-            if self._file and counts:
+            write_all(self._file.fileno(), pending)
+            if counts:
                 os.pwrite(self._file.fileno(), _header(counts), 0)
         except OSError as error:
             self._give_up(error)
-        self._pending, self._pending_bytes = [], 0
 
     def close(self) -> None:
         if self._file:
@@ -146,14 +149,13 @@ class ProgressWriter:
         self._file = None
 
     def _add(self, data: bytes) -> None:
-        self._pending.append(data)
-        self._pending_bytes += len(data)
-        if self._pending_bytes > 2**16:
+        self._pending += data
+        if len(self._pending) > _MAX_PENDING_BYTES:
             self.flush()
 
     def _give_up(self, error: OSError) -> None:
         log.warning(
-            "Cannot write %s: %s. The job goes on, but until it ends `batchgen status` will "
+            "Cannot write %s: %s. The job continues, but until it ends `batchgen status` will "
             "export results without the input's columns.",
             self._path,
             error.strerror,
@@ -169,7 +171,7 @@ def _header(counts: Counts) -> bytes:
 
 
 class ProgressReader:
-    """It reads up to the first line that is not whole, as a running or killed job may have one.
+    """Reads up to the first incomplete line, which a running or killed job may have left.
 
     Attributes:
         counts: None if there is no file, or none that this release can read.

@@ -13,7 +13,6 @@ import shutil
 import threading
 import urllib.parse
 from pathlib import Path
-from unittest import mock
 
 import fsspec
 import pytest
@@ -21,9 +20,9 @@ from huggingface_hub import HfFileSystem
 
 from batchgen import BatchgenError
 from batchgen.formats.readers.source import Input, Source
-from batchgen.job.resume.journal import Journal
 from batchgen.job.rows import Rows
 from input_files import CLEAN, JSONL, ROWS, essence, prompts, requests_in, table
+from jobs import before_each_result, stopped_after
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -288,15 +287,9 @@ def test_a_glob_that_the_shell_expanded(run):
 def test_many_files_resume_and_shard_as_one(run, cli):
     rows, sampled = save_parts("parts"), ["--temperature", 1]
     run(rows, *sampled, "-o", "one.jsonl")
-    expected, record = Path("one.jsonl").read_bytes(), Journal.record
-
-    def record_five(journal, request, result):
-        if journal.entries == 5:
-            raise KeyboardInterrupt
-        record(journal, request, result)
-
+    expected = Path("one.jsonl").read_bytes()
     job = [*sampled, "-i", "parts", "-o", "parts/out.jsonl"]
-    with mock.patch.object(Journal, "record", record_five):
+    with stopped_after(5):
         assert run(None, *job)[0] == 130
     assert "Resuming: 5 done, 7 to go" in run(None, *job)[2]
     assert Path("parts/out.jsonl").read_bytes() == expected
@@ -326,17 +319,16 @@ def test_an_input_that_is_rewritten_during_the_run(run, monkeypatch, kind, input
         else:
             Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-    def record_and_rewrite(journal, request, result):
-        record(journal, request, result)
-        if request.id == "b1":
+    def rewrite(result):
+        if result.id == "b1":
             write("d/b", "c", 20)
 
     os.mkdir("d")
     write("d/a", "a", 2)
     write("d/b", "b", 30)
     monkeypatch.setattr("batchgen.job.window.WINDOW_BYTES", 30_000)
-    job, record = ["-i", inputs[0].replace("*", kind)], Journal.record
-    with mock.patch.object(Journal, "record", record_and_rewrite):
+    job = ["-i", inputs[0].replace("*", kind)]
+    with before_each_result(rewrite):
         status, _, err = run(None, *job, "-o", "out")
     assert status == 1 and f"d/b.{kind} changed while" in err and "Run the same command" in err
     ran = {json.loads(line)["id"] for line in Path("out.journal").read_text().splitlines()}

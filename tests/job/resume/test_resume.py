@@ -19,7 +19,7 @@ from batchgen.formats import disk
 from batchgen.job.resume.journal import Journal
 from batchgen.platforms.cpu import CpuPlatform
 from harness import DATA, program
-from jobs import Sampled, files_of
+from jobs import Sampled, before_each_result, files_of
 
 LINES = [{"id": f"q{i}", "prompt": "ab" * (i + 1), "temperature": 1} for i in range(8)]
 
@@ -34,15 +34,14 @@ def job(run, out):
     """job(lines, *flags) gives the exit status, the ids that the engine ran, and stderr."""
 
     def call(lines, *flags, stop_after=None):
-        ran, record = [], Journal.record
+        ran = []
 
-        def spy(journal, request, result):
+        def spy(result):
             if len(ran) == stop_after:
                 raise KeyboardInterrupt
-            record(journal, request, result)
-            ran.extend([request.id] * (result.error is None))
+            ran.extend([result.id] * (result.error is None))
 
-        with mock.patch.object(Journal, "record", spy):
+        with before_each_result(spy):
             status, _, err = run(lines, "-o", out, *flags)
         return status, sorted(ran), err
 
