@@ -250,10 +250,8 @@ def test_shards_of_two_releases_merge_only_on_one_input(cli, job_of_0_3_0, monke
     monkeypatch.setattr("batchgen.job.resume.identity.environment_of", lambda config: later)
     word_errors_as(monkeypatch, "other words" if change == "wording" else OLD_WORDING)
     if change == "input":
-        source = Path("prompts.jsonl")
-        source.write_bytes(
-            source.read_bytes().replace(b'"q1", "prompt": "', b'"q1", "prompt": "new')
-        )
+        source = Path("prompts.jsonl")  # The third line belongs to the finished shard.
+        source.write_bytes(source.read_bytes().replace(b'"bc"}', b'"bd"}'))
     unfinish(parts[1])
     assert cli(*command, "--shard", "1/2", "-o", parts[1])[0] == 3
     status, out, err = cli("merge", *parts)
