@@ -18,10 +18,10 @@ from rich.text import Text
 
 ROOT = Path(__file__).parent.parent
 COLUMNS = 100
-REQUESTS = 200
+REQUESTS = 100
 COMMAND = (
     "batchgen run --model HuggingFaceTB/SmolLM2-135M-Instruct --chat --max-tokens 16 \\\n"
-    "    -i questions.jsonl --prompt-field question -o answers.parquet"
+    "    -i questions.jsonl -o answers.parquet"
 )
 ERASE_LINE = "\x1b[2K"
 CURSOR_CODES = re.compile(r"\x1b\[(\?25[hl]|\d*A)")
