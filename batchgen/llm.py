@@ -46,7 +46,6 @@ Messages = Sequence[Mapping[str, Any]]
 ParamsLike = SamplingParams | Sequence[SamplingParams] | None
 
 _ENGINE_KEYWORDS = [one for one in fields_of(Options).values() if one.flag and one.name != "model"]
-_ENGINE_DEFAULTS = {one.name: one.default for one in dataclasses.fields(Options)} | {"lora": None}
 _CHAT_KEYWORDS = [one for one in fields_of(Chat).values() if one.name != "messages"]
 _PROMPT_KEYS = frozenset((*PROMPT_FIELDS, SHAREGPT_FIELD, *Chat._fields))
 
@@ -58,7 +57,7 @@ class LLM:
     raises `ValueError`, and a model that cannot be loaded raises `BatchgenError`.
     """
 
-    @takes_keywords(_ENGINE_KEYWORDS, _ENGINE_DEFAULTS)
+    @takes_keywords(_ENGINE_KEYWORDS)
     def __init__(self, model: PathLike, *, tensor_parallel_size: int = 1, **options: Any) -> None:
         if tensor_parallel_size != 1:
             raise UsageError(
@@ -116,7 +115,7 @@ class LLM:
             with contextlib.closing(make_bar(total=len(listed), desc="Generating")) as bar:
                 return list(self._run(requests, _ProgressBar(bar, self._llm_engine.stats).update))
 
-    @takes_keywords(_CHAT_KEYWORDS, Chat._field_defaults)
+    @takes_keywords(_CHAT_KEYWORDS)
     def chat(
         self,
         messages: Messages | Iterable[Messages],

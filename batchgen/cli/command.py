@@ -1,6 +1,5 @@
 """Builds commands from declared fields, and adds sections to Typer's help."""
 
-import dataclasses
 import inspect
 import os
 from collections.abc import Callable
@@ -33,16 +32,14 @@ def flags_of(source: Any, *wanted: str) -> Parameters:
     if not isinstance(source, type):
         parameters = inspect.signature(source).parameters.values()
         return {one.name: one for one in parameters if one.kind != one.VAR_KEYWORD}
-    fields = fields_of(source)
     return {
-        one.name: _parameter(fields[one.name], declared, one.default)
-        for one in dataclasses.fields(source)
-        if (declared := fields[one.name].flag)
-        and (not wanted or one.name in wanted or declared.section in wanted)
+        name: _parameter(field, field.flag)
+        for name, field in fields_of(source).items()
+        if field.flag and (not wanted or name in wanted or field.flag.section in wanted)
     }
 
 
-def _parameter(field: Field, declared: Flag, default: Any) -> inspect.Parameter:
+def _parameter(field: Field, declared: Flag) -> inspect.Parameter:
     """Typer reads numbers and switches. The field's own check reads all other values from text."""
     kind = field.value_type if field.value_type in (bool, int, float) else str
     names = declared.names or (flag_name(field.name),)
@@ -53,15 +50,9 @@ def _parameter(field: Field, declared: Flag, default: Any) -> inspect.Parameter:
         meaning += " @FILE reads it from a file."
     if declared.repeatable:
         kind = list[str]
-        default = None
         meaning += " Repeatable."
     option = flag(meaning, *names, metavar=declared.metavar, section=declared.section)
-    return inspect.Parameter(
-        field.name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=inspect.Parameter.empty if default is dataclasses.MISSING else default,
-        annotation=Annotated[kind | None if default is None else kind, option],
-    )
+    return field.keyword(Annotated[kind | None if field.default is None else kind, option])
 
 
 def with_flags(*groups: Parameters) -> Callable[[Callable[..., None]], Any]:

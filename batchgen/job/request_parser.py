@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -29,7 +28,7 @@ from batchgen.job.rows import Rows
 from batchgen.job.template import Template, has_path, value_at
 from batchgen.protocol import constraints
 from batchgen.protocol.conversation import MEDIA_KEYS
-from batchgen.protocol.errors import RequestError, shown
+from batchgen.protocol.errors import RequestError, WarnOnce, shown
 from batchgen.protocol.options import Options
 from batchgen.protocol.prompt import (
     PROMPT_FIELDS,
@@ -41,8 +40,6 @@ from batchgen.protocol.prompt import (
 )
 from batchgen.protocol.request import Request
 from batchgen.protocol.sampling_params import NO_PARAMS, checked_text
-
-log = logging.getLogger("batchgen")
 
 # Other engines' options. Taking them for the user's data would ignore them silently.
 _REFUSED = frozenset(
@@ -90,7 +87,7 @@ class RequestParser:
         self._layouts: dict[object, _Layout] = {}
         self._position = 0
         self._ids = scratch_table("ids (id TEXT PRIMARY KEY, count INTEGER)")
-        self._warned: set[str] = set()
+        self._warn = WarnOnce()
         self._has_tools_column = False
         self._template = Template(rows.template or "", "--template")
         self._system = Template(rows.system or "", "--system")
@@ -338,18 +335,13 @@ class RequestParser:
                 )
             self._warn("model", f"A line names the model {shown(named)}, but --model chooses it.")
 
-    def _warn(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            log.warning("%s", message)
-
 
 def _checked_data(data: dict[str, Any]) -> dict[str, Any]:
     if not data:
         return data
     try:
         text = _to_json(data)
-    except TypeError:  # It has Parquet's bytes.
+    except TypeError:  # Parquet columns can hold bytes.
         data = with_base64(data)
         text = _to_json(data)
     checked_text("the line's data", text)

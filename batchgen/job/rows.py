@@ -104,7 +104,7 @@ class Rows:
     def with_flags(
         self, prompt: Prompt, own: Mapping[str, Any], system: str | None, data: dict[str, Any]
     ) -> Prompt:
-        """Apply the flags to a prompt. A line's system message and its `own` chat options win.
+        """Applies the flags to a prompt. The line's system message and `own` options override them.
 
         A message that --last-assistant-message sets aside is added to `data`.
         """

@@ -36,7 +36,7 @@ _MIN_SIMILARITY = 0.8  # of a misspelt name to a column's, as difflib measures i
 
 
 class Template:
-    """Fills in the rows of one pass over the input. `flag` names it in messages."""
+    """A template, for one pass over the input. `flag` is its name in error messages."""
 
     def __init__(self, text: str, flag: str) -> None:
         self.text, self._flag = text, flag
@@ -45,7 +45,7 @@ class Template:
         # Each row must have a value for these. Places that turn out to name a column are added.
         self._required = {found["place"] for found in self._braces if _is_placeholder(found)}
         self._is_checked = False
-        self.columns = {*self._places, *map(root_of, self._places)}  # those that it may name
+        self.columns = {*self._places, *map(root_of, self._places)}  # columns that it may use
 
     def fill(self, row: Mapping[str, Any]) -> FilledText:
         """Raises `UsageError` if the first rows show that the template has a mistake."""
@@ -122,7 +122,7 @@ def _is_placeholder(found: re.Match[str]) -> bool:
 
 
 def _meant(place: str, columns: list[str]) -> str | None:
-    """The column that a place which names none was probably written for."""
+    """For a placeholder that names no column, the column that was probably meant."""
     variable = _VARIABLE.match(place)
     if not variable:
         return None

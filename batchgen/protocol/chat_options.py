@@ -1,12 +1,11 @@
 """Checks of the chat options that `Chat` declares. Each returns the value's standard form."""
 
-import json
 import re
 from typing import Any
 
+from batchgen.protocol.constraints import from_json, to_json
 from batchgen.protocol.conversation import as_data, parsed, without_nulls
-from batchgen.protocol.errors import RequestError, brief, shown
-from batchgen.protocol.sampling_params import checked_text
+from batchgen.protocol.errors import RequestError, shown
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # Arguments of `apply_chat_template` that change its result's form, not the template's text.
@@ -133,11 +132,6 @@ def checked_switch(name: str, value: object) -> bool:
 
 
 def _structure(name: str, value: object) -> object:
-    """A list or an object that JSON can hold. Flags and table cells give one as JSON text."""
-    try:
-        structure = json.loads(value) if isinstance(value, str) else value
-        text = json.dumps(structure, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"{name} is not JSON: {brief(error)}") from None
-    checked_text(name, text)
+    structure = from_json(name, value)
+    to_json(name, structure)
     return as_data(structure) if isinstance(value, str) else structure

@@ -1,10 +1,10 @@
-"""The two ways to ask for structured output, checked and brought to one form."""
+"""Checks the two fields that ask for structured output, and converts both to a `Constraint`."""
 
 import json
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from batchgen.protocol.errors import RequestError, shown
+from batchgen.protocol.errors import RequestError, brief, shown
 
 FIELDS = ("response_format", "structured_outputs")
 _NAMES = {"json": "JSON schema", "regex": "regex", "choice": "list of choices"}
@@ -21,7 +21,7 @@ class Constraint(NamedTuple):
 
 
 def constraint_of(values: Mapping[str, Any]) -> Constraint | None:
-    """From the checked fields of a request."""
+    """`values` are a request's checked sampling fields."""
     if structured := values.get("structured_outputs"):
         ((kind, value),) = structured.items()
         return Constraint(kind, json.dumps(value) if kind == "choice" else value)
@@ -38,18 +38,18 @@ def checked_response_format(name: str, value: object) -> dict[str, Any]:
         raise RequestError(
             f"response_format needs the type text, json_object or json_schema, not {shown(kind)}"
         )
-    _only(name, form, "type", *(["json_schema"] if kind == "json_schema" else []))
+    refuse_other_keys(name, form, "type", *(["json_schema"] if kind == "json_schema" else []))
     if kind != "json_schema":
         return form
     inner = _object("response_format's json_schema", form.get("json_schema"))
-    _only("response_format's json_schema", inner, "schema", *_LABELS)
+    refuse_other_keys("response_format's json_schema", inner, "schema", *_LABELS)
     schema = schema_text("response_format's json_schema.schema", inner.get("schema"))
     return {"type": kind, "json_schema": {"schema": schema}}
 
 
 def checked_structured_outputs(name: str, value: object) -> dict[str, Any]:
     form = _object(name, value)
-    _only(name, form, *_NAMES)
+    refuse_other_keys(name, form, *_NAMES)
     if len(form) != 1:
         raise RequestError("structured_outputs must have exactly one of json, regex and choice")
     ((kind, content),) = form.items()
@@ -59,39 +59,41 @@ def checked_structured_outputs(name: str, value: object) -> dict[str, Any]:
     if not (isinstance(texts, list | tuple) and texts and all(isinstance(t, str) for t in texts)):
         wanted = "a string" if kind == "regex" else "a list of strings"
         raise RequestError(f"structured_outputs' {kind} must be {wanted}, not {shown(content)}")
-    _json(name, texts)
+    to_json(name, texts)
     return {kind: content if kind == "regex" else tuple(content)}
 
 
 def schema_text(name: str, value: object) -> str:
     """Returns JSON text, which keeps the order of properties. The model writes them in order."""
-    schema = _parsed(name, value)
+    schema = from_json(name, value)
     if not isinstance(schema, Mapping):
         raise RequestError(f"{name} must be a JSON schema, not {shown(value)}")
-    return _json(name, schema)
+    return to_json(name, schema)
 
 
 def _object(name: str, value: object) -> dict[str, Any]:
-    found = _parsed(name, value)
+    found = from_json(name, value)
     if not isinstance(found, Mapping):
         raise RequestError(f"{name} must be an object, not {shown(value)}")
     return {key: item for key, item in found.items() if item is not None}
 
 
-def _only(name: str, form: dict[str, Any], *keys: str) -> None:
+def refuse_other_keys(name: str, form: dict[str, Any], *keys: str) -> None:
     if other := [key for key in form if key not in keys]:
         raise RequestError(f"{name} cannot have {shown(other[0])}", "unsupported")
 
 
-def _parsed(name: str, value: object) -> object:
+def from_json(name: str, value: object) -> object:
+    """Flags and table cells give a list or an object as JSON text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"{name} is not JSON: {error}") from None
+        raise RequestError(f"{name} is not JSON: {brief(error)}") from None
 
 
-def _json(name: str, value: object) -> str:
+def to_json(name: str, value: object) -> str:
+    """Refuses a value that JSON cannot hold, or that is not valid Unicode."""
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
     except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"{name} is not JSON: {error}") from None
+        raise RequestError(f"{name} is not JSON: {brief(error)}") from None

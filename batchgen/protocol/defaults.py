@@ -1,4 +1,4 @@
-"""What a job does where neither a flag nor a request says.
+"""A job's behaviour where neither a flag nor a request sets it.
 
 A job's manifest stores these, and a resumed job uses the stored ones. So an output never mixes two
 dates, or the behaviour of two releases.

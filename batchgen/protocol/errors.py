@@ -1,5 +1,6 @@
 """Expected failures. Each message names the cause, and the remedy where there is one."""
 
+import logging
 from typing import Any
 
 
@@ -21,6 +22,18 @@ class RequestError(BatchgenError, ValueError):
     def detached(self) -> "RequestError":
         """A copy with no traceback, whose frames would keep the request's data in memory."""
         return RequestError(str(self), self.code)
+
+
+class WarnOnce:
+    """Logs the first warning on each topic, and drops the later ones."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def __call__(self, topic: str, message: str) -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
+            logging.getLogger("batchgen").warning("%s", message)
 
 
 def brief(error: BaseException) -> str:

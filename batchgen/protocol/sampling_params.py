@@ -264,7 +264,7 @@ _UNSET = dict.fromkeys(FIELDS)
 _NOT_WITH_CHOICES = ("score_continuation", "prompt_logprobs")
 _EXCLUSIVE = {"structured_outputs", "response_format", "score_choices", *_NOT_WITH_CHOICES}
 
-set_keywords(SamplingParams.__init__, FIELDS.values(), _UNSET)
+set_keywords(SamplingParams.__init__, FIELDS.values())
 # Requests that set nothing share this object, which the engine then resolves once. Never modify it.
 NO_PARAMS = SamplingParams()
 

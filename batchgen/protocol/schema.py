@@ -7,7 +7,9 @@ function in its annotation instead, which takes the field's name and a value, an
 in its standard form. A `Flag` puts the field on the command line.
 """
 
+import dataclasses
 import functools
+import inspect
 import os
 import types
 import typing
@@ -62,6 +64,7 @@ class Flag:
 class Field:
     name: str
     type: Any  # as declared, without the annotations
+    default: Any  # `inspect.Parameter.empty` if it is required, and None if a factory makes it
     flag: Flag | None
     check: Check
 
@@ -73,6 +76,11 @@ class Field:
     def value_type(self) -> Any:
         return _without_none(self.type)
 
+    def keyword(self, annotation: Any) -> inspect.Parameter:
+        """The field as a keyword parameter, for the signature of a method or a command."""
+        kind = inspect.Parameter.KEYWORD_ONLY
+        return inspect.Parameter(self.name, kind, default=self.default, annotation=annotation)
+
 
 @functools.cache
 def fields_of(schema: type) -> Mapping[str, Field]:
@@ -83,8 +91,15 @@ def fields_of(schema: type) -> Mapping[str, Field]:
         flag = next((note for note in notes if isinstance(note, Flag)), None)
         bounds = next((note for note in notes if isinstance(note, msgspec.Meta)), msgspec.Meta())
         check = next(filter(callable, notes), None) or type_check(_without_none(kind), bounds)
-        fields[name] = Field(name, kind, flag, check)
+        fields[name] = Field(name, kind, _default(schema, name), flag, check)
     return fields
+
+
+def _default(schema: Any, name: str) -> Any:
+    if not dataclasses.is_dataclass(schema):
+        return schema._field_defaults.get(name, inspect.Parameter.empty)
+    has_factory = callable(schema.__dataclass_fields__[name].default_factory)
+    return None if has_factory else getattr(schema, name, inspect.Parameter.empty)
 
 
 def check_fields(instance: Any) -> None:

@@ -3,7 +3,7 @@
 import difflib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 from batchgen.protocol.errors import UsageError
@@ -66,27 +66,20 @@ def unknown_argument(owner: str, name: str, known: Collection[str]) -> UsageErro
     return UsageError(f"{owner} does not have {name}: {remedy}")
 
 
-def set_keywords(method: Any, fields: Iterable[Field], defaults: Mapping[str, Any]) -> None:
+def set_keywords(method: Any, fields: Iterable[Field]) -> None:
     """Makes the signature of `method` list `fields` in place of its `**` parameter."""
     signature = inspect.signature(method)
-    *own, rest = signature.parameters.values()
-    keywords = [
-        inspect.Parameter(
-            one.name, rest.KEYWORD_ONLY, default=defaults[one.name], annotation=one.type
-        )
-        for one in fields
-    ]
+    *own, _ = signature.parameters.values()
+    keywords = [field.keyword(field.type) for field in fields]
     method.__signature__ = signature.replace(parameters=own + keywords)
 
 
-def takes_keywords(
-    fields: Iterable[Field] = (), defaults: Mapping[str, Any] | None = None
-) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def takes_keywords(fields: Iterable[Field] = ()) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Decorates a method to refuse unknown keywords. Its `**` parameter, if any, takes `fields`."""
 
     def decorate(method: Callable[P, T]) -> Callable[P, T]:
         if fields:
-            set_keywords(method, fields, defaults or {})
+            set_keywords(method, fields)
         known = list(inspect.signature(method).parameters)[1:]
         owner = method.__qualname__.removesuffix(".__init__")
 

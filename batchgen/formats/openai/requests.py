@@ -13,11 +13,11 @@ CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/r
 KEYS = ("custom_id", "method", "url", "body")
 
 _PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
-_TO_THE_END = SamplingParams(temperature=1, max_tokens=UNLIMITED)
+_NO_LIMIT = SamplingParams(temperature=1, max_tokens=UNLIMITED)
 _DEFAULTS = {
-    CHAT: _TO_THE_END,
+    CHAT: _NO_LIMIT,
     COMPLETIONS: SamplingParams(temperature=1, max_tokens=16),
-    RESPONSES: _TO_THE_END,
+    RESPONSES: _NO_LIMIT,
 }
 # These never change what is generated. The last four are vLLM's.
 _BOOKKEEPING = (
@@ -25,7 +25,7 @@ _BOOKKEEPING = (
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     *("priority", "request_id", "session_id", "cache_salt"),
 )
-# These are honoured only with a value that asks for nothing.
+# For each of these fields, the values that turn it off. They are accepted, and override flags.
 _OFF: dict[str, tuple[Any, ...]] = {
     "stream": (False,),
     "echo": (False,),
@@ -60,7 +60,7 @@ _REMEDIES = {
 
 
 def endpoint_of(line: dict[str, Any]) -> str:
-    """Mostly by the body, so that even a line with a wrong URL gets a result of this format."""
+    """Judged mostly by the body, so that a line with a wrong URL still gets an OpenAI result."""
     body = line["body"] if isinstance(line.get("body"), dict) else {}
     url = _url(line)
     if url == RESPONSES or (not url and "input" in body and "messages" not in body):
@@ -69,7 +69,7 @@ def endpoint_of(line: dict[str, Any]) -> str:
 
 
 def parse(line: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Fields of a `Request`, and the chat options that its prompt is still to be given."""
+    """Returns fields for a `Request`, and the chat options to apply to its prompt."""
     endpoint = endpoint_of(line)
     url = _url(line) or endpoint
     if url not in _PROMPT_FIELDS:
@@ -98,7 +98,7 @@ def parse(line: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         raise RequestError(f"echo must be true or false, not {shown(echo)}")
     if "max_completion_tokens" in body:
         body["max_tokens"] = body.pop("max_completion_tokens")
-    _refuse_what_is_left(body)
+    _refuse_unsupported(body)
 
     prompt = _conversation(given) if is_chat else _completion_prompts(given)
     params, options = sampling_params(body), chat_options(body)
@@ -118,7 +118,7 @@ def _url(line: dict[str, Any]) -> str:
     return "/v1" + url if "/v1" + url in _PROMPT_FIELDS else url
 
 
-def _refuse_what_is_left(body: dict[str, Any]) -> None:
+def _refuse_unsupported(body: dict[str, Any]) -> None:
     if "top_logprobs" in body:
         raise RequestError("top_logprobs needs a chat request with logprobs set to true")
     for name in body:

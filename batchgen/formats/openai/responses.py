@@ -1,6 +1,6 @@
 """OpenAI's Responses API. A request is turned into a chat's, and the result is turned back.
 
-Where a chat has one assistant's message, Responses has a run of items: `reasoning`, a `message`,
+Where a chat has one assistant message, Responses has a run of items: `reasoning`, a `message`,
 and a `function_call` for each call. A response's `output` can be put in the next request's `input`.
 """
 
@@ -9,6 +9,7 @@ from typing import Any
 
 from batchgen.formats.fields import typed
 from batchgen.formats.openai.parts import call_objects, finish_reason_of, logprob_entries
+from batchgen.protocol.constraints import refuse_other_keys
 from batchgen.protocol.conversation import Message, checked_messages, without_nulls
 from batchgen.protocol.errors import RequestError, shown
 from batchgen.protocol.prompt import Chat
@@ -16,7 +17,7 @@ from batchgen.protocol.request import Output, Request, Usage
 from batchgen.protocol.sampling_params import SamplingParams, checked_text
 
 _LOGPROBS = "message.output_text.logprobs"
-# The reasoning is always given whole and in the clear, which answers what these ask for.
+# These are accepted and need no work: the reasoning is always returned in full, as plain text.
 _ENCRYPTED, _SUMMARIES = "reasoning.encrypted_content", ("summary", "generate_summary")
 
 
@@ -47,7 +48,7 @@ def as_chat_body(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def repeated(body: dict[str, Any], params: SamplingParams) -> dict[str, Any]:
-    """What a response repeats of its request, which has been checked, apart from the tools."""
+    """The fields of a checked request that its response repeats, other than the tools."""
     fields = {name: body.get(name) for name in ("instructions", "metadata", "reasoning", "text")}
     checked_text("the body", json.dumps(fields, ensure_ascii=False))
     numbers = {"temperature": params.temperature, "top_p": params.top_p}
@@ -109,9 +110,9 @@ def _messages(instructions: object, given: object) -> list[Message]:
     messages: list[Message] = []
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
         message = _message(_object("an item of input", item))
-        if message["role"] == "system" and not messages:  # Few templates take two of them.
+        if message["role"] == "system" and not messages:  # Few templates allow two system messages.
             system.append(message["content"])
-        elif messages and _goes_on(messages[-1], message):
+        elif messages and _continues_turn(messages[-1], message):
             calls = messages[-1].get("tool_calls", []) + message.get("tool_calls", [])
             messages[-1] |= message | ({"tool_calls": calls} if calls else {})
         else:
@@ -119,8 +120,8 @@ def _messages(instructions: object, given: object) -> list[Message]:
     return [{"role": "system", "content": "\n\n".join(system)}] * bool(system) + messages
 
 
-def _goes_on(last: Message, message: Message) -> bool:
-    """Whether an item is more of the assistant's turn that `last` began."""
+def _continues_turn(last: Message, message: Message) -> bool:
+    """Whether `message` belongs to the same assistant turn as `last`."""
     if not last["role"] == message["role"] == "assistant":
         return False
     return not any(key in last and key in message for key in ("content", "reasoning_content"))
@@ -152,12 +153,12 @@ def _message(item: dict[str, Any]) -> Message:
 
 
 def _reasoning(reasoning: dict[str, Any]) -> dict[str, Any]:
-    _only("reasoning", reasoning, "effort", *_SUMMARIES)
+    refuse_other_keys("reasoning", reasoning, "effort", *_SUMMARIES)
     return {"reasoning_effort": reasoning.get("effort")}
 
 
 def _text(text: dict[str, Any]) -> dict[str, Any]:
-    _only("text", text, "format", "verbosity")
+    refuse_other_keys("text", text, "format", "verbosity")
     form = _object("text.format", text["format"]) if "format" in text else None
     if form and form.get("type") == "json_schema":
         if "schema" not in form:
@@ -170,8 +171,3 @@ def _object(name: str, value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise RequestError(f"{name} must be an object, not {shown(value)}")
     return without_nulls(value)
-
-
-def _only(name: str, fields: dict[str, Any], *keys: str) -> None:
-    if other := [key for key in fields if key not in keys]:
-        raise RequestError(f"{name} cannot have {shown(other[0])}", "unsupported")

@@ -4,18 +4,15 @@ Drafts only save time, so one that cannot be used is left out and its request st
 """
 
 import json
-import logging
 from array import array
 from collections.abc import Sequence
 
 from batchgen.frontend.prompts.encoder import checked_ids, needs_tokenizer
 from batchgen.frontend.replies.parser import ReplyParser
 from batchgen.frontend.tokenizer import Tokenizer
-from batchgen.protocol.errors import RequestError
+from batchgen.protocol.errors import RequestError, WarnOnce
 from batchgen.protocol.grammar import Phase
 from batchgen.protocol.request import Draft
-
-log = logging.getLogger("batchgen")
 
 _CHARACTERS_PER_TOKEN = 16  # an upper bound for ordinary text
 _MAX_CHARACTERS = 2**20  # Tokenising more would hold up the engine for seconds.
@@ -24,7 +21,7 @@ _MAX_CHARACTERS = 2**20  # Tokenising more would hold up the engine for seconds.
 class DraftEncoder:
     def __init__(self, tokenizer: Tokenizer | None, vocabulary: int, context: int) -> None:
         self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
-        self._has_warned = False
+        self._warn = WarnOnce()
 
     def encode(
         self, drafts: Sequence[Draft], parser: ReplyParser | None, echo: str | None
@@ -33,9 +30,7 @@ class DraftEncoder:
         try:
             encoded = tuple(self._tokens(draft, parser, echo or "") for draft in drafts)
         except RequestError as error:
-            if not self._has_warned:
-                log.warning("Some guesses are not used, which costs only time: %s.", error)
-            self._has_warned = True
+            self._warn("drafts", f"Some draft tokens are not used, which costs only time: {error}.")
             return ()
         return encoded if any(encoded) else ()
 
