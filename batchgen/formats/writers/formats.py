@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from batchgen.formats.disk import streaming
-from batchgen.formats.writers.encoding import json_bytes, json_line
+from batchgen.formats.writers.encoding import json_line
 from batchgen.formats.writers.flat import Columns, Entry, as_dict, flat_objects
 from batchgen.formats.writers.results import nested_line
 from batchgen.formats.writers.tables import CsvWriter, TableWriter
@@ -109,7 +109,7 @@ class OutputWriter:
         else:
             data = {**as_dict(entry.columns)}
             data.pop(entry.id_column, None)
-            self.write_bytes(nested_line(entry.id, json_bytes(entry.outcome), data))
+            self.write_bytes(nested_line(entry.id, entry.outcome, data))
 
     def write_bytes(self, data: bytes) -> None:
         if data := self._compressor.compress(data) if self._compressor else data:

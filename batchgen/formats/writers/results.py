@@ -8,7 +8,7 @@ from typing import Any
 
 from batchgen.formats.openai.results import result_object
 from batchgen.formats.validation import validated
-from batchgen.formats.writers.encoding import json_bytes, json_line
+from batchgen.formats.writers.encoding import json_line
 from batchgen.protocol.request import Request, Result, json_object
 
 
@@ -25,15 +25,14 @@ def result_from(request: Request, outcome: dict[str, Any]) -> Result:
     return validated(Result, outcome | copied | {"outputs": outcome["outputs"], "error": error})
 
 
-def result_line(request: Request, result: Result, model: str, outcome: bytes = b"") -> bytes:
-    """`outcome` is the JSON of `outcome_of(result)`, if the caller has already encoded it."""
+def result_line(request: Request, result: Result, model: str) -> bytes:
     if request.endpoint:
         line = result_object(request, result, model)
         return json_line(line | {"metadata": result.metadata} if result.metadata else line)
-    return nested_line(result.id, outcome or json_bytes(outcome_of(result)), result.metadata)
+    return nested_line(result.id, outcome_of(result), result.metadata)
 
 
-def nested_line(identity: str | int, outcome: bytes, metadata: dict[str, Any]) -> bytes:
+def nested_line(identity: str | int, outcome: dict[str, Any], metadata: dict[str, Any]) -> bytes:
     """A line of the default format: the id, the outcome's fields, and any metadata."""
-    ending = b', "metadata": ' + json_bytes(metadata) if metadata else b""
-    return b'{"id": %b, %b%b}\n' % (json_bytes(identity), outcome[1:-1], ending)
+    line = {"id": identity, **outcome}
+    return json_line(line | {"metadata": metadata} if metadata else line)
