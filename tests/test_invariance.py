@@ -10,8 +10,8 @@ import tiny
 from batchgen import BatchgenError, SamplingParams
 from batchgen.bench.workloads import SHAPES
 from batchgen.ops import torch_ops
-from harness import random_prompts, start
-from invariance import broken_factors, requests, run, same
+from harness import engine_of, random_prompts, start
+from invariance import FACTORS, broken_factors, requests, run, same
 
 
 def cases(quick, others):
@@ -25,7 +25,7 @@ def cases(quick, others):
 
 @pytest.mark.parametrize(
     ("name", "where"),
-    cases(["qwen3", "gpt-oss"], ["mistral", "gpt2", "opt-norm-after", "gemma4", "qwen3-moe"]),
+    cases(["qwen3"], ["gpt-oss", "mistral", "gpt2", "opt-norm-after", "gemma4", "qwen3-moe"]),
 )
 def test_float32(checkpoint, name, where):
     assert broken_factors(checkpoint(name), where) == []
@@ -40,9 +40,24 @@ def test_recurrent_layers_and_shared_experts(checkpoint, name, where):
     assert broken_factors(checkpoint(name), where) == []
 
 
-@pytest.mark.parametrize(("dtype", "where"), cases(["bfloat16"], ["float16"]))
+@pytest.mark.parametrize(("dtype", "where"), cases([], ["bfloat16", "float16"]))
 def test_deterministic_16_bits(checkpoint, dtype, where):
     assert broken_factors(checkpoint(), where, dtype=dtype, deterministic=True) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("gpt-oss", {}), ("qwen3", dict(dtype="bfloat16", deterministic=True))],
+    ids=["experts", "bfloat16"],
+)
+def test_small_steps_in_a_crowded_cache(checkpoint, name, options):
+    """Several factors at once, for models that get them one by one only in the slow tests."""
+    baseline = run(start(checkpoint(name), **options), requests())
+    crowded = start(checkpoint(name), **options, **FACTORS["pre-emption"])
+    engine_of(crowded).scheduler.horizon = 0  # Admit rashly, or nothing would be pre-empted.
+    assert same(run(crowded, requests()[::-1]), baseline)
+    assert engine_of(crowded).scheduler.preemptions > 0
+    assert same(run(crowded, requests()[:1]), baseline)  # It decodes in steps of one row.
 
 
 @pytest.fixture

@@ -345,6 +345,7 @@ def test_flash_conforms_in_what_its_build_has():
         assert check_backend(backend_class("flash"), "cuda", dtypes=[torch.float16])
     except BatchgenError as error:  # flash-attn can be built without some features and head sizes.
         faults = str(error).splitlines()[1:]
+        assert faults, error  # With none, it refused every case.
         assert [line for line in faults if not re.search("flash.att\\w+ build", line)] == []
 
 
@@ -402,7 +403,10 @@ def dense_ends(scores, query, key):
     return scores.masked_fill((key >= 4) & (query - key >= 32), -math.inf)
 
 
-def test_the_example_variant_matches_a_dense_reference(ends, kernel_device):
+@pytest.mark.parametrize("shapes", ["one", pytest.param("all", marks=pytest.mark.slow)])
+def test_the_example_variant_matches_a_dense_reference(ends, kernel_device, monkeypatch, shapes):
+    if shapes == "one" and kernel_device.type == "cpu":  # The interpreter is slow.
+        monkeypatch.setattr("batchgen.attention.conformance._SHAPES", [plugins.Heads(2, 1, 32)])
     options = dict(device=kernel_device.type, dtypes=[torch.float32], reference=dense_ends)
     assert max(check_backend(ends, **options).values()) < 1e-6
     with pytest.raises(BatchgenError, match="the error is"):  # Plain attention is something else.

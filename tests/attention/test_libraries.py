@@ -128,6 +128,7 @@ def test_a_broken_flash_attn_is_found(packages, monkeypatch, kernel, problem):
     assert problem in offer().obstacle
 
 
+@pytest.mark.slow  # With -O, Python compiles all of torch anew.
 def test_sinks_are_refused_by_version_under_python_o():
     code = (
         "import importlib.metadata, torch\n"

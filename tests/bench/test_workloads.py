@@ -5,8 +5,9 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
-from batchgen.bench.workloads import SHAPES, WORKLOADS, roofline_seconds
+from batchgen.bench.workloads import SHAPES, WORKLOADS, BenchRequest, roofline_seconds
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,21 @@ def test_sizes_and_rooflines(name, tokens_out, float32, bfloat16):
     assert sum(item.output_tokens for item in items) == tokens_out
     for dtype, speed in (("float32", float32), ("bfloat16", bfloat16)):
         assert round(tokens_out / roofline_seconds(WORKLOADS[name], items, dtype)) == speed
+
+
+def test_a_prompts_roofline_is_the_arithmetic_that_pytorch_counts():
+    workload, length, peak_flops = WORKLOADS["chat"], 8000, 800e12
+    config = transformers.AutoConfig.for_model(**SHAPES[workload.model])
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        model(torch.zeros(1, length, dtype=torch.int64), logits_to_keep=1)
+    counts = counter.get_flop_counts()["Global"]
+    linear = counts[torch.ops.aten.mm]
+    attention = counts[torch.ops.aten.bmm] / 2  # Eager attention also computes the masked half.
+
+    items = [BenchRequest({"prompt_token_ids": [0] * length}, {"max_tokens": 1})]
+    seconds = roofline_seconds(workload, items, "bfloat16")
+    assert seconds * peak_flops == pytest.approx(linear + attention, rel=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,7 @@ def test_a_real_model():
 def test_the_same_bits_in_any_batch(checkpoint, where, options):
     prompts, alone = texts([2, 63, 64, 130]), start(checkpoint(), where, max_num_seqs=1)
     expected = [choose(alone, prompt, WORDS)[0].choices for prompt in prompts]
+    assert [[one.text for one in choices] for choices in expected] == [WORDS] * len(prompts)
     others = [SamplingParams(max_tokens=60, logprobs=3, prompt_logprobs=2)] * 4
     params = [*others, *[SamplingParams(score_choices=WORDS)] * 4]
     results = generate(start(checkpoint(), where, **options), texts([30] * 4, 1) + prompts, params)

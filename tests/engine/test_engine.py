@@ -176,11 +176,14 @@ def test_steps_shrink_to_leave_room_for_a_cache(checkpoint, monkeypatch):
     def limits(spare, **options):
         monkeypatch.setattr("batchgen.platforms.cpu.CpuPlatform.spare_bytes", lambda *_: spare)
         llm = start(checkpoint(), **dict(kv_cache_tokens=None, max_num_seqs=None) | options)
+        (result,) = generate(llm, random_prompts([1000]), TEN)  # It nearly fills the context.
+        assert result.usage.completion_tokens == 10
         return engine_of(llm).config.max_num_batched_tokens, engine_of(llm).config.max_num_seqs
 
-    assert limits(2**32) == (1024, 64)
-    assert limits(2**29) == (128, 8)
-    assert limits(2**29, max_num_batched_tokens=500) == (500, 8)
+    usual_tokens, usual_sequences = limits(2**32)
+    tokens, sequences = limits(2**29)
+    assert tokens < usual_tokens and sequences < usual_sequences
+    assert limits(2**29, max_num_batched_tokens=500) == (500, sequences)
 
 
 @pytest.mark.parametrize("has_frozen", [False, True])

@@ -113,7 +113,13 @@ def test_a_mixed_batch_matches_peft(checkpoint, adapter, name, styles):
     assert worst_error(checkpoint(name), adapters, max_num_batched_tokens=90) < 1e-5
 
 
-@pytest.mark.parametrize("name", tiny.MODELS)
+# Each of these fuses, orders or names its linear layers in a way of its own.
+QUICK = ["phi3", "gpt-neox", "opt", "gemma4", "qwen3.5-moe", "qwen3-next", "nemotron-h-latent"]
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in tiny.MODELS]
+)
 def test_every_family(checkpoint, tmp_path, name):
     ends = r"([qkvo]|qkv|out|gate|up|gate_up|down)_proj|query_key_value|dense\w*|c_\w+|fc[12]"
     ends += r"|in_proj\w*|shared_expert_gate|fc[12]_latent_proj"

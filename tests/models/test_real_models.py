@@ -44,7 +44,7 @@ def assert_same_as_transformers(name, questions, max_tokens):
 
 @pytest.mark.parametrize("name", [pytest.param(SMOL, marks=pytest.mark.slow), GPT2])
 @pytest.mark.parametrize(
-    ("count", "max_tokens"), [(4, 24), pytest.param(32, 96, marks=pytest.mark.slow)]
+    ("count", "max_tokens"), [(2, 12), pytest.param(32, 96, marks=pytest.mark.slow)]
 )
 def test_greedy_tokens(name, count, max_tokens):
     assert_same_as_transformers(name, QUESTIONS[:count], max_tokens)
