@@ -183,7 +183,10 @@ def test_busy_time_from_readings_that_trail_the_work(monkeypatch, period):
         (["chat", "--output-tokens", "9:2"], "--output-tokens must be like"),
         (["sampled", "--prompt-tokens", 5], "--prompt-tokens is not for sampled"),
         (["chat", "--schema", "--peer", "vllm"], "--schema cannot be combined with --peer"),
-        (["cpu", "--presence-penalty", 1, "--peer", "transformers"], "given presence_penalty"),
+        (
+            ["cpu", "--presence-penalty", 1, "--peer", "transformers"],
+            "does not support presence_penalty",
+        ),
         (["chat", "--speculate", "--peer", "transformers"], "--peer on random weights"),
         (["chat", "--own-draft", "--peer", "transformers"], "--own-draft cannot be combined"),
         ([], "name a workload"),
