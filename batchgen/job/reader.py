@@ -50,6 +50,7 @@ class InputLine:
     request: Request
     columns: Columns  # the line as it was read, which a flat output repeats
     asked: list[str]  # the result columns that its options ask for
+    outcome: bytes = b""  # its result's JSON, once that has been encoded for the journal
 
     @functools.cached_property
     def key(self) -> str:

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Mapping, Set
 
 from batchgen.engine.interface import Engine, Stats
+from batchgen.formats.writers.encoding import json_bytes
+from batchgen.formats.writers.results import outcome_of
 from batchgen.job.reader import InputLine
 from batchgen.job.resume.journal import Journal, is_worth_storing
 from batchgen.job.resume.progress import ProgressWriter
@@ -22,7 +24,7 @@ class Recorder:
         self._journal = journal
         self._progress = progress
         self._numbers = itertools.count()
-        self._unfinished: dict[int, tuple[str, Request]] = {}  # each with its key
+        self._unfinished: dict[int, InputLine] = {}
         self._recalled: dict[int, Result] = {}
         self._extra_room = 0
         self._max_room = sys.maxsize
@@ -35,7 +37,7 @@ class Recorder:
 
     def add(self, line: InputLine) -> None:
         """Call this for each line before it is submitted. Lines are numbered in order, from 0."""
-        self._unfinished[next(self._numbers)] = line.key, line.request
+        self._unfinished[next(self._numbers)] = line
         self._progress.add_request(line.request, line.key, line.columns, line.asked)
 
     def room(self) -> int:
@@ -46,8 +48,7 @@ class Recorder:
     def submit(self, requests: Mapping[int, Request]) -> None:
         to_run = {}
         for number, request in requests.items():
-            key, _ = self._unfinished[number]
-            if stored := self._journal.recall(key, request):
+            if stored := self._journal.recall(self._unfinished[number].key, request):
                 self._recalled[number] = stored
                 del self._unfinished[number]
             else:
@@ -73,10 +74,11 @@ class Recorder:
     def _record(self, results: dict[int, Result]) -> None:
         to_store = []
         for number, result in results.items():
-            key, request = self._unfinished.pop(number)
+            line = self._unfinished.pop(number)
+            line.outcome = json_bytes(outcome_of(result))
             if is_worth_storing(result):
-                to_store.append((key, request, result))
+                to_store.append((line.key, line.request, line.outcome))
             else:
-                self._progress.add_failure(request, result)
+                self._progress.add_failure(line.request, line.outcome)
         self._journal.record(to_store)
         self._progress.count(results.values(), self._journal.size)

@@ -37,7 +37,7 @@ from batchgen.platforms.garbage import rare_collections
 from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import BatchgenError, UsageError
 from batchgen.protocol.options import flag_name
-from batchgen.protocol.request import Request, needs_temperature
+from batchgen.protocol.request import Request, Result, needs_temperature
 from batchgen.protocol.sampling_params import given
 
 log = logging.getLogger("batchgen")
@@ -247,15 +247,19 @@ class _JobRun:
         """Run the input, and write its results. A shard returns the whole input's fingerprint."""
         job, source, summary = self._job, self._source, self.summary
         reader = LineReader(job, self._drafts, self._description.has_chat_template)
-        unwritten = deque[InputLine]()  # for a flat output, which repeats the input's columns
+        unwritten = deque[InputLine]()
 
         def requests() -> Iterator[Request | None]:
             for line in reader.lines(source, writer):
-                if line and isinstance(engine, Recorder):
+                if line is None:
+                    yield None
+                    continue
+                if isinstance(engine, Recorder):
                     engine.add(line)
-                if line and writer.format.flat:
-                    unwritten.append(line)
-                yield line.request if line else None
+                if not writer.format.flat:  # Only a flat output repeats the input's columns.
+                    line.columns = {}
+                unwritten.append(line)
+                yield line.request
 
         def on_poll() -> None:
             self._progress.generating(engine.stats)
@@ -267,7 +271,7 @@ class _JobRun:
         window = Window(engine, job.flags, engines=job.workers.count if job.workers else 1)
         with rare_collections():
             for block in window.run(requests(), on_poll):
-                _write(writer, block, unwritten, job.options.model)
+                _write(writer, [(unwritten.popleft(), result) for _, result in block], job)
                 self._count(block)
         source.require_unchanged()
         summary.seconds = time.perf_counter() - began
@@ -292,13 +296,13 @@ class _JobRun:
                 log.warning("%s failed: %s", where, result.error.message)
 
 
-def _write(writer: OutputWriter, block: Finished, unwritten: deque[InputLine], model: str) -> None:
+def _write(writer: OutputWriter, block: list[tuple[InputLine, Result]], job: Job) -> None:
     if writer.format.flat:
-        for request, result in block:
-            line = unwritten.popleft()
-            writer.write(Entry(request.id, line.columns, outcome_of(result), line.asked))
+        for line, result in block:
+            writer.write(Entry(line.request.id, line.columns, outcome_of(result), line.asked))
         return
-    lines = [result_line(request, result, model) for request, result in block]
+    model = job.options.model
+    encoded = [result_line(line.request, result, model, line.outcome) for line, result in block]
     # Blocks depend on timing, and a compressor's bytes may depend on how its input is cut.
-    for data in lines if writer.format.compression else [b"".join(lines)]:
+    for data in encoded if writer.format.compression else [b"".join(encoded)]:
         writer.write_bytes(data)

@@ -5,6 +5,7 @@ import enum
 import errno
 import fcntl
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -14,8 +15,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from batchgen.formats.disk import open_as_private_as, scratch_table, write_all, writing
-from batchgen.formats.writers.encoding import json_line
-from batchgen.formats.writers.results import outcome_of, result_from
+from batchgen.formats.writers.encoding import json_bytes, json_line
+from batchgen.formats.writers.results import result_from
 from batchgen.protocol.errors import BatchgenError, RequestError
 from batchgen.protocol.options import non_defaults
 from batchgen.protocol.prompt import Chat, Prompt, Several
@@ -60,6 +61,11 @@ def _prompt_facts(prompt: Prompt) -> object:
 def is_worth_storing(result: Result) -> bool:
     """Whether the model computed it. Other failures are cheap to repeat, and may not recur."""
     return result.error is None or result.error.code == "overflow"
+
+
+def _entry_line(key: str, request: Request, outcome: bytes) -> bytes:
+    template = b'{"key": "%b", "id": %b, "occurrence": %d, "outcome": %b}\n'
+    return template % (key.encode(), json_bytes(str(request.id)), request.occurrence, outcome)
 
 
 def read_entries(file: IO[bytes], start: int = 0) -> Iterator[tuple[int, int, dict[str, Any]]]:
@@ -118,7 +124,7 @@ class JournalIndex:
         )
         self.entries = 0
         for start, size, entry in read_entries(file):
-            name = entry.get("dropped", entry.get("id")), entry["occurrence"]
+            name = entry["dropped" if "dropped" in entry else "id"], entry["occurrence"]
             self._mark(*name, Match.SETTLED)
             if "dropped" not in entry:
                 failed = bool(entry["outcome"]["error"])
@@ -231,18 +237,9 @@ class Journal:
         stored = self._has_earlier_results and self.index.find(request.id, request.occurrence, key)
         return result_from(request, self.index.outcome(stored)) if stored else None
 
-    def record(self, block: list[tuple[str, Request, Result]]) -> None:
-        """Store results, each with its key and request, in one write."""
-        entries = (
-            {
-                "key": key,
-                "id": str(request.id),
-                "occurrence": request.occurrence,
-                "outcome": outcome_of(result),
-            }
-            for key, request, result in block
-        )
-        self._append(b"".join(map(json_line, entries)))
+    def record(self, block: list[tuple[str, Request, bytes]]) -> None:
+        """Store results in one write. Each is a key, its request and the JSON of its outcome."""
+        self._append(b"".join(itertools.starmap(_entry_line, block)))
         self.entries += len(block)
 
     def sync(self, now: bool = False) -> None:

@@ -24,10 +24,8 @@ from typing import IO, Any, NamedTuple
 from batchgen.engine.interface import Stats
 from batchgen.formats.disk import open_as_private_as, write_all
 from batchgen.formats.validation import validated
-from batchgen.formats.writers.encoding import json_bytes
 from batchgen.formats.writers.flat import ArrowRow, Columns, as_dict
 from batchgen.formats.writers.formats import OutputFormat
-from batchgen.formats.writers.results import outcome_of
 from batchgen.job.resume.files import JobFiles
 from batchgen.job.summary import seconds_left
 from batchgen.protocol.prompt import Chat
@@ -120,9 +118,8 @@ class ProgressWriter:
         where = request.id, request.occurrence, request.line, request.file, openai
         self._add(json.dumps([key, *where, [*request.metadata], asked, cells]).encode() + b"\n")
 
-    def add_failure(self, request: Request, result: Result) -> None:
-        place, outcome = place_of(request).encode(), json_bytes(outcome_of(result))
-        self._add(b'{"failed": %b, "outcome": %b}\n' % (place, outcome))
+    def add_failure(self, request: Request, outcome: bytes) -> None:
+        self._add(b'{"failed": %b, "outcome": %b}\n' % (place_of(request).encode(), outcome))
 
     def count(self, results: Collection[Result], journal_bytes: int) -> None:
         """Update the header, after these results have made the journal `journal_bytes` long."""
