@@ -83,7 +83,7 @@ def check(
         )
         if found.context:
             log.info(
-                f"Tokens: {found.prompt_tokens:,} in, at most {found.most_output_tokens:,} out. "
+                f"Tokens: {found.prompt_tokens:,} in, at most {found.max_output_tokens:,} out. "
                 f"The longest prompt has {found.longest_prompt:,}, of a possible {found.context:,}."
             )
         if found.truncated:

@@ -4,6 +4,7 @@ The driver has no tokenizer, so it sorts prompts by their text. Prompts with a c
 neighbours, and a batch is cut where two neighbours have least in common.
 """
 
+import bisect
 import itertools
 from collections import deque
 from collections.abc import Set
@@ -62,14 +63,8 @@ def _plan(arrivals: list[tuple[str, int]]) -> list[_Planned]:
 
 
 def _shared_blocks(one: str, other: str) -> int:
-    low, high = 0, min(len(one), len(other)) // _BLOCK
-    while low < high:
-        middle = (low + high + 1) // 2
-        if other.startswith(one[: middle * _BLOCK]):
-            low = middle
-        else:
-            high = middle - 1
-    return low
+    ends = range(_BLOCK, min(len(one), len(other)) + 1, _BLOCK)
+    return bisect.bisect_left(ends, True, key=lambda end: not other.startswith(one[:end]))
 
 
 def _text_of(request: Request) -> str:

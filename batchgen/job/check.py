@@ -27,11 +27,11 @@ class CheckReport:
     context: int | None = None
     prompt_tokens: int = 0
     longest_prompt: int = 0
-    most_output_tokens: int = 0
+    max_output_tokens: int = 0
     truncated: int = 0
 
     def add(self, prepared: "PreparedRequest") -> None:
-        self.most_output_tokens += sum(request.max_tokens for request in prepared.core_requests)
+        self.max_output_tokens += sum(request.max_tokens for request in prepared.core_requests)
         for prompt in prepared.prompts:
             self.prompt_tokens += len(prompt.encoded.tokens)
             self.longest_prompt = max(self.longest_prompt, len(prompt.encoded.tokens))

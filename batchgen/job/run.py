@@ -116,7 +116,7 @@ class _JobRun:
             self._generate(self._executor.engine, writer)
 
     def to_file(self, output: ResumableOutput) -> None:
-        job, journal = self._job, output.journal
+        job = self._job
         output.inspect()
         if finished := output.finished_as(job.output_format):
             signature = identity.quick_signature(job, self._source, finished.watched)
@@ -129,11 +129,23 @@ class _JobRun:
                 output.remove_progress()
                 return
 
-        needs_weights = self._plan(output)
-        watched = self._description.references
-        signature = identity.quick_signature(job, self._source, watched)  # before files can change
+        todays_defaults = job.options.defaults
+        manifest = self._new_manifest(output)
+        # Taken right after the model's files were hashed, since they may change later.
+        signature = identity.quick_signature(job, self._source, self._description.references)
+        output.decide(manifest)
+        needs_weights = self._survey(output) if output.resumes else self._total != 0
+        if manifest.defaults != todays_defaults and not output.keeps_defaults():
+            manifest.defaults = todays_defaults
+            self._prepare(todays_defaults, manifest.file_digests)
+        if manifest.earlier_environments:
+            self.summary.settings["earlier_environments"] = manifest.earlier_environments
         if needs_weights:
             self.summary.settings |= self._executor.start(is_resumed=self._resumed.done > 0)
+        self._write_file(output, signature)
+
+    def _write_file(self, output: ResumableOutput, signature: str | None) -> None:
+        job, journal = self._job, output.journal
         with contextlib.ExitStack() as stack:
             writer = stack.enter_context(output.begin(job.output_format))
             counts = Counts(self._resumed.done, self._resumed.failed, self._total)
@@ -147,7 +159,7 @@ class _JobRun:
                 totals = self.summary.totals
                 completion = Completion(
                     signature=None if _TRANSIENT_ERRORS & totals.errors.keys() else signature,
-                    watched=watched,
+                    watched=self._description.references,
                     totals=totals,
                     summary_settings=self.summary.settings,
                     whole_input=whole_input,
@@ -164,30 +176,21 @@ class _JobRun:
                 )
                 raise
 
-    def _plan(self, output: ResumableOutput) -> bool:
-        """Resume, start afresh or refuse. Returns whether any request needs the model."""
+    def _new_manifest(self, output: ResumableOutput) -> Manifest:
+        """Count the input and describe the model, under the defaults of any earlier run."""
         if not output.journal.is_empty:
             self._source.make_repeatable()
         self._total = count_requests(self._job, self._source)
-        earlier, todays_defaults = output.earlier, self._job.options.defaults
-        if earlier:
+        if earlier := output.earlier:
             self._prepare(earlier.defaults, earlier.file_digests)
         else:
-            self._prepare(todays_defaults, file_digests={})
-        manifest = Manifest(
+            self._prepare(self._job.options.defaults, file_digests={})
+        return Manifest(
             settings=self._description.model | self._description.settings,
             defaults=self._job.options.defaults,
             environment=self._description.environment,
             file_digests=self._description.file_digests,
         )
-        output.decide(manifest)
-        needs_weights = self._survey(output) if output.resumes else self._total != 0
-        if manifest.defaults != todays_defaults and not output.keeps_defaults():
-            manifest.defaults = todays_defaults
-            self._prepare(todays_defaults, manifest.file_digests)
-        if manifest.earlier_environments:
-            self.summary.settings["earlier_environments"] = manifest.earlier_environments
-        return needs_weights
 
     def _survey(self, output: ResumableOutput) -> bool:
         """Match the input against the journal. Returns whether any request needs the model."""

@@ -8,6 +8,7 @@ import io
 import json
 import logging
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,8 +73,9 @@ class JobView:
                     failed += bool(entry["outcome"]["error"])
             left = counts.seconds_left if self._is_running else None
             return Status(self._is_running, False, done, failed, counts.total, left)
-        failures = [stored.failed for stored in JournalIndex(self._journal).select(Match.UNSEEN)]
-        return Status(self._is_running, False, len(failures), sum(failures), None, None)
+        latest = JournalIndex(self._journal).select(Match.UNSEEN)
+        by_failure = Counter(stored.failed for stored in latest)
+        return Status(self._is_running, False, by_failure.total(), by_failure[True], None, None)
 
     def export(self, path: Path | None, name: str | None, flat: bool, overwrite: bool) -> int:
         """Returns how many results there were. A `path` of None is stdout."""

@@ -8,6 +8,7 @@ import pytest
 import tiny
 from batchgen.cli.display import Display, displayed
 from batchgen.engine.interface import Stats
+from batchgen.job.summary import Summary, Totals
 from harness import program
 
 GOOD = ['{"prompt": "ab é", "id": "x", "answer": 4}', '"cd"', '{"prompt_token_ids": [5, 6]}']
@@ -197,6 +198,21 @@ def test_a_log_gets_a_plain_line_every_30_seconds(capfd):
         "Generating: 30/100, 0 failed, 5 in + 9 out tok/s, 0:01:10 left",
         "Generating: 60/100, 0 failed, 5 in + 9 out tok/s, 0:00:40 left",
     ]
+
+
+def test_the_last_line_has_a_remedy_for_each_problem_and_no_more(capfd):
+    def last_line(**counts):
+        stats = Stats(output_tokens=9, draft_tokens=5, accepted_draft_tokens=2)
+        with displayed() as display:
+            display.finish(Summary(totals=Totals(requests=9, **counts), stats=stats, seconds=2))
+        (line,) = capfd.readouterr().err.splitlines()
+        return line
+
+    assert last_line(finish_reasons={"stop": 9}) == "Done: 9 requests, 0 failed, in 2.0 s."
+    line = last_line(finish_reasons={"repetition": 2}, warnings={"unfinished_reasoning": 1})
+    assert "2 outputs ended in a loop: try --repetition-penalty" in line
+    assert "1 output with unfinished reasoning: raise --max-tokens" in line
+    assert "cut by length" not in line
 
 
 def test_backends(cli, checkpoint):

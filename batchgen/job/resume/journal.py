@@ -146,7 +146,8 @@ class JournalIndex:
     def select(self, state: Match) -> Iterator[StoredResult]:
         """Ids that are positions come in order, and others in the order in which they finished."""
         query = "SELECT * FROM results WHERE state = ? ORDER BY CAST(id AS INTEGER), start"
-        return (StoredResult(*row[:-1]) for row in self._table.execute(query, (state,)))
+        for row in self._table.execute(query, (state,)):
+            yield StoredResult(*row[:-1])
 
     def count(self, state: Match) -> tuple[int, str | None]:
         """How many ids are in this state, and one of them."""
