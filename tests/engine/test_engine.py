@@ -194,6 +194,7 @@ def test_many_results_skip_the_young_generations(checkpoint, has_frozen):
     try:
         params = SamplingParams(max_tokens=1, prompt_logprobs=100)
         results = generate(llm, [[5] * 400] * 3, params)
+        assert [len(result.prompt_logprobs) for result in results] == [400] * 3
         assert (gc.get_freeze_count() > 1000) == has_frozen
         assert has_frozen or any(x is results[0] for x in gc.get_objects(generation=2))
     finally:
@@ -205,7 +206,7 @@ def test_a_job_leaves_the_garbage_collector_as_it_was(checkpoint):
     gc.set_threshold(700)
     llm, usual = start(checkpoint()), gc.get_threshold()
     first, second = llm.stream(["a"] * 2, TEN), llm.stream(["b"] * 2, TEN)
-    next(first), next(second)
+    assert next(first).outputs and next(second).outputs
     assert gc.get_threshold() != usual
     first.close(), second.close()
     assert gc.get_threshold() == usual

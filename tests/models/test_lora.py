@@ -429,6 +429,12 @@ def test_one_on_the_hub_is_known_by_its_commit(run, adapter, tmp_path, monkeypat
 CHAT = [{"messages": [{"role": "user", "content": "abc"}]}]
 
 
+def replies(run, *flags):
+    status, lines, err = run(CHAT, *flags)
+    assert status == 0, err
+    return texts(lines)
+
+
 def with_template(source, folder, template="{{ messages[0].content }} says"):
     folder, tokenizer = edited(source, folder), tiny.tokenizer()
     tokenizer.chat_template = template
@@ -474,7 +480,7 @@ def test_an_adapter_that_cannot_be_the_model(adapter, tmp_path, base, options, c
 def test_an_adapter_saved_in_both_formats(run, adapter, tmp_path):
     folder, tensors = edited(adapter(), tmp_path), load_file(adapter() / WEIGHTS)
     torch.save(tensors, folder / "adapter_model.bin")
-    assert run(CHAT, "--lora", folder)[1] == run(None, "--lora", adapter())[1] != []
+    assert replies(run, "--lora", folder) == replies(run, "--lora", adapter()) != replies(run)
     torch.save({name: 2 * x for name, x in tensors.items()}, folder / "adapter_model.bin")
     with pytest.raises(BatchgenError, match=rf"both {WEIGHTS} and adapter_model\.bin"):
         read_adapter(ModelFiles(str(folder)))
@@ -485,7 +491,7 @@ def test_an_adapter_beside_full_weights(run, adapter, checkpoint, tmp_path):
     status, _, err = run(CHAT, "--model", folder)
     assert status == 1 and "(model.safetensors) and a LoRA adapter (adapter_config.json)" in err
     _, lines, err = run(None, "--model", folder, "--lora", folder)
-    assert lines == run(None, "--lora", adapter())[1] and "full weights" not in err
+    assert texts(lines) == replies(run, "--lora", adapter()) and "full weights" not in err
 
 
 def test_an_adapter_with_its_own_template(run, adapter, checkpoint, tmp_path):
@@ -509,4 +515,4 @@ def test_an_adapter_of_a_compiled_model(run, adapter, tmp_path):
     tensors = load_file(adapter() / WEIGHTS)
     wrapped = dict.fromkeys(tensors) | {f"_orig_mod.{name}": x for name, x in tensors.items()}
     folder = edited(adapter(), tmp_path, wrapped)
-    assert run(CHAT, "--lora", folder)[1] == run(None, "--lora", adapter())[1]
+    assert replies(run, "--lora", folder) == replies(run, "--lora", adapter()) != replies(run)

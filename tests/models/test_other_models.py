@@ -382,7 +382,9 @@ def test_every_tensor_is_accounted_for(saved, tmp_path, changes, reason):
 
 def sampled(folder, **options):
     params = SamplingParams(max_tokens=8, ignore_eos=True)
-    return tokens_of(generate(start(folder, **options), random_prompts([5, 30]), params))
+    results = generate(start(folder, **options), random_prompts([5, 30]), params)
+    assert not any(result.error for result in results)
+    return tokens_of(results)
 
 
 def test_a_pickled_checkpoint_loads_and_a_truncated_one_does_not(saved, tmp_path):

@@ -218,9 +218,13 @@ def test_scoring_can_fill_the_cache_and_ignores_sampling(checkpoint):
 
 def test_logprobs_count_towards_the_window(checkpoint, monkeypatch):
     monkeypatch.setattr("batchgen.job.window.WINDOW_BYTES", 2**20)
-    prompts = iter(random_prompts([30] * 100))
-    next(start(checkpoint()).stream(prompts, SamplingParams(prompt_logprobs=100, max_tokens=1)))
-    assert len(list(prompts)) > 90
+
+    def read_before_the_first_result(**fields):
+        prompts, params = iter(random_prompts([30] * 100)), SamplingParams(max_tokens=1, **fields)
+        assert next(start(checkpoint()).stream(prompts, params)).outputs
+        return 100 - len(list(prompts))
+
+    assert read_before_the_first_result(prompt_logprobs=100) < 10 < read_before_the_first_result()
 
 
 def test_openai_forms(run):
