@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import math
 import os
 import threading
 import time
@@ -47,6 +48,7 @@ ParamsLike = SamplingParams | Sequence[SamplingParams] | None
 
 _ENGINE_KEYWORDS = [one for one in fields_of(Options).values() if one.flag and one.name != "model"]
 _CHAT_KEYWORDS = [one for one in fields_of(Chat).values() if one.name != "messages"]
+_UNBOUNDED = math.inf  # the window of a call that holds all its prompts and results anyway
 _PROMPT_KEYS = frozenset((*PROMPT_FIELDS, SHAREGPT_FIELD, *Chat._fields))
 
 
@@ -110,10 +112,14 @@ class LLM:
         requests = map(self._request, listed, each)  # Most are checked while the device is at work.
         with self._alone(), making_lasting_objects():
             if not use_tqdm:
-                return list(self._run(requests))
+                return list(self._run(requests, _UNBOUNDED))
             make_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, miniters=0)
             with contextlib.closing(make_bar(total=len(listed), desc="Generating")) as bar:
-                return list(self._run(requests, _ProgressBar(bar, self._llm_engine.stats).update))
+                return list(
+                    self._run(
+                        requests, _UNBOUNDED, _ProgressBar(bar, self._llm_engine.stats).update
+                    )
+                )
 
     @takes_keywords(_CHAT_KEYWORDS)
     def chat(
@@ -145,7 +151,9 @@ class LLM:
     ) -> Generator[Result, None, None]:
         """Yield results in order, reading `prompts` only as far ahead as the engine needs."""
         params = copy.copy(sampling_params)  # The caller may change its own meanwhile.
-        return self._run(self._request(prompt, params) for prompt in _each_prompt(prompts))
+        return self._run(
+            (self._request(prompt, params) for prompt in _each_prompt(prompts)), width=1
+        )
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
@@ -168,11 +176,14 @@ class LLM:
         return Request(next(self._ids), checked, params or NO_PARAMS, returns_prompt=True)
 
     def _run(
-        self, requests: Iterable[Request], on_poll: Callable[[], object] = lambda: None
+        self,
+        requests: Iterable[Request],
+        width: float,
+        on_poll: Callable[[], object] = lambda: None,
     ) -> Generator[Result, None, None]:
         with self._alone():
             caller = self._shared.open()
-        blocks = Window(caller, self._flags).run(requests, on_poll)
+        blocks = Window(caller, self._flags, width).run(requests, on_poll)
         try:
             with rare_collections():
                 while True:

@@ -190,7 +190,10 @@ def sequences_by_step(llm, prompts):
 @pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
 @pytest.mark.parametrize("count", [16, pytest.param(40, marks=pytest.mark.slow)])
 def test_a_paused_stream_neither_slows_a_call_nor_suffers_from_it(checkpoint, where, count):
-    llm, prompts = start(checkpoint(), where, max_num_seqs=4), random_prompts(range(5, 5 + count))
+    llm, prompts = (
+        start(checkpoint(), where, max_num_seqs=4, speculate=False),
+        random_prompts(range(5, 5 + count)),
+    )
     params = SamplingParams(max_tokens=9, n=3, temperature=1, seed=0, frequency_penalty=1)
     expected, alone = tokens_of(generate(llm, prompts, params)), sequences_by_step(llm, "a")
 

@@ -152,5 +152,6 @@ def _step_bytes(config: EngineConfig, tokens: int, sequences: int, weight_bytes:
     from batchgen_kernels.attention_work import MAX_SPANS  # It imports Triton.
 
     spans = MAX_SPANS * queries * (size + 16) * 4  # the softmax states of long contexts
-    in_graphs = min(tokens, max_graph_tokens(tokens, weight_bytes))  # They have their own memory.
+    # Graphs have working memory of their own.
+    in_graphs = min(tokens, max_graph_tokens(tokens, weight_bytes, config.ops.dtype))
     return (tokens + in_graphs) * model.token_bytes + 2 * spans + logits + 4 * _SLACK_BYTES

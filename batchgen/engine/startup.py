@@ -95,7 +95,7 @@ def start_core(
         sampler = Sampler(
             platform, ops, inputs.grammars, inputs.vocabulary, limits.max_num_seqs, config.context
         )
-        graph_tokens = max_graph_tokens(limits.max_num_batched_tokens, model.nbytes)
+        graph_tokens = max_graph_tokens(limits.max_num_batched_tokens, model.nbytes, ops.dtype)
         runner = ModelRunner(
             platform,
             model,

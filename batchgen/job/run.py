@@ -271,7 +271,7 @@ class _JobRun:
         summary.stats = engine.stats
         self._progress.begin(self._total, self._resumed)
         began = time.perf_counter()
-        window = Window(engine, job.flags, engines=job.workers.count if job.workers else 1)
+        window = Window(engine, job.flags, width=job.workers.count if job.workers else 1)
         with rare_collections():
             for block in window.run(requests(), on_poll):
                 _write(writer, [(unwritten.popleft(), result) for _, result in block], job)

@@ -35,11 +35,11 @@ class _WindowSlot:
 
 
 class Window:
-    def __init__(self, engine: Engine, flags: SamplingParams, engines: int = 1) -> None:
-        """`flags` help to estimate a result's size. Each of the `engines` widens the window."""
+    def __init__(self, engine: Engine, flags: SamplingParams, width: float = 1) -> None:
+        """`flags` help to estimate a result's size. It may hold `width` times `WINDOW_BYTES`."""
         self._engine = engine
         self._flags = flags
-        self._spare_bytes = engines * WINDOW_BYTES
+        self._spare_bytes = width * WINDOW_BYTES
         self._slots: dict[int, _WindowSlot] = {}  # by position
         self._oldest = 0
 

@@ -91,6 +91,9 @@ class CudaPlatform(Platform):
         """PyTorch keeps freed blocks up to a limit, which by default is the whole GPU."""
         ceiling = torch.cuda.memory_reserved(self.device) + spare
         self._limit = _MemoryLimit(ceiling, step_bytes, torch.cuda.mem_get_info(self.device)[1])
+        # PyTorch keeps this block, and cuts steps' tensors from it. Otherwise each larger step
+        # would ask the driver for more, until the ceiling made PyTorch free them all.
+        torch.empty(step_bytes // 2, dtype=torch.uint8, device=self.device)
 
     def _memory_fraction(self, limit: _MemoryLimit) -> float:
         """Tensors that the calling program has made since start-up must not crowd out a step."""

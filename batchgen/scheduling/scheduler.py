@@ -258,7 +258,8 @@ class Scheduler:
         kv_cache, free_slots = self.kv_cache, self._max_sequences - len(self.running)
         if not (budget and free_slots and self.waiting):
             return []
-        step, deferred = _Admissions(budget, free_slots, self._spare_pages(), copies), []
+        step = _Admissions(budget, free_slots, self._spare_pages(), copies)
+        deferred: list[Sequence] = []
         while step.budget and step.free_slots > len(deferred) and self.waiting:
             sequence = self.waiting.pop()
             hit = kv_cache.find_prefix(sequence)

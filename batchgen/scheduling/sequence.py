@@ -38,10 +38,10 @@ class Sequence:
     def hashes_to(self, length: int, page_size: int) -> list[bytes]:
         """A chained hash for each full page among the first `length` tokens."""
         hashes = self.block_hashes
-        for start in range(len(hashes) * page_size, length - page_size + 1, page_size):
-            before = hashes[-1] if hashes else self.salt
-            hashes.append(_block_hash(before + self.tokens[start : start + page_size].tobytes()))
-        return hashes[: length // page_size]
+        count, before = length // page_size, hashes[-1] if hashes else self.salt
+        for start in range(len(hashes) * page_size, count * page_size, page_size):
+            hashes.append(before := _block_hash(before + self.tokens[start : start + page_size]))
+        return hashes[:count]
 
 
 @functools.lru_cache(maxsize=8192)  # A job's prompts mostly begin alike.

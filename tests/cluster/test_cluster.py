@@ -216,7 +216,7 @@ def test_a_fault_that_hits_every_request_stops_the_job():
 
 def test_logprobs_count_before_they_arrive():
     source = iter([Request(i, "a" * 4000, LENGTHS[0]) for i in range(1000)])
-    next(Window(started(Simulation(), 2), SamplingParams(prompt_logprobs=5), engines=2).run(source))
+    next(Window(started(Simulation(), 2), SamplingParams(prompt_logprobs=5), width=2).run(source))
     assert (
         2**28 // 1_500_000 < 1000 - len(list(source)) < 2**28 // 500_000
     )  # Each takes about 1 MB.

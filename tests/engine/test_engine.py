@@ -37,8 +37,9 @@ def test_a_pool_full_of_nan_with_a_window_and_a_cached_prefix(checkpoint, tmp_pa
         results, logits = harness.generate_with_logits(llm, random_prompts([40, 100]), TEN)
         for result, found in zip(results, logits, strict=True):
             assert harness.distance(found, harness.reference_logits(reference, result)) < 1e-5
-    # The first prompt copies its part of a page, into the page that held the end of the second.
-    assert engine_of(llm).scheduler.cached_tokens == 39 + 64
+    # The first prompt copies its part of a page, and the second shares its full one. Whether the
+    # second can copy its own end too depends on which page the first was given.
+    assert engine_of(llm).scheduler.cached_tokens in (39 + 64, 39 + 99)
 
 
 @EVERYWHERE

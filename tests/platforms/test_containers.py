@@ -122,6 +122,7 @@ def test_the_allocator_is_limited_only_while_the_engine_works(monkeypatch):
     )
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     platform = CudaPlatform(torch.device("cuda:0"))
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
     platform.limit_memory(spare=70, step_bytes=10)
     with platform.active():
         assert fractions[-1] == 0.9

@@ -35,5 +35,6 @@ def test_a_few_sequences_get_the_smallest_tile_of_quantised_layers():
 
 
 def test_only_a_small_model_records_large_steps_and_small_steps_do_not_borrow_them():
-    assert (max_graph_tokens(16384, 1.2e9), max_graph_tokens(16384, 16e9)) == (16384, 4096)
+    models = (1.2e9, torch.bfloat16), (1.2e9, torch.float32), (16e9, torch.bfloat16)
+    assert [max_graph_tokens(16384, *model) for model in models] == [16384, 4096, 4096]
     assert sizes_run(1.2e9, [16384, 15000, 16000, 40]) == ([16384, 16384, 16384, 48], 1)

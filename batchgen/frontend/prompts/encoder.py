@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
+from msgspec import Struct, structs
 
 from batchgen.frontend.prompts.choice_tokens import Tokens, tokenise_choices
 from batchgen.frontend.prompts.control_tokens import BREAK
@@ -17,7 +18,7 @@ _TOKENISED_WHOLE = 2**20  # characters. Of a longer text, --truncate reads only 
 _SEAM = 256  # tokens to spare where a text is cut, since those nearby can come out differently
 
 
-class Encoded(NamedTuple):
+class Encoded(Struct, frozen=True, gc=False):
     tokens: "array[int]"  # the prompt's, and then those of any continuation
     continuation: int  # how many are the continuation's
     cut: int  # how many more the prompt had
@@ -25,7 +26,7 @@ class Encoded(NamedTuple):
     choices: tuple[Tokens, ...] = ()
 
 
-class _Tokenised(NamedTuple):
+class _Tokenised(Struct, frozen=True, gc=False):
     tokens: Sequence[int]
     unread: int = 0  # about how many more lie in the part of a huge text that was left out
     text: str | None = None
@@ -85,9 +86,9 @@ class PromptEncoder(NamedTuple):
             raise RequestError("the prompt's only token merges with a choice: lengthen the prompt")
         checked_ids("a choice", (max(map(max, scored)),), self.embeddings)
         room = self._room_before("a choice", len(lead) + max(map(len, scored)), kept)
-        encoded = self._fitted(prompt, read._replace(tokens=read.tokens[:kept]), room)
+        encoded = self._fitted(prompt, structs.replace(read, tokens=read.tokens[:kept]), room)
         encoded.tokens.extend(checked_ids("the prompt", lead, self.embeddings))
-        return encoded._replace(choices=scored, text=read.text and text + markup)
+        return structs.replace(encoded, choices=scored, text=read.text and text + markup)
 
     def _room_before(self, name: str, scored: int, prompt_length: int) -> int:
         """How many of a prompt's tokens fit before `scored` more."""
@@ -154,7 +155,7 @@ class PromptEncoder(NamedTuple):
         length: int,
         scored: Sequence[int] = (),
     ) -> Encoded:
-        tokens, unread, text = read
+        tokens, unread, text = read.tokens, read.unread, read.text
         if not tokens:
             raise RequestError("the prompt has no tokens", "empty_prompt")
         ids = checked_ids("the prompt", tokens, self.embeddings)
