@@ -45,7 +45,9 @@ def column(fields: Mapping[str, Any], name: str) -> str | None:
 
 def missing(wanted: str, fields: Mapping[str, Any], remedy: str) -> RequestError:
     found = ", ".join(map(shown, list(fields)[:20])) or "none"
-    return RequestError(f"the line has no {wanted}. Its fields: {found}. {remedy}".rstrip())
+    return RequestError(
+        f"the line has no {wanted}. It has these fields: {found}. {remedy}".rstrip()
+    )
 
 
 def typed(value: Any) -> Any:

@@ -288,7 +288,7 @@ class RequestParser:
                     "Batch format and its own: convert the file",
                     "unsupported",
                 )
-            raise missing(wanted, fields, "Name the prompt's with --prompt-field.")
+            raise missing(wanted, fields, "Choose the prompt's field with --prompt-field.")
         if self._rows.prompt_field and self._rows.prompt_field not in PROMPT_FIELDS[1:]:
             (value,) = given.values()
             first = value[0] if isinstance(value, list) and value else None

@@ -30,7 +30,7 @@ class CpuPlatform(Platform):
         return f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()})"
 
     def describe(self) -> str:
-        return f"cpu ({thread_count()} threads)"
+        return f"cpu (threads: {thread_count()})"
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

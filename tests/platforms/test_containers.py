@@ -82,7 +82,7 @@ def test_threads_follow_the_quota(checkpoint, monkeypatch, caplog, variable, cal
     with cpu.using_threads(callers):
         generate(start(checkpoint()), ["a"], SamplingParams(max_tokens=2))
         assert torch.get_num_threads() == callers
-    assert seen == {used} and f"({used} threads)" in caplog.text
+    assert seen == {used} and f"(threads: {used})" in caplog.text
 
 
 @pytest.mark.parametrize(("integrated", "free"), [(True, 9), (False, 1)])

@@ -8,7 +8,7 @@ from typing import Any
 
 from batchgen.formats.openai.results import result_object
 from batchgen.formats.validation import validated
-from batchgen.formats.writers.encoding import json_line
+from batchgen.formats.writers.encoding import json_bytes, json_line
 from batchgen.protocol.request import Request, Result, json_object
 
 
@@ -25,11 +25,15 @@ def result_from(request: Request, outcome: dict[str, Any]) -> Result:
     return validated(Result, outcome | copied | {"outputs": outcome["outputs"], "error": error})
 
 
-def result_line(request: Request, result: Result, model: str) -> bytes:
+def result_line(request: Request, result: Result, model: str, outcome: bytes = b"") -> bytes:
+    """`outcome` is the JSON of `outcome_of(result)`, if the journal has had it encoded already."""
     if request.endpoint:
         line = result_object(request, result, model)
         return json_line(line | {"metadata": result.metadata} if result.metadata else line)
-    return nested_line(result.id, outcome_of(result), result.metadata)
+    if not outcome:
+        return nested_line(result.id, outcome_of(result), result.metadata)
+    metadata = b', "metadata": ' + json_bytes(result.metadata) if result.metadata else b""
+    return b'{"id": %b, %b%b}\n' % (json_bytes(result.id), outcome[1:-1], metadata)
 
 
 def nested_line(identity: str | int, outcome: dict[str, Any], metadata: dict[str, Any]) -> bytes:

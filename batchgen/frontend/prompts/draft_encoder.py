@@ -37,16 +37,16 @@ class DraftEncoder:
     def _tokens(self, draft: Draft, parser: ReplyParser | None, echo: str) -> "array[int]":
         if draft.token_ids:
             try:
-                return checked_ids("a guess", draft.token_ids[: self._context], self._vocabulary)
+                return checked_ids("a draft", draft.token_ids[: self._context], self._vocabulary)
             except RequestError:  # The ids are another tokenizer's, so use the text.
                 if draft.text is None:
                     raise
         if not self._tokenizer:
-            raise needs_tokenizer("a guess that is text")
+            raise needs_tokenizer("a draft that is text")
         length = min(_CHARACTERS_PER_TOKEN * self._context, _MAX_CHARACTERS)
         text = _as_written(draft, parser).removeprefix(echo)[:length]
         tokens = _continuation(self._tokenizer, text)[: self._context]
-        return checked_ids("a guess", tokens, self._vocabulary)
+        return checked_ids("a draft", tokens, self._vocabulary)
 
 
 def _as_written(draft: Draft, parser: ReplyParser | None) -> str:
