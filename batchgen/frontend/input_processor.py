@@ -136,6 +136,8 @@ class InputProcessor:
         self, request: Request, prompt: Prompt, params: ResolvedParams
     ) -> PreparedRequest | RequestError:
         try:
+            if request.images:
+                raise RequestError("the model can be given only text, not images", "unsupported")
             given = prompt.prompts if isinstance(prompt, Several) else (prompt,)
             if len(given) * params.values["n"] > MAX_SAMPLES:
                 message = f"a request may have {MAX_SAMPLES:,} outputs, over all its prompts"

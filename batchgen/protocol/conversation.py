@@ -146,6 +146,12 @@ def reasoning_of(message: Message) -> Any:
     return next((message[key] for key in REASONING_KEYS if message.get(key)), None)
 
 
+def parts_of(message: Message) -> list[dict[str, Any]]:
+    """Content is a list of parts only if it has an image. Otherwise it is text."""
+    content = message.get("content") or ""
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
 def _content(message: Message) -> str | None:
     content = message.get("content", message.get("refusal"))
     if content is None and "tool_calls" in message:

@@ -18,6 +18,7 @@ import msgspec
 from batchgen.protocol import constraints
 from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import RequestError
+from batchgen.protocol.images import ImageInput
 from batchgen.protocol.options import HARMLESS
 from batchgen.protocol.prompt import Chat, Prompt, Several
 from batchgen.protocol.sampling_params import SamplingParams, given
@@ -62,6 +63,7 @@ class Request:
     repeated: dict[str, Any] = field(default_factory=dict)  # from an OpenAI body, for its result
     returns_prompt: bool = False  # whether its result is to have the prompt's text
     drafts: tuple[Draft, ...] = field(default=(), metadata=HARMLESS)  # an earlier run's outputs
+    images: tuple[ImageInput, ...] = ()  # in the order of the prompt's placeholders
 
 
 def merged_values(
@@ -243,6 +245,8 @@ def request_bytes(request: Request) -> int:
     prompt, size = request.prompt, _REQUEST_BYTES + request.size
     if request.metadata or request.drafts:
         size += _bytes_of([request.metadata, request.drafts])
+    if request.images:
+        size += sum(image.held_bytes for image in request.images)
     if request.size >= _SMALL_LINE:
         prompts = prompt.prompts if isinstance(prompt, Several) else [prompt]
         asked = [*prompts, request.repeated, *vars(request.params).values()]

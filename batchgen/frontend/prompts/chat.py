@@ -259,10 +259,10 @@ def _fixed_clock(date: datetime.date) -> str:
 
 
 def _shape(chat: Chat) -> object:
-    """All of a plain conversation but its text. None for one with tools or other keys."""
+    """All of a plain conversation but its text. None for one with tools, images or other keys."""
     turns = []
     for message in chat.messages:
-        if len(message) != 2:
+        if len(message) != 2 or type(message["content"]) is list:
             return None
         turns.append((message["role"], not message["content"].strip()))
     return None if chat.tools else (tuple(turns), repr(chat[1:]))

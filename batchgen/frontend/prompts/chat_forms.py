@@ -16,7 +16,13 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from batchgen.protocol.conversation import REASONING_KEYS, WRITTEN_ROLE, Message, reasoning_of
+from batchgen.protocol.conversation import (
+    REASONING_KEYS,
+    WRITTEN_ROLE,
+    Message,
+    parts_of,
+    reasoning_of,
+)
 from batchgen.protocol.errors import RequestError, shown
 from batchgen.protocol.prompt import Chat
 
@@ -65,7 +71,14 @@ def marked(chat: Chat) -> tuple[Chat, list[str]]:
     tools, messages = chat.tools and [marked_tool(tool) for tool in chat.tools], []
     for number, original in enumerate(chat.messages, 1):
         message, where = dict(original), f"message {number} (role {shown(original['role'])})"
-        if message.get("content", "").strip():
+        if isinstance(message.get("content"), list):
+            message["content"] = [
+                part | {"text": part["text"] + mark(f"the text of {where}")}
+                if part.get("text", "").strip()
+                else part
+                for part in message["content"]
+            ]
+        elif message.get("content", "").strip():
             message["content"] += mark(f"the text of {where}" if "tool_calls" in message else where)
         if "tool_calls" in message:
             message["tool_calls"] = [marked_call(call, where) for call in message["tool_calls"]]
@@ -87,10 +100,7 @@ def first_missing(text: str, names: list[str]) -> RequestError | None:
 
 def as_parts(messages: list[Message]) -> list[Message]:
     """Templates that were made for images take only a list of parts as content."""
-    return [
-        message | {"content": [{"type": "text", "text": message.get("content", "")}]}
-        for message in messages
-    ]
+    return [message | {"content": parts_of(message)} for message in messages]
 
 
 def with_thinking_parts(messages: list[Message]) -> list[Message]:

@@ -30,7 +30,7 @@ _LOCK_TRIES = 10  # `is_locked` holds the lock for a moment, so one failure mean
 _LOCK_RETRY_SECONDS = 0.02
 # A request's field that is in neither list joins the key when it differs from its default.
 _IN_EVERY_KEY = ("id", "occurrence", "prompt", "params", "endpoint", "echo", "declined")
-_NOT_IN_KEY = ("metadata", "line", "size", "fallback", "file", "repeated")
+_NOT_IN_KEY = ("metadata", "line", "size", "fallback", "file", "repeated", "images")
 _sorted_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
@@ -42,6 +42,8 @@ def key_of(request: Request) -> str:
         params.pop("prediction", None)  # Draft tokens change only the speed.
         facts += _prompt_facts(request.prompt), params, request.endpoint
         facts += ["echo"] * request.echo + sorted(request.declined)
+        if request.images:
+            facts.append({"images": [image.digest for image in request.images]})
         if others := non_defaults(request, but=_IN_EVERY_KEY + _NOT_IN_KEY):
             facts.append(others)
     return hashlib.sha256(_sorted_json(facts).encode()).hexdigest()[:32]

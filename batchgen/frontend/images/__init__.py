@@ -1,0 +1,1 @@
+"""From the images of a request to what a model sees of them."""
