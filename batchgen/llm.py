@@ -24,18 +24,15 @@ from batchgen.platforms.garbage import making_lasting_objects, rare_collections
 from batchgen.protocol.errors import BatchgenError, RequestError, UsageError, shown
 from batchgen.protocol.options import Options
 from batchgen.protocol.prompt import (
-    PROMPT_FIELDS,
-    SHAREGPT_FIELD,
     Chat,
     Prompt,
     checked_chat_options,
-    checked_prompt,
     is_conversation,
-    prompt_of,
     with_options,
 )
+from batchgen.protocol.python_arguments import check_params, python_prompt
 from batchgen.protocol.request import Request, Result
-from batchgen.protocol.sampling_params import NO_PARAMS, SamplingParams, checked_text
+from batchgen.protocol.sampling_params import NO_PARAMS, SamplingParams
 from batchgen.protocol.schema import fields_of, plain
 from batchgen.protocol.vllm_arguments import takes_keywords
 
@@ -49,7 +46,6 @@ ParamsLike = SamplingParams | Sequence[SamplingParams] | None
 _ENGINE_KEYWORDS = [one for one in fields_of(Options).values() if one.flag and one.name != "model"]
 _CHAT_KEYWORDS = [one for one in fields_of(Chat).values() if one.name != "messages"]
 _UNBOUNDED = math.inf  # the window of a call that holds all its prompts and results anyway
-_PROMPT_KEYS = frozenset((*PROMPT_FIELDS, SHAREGPT_FIELD, *Chat._fields))
 
 
 class LLM:
@@ -107,7 +103,7 @@ class LLM:
             raise UsageError(f"there are {len(listed)} prompts but {len(each)} SamplingParams")
 
         for params in each:
-            _check_params(params)
+            check_params(params)
 
         requests = map(self._request, listed, each)  # Most are checked while the device is at work.
         with self._alone(), making_lasting_objects():
@@ -168,9 +164,9 @@ class LLM:
             self._lock.release()
 
     def _request(self, prompt: object, params: SamplingParams | None) -> Request:
-        _check_params(params)
+        check_params(params)
         try:
-            checked: Prompt | RequestError = _checked(prompt)
+            checked: Prompt | RequestError = python_prompt(prompt)
         except RequestError as error:
             checked = error
         return Request(next(self._ids), checked, params or NO_PARAMS, returns_prompt=True)
@@ -219,11 +215,6 @@ class _ProgressBar:
         self._bar.update(min(stats.done - before.done, self._bar.total) - self._bar.n)
 
 
-def _check_params(params: object) -> None:
-    if params is not None and not isinstance(params, SamplingParams):
-        raise UsageError(f"sampling_params must be SamplingParams, not {shown(params)}")
-
-
 def _column(prompts: Any) -> Any:
     """An array as a list. A table is refused: iterating over it gives columns, or their names."""
     if hasattr(prompts, "columns"):
@@ -239,20 +230,3 @@ def _each_prompt(prompts: Any) -> Iterable[Any]:
     first = plain(prompts[0]) if isinstance(prompts, list | tuple) and prompts else None
     is_part = type(first) is int or (isinstance(first, Mapping) and "role" in first)
     return [prompts] if is_part or isinstance(prompts, str | bytes | Mapping) else prompts
-
-
-def _checked(prompt: object) -> Prompt:
-    if type(prompt) is dict and len(prompt) == 1:  # The usual case: a prompt with no options.
-        ((name, value),) = prompt.items()
-        if name in PROMPT_FIELDS and value is not None:
-            return checked_prompt(name, value)
-    prompt = plain(prompt)
-    if not isinstance(prompt, Mapping):
-        is_tokens = isinstance(prompt, list | tuple) and not is_conversation(prompt)
-        return prompt_of({"prompt_token_ids" if is_tokens else "prompt": prompt})
-    if unknown := [key for key in prompt if key not in _PROMPT_KEYS]:
-        raise RequestError(f"a prompt cannot have the key {shown(unknown[0])}", "unsupported")
-    options = checked_chat_options(prompt)
-    if template := prompt.get("chat_template"):
-        options["chat_template"] = checked_text("chat_template", template)
-    return with_options(prompt_of(prompt), options)

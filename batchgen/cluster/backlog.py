@@ -36,7 +36,10 @@ class Backlog:
         return len(self._arrivals)
 
     def add(self, number: int, request: Request) -> None:
-        self._arrivals.append((_text_of(request), number))
+        if request.call and request.call.is_follow_up:  # Its row is begun, and holds memory.
+            self._planned.appendleft(_Planned(number, shared_blocks=0))
+        else:
+            self._arrivals.append((_text_of(request), number))
 
     def put_back(self, requests: dict[int, Request]) -> None:
         """Put a dead worker's requests first, since the output is waiting for them."""

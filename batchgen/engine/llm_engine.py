@@ -80,6 +80,7 @@ class LLMEngine:
         self._entries: dict[int, _Entry] = {}
         # Each block is prepared only as far as there is room, since a request can be very large.
         self._blocks: deque[Iterator[tuple[_Entry, PreparedRequest | RequestError]]] = deque()
+        self._follow_up_blocks = 0  # at the front of those. They do not wait for a shorter queue.
         self._held_bytes = 0
         self._last_started = 0  # sequences that the latest step took from the queue
 
@@ -105,7 +106,7 @@ class LLMEngine:
         if not self._has_core:
             return False
         has_enough = self.num_waiting >= _LOOKAHEAD_BATCHES * self.core.config.max_num_seqs
-        return has_enough or self._held_bytes >= WINDOW_BYTES
+        return (has_enough and not self._follow_up_blocks) or self._held_bytes >= WINDOW_BYTES
 
     def submit(self, requests: Mapping[int, Request]) -> None:
         if not self._entries:
@@ -113,7 +114,12 @@ class LLMEngine:
         entries = [*map(_Entry, requests, requests.values())]
         self._entries.update(zip(requests, entries, strict=True))
         prepared = self.input_processor.process([*requests.values()])
-        self._blocks.append(zip(entries, prepared, strict=True))
+        block = zip(entries, prepared, strict=True)
+        if entries and (call := entries[0].request.call) and call.is_follow_up:
+            self._blocks.insert(self._follow_up_blocks, block)
+            self._follow_up_blocks += 1
+        else:
+            self._blocks.append(block)
 
     def poll(self) -> dict[int, Result]:
         results = self._start_requests()
@@ -149,6 +155,7 @@ class LLMEngine:
                 elif self._is_full():
                     return failures
             self._blocks.popleft()
+            self._follow_up_blocks = max(0, self._follow_up_blocks - 1)
         return failures
 
     def _start(

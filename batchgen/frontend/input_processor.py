@@ -152,6 +152,12 @@ class InputProcessor:
             require_bounded(logprobs, tokens)
         except RequestError as error:
             return error.detached()
+        if call := request.call:
+            hints = {
+                "may_continue": params.task is Task.GENERATE,
+                "is_follow_up": call.is_follow_up,
+            }
+            core_requests = [structs.replace(one, **hints) for one in core_requests]
         return PreparedRequest(request, params, prompts, core_requests, tokens, logprobs)
 
     def _to_generate(
@@ -215,6 +221,8 @@ class InputProcessor:
     def _seed(self, request: Request, index: int) -> int:
         own = request.params.seed
         source = [self._options.seed, str(request.id), request.occurrence] if own is None else [own]
+        if request.call and own is None:
+            source.append(request.call.key)
         digest = hashlib.blake2b(json.dumps([*source, index]).encode(), digest_size=8).digest()
         return int.from_bytes(digest, "little", signed=True)
 

@@ -77,6 +77,9 @@ class CoreRequest(Struct, frozen=True, gc=False):
     max_tokens: int = 0
     seed: int = 0  # a signed 64-bit key for its noise
     draft: "array[int] | None" = None  # a prediction of its output
+    # Only for a program's calls:
+    may_continue: bool = False  # whether a later request is likely to begin with this prompt
+    is_follow_up: bool = False  # whether it must start soon, while its prefix is still cached
 
 
 class CoreOutput(Struct, frozen=True, gc=False):

@@ -46,6 +46,13 @@ class Draft(NamedTuple):
     tool_calls: "tuple[ToolCall, ...]" = ()
 
 
+class ProgramCall(NamedTuple):
+    """Marks a request that a row's program has made. The request has the row's id."""
+
+    key: str  # of its content, and of how often the row has made it before
+    is_follow_up: bool  # whether the row has had a result, whose prefix this may share
+
+
 @dataclass(frozen=True)
 class Request:
     id: str | int
@@ -62,6 +69,7 @@ class Request:
     file: str | None = None  # set unless the input is one file, given by its own name
     repeated: dict[str, Any] = field(default_factory=dict)  # from an OpenAI body, for its result
     returns_prompt: bool = False  # whether its result is to have the prompt's text
+    call: ProgramCall | None = None
     drafts: tuple[Draft, ...] = field(default=(), metadata=HARMLESS)  # an earlier run's outputs
     images: tuple[ImageInput, ...] = ()  # in the order of the prompt's placeholders
 
@@ -146,6 +154,7 @@ class Output:
     warning: ReplyWarning | None = _optional()
     token_ids: list[int] | None = _optional("return_token_ids")
     logprobs: list[Logprob] | None = _optional("logprobs")
+    turns: list[str] | None = _optional("turns_field")  # every answer. `text` is the last.
     index: int = _python_only(0)
     stop_reason: str | int | None = _python_only(None)  # None at the model's end-of-sequence token
 

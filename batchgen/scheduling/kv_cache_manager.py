@@ -68,7 +68,7 @@ class KVCacheManager:
         count, pages = self._find_pages(hashes, needs_state=False)
         if self.states:
             # Another sequence has been as far as the pages go, so that too is a branch.
-            ends = sorted({*sequence.branches, count})
+            ends = sorted({*sequence.branches, count, sequence.pages_for_follow_up(size)})
             count, pages = self._find_pages(hashes[:count], needs_state=True)
             branches = {end * size: hashes[end - 1] for end in ends if count < end <= len(hashes)}
             pages.append(self.states.pool.find(hashes[:count][-1:]))

@@ -32,7 +32,10 @@ class RequestQueue:
 
     def add(self, sequence: Sequence) -> None:
         sequence.hashes_to(sequence.reusable, self._page_size)  # now, while a step is in flight
-        self._arrivals.append(sequence)
+        if sequence.request.is_follow_up:  # Whatever starts before it may evict its prefix.
+            self._planned.appendleft(sequence)
+        else:
+            self._arrivals.append(sequence)
 
     def put_back(self, sequence: Sequence) -> None:
         self._planned.appendleft(sequence)

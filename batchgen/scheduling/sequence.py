@@ -10,6 +10,8 @@ import numpy as np
 from batchgen.protocol.core import CoreRequest, Task
 
 _BUFFERED_TOKENS = 256  # sampled tokens that wait in a slot before they join their sequence
+# A chat prompt ends in a cue, such as "<think>", that the template may leave out of the next turn.
+_MAX_CUE_TOKENS = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -34,6 +36,12 @@ class Sequence:
     def reusable(self) -> int:
         """How many tokens may come from the prefix cache. Those that need logits may not."""
         return len(self.tokens) - 1 if self.logits_from is None else self.logits_from
+
+    def pages_for_follow_up(self, page_size: int) -> int:
+        """How many full pages of its prompt the conversation's next turn would begin with."""
+        if not self.request.may_continue:
+            return 0
+        return max(0, len(self.request.prompt) - _MAX_CUE_TOKENS) // page_size
 
     def hashes_to(self, length: int, page_size: int) -> list[bytes]:
         """A chained hash for each full page among the first `length` tokens."""
