@@ -174,7 +174,7 @@ class LLM:
     def _run(
         self,
         requests: Iterable[Request],
-        width: float,
+        width: float = 1,
         on_poll: Callable[[], object] = lambda: None,
     ) -> Generator[Result, None, None]:
         with self._alone():

@@ -59,6 +59,7 @@ class Tokenizer:
         self._control = ControlTokens([*self.special, *self.markup, *written])
         self.encode_markup = functools.cache(self._encode_markup)
         self.spell = functools.cache(self._spelling)
+        self._decode_context = functools.lru_cache(maxsize=256)(self._decode)  # Prompts end alike.
         self.unspaced = functools.cache(self._unspaced)
         # By the prompt's identity: the prompt, its text and its tokens.
         self._prefetched: dict[int, tuple[str | Chat, str, list[int]]] = {}
@@ -74,10 +75,32 @@ class Tokenizer:
                     if 0 < len(text) < HUGE_TEXT and BREAK not in text:
                         texts.append((prompt, text))
             if texts:
-                options = {"add_special_tokens": kind is str, "return_attention_mask": False}
-                encoded = self.inner([text for _, text in texts], verbose=False, **options)
-                for (prompt, text), tokens in zip(texts, encoded["input_ids"], strict=True):
+                encoded = self._encode_all([text for _, text in texts], kind is str)
+                for (prompt, text), tokens in zip(texts, encoded, strict=True):
                     self._prefetched[id(prompt)] = prompt, text, self._unclosed(tokens, kind is str)
+
+    def _encode_all(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False}
+        if not self._is_plain("encode", "__call__"):
+            return list(self.inner(texts, verbose=False, **options)["input_ids"])
+        self.inner("", **options)  # This turns off any padding and truncation of the backend.
+        encodings = self.inner.backend_tokenizer.encode_batch_fast(
+            texts, add_special_tokens=add_special_tokens
+        )
+        return [encoding.ids for encoding in encodings]
+
+    def _is_plain(self, *words: str) -> bool:
+        """Whether transformers would only pass these calls on to the Rust tokenizer.
+
+        That is so unless the tokenizer's own class has a method with one of `words` in its name.
+        """
+        from transformers import PreTrainedTokenizerFast
+
+        classes = type(self.inner).__mro__
+        if PreTrainedTokenizerFast not in classes:
+            return False
+        subclasses = classes[: classes.index(PreTrainedTokenizerFast)]
+        return not any(word in name for one in subclasses for name in vars(one) for word in words)
 
     def prefetched(self, prompt: str | Chat) -> tuple[str, list[int]] | None:
         found = self._prefetched.pop(id(prompt), None)
@@ -174,7 +197,7 @@ class Tokenizer:
         reach = 4
         while True:
             first = max(0, start - reach)
-            before = self._decode(tokens[first:start])
+            before = self._decode_context(tuple(tokens[first:start]))
             if first == 0 or reach > 256 or before[:1] not in ("", "\ufffd"):
                 break
             reach = reach + 1 if reach < 8 else 2 * reach
@@ -203,14 +226,8 @@ class Tokenizer:
     @functools.cached_property
     def _decoder(self) -> Callable[[list[int]], str]:
         """transformers takes as long to check its arguments as the Rust decoder takes to run."""
-        from transformers import PreTrainedTokenizerFast
-
-        classes = type(self.inner).__mro__
-        if PreTrainedTokenizerFast in classes:
-            subclasses = classes[: classes.index(PreTrainedTokenizerFast)]
-            if not any("decode" in name for one in subclasses for name in vars(one)):
-                decode = self.inner.backend_tokenizer.decode
-                return functools.partial(decode, skip_special_tokens=False)
+        if self._is_plain("decode"):
+            return functools.partial(self.inner.backend_tokenizer.decode, skip_special_tokens=False)
         return functools.partial(self.inner.decode, clean_up_tokenization_spaces=False)
 
     def _mended(self, tokens: list[int]) -> list[int]:
