@@ -68,7 +68,7 @@ class Flash4Backend(Backend):
         return Plan((*(x.astype(np.int32) for x in arrays), *unwritten))
 
     def _unwritten_slots(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """The page and the place of each. Sequences may end in the same page, as draft tokens do."""
+        """The page and the place of each. Draft tokens can end in the same page."""
         last = batch.first_page + (batch.lengths - 1) // self.page_size
         pages, which = np.unique(batch.pages[last], return_inverse=True)
         written = np.zeros(len(pages), np.int64)
