@@ -133,7 +133,7 @@ def test_making_a_data_set(reader):
     for record in whole:
         jsonschema.validate(record, json.loads(Path("quiz.json").read_text()))
     judged = reader.variables["rows"]
-    assert [row["response_1"] for row in judged] == [row["response"] for row in samples]
+    assert [row["response"] for row in judged] == [row["response"] for row in samples]
     assert {row["choice"] for row in judged} <= {"Yes", "No"}
     if reader.has_real_model:
         assert len(whole) == 4

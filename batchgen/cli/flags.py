@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from batchgen.cli.command import flag as flag
 from batchgen.cli.config import load_config
 from batchgen.formats.readers.source import FORMATS, Input
+from batchgen.job.convert import Url
 from batchgen.job.rows import Rows
 from batchgen.protocol import constraints
 from batchgen.protocol.errors import UsageError, brief, shown
@@ -57,6 +58,18 @@ Flat = Annotated[
         "Write a row for each output: the input's columns, then response, finish_reason and error."
         " Parquet and CSV are always flat.",
         "--flat",
+        section=OUTPUT,
+    ),
+]
+OutputField = Annotated[
+    str | None,
+    flag("The name of the response column. Implies --flat.", metavar="NAME", section=OUTPUT),
+]
+ExpandJson = Annotated[
+    bool,
+    flag(
+        "Add a typed column for each property of --json-schema. Implies --flat.",
+        "--expand-json",
         section=OUTPUT,
     ),
 ]
@@ -134,8 +147,21 @@ def path_from(value: Path | str | None) -> Path | None:
     if value is None or str(value) == "-":
         return None
     if re.match(r"[a-z][a-z0-9]+:/", str(value)) and not os.path.isdir(Path(value).parts[0]):
-        raise UsageError("results go to a local file, not to a URL: upload it when it is whole")
+        raise UsageError(
+            "a job writes to a local file, not to a URL: upload it with status --export"
+        )
     return Path(value)
+
+
+def target_from(value: str | None) -> Path | Url | None:
+    """Like `path_from`, for a command that can also write to a URL."""
+    if not (value and re.match(r"[\w+.:-]+://", value)):
+        return path_from(value)
+    if value.startswith(("file://", "local://")):
+        return Path(value.partition("://")[2])
+    if value.lower().startswith(("http://", "https://")):
+        raise UsageError("a web address cannot be written: give a store's URL, such as s3://...")
+    return Url(value)
 
 
 def sampling_from(

@@ -8,8 +8,10 @@ import typer
 
 from batchgen.cli import flags
 from batchgen.cli.display import SOME_LINES_FAILED, counted, displayed, reported
-from batchgen.cli.flags import flag, path_from
+from batchgen.cli.flags import flag, target_from
+from batchgen.formats.writers.derived import ColumnFlags
 from batchgen.job.merge import merge_shards
+from batchgen.protocol.schema import OUTPUT
 
 log = logging.getLogger("batchgen")
 
@@ -18,9 +20,16 @@ def merge(
     shards: Annotated[
         list[Path], typer.Argument(help="Every shard's output, in any order.", metavar="SHARD...")
     ],
-    output_file: flags.OutputFile = None,
+    output_file: Annotated[
+        str | None,
+        flag(
+            "A file or URL. Default: stdout.", "--output-file", "-o", metavar="FILE", section=OUTPUT
+        ),
+    ] = None,
     output_format: flags.OutputFormat = None,
     flat: flags.Flat = False,
+    output_field: flags.OutputField = None,
+    expand_json: flags.ExpandJson = False,
     overwrite: Annotated[bool, flag("Replace an output that differs.", "--overwrite")] = False,
     quiet: flags.Quiet = False,
 ) -> None:
@@ -31,7 +40,8 @@ def merge(
     The exit status is 0 if every request succeeded, 3 if some failed, and 1 if nothing was merged.
     """
     with reported(), displayed(quiet):
-        merged = merge_shards(shards, path_from(output_file), overwrite, output_format, flat)
+        target, columns = target_from(output_file), ColumnFlags(output_field, expand_json)
+        merged = merge_shards(shards, target, overwrite, output_format, flat, columns)
         log.info(
             "Merged %s: %s, %s failed",
             counted(merged.shards, "shard"),

@@ -10,6 +10,7 @@ from batchgen.cli.command import flag, flags_of, with_flags
 from batchgen.cli.display import SOME_LINES_FAILED, displayed, reported
 from batchgen.cli.flags import input_from, options_from, path_from, rows_from, sampling_from
 from batchgen.cluster.placement import Workers
+from batchgen.formats.writers.derived import ColumnFlags, layout_for
 from batchgen.formats.writers.formats import format_for
 from batchgen.job.config import Job
 from batchgen.job.rows import Rows
@@ -17,7 +18,7 @@ from batchgen.job.run import run_job
 from batchgen.job.shards import shard_from
 from batchgen.protocol.errors import UsageError
 from batchgen.protocol.options import Options
-from batchgen.protocol.sampling_params import SamplingParams
+from batchgen.protocol.sampling_params import SamplingParams, given
 from batchgen.protocol.schema import ENGINE, INPUT, OUTPUT, SCALING
 
 EXAMPLES = """
@@ -37,6 +38,8 @@ def job_from(
     output_file: flags.OutputFile = None,
     output_format: flags.OutputFormat = None,
     flat: flags.Flat = False,
+    output_field: flags.OutputField = None,
+    expand_json: flags.ExpandJson = False,
     overwrite: Annotated[
         bool,
         flag(
@@ -93,13 +96,15 @@ def job_from(
     flags.refuse_escapes(values | {"prompt": prompt})
     workers = Workers(data_parallel_size, ray_address)
     output = path_from(output_file)
+    rows, sampling = rows_from(**values), sampling_from(**values)
+    layout = layout_for(ColumnFlags(output_field, expand_json), given(sampling), rows.id_field)
     return Job(
         input=input_from(prompt=prompt, **values),
-        rows=rows_from(**values),
+        rows=rows,
         options=options_from(**values),
-        flags=sampling_from(**values),
+        flags=sampling,
         output=output,
-        output_format=format_for(output, output_format, flat),
+        output_format=format_for(output, output_format, flat, layout=layout),
         draft_file=draft_file,
         overwrite=overwrite,
         summary=summary and (path_from(summary) or Path("/dev/stdout")),

@@ -12,7 +12,8 @@ import typer
 
 from batchgen.cli import flags
 from batchgen.cli.display import counted, displayed, reported
-from batchgen.cli.flags import flag, path_from
+from batchgen.cli.flags import flag, target_from
+from batchgen.formats.writers.derived import ColumnFlags
 from batchgen.job.status import JobView, Status
 from batchgen.protocol.errors import UsageError
 
@@ -23,10 +24,13 @@ def status(
     output: Annotated[Path, typer.Argument(help="The job's --output-file.", metavar="OUT")],
     as_json: Annotated[bool, flag("Print the status as one JSON object.", "--json")] = False,
     export: Annotated[
-        Path | None, flag("Write the results so far here, or to stdout for -.", metavar="FILE")
+        str | None,
+        flag("Write the results so far to this file or URL, or to stdout for -.", metavar="FILE"),
     ] = None,
     output_format: flags.OutputFormat = None,
     flat: flags.Flat = False,
+    output_field: flags.OutputField = None,
+    expand_json: flags.ExpandJson = False,
     overwrite: Annotated[bool, flag("Replace an export that differs.", "--overwrite")] = False,
     quiet: flags.Quiet = False,
 ) -> None:
@@ -35,12 +39,15 @@ def status(
     The job may be running, stopped or finished. It is not disturbed.
     """
     with reported(), displayed(quiet), contextlib.ExitStack() as cleanup:
-        if not export and (output_format or flat or overwrite):
-            raise UsageError("--output-format, --flat and --overwrite need --export")
-        job, target = JobView(output, cleanup), path_from(export)
+        columns = ColumnFlags(output_field, expand_json)
+        if not export and (output_format or flat or columns or overwrite):
+            raise UsageError(
+                "the flags for an output, such as --flat and --overwrite, need --export"
+            )
+        job, target = JobView(output, cleanup), target_from(export)
         found = job.status()
         if export:
-            count = job.export(target, output_format, flat, overwrite)
+            count = job.export(target, output_format, flat, columns, overwrite)
             log.info("Exported %s to %s", counted(count, "result"), target or "stdout")
         has_stdout = export and (target is None or str(target) == "/dev/stdout")
         text = json.dumps(found.as_json()) if as_json else _in_words(found)

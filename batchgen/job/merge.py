@@ -1,7 +1,6 @@
 """Joins the outputs of shards, after checking that together they are one whole job."""
 
 import contextlib
-import dataclasses
 import datetime
 import io
 import itertools
@@ -11,9 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchgen.formats.disk import digest_of, stamp
+from batchgen.formats.writers.derived import ColumnFlags, TableLayout
 from batchgen.formats.writers.formats import PLAIN, OutputFormat, format_for
 from batchgen.formats.writers.stored import StoredOutput
-from batchgen.job.convert import convert, destination
+from batchgen.job.convert import Url, convert, destination, named
 from batchgen.job.resume.files import WORKING_SUFFIXES, JobFiles
 from batchgen.job.resume.manifest import InputFingerprint, Manifest, load_manifest
 from batchgen.job.shards import Shard, shard_from
@@ -42,18 +42,24 @@ class _ShardOutput(NamedTuple):
 
 def merge_shards(
     paths: list[Path],
-    output: Path | None,
+    output: Path | Url | None,
     overwrite: bool,
-    name: str | None = None,
-    flat: bool = False,
+    name: str | None,
+    flat: bool,
+    columns: ColumnFlags,
 ) -> Merged:
-    """An `output` of None is stdout. `name` and `flat` are the flags for its format."""
+    """An `output` of None is stdout. The last three are the flags for its format."""
     # A pattern such as part-* also matches the files that the shards keep beside their outputs.
     paths = [path for path in paths if path.suffix not in WORKING_SUFFIXES] or paths
     beside = {path for files in map(JobFiles, paths) for path in (files.journal, files.manifest)}
     target = output or Path("/dev/stdout")
     for path in (*paths, *beside):
-        if path.is_file() and target.exists() and path.samefile(target):
+        if (
+            isinstance(target, Path)
+            and path.is_file()
+            and target.exists()
+            and path.samefile(target)
+        ):
             raise BatchgenError(
                 f"{target} is also named as a shard, or belongs to one: write somewhere else"
             )
@@ -71,7 +77,8 @@ def merge_shards(
         StoredOutput(io.BufferedReader(_Reopened(part.path)), str(part.path), categories)
         for part in parts
     ]
-    form = format_for(output, name, flat, _common_format(parts, stored))
+    layout = parts[0].manifest.layout(columns)
+    form = format_for(named(output), name, flat, _common_format(parts, stored), layout)
     with destination(output, form, overwrite) as writer:
         shards = [(one, part.shard) for one, part in zip(stored, parts, strict=True)]
         convert(shards, parts[0].manifest.settings.get("--id-field"), writer)
@@ -198,14 +205,16 @@ def _warn_of_environments(parts: list[_ShardOutput]) -> None:
 def _common_format(parts: list[_ShardOutput], stored: list[StoredOutput]) -> OutputFormat:
     """Formats keep different fields, so shards of mixed formats would give a table with gaps."""
     paths = {
-        dataclasses.replace(one.format, compression=None): part.path
+        OutputFormat(
+            one.format.name, one.format.flat, layout=TableLayout(part.manifest.columns)
+        ): part.path
         for one, part in zip(stored, parts, strict=True)
         if one.format
     }
     if len(paths) > 1:
         found = " and ".join(f"{path} is {form}" for form, path in paths.items())
         raise BatchgenError(
-            f"{found}: run the shards again with one --output-format. Finished results are reused."
+            f"{found}: run the shards again with the same output flags. Results are reused."
         )
     return next(iter(paths), PLAIN)
 

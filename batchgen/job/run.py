@@ -190,6 +190,7 @@ class _JobRun:
             defaults=self._job.options.defaults,
             environment=self._description.environment,
             file_digests=self._description.file_digests,
+            columns=self._job.output_format.layout.flags,
         )
 
     def _survey(self, output: ResumableOutput) -> bool:

@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from batchgen.formats.disk import digest_of, is_stream, scratch_table, stamp
+from batchgen.formats.writers.derived import ColumnFlags, TableLayout
 from batchgen.formats.writers.flat import Entry
 from batchgen.formats.writers.formats import OutputWriter, format_for
 from batchgen.formats.writers.results import result_from, result_line
 from batchgen.formats.writers.stored import StoredOutput, id_columns
-from batchgen.job.convert import convert, destination
+from batchgen.job.convert import Url, convert, destination, named
 from batchgen.job.resume.files import JobFiles
 from batchgen.job.resume.journal import JournalIndex, Match, is_locked, read_entries
 from batchgen.job.resume.manifest import load_manifest
@@ -77,15 +78,23 @@ class JobView:
         by_failure = Counter(stored.failed for stored in latest)
         return Status(self._is_running, False, by_failure.total(), by_failure[True], None, None)
 
-    def export(self, path: Path | None, name: str | None, flat: bool, overwrite: bool) -> int:
+    def export(
+        self,
+        path: Path | Url | None,
+        name: str | None,
+        flat: bool,
+        columns: ColumnFlags,
+        overwrite: bool,
+    ) -> int:
         """Returns how many results there were. A `path` of None is stdout."""
-        if path and path.resolve() in self._files.all:
+        if isinstance(path, Path) and path.resolve() in self._files.all:
             raise BatchgenError(f"{path} belongs to the job: export to another file")
         stored = self._stored_output()
         is_flat = self._progress.is_flat
         if stored and stored.format:
             is_flat = stored.format.flat and stored.format.name == "jsonl"
-        form = format_for(path, name, flat or is_flat)
+        layout = self._manifest.layout(columns) if self._manifest else TableLayout(columns)
+        form = format_for(named(path), name, flat or is_flat, layout=layout)
         with destination(path, form, overwrite) as writer:
             if stored and self._finished:
                 shard = shard_from(self._settings.get("--shard", "0/1"))
@@ -93,7 +102,7 @@ class JobView:
                 count = self._finished.totals.requests
             else:
                 count = self._export_unfinished(writer)
-        if path and not is_stream(path):
+        if isinstance(path, Path) and not is_stream(path):
             self._files.add_export(path)
         return count
 

@@ -13,12 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from batchgen.formats.writers.derived import TEXT, Kind
 from batchgen.formats.writers.flat import ArrowRow
 
-# The type of a column's values so far. None means only nulls, a 1-tuple means lists of that kind,
-# and a dict means objects with those keys. A column of mixed types is TEXT, and is stored as JSON.
-Kind = str | tuple["Kind"] | dict[str, "Kind"] | None
-TEXT = "text"
 _SCALARS = {
     "string": pa.string(),
     "bool": pa.bool_(),

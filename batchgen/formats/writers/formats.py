@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from batchgen.formats.disk import streaming
+from batchgen.formats.writers.derived import TableLayout
 from batchgen.formats.writers.encoding import json_line
-from batchgen.formats.writers.flat import Columns, Entry, as_dict, flat_objects
+from batchgen.formats.writers.flat import RESULT_COLUMNS, Columns, Entry, as_dict, flat_objects
 from batchgen.formats.writers.results import nested_line
 from batchgen.formats.writers.tables import CsvWriter, TableWriter
 from batchgen.protocol.errors import BatchgenError, UsageError
@@ -32,6 +33,7 @@ _NOT_WRITTEN = frozenset(
     .pickle .pkl .sqlite .tab .tar .tgz .tsv .xls .xlsm .xlsx .xml .xz .yaml .yml .zip
     .zstd""".split()  # noqa: SIM905
 )
+NO_LAYOUT = TableLayout()
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,16 @@ class OutputFormat:
     name: str = "jsonl"
     flat: bool = False
     compression: str | None = None
+    layout: TableLayout = NO_LAYOUT
 
     def __str__(self) -> str:
         name = "flat JSONL" if self.flat and self.name == "jsonl" else _TITLES[self.name]
-        return f"{name} with {self.compression}" if self.compression else name
+        flags = self.layout.flags
+        renamed = flags.output_field and f"--output-field {flags.output_field}"
+        extras = " and ".join(
+            filter(None, [self.compression, renamed, "--expand-json" * flags.expand_json])
+        )
+        return f"{name} with {extras}" if extras else name
 
     def check(self) -> None:
         """Checks for the format's library before the job starts."""
@@ -54,7 +62,11 @@ PLAIN = OutputFormat()
 
 
 def format_for(
-    path: Path | None, name: str | None, flat: bool, usual: OutputFormat = PLAIN
+    path: Path | None,
+    name: str | None,
+    flat: bool,
+    usual: OutputFormat = PLAIN,
+    layout: TableLayout = NO_LAYOUT,
 ) -> OutputFormat:
     """The flags decide first, then the file's extension, and then `usual`."""
     file = Path(path.name.lower() if path else "")
@@ -68,9 +80,13 @@ def format_for(
     name = one_of("--output-format", name or _BY_SUFFIX.get(suffix, usual.name), FORMATS)
     if name == "parquet" and compression:
         raise UsageError(f"Parquet is already compressed: leave {file.suffix} off the name {path}")
-    return OutputFormat(
-        name, flat or name != "jsonl" or (name == usual.name and usual.flat), compression
-    )
+    taken = {"", *RESULT_COLUMNS, (layout.id_field or "custom_id").casefold()} - {"response"}
+    if (field := layout.flags.output_field) is not None and field.casefold() in taken:
+        raise UsageError(
+            f"--output-field cannot be {field!r}, which is empty or names another column"
+        )
+    flat = flat or bool(layout.flags) or name != "jsonl" or (name == usual.name and usual.flat)
+    return OutputFormat(name, flat, compression, layout)
 
 
 class OutputWriter:
@@ -89,11 +105,11 @@ class OutputWriter:
             self._compressor = zstd().ZstdCompressor(options=checked)
         self._table: TableWriter | None = None
         if form.name == "csv":
-            self._table = CsvWriter(self.write_bytes, folder)
+            self._table = CsvWriter(self.write_bytes, folder, form.layout)
         elif form.name == "parquet":
             from batchgen.formats.writers.parquet import ParquetWriter  # pyarrow is an extra.
 
-            self._table = ParquetWriter(self.write_bytes, folder)
+            self._table = ParquetWriter(self.write_bytes, folder, form.layout)
 
     def expect(self, columns: Columns, asked: Collection[str]) -> None:
         """Call this for each line of the input, before its result is written."""
@@ -104,7 +120,7 @@ class OutputWriter:
         if self._table:
             self._table.write(entry)
         elif self.format.flat:
-            for row in flat_objects(entry):
+            for row in flat_objects(entry, self.format.layout):
                 self.write_bytes(json_line(row))
         else:
             data = {**as_dict(entry.columns)}

@@ -15,8 +15,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.formats.writers import arrow
+from batchgen.formats.writers.derived import TEXT, Kind, TableLayout
 from batchgen.formats.writers.encoding import json_bytes
 from batchgen.formats.writers.flat import (
+    DERIVED,
     RESULT_COLUMNS,
     ArrowRow,
     Columns,
@@ -40,12 +42,19 @@ _RESULT_TYPES = {
     bool: pa.bool_(),
     Logprob: pa.struct([*_TOKEN, ("top", pa.list_(pa.struct(_TOKEN)))]),  # No Arrow type recurses.
 }
+# Unless it is told these types, pandas reads integers beside a null as floats.
+_NULLABLE = {
+    pa.int64(): {"pandas_type": "int64", "numpy_type": "Int64"},
+    pa.bool_(): {"pandas_type": "bool", "numpy_type": "boolean"},
+}
 
 
 class ParquetWriter(TableWriter):
-    def __init__(self, send: Callable[[bytes], Any], folder: Path | None) -> None:
-        super().__init__(send, folder)
-        self._kinds: dict[str, arrow.Kind] = {}  # of the columns that came as JSON or text
+    def __init__(
+        self, send: Callable[[bytes], Any], folder: Path | None, layout: TableLayout
+    ) -> None:
+        super().__init__(send, folder, layout)
+        self._kinds: dict[str, Kind] = {}  # of the columns that came as JSON or text
         self._has_values = False
         self._schemas: dict[bytes, Any] = {}  # of those that came as Arrow, by their serialisation
         self._encoder = arrow.BatchEncoder()
@@ -63,7 +72,7 @@ class ParquetWriter(TableWriter):
             if name in self._inputs:
                 self._kinds[name] = arrow.widened(self._kinds.get(name), value)
             else:
-                self._kinds[OTHER_COLUMNS] = arrow.TEXT
+                self._kinds[OTHER_COLUMNS] = TEXT
 
     def _add_batch(self, batch: Any) -> None:
         if (key := batch.schema.serialize().to_pybytes()) not in self._schemas:
@@ -102,13 +111,15 @@ class ParquetWriter(TableWriter):
                 name: field.with_name(arrow.valid(renamed[name]))
                 for name, field in self._input_fields().items()
             }
-            result_fields = [*map(_result_field, results)]
-            metadata = _metadata([*self._schemas.values()], renamed)
+            result_fields = [
+                pa.field(name, self._result_type(key)) for key, name in results.items()
+            ]
+            metadata = _metadata([*self._schemas.values()], renamed, result_fields)
             schema = pa.schema([*fields.values(), *result_fields], metadata)
             chunks = (
                 pa.Table.from_arrays(
                     [_converted(array, fields[name].type) for name, array in arrays.items()]
-                    + _result_arrays(cells, result_fields),
+                    + _result_arrays(cells, results, result_fields),
                     schema=pa.schema([*map(fields.get, arrays), *result_fields]),
                 )
                 for arrays, cells in self._chunks()
@@ -120,6 +131,12 @@ class ParquetWriter(TableWriter):
                 for group in _row_groups(chunks, schema):
                     file.write_table(group)
                     del group  # Free it before the next one is gathered.
+
+    def _result_type(self, key: str) -> Any:
+        """A column that batchgen does not know, from a file that `merge` reads, is text."""
+        if key.startswith(DERIVED):
+            return arrow.type_of(self._layout.derived[key.removeprefix(DERIVED)])
+        return _arrow_type(RESULT_COLUMNS.get(key, ResultColumn()).kind)
 
     def _input_fields(self) -> dict[str, Any]:
         """A column keeps its type. If files differ it gets one that holds them all, or is text."""
@@ -159,7 +176,7 @@ class ParquetWriter(TableWriter):
             rows, arrays = [self._fitted(pickle.loads(source)) for source in sources], {}
             for name, kind in self._kinds.items():
                 values = [row.get(name) for row in rows]
-                values = [*map(as_text, values)] if kind == arrow.TEXT else values
+                values = [*map(as_text, values)] if kind == TEXT else values
                 arrays[name] = _array(values, arrow.type_of(kind))
             yield arrays, cells
 
@@ -196,11 +213,6 @@ def _converted(array: Any, kind: Any) -> Any:
     return _array([*map(as_text, cells)], kind)
 
 
-def _result_field(name: str) -> Any:
-    """A column that batchgen does not know, from a file that `merge` reads, is text."""
-    return pa.field(name, _arrow_type(RESULT_COLUMNS.get(name, ResultColumn()).kind))
-
-
 def _arrow_type(kind: Any) -> Any:
     kind = without_none(kind)
     if get_origin(kind) is list:
@@ -210,20 +222,20 @@ def _arrow_type(kind: Any) -> Any:
     return _RESULT_TYPES.get(kind, pa.string())
 
 
-def _result_arrays(cells: list[bytes], fields: list[Any]) -> list[Any]:
+def _result_arrays(cells: list[bytes], keys: Iterable[str], fields: list[Any]) -> list[Any]:
     rows = [*map(msgspec.json.decode, cells)]
     for row in rows:
         for call in row.get("tool_calls") or ():  # No one struct fits every tool's arguments.
             call["arguments"] = as_text(call["arguments"])
     arrays = []
-    for field in fields:
-        values = [row.get(field.name) for row in rows]
+    for key, field in zip(keys, fields, strict=True):
+        values = [row.get(key) for row in rows]
         is_text = field.type == pa.string()
         arrays.append(pa.array([*map(as_text, values)] if is_text else values, field.type))
     return arrays
 
 
-def _metadata(schemas: list[Any], names: dict[str, str]) -> dict[str, str]:
+def _metadata(schemas: list[Any], names: dict[str, str], results: list[Any]) -> dict[str, str]:
     """What `datasets` and pandas know of the input's columns, such as a ClassLabel's names.
 
     Other programs' metadata is dropped, since it describes the input and not this table.
@@ -233,6 +245,7 @@ def _metadata(schemas: list[Any], names: dict[str, str]) -> dict[str, str]:
         features = json.loads(stored[b"huggingface"])["info"]["features"]
         features = {names[name]: feature for name, feature in features.items() if name in names}
         kept["huggingface"] = json.dumps({"info": {"features": features}})
+    for_pandas: dict[str, Any] = {"columns": [], "index_columns": [], "column_indexes": []}
     with contextlib.suppress(KeyError, TypeError, ValueError):
         notes = json.loads(stored[b"pandas"])
         types = [{field.name: field.type for field in schema} for schema in schemas]
@@ -247,8 +260,13 @@ def _metadata(schemas: list[Any], names: dict[str, str]) -> dict[str, str]:
         stored_indexes = (names.get(one) for one in notes["index_columns"] if isinstance(one, str))
         notes["index_columns"] = [name for name in stored_indexes if name in described]
         notes["column_indexes"] = []
-        kept["pandas"] = json.dumps(notes)
-    return kept
+        for_pandas = notes
+    for_pandas["columns"] += [
+        {"name": field.name, "field_name": field.name, "metadata": None} | _NULLABLE[field.type]
+        for field in results
+        if field.type in _NULLABLE
+    ]
+    return kept | {"pandas": json.dumps(for_pandas)}
 
 
 def _row_groups(chunks: Iterable[Any], schema: Any) -> Iterator[Any]:

@@ -21,7 +21,6 @@ from batchgen.formats.readers.jsons import json_records
 from batchgen.formats.readers.records import Row, pieces
 from batchgen.formats.validation import validated
 from batchgen.formats.writers.flat import (
-    ALWAYS,
     RESULT_COLUMNS,
     ArrowRow,
     Columns,
@@ -29,14 +28,19 @@ from batchgen.formats.writers.flat import (
     as_dict,
     new_names,
     outcome_from,
+    split_row,
 )
 from batchgen.formats.writers.formats import OutputFormat, zstd
 from batchgen.protocol.errors import BatchgenError, RequestError, brief, shown
 
 _HEADER_BYTES = 2**24
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"')
-_CSV = re.compile(rb'(^|,|\xef\xbb\xbf)"?response"?,"?finish_reason"?,"?error"?[,\r\n]')
-_OTHER_TABLE = re.compile(rb"(?i)[^{\r\n]*finish.?reason")  # as a spreadsheet may save ours
+_CSV = re.compile(
+    rb',"?finish_reason"?,"?error"?[,\r\n]|,"?prompt_tokens"?,"?completion_tokens"?[,\r\n]'
+)
+_OTHER_TABLE = re.compile(
+    rb"(?i)[^{\r\n]*(finish.?reason|completion.?tokens)"
+)  # as a spreadsheet may save ours
 _JSON_CELLS = {name for name, column in RESULT_COLUMNS.items() if not column.is_text}
 _NOT_A_RESULT = "not a result, since it has no outputs: give a file that `batchgen run` wrote"
 
@@ -100,11 +104,14 @@ class StoredOutput:
             if _CSV.search(head):
                 return OutputFormat("csv", True, self._compression)
             if _OTHER_TABLE.match(head):
-                raise RequestError(f"the header must have {','.join(ALWAYS)} as `run` wrote them")
+                raise RequestError(
+                    "the header must have response,finish_reason,error as `run` wrote them"
+                )
         first = next(self._objects(), None)
         if first is None:
             return None
-        return OutputFormat("jsonl", first.keys() >= {*ALWAYS}, self._compression)
+        is_flat = "error" in first and ("finish_reason" in first or "completion_tokens" in first)
+        return OutputFormat("jsonl", is_flat, self._compression)
 
     def _opened(self) -> io.BufferedReader:
         self._file.seek(0)
@@ -142,20 +149,23 @@ class StoredOutput:
 
     def _json_rows(self) -> Iterator[_FlatRow]:
         for fields in self._objects():
-            cells, start = [*fields.items()], _first_result([*fields])
-            yield _FlatRow(self._line, dict(cells[:start]), dict(cells[start:]))
+            start, keys = split_row([*fields])
+            results = dict(zip(keys, [*fields.values()][start:], strict=False))
+            yield _FlatRow(self._line, dict([*fields.items()][:start]), results)
 
     def _csv_rows(self) -> Iterator[_FlatRow]:
         csv.field_size_limit(2**31 - 1)
         table = csv.reader(io.TextIOWrapper(self._opened(), "utf-8-sig", newline=""), strict=True)
         names = [*map(unguarded, next(table))]
-        start, self._line = _first_result(names), table.line_num + 1
+        start, keys = split_row(names)
+        names[start : start + len(keys)] = keys
+        self._line = table.line_num + 1
         for row in table:
             if row and len(row) != len(names):
                 raise RequestError(f"the row has {len(row)} cells and the header {len(names)}")
-            if cells := [*zip(names, map(unguarded, row), strict=False)]:
+            if cells := [*zip(names, map(unguarded, row[: start + len(keys)]), strict=False)]:
                 results = _as_in_json({name: cell or None for name, cell in cells[start:]})
-                if results["finish_reason"]:  # An empty cell is then an empty text.
+                if results.get("finish_reason"):  # An empty cell is then an empty text.
                     results["response"] = results["response"] or ""
                 yield _FlatRow(self._line, Row(cells[:start]), results)
             self._line = table.line_num + 1
@@ -168,12 +178,16 @@ class StoredOutput:
 
         try:
             table = pyarrow.parquet.ParquetFile(self._file, pre_buffer=False, buffer_size=2**16)
-            start, width = _first_result(table.schema_arrow.names), len(table.schema_arrow)
+            start, keys = split_row(table.schema_arrow.names)
             for group in range(table.num_row_groups):  # One at a time, as each is of bounded size.
                 for batch in table.iter_batches(256, [group], use_threads=False):
                     shared = arrow.sharing_categories(batch.select(range(start)), self._categories)
                     inputs = arrow.rows_of(shared)
-                    results = batch.select(range(start, width)).to_pylist()
+                    results = (
+                        batch.select(range(start, start + len(keys)))
+                        .rename_columns(keys)
+                        .to_pylist()
+                    )
                     for columns, cells in zip(inputs, results, strict=True):
                         self._line += 1
                         yield _FlatRow(self._line, columns, _as_in_json(cells))
@@ -188,13 +202,6 @@ class StoredOutput:
             except (ValueError, csv.Error) as error:
                 place = f":{self._line}" if self._line else ""
                 raise BatchgenError(f"{self._name}{place}: {error}") from None
-
-
-def _first_result(names: list[str]) -> int:
-    start = names.index("response") if "response" in names else len(names)
-    if not {*names[start:]} >= {*ALWAYS}:
-        raise RequestError(f"not a result, since it lacks the columns {', '.join(ALWAYS)}")
-    return start
 
 
 def _by_request(rows: Iterable[_FlatRow]) -> Iterator[list[_FlatRow]]:

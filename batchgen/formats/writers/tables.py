@@ -16,13 +16,14 @@ from typing import Any
 
 from batchgen.formats.disk import writing
 from batchgen.formats.formulas import guarded
+from batchgen.formats.writers.derived import TableLayout
 from batchgen.formats.writers.encoding import json_bytes
 from batchgen.formats.writers.flat import (
     Columns,
     Entry,
     as_dict,
-    in_order,
-    new_names,
+    asked_by,
+    header,
     result_cells,
     result_names,
 )
@@ -36,8 +37,10 @@ OTHER_COLUMNS = "other_columns"  # holds the rest, as a JSON object
 class TableWriter(abc.ABC):
     """Call `expect` for every line of the input, `write` for each result, and then `finish`."""
 
-    def __init__(self, send: Callable[[bytes], Any], folder: Path | None) -> None:
-        self._send = send
+    def __init__(
+        self, send: Callable[[bytes], Any], folder: Path | None, layout: TableLayout
+    ) -> None:
+        self._send, self._layout = send, layout
         self._inputs: dict[str, None] = {}  # in the order of their first appearance
         self._results: set[str] = set()
         self._batch: Any = None  # of the latest Arrow row
@@ -55,8 +58,8 @@ class TableWriter(abc.ABC):
             self._add_batch(columns.batch)
 
     def write(self, entry: Entry) -> None:
-        self._results.update(result_names(entry))
-        self._add_rows(entry.columns, result_cells(entry))
+        self._results.update(result_names(entry, self._layout))
+        self._add_rows(entry.columns, result_cells(entry, self._layout))
 
     @abc.abstractmethod
     def finish(self) -> None: ...
@@ -83,11 +86,9 @@ class TableWriter(abc.ABC):
         others = {n: v for n, v in columns.items() if n not in self._inputs or n == OTHER_COLUMNS}
         return columns | {OTHER_COLUMNS: as_text(others)}
 
-    def _header(self) -> tuple[list[str], list[str]]:
-        """The input columns' names, after any renaming, and the result columns' names."""
-        results = in_order(self._results)
-        renamed = new_names(self._inputs, results)
-        return [renamed.get(name, name) for name in self._inputs], results
+    def _header(self) -> tuple[list[str], dict[str, str]]:
+        results = self._results or asked_by({"score_choices": self._layout.choices})  # with no rows
+        return header(self._inputs, results, self._layout)
 
     def _put(self, item: object) -> None:
         with writing(self._spool_name):
@@ -109,7 +110,7 @@ class CsvWriter(TableWriter):
         inputs, results = self._header()
         file = SimpleNamespace(write=lambda line: self._send(line.encode(errors="replace")))
         table = csv.writer(file)
-        table.writerow(map(_cell, inputs + results))
+        table.writerow(map(_cell, [*inputs, *results.values()]))
         for columns, rows in self._spooled():
             start = [*map(_cell, map(self._fitted(columns).get, self._inputs))]
             table.writerows([*start, *map(row.get, results)] for row in rows)

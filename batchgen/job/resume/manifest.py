@@ -8,11 +8,14 @@ from typing import Any
 
 from batchgen.formats.disk import replace_file
 from batchgen.formats.validation import validated
+from batchgen.formats.writers.derived import ColumnFlags, TableLayout, layout_for
 from batchgen.job.resume.files import JobFiles
 from batchgen.job.resume.migrations import from_version_1
 from batchgen.job.summary import Totals
 from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import BatchgenError, brief
+from batchgen.protocol.options import flag_name
+from batchgen.protocol.sampling_params import FIELDS
 
 FORMAT_VERSION = 2  # of the manifest and its journal together
 
@@ -49,6 +52,13 @@ class Manifest:
     outputs: list[str] = field(default_factory=list)  # digests of output files that may be replaced
     finished: Completion | None = None
     input_changed: bool = False  # whether a run was stopped because its input was rewritten
+    columns: ColumnFlags = field(default_factory=ColumnFlags)  # of the latest run
+
+    def layout(self, flags: ColumnFlags) -> TableLayout:
+        """For a merge or an export, whose `flags` override the job's."""
+        stored = {name: self.settings.get(flag_name(name)) for name in FIELDS}
+        sampling = {name: value for name, value in stored.items() if value is not None}
+        return layout_for(flags.over(self.columns), sampling, self.settings.get("--id-field"))
 
     def save(self, files: JobFiles) -> None:
         content = {"batchgen_manifest": FORMAT_VERSION, **dataclasses.asdict(self)}

@@ -32,7 +32,7 @@ from harness import DATA
 from jobs import COMMAND_OF_0_2_1 as COMMAND
 from jobs import files_of, stopped_after
 
-RESULT = ["response", "finish_reason", "error"]
+RESULT = ["response", "finish_reason", "error", "prompt_tokens", "completion_tokens"]
 NAMES = ["out.parquet", "out.csv", "out.csv.gz", "out.jsonl.zst"]
 LINES = [
     {"id": "a", "prompt": "ab é", "gold": 1},
@@ -87,14 +87,15 @@ def test_flat_rows_hold_the_input_and_what_was_asked_for(run):
     status, rows, _ = run(None, "--flat")
     first = nested[0]["outputs"][0]
     assert status == 3 and list(rows[0]) == ["id", "prompt", "gold", *RESULT]
-    assert rows[0] == LINES[0] | dict(zip(RESULT, [first["text"], "length", None], strict=True))
+    cells = [first["text"], "length", None, *nested[0]["usage"].values()]
+    assert rows[0] == LINES[0] | dict(zip(RESULT, cells, strict=True))
     assert [(row["output_index"], row["response"]) for row in rows[1:3]] == [
         (index, output["text"]) for index, output in enumerate(nested[1]["outputs"])
     ]
     assert list(rows[3]) == RESULT and rows[3]["error"].startswith("invalid_json: ")
     assert rows[3]["error"].endswith("(line 3)")
     assert rows[4]["logprobs"] == nested[3]["outputs"][0]["logprobs"]
-    assert (rows[5]["response"], rows[5]["score"]) == (None, nested[4]["score"])
+    assert "response" not in rows[5] and rows[5]["score"] == nested[4]["score"]
     assert rows[7]["prompt_token_ids"] == nested[6]["prompt_token_ids"]
     assert run(['"a"'], "--flat")[1][0]["prompt"] == "a"
 
@@ -297,7 +298,7 @@ def test_csv_has_the_bytes_of_pythons_own_writer():
     rng = random.Random(0)
     cells = ["".join(rng.choices('a",\r\n é;', k=rng.randrange(5))) for _ in range(500)]
     expected = io.StringIO(newline="")
-    rows = ([guarded(cell), '[1, "a"]', "ok", "stop", None] for cell in cells)
+    rows = ([guarded(cell), '[1, "a"]', "ok", "stop", None, None, None] for cell in cells)
     csv.writer(expected).writerows([["x", "y", *RESULT], *rows])
     found = written("x.csv", [{"x": cell, "y": [1, "a"]} for cell in cells])
     assert found.decode() == expected.getvalue()
@@ -373,7 +374,8 @@ def test_a_flat_output_is_the_next_jobs_input(run, tmp_path, suffix):
     assert status == 0 and [row["response"] for row in last] == [row["response"] for row in direct]
     assert [*last[1]] == [
         *("id", "q", "Error_1", "response_1", "finish_reason_1", "error_2"),
-        *("response_2", "finish_reason_2", "error_3", *RESULT),
+        *("prompt_tokens_1", "completion_tokens_1", "response_2", "finish_reason_2", "error_3"),
+        *("prompt_tokens_2", "completion_tokens_2", *RESULT),
     ]
     assert [last[1][name] for name in ("q", "Error_1", "response_2")] == ["'=c\nd", "x", "- yes"]
 
