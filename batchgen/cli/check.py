@@ -25,6 +25,7 @@ _NEED_A_MODEL = (
     "truncate",
     "chat_template",
     "chat_template_kwargs",
+    "mm_processor_kwargs",
     "max_tokens",
     "min_tokens",
     "n",

@@ -119,11 +119,11 @@ def rows_from(**values: Any) -> Rows:
 def options_from(**values: Any) -> Options:
     given = _given(Options, values)
     given["lora"] = _adapters(given.get("lora", []))
-    if "chat_template_kwargs" in given:
+    for name in given.keys() & {"chat_template_kwargs", "mm_processor_kwargs"}:
         try:
-            given["chat_template_kwargs"] = json.loads(given["chat_template_kwargs"])
+            given[name] = json.loads(given[name])
         except ValueError as error:
-            raise UsageError(f"--chat-template-kwargs is not JSON: {error}") from None
+            raise UsageError(f"{flag_name(name)} is not JSON: {error}") from None
     return Options(**given)
 
 

@@ -41,6 +41,7 @@ class EngineConfig:
     backends: dict[Heads, Backend]  # one for each shape of heads in the model
     attention_package: str | None  # the plugin that it came from
     uses_graphs: bool
+    tower_bytes: int = 0  # a vision tower's working memory, once one is loaded
     variance_reason: str | None = None  # why results may depend on the batch, for messages
 
     @property

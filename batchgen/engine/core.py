@@ -34,6 +34,7 @@ from batchgen.runner.logprobs import DrawLogprobs, PromptLogprobs
 from batchgen.runner.model_runner import ModelRunner, RunnerOutput
 from batchgen.runner.ngram_proposer import CPU_COSTS, DraftCosts, NgramProposer
 from batchgen.scheduling.config import SchedulerConfig
+from batchgen.scheduling.image_ids import ImageIds
 from batchgen.scheduling.output import NO_DRAFT, SchedulerOutput, SlotContents
 from batchgen.scheduling.scheduler import Scheduler
 from batchgen.scheduling.sequence import Sequence
@@ -84,7 +85,7 @@ class EngineCore:
         on_gpu = runner.platform.has_graphs
         self._draft_costs = DraftCosts.on_gpu(runner.model.nbytes) if on_gpu else CPU_COSTS
         self._stops = StopChecker(config.max_num_seqs, filter_for)
-        self._salts = itertools.count()
+        self._salts, self._image_ids = itertools.count(), ImageIds()
         self._logprobs = np.full(config.max_num_seqs, None, object)  # each sequence's, by slot
         self._uncounted_prompts = np.zeros(config.max_num_seqs, np.int64)  # their tokens, by slot
         self.reset()
@@ -116,6 +117,8 @@ class EngineCore:
         prompt, scoring = request.prompt, request.scoring
         # A prompt's last token is scored by the logits before it, so it need not run.
         tokens = prompt[: max(1, len(prompt) - 1)] if request.task is Task.SCORE else prompt[:]
+        if request.images:
+            self._image_ids.mark(tokens, request.images)
         if len(tokens) > self.config.longest:
             raise self._too_large(f"the prompt has {len(prompt):,} tokens")
         limit = min(len(tokens) + max(1, request.max_tokens), self.config.longest + 1)

@@ -5,6 +5,8 @@
               the core runs one step
               the output processor makes the results of all that the step has finished
 
+A request with images first waits in an `ImageQueue`, whose threads decode and resize them.
+
 The device runs a step while the host prepares the next block and finishes the last.
 """
 
@@ -15,8 +17,10 @@ from dataclasses import dataclass, field
 
 from batchgen.engine.config import decide
 from batchgen.engine.core import EngineCore
+from batchgen.engine.images import ImageQueue
 from batchgen.engine.interface import Stats
 from batchgen.engine.startup import make_input_processor, read_adapters, start_core
+from batchgen.engine.tower_loader import load_tower
 from batchgen.frontend.input_processor import PreparedRequest
 from batchgen.frontend.output_processor import OutputProcessor, failure_of
 from batchgen.frontend.request_size import MAX_LOGPROBS, too_many_logprobs
@@ -59,6 +63,7 @@ class LLMEngine:
         self._output_processor = OutputProcessor(
             self.input_processor.tokenizer, self.input_processor.stop_filter
         )
+        self._images = ImageQueue(self.config, self.input_processor.tokenizer, self._adapters)
         self._on_layer = on_layer
         self.stats = Stats()
         self._has_core = False
@@ -77,6 +82,7 @@ class LLMEngine:
         """Drop every request, and empty the prefix cache."""
         if self._has_core:
             self.core.reset()
+        self._images.clear()
         self._entries: dict[int, _Entry] = {}
         # Each block is prepared only as far as there is room, since a request can be very large.
         self._blocks: deque[Iterator[tuple[_Entry, PreparedRequest | RequestError]]] = deque()
@@ -103,10 +109,18 @@ class LLMEngine:
         return min(wanted, _LOOKAHEAD_BATCHES * batch - waiting)
 
     def _is_full(self) -> bool:
+        if self._images.is_in_use and self._images_are_full():
+            return True
         if not self._has_core:
             return False
         has_enough = self.num_waiting >= _LOOKAHEAD_BATCHES * self.core.config.max_num_seqs
         return (has_enough and not self._follow_up_blocks) or self._held_bytes >= WINDOW_BYTES
+
+    def _images_are_full(self) -> bool:
+        """Until the tower is loaded nothing more may start, since it needs an idle core."""
+        if not (self._has_core and self.core.runner.images):
+            return True
+        return self._images.is_full(self.core.config.max_num_seqs)
 
     def submit(self, requests: Mapping[int, Request]) -> None:
         if not self._entries:
@@ -123,6 +137,8 @@ class LLMEngine:
 
     def poll(self) -> dict[int, Result]:
         results = self._start_requests()
+        if self._images.waiting:
+            results |= self._start_with_images()
         if self._entries:
             waiting = self.num_waiting
             outputs = self.core.step()
@@ -140,6 +156,8 @@ class LLMEngine:
 
     def _forget(self, entry: _Entry) -> None:
         del self._entries[entry.number]
+        if entry.request.images:
+            self._images.forget(entry.number)
         self._held_bytes -= entry.held_bytes
 
     def _start_requests(self) -> dict[int, Result]:
@@ -158,12 +176,28 @@ class LLMEngine:
             self._follow_up_blocks = max(0, self._follow_up_blocks - 1)
         return failures
 
+    def _start_with_images(self) -> dict[int, Result]:
+        """Likewise, for the requests whose images are ready."""
+        is_idle, failures = not (self.num_running or self.num_waiting), {}
+        if not self.core.runner.images:
+            if not is_idle:
+                return {}
+            load_tower(self.config, self.core, self._images.processor.family)
+        for number, prepared in self._images.take_ready(waits=is_idle):
+            if error := self._start(entry := self._entries[number], prepared):
+                failures[number] = failure_of(entry.request, error)
+                self._forget(entry)
+        return failures
+
     def _start(
         self, entry: _Entry, prepared: PreparedRequest | RequestError
     ) -> RequestError | None:
         if isinstance(prepared, RequestError):
             return prepared
         try:
+            if entry.request.images and not prepared.core_requests[0].images:
+                self._images.add(entry.number, prepared)
+                return None
             self.core.add(entry.number, prepared.core_requests)
         except RequestError as error:
             return error

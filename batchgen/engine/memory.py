@@ -114,6 +114,7 @@ def plan_memory(config: EngineConfig, weight_bytes: int, offloader: Offloader) -
                 f"after the weights, and a step may need {working / 1e9:.1f} GB. Raise "
                 "--gpu-memory-utilization, or lower --max-num-batched-tokens and --max-num-seqs."
                 + (f" Or use {remedy}." if remedy else "")
+                + (" Or make images smaller with --mm-processor-kwargs." * bool(config.tower_bytes))
             )
         useful = max(sequences, platform.max_num_seqs) * layout.bytes_for(config.context)
         nbytes = min(spare - working, useful)
@@ -148,10 +149,11 @@ def _step_bytes(config: EngineConfig, tokens: int, sequences: int, weight_bytes:
     # float32 logits, a raw copy for logprobs, and a 16-bit source.
     logits = 10 * max(sequences, MIN_LOGIT_ROWS) * model.vocab_size
     if not _can_record(config):
-        return tokens * model.token_bytes + logits + _SLACK_BYTES
+        return tokens * model.token_bytes + logits + config.tower_bytes + _SLACK_BYTES
     from batchgen_kernels.attention_work import MAX_SPANS  # It imports Triton.
 
     spans = MAX_SPANS * queries * (size + 16) * 4  # the softmax states of long contexts
     # Graphs have working memory of their own.
     in_graphs = min(tokens, max_graph_tokens(tokens, weight_bytes, config.ops.dtype))
-    return (tokens + in_graphs) * model.token_bytes + 2 * spans + logits + 4 * _SLACK_BYTES
+    activations = (tokens + in_graphs) * model.token_bytes + config.tower_bytes
+    return activations + 2 * spans + logits + 4 * _SLACK_BYTES

@@ -87,6 +87,7 @@ class InputProcessor:
         self.resolver = ParamsResolver(
             options, flags, defaults, tokenizer, ends, self.vocabulary, size
         )
+        self._image_problem = model.image_problem
         self.grammars = Grammars(tokenizer, ends)
         self.stop_filter = functools.lru_cache(maxsize=64)(functools.partial(StopFilter, tokenizer))
         self._encoder = PromptEncoder(
@@ -136,8 +137,8 @@ class InputProcessor:
         self, request: Request, prompt: Prompt, params: ResolvedParams
     ) -> PreparedRequest | RequestError:
         try:
-            if request.images:
-                raise RequestError("the model can be given only text, not images", "unsupported")
+            if request.images and (why := self._image_problem):
+                raise RequestError(f"the model cannot take images: {why}", "unsupported")
             given = prompt.prompts if isinstance(prompt, Several) else (prompt,)
             if len(given) * params.values["n"] > MAX_SAMPLES:
                 message = f"a request may have {MAX_SAMPLES:,} outputs, over all its prompts"

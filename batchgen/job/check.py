@@ -14,7 +14,7 @@ from batchgen.protocol.request import Request, request_bytes
 from batchgen.protocol.sampling_params import SamplingParams, given
 
 if TYPE_CHECKING:
-    from batchgen.frontend.input_processor import InputProcessor, PreparedRequest
+    from batchgen.frontend.input_processor import PreparedRequest
 
 _BLOCK_BYTES = 2**18
 
@@ -47,21 +47,18 @@ def check_input(
 ) -> CheckReport:
     findings = CheckReport()
     with contextlib.closing(Source(requests, rows.is_prompt)) as source:
-        input_processor = None
-        if options:
-            input_processor, findings.context = _input_processor(options, rows, flags)
+        front_end = _FrontEnd(options, rows, flags) if options else None
+        findings.context = front_end.context if front_end else None
         parsed = map(RequestParser(rows, options, given(flags)), source.records())
         for block in _blocks(parsed):
             findings.requests += len(block)
             # With no model, only a line that could not be parsed is known to fail.
-            outcomes = (
-                input_processor.process(block) if input_processor else (r.prompt for r in block)
-            )
+            outcomes = front_end.process(block) if front_end else (r.prompt for r in block)
             for request, outcome in zip(block, outcomes, strict=True):
                 if isinstance(outcome, RequestError):
                     findings.failing += 1
                     report(request, outcome)
-                elif input_processor:
+                elif front_end:
                     findings.add(cast("PreparedRequest", outcome))
     return findings
 
@@ -71,12 +68,12 @@ def prompts_at(
 ) -> Iterator[tuple[Request, str | RequestError]]:
     """Each prompt of the requests that begin on a line, decoded from the tokens that would run."""
     with contextlib.closing(Source(requests, rows.is_prompt)) as source:
-        input_processor, _ = _input_processor(options, rows, flags)
-        if not (tokenizer := input_processor.tokenizer):
+        front_end = _FrontEnd(options, rows, flags)
+        if not (tokenizer := front_end.tokenizer):
             raise BatchgenError("--show-prompt needs a tokenizer: name one with --tokenizer")
         for request in map(RequestParser(rows, options, given(flags)), source.records()):
             if request.line == line:
-                [prepared] = input_processor.process([request])
+                [prepared] = front_end.process([request])
                 if isinstance(prepared, RequestError):
                     yield request, prepared
                     continue
@@ -87,19 +84,28 @@ def prompts_at(
                 return
 
 
-def _input_processor(
-    options: Options, rows: Rows, flags: SamplingParams
-) -> "tuple[InputProcessor, int]":
-    """Also returns the model's context length."""
-    from batchgen.engine.config import decide
-    from batchgen.engine.startup import make_input_processor, read_adapters
+class _FrontEnd:
+    """All that an engine does with a request before it runs."""
 
-    config = decide(options)
-    read_adapters(config)
-    input_processor = make_input_processor(config, flags)
-    if rows.makes_chats:
-        input_processor.require_chat()
-    return input_processor, config.context
+    def __init__(self, options: Options, rows: Rows, flags: SamplingParams) -> None:
+        from batchgen.engine.config import decide
+        from batchgen.engine.images import ImageQueue
+        from batchgen.engine.startup import make_input_processor, read_adapters
+
+        config = decide(options)
+        adapters = read_adapters(config)
+        self._inputs = make_input_processor(config, flags)
+        self.context, self.tokenizer = config.context, self._inputs.tokenizer
+        self._images = ImageQueue(config, self.tokenizer, adapters)
+        if rows.makes_chats:
+            self._inputs.require_chat()
+
+    def process(self, requests: list[Request]) -> "Iterator[PreparedRequest | RequestError]":
+        for prepared in self._inputs.process(requests):
+            if isinstance(prepared, RequestError) or not prepared.request.images:
+                yield prepared
+            else:
+                yield self._images.prepare_now(prepared)
 
 
 def _blocks(requests: Iterable[Request]) -> Iterator[list[Request]]:

@@ -23,6 +23,15 @@ class PagedCache(NamedTuple):
     plan: Plan[torch.Tensor]
 
 
+class ImageRows(NamedTuple):
+    """A step's tokens that stand for parts of images."""
+
+    rows: torch.Tensor  # int64, among the step's tokens
+    # [levels, rows, hidden size]. Level 0 is the embedding, and level i is added after i layers.
+    features: torch.Tensor
+    positions: torch.Tensor | None  # with M-RoPE, [rows, turning pairs]
+
+
 class ForwardBatch(NamedTuple):
     """One step's inputs, on the device. The first three are int32 [tokens].
 
@@ -37,6 +46,7 @@ class ForwardBatch(NamedTuple):
     caches: Sequence[PagedCache]
     states: Sequence[torch.Tensor] = ()  # for each recurrent layer, float32 [states, its size]
     chunks: torch.Tensor | None = None
+    images: ImageRows | None = None
 
 
 class Model(ABC):
@@ -85,6 +95,7 @@ class ModelConfig:
     quantization: str | None = None  # a description for the log, if the weights are quantised
     uses_transformers: bool = False  # whether transformers' code runs it, and not our decoder
     implementation: str = "batchgen's decoder"  # a description for the log
+    image_problem: str | None = "batchgen runs only its text"  # None if it can take images
 
     @property
     def head_shapes(self) -> list[Heads]:

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import torch
 
-from batchgen.models.base import ForwardBatch, Model
+from batchgen.models.base import ForwardBatch, ImageRows, Model
 from batchgen.models.layers import Attention, Block, ForwardContext, Recurrent
 from batchgen.models.lora.layers import LoraManager
 from batchgen.models.offload import Offloader
@@ -75,7 +75,7 @@ class Decoder(Model):
         if self.lora:
             self.lora.row_adapters = batch.lora_ids
         residual = self._embed(batch)
-        angles = self._angles(batch.positions)
+        angles = self._angles(batch)
         per_layer_inputs = self._per_layer_inputs(batch, residual)
         scales = self._query_scales(batch.positions)
         context = ForwardContext(self.ops, batch, angles, scales, per_layer_inputs)
@@ -84,7 +84,9 @@ class Decoder(Model):
         )
 
         update: Update | None = None
-        for sublayer in self.offloader.in_turn(self.sublayers):
+        for index, sublayer in enumerate(self.offloader.in_turn(self.sublayers)):
+            if batch.images:
+                _add_deepstack(batch.images, residual, index)
             pending = None if sublayer.parallel else update
             x = self._add_and_norm(pending, residual, sublayer.norm, to=sublayer.block.input_proj)
             parts = sublayer.block(x, context)
@@ -124,6 +126,8 @@ class Decoder(Model):
         hidden = self._project(self.project_in, hidden)
         if self.spec.embedding_scale:
             hidden *= self._rounded(self.spec.embedding_scale)
+        if batch.images:
+            hidden[batch.images.rows] = batch.images.features[0]
         if self.embed_positions is not None:
             hidden += self._look_up(self.embed_positions, batch.positions)
         if self.spec.residual_divisor != 1:
@@ -144,11 +148,13 @@ class Decoder(Model):
         mixed: torch.Tensor = (projected + embedded) * 0.5**0.5
         return mixed.view(len(hidden), -1, size)
 
-    def _angles(self, positions: torch.Tensor) -> dict[Rope | None, Angles]:
+    def _angles(self, batch: ForwardBatch) -> dict[Rope | None, Angles]:
         """The cosines and sines of each rotary embedding, once for all the layers that use it."""
         found: dict[Rope | None, Angles] = {}
         for rope, frequencies in self.frequencies.items():
-            angles = positions[:, None] * frequencies
+            angles = batch.positions[:, None] * frequencies
+            if batch.images and batch.images.positions is not None:
+                angles[batch.images.rows] = batch.images.positions * frequencies
             cos, sin = angles.cos(), angles.sin()
             if rope.amplitude != 1:
                 cos, sin = cos * rope.amplitude, sin * rope.amplitude
@@ -172,3 +178,10 @@ class Decoder(Model):
 
     def _project(self, linear: Linear | None, x: torch.Tensor) -> torch.Tensor:
         return linear(self.ops.operand(x, to=linear)) if linear else x
+
+
+def _add_deepstack(images: ImageRows, residual: torch.Tensor, sublayers_done: int) -> None:
+    """Qwen3-VL adds more of an image's features after each of its first layers."""
+    layers_done, is_midway = divmod(sublayers_done, 2)
+    if not is_midway and 0 < layers_done < len(images.features):
+        residual[images.rows] += images.features[layers_done]

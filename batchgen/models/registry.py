@@ -15,6 +15,7 @@ from batchgen.models.loader.decoder_loader import load_decoder
 from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.models.quantization.config import find_settings, read_quantization
 from batchgen.models.spec import Spec
+from batchgen.models.vision.families import image_problem
 from batchgen.protocol.errors import BatchgenError, brief
 
 log = logging.getLogger("batchgen")
@@ -81,6 +82,7 @@ def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> Mo
         short_sums=spec.short_sums,
         load=functools.partial(load_decoder, spec, files, quantization),
         quantization=quantization.describe() if quantization else None,
+        image_problem=image_problem(stored),
     )
 
 

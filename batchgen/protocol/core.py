@@ -9,6 +9,7 @@ from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from msgspec import Struct
 
 from batchgen.protocol.errors import RequestError
@@ -64,6 +65,15 @@ class Scoring(NamedTuple):
     candidates: tuple[tuple[int, ...], ...] = ()  # for each position, more tokens to report
 
 
+class PromptImage(NamedTuple):
+    """An image in a prompt, ready for the vision tower."""
+
+    digest: bytes  # of its pixels and its grid
+    pixels: np.ndarray  # uint8 [tiles, 3, ...]
+    grid: tuple[int, int]  # its rows and columns, of tiles or of tokens
+    places: np.ndarray  # in the prompt: the placeholders that its features replace
+
+
 class CoreRequest(Struct, frozen=True, gc=False):
     """One sequence to run."""
 
@@ -80,6 +90,7 @@ class CoreRequest(Struct, frozen=True, gc=False):
     # Only for a program's calls:
     may_continue: bool = False  # whether a later request is likely to begin with this prompt
     is_follow_up: bool = False  # whether it must start soon, while its prefix is still cached
+    images: tuple[PromptImage, ...] = ()  # for any task
 
 
 class CoreOutput(Struct, frozen=True, gc=False):

@@ -166,6 +166,9 @@ class Options:
     chat_template_kwargs: Annotated[
         Mapping[str, Any] | None, Flag(PROMPTS, "Variables for the chat template.", "JSON")
     ] = None
+    mm_processor_kwargs: Annotated[
+        Mapping[str, Any] | None, Flag(PROMPTS, "Settings of the model's image processor.", "JSON")
+    ] = None
     reasoning_parser: Annotated[
         str | None,
         Flag(

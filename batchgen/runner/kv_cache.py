@@ -37,8 +37,13 @@ class KVCache:
         nbytes: int,
     ) -> None:
         self._platform, self._ops = platform, ops
-        self.shapes, self._state_sizes, self.nbytes = shapes, state_sizes, nbytes
-        self._memory = torch.empty(nbytes, dtype=torch.uint8, device=platform.device)
+        self.shapes, self._state_sizes = shapes, state_sizes
+        self.allocate(nbytes)
+
+    def allocate(self, nbytes: int) -> None:
+        """Replace the memory with so many bytes, which `divide` must then cut up."""
+        self._memory = torch.empty(nbytes, dtype=torch.uint8, device=self._platform.device)
+        self.nbytes = nbytes
         self.capacities: list[int] = []
         self.layers: list[torch.Tensor] = []
         self.states: list[torch.Tensor] = []

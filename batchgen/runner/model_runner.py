@@ -21,6 +21,7 @@ from batchgen.attention.backend import GRAPH_TOKENS, Backend, Batch, Plan
 from batchgen.models.base import ForwardBatch, Model, PagedCache
 from batchgen.platforms.base import Platform
 from batchgen.runner.graphs import Graphs
+from batchgen.runner.image_encoder import ImageEncoder
 from batchgen.runner.input_buffers import to_device, to_host
 from batchgen.runner.kv_cache import KVCache
 from batchgen.runner.logprobs import DrawLogprobs, LogprobsProcessor, PromptLogprobs
@@ -57,6 +58,7 @@ class ModelRunner:
         self.sampler, self._logprobs, self.kv_cache = sampler, logprobs, kv_cache
         self._backends = list(dict.fromkeys(shape.backend for shape in kv_cache.shapes))
         self.page_size, self.dtype = self._backends[0].page_size, self._backends[0].dtype
+        self.images: ImageEncoder | None = None  # set when a job's first image comes
         self._requests = np.full(slots, None, object)
         self._adapters, self._prompt_lengths = np.zeros((2, slots), np.int64)
         # Graphs read and write fixed addresses: each slot's latest token, and the hidden states.
@@ -128,12 +130,15 @@ class ModelRunner:
         self._prompt_lengths[slots] = [len(request.prompt) for request in requests]
         self.sampler.fill_slots(slots, fills)
         self._logprobs.fill_slots(slots, requests)
+        if self.images:
+            self.images.fill_slots(slots, requests)
 
     def _forward(self, step: SchedulerOutput, rows: torch.Tensor) -> torch.Tensor:
         """Run the model, and return these rows of its hidden states."""
         splits = self.graphs is not None and 0 < step.num_drafts.sum() <= _MAX_SPLIT_DRAFTS
         batches = [_attention_batch(step, table, splits) for table in step.tables]
-        graph_size = self._graph_size(batches[0], len(step.token_ids))
+        images = self.images.rows_of(step) if self.images else None
+        graph_size = None if images else self._graph_size(batches[0], len(step.token_ids))
         size = graph_size or len(step.token_ids)
         plans = self._plans(batches, step.table_of, size)
         plan_arrays = {id(array): array for plan in plans.values() for array in plan.arrays}
@@ -161,7 +166,8 @@ class ModelRunner:
                 plan = plans_gpu[table, backend]
                 caches.append(PagedCache(layer, slot_mappings[table], backend, plan))
             inputs = (token_ids, positions, adapters, caches)
-            return self.model.forward(ForwardBatch(*inputs, self.kv_cache.states, chunks), rows)
+            batch = ForwardBatch(*inputs, self.kv_cache.states, chunks, images)
+            return self.model.forward(batch, rows)
 
         if not (self.graphs and graph_size):
             return forward(to_device(self.platform, *arrays), rows)
@@ -202,6 +208,8 @@ class ModelRunner:
 
         arrays = np.zeros((3 + len(step.tables), size), np.int32)
         arrays[:3, :count] = step.token_ids, positions, self._adapters[step.slots][chunk]
+        if self.images:
+            self.images.adjust(step, arrays[0, :count], arrays[1, :count])
         for places, table in zip(arrays[3:], step.tables, strict=True):
             places[:count] = table.pages[chunk, page] * self.page_size + offset
             places[count:] = -1  # Padding writes nothing to the cache.

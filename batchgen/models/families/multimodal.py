@@ -1,4 +1,6 @@
-"""Checkpoints that put a vision tower before a language model that we run. Only that model loads.
+"""Checkpoints that put a vision tower before a language model that we run: the text half.
+
+The tower is in `models/vision/`, and loads only if an image comes.
 
 Each of `WRAPPERS` hands text to its language model unchanged. Qwen's rotary embedding has an axis
 each for time, height and width, and on text all three hold the position, so it is the plain one.
@@ -37,7 +39,7 @@ _BASES = (
     "language_model.",
     "model.",
 )
-_TOWERS = ("vision_tower.", "vision_model.", "visual.", "multi_modal_projector.", "connector.")
+TOWERS = ("vision_tower.", "vision_model.", "visual.", "multi_modal_projector.", "connector.")
 
 
 def language_model(config: Config) -> Description:
@@ -45,5 +47,5 @@ def language_model(config: Config) -> Description:
         raise Unsupported(f"a language model of type {config.model_type} is not supported")
     described = _LANGUAGE_MODELS[config.model_type](config)
     transposed = config.model_type == "qwen3_vl_moe_text"
-    names = described["names"]._replace(bases=_BASES, unused=_TOWERS, experts_transposed=transposed)
+    names = described["names"]._replace(bases=_BASES, unused=TOWERS, experts_transposed=transposed)
     return described | dict(names=names)

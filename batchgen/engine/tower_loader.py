@@ -1,0 +1,61 @@
+"""Add a vision tower to an engine that has started, at the expense of its KV cache.
+
+A job's lines may all be text, so the first memory plan leaves no room for a tower. When an image
+comes, the engine finishes what it is running, and the plan is made again.
+"""
+
+import logging
+from dataclasses import replace
+from typing import Any, cast
+
+from batchgen.engine.config import EngineConfig
+from batchgen.engine.core import EngineCore
+from batchgen.engine.memory import plan_memory
+from batchgen.models.decoder import Decoder
+from batchgen.models.vision.families import VisionFamily
+from batchgen.models.vision.tower import Tower
+from batchgen.platforms.host_memory import exhausted
+from batchgen.protocol.errors import BatchgenError
+from batchgen.runner.image_encoder import ImageEncoder
+
+log = logging.getLogger("batchgen")
+
+
+def load_tower(config: EngineConfig, core: EngineCore, family: VisionFamily) -> None:
+    """The core must be idle. Its prefix cache is emptied."""
+    runner, platform, limits = core.runner, config.platform, core.config
+    with platform.active():
+        if runner.graphs:
+            runner.graphs.forget()
+        try:
+            runner.kv_cache.allocate(0)
+            dummy = config.options.load_format == "dummy"
+            tower = Tower(family, config.ops, platform.device, dummy, config.context)
+            core.config = replace(limits, **_cache_beside(tower, config, core))
+            runner.images = ImageEncoder(platform, tower, limits.max_num_seqs)
+        except (MemoryError, RuntimeError) as error:
+            if not (place := exhausted(error, platform.device)):
+                raise
+            raise BatchgenError(
+                f"the vision tower does not fit in the free memory of {place}: free some"
+            ) from None
+        finally:  # After a failure, the engine can still run text.
+            runner.kv_cache.allocate(core.config.cache.nbytes)
+            core.reset()
+    tokens = f"{core.config.cache.tokens:,}"
+    log.debug("Vision tower: %.2f GB; the KV cache holds %s tokens", tower.nbytes / 1e9, tokens)
+
+
+def _cache_beside(tower: Tower, config: EngineConfig, core: EngineCore) -> dict[str, Any]:
+    """The size of steps stays, since the runner's buffers are made for it."""
+    tokens, model = core.config.max_num_batched_tokens, cast(Decoder, core.runner.model)
+    options = replace(
+        config.options, max_num_batched_tokens=tokens, max_num_seqs=core.config.max_num_seqs
+    )
+    # A step holds its images' features twice: in pieces, and joined.
+    working = tower.working_bytes + tower.cache_bytes + 2 * tokens * tower.token_bytes
+    weights = model.nbytes - model.offloader.saved_bytes + tower.nbytes
+    plan = plan_memory(
+        replace(config, options=options, tower_bytes=working), weights, model.offloader
+    )
+    return dict(cache=plan.cache, longest=plan.longest)

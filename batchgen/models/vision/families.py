@@ -1,0 +1,233 @@
+"""What differs between families that see: an image's tiles, its tokens, and its positions.
+
+The processors and the towers are transformers' own. Pixels stay bytes until they reach the device,
+which makes them four times smaller, and spares the host the arithmetic.
+"""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from batchgen.models.families.common import Config
+from batchgen.models.loader.files import ModelFiles, read_json
+from batchgen.protocol.errors import BatchgenError, UsageError, brief
+
+Grid = tuple[int, int]  # rows and columns: of tiles, or of tokens
+
+_AS_BYTES = {"do_rescale": False, "do_normalize": False, "return_tensors": "np"}
+# What --mm-processor-kwargs may set. The tower's shape decides the other settings.
+_SETTINGS = {"size", "min_pixels", "max_pixels", "do_image_splitting"}
+_SETTINGS |= {"resample", "image_mean", "image_std"}
+
+
+class VisionFamily(ABC):
+    """
+    Attributes:
+        max_tokens: the most features that one image can have.
+        patches_per_token: how many of the tower's patches make one feature.
+        levels: the features of a token: its embedding, and one for each DeepStack layer.
+        rope_axes: with M-RoPE, the axis that turns each rotary pair: time, height or width.
+    """
+
+    max_tokens: int
+    patches_per_token = 1
+    levels = 1
+    rope_axes: list[int] | None = None
+
+    def __init__(self, files: ModelFiles, config: Config, processor: Any) -> None:
+        self.files, self.config, self.processor = files, config, processor
+        self.placeholder: int = config.image_token_id
+        self._configure(config.vision_config)
+
+    @abstractmethod
+    def _configure(self, tower: Config) -> None:
+        """Set the attributes."""
+
+    @abstractmethod
+    def cut(self, image: Image.Image) -> tuple[np.ndarray, Grid]:
+        """The tower's input before normalising, [tiles, 3, ...]. It is thread-safe."""
+
+    def markup(self, grid: Grid, placeholder: str) -> str:
+        """What replaces the template's one placeholder. It has a placeholder for each feature."""
+        return placeholder * math.prod(grid)
+
+    @abstractmethod
+    def encode(self, model: Any, pixels: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
+        """One image's features at each level, [..., hidden size]."""
+
+
+class Idefics3(VisionFamily):
+    """Square tiles, and then the whole image as one more. A grid of (0, 0) has only that one."""
+
+    def _configure(self, tower: Config) -> None:
+        self.patches_per_token = self.config.scale_factor**2
+        self._tile_tokens = (tower.image_size // tower.patch_size) ** 2 // self.patches_per_token
+        size = self.processor.size
+        side = size["longest_edge"] or max(size["height"], size["width"])
+        tiles = math.ceil(side / tower.image_size) ** 2 if self.processor.do_image_splitting else 0
+        self.max_tokens = (tiles + 1) * self._tile_tokens
+
+    def cut(self, image: Image.Image) -> tuple[np.ndarray, Grid]:
+        made = self.processor([[image]], do_pad=False, return_row_col_info=True, **_AS_BYTES)
+        return made["pixel_values"][0], (made["rows"][0][0], made["cols"][0][0])
+
+    def markup(self, grid: Grid, placeholder: str) -> str:
+        edge, tile = "<fake_token_around_image>", placeholder * self._tile_tokens
+        rows, columns = (range(1, count + 1) for count in grid)
+        lines = ["".join(f"{edge}<row_{r}_col_{c}>{tile}" for c in columns) + "\n" for r in rows]
+        return "\n".join(filter(None, ["".join(lines), f"{edge}<global-img>{tile}{edge}"]))
+
+    def encode(self, model: Any, pixels: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
+        # `get_image_features` would wait for the device to look for padding, and there is none.
+        tower = model.vision_model
+        patches = [side // tower.patch_size for side in pixels.shape[2:]]
+        x = tower.embeddings(pixels, pixels.new_ones((len(pixels), *patches), dtype=torch.bool))
+        x = tower.encoder(inputs_embeds=x).last_hidden_state
+        return [model.connector(tower.post_layernorm(x))]
+
+
+class Llava(VisionFamily):
+    """One tile of a fixed size."""
+
+    def _configure(self, tower: Config) -> None:
+        keeps_all = self.config.vision_feature_select_strategy == "full"
+        has_class_token = tower.model_type == "clip_vision_model"
+        patches = (tower.image_size // tower.patch_size) ** 2
+        self.max_tokens = patches + has_class_token - (not keeps_all)
+        if not (has_class_token or tower.model_type == "siglip_vision_model"):
+            raise BatchgenError(f"LLaVA with a tower of type {tower.model_type} is not supported")
+
+    def cut(self, image: Image.Image) -> tuple[np.ndarray, Grid]:
+        pixels = self.processor(image, **_AS_BYTES)["pixel_values"]
+        if pixels.shape[2:] != (side := self.config.vision_config.image_size, side):
+            raise ValueError(f"the tower takes only images of {side} x {side} pixels")
+        return pixels, (1, self.max_tokens)
+
+    def encode(self, model: Any, pixels: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
+        return [model.get_image_features(pixels, return_dict=True).pooler_output[0]]
+
+
+class Mistral3(VisionFamily):
+    """One tile of any shape, whose rows of tokens end in a break."""
+
+    def _configure(self, tower: Config) -> None:
+        self.patches_per_token = self.config.spatial_merge_size**2
+        self._step = tower.patch_size * self.config.spatial_merge_size  # pixels to a token
+        self.max_tokens = math.ceil(self.processor.size["longest_edge"] / self._step) ** 2
+
+    def cut(self, image: Image.Image) -> tuple[np.ndarray, Grid]:
+        pixels = self.processor(image, patch_size=self._step, **_AS_BYTES)["pixel_values"]
+        return pixels, (pixels.shape[2] // self._step, pixels.shape[3] // self._step)
+
+    def markup(self, grid: Grid, placeholder: str) -> str:
+        return "[IMG_BREAK]".join([placeholder * grid[1]] * grid[0]) + "[IMG_END]"
+
+    def encode(self, model: Any, pixels: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
+        sizes = torch.tensor([pixels.shape[2:]], device="cpu")
+        return [model.get_image_features(pixels, sizes, return_dict=True).pooler_output[0]]
+
+
+class Qwen2Vl(VisionFamily):
+    """Patches of an image of any shape. A token's position has three axes (M-RoPE)."""
+
+    def _configure(self, tower: Config) -> None:
+        self._merge, self.patches_per_token = tower.spatial_merge_size, tower.spatial_merge_size**2
+        token_pixels = self.patches_per_token * tower.patch_size**2
+        self.max_tokens = math.ceil(self.processor.size["longest_edge"] / token_pixels)
+        self.rope_axes = self._axes(self.config.text_config.rope_parameters["mrope_section"])
+
+    def _axes(self, sections: list[int]) -> list[int]:
+        return [axis for axis, pairs in enumerate(sections) for _ in range(pairs)]
+
+    def cut(self, image: Image.Image) -> tuple[np.ndarray, Grid]:
+        made = self.processor(image, **_AS_BYTES)
+        pixels, (_, rows, columns) = made["pixel_values"], made["image_grid_thw"][0].tolist()
+        return pixels.reshape(len(pixels), 3, -1), (rows // self._merge, columns // self._merge)
+
+    def encode(self, model: Any, pixels: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
+        shape = torch.tensor([[1, *(side * self._merge for side in grid)]], device=pixels.device)
+        made = model.visual(pixels.flatten(1), grid_thw=shape, return_dict=True)
+        return [made.pooler_output, *made.get("deepstack_features", ())]
+
+
+class Qwen3Vl(Qwen2Vl):
+    """The axes take turns. With DeepStack, the first layers each get one more feature."""
+
+    def _configure(self, tower: Config) -> None:
+        super()._configure(tower)
+        if self.config.model_type.startswith("qwen3_vl"):  # Qwen3.5 has no DeepStack.
+            self.levels += sum(index < tower.depth for index in tower.deepstack_visual_indexes)
+        if self.levels > self.config.text_config.num_hidden_layers:
+            raise BatchgenError("DeepStack features after the last layer are not supported")
+
+    def _axes(self, sections: list[int]) -> list[int]:
+        return [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(sum(sections))]
+
+
+VISION_FAMILIES: dict[str, type[VisionFamily]] = {
+    "idefics3": Idefics3,
+    "smolvlm": Idefics3,
+    "llava": Llava,
+    "mistral3": Mistral3,
+    "qwen2_vl": Qwen2Vl,
+    "qwen2_5_vl": Qwen2Vl,
+    "qwen3_vl": Qwen3Vl,
+    "qwen3_vl_moe": Qwen3Vl,
+    "qwen3_5": Qwen3Vl,
+    "qwen3_5_moe": Qwen3Vl,
+}
+
+
+def image_problem(stored: dict[str, Any]) -> str | None:
+    """Why the model that has this config.json cannot take images, if it cannot."""
+    kind = stored["model_type"]
+    if kind in VISION_FAMILIES:
+        return None
+    if "vision_config" not in stored:
+        return "it has no vision tower"
+    return f"its type is {kind}, and images need one of {', '.join(VISION_FAMILIES)}"
+
+
+def read_vision_family(files: ModelFiles, settings: dict[str, Any]) -> VisionFamily:
+    """`settings` are `--mm-processor-kwargs`. The model's type must be in `VISION_FAMILIES`."""
+    path = files.require("config.json")
+    kind = read_json(path)["model_type"]
+    config = transformers.CONFIG_MAPPING[kind].from_json_file(path)
+    make = functools.partial(VISION_FAMILIES[kind], files, config)
+    processor = _read_processor(files)
+    if not settings:
+        return make(processor)
+
+    known = processor.valid_kwargs.__annotations__.keys() & _SETTINGS
+    if unknown := settings.keys() - known:
+        raise UsageError(
+            f"--mm-processor-kwargs cannot set {min(unknown)} for {files.name}: "
+            f"it takes {', '.join(sorted(known))}"
+        )
+    stored = {name: value for name, value in processor.to_dict().items() if "_pixels" not in name}
+    try:
+        family = make(type(processor)(**stored | settings))
+        Image.Resampling(family.processor.resample)  # transformers would replace a wrong one.
+        family.cut(trial := Image.new("RGB", (64, 64)))
+        family.processor(trial)  # This also normalises.
+    except Exception as error:  # transformers raises many kinds.
+        raise UsageError(f"cannot use --mm-processor-kwargs: {brief(error)}") from None
+    return family
+
+
+def _read_processor(files: ModelFiles) -> Any:
+    """Always Pillow's, so that the pixels do not depend on whether torchvision is installed."""
+    whole = files.find("processor_config.json")
+    stored = read_json(whole).get("image_processor") if whole else None
+    stored = stored or read_json(files.require("preprocessor_config.json"))
+    name = str(stored.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil")
+    name = name.replace("Qwen2_5_VL", "Qwen2VL")  # Some checkpoints name a class that never was.
+    if not hasattr(transformers, name + "Pil"):
+        raise BatchgenError(f"transformers has no Pillow version of {files.name}'s {name}")
+    return getattr(transformers, name + "Pil").from_dict(stored)

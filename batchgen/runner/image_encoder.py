@@ -1,0 +1,104 @@
+"""A step's images: their features, for the rows that are placeholders, and M-RoPE's positions.
+
+An image is encoded whole when a chunk first reaches it, and each chunk takes its own rows of the
+result. So where a chunk ends changes nothing, and an image inside a cached prefix is never encoded.
+
+Under M-RoPE an image of 2 x 3 tokens that begins at position 5 has time 5, heights 5 to 6 and
+widths 5 to 7. The text after it goes on at 8, which is 3 less than its place in the sequence.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from batchgen.models.base import ImageRows
+from batchgen.models.vision.tower import Tower
+from batchgen.platforms.base import Platform
+from batchgen.protocol.core import CoreRequest, PromptImage
+from batchgen.runner.input_buffers import to_device
+from batchgen.scheduling.image_ids import FIRST_IMAGE_ID
+from batchgen.scheduling.output import SchedulerOutput
+
+_ImageChunk = tuple[tuple[PromptImage, ...], int, int, int]  # images, start, end, first row
+
+
+class ImageEncoder:
+    def __init__(self, platform: Platform, tower: Tower, slots: int) -> None:
+        self._platform, self.tower = platform, tower
+        self._axes = tower.family.rope_axes
+        self._images: list[tuple[PromptImage, ...]] = [()] * slots
+        self._ends = np.zeros(slots, np.int64)  # of each slot's last image
+        self._lags = np.zeros(slots, np.int64)  # of the positions after that, behind their places
+        self._features: OrderedDict[bytes, torch.Tensor] = OrderedDict()  # the latest used is last
+
+    def fill_slots(self, slots: np.ndarray, requests: list[CoreRequest]) -> None:
+        for slot, request in zip(slots.tolist(), requests, strict=True):
+            self._images[slot] = images = request.images
+            self._ends[slot] = images[-1].places[-1] + 1 if images else 0
+            self._lags[slot] = sum(map(self._lag, images))
+
+    def _lag(self, image: PromptImage) -> int:
+        return len(image.places) - max(image.grid) if self._axes else 0
+
+    def adjust(self, step: SchedulerOutput, token_ids: np.ndarray, positions: np.ndarray) -> None:
+        """In place, give images an id that can be looked up, and text its M-RoPE positions."""
+        token_ids[token_ids >= FIRST_IMAGE_ID] = 0  # A draft token can be one too.
+        if not self._axes:
+            return
+        lags = np.where(step.starts < self._ends[step.slots], 0, self._lags[step.slots])
+        positions -= np.repeat(lags, step.ends - step.starts)
+        for images, start, end, row in self._chunks(step):
+            chunk = positions[row : row + end - start]
+            for image in images:
+                chunk[max(0, image.places[-1] + 1 - start) :] -= self._lag(image)
+
+    def _chunks(self, step: SchedulerOutput) -> Iterator[_ImageChunk]:
+        """Those that begin before the end of their sequence's last image."""
+        counts = step.ends - step.starts
+        chunks = np.column_stack([step.slots, step.starts, step.ends, counts.cumsum() - counts])
+        for slot, start, end, row in chunks[step.starts < self._ends[step.slots]].tolist():
+            yield self._images[slot], start, end, row
+
+    def rows_of(self, step: SchedulerOutput) -> ImageRows | None:
+        rows, features, axes = [], [], []
+        for images, start, end, row in self._chunks(step):
+            lag = 0
+            for image in images:
+                first, last = np.searchsorted(image.places, [start, end]).tolist()
+                if first < last:
+                    rows.append(image.places[first:last] + (row - start))
+                    # A copy, so that the cache can drop the whole before this step ends.
+                    features.append(self._features_of(image)[:, first:last].clone())
+                    if self._axes:
+                        axes.append(_offsets(image, first, last) + image.places[0] - lag)
+                lag += self._lag(image)
+        if not rows:
+            return None
+        [rows_gpu] = to_device(self._platform, np.concatenate(rows))
+        positions_gpu = None
+        if self._axes:
+            [positions_gpu] = to_device(self._platform, np.concatenate(axes)[:, self._axes])
+        return ImageRows(rows_gpu, torch.cat(features, 1), positions_gpu)
+
+    def _features_of(self, image: PromptImage) -> torch.Tensor:
+        cache = self._features
+        if image.digest not in cache:
+            room = self.tower.cache_bytes - len(image.places) * self.tower.token_bytes
+            held = sum(features.nbytes for features in cache.values())
+            while cache and held > room:
+                held -= cache.popitem(last=False)[1].nbytes
+            pixels = torch.empty(
+                image.pixels.shape, dtype=torch.uint8, device=self._platform.device
+            )
+            self._platform.upload(image.pixels, pixels)
+            cache[image.digest] = self.tower(pixels, image.grid)
+        cache.move_to_end(image.digest)
+        return cache[image.digest]
+
+
+def _offsets(image: PromptImage, first: int, last: int) -> np.ndarray:
+    """[tokens, 3]: the time, height and width of some tokens, counted from the image's first."""
+    height, width = np.divmod(np.arange(first, last), image.grid[1])
+    return np.column_stack([np.zeros_like(height), height, width])
