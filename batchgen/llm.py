@@ -19,9 +19,12 @@ from batchgen.engine.interface import Stats
 from batchgen.engine.llm_engine import LLMEngine
 from batchgen.engine.shared import SharedEngine
 from batchgen.frontend.prompts.chat import read_chat_template
+from batchgen.job.images import ImageReader
+from batchgen.job.rows import Rows
 from batchgen.job.window import Window
 from batchgen.platforms.garbage import making_lasting_objects, rare_collections
 from batchgen.protocol.errors import BatchgenError, RequestError, UsageError, shown
+from batchgen.protocol.images import PDF_DPI, checked_hosts
 from batchgen.protocol.options import Options
 from batchgen.protocol.prompt import (
     Chat,
@@ -30,7 +33,7 @@ from batchgen.protocol.prompt import (
     is_conversation,
     with_options,
 )
-from batchgen.protocol.python_arguments import check_params, python_prompt
+from batchgen.protocol.python_arguments import check_params
 from batchgen.protocol.request import Request, Result
 from batchgen.protocol.sampling_params import NO_PARAMS, SamplingParams
 from batchgen.protocol.schema import fields_of, plain
@@ -56,12 +59,27 @@ class LLM:
     """
 
     @takes_keywords(_ENGINE_KEYWORDS)
-    def __init__(self, model: PathLike, *, tensor_parallel_size: int = 1, **options: Any) -> None:
+    def __init__(
+        self,
+        model: PathLike,
+        *,
+        tensor_parallel_size: int = 1,
+        allowed_local_media_path: PathLike | None = None,
+        allowed_media_domains: Iterable[str] | None = None,
+        pdf_dpi: int = PDF_DPI,
+        **options: Any,
+    ) -> None:
         if tensor_parallel_size != 1:
             raise UsageError(
                 f"tensor_parallel_size must be 1, not {shown(tensor_parallel_size)}: a model must "
                 "fit on one GPU. For a copy on each GPU, use `batchgen run --data-parallel-size`."
             )
+        self._image_reader = ImageReader(
+            folder=os.curdir,
+            allowed_folder=os.fspath(allowed_local_media_path or os.curdir),
+            allowed_hosts=checked_hosts(allowed_media_domains or ()),
+            dpi=Rows(pdf_dpi=pdf_dpi).pdf_dpi,
+        )
         self._flags = SamplingParams(return_token_ids=True)
         self._llm_engine = LLMEngine(Options(model=os.fspath(model), **options), self._flags)
         self._core = self._llm_engine.core  # Load the weights now.
@@ -91,7 +109,8 @@ class LLM:
         """One result for each prompt, in order. A prompt that fails has `error` set.
 
         A prompt is text, a list of token ids, a conversation, or a dict with one of `prompt`,
-        `messages` and `prompt_token_ids`. `sampling_params` is one for all, or one for each.
+        `messages` and `prompt_token_ids`. Images are parts of a message, or are in a dict's
+        `multi_modal_data`. `sampling_params` is one for all, or one for each.
         `use_tqdm` may be a function that makes the progress bar.
         """
         listed = list(_each_prompt(prompts))
@@ -165,11 +184,13 @@ class LLM:
 
     def _request(self, prompt: object, params: SamplingParams | None) -> Request:
         check_params(params)
+        checked: Prompt | RequestError
         try:
-            checked: Prompt | RequestError = python_prompt(prompt)
+            checked, images = self._image_reader.from_python(prompt)
         except RequestError as error:
-            checked = error
-        return Request(next(self._ids), checked, params or NO_PARAMS, returns_prompt=True)
+            checked, images = error, ()
+        params = params or NO_PARAMS
+        return Request(next(self._ids), checked, params, returns_prompt=True, images=images)
 
     def _run(
         self,

@@ -35,7 +35,9 @@ def read_items(
         model = given(model_defaults(read_generation_config(files)).params)
     read, unread, first = 0, 0, ""
     with contextlib.closing(Source(file, rows.is_prompt)) as source:
-        for request in map(RequestParser(rows, options, given(flags)), source.records()):
+        for request in map(RequestParser(rows, options, given(flags), file), source.records()):
+            if request.images:
+                raise BatchgenError(f"{file.name} has images, and only a file of text can be timed")
             if isinstance(request.prompt, RequestError):
                 unread, first = unread + 1, first or f"Line {request.line}: {request.prompt}"
                 continue

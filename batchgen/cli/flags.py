@@ -13,6 +13,7 @@ from batchgen.job.convert import Url
 from batchgen.job.rows import Rows
 from batchgen.protocol import constraints
 from batchgen.protocol.errors import UsageError, brief, shown
+from batchgen.protocol.images import checked_hosts
 from batchgen.protocol.options import UNNAMED, Options, as_flag_errors, flag_name
 from batchgen.protocol.sampling_params import SamplingParams
 from batchgen.protocol.schema import GENERAL, INPUT, OUTPUT, SCORING, fields_of
@@ -101,6 +102,19 @@ def input_from(
     limit: Annotated[
         int | None, flag("Run only the first N requests.", min=0, section=INPUT)
     ] = None,
+    allowed_local_media_path: Annotated[
+        str | None,
+        flag("A folder that images may lie in, beside the input's.", metavar="DIR", section=INPUT),
+    ] = None,
+    allowed_media_domains: Annotated[
+        list[str] | None,
+        flag(
+            "Fetch images only from this host, even if it is private. Repeatable. Default: from "
+            "any public address.",
+            metavar="HOST",
+            section=INPUT,
+        ),
+    ] = None,
     **values: Any,
 ) -> Input:
     return Input(
@@ -109,6 +123,8 @@ def input_from(
         format=input_format,
         limit=limit,
         encoding=encoding,
+        allowed_folder=allowed_local_media_path and os.path.expanduser(allowed_local_media_path),
+        allowed_hosts=checked_hosts(allowed_media_domains or ()),
     )
 
 

@@ -1,5 +1,7 @@
 """Finds and loads a model's tokenizer."""
 
+import json
+
 from batchgen.engine.config import EngineConfig
 from batchgen.frontend.prompts.chat import read_chat_template
 from batchgen.frontend.tokenizer import Tokenizer, load_pretrained, load_tekken
@@ -22,4 +24,14 @@ def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
         return None
     else:
         raise BatchgenError(f"{options.model} has no tokenizer files: name others with --tokenizer")
-    return Tokenizer(inner, template, options.chat_template_kwargs, options.defaults)
+
+    def processor_template() -> str | None:
+        """transformers' processors read this file, and its tokenizers do not."""
+        path = files.find("chat_template.json")
+        try:
+            return str(json.loads(path.read_bytes())["chat_template"]) if path else None
+        except (ValueError, KeyError, TypeError):
+            raise BatchgenError(f"{path} has no chat template: give --chat-template") from None
+
+    variables = options.chat_template_kwargs
+    return Tokenizer(inner, template, variables, options.defaults, processor_template)

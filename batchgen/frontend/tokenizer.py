@@ -34,9 +34,12 @@ class Tokenizer:
         template: str | None = None,
         variables: Mapping[str, Any] | None = None,
         defaults: Defaults | None = None,
+        processor_template: Callable[[], str | None] = lambda: None,
     ) -> None:
         self.inner = inner
-        self.chat = ChatTemplate(inner, template, variables, defaults or Defaults())
+        self.chat = ChatTemplate(
+            inner, template, variables, defaults or Defaults(), processor_template
+        )
         vocabulary = inner.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         # SentencePiece spells a character that it has no token for as one token for each byte.

@@ -49,7 +49,7 @@ def check_input(
     with contextlib.closing(Source(requests, rows.is_prompt)) as source:
         front_end = _FrontEnd(options, rows, flags) if options else None
         findings.context = front_end.context if front_end else None
-        parsed = map(RequestParser(rows, options, given(flags)), source.records())
+        parsed = map(RequestParser(rows, options, given(flags), requests), source.records())
         for block in _blocks(parsed):
             findings.requests += len(block)
             # With no model, only a line that could not be parsed is known to fail.
@@ -71,7 +71,7 @@ def prompts_at(
         front_end = _FrontEnd(options, rows, flags)
         if not (tokenizer := front_end.tokenizer):
             raise BatchgenError("--show-prompt needs a tokenizer: name one with --tokenizer")
-        for request in map(RequestParser(rows, options, given(flags)), source.records()):
+        for request in map(RequestParser(rows, options, given(flags), requests), source.records()):
             if request.line == line:
                 [prepared] = front_end.process([request])
                 if isinstance(prepared, RequestError):

@@ -16,6 +16,8 @@ from batchgen.job.draft_file import DraftFile
 from batchgen.job.request_parser import RequestParser
 from batchgen.job.resume.journal import key_of
 from batchgen.job.shards import WHOLE_INPUT, InputHasher
+from batchgen.job.url_secrets import hide_in_batch, hide_in_columns
+from batchgen.protocol.errors import RequestError
 from batchgen.protocol.prompt import Chat
 from batchgen.protocol.request import Request
 from batchgen.protocol.sampling_params import given
@@ -25,6 +27,8 @@ log = logging.getLogger("batchgen")
 
 def count_requests(job: Job, source: Source) -> int | None:
     """None for a pipe. This pass also refuses an unreadable file before the weights load."""
+    if not source.has_documents:
+        job.rows.require_varied_prompts()
     if not source.repeatable:
         return None
     count = 0
@@ -42,7 +46,7 @@ def read_requests(job: Job, source: Source) -> Iterator[Request]:
 
 
 def _parser_for(job: Job) -> RequestParser:
-    return RequestParser(job.rows, job.options, given(job.flags))
+    return RequestParser(job.rows, job.options, given(job.flags), job.input)
 
 
 @dataclass
@@ -72,6 +76,10 @@ class LineReader:
         self._last_fields: dict[str, Any] = {}
         self._last_asked = asked_by(self._flags)
 
+        self.has_images = False  # whether any line so far has
+        self._rows = job.rows
+        self._read_batch: Any = None  # the latest of Arrow input,
+        self._public_batch: Any = None  # and the same without the secrets in its images' URLs
         self._batch: Any = None
         self._own_rows: dict[int, ArrowRow] = {}  # by their number in `_batch`
 
@@ -84,6 +92,8 @@ class LineReader:
                 continue
             is_ours = next(positions) % shard.count == shard.index
             line = self._parse(record)
+            if line.request.images:
+                self.has_images = True
             writer.expect(line.columns, line.asked)  # Every shard's table gets the same columns.
             if self.hasher:
                 self.hasher.add(line.request, line.key)
@@ -103,7 +113,12 @@ class LineReader:
         """The columns share their objects with the request, so they take little more memory."""
         if record.arrow:
             request = self._parser(record)
-            return InputLine(request, ArrowRow(*record.arrow, size=0), self._asked_by(request))
+            batch, number = record.arrow
+            if batch is not self._read_batch:
+                self._read_batch, self._public_batch = batch, hide_in_batch(batch, self._rows)
+            return InputLine(
+                request, ArrowRow(self._public_batch, number, 0), self._asked_by(request)
+            )
         value: Any = None
 
         def read() -> Any:
@@ -116,6 +131,8 @@ class LineReader:
             value = {self._prompt_field: value}
         if not isinstance(value, dict):  # A broken OpenAI line still needs an id.
             value = {"custom_id": request.id, "body": None} if request.endpoint else {}
+        if request.images or isinstance(request.prompt, RequestError):
+            value = hide_in_columns(value, self._rows)
         return InputLine(request, value, self._asked_by(request))
 
     def _asked_by(self, request: Request) -> list[str]:

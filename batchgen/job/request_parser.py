@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from batchgen.formats.disk import scratch_table
@@ -21,14 +21,17 @@ from batchgen.formats.fields import (
 )
 from batchgen.formats.openai import requests as openai_requests
 from batchgen.formats.readers.arrow import with_base64
+from batchgen.formats.readers.documents import FileRow
 from batchgen.formats.readers.records import Record, Row
+from batchgen.formats.readers.source import Input
+from batchgen.job.images import ImageReader, each_image, own_images
 from batchgen.job.near_misses import REQUEST_FIELDS, advice_on_column, foreign_format, remedy_for
 from batchgen.job.resume.migrations import DATA_IN_VERSION_1
 from batchgen.job.rows import Rows
 from batchgen.job.template import Template, has_path, value_at
 from batchgen.protocol import constraints
-from batchgen.protocol.conversation import MEDIA_KEYS
-from batchgen.protocol.errors import RequestError, WarnOnce, shown
+from batchgen.protocol.conversation import MEDIA_KEYS, has_images
+from batchgen.protocol.errors import RequestError, UsageError, WarnOnce, shown
 from batchgen.protocol.options import Options
 from batchgen.protocol.prompt import (
     PROMPT_FIELDS,
@@ -66,6 +69,7 @@ class _Layout(NamedTuple):
     id: str | None
     options: str | None
     tools: str | None
+    images: dict[str, str]  # each of `Rows.image_columns` that the line has, and its key
     request_fields: list[str]
     data: list[str]
 
@@ -74,9 +78,14 @@ class RequestParser:
     """Parses one pass over a file, in order: ids and warnings depend on the earlier records."""
 
     def __init__(
-        self, rows: Rows, options: Options | None = None, flagged: Mapping[str, Any] | None = None
+        self,
+        rows: Rows,
+        options: Options | None = None,
+        flagged: Mapping[str, Any] | None = None,
+        given: Input | None = None,
     ) -> None:
-        """`flagged` are the sampling fields that flags have set."""
+        """`flagged` are the sampling fields that flags have set. `given` says where images lie."""
+        self._given = given
         flagged = flagged or {}
         self._flagged = set(flagged)
         if self._flagged & set(constraints.FIELDS):
@@ -104,7 +113,11 @@ class RequestParser:
         position = self._position
         self._position += 1
         try:
-            self._parse(record.read(), position, found)
+            cells = self._parse(record.read(), position, found)
+            prompt = found["prompt"]
+            if cells or (type(prompt) is Chat and has_images(prompt.messages)):
+                reader = ImageReader.for_file(record.file, self._given, self._rows.pdf_dpi)
+                found["prompt"], found["images"] = reader.attach(prompt, cells)
         except RequestError as error:
             found["prompt"] = error.detached()
         if "endpoint" not in found:  # The line is broken, so go by its text or the line before.
@@ -121,7 +134,7 @@ class RequestParser:
     def check_templates(self, record: Record) -> None:
         """Refuse a misspelt placeholder, judging by the first record, before a model is loaded."""
         with contextlib.suppress(RequestError):
-            if isinstance(row := record.read(), dict):
+            if isinstance(row := record.read(), dict) and not getattr(row, "error", None):
                 for template in (self._template, self._system, *self._choices):
                     template.fill(row)
 
@@ -137,8 +150,11 @@ class RequestParser:
         ]
         return occurrence
 
-    def _parse(self, value: Any, position: int, found: dict[str, Any]) -> None:
-        """Fill `found` with a request's fields as they are read, so that a failure keeps them."""
+    def _parse(self, value: Any, position: int, found: dict[str, Any]) -> Sequence[Any]:
+        """Fill `found` with a request's fields as they are read, so that a failure keeps them.
+
+        Returns the images that the line has beside its prompt, not yet read.
+        """
         rows = self._rows
         if isinstance(value, str):
             value = {rows.prompt_field or "prompt": value}
@@ -147,7 +163,7 @@ class RequestParser:
         is_plain = not (isinstance(value, Row) or rows.prompt_field or rows.template)
         if is_plain and "custom_id" in value and ("body" in value or value.get("method") == "POST"):
             self._parse_openai(value, found)
-            return
+            return ()
 
         found["endpoint"] = None
         layout = self._layout(value, is_plain)
@@ -156,6 +172,9 @@ class RequestParser:
         if layout.sharegpt and all(prompt in (None, "") for prompt in given.values()):
             given[SHAREGPT_FIELD] = value[layout.sharegpt]
             data.pop(layout.sharegpt, None)
+        for key in layout.images.values():
+            if rows.image_field or value[key] not in (None, "", [], {}):
+                data.pop(key, None)
         try:
             identity = checked_id(value[layout.id]) if layout.id else None
             if rows.id_field and identity is None:
@@ -168,7 +187,13 @@ class RequestParser:
         own: dict[str, Any] = {}
         if layout.request_fields or layout.options or rows.tools_field:
             own = self._parse_options(value, layout, found)
-        prompt = self._prompt(value, given)
+        cells: Sequence[Any] = ()
+        if type(value) is FileRow:
+            prompt, cells = self._document(value, given)
+        else:
+            if layout.images or rows.image_field:
+                cells = self._image_cells(value, layout)
+            prompt = self._prompt(value, given)
         system = value.get("system") if is_plain and "system" in self._top_level else None
         if system in (None, ""):
             system = self._flags_system(value)
@@ -177,6 +202,35 @@ class RequestParser:
         found["prompt"] = rows.with_flags(prompt, own, system, found["metadata"])
         if self._choices:
             self._fill_choices(value, found)
+        return cells
+
+    def _document(self, row: FileRow, given: dict[str, Any]) -> tuple[Prompt, list[Any]]:
+        """With no flag, the prompt is a file's text, or its image alone."""
+        rows = self._rows
+        if row.error:
+            raise row.error
+        if set(rows.image_field) - {"image"}:
+            raise UsageError("--image-field must be image, or be left out, if the input is files")
+        if not row.image and rows.has_fixed_template:
+            raise RequestError(f"{row['path']} is text, so --template needs {{text}}")
+        if rows.template or rows.prompt_field:
+            prompt = self._prompt(row, given)
+        else:
+            prompt = "" if row.image else prompt_of({"prompt": row["text"]})
+        if not row.image:
+            return prompt, []
+        return Chat([{"role": "user", "content": prompt}]), [row.image]
+
+    def _image_cells(self, line: dict[str, Any], layout: _Layout) -> list[Any]:
+        rows, cells = self._rows, {name: line[key] for name, key in layout.images.items()}
+        if not rows.image_field:
+            return own_images(cells)
+        if absent := [name for name in rows.image_field if name not in cells]:
+            raise missing(f"{shown(absent[0])} for --image-field", line, "")
+        images = list(each_image([*cells.values()]))
+        if not images and rows.has_fixed_template:
+            raise RequestError(f"the line has no image in {rows.image_field[0]}", "invalid_image")
+        return images
 
     def _layout(self, line: dict[str, Any], is_plain: bool) -> _Layout:
         """`is_plain` says whether the line may have request fields at its top level."""
@@ -206,6 +260,7 @@ class RequestParser:
             id=id_key,
             options=options,
             tools=tools,
+            images={name: key for name in rows.image_columns if (key := column(line, name))},
             request_fields=[key for key in request_fields if key != "system"],
             data=[key for key in line if key not in taken],
         )
@@ -248,6 +303,8 @@ class RequestParser:
         found["metadata"] = _checked_data(
             {k: line[k] for k in line if k not in openai_requests.KEYS}
         )
+        if self._rows.image_field:
+            raise RequestError("--image-field is not for Batch lines: put images in the messages")
         fields, own = openai_requests.parse(line)
         found |= fields
         misplaced = _TOP_LEVEL | MEDIA_KEYS if self._takes_all_fields else MEDIA_KEYS
@@ -264,7 +321,9 @@ class RequestParser:
     def _prompt(self, fields: dict[str, Any], given: dict[str, Any]) -> Prompt:
         if self._rows.template:
             text = self._template.fill(fields)
-            if not text.cells:
+            if self._rows.has_fixed_template and type(fields) is not FileRow:
+                self._rows.require_varied_prompts()
+            elif not (text.cells or self._rows.image_field or getattr(fields, "image", None)):
                 raise missing("column that --template names", fields, "")
             return prompt_of({"prompt": text})
         path = self._rows.prompt_field
@@ -299,12 +358,13 @@ class RequestParser:
 
     def _check_data(self, data: dict[str, Any], is_plain: bool) -> None:
         """Fail a line if a field that would be kept as data seems meant for the model."""
-        names_prompt = self._rows.prompt_field or self._rows.template
+        names_prompt = self._rows.prompt_field or self._rows.template or self._rows.image_field
         for name, value in data.items():
             if value in (None, "", [], {}) or name in self._places:
                 continue
             if not names_prompt and folded(name) in MEDIA_KEYS:
-                fault = f"the line has {name}, but the model can be given only text."
+                fault = f"the line has {name}, but the model can be given only text and images."
+                fault += f" To send it, pass --image-field {name}." * ("image" in folded(name))
                 raise RequestError(f"{fault} {_AS_DATA}", "unsupported")
             if is_plain and (remedy := remedy_for(name)):
                 fault = f"{shown(name)} is not a request field: {remedy}"

@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from msgspec import Meta
+
 from batchgen.formats.fields import folded
 from batchgen.job.template import Template, root_of
 from batchgen.protocol.errors import RequestError, UsageError
+from batchgen.protocol.images import IMAGE_FIELDS, PDF_DPI
 from batchgen.protocol.options import as_flag_errors
 from batchgen.protocol.prompt import (
     PROMPT_FIELDS,
@@ -39,6 +42,13 @@ class Rows:
     template: Annotated[
         str | None, Flag(PROMPTS, "A prompt with {column} placeholders.", "TEXT", reads_file=True)
     ] = None
+    image_field: Annotated[
+        tuple[str, ...],
+        Flag(PROMPTS, "A column of images. Implies --chat.", "NAME", repeatable=True),
+    ] = ()
+    pdf_dpi: Annotated[
+        int, Meta(ge=1, le=2400), Flag(PROMPTS, "Draw the pages of PDFs at this resolution.")
+    ] = PDF_DPI
     chat: Annotated[bool, Flag(PROMPTS, "Send each text prompt as a user message.")] = False
     system: Annotated[
         str | None, Flag(PROMPTS, "A system message. Implies --chat.", "TEXT", reads_file=True)
@@ -77,15 +87,23 @@ class Rows:
             raise UsageError("--tools is empty")
         if self.template is not None and self.prompt_field:
             raise UsageError("give --template or --prompt-field, not both")
-        if self.template is not None and not self._prompt_columns:
+
+    @functools.cached_property
+    def has_fixed_template(self) -> bool:
+        return self.template is not None and not self._prompt_columns
+
+    def require_varied_prompts(self) -> None:
+        """For an input that is not files. With no column and no image, all prompts are equal."""
+        if self.has_fixed_template and not self.image_field:
             raise UsageError(
                 "--template names no column: write one as {question}, or in a LaTeX command as "
-                "\\textbf{{question}}"
+                "\\textbf{{question}}. For a column of images, pass --image-field."
             )
 
     @functools.cached_property
     def makes_chats(self) -> bool:
-        return self.chat or self.system is not None or bool(self._chat_options or self.tools_field)
+        implied = self._chat_options or self.tools_field or self.image_field
+        return self.chat or self.system is not None or bool(implied)
 
     @functools.cached_property
     def _chat_options(self) -> dict[str, Any]:
@@ -98,8 +116,18 @@ class Rows:
         field = self.prompt_field
         return set(map(folded, (field, root_of(field)) if field else _PROMPT_COLUMNS))
 
+    @functools.cached_property
+    def image_columns(self) -> tuple[str, ...]:
+        """If a flag makes the prompt, then a column called `image` is data like any other."""
+        return self.image_field or (() if self.prompt_field or self.template else IMAGE_FIELDS)
+
     def is_prompt(self, column: str) -> bool:
+        if self.has_fixed_template:
+            return self.is_image(column)
         return folded(column) in self._prompt_columns
+
+    def is_image(self, column: str) -> bool:
+        return folded(column) in map(folded, self.image_columns)
 
     def with_flags(
         self, prompt: Prompt, own: Mapping[str, Any], system: str | None, data: dict[str, Any]

@@ -43,7 +43,8 @@ from batchgen.protocol.sampling_params import given
 log = logging.getLogger("batchgen")
 
 _MAX_FAILURES_SHOWN = 5
-_TRANSIENT_ERRORS = {"out_of_memory", "worker_died"}  # The next run retries these lines.
+# The next run retries these lines.
+_TRANSIENT_ERRORS = {"out_of_memory", "worker_died", "invalid_image", "invalid_file"}
 
 
 def run_job(job: Job, progress: ProgressCallback) -> Summary:
@@ -101,6 +102,7 @@ class _JobRun:
         self._make_executor: ExecutorFactory | None = None
         self._total: int | None = None  # requests, if they can be counted ahead
         self._resumed = Stats()  # those that the journal already has
+        self._has_images = False
         self.summary = Summary()
 
     def to_stream(self) -> None:
@@ -157,8 +159,10 @@ class _JobRun:
                 whole_input = self._generate(recorder, writer)
                 writer.finish()
                 totals = self.summary.totals
+                # An image's file can change while the input that names it does not.
+                may_change = self._has_images or _TRANSIENT_ERRORS & totals.errors.keys()
                 completion = Completion(
-                    signature=None if _TRANSIENT_ERRORS & totals.errors.keys() else signature,
+                    signature=None if may_change else signature,
                     watched=self._description.references,
                     totals=totals,
                     summary_settings=self.summary.settings,
@@ -278,6 +282,7 @@ class _JobRun:
                 _write(writer, [(unwritten.popleft(), result) for _, result in block], job)
                 self._count(block)
         source.require_unchanged()
+        self._has_images = reader.has_images
         summary.seconds = time.perf_counter() - began
 
         if self._drafts:

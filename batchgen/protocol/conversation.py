@@ -9,6 +9,9 @@ become
     {"role": "assistant", "content": None,
      "tool_calls": [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}]}
 
+Content is text, unless it has an image. Then it is a list of parts, in which each image is
+`{"type": "image", "image": ImageSource(...)}` until `job/images.py` moves it to the request.
+
 Other keys stay, since some templates read them. A message already in this form must come out as it
 went in, because journals hold a hash of it.
 """
@@ -17,6 +20,7 @@ import contextlib
 import json
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from batchgen.protocol.errors import RequestError, shown
@@ -44,7 +48,26 @@ MEDIA_KEYS = frozenset(
     """image images image_url image_urls image_path image_paths image_base64 multi_modal_data
     audio audios audio_url video videos video_url""".split()  # noqa: SIM905
 )
+IMAGE_PARTS = ("image", "image_url", "input_image", "image_pil")
+_IMAGE_KEYS = ("image", "image_url", "image_pil", "url", "path", "base64")  # A part has one.
+_BESIDE_IMAGE = ("type", "detail", "index", "uuid", "cache_control")
 _MAX_NESTING = 100
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSource:
+    """An image as the user gave it: a path, a URL, bytes and so on. None if it is given apart."""
+
+    value: Any
+    is_low_detail: bool = False
+    index: Any = None  # among the images that are given apart
+
+
+def has_images(messages: list[Message]) -> bool:
+    for message in messages:  # noqa: SIM110 (Every request passes here, and `any` is slower.)
+        if type(message.get("content")) is list:
+            return True
+    return False
 
 
 def checked_messages(name: str, value: object) -> list[Message]:
@@ -92,7 +115,7 @@ def _message(given: object) -> Message:
         if type(role) is str and role in _SPELLINGS and type(content) is str:
             return {"role": role, "content": checked_text("a message's content", content)}
 
-    data = as_data(given)
+    data = as_data(_with_image_sources(given))
     message = without_nulls(data) if isinstance(data, dict) else {}
     if "role" not in message and "from" in message:  # ShareGPT
         message["role"] = message.pop("from")
@@ -102,9 +125,8 @@ def _message(given: object) -> Message:
     if not isinstance(written, str):
         raise RequestError(f"a message must be an object with a role, not {shown(given)}")
     if media := [key for key in message if key in MEDIA_KEYS and message[key] not in ("", [])]:
-        raise RequestError(
-            f"a message has {media[0]}, but the model can be given only text", "unsupported"
-        )
+        fault = f"a message has {media[0]}, but its content can be only text and image parts"
+        raise RequestError(fault, "unsupported")
     spelling = written.strip().lower().replace("-", "_")
     message["role"] = _ROLES.get(spelling, written)
     if message["role"] != written:
@@ -121,6 +143,47 @@ def _message(given: object) -> Message:
         _move_thinking_parts(message)
     message["content"] = _content(message)
     return message
+
+
+def _with_image_sources(given: object) -> object:
+    """Gives image parts their standard form. Ollama's `images` become the first parts."""
+    fields = given.model_dump() if hasattr(given, "model_dump") else given
+    if not isinstance(fields, Mapping):
+        return fields
+    message, images = dict(fields), plain(fields.get("images"))
+    content = plain(fields.get("content"))
+    if isinstance(images, list | tuple) and images:
+        del message["images"]
+        if not isinstance(content, list | tuple):
+            content = [{"type": "text", "text": content}] if content else []
+        content = [*({"type": "image", "image": image} for image in images), *content]
+    if isinstance(content, list | tuple):
+        message["content"] = [_image_part(p) if _is_image_part(p) else p for p in content]
+    return message
+
+
+def _is_image_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS
+
+
+def _image_part(given: Mapping[str, Any]) -> dict[str, Any]:
+    part = {k: v for k, v in without_nulls(given).items() if not (isinstance(v, str) and not v)}
+    if isinstance(part.get("image"), ImageSource):
+        return part
+    if isinstance(nested := part.get("image_url"), Mapping):
+        del part["image_url"]
+        part |= without_nulls(nested)
+    if others := [key for key in part if key not in (*_IMAGE_KEYS, *_BESIDE_IMAGE)]:
+        fault = f"an image part cannot have {shown(others[0])}: give only a path, a URL or bytes"
+        raise RequestError(fault, "unsupported")
+    named = [key for key in _IMAGE_KEYS if key in part]
+    if len(named) > 1:
+        raise RequestError(f"an image part has both {named[0]} and {named[1]}: keep one")
+    if part.get("detail") not in (None, "auto", "low", "high", "original"):
+        raise RequestError(f"detail must be auto, low or high, not {shown(part['detail'])}")
+    value = part[named[0]] if named else None
+    source = ImageSource(value, part.get("detail") == "low", part.get("index"))
+    return {"type": "image", "image": source}
 
 
 def _move_thinking_parts(message: Message) -> None:
@@ -152,12 +215,19 @@ def parts_of(message: Message) -> list[dict[str, Any]]:
     return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
-def _content(message: Message) -> str | None:
+def _content(message: Message) -> str | list[dict[str, Any]] | None:
     content = message.get("content", message.get("refusal"))
     if content is None and "tool_calls" in message:
         return None
     if content is None and message["role"] in ("assistant", "tool"):
         content = "" if message.keys() <= _BESIDE_NO_CONTENT else None
+    elif isinstance(content, list) and any(map(_is_image_part, content)):
+        if message["role"] not in ("user", "tool"):
+            fault = f"a message of role {shown(message['role'])} cannot have an image"
+            raise RequestError(f"{fault}: put it in the user's", "unsupported")
+        return [
+            p if _is_image_part(p) else {"type": "text", "text": _part_text(p)} for p in content
+        ]
     elif message["role"] == "tool" and not (isinstance(content, str) or _is_parts(content)):
         content = json.dumps(content, ensure_ascii=False, default=str)  # what a function returned
     elif isinstance(content, list):
@@ -167,7 +237,7 @@ def _content(message: Message) -> str | None:
 
 def _is_parts(content: object) -> bool:
     """Whether a tool's result is content parts, and not data that happens to be a list."""
-    kinds = (*_TEXT_PARTS, "image", "image_url", "input_image", "input_audio", "file", "input_file")
+    kinds = (*_TEXT_PARTS, "input_audio", "file", "input_file")
     return isinstance(content, list) and all(
         isinstance(part, dict) and part.get("type") in kinds for part in content
     )
@@ -176,7 +246,8 @@ def _is_parts(content: object) -> bool:
 def _part_text(part: object) -> str:
     kind = part.get("type") if isinstance(part, dict) else part
     if not (isinstance(part, dict) and isinstance(kind, str) and kind in _TEXT_PARTS):
-        raise RequestError(f"a content part must be of type text, not {shown(kind)}", "unsupported")
+        fault = f"a content part must be of type text or image, not {shown(kind)}"
+        raise RequestError(fault, "unsupported")
     return checked_text("a part's text", part.get(_TEXT_PARTS[kind]))
 
 

@@ -149,7 +149,7 @@ def test_chat_templates(checkpoint, llm):
 
     assert rendered(llm, "{{ 1 }}") == "<s>[user]{{ 1 }}<|end|>[assistant]"
     assert rendered(llm, [{"type": "text", "text": "ab"}]) == rendered(llm, "ab")
-    assert "of type text" in rendered(llm, [{"type": "image_url"}])
+    assert "of type text" in rendered(llm, [{"type": "video_url"}])
     assert rendered(start(checkpoint(), chat_template_kwargs={"mood": "ok"}), "a").endswith("]ok")
     assert rendered(start(checkpoint(), chat_template="{{ messages[0].content }}x"), "a") == "ax"
     refusing = start(checkpoint(), chat_template="{{ raise_exception('roles must alternate') }}")

@@ -45,12 +45,17 @@ LAYOUTS = {
 }
 
 
-def requests_in(*arguments, format=None, encoding=None, **flags):
+def requests_in(*arguments, format=None, encoding=None, allowed_folder=None, **flags):
     """What a job makes of these `-i`."""
     rows = Rows(**flags)
-    given = Input(files=tuple(map(str, arguments)), format=format, encoding=encoding)
+    given = Input(
+        files=tuple(map(str, arguments)),
+        format=format,
+        encoding=encoding,
+        allowed_folder=allowed_folder,
+    )
     with contextlib.closing(Source(given, rows.is_prompt)) as source:
-        return list(map(RequestParser(rows), source.records()))
+        return list(map(RequestParser(rows, given=given), source.records()))
 
 
 def essence(requests):

@@ -154,10 +154,10 @@ def test_a_field_that_would_be_lost_on_the_model_fails_its_line(run):
         ({"system_prompt": "s"}, "did you mean system?"),
         ({"system": "s", "messages": None, "prompt": "a"}, "--chat"),
         ({"system": "s", "messages": [{"role": "system", "content": "t"}]}, "keep one"),
-        ({"image": "cat.png"}, "only text"),
-        ({"images": ["cat.png"]}, "only text"),
-        ({"multi_modal_data": {"image": "cat.png"}}, "only text"),
-        ({"messages": [HELLO[0] | {"images": ["cat.png"]}]}, "only text"),
+        ({"image_path": "cat.png"}, "--image-field image_path"),
+        ({"audio": ["cat.wav"]}, "only text and images"),
+        ({"multi_modal_data": {"video": "cat.mp4"}}, "only image"),
+        ({"messages": [HELLO[0] | {"videos": ["cat.mp4"]}]}, "only text and image"),
         ({"custom_id": "a", "body": {"messages": HELLO}, "top_k": 1}, "outside body"),
     ]
     lines = [{"messages": HELLO} | line for line, _ in cases]
@@ -165,7 +165,7 @@ def test_a_field_that_would_be_lost_on_the_model_fails_its_line(run):
         assert cause in message
     _, results, _ = run(lines[:6] + lines[8:11], *FLAGS, "--prompt-field", "messages")
     assert prompts(results) == [ASKED] * 9 and results[0]["metadata"] == cases[0][0]
-    assert "only text" in prompts(run(b"prompt,Image\na,cat.png", name="in.csv")[1])[0]
+    assert "cannot read cat.png" in prompts(run(b"prompt,Image\na,cat.png", name="in.csv")[1])[0]
 
 
 def test_the_last_assistant_message(run):

@@ -55,6 +55,7 @@ class InputFile:
     status: of a regular local file, as it was when the job began.
     is_listed: whether it was found in a folder or by a glob.
     is_output: whether a manifest beside it shows that batchgen wrote it.
+    root: the folder in which it was listed. For a glob, the part before any wildcard.
     partition: the columns that folders such as `lang=en/` give to its rows.
     """
 
@@ -63,6 +64,7 @@ class InputFile:
         self.repeatable = not is_stream
         self.status: os.stat_result | None = None
         self.is_listed = self.is_output = False
+        self.root: str | None = None
         self.partition: dict[str, str | None] = {}
         self._opener, self._is_stream = opener, is_stream
         self._held: Any = None  # a stream, or a file that stays open between passes

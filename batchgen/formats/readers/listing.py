@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from batchgen.formats.readers.documents import is_image_name
 from batchgen.formats.readers.files import STDIN, InputChanged, InputFile, public_name, reading
 from batchgen.protocol.errors import BatchgenError
 
@@ -48,6 +49,8 @@ class Listing(NamedTuple):
 
 
 def format_of(name: str) -> str | None:
+    if is_image_name(name):
+        return "files"
     return _FORMATS.get(os.path.splitext(_COMPRESSED.sub("", name.lower()))[1])
 
 
@@ -149,14 +152,17 @@ def _data_files(
         names = sorted(files)
     if not names:
         raise BatchgenError(f"no file matches {where}" if is_glob else f"{where} has no data file")
-    if not (is_glob and chosen_format):
+    is_documents = chosen_format == "files" or all(map(is_image_name, names))
+    if not (is_documents or (is_glob and chosen_format)):
         _require_one_kind(names, where, is_glob, chosen_format)
-    if not is_glob:
+    if not (is_documents or is_glob):  # A document's row has its path, which shows any split.
         _require_one_split(names, where)
     if len(names) > 1:
         log.info("Reading %s files: %s", f"{len(names):,}", _some(names))
+    root = os.path.dirname(re.split(r"[*?[]", os.path.expanduser(where))[0]) if is_glob else where
     for name in names:
         files[name].is_listed = True
+        files[name].root = root
         files[name].partition = _partition(name, where)
     return [files[name] for name in names]
 
@@ -187,7 +193,7 @@ def _require_one_kind(
     names: list[str], where: str, is_glob: bool, chosen_format: str | None
 ) -> None:
     """Plain text or an unknown extension beside other data may be requests or may be notes."""
-    wanted = {*_FORMATS.values()} - {"text"}
+    wanted = {*_FORMATS.values()} - {"text", "files"}
     if chosen_format:
         wanted = {"jsonl" if chosen_format == "json" else chosen_format}
     data = [name for name in names if format_of(name) in wanted]
@@ -198,7 +204,8 @@ def _require_one_kind(
         pattern = f"{where}{extension}" if is_glob else f"{where.rstrip('/')}/**/*{extension}"
         raise BatchgenError(
             f"{where} holds {_some(others)} beside {_some(data)}. Choose files with a glob, such "
-            f"as -i '{pattern}', and give any others their own -i."
+            f"as -i '{pattern}', and give any others their own -i. For a row for each file, pass "
+            "--input-format files."
         )
     if not (format_of(names[0]) or chosen_format or is_glob):
         raise BatchgenError(

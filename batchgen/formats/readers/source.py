@@ -15,6 +15,7 @@ from pathlib import Path
 
 from batchgen.formats.disk import stamp
 from batchgen.formats.readers.arrow import arrow_records
+from batchgen.formats.readers.documents import file_records
 from batchgen.formats.readers.files import STDIN, InputFile, checked, public_name
 from batchgen.formats.readers.jsons import json_records
 from batchgen.formats.readers.listing import files_of, format_of
@@ -33,7 +34,7 @@ from batchgen.protocol.options import one_of
 
 log = logging.getLogger("batchgen")
 
-FORMATS = ("jsonl", "json", "csv", "tsv", "text", "parquet", "arrow")
+FORMATS = ("jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "files")
 _BINARY = ("parquet", "arrow")
 # A file's first bytes say what it is, whatever it is called.
 _COMPRESSIONS = {  # by fsspec's names
@@ -65,10 +66,14 @@ class Input:
     format: str | None = None
     limit: int | None = None
     encoding: str | None = None
+    allowed_folder: str | None = None  # for the images that rows name, beside the input's own
+    allowed_hosts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.format:
             one_of("--input-format", self.format, FORMATS)
+        if self.allowed_folder is not None and not os.path.isdir(self.allowed_folder):
+            raise UsageError(f"--allowed-local-media-path {self.allowed_folder} is not a folder")
         if self.prompts and (set(self.files) - {STDIN} or self.format or self.encoding):
             raise UsageError("give --prompt or --input-file, not both")
         if self.files.count(STDIN) > 1:
@@ -112,6 +117,11 @@ class Source:
             raise UsageError("--encoding is for text: Parquet and Arrow are always UTF-8")
         for file in binary:  # A pipe is copied, since these readers seek.
             file.make_repeatable()
+        documents = [file for file in self._files if self._format(file) == "files"]
+        self.has_documents = bool(documents)
+        for file in documents:
+            if not file.is_listed:
+                file.make_repeatable()
 
     def close(self) -> None:
         for file in self._files:
@@ -158,6 +168,13 @@ class Source:
     def _records_of(self, file: InputFile) -> Iterator[Record]:
         self._current = file
         try:
+            if self._format(file) == "files":
+                given = self._given
+                for record in file_records(
+                    file, self._path_of(file), given.encoding, given.allowed_folder
+                ):
+                    yield record._replace(file=file.name) if self._names_files else record
+                return
             with file.open(seeks=self._format(file) in _BINARY) as content:
                 records = self._parsed(file, content)
                 if self._names_files:
@@ -168,6 +185,14 @@ class Source:
         except UnicodeError as error:
             message = f"{file.name} cannot be decoded ({brief(error)}): {ENCODING_REMEDY}"
             raise BatchgenError(message) from None
+
+    def _path_of(self, file: InputFile) -> str:
+        """Relative to the input, so that a folder may move. Several inputs could then clash."""
+        if len(self._listings) > 1:
+            return file.name
+        if file.root is None:
+            return os.path.basename(file.name)
+        return os.path.relpath(file.name, file.root or ".")
 
     def _parsed(self, file: InputFile, content: io.BufferedReader) -> Iterator[Record]:
         kind, encoding = self._format(file), self._given.encoding

@@ -82,7 +82,10 @@ def _get(
     if url.scheme not in _PORTS or not url.hostname:
         raise _FetchRefused("it does not lead to an http or https URL")
     port = url.port or _PORTS[url.scheme]
-    headers = {"User-Agent": "batchgen", "Host": url.netloc.rpartition("@")[2].encode("idna")}
+    headers = {
+        "User-Agent": "batchgen",
+        "Host": url.netloc.rpartition("@")[2].lower().encode("idna"),
+    }
     if url.username:
         login = unquote(f"{url.username}:{url.password or ''}")
         headers["Authorization"] = b"Basic " + base64.b64encode(login.encode())

@@ -7,7 +7,7 @@ import datetime
 import functools
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from batchgen.frontend.prompts.chat_forms import (
 )
 from batchgen.models.transformers_private import private
 from batchgen.protocol.chat_options import EFFORTS, RESERVED_VARIABLES
-from batchgen.protocol.conversation import Message
+from batchgen.protocol.conversation import Message, has_images, parts_of
 from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import BatchgenError, RequestError, UsageError, brief, shown
 from batchgen.protocol.prompt import Chat
@@ -47,7 +47,10 @@ class _TemplateFailed(RequestError):
 
 
 class ChatTemplate:
-    """`tokenizer` is transformers'. A `source` replaces the template that it came with."""
+    """`tokenizer` is transformers'. A `source` replaces the template that it came with.
+
+    `processor_source` finds the template of the model's processor, if that has its own.
+    """
 
     def __init__(
         self,
@@ -55,11 +58,13 @@ class ChatTemplate:
         source: str | None,
         variables: Mapping[str, Any] | None,
         defaults: Defaults,
+        processor_source: Callable[[], str | None] = lambda: None,
     ) -> None:
         self._tokenizer, self.variables = tokenizer, dict(variables or {})
         if reserved := self.variables.keys() & RESERVED_VARIABLES:
             raise UsageError(f"--chat-template-kwargs cannot set {min(reserved)}")
-        tokenizer.chat_template = source or tokenizer.chat_template
+        self._source_for_images = functools.cache(lambda: source or processor_source())
+        tokenizer.chat_template = source or tokenizer.chat_template or self._source_for_images()
         self.exists = bool(tokenizer.chat_template)
         if unread := _unread(self.variables, str(tokenizer.chat_template)):
             raise UsageError(
@@ -79,6 +84,8 @@ class ChatTemplate:
             if _holds_in_order(text, chat.messages):
                 return checked_text("the conversation", text)
 
+        if any("image" in part for message in chat.messages for part in parts_of(message)):
+            raise RequestError("images cannot be used in this kind of request", "unsupported")
         form = self._sound_form(chat)
         text = checked_text("the conversation", self._apply(form))
         self._check_options(chat)
@@ -90,6 +97,8 @@ class ChatTemplate:
         """The template's text. A model may have another one for conversations with tools."""
         if chat.chat_template:
             return chat.chat_template
+        if has_images(chat.messages) and (source := self._source_for_images()):
+            return source
         if not self.exists:
             raise RequestError(
                 "the model has no chat template: give --chat-template", "unsupported"

@@ -74,9 +74,9 @@ def test_unset_values_take_openais_defaults(cli, run, checkpoint, tmp_path):
 
 
 def test_what_cannot_be_honoured_fails_by_name(run):
-    picture = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
+    sound = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "x"}}]}]
     cases = {
-        "image_url": dict(messages=picture),
+        "input_audio": dict(messages=sound),
         "tools": dict(messages=HELLO, tools=[{"type": "function"}]),
         "stream": dict(messages=HELLO, stream=True),
         "prompt_logprobs": dict(prompt="a", prompt_logprobs=0),

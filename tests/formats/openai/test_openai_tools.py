@@ -118,9 +118,9 @@ def test_a_response_says_what_a_chat_says(run):
 
 
 def test_what_a_response_cannot_honour_is_named(run):
-    picture = [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]
+    picture = [{"role": "user", "content": [{"type": "input_image", "file_id": "x"}]}]
     cases = {
-        "input_image": dict(input=picture),
+        "file_id": dict(input=picture),
         "item_reference": dict(input=[{"type": "item_reference", "id": "x"}]),
         "input is empty": dict(input=[]),
         "previous_response_id": dict(previous_response_id="x"),
