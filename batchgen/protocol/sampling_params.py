@@ -63,7 +63,7 @@ def checked_token_ids(name: str, value: object) -> tuple[int, ...]:
         raise RequestError(f"{name} must be a list of token ids, not {shown(value)}")
     try:
         return msgspec.convert((value,), _TokenIds).ids
-    except msgspec.ValidationError:  # They may be NumPy's integers, or whole floats.
+    except (msgspec.ValidationError, UnicodeError):  # They may be NumPy's, or whole floats.
         return tuple(_integer(f"an id in {name}", plain(token)) for token in value)
 
 
