@@ -71,10 +71,11 @@ def _shared_blocks(one: str, other: str) -> int:
 
 
 def _text_of(request: Request) -> str:
-    """Requests with different adapters share nothing, so the adapter comes first."""
+    """Requests with different adapters or images share little, so those come first."""
     if isinstance(request.prompt, Exception):
         return ""
-    return f"{request.params.lora or ''}\0{_prompt_text(request.prompt)}"
+    images = "".join(image.digest for image in request.images) if request.images else ""
+    return f"{request.params.lora or ''}\0{images}{_prompt_text(request.prompt)}"
 
 
 def _prompt_text(prompt: Prompt) -> str:

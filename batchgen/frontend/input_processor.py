@@ -129,6 +129,7 @@ class InputProcessor:
             if isinstance(request.prompt, str | Chat)
             and isinstance(params, ResolvedParams)
             and "score_continuation" not in params.values
+            and not request.images
         ]
         if self.tokenizer and prompts:
             self.tokenizer.prefetch(prompts)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from batchgen.frontend.prompts.chat import ChatTemplate
 from batchgen.frontend.prompts.control_tokens import BREAK, ControlTokens, with_breaks
 from batchgen.models.transformers_private import private
+from batchgen.protocol.conversation import has_images
 from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import BatchgenError, RequestError, brief
 from batchgen.protocol.prompt import Chat
@@ -114,6 +115,13 @@ class Tokenizer:
         if isinstance(prompt, str):
             return self._control.escape_cells(prompt)
         return with_breaks(self.chat.render(self._control.escape_chat(prompt)))
+
+    def adds_special_tokens(self, prompt: str | Chat, text: str) -> bool:
+        """transformers' processors add BOS if the template has not, and its tokenizers never do."""
+        if isinstance(prompt, str):
+            return True
+        start = self.inner.bos_token
+        return has_images(prompt.messages) and not (start and text.startswith(start))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Special tokens are added only in front, as BOS is. A chat template writes its own."""

@@ -32,6 +32,7 @@ from batchgen.job.template import Template, has_path, value_at
 from batchgen.protocol import constraints
 from batchgen.protocol.conversation import MEDIA_KEYS, has_images
 from batchgen.protocol.errors import RequestError, UsageError, WarnOnce, shown
+from batchgen.protocol.images import IMAGE_FIELDS
 from batchgen.protocol.options import Options
 from batchgen.protocol.prompt import (
     PROMPT_FIELDS,
@@ -366,6 +367,8 @@ class RequestParser:
                 fault = f"the line has {name}, but the model can be given only text and images."
                 fault += f" To send it, pass --image-field {name}." * ("image" in folded(name))
                 raise RequestError(f"{fault} {_AS_DATA}", "unsupported")
+            if name in IMAGE_FIELDS and not self._rows.image_field:
+                self._warn(name, f"{name} is kept as data. To send it, pass --image-field.")
             if is_plain and (remedy := remedy_for(name)):
                 fault = f"{shown(name)} is not a request field: {remedy}"
                 raise RequestError(f"{fault} {_AS_DATA}", "unsupported")

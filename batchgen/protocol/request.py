@@ -240,6 +240,7 @@ def _written_fields(kind: Any) -> list[tuple[str, object]]:
 
 # About how much of the host's memory requests hold, so that reading can pause in time.
 WINDOW_BYTES = 2**27  # for each engine, from its oldest unfinished request on
+_IMAGE_WINDOWS = 4  # Requests with images may take this many, or scans would never fill a batch.
 LOGPROB_BYTES = 120
 # Outputs mostly end well before their limit. Counting the limit would leave a batch half empty.
 EXPECTED_OUTPUT_TOKENS = 32
@@ -255,7 +256,9 @@ def request_bytes(request: Request) -> int:
     if request.metadata or request.drafts:
         size += _bytes_of([request.metadata, request.drafts])
     if request.images:
-        size += sum(image.held_bytes for image in request.images)
+        # The line's size counts twice, since its parsed text is not measured.
+        size += request.size + sum(image.held_bytes for image in request.images)
+        return size // _IMAGE_WINDOWS
     if request.size >= _SMALL_LINE:
         prompts = prompt.prompts if isinstance(prompt, Several) else [prompt]
         asked = [*prompts, request.repeated, *vars(request.params).values()]

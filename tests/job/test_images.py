@@ -259,7 +259,7 @@ def test_keys_follow_content_and_a_worker_needs_no_file(read, folder):
     (folder / "red.png").write_bytes(png(GREEN) + bytes(10**6))
     changed = request("red.png")
     assert key_of(changed) != key_of(red)
-    assert request_bytes(changed) > 10**6 > request_bytes(red)
+    assert request_bytes(changed) > 10**5 > request_bytes(red)
     shutil.rmtree(folder)
     assert colours(pickle.loads(pickle.dumps(red))) == [RED]
 

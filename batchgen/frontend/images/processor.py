@@ -48,7 +48,7 @@ class ImageProcessor:
         if (found := own.count(self.family.placeholder)) != wanted or len(prepared.prompts) > 1:
             raise RequestError(
                 f"the prompt needs one {self._placeholder} for each of its {wanted} images, and "
-                f"has {found}: use messages, with a chat template that renders images"
+                f"has {found}: use messages or --chat, and a chat template that renders images"
             )
 
     def cut(self, image: ImageInput) -> CutImage:

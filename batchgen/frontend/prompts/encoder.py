@@ -113,14 +113,16 @@ class PromptEncoder(NamedTuple):
             text, tokens = known
             return _Tokenised(tokens, 0, text)
         text, unread = self._text(tokenizer, prompt)
-        return _Tokenised(tokenizer.encode(text, isinstance(prompt, str)), unread, text)
+        special = tokenizer.adds_special_tokens(prompt, text)
+        return _Tokenised(tokenizer.encode(text, special), unread, text)
 
     def _pair(self, prompt: str | Chat, continuation: str) -> tuple[_Tokenised, list[int]]:
         """As lm-evaluation-harness has it: whitespace at the prompt's end goes to the continuation,
         which gets the tokens of the joined text that lie past the length of the prompt's own.
         """
-        tokenizer, special = self._require_tokenizer("a text prompt"), isinstance(prompt, str)
+        tokenizer = self._require_tokenizer("a text prompt")
         text, unread = self._text(tokenizer, prompt)
+        special = tokenizer.adds_special_tokens(prompt, text)
         self._refuse_huge("score_continuation", continuation)
         tokens = tokenizer.encode(text.rstrip(), special)
         joined = tokenizer.encode(text + continuation, special)
