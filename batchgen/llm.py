@@ -10,7 +10,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -20,6 +20,9 @@ from batchgen.engine.llm_engine import LLMEngine
 from batchgen.engine.shared import SharedEngine
 from batchgen.frontend.prompts.chat import read_chat_template
 from batchgen.job.images import ImageReader
+from batchgen.job.programs.engine import ProgramEngine
+from batchgen.job.programs.in_memory import output_rows, row_requests
+from batchgen.job.programs.program import UserProgram
 from batchgen.job.rows import Rows
 from batchgen.job.window import Window
 from batchgen.platforms.garbage import making_lasting_objects, rare_collections
@@ -125,16 +128,9 @@ class LLM:
             check_params(params)
 
         requests = map(self._request, listed, each)  # Most are checked while the device is at work.
-        with self._alone(), making_lasting_objects():
-            if not use_tqdm:
-                return list(self._run(requests, _UNBOUNDED))
-            make_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, miniters=0)
-            with contextlib.closing(make_bar(total=len(listed), desc="Generating")) as bar:
-                return list(
-                    self._run(
-                        requests, _UNBOUNDED, _ProgressBar(bar, self._llm_engine.stats).update
-                    )
-                )
+        progress = _progress(use_tqdm, len(listed), self._llm_engine.stats)
+        with self._alone(), making_lasting_objects(), progress as on_poll:
+            return list(self._run(requests, _UNBOUNDED, on_poll))
 
     @takes_keywords(_CHAT_KEYWORDS)
     def chat(
@@ -169,6 +165,34 @@ class LLM:
         return self._run(
             (self._request(prompt, params) for prompt in _each_prompt(prompts)), width=1
         )
+
+    @takes_keywords()
+    def map(
+        self,
+        function: Callable[[Any, Any], Awaitable[Any]],
+        rows: Iterable[Mapping[str, Any]],
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+    ) -> list[dict[str, Any]]:
+        """Run `await function(row, llm)` for each row, many at once, as `--program` does.
+
+        `rows` are dicts, or a pandas or Arrow table. The result has the rows of `--program`'s
+        output, in order. Nothing is journalled.
+        """
+        program, requests = UserProgram(function, Rows()), row_requests(rows)
+        with self._alone(), contextlib.ExitStack() as stack:
+            caller = self._shared.open()
+            stack.callback(setattr, caller, "is_closed", True)
+            engine = stack.enter_context(contextlib.closing(ProgramEngine(caller, program)))
+            on_poll = stack.enter_context(_progress(use_tqdm, len(requests), engine.stats))
+            stack.enter_context(rare_collections())
+            blocks = Window(engine, self._flags, _UNBOUNDED).run(requests, on_poll)
+            finished = itertools.chain.from_iterable(blocks)
+            return [
+                row
+                for request, result in finished
+                for row in output_rows(_failure(request, result) if result.error else result)
+            ]
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
@@ -219,6 +243,19 @@ def _failure(request: Request, result: Result) -> Result:
     log.warning("Request %s failed: %s", result.id, result.error and result.error.message)
     prompt = request.prompt
     return dataclasses.replace(result, prompt=prompt) if isinstance(prompt, str) else result
+
+
+@contextlib.contextmanager
+def _progress(
+    use_tqdm: bool | Callable[..., Any], total: int, stats: Stats
+) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each poll."""
+    if not use_tqdm:
+        yield lambda: None
+        return
+    make_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, miniters=0)
+    with contextlib.closing(make_bar(total=total, desc="Generating")) as bar:
+        yield _ProgressBar(bar, stats).update
 
 
 class _ProgressBar:

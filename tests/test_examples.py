@@ -161,3 +161,45 @@ def test_the_examples_on_a_real_model(script, monkeypatch, capsys):
     assert objects[0] == {"item": "lamps", "quantity": 3, "city": "Lisbon"}
     done = script("golden/check.sh", MODEL=SMOL)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture
+def program_rows(cli):
+    """program_rows(name, input, model) is the output of one of the programs, on real weights."""
+
+    def call(name, rows="questions.jsonl", model=SMOL):
+        source = EXAMPLES / "programs" / name
+        assert len(source.read_text().splitlines()) < 30
+        flags = ["--model", model, "--dtype", "float32", "--program", source]
+        status, out, err = cli("run", *flags, "-i", source.with_name(rows))
+        assert status == 0, out + err
+        return [json.loads(line) for line in out.splitlines()]
+
+    return call
+
+
+@pytest.mark.slow
+def test_two_turns_and_a_judge(program_rows):
+    france, japan = program_rows("judged_turns.py")
+    assert "Paris" in france["first"] and "Rome" in france["second"]
+    assert "Tokyo" in japan["first"] and "Beijing" in japan["second"]
+    assert 0 < france["p_correct"] < 1
+
+
+def test_retrying_until_a_check_passes(program_rows):
+    france, japan = program_rows("retry.py")
+    assert "Paris" in france["answer"] and "Tokyo" in japan["answer"]
+
+
+@pytest.mark.slow
+def test_a_majority_vote(program_rows):
+    rows = program_rows("vote.py")
+    assert [row["answer"] for row in rows] == ["Paris", "Tokyo"]
+    assert all(3 <= row["votes"] <= 5 for row in rows)
+
+
+@pytest.mark.slow
+def test_a_loop_of_tool_calls(program_rows):
+    lamp, chair = program_rows("tool_loop.py", "stock.jsonl", "ibm-granite/granite-4.0-350m")
+    assert "17" in lamp["answer"] and "342" in chair["answer"]
+    assert lamp["tool_rounds"] == chair["tool_rounds"] == 1

@@ -140,6 +140,25 @@ def test_making_a_data_set(reader):
         assert reader.variables["kept"]
 
 
+def test_chaining_steps(reader):
+    reader.follow("docs/guides/chain-steps.md")
+    rows = csv_rows("answers.csv")
+    assert [row["verdict"] in ("Yes", "No") for row in rows] == [True, True]
+    calls = sum(int(row["tries"]) + 1 for row in rows)
+    assert len(json_lines("answers.csv.journal")) == calls  # The second run reused the answers.
+    if reader.has_real_model:
+        assert all(row["capital"] in row["answer"] for row in rows)
+
+
+def test_the_programs_page(reader):
+    reader.follow("docs/programs.md")
+    [row], [result] = reader.variables["rows"], json_lines("answers.jsonl")
+    first, second = result["outputs"][0]["turns"]
+    assert row["verdict"] in ("Yes", "No") and second == result["outputs"][0]["text"]
+    if reader.has_real_model:
+        assert "Tokyo" in row["answer"] and "Paris" in first and "Rome" in second
+
+
 def test_evaluating(reader):
     reader.follow("docs/guides/evaluate.md")
     references = [row["reference"] for row in csv_rows("examples/judge/questions.csv")]

@@ -5,7 +5,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -80,6 +80,32 @@ def sampling_params(make: Callable[..., T], items: list[BenchRequest]) -> list[T
     return [made[repr(item.params)] for item in items]
 
 
+def in_rounds(
+    items: list[BenchRequest], prepare: Callable[[list[BenchRequest]], Generate]
+) -> Generate:
+    """For an engine with no programs: each turn of all conversations is one call."""
+    first_round = prepare([item._replace(follow_ups=()) for item in items])
+    if not items[0].follow_ups:
+        return first_round
+
+    def generate() -> list[Generated | None]:
+        latest = first = cast("list[Generated]", first_round())  # A peer raises if it refuses one.
+        made = [answer.outputs[0] for answer in first]
+        for turns in zip(*(item.follow_ups for item in items), strict=True):
+            histories = (answer.prompt + answer.outputs[0] for answer in latest)
+            whole = [
+                turn._replace(
+                    prompt={"prompt_token_ids": history + turn.prompt["prompt_token_ids"]}
+                )
+                for history, turn in zip(histories, turns, strict=True)
+            ]
+            latest = cast("list[Generated]", prepare(whole)())
+            made = [own + answer.outputs[0] for own, answer in zip(made, latest, strict=True)]
+        return [Generated(answer.prompt, [own]) for answer, own in zip(first, made, strict=True)]
+
+    return generate
+
+
 class Batchgen(BenchmarkEngine):
     """It generates through the public `LLM`."""
 
@@ -97,8 +123,28 @@ class Batchgen(BenchmarkEngine):
         if self._used:
             self._llm._core.reset()
         self._used = True
+        if items[0].follow_ups:
+            return self._conversations(items)
         prompts, params = [item.prompt for item in items], sampling_params(self._params, items)
         return lambda: list(map(_answer, self._llm.generate(prompts, params, use_tqdm=False)))
+
+    def _conversations(self, items: list[BenchRequest]) -> Generate:
+        """Through `LLM.map`, so each conversation goes on as soon as it has its answer."""
+        turns = [[item, *item.follow_ups] for item in items]
+        params = iter(sampling_params(self._params, [turn for own in turns for turn in own]))
+        plans = [[(turn.prompt["prompt_token_ids"], next(params)) for turn in own] for own in turns]
+
+        async def converse(row: dict[str, Any], llm: Any) -> dict[str, Any]:
+            history, made = [], []
+            for question, settings in plans[row["id"]]:
+                history += question
+                answer = (await llm.generate(history, settings)).outputs[0].token_ids
+                history += answer
+                made += answer
+            return {"answer": Generated(plans[row["id"]][0][0], [made])}
+
+        rows = [{"id": index} for index in range(len(items))]
+        return lambda: [row.get("answer") for row in self._llm.map(converse, rows, use_tqdm=False)]
 
     def _params(self, **fields: Any) -> SamplingParams:
         if "structured_outputs" in fields and self._config.options.load_format == "dummy":

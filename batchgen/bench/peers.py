@@ -13,6 +13,7 @@ from batchgen.bench.engines import (
     BenchmarkEngine,
     Generate,
     Generated,
+    in_rounds,
     sampling_params,
 )
 from batchgen.bench.workloads import BenchRequest
@@ -71,6 +72,9 @@ class Vllm(BenchmarkEngine):
     def prepare(self, items: list[BenchRequest]) -> Generate:
         if not self._llm.reset_prefix_cache():
             raise BatchgenError("vLLM failed to reset its prefix cache")
+        return in_rounds(items, self._round)
+
+    def _round(self, items: list[BenchRequest]) -> Generate:
         params, template = sampling_params(self._params, items), _template(self._options)
         chats = [index for index, item in enumerate(items) if "messages" in item.prompt]
         others = [index for index, item in enumerate(items) if "messages" not in item.prompt]
@@ -155,6 +159,9 @@ class Transformers(BenchmarkEngine):
         self._model.generation_config = transformers.GenerationConfig()  # The items say it all.
 
     def prepare(self, items: list[BenchRequest]) -> Generate:
+        return in_rounds(items, self._round)
+
+    def _round(self, items: list[BenchRequest]) -> Generate:
         def generate() -> list[Generated | None]:
             prompts = [self._encode(item.prompt) for item in items]
             answers: dict[int, Generated] = {}

@@ -142,6 +142,8 @@ class _Timer:
 
     def _with_drafts(self, job: TimedJob) -> TimedJob:
         first = self._runs[job.name][OURS][0]
+        if job.items[0].follow_ups:
+            raise UsageError("--own-draft is not for a workload of several turns")
         if first.refused:  # A request's seed follows from its place among the others.
             raise BatchgenError("--own-draft needs every request to run, and some failed")
         return job._replace(items=with_drafts(job.items, first.outputs))
@@ -198,7 +200,7 @@ class _Timer:
         ours, floor = best[OURS], None
         if workload and "H100 80GB HBM3" in self._device_name:
             as_defined = (job.model, len(job.items)) == (workload.model, workload.requests)
-            if as_defined and job.model in SHAPES:
+            if as_defined and job.model in SHAPES and workload.turns == 1:
                 floor = roofline_seconds(workload, job.items, dtype)
         scale = job.file_requests and job.file_requests / (len(job.items) + len(ours.refused))
 

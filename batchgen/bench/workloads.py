@@ -156,14 +156,18 @@ class BenchRequest(NamedTuple):
 
     prompt: dict[str, Any]  # one of prompt, messages and prompt_token_ids
     params: dict[str, Any]  # fields of `SamplingParams`
+    # Later turns. Each one's token ids follow the prompt and the output of the turn before.
+    follow_ups: "tuple[BenchRequest, ...]" = ()
 
     @property
     def output_tokens(self) -> int:
         """The most that it can make."""
-        return int(self.params["max_tokens"] * self.params.get("n", 1))
+        own = int(self.params["max_tokens"] * self.params.get("n", 1))
+        return own + sum(turn.output_tokens for turn in self.follow_ups)
 
     def with_params(self, **changes: Any) -> "BenchRequest":
-        return BenchRequest(self.prompt, self.params | changes)
+        follow_ups = tuple(turn.with_params(**changes) for turn in self.follow_ups)
+        return BenchRequest(self.prompt, self.params | changes, follow_ups)
 
 
 class Workload(NamedTuple):
@@ -175,10 +179,18 @@ class Workload(NamedTuple):
     prefixes: int = 0
     prefix_tokens: int = 0
     params: Mapping[str, Any] = _FIXED_LENGTH
+    turns: int = 1
 
     def items(self, seed: int = 0) -> list[BenchRequest]:
         """The published figures depend on the order of these draws."""
         generator = random.Random(seed)
+        first, *later = (self._turn(generator) for _ in range(self.turns))
+        return [
+            item._replace(follow_ups=tuple(turn[index] for turn in later))
+            for index, item in enumerate(first)
+        ]
+
+    def _turn(self, generator: random.Random) -> list[BenchRequest]:
         return [
             BenchRequest(
                 prompt, {**self.params, "max_tokens": generator.randint(*self.output_tokens)}
@@ -218,6 +230,7 @@ WORKLOADS = {
     "score": Workload("qwen3-0.6b", 128, (1024, 1024), (1, 1), params=_SCORE),
     "fewshot": Workload("qwen3-0.6b", 2048, (32, 128), (16, 128), prefixes=16, prefix_tokens=2048),
     "chat": Workload("qwen3-0.6b", 256, (100, 1024), (100, 1024)),
+    "turns": Workload("qwen3-0.6b", 1000, (20, 100), (16, 128), turns=4),
     "large": Workload("qwen3-8b", 256, (100, 512), (32, 128)),
     "decode": Workload("qwen3-8b", 4, (16, 16), (384, 384)),
     "cpu": Workload(SMOLLM2, 16, (16, 256), (16, 128)),

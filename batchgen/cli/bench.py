@@ -158,6 +158,8 @@ def _time_workloads(
     for name in names:
         if "prompt_tokens" in changes and not WORKLOADS[name].prompt_tokens:
             raise UsageError(f"--prompt-tokens is not for {name}, whose prompts are real questions")
+        if WORKLOADS[name].turns > 1 and params.keys() & {"n", "logprobs", "prompt_logprobs"}:
+            raise UsageError(f"--n and logprobs are not for {name}, which has several turns")
         if "prefix_tokens" in changes and not WORKLOADS[name].prefixes:
             raise UsageError(f"--prefix-tokens is not for {name}, which has no shared prefix")
     options = options_from(**values | {"model": "each job's own", "generation_config": "none"})

@@ -98,13 +98,21 @@ def job_from(
     output = path_from(output_file)
     rows, sampling = rows_from(**values), sampling_from(**values)
     layout = layout_for(ColumnFlags(output_field, expand_json), given(sampling), rows.id_field)
+    if rows.has_calls:
+        refused = {"--draft-file": draft_file, "--choice": sampling.score_choices}
+        if rows.program:
+            refused |= {"--output-field": output_field, "--expand-json": expand_json}
+        for name in filter(refused.get, refused):
+            raise UsageError(
+                f"give {'--program' if rows.program else '--turns-field'} or {name}, not both"
+            )
     return Job(
         input=input_from(prompt=prompt, **values),
         rows=rows,
         options=options_from(**values),
         flags=sampling,
         output=output,
-        output_format=format_for(output, output_format, flat, layout=layout),
+        output_format=format_for(output, output_format, flat or bool(rows.program), layout=layout),
         draft_file=draft_file,
         overwrite=overwrite,
         summary=summary and (path_from(summary) or Path("/dev/stdout")),

@@ -2,14 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 from batchgen.formats.readers.source import Input, Source
+from batchgen.job.programs.program import load_program
+from batchgen.job.programs.turns import first_turn
 from batchgen.job.request_parser import RequestParser
 from batchgen.job.rows import Rows
-from batchgen.protocol.errors import BatchgenError, RequestError
+from batchgen.protocol.errors import BatchgenError, RequestError, UsageError
 from batchgen.protocol.options import Options
+from batchgen.protocol.prompt import Chat
 from batchgen.protocol.request import Request, request_bytes
 from batchgen.protocol.sampling_params import SamplingParams, given
 
@@ -46,11 +49,15 @@ def check_input(
     report: Callable[[Request, RequestError], None],
 ) -> CheckReport:
     findings = CheckReport()
+    if rows.program:
+        load_program(rows.program, rows)
     with contextlib.closing(Source(requests, rows.is_prompt)) as source:
         front_end = _FrontEnd(options, rows, flags) if options else None
+        if rows.program:  # Its prompts are not known until it runs.
+            front_end = None
         findings.context = front_end.context if front_end else None
-        parsed = map(RequestParser(rows, options, given(flags), requests), source.records())
-        for block in _blocks(parsed):
+        parser = RequestParser(rows, options, given(flags), requests)
+        for block in _blocks(_requests(parser, source, rows)):
             findings.requests += len(block)
             # With no model, only a line that could not be parsed is known to fail.
             outcomes = front_end.process(block) if front_end else (r.prompt for r in block)
@@ -67,11 +74,14 @@ def prompts_at(
     line: int, requests: Input, rows: Rows, options: Options, flags: SamplingParams
 ) -> Iterator[tuple[Request, str | RequestError]]:
     """Each prompt of the requests that begin on a line, decoded from the tokens that would run."""
+    if rows.program:
+        raise UsageError("--show-prompt is not for --program, whose prompts are made as it runs")
     with contextlib.closing(Source(requests, rows.is_prompt)) as source:
         front_end = _FrontEnd(options, rows, flags)
         if not (tokenizer := front_end.tokenizer):
             raise BatchgenError("--show-prompt needs a tokenizer: name one with --tokenizer")
-        for request in map(RequestParser(rows, options, given(flags), requests), source.records()):
+        parser = RequestParser(rows, options, given(flags), requests)
+        for request in _requests(parser, source, rows):
             if request.line == line:
                 [prepared] = front_end.process([request])
                 if isinstance(prepared, RequestError):
@@ -82,6 +92,15 @@ def prompts_at(
                     yield request, tokenizer.inner.decode(ids, clean_up_tokenization_spaces=False)
             elif not request.file and (request.line or 0) > line:
                 return
+
+
+def _requests(parser: RequestParser, source: Source, rows: Rows) -> Iterator[Request]:
+    """With --turns-field, only a first turn is known before the model has answered."""
+    for request in map(parser, source.records()):
+        if rows.turns_field and isinstance(request.prompt, Chat):
+            yield replace(request, prompt=first_turn(request.prompt))
+        else:
+            yield request
 
 
 class _FrontEnd:

@@ -14,8 +14,9 @@ from batchgen.formats.writers.derived import ColumnFlags, TableLayout
 from batchgen.formats.writers.formats import PLAIN, OutputFormat, format_for
 from batchgen.formats.writers.stored import StoredOutput
 from batchgen.job.convert import Url, convert, destination, named
+from batchgen.job.programs.output import merge_rows
 from batchgen.job.resume.files import WORKING_SUFFIXES, JobFiles
-from batchgen.job.resume.manifest import InputFingerprint, Manifest, load_manifest
+from batchgen.job.resume.manifest import InputFingerprint, Manifest, ProgramShape, load_manifest
 from batchgen.job.shards import Shard, shard_from
 from batchgen.protocol.defaults import DATE_VARIABLE
 from batchgen.protocol.errors import BatchgenError, UsageError, differences
@@ -38,6 +39,7 @@ class _ShardOutput(NamedTuple):
     manifest: Manifest  # without --shard in its settings
     whole: InputFingerprint
     failed: int
+    program: ProgramShape | None
 
 
 def merge_shards(
@@ -69,6 +71,11 @@ def merge_shards(
     for part in parts:
         _require_same_settings(parts[0], part)
         _require_same_input(parts[0], part)
+        if (ours := parts[0].program) and part.program and ours.digest != part.program.digest:
+            raise BatchgenError(
+                f"{parts[0].path} and {part.path} were made by different programs: run the older "
+                "shard again. Its finished calls are reused."
+            )
     _require_each_once(parts)
     _warn_of_environments(parts)
 
@@ -78,10 +85,15 @@ def merge_shards(
         for part in parts
     ]
     layout = parts[0].manifest.layout(columns)
+    flat = flat or parts[0].program is not None
     form = format_for(named(output), name, flat, _common_format(parts, stored), layout)
     with destination(output, form, overwrite) as writer:
-        shards = [(one, part.shard) for one, part in zip(stored, parts, strict=True)]
-        convert(shards, parts[0].manifest.settings.get("--id-field"), writer)
+        pairs = list(zip(stored, parts, strict=True))
+        if shaped := [(one, part.program) for one, part in pairs if part.program]:
+            merge_rows(shaped, writer)
+        else:
+            shards = [(one, part.shard) for one, part in pairs]
+            convert(shards, parts[0].manifest.settings.get("--id-field"), writer)
         for part in parts:
             if stamp(part.path) != part.stamp:
                 raise BatchgenError(f"{part.path} changed while it was being read")
@@ -117,7 +129,9 @@ def _read_part(path: Path) -> _ShardOutput:
     with contextlib.suppress(UsageError):
         if whole := finished.whole_input:
             failed = finished.totals.failed
-            return _ShardOutput(path, before, shard_from(str(shard)), manifest, whole, failed)
+            return _ShardOutput(
+                path, before, shard_from(str(shard)), manifest, whole, failed, finished.program
+            )
     raise BatchgenError(f"the manifest of {path} is damaged: copy it again")
 
 

@@ -19,7 +19,11 @@ _MAX_RECALLED_BYTES = 2**23  # of the journal, between two polls
 class Recorder:
     """An `Engine` that answers from the journal where it can, and otherwise asks `engine`."""
 
-    def __init__(self, engine: Engine, journal: Journal, progress: ProgressWriter) -> None:
+    def __init__(
+        self, engine: Engine, journal: Journal, progress: ProgressWriter, stores: bool = True
+    ) -> None:
+        """Unless it `stores` results, it keeps them only for `status`, as it does failures."""
+        self._stores = stores
         self._engine = engine
         self._journal = journal
         self._progress = progress
@@ -76,7 +80,7 @@ class Recorder:
         for number, result in results.items():
             line = self._unfinished.pop(number)
             line.outcome = json_bytes(outcome_of(result))
-            if is_worth_storing(result):
+            if self._stores and is_worth_storing(result):
                 to_store.append((line.key, line.request, line.outcome))
             else:
                 self._progress.add_failure(line.request, line.outcome)

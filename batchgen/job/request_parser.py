@@ -161,7 +161,12 @@ class RequestParser:
             value = {rows.prompt_field or "prompt": value}
         if not isinstance(value, dict):
             raise RequestError(f"a line must be a JSON object or string, not {shown(value)}")
-        is_plain = not (isinstance(value, Row) or rows.prompt_field or rows.template)
+        if rows.program:
+            self._parse_for_program(value, position, found)
+            return
+        is_plain = not (
+            isinstance(value, Row) or rows.prompt_field or rows.template or rows.turns_field
+        )
         if is_plain and "custom_id" in value and ("body" in value or value.get("method") == "POST"):
             self._parse_openai(value, found)
             return ()
@@ -233,6 +238,17 @@ class RequestParser:
             raise RequestError(f"the line has no image in {rows.image_field[0]}", "invalid_image")
         return images
 
+    def _parse_for_program(self, row: dict[str, Any], position: int, found: dict[str, Any]) -> None:
+        """Every column is data. The prompt has just the system message, if a flag gives one."""
+        found["endpoint"], found["metadata"] = None, row
+        id_field = self._rows.id_field
+        identity = checked_id(row[key]) if (key := column(row, id_field or "id")) else None
+        if id_field and identity is None:
+            raise missing(f"{shown(id_field)} for --id-field", row, "")
+        found["id"] = position if identity is None else identity
+        system = self._flags_system(row)
+        found["prompt"] = Chat([] if system is None else [{"role": "system", "content": system}])
+
     def _layout(self, line: dict[str, Any], is_plain: bool) -> _Layout:
         """`is_plain` says whether the line may have request fields at its top level."""
         # In a multiple-choice data set, `options` holds the answers to choose from.
@@ -249,6 +265,7 @@ class RequestParser:
     def _new_layout(self, line: dict[str, Any], is_plain: bool, has_answers: bool) -> _Layout:
         rows = self._rows
         names = () if rows.template else [rows.prompt_field] if rows.prompt_field else PROMPT_FIELDS
+        names = [rows.turns_field] if rows.turns_field else names
         prompts = {name: key for name in names if (key := column(line, name))}
         id_key = column(line, rows.id_field or "id")
         options = None if has_answers else column(line, "options")
@@ -320,6 +337,10 @@ class RequestParser:
         self._choose_model(line["body"].get("model"), found)
 
     def _prompt(self, fields: dict[str, Any], given: dict[str, Any]) -> Prompt:
+        if name := self._rows.turns_field:
+            if name not in given:
+                raise missing(f"{shown(name)} for --turns-field", fields, "")
+            return _questions(name, given[name])
         if self._rows.template:
             text = self._template.fill(fields)
             if self._rows.has_fixed_template and type(fields) is not FileRow:
@@ -397,6 +418,16 @@ class RequestParser:
                     "unknown_adapter",
                 )
             self._warn("model", f"A line names the model {shown(named)}, but --model chooses it.")
+
+
+def _questions(name: str, cell: Any) -> Prompt:
+    """A conversation with only the user's messages."""
+    turns = structured(name, cell)
+    if not (isinstance(turns, list) and all(isinstance(turn, str) for turn in turns)):
+        raise RequestError(f"{name} must be a list of strings, not {shown(turns)}")
+    if not (turns and all(turns)):
+        raise RequestError(f"{name} is empty, or has an empty message", "empty_prompt")
+    return checked_prompt("messages", [{"role": "user", "content": turn} for turn in turns])
 
 
 def _checked_data(data: dict[str, Any]) -> dict[str, Any]:

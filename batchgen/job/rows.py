@@ -11,7 +11,7 @@ from batchgen.formats.fields import folded
 from batchgen.job.template import Template, root_of
 from batchgen.protocol.errors import RequestError, UsageError
 from batchgen.protocol.images import IMAGE_FIELDS, PDF_DPI
-from batchgen.protocol.options import as_flag_errors
+from batchgen.protocol.options import as_flag_errors, flag_name, non_defaults
 from batchgen.protocol.prompt import (
     PROMPT_FIELDS,
     SHAREGPT_FIELD,
@@ -23,6 +23,16 @@ from batchgen.protocol.prompt import (
 from batchgen.protocol.schema import PROMPTS, Flag, check_fields
 
 _PROMPT_COLUMNS = (*PROMPT_FIELDS, SHAREGPT_FIELD)
+# The other flags make one prompt of a row, so they cannot go with --program or --turns-field.
+_FLAGS_FOR_CALLS = (
+    "id_field",
+    "chat",
+    "system",
+    "tools",
+    "tool_choice",
+    "reasoning_effort",
+    "last_assistant_message",
+)
 # The chat options that each value of --last-assistant-message stands for.
 _AFTER_ASSISTANT: dict[str, dict[str, bool]] = {
     "data": {},
@@ -49,6 +59,13 @@ class Rows:
     pdf_dpi: Annotated[
         int, Meta(ge=1, le=2400), Flag(PROMPTS, "Draw the pages of PDFs at this resolution.")
     ] = PDF_DPI
+    turns_field: Annotated[
+        str | None, Flag(PROMPTS, "The column with a list of messages, to answer in turn.", "NAME")
+    ] = None
+    program: Annotated[
+        str | None,
+        Flag(PROMPTS, "Run this file's `async def main(row, llm)` for each row.", "FILE[:NAME]"),
+    ] = None
     chat: Annotated[bool, Flag(PROMPTS, "Send each text prompt as a user message.")] = False
     system: Annotated[
         str | None, Flag(PROMPTS, "A system message. Implies --chat.", "TEXT", reads_file=True)
@@ -87,6 +104,13 @@ class Rows:
             raise UsageError("--tools is empty")
         if self.template is not None and self.prompt_field:
             raise UsageError("give --template or --prompt-field, not both")
+        if self.has_calls:
+            flag = "program" if self.program is not None else "turns_field"
+            allowed = (flag, *_FLAGS_FOR_CALLS, *["tools_field"] * (flag == "turns_field"))
+            if not getattr(self, flag):
+                raise UsageError(f"{flag_name(flag)} is empty")
+            for name in non_defaults(self, but=allowed):
+                raise UsageError(f"give {flag_name(flag)} or {flag_name(name)}, not both")
 
     @functools.cached_property
     def has_fixed_template(self) -> bool:
@@ -100,9 +124,14 @@ class Rows:
                 "\\textbf{{question}}. For a column of images, pass --image-field."
             )
 
+    @property
+    def has_calls(self) -> bool:
+        """Whether a row makes several requests, through job/programs/."""
+        return self.program is not None or self.turns_field is not None
+
     @functools.cached_property
     def makes_chats(self) -> bool:
-        implied = self._chat_options or self.tools_field or self.image_field
+        implied = self._chat_options or self.tools_field or self.image_field or self.turns_field
         return self.chat or self.system is not None or bool(implied)
 
     @functools.cached_property
@@ -113,7 +142,7 @@ class Rows:
     def _prompt_columns(self) -> set[str]:
         if self.template is not None:
             return set(map(folded, Template(self.template, "--template").columns))
-        field = self.prompt_field
+        field = self.prompt_field or self.turns_field
         return set(map(folded, (field, root_of(field)) if field else _PROMPT_COLUMNS))
 
     @functools.cached_property
@@ -122,6 +151,8 @@ class Rows:
         return self.image_field or (() if self.prompt_field or self.template else IMAGE_FIELDS)
 
     def is_prompt(self, column: str) -> bool:
+        if self.program:  # It may read any column.
+            return bool(column)
         if self.has_fixed_template:
             return self.is_image(column)
         return folded(column) in self._prompt_columns

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -24,6 +25,11 @@ from batchgen.formats.writers.results import outcome_of, result_line
 from batchgen.job.config import Job, ProgressCallback
 from batchgen.job.draft_file import DraftFile
 from batchgen.job.executors import ExecutorFactory, executor_factory
+from batchgen.job.programs.call_recorder import CallRecorder
+from batchgen.job.programs.engine import ProgramEngine
+from batchgen.job.programs.output import ProgramOutput
+from batchgen.job.programs.program import load_program
+from batchgen.job.programs.turns import answer_in_turn
 from batchgen.job.reader import InputLine, LineReader, count_requests, read_requests
 from batchgen.job.recorder import Recorder
 from batchgen.job.resume import identity
@@ -99,6 +105,8 @@ class _JobRun:
         self._drafts = None
         if job.draft_file:
             self._drafts = DraftFile(job.draft_file, job.rows.id_field, cleanup)
+        self._program = load_program(job.rows.program, job.rows) if job.rows.program else None
+        self._program_output: ProgramOutput | None = None
         self._make_executor: ExecutorFactory | None = None
         self._total: int | None = None  # requests, if they can be counted ahead
         self._resumed = Stats()  # those that the journal already has
@@ -115,7 +123,8 @@ class _JobRun:
             self._prepare(job.options.defaults, file_digests=None)
             if self._total != 0:
                 self.summary.settings |= self._executor.start()
-            self._generate(self._executor.engine, writer)
+            with self._engine_for_rows(self._executor.engine) as engine:
+                self._generate(engine, writer)
 
     def to_file(self, output: ResumableOutput) -> None:
         job = self._job
@@ -135,8 +144,11 @@ class _JobRun:
         manifest = self._new_manifest(output)
         # Taken right after the model's files were hashed, since they may change later.
         signature = identity.quick_signature(job, self._source, self._description.references)
+        if self._program:  # Its modules, files and tools may have changed, so it always runs.
+            signature = None
         output.decide(manifest)
-        needs_weights = self._survey(output) if output.resumes else self._total != 0
+        survey = self._survey_calls if job.rows.has_calls else self._survey
+        needs_weights = survey(output) if output.resumes else self._total != 0
         if manifest.defaults != todays_defaults and not output.keeps_defaults():
             manifest.defaults = todays_defaults
             self._prepare(todays_defaults, manifest.file_digests)
@@ -155,7 +167,13 @@ class _JobRun:
             progress = ProgressWriter(output.files, counts, job.options.model, job.output_format)
             stack.callback(progress.close)
             try:
-                recorder = Recorder(self._executor.engine, journal, progress)
+                engine = self._executor.engine
+                if job.rows.has_calls:
+                    engine = CallRecorder(
+                        engine, journal, self._start_late if output.resumes else None
+                    )
+                engine = stack.enter_context(self._engine_for_rows(engine))
+                recorder = Recorder(engine, journal, progress, stores=not job.rows.has_calls)
                 whole_input = self._generate(recorder, writer)
                 writer.finish()
                 totals = self.summary.totals
@@ -169,6 +187,8 @@ class _JobRun:
                     whole_input=whole_input,
                     output_format=str(job.output_format),
                 )
+                if job.shard and self._program and self._program_output:
+                    completion.program = self._program_output.shape(self._program.digest)
                 output.finish(completion)
             except (BatchgenError, KeyboardInterrupt) as error:
                 if isinstance(error, InputChanged):
@@ -218,6 +238,29 @@ class _JobRun:
             log.warning("Nothing was run: the journal has every result for %s.", output.path)
         return can_run
 
+    def _survey_calls(self, output: ResumableOutput) -> bool:
+        """Like `_survey`, but only running the rows will show whether the model is needed."""
+        index, rows = output.journal.index, read_requests(self._job, self._source)
+        output.reconsider(sum(index.match_row(row.id, row.occurrence) for row in rows))
+        if output.resumes:
+            log.info("Resuming: every row runs again, with %s stored calls", f"{index.entries:,}")
+        return not output.resumes and self._total != 0
+
+    def _start_late(self) -> None:
+        self.summary.settings |= self._executor.start(is_resumed=True)
+
+    @contextlib.contextmanager
+    def _engine_for_rows(self, engine: Engine) -> Iterator[Engine]:
+        """`engine` itself, unless each row makes several calls to it."""
+        if not self._job.rows.has_calls:
+            yield engine
+            return
+        engines = self._job.workers.count if self._job.workers else 1
+        programs = ProgramEngine(engine, self._program or answer_in_turn, engines)
+        # A program's `print` must not end up among the results.
+        with contextlib.redirect_stdout(sys.stderr), contextlib.closing(programs):
+            yield programs
+
     def _prepare(self, defaults: Defaults, file_digests: dict[str, str] | None) -> None:
         """Make an executor that uses these defaults. It loads no weights yet."""
         options = dataclasses.replace(self._job.options, defaults=defaults)
@@ -227,6 +270,8 @@ class _JobRun:
         self._executor = self._make_executor(options)
         found = self._description = self._executor.describe(file_digests)
         self._require_temperature()
+        if self._program:  # It may be edited or moved, since each call is known by its content.
+            found.settings["--program"] = True
         if job.shard:
             found.settings["--shard"] = str(job.shard)
         self.summary.settings = {
@@ -240,7 +285,7 @@ class _JobRun:
     def _require_temperature(self) -> None:
         """Refuse flags that ask for sampling, unless the model or a line sets a temperature."""
         name = needs_temperature(given(self._job.flags))
-        is_strict = self._job.options.defaults.needs_temperature
+        is_strict = self._job.options.defaults.needs_temperature and not self._program
         if not (name and is_strict) or self._description.summary["sampling"]["temperature"]:
             return
         self._source.make_repeatable()
@@ -277,10 +322,13 @@ class _JobRun:
         self._progress.begin(self._total, self._resumed)
         began = time.perf_counter()
         window = Window(engine, job.flags, width=job.workers.count if job.workers else 1)
+        rows = self._program_output = self._program and ProgramOutput(writer, job.shard)
         with rare_collections():
             for block in window.run(requests(), on_poll):
-                _write(writer, [(unwritten.popleft(), result) for _, result in block], job)
+                _write(writer, [(unwritten.popleft(), result) for _, result in block], job, rows)
                 self._count(block)
+        if rows:
+            rows.finish()
         source.require_unchanged()
         self._has_images = reader.has_images
         summary.seconds = time.perf_counter() - began
@@ -305,10 +353,17 @@ class _JobRun:
                 log.warning("%s failed: %s", where, result.error.message)
 
 
-def _write(writer: OutputWriter, block: list[tuple[InputLine, Result]], job: Job) -> None:
+def _write(
+    writer: OutputWriter,
+    block: list[tuple[InputLine, Result]],
+    job: Job,
+    rows: ProgramOutput | None,
+) -> None:
     if writer.format.flat:
         for line, result in block:
-            writer.write(Entry(line.request.id, line.columns, outcome_of(result), line.asked))
+            (rows or writer).write(
+                Entry(line.request.id, line.columns, outcome_of(result), line.asked)
+            )
         return
     model = job.options.model
     encoded = [result_line(line.request, result, model, line.outcome) for line, result in block]

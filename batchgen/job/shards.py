@@ -10,6 +10,8 @@ from batchgen.protocol.errors import RequestError, UsageError, shown
 from batchgen.protocol.prompt import Chat
 from batchgen.protocol.request import Request
 
+_to_json = json.JSONEncoder(default=repr).encode  # A program's row may hold bytes.
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -47,10 +49,10 @@ class InputHasher:
         self._has_openai = self._has_chat = False
 
     def add(self, request: Request, key: str) -> None:
-        data = json.dumps([key, request.id, request.metadata]).encode()
+        data = _to_json([key, request.id, request.metadata]).encode()
         self._digest.update(data)
         if isinstance(request.prompt, RequestError):
-            data = json.dumps([str(request.prompt), request.id, request.metadata]).encode()
+            data = _to_json([str(request.prompt), request.id, request.metadata]).encode()
         self._digest_v1.update(data)
         self._requests += 1
         self._has_openai |= request.endpoint is not None

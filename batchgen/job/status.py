@@ -20,6 +20,7 @@ from batchgen.formats.writers.formats import OutputWriter, format_for
 from batchgen.formats.writers.results import result_from, result_line
 from batchgen.formats.writers.stored import StoredOutput, id_columns
 from batchgen.job.convert import Url, convert, destination, named
+from batchgen.job.programs.output import ProgramOutput
 from batchgen.job.resume.files import JobFiles
 from batchgen.job.resume.journal import JournalIndex, Match, is_locked, read_entries
 from batchgen.job.resume.manifest import load_manifest
@@ -60,6 +61,8 @@ class JobView:
             )
         self._finished = self._manifest and self._manifest.finished
         self._settings = self._manifest.settings if self._manifest else {}
+        # The journal then holds calls, and only the progress file knows which rows have finished.
+        self._has_calls = bool(self._settings.keys() & {"--program", "--turns-field"})
 
     def status(self) -> Status:
         if self._finished:
@@ -69,12 +72,14 @@ class JobView:
         if counts := self._progress.counts:
             done, failed = counts.done, counts.failed
             for _, _, entry in read_entries(self._journal, counts.journal_bytes):
-                if "outcome" in entry:  # It was stored after the counts were.
+                if (
+                    "outcome" in entry and not self._has_calls
+                ):  # It was stored after the counts were.
                     done += 1
                     failed += bool(entry["outcome"]["error"])
             left = counts.seconds_left if self._is_running else None
             return Status(self._is_running, False, done, failed, counts.total, left)
-        latest = JournalIndex(self._journal).select(Match.UNSEEN)
+        latest = () if self._has_calls else JournalIndex(self._journal).select(Match.UNSEEN)
         by_failure = Counter(stored.failed for stored in latest)
         return Status(self._is_running, False, by_failure.total(), by_failure[True], None, None)
 
@@ -93,6 +98,12 @@ class JobView:
         is_flat = self._progress.is_flat
         if stored and stored.format:
             is_flat = stored.format.flat and stored.format.name == "jsonl"
+        if self._has_calls and not (stored or self._progress.counts):
+            raise BatchgenError(
+                f"the journal of {self._output} holds only calls: run the job's command again, "
+                "which makes the rows from them"
+            )
+        is_flat |= "--program" in self._settings
         layout = self._manifest.layout(columns) if self._manifest else TableLayout(columns)
         form = format_for(named(path), name, flat or is_flat, layout=layout)
         with destination(path, form, overwrite) as writer:
@@ -125,6 +136,7 @@ class JobView:
         failures = scratch_table("failures (place TEXT PRIMARY KEY, outcome TEXT)")
         for place, failure in self._progress.failures():
             failures.execute("REPLACE INTO failures VALUES (?, ?)", (place, json.dumps(failure)))
+        rows = ProgramOutput(writer) if "--program" in self._settings else None
         lines_read = count = 0
         for seen in self._progress.requests():
             lines_read += 1
@@ -133,11 +145,13 @@ class JobView:
             if stored := index.match(seen.id, seen.occurrence, seen.key):
                 self._write(writer, seen, index.outcome(stored))
             elif row := failures.execute(query, (place_of(seen),)).fetchone():
-                self._write(writer, seen, json.loads(row[0]))
+                self._write(writer, seen, json.loads(row[0]), rows)
             else:
                 continue
             count += 1
-        if self._progress.counts and self._progress.counts.total == lines_read:
+        if rows:
+            rows.finish()
+        if self._has_calls or (self._progress.counts and self._progress.counts.total == lines_read):
             return count
 
         without_columns = 0
@@ -154,7 +168,13 @@ class JobView:
             )
         return count + without_columns
 
-    def _write(self, writer: OutputWriter, seen: SeenRequest, outcome: dict[str, Any]) -> None:
+    def _write(
+        self,
+        writer: OutputWriter,
+        seen: SeenRequest,
+        outcome: dict[str, Any],
+        rows: ProgramOutput | None = None,
+    ) -> None:
         if outcome["error"]:  # A corrected input may have moved the line.
             outcome["error"] |= {"line": seen.line, "file": seen.file}
         if writer.format.flat:
@@ -164,7 +184,7 @@ class JobView:
                 cells = entry.columns if isinstance(entry.columns, dict) else outcome
                 cells.setdefault("id", seen.id)
                 writer.expect(entry.columns, ())
-            writer.write(entry)
+            (rows or writer).write(entry)
             return
         request = seen.as_request()
         writer.write_bytes(

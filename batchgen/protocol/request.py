@@ -202,6 +202,7 @@ class Result:
     score: Score | None = _optional("score_continuation")
     choice: str | None = _optional("score_choices")  # the likeliest of `choices`
     choices: list[ScoredChoice] | None = _optional("score_choices")
+    rows: list[dict[str, Any]] | None = None  # what a program has returned. No file shows it so.
     metadata: dict[str, Any] = field(default_factory=dict)
     prompt: str | None = _python_only(None)
 
@@ -293,6 +294,8 @@ def result_bytes(result: Result) -> int:
     size = LOGPROB_BYTES * (len(result.choices or ()) + _count_logprobs(result.prompt_logprobs))
     for output in result.outputs:
         size += LOGPROB_BYTES * _count_logprobs(output.logprobs)
+    if result.rows:
+        size += _bytes_of(result.rows)
     return size + (8 * result.usage.completion_tokens if result.usage else 0)
 
 

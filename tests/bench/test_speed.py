@@ -69,6 +69,15 @@ def test_each_kind_of_workload_beside_transformers(bench, processes):
     assert 2 * 16 * 2 <= reports[1]["output_tokens"] <= 2 * 16 * 3
 
 
+def test_turns_through_map_have_the_tokens_of_a_peers_rounds(bench, monkeypatch):
+    runs, time_run = [], speed.time_run
+    monkeypatch.setattr(speed, "time_run", lambda *given: runs.append(time_run(*given)) or runs[-1])
+    sizes = ["--requests", 3, "--prompt-tokens", "5:9", "--output-tokens", "2:4", "--json"]
+    [report] = bench("turns", *sizes, "--peer", "transformers")
+    ours, theirs = ([len(samples[0]) for samples in run.outputs] for run in runs)
+    assert ours == theirs and min(ours) >= 4 * 2 and report["output_tokens"] == sum(ours)
+
+
 def test_sampled_is_text_in_both_engines(cli, checkpoint, processes):
     flags = ["--model", checkpoint(), "--device", "cpu", "--kv-cache-tokens", 4096, "--limit", 2]
     status, out, err = cli("bench", "sampled", *flags, "--max-tokens", 3, "--peer", "transformers")

@@ -31,7 +31,7 @@ class Echo:
         return 256
 
     def submit(self, requests):
-        self._requests = requests
+        self._requests |= requests
 
     def poll(self):
         usage, results = Usage(prompt_tokens=1, completion_tokens=1), {}

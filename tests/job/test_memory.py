@@ -120,6 +120,32 @@ def test_the_window_holds_behind_a_slow_line(tmp_path, case):
     assert growth < 1.5 * WINDOW_BYTES + ("csv" in case) * 4 * 30e6
 
 
+@pytest.mark.slow
+def test_a_programs_memory_is_flat_from_10_000_to_100_000_rows(tmp_path):
+    (tmp_path / "steps.py").write_text("""
+async def main(row, llm):
+    text = row["task"]
+    for _ in range(3):
+        text = (await llm.generate(text + " and then")).outputs[0].text
+    return {"answer": text}
+""")
+
+    def peaks(count):
+        """Of a fresh run, and of one that replays its journal."""
+        (tmp_path / "in.jsonl").write_text((json.dumps({"task": "word " * 100}) + "\n") * count)
+        command = [sys.executable, "-m", "stub_jobs", "run", "--model", "any", "-q"]
+        command += ["--program", "steps.py", "-i", "in.jsonl", "-o", f"{count}.jsonl"]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        said = [subprocess.check_output(command, env=environment, cwd=tmp_path) for _ in range(2)]
+        print(f"{count} rows, CPU seconds and MiB: {said}")
+        assert (tmp_path / f"{count}.jsonl.journal").read_bytes().count(b"\n") == 3 * count
+        return [int(one.split()[1]) for one in said]
+
+    assert all(
+        large - small < 24 for small, large in zip(peaks(10_000), peaks(100_000), strict=True)
+    )
+
+
 MEASURED = """
 import sys
 import pyarrow.parquet

@@ -86,6 +86,7 @@ class Entry:
     asked: Collection[str] = ()  # columns that its rows have even if it failed
     line: int | None = None  # of the output that it was read back from
     id_column: str = "id"  # Any other column is the user's data.
+    added: dict[str, Any] | None = None  # by a program, to `columns` or in place of some
 
 
 def as_dict(columns: Columns) -> dict[str, Any]:
@@ -99,6 +100,8 @@ def as_dict(columns: Columns) -> dict[str, Any]:
 
 def asked_by(options: Mapping[str, Any]) -> list[str]:
     """The columns that these flags and sampling fields ask for."""
+    if options.get("program"):
+        return [*COUNTS]
     is_on = {
         name
         for name in options.keys() & _COLUMN_OPTIONS
@@ -226,7 +229,7 @@ def header(
 
 def flat_objects(entry: Entry, layout: TableLayout) -> Iterable[dict[str, Any]]:
     """Rows for JSON Lines, where each request has just its own columns."""
-    columns = as_dict(entry.columns)
+    columns = as_dict(entry.columns) | (entry.added or {})
     names, titles = header(columns, result_names(entry, layout), layout)
     columns = dict(zip(names, columns.values(), strict=True))
     for cells in result_cells(entry, layout):

@@ -8,7 +8,7 @@ import contextlib
 import importlib.util
 import sys
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -126,6 +126,10 @@ class OutputWriter:
             data = {**as_dict(entry.columns)}
             data.pop(entry.id_column, None)
             self.write_bytes(nested_line(entry.id, entry.outcome, data))
+
+    def put_last(self, names: Iterable[str]) -> None:
+        if self._table:
+            self._table.put_last(names)
 
     def write_bytes(self, data: bytes) -> None:
         if data := self._compressor.compress(data) if self._compressor else data:

@@ -35,6 +35,8 @@ _GROUP_ROWS, _GROUP_BYTES = 2**16, 2**24  # of a row group
 # Each row group's statistics stay in memory until the footer is written. Wider tables have none.
 _MAX_COLUMNS_WITH_STATISTICS = 256
 
+_ADDED = "added:"  # the key under which a program's columns wait beside an Arrow row's results
+
 _TOKEN = [("token_id", pa.int64()), ("token", pa.string()), ("logprob", pa.float64())]
 _RESULT_TYPES = {
     int: pa.int64(),
@@ -64,6 +66,7 @@ class ParquetWriter(TableWriter):
         self._sources: list[Any] = []
         self._cells: list[bytes] = []
         self._bytes = 0
+        self._replaced: set[str] = set()  # the Arrow columns that a program has set in all its rows
 
     def _add_values(self, columns: dict[str, Any]) -> None:
         super()._add_values(columns)
@@ -82,10 +85,19 @@ class ParquetWriter(TableWriter):
             if self._categories.setdefault(name, categories) != categories:
                 self._varied.add(name)
 
-    def _add_rows(self, columns: Columns, results: list[dict[str, Any]]) -> None:
-        source = columns if isinstance(columns, ArrowRow) else pickle.dumps(columns)
-        if self._sources and not _are_alike(self._sources[-1], source):
+    def _add_rows(
+        self, columns: Columns, added: dict[str, Any], results: list[dict[str, Any]]
+    ) -> None:
+        source = columns if isinstance(columns, ArrowRow) else pickle.dumps(columns | added)
+        replaced = set()
+        if added and isinstance(source, ArrowRow):
+            replaced = added.keys() & source.batch.schema.names
+            results = [row | {_ADDED: added} for row in results]
+        if self._sources and not (
+            _are_alike(self._sources[-1], source) and replaced == self._replaced
+        ):
             self._end_chunk()
+        self._replaced = replaced
         for cells in map(json_bytes, results):
             self._sources.append(source)
             self._cells.append(cells)
@@ -171,10 +183,15 @@ class ParquetWriter(TableWriter):
         for sources, cells in self._spooled():
             if isinstance(sources, bytes):
                 batch = decoder.decode(sources)
-                yield dict(zip(batch.schema.names, batch.columns, strict=True)), cells
-                continue
-            rows, arrays = [self._fitted(pickle.loads(source)) for source in sources], {}
-            for name, kind in self._kinds.items():
+                arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+                decoded = map(msgspec.json.decode, cells if self._kinds else ())
+                rows = [self._fitted(row.get(_ADDED, {})) for row in decoded]
+                names = [name for name in self._kinds if any(name in row for row in rows)]
+            else:
+                rows, arrays = [self._fitted(pickle.loads(source)) for source in sources], {}
+                names = [*self._kinds]
+            for name in names:
+                kind = self._kinds[name]
                 values = [row.get(name) for row in rows]
                 values = [*map(as_text, values)] if kind == TEXT else values
                 arrays[name] = _array(values, arrow.type_of(kind))

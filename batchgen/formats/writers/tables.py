@@ -9,7 +9,7 @@ import csv
 import json
 import pickle
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -59,7 +59,15 @@ class TableWriter(abc.ABC):
 
     def write(self, entry: Entry) -> None:
         self._results.update(result_names(entry, self._layout))
-        self._add_rows(entry.columns, result_cells(entry, self._layout))
+        if entry.added is not None:
+            self._add_values(entry.added)
+        self._add_rows(entry.columns, entry.added or {}, result_cells(entry, self._layout))
+
+    def put_last(self, names: Iterable[str]) -> None:
+        """Move these input columns behind the others, in this order."""
+        for name in names:
+            if name in self._inputs:
+                self._inputs[name] = self._inputs.pop(name)
 
     @abc.abstractmethod
     def finish(self) -> None: ...
@@ -68,7 +76,9 @@ class TableWriter(abc.ABC):
         self._spool.raw.close()  # Skips the flush, which would fail on a full disk.
 
     @abc.abstractmethod
-    def _add_rows(self, columns: Columns, results: list[dict[str, Any]]) -> None: ...
+    def _add_rows(
+        self, columns: Columns, added: dict[str, Any], results: list[dict[str, Any]]
+    ) -> None: ...
 
     def _add_values(self, columns: dict[str, Any]) -> None:
         if not columns.keys() <= self._inputs.keys():
@@ -102,9 +112,11 @@ class TableWriter(abc.ABC):
 
 
 class CsvWriter(TableWriter):
-    def _add_rows(self, columns: Columns, results: list[dict[str, Any]]) -> None:
+    def _add_rows(
+        self, columns: Columns, added: dict[str, Any], results: list[dict[str, Any]]
+    ) -> None:
         cells = [{name: _cell(value) for name, value in row.items()} for row in results]
-        self._put((as_dict(columns), cells))
+        self._put((as_dict(columns) | added, cells))
 
     def finish(self) -> None:
         inputs, results = self._header()

@@ -145,6 +145,12 @@ class JournalIndex:
         self._mark(name, occurrence, Match.SETTLED if stored else Match.EDITED)
         return stored
 
+    def match_row(self, name: str | int, occurrence: int) -> bool:
+        """Notes that the input has this row of a program. Returns whether it has stored calls."""
+        self._mark(name, occurrence, Match.SETTLED)
+        query = "SELECT 1 FROM results WHERE id = ? AND occurrence = ?"
+        return bool(self._table.execute(query, (str(name), occurrence)).fetchone())
+
     def select(self, state: Match) -> Iterator[StoredResult]:
         """Ids that are positions come in order, and others in the order in which they finished."""
         query = "SELECT * FROM results WHERE state = ? ORDER BY CAST(id AS INTEGER), start"

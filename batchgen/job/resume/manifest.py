@@ -13,7 +13,7 @@ from batchgen.job.resume.files import JobFiles
 from batchgen.job.resume.migrations import from_version_1
 from batchgen.job.summary import Totals
 from batchgen.protocol.defaults import Defaults
-from batchgen.protocol.errors import BatchgenError, brief
+from batchgen.protocol.errors import BatchgenError, UsageError, brief
 from batchgen.protocol.options import flag_name
 from batchgen.protocol.sampling_params import FIELDS
 
@@ -31,6 +31,15 @@ class InputFingerprint:
     date: str | None = None  # set if the chat template writes it into prompts
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProgramShape:
+    """What `merge` needs to interleave the rows that a program has returned in one shard."""
+
+    digest: str  # of the program's file
+    columns: dict[str, int]  # that it added, each with the input's first position that had it
+    row_counts: str  # for each row of the input: uint32, compressed with zlib, in base64
+
+
 @dataclass(kw_only=True)
 class Completion:
     signature: str | None  # recognises an unchanged job without reading its input
@@ -38,6 +47,7 @@ class Completion:
     totals: Totals
     summary_settings: dict[str, Any]
     whole_input: InputFingerprint | None = None  # set for a shard
+    program: ProgramShape | None = None  # set for a shard of a --program job
     output: list[int] | None = None  # the output file's `stamp`
     output_format: str = "JSONL"  # as messages name it
 
@@ -56,6 +66,8 @@ class Manifest:
 
     def layout(self, flags: ColumnFlags) -> TableLayout:
         """For a merge or an export, whose `flags` override the job's."""
+        if flags and "--program" in self.settings:
+            raise UsageError("--output-field and --expand-json are not for a --program's output")
         stored = {name: self.settings.get(flag_name(name)) for name in FIELDS}
         sampling = {name: value for name, value in stored.items() if value is not None}
         return layout_for(flags.over(self.columns), sampling, self.settings.get("--id-field"))

@@ -107,7 +107,7 @@ class ResumableOutput:
             manifest.earlier_environments = earlier.earlier_environments + left
             return
         totals = self._finished.totals if self._finished else None
-        has_results = totals and totals.requests > totals.failed
+        has_results = totals and totals.prompt_tokens  # A program may have made no call.
         if has_results and self._first_stamp and not self._overwrite:
             raise BatchgenError(
                 f"{self.path} is finished, and its journal is gone. {_START_AFRESH} To have it in "

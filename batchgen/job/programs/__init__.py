@@ -1,0 +1,1 @@
+"""Jobs of several steps: an async function for each row, and thousands of rows on one engine."""
