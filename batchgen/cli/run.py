@@ -99,7 +99,10 @@ def job_from(
     rows, sampling = rows_from(**values), sampling_from(**values)
     layout = layout_for(ColumnFlags(output_field, expand_json), given(sampling), rows.id_field)
     if rows.has_calls:
-        refused = {"--draft-file": draft_file, "--choice": sampling.score_choices}
+        refused: dict[str, object] = {
+            "--draft-file": draft_file,
+            "--choice": sampling.score_choices,
+        }
         if rows.program:
             refused |= {"--output-field": output_field, "--expand-json": expand_json}
         for name in filter(refused.get, refused):

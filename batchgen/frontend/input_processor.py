@@ -222,7 +222,9 @@ class InputProcessor:
 
     def _seed(self, request: Request, index: int) -> int:
         own = request.params.seed
-        source = [self._options.seed, str(request.id), request.occurrence] if own is None else [own]
+        source: list[object] = (
+            [self._options.seed, str(request.id), request.occurrence] if own is None else [own]
+        )
         if request.call and own is None:
             source.append(request.call.key)
         digest = hashlib.blake2b(json.dumps([*source, index]).encode(), digest_size=8).digest()

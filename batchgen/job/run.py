@@ -322,7 +322,7 @@ class _JobRun:
         self._progress.begin(self._total, self._resumed)
         began = time.perf_counter()
         window = Window(engine, job.flags, width=job.workers.count if job.workers else 1)
-        rows = self._program_output = self._program and ProgramOutput(writer, job.shard)
+        rows = self._program_output = ProgramOutput(writer, job.shard) if self._program else None
         with rare_collections():
             for block in window.run(requests(), on_poll):
                 _write(writer, [(unwritten.popleft(), result) for _, result in block], job, rows)

@@ -1,6 +1,7 @@
 """`LLM.map`, and what a program can count on: its noise, the cache, waiting and limits."""
 
 import asyncio
+import contextlib
 import threading
 from unittest import mock
 
@@ -68,9 +69,9 @@ def test_rows_that_wait_hold_up_no_other(llm):
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
 def test_a_follow_up_finds_its_prefix_though_many_rows_are_waiting(checkpoint, name):
-    llm = start(checkpoint(name), kv_cache_tokens=2048, max_num_seqs=2)
+    llm = start(checkpoint(name), kv_cache_tokens=1024, max_num_seqs=2)
     page = engine_of(llm).config.cache.page_size
-    prompts = random_prompts([4 * page + 8] * 60)
+    prompts = random_prompts([4 * page + 8] * 40)
     params = SamplingParams(max_tokens=2, ignore_eos=True)
 
     async def two_turns(row, llm):
@@ -78,13 +79,16 @@ def test_a_follow_up_finds_its_prefix_though_many_rows_are_waiting(checkpoint, n
         return {"prompt": prompt, "answer": await sample(llm, prompt, params)}
 
     rows = mapped(llm, two_turns, [{"ids": ids} for ids in prompts])
-    assert engine_of(llm).stats.cached_tokens >= 60 * 4 * page > 2048
+    assert engine_of(llm).stats.cached_tokens >= 40 * 4 * page > 1024
     engine_of(llm).reset()
     alone = generate(llm, [row["prompt"] for row in rows[:4]], params)
     assert [tuple(r.outputs[0].token_ids) for r in alone] == [row["answer"] for row in rows[:4]]
 
 
 def test_failures_stay_in_their_row(llm):
+    async def leave():
+        raise SystemExit(4)
+
     async def main(row, llm):
         match row["case"]:
             case "caught":
@@ -101,16 +105,22 @@ def test_failures_stay_in_their_row(llm):
                     except Exception:
                         continue
             case "exits":
-                raise SystemExit(4)
+                await asyncio.gather(leave())
+            case "gives up":
+                endless = SamplingParams(max_tokens=400, ignore_eos=True)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(sample(llm, params=endless), 0.001)
+                return {"tokens": await sample(llm)}
             case "abandons":
                 await asyncio.wait([asyncio.ensure_future(sample(llm))], timeout=0)
                 return {}
         return "text"
 
-    cases = ["caught", "uncaught", "endless", "exits", "abandons", "wrong"]
+    cases = ["caught", "uncaught", "endless", "exits", "gives up", "abandons", "wrong"]
     with mock.patch("batchgen.job.programs.engine.MAX_CALLS", 5):
         rows = mapped(llm, main, [{"case": case} for case in cases])
-    caught, uncaught, endless, exits, abandons, wrong = rows
+    caught, uncaught, endless, exits, gives_up, abandons, wrong = rows
+    assert gives_up["completion_tokens"] == len(gives_up["tokens"]) == 8
     assert (caught["code"], caught["error"], abandons["error"]) == ("prompt_too_long", None, None)
     assert uncaught["error"].startswith("program_error: empty_prompt: prompt is empty, at test_map")
     assert "over 5 calls" in endless["error"] and "SystemExit: 4" in exits["error"]

@@ -49,15 +49,13 @@ class RowState:
         pending: its calls whose results it has not received, oldest first.
     """
 
-    def __init__(
-        self, request: Request, send: Callable[["RowState", Request], _PendingCall]
-    ) -> None:
+    def __init__(self, request: Request, engine: "ProgramEngine") -> None:
         self.request = request
         self.usage = Usage(prompt_tokens=0, completion_tokens=0)
         self.pending = deque[_PendingCall]()
         self.calls = 0
         self.has_ended = False
-        self._send = send
+        self._engine = engine
         self._repeats = Counter[str]()
         self._has_result = False
 
@@ -72,24 +70,28 @@ class RowState:
         content = key_of(Request(name, prompt, params, occurrence))
         mark = ProgramCall(f"{content}-{self._repeats[content]}", self._has_result)
         self._repeats[content] += 1
-        call = self._send(self, Request(name, prompt, params, occurrence, call=mark))
+        call = self._engine.send(self, Request(name, prompt, params, occurrence, call=mark))
         self.pending.append(call)
 
-        result = await call.future
+        try:
+            result = await call.future
+        except asyncio.CancelledError:  # as by a timeout
+            self._engine.drop(call)
+            raise
         if result.error:
             raise RequestError(result.error.message, result.error.code)
         return result
 
     def deliver(self) -> bool:
         """Hand over its oldest call's result, if that has come. Returns whether it had."""
+        while self.pending and self.pending[0].future.cancelled():
+            self.pending.popleft()
         if not (self.pending and (result := self.pending[0].result)):
             return False
-        future = self.pending.popleft().future
-        if not future.cancelled():
-            self._has_result = True
-            for name in Usage.__dataclass_fields__ if result.usage else ():
-                setattr(self.usage, name, getattr(self.usage, name) + getattr(result.usage, name))
-            future.set_result(result)
+        self._has_result = True
+        for name in Usage.__dataclass_fields__ if result.usage else ():
+            setattr(self.usage, name, getattr(self.usage, name) + getattr(result.usage, name))
+        self.pending.popleft().future.set_result(result)
         return True
 
 
@@ -109,6 +111,7 @@ class ProgramEngine:
         self._first_calls: dict[int, Request] = {}  # These two are yet to be submitted.
         self._follow_ups: dict[int, Request] = {}
         self._unwanted: set[int] = set()
+        self._to_serve: dict[RowState, None] = {}  # rows that may have a result to receive
         self._finished: dict[int, Result] = {}
         self._has_arrivals = False  # since the last poll
         self.stats = dataclasses.replace(engine.stats, done=0, failed=0)  # These two count rows.
@@ -119,11 +122,11 @@ class ProgramEngine:
     def submit(self, requests: Mapping[int, Request]) -> None:
         self._has_arrivals = True
         for number, request in requests.items():
-            row = RowState(request, self._send)
+            row = RowState(request, self)
             self._tasks[number] = self._loop.create_task(self._run(number, row))
 
     def poll(self) -> dict[int, Result]:
-        if self._tasks and not (self._calls or self._has_arrivals):
+        if self._tasks and not (self._calls or self._to_serve or self._has_arrivals):
             self._loop.idle(_IDLE_SECONDS)
         self._has_arrivals = False
         self._loop.settle()
@@ -146,12 +149,18 @@ class ProgramEngine:
     def close(self) -> None:
         self._loop.shut_down()
 
-    def _send(self, row: RowState, request: Request) -> _PendingCall:
+    def send(self, row: RowState, request: Request) -> _PendingCall:
         number = next(self._numbers)
         is_follow_up = request.call and request.call.is_follow_up
         (self._follow_ups if is_follow_up else self._first_calls)[number] = request
         call = self._calls[number] = _PendingCall(number, row, self._loop.create_future())
         return call
+
+    def drop(self, call: _PendingCall) -> None:
+        call.future.cancel()
+        self._to_serve[call.row] = None  # Its later results may have waited for this one.
+        if self._calls.pop(call.number, None):
+            self._unwanted.add(call.number)
 
     def _submit_calls(self) -> None:
         blocks = self._follow_ups, self._first_calls
@@ -163,12 +172,11 @@ class ProgramEngine:
             self._engine.abort(unwanted)
 
     def _deliver(self, results: dict[int, Result]) -> None:
-        answered = {}
         for number, result in results.items():
             if call := self._calls.pop(number, None):
                 call.result = result
-                answered[call.row] = None
-        rows = [*answered]
+                self._to_serve[call.row] = None
+        rows, self._to_serve = [*self._to_serve], {}
         while rows := [row for row in rows if row.deliver()]:
             self._loop.settle()
 
@@ -180,10 +188,13 @@ class ProgramEngine:
             result = await self._function(row)
         except RequestError as error:
             result = _failed(request, error.code, str(error))
-        except (_TooManyCalls, asyncio.CancelledError):
-            result = _failed(request, "program_error", "the row's task was cancelled")
-        finally:
-            self._end(row)
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:  # such as a cancellation. The row must get a result.
+            result = _failed(request, "program_error", f"the row was ended by {error!r}")
+        row.has_ended = True
+        for call in row.pending:  # It has not waited for these.
+            self.drop(call)
         if row.calls > MAX_CALLS:  # even if the program caught that
             message = (
                 f"the row made over {MAX_CALLS:,} calls: end its loop sooner, or split the row"
@@ -191,15 +202,6 @@ class ProgramEngine:
             result = _failed(request, "program_error", message)
         if self._tasks.pop(number, None):
             self._finished[number] = dataclasses.replace(result, metadata=request.metadata)
-
-    def _end(self, row: RowState) -> None:
-        """Drop the calls that it has not waited for."""
-        row.has_ended = True
-        while row.pending:
-            call = row.pending.popleft()
-            call.future.cancel()
-            if self._calls.pop(call.number, None):
-                self._unwanted.add(call.number)
 
 
 def _failed(request: Request, code: str, message: str) -> Result:

@@ -1,6 +1,7 @@
 """An asyncio loop that runs between two steps of the engine, until all its tasks are waiting."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -25,6 +26,11 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         if self._is_idling:
             self.stop()
         return super().call_soon(callback, *args, context=context)
+
+    def run_forever(self) -> None:
+        # asyncio lets a task's `sys.exit` end the loop. Whoever awaits that task gets it anyway.
+        with contextlib.suppress(SystemExit):
+            super().run_forever()
 
     def settle(self) -> None:
         """Run until no task can go on. This does not wait for timers, threads or sockets."""
@@ -65,6 +71,7 @@ class SteppedLoop(asyncio.SelectorEventLoop):
             timer.cancel()
 
     def _shut_down(self) -> None:
+        self.set_exception_handler(lambda loop, context: None)  # Ctrl-C may have ended a task.
         tasks = asyncio.all_tasks(self)
         for task in tasks:
             task.cancel()
