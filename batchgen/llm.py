@@ -179,7 +179,8 @@ class LLM:
         `rows` are dicts, or a pandas or Arrow table. The result has the rows of `--program`'s
         output, in order. Nothing is journalled.
         """
-        program, requests = UserProgram(function, Rows()), row_requests(rows)
+        program = UserProgram(function, Rows(), lambda file: self._image_reader)
+        requests = row_requests(rows)
         with self._alone(), contextlib.ExitStack() as stack:
             caller = self._shared.open()
             stack.callback(setattr, caller, "is_closed", True)

@@ -50,7 +50,7 @@ def check_input(
 ) -> CheckReport:
     findings = CheckReport()
     if rows.program:
-        load_program(rows.program, rows)
+        load_program(rows, requests)
     with contextlib.closing(Source(requests, rows.is_prompt)) as source:
         front_end = _FrontEnd(options, rows, flags) if options else None
         if rows.program:  # Its prompts are not known until it runs.

@@ -163,7 +163,7 @@ class RequestParser:
             raise RequestError(f"a line must be a JSON object or string, not {shown(value)}")
         if rows.program:
             self._parse_for_program(value, position, found)
-            return
+            return ()
         is_plain = not (
             isinstance(value, Row) or rows.prompt_field or rows.template or rows.turns_field
         )
@@ -194,7 +194,7 @@ class RequestParser:
         if layout.request_fields or layout.options or rows.tools_field:
             own = self._parse_options(value, layout, found)
         cells: Sequence[Any] = ()
-        if type(value) is FileRow:
+        if type(value) is FileRow and not rows.turns_field:
             prompt, cells = self._document(value, given)
         else:
             if layout.images or rows.image_field:
@@ -246,6 +246,10 @@ class RequestParser:
         if id_field and identity is None:
             raise missing(f"{shown(id_field)} for --id-field", row, "")
         found["id"] = position if identity is None else identity
+        if type(row) is FileRow:
+            if row.error:
+                raise row.error
+            found["images"] = (row.image,) if row.image else ()
         system = self._flags_system(row)
         found["prompt"] = Chat([] if system is None else [{"role": "system", "content": system}])
 
@@ -381,6 +385,7 @@ class RequestParser:
     def _check_data(self, data: dict[str, Any], is_plain: bool) -> None:
         """Fail a line if a field that would be kept as data seems meant for the model."""
         names_prompt = self._rows.prompt_field or self._rows.template or self._rows.image_field
+        names_prompt = names_prompt or self._rows.turns_field
         for name, value in data.items():
             if value in (None, "", [], {}) or name in self._places:
                 continue

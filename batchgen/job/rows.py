@@ -106,7 +106,7 @@ class Rows:
             raise UsageError("give --template or --prompt-field, not both")
         if self.has_calls:
             flag = "program" if self.program is not None else "turns_field"
-            allowed = (flag, *_FLAGS_FOR_CALLS, *["tools_field"] * (flag == "turns_field"))
+            allowed = (flag, *_FLAGS_FOR_CALLS, "pdf_dpi" if flag == "program" else "tools_field")
             if not getattr(self, flag):
                 raise UsageError(f"{flag_name(flag)} is empty")
             for name in non_defaults(self, but=allowed):
@@ -148,7 +148,8 @@ class Rows:
     @functools.cached_property
     def image_columns(self) -> tuple[str, ...]:
         """If a flag makes the prompt, then a column called `image` is data like any other."""
-        return self.image_field or (() if self.prompt_field or self.template else IMAGE_FIELDS)
+        has_flag = self.prompt_field or self.template or self.has_calls
+        return self.image_field or (() if has_flag else IMAGE_FIELDS)
 
     def is_prompt(self, column: str) -> bool:
         if self.program:  # It may read any column.

@@ -105,7 +105,7 @@ class _JobRun:
         self._drafts = None
         if job.draft_file:
             self._drafts = DraftFile(job.draft_file, job.rows.id_field, cleanup)
-        self._program = load_program(job.rows.program, job.rows) if job.rows.program else None
+        self._program = load_program(job.rows, job.input) if job.rows.program else None
         self._program_output: ProgramOutput | None = None
         self._make_executor: ExecutorFactory | None = None
         self._total: int | None = None  # requests, if they can be counted ahead

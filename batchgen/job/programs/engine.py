@@ -20,6 +20,7 @@ from batchgen.engine.interface import Engine
 from batchgen.job.programs.event_loop import SteppedLoop
 from batchgen.job.resume.journal import key_of
 from batchgen.protocol.errors import RequestError
+from batchgen.protocol.images import ImageInput
 from batchgen.protocol.prompt import Prompt
 from batchgen.protocol.request import Failure, ProgramCall, Request, Result, Usage
 from batchgen.protocol.sampling_params import SamplingParams
@@ -59,7 +60,9 @@ class RowState:
         self._repeats = Counter[str]()
         self._has_result = False
 
-    async def call(self, prompt: Prompt, params: SamplingParams) -> Result:
+    async def call(
+        self, prompt: Prompt, params: SamplingParams, images: tuple[ImageInput, ...] = ()
+    ) -> Result:
         """Raises `RequestError` if the request fails."""
         if self.has_ended:  # A task that the program left behind has made this call.
             raise asyncio.CancelledError
@@ -67,10 +70,12 @@ class RowState:
         if self.calls > MAX_CALLS:
             raise _TooManyCalls
         name, occurrence = self.request.id, self.request.occurrence
-        content = key_of(Request(name, prompt, params, occurrence))
+        content = key_of(Request(name, prompt, params, occurrence, images=images))
         mark = ProgramCall(f"{content}-{self._repeats[content]}", self._has_result)
         self._repeats[content] += 1
-        call = self._engine.send(self, Request(name, prompt, params, occurrence, call=mark))
+        call = self._engine.send(
+            self, Request(name, prompt, params, occurrence, images=images, call=mark)
+        )
         self.pending.append(call)
 
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import hashlib
 import inspect
 import sys
@@ -14,11 +15,13 @@ from typing import Any, cast
 
 import msgspec
 
+from batchgen.formats.readers.source import Input
+from batchgen.job.images import ImageReader
 from batchgen.job.programs.engine import RowState
 from batchgen.job.rows import Rows
 from batchgen.protocol.errors import RequestError, UsageError, brief, shown
 from batchgen.protocol.prompt import Chat
-from batchgen.protocol.python_arguments import check_params, python_prompt
+from batchgen.protocol.python_arguments import check_params
 from batchgen.protocol.request import Result
 from batchgen.protocol.sampling_params import NO_PARAMS, SamplingParams
 
@@ -30,15 +33,17 @@ _PACKAGE = str(Path(__file__).parents[2])
 class RowLLM:
     """A program's `llm`. A request that fails raises `BatchgenError`, with the failure's `code`."""
 
-    def __init__(self, row: RowState, flags: Rows) -> None:
-        self._row, self._flags = row, flags
+    def __init__(self, row: RowState, program: "UserProgram") -> None:
+        self._row, self._flags = row, program.flags
+        self._images = program.image_reader(row.request.file)
         opening = cast(Chat, row.request.prompt).messages
         self._system: str | None = opening[0]["content"] if opening else None
 
     async def generate(self, prompt: Any, sampling_params: SamplingParams | None = None) -> Result:
         """For one prompt, in any form that `LLM.generate` takes."""
         check_params(sampling_params)
-        checked, own = python_prompt(prompt), {}
+        checked, images = self._images.from_python(prompt)
+        own = {}
         if isinstance(checked, Chat):
             own = checked.options
             if isinstance(prompt, Mapping) and prompt.get("tools") == []:  # It turns --tools off.
@@ -46,7 +51,7 @@ class RowLLM:
         checked = self._flags.with_flags(checked, own, self._system, data={})
         # The program may change its own parameters while the call is waiting.
         params = copy.copy(sampling_params) if sampling_params else NO_PARAMS
-        return await self._row.call(checked, params)
+        return await self._row.call(checked, params, images)
 
     async def chat(
         self, messages: Any, sampling_params: SamplingParams | None = None, **chat_options: Any
@@ -61,6 +66,7 @@ class UserProgram:
 
     main: Main
     flags: Rows
+    image_reader: Callable[[str | None], ImageReader]  # for the rows of an input file
     digest: str = ""  # of its file, if it came from one. What it returns must then be JSON.
 
     def __post_init__(self) -> None:
@@ -75,14 +81,16 @@ class UserProgram:
             raise UsageError(f"{name} must be defined with `async def`")
 
     async def __call__(self, row: RowState) -> Result:
-        try:
-            columns = copy.deepcopy(dict(row.request.metadata))  # The output repeats the original.
-            returned = await self.main(columns, RowLLM(row, self.flags))
+        columns = dict(row.request.metadata)
+        if row.request.images:  # The row is a file, or a page of one.
+            columns["image"] = row.request.images[0]
+        try:  # The program may change its row, but the output repeats the original.
+            returned = await self.main(copy.deepcopy(columns), RowLLM(row, self))
         except (Exception, SystemExit) as error:
             raise RequestError(_described(error), "program_error") from None
         rows = _rows_in(returned)
         if self.digest:
-            rows = [_changes(one, row.request.metadata) for one in rows]
+            rows = [_changes(one, columns) for one in rows]
         return Result(id=row.request.id, usage=row.usage, rows=rows)
 
 
@@ -131,8 +139,9 @@ def _described(error: BaseException) -> str:
     return f"{text}, at {Path(last.filename).name}:{last.lineno}: {last.line}"
 
 
-def load_program(given: str, flags: Rows) -> UserProgram:
-    """`given` is FILE or FILE:NAME. As with a script, the file can import its neighbours."""
+def load_program(flags: Rows, source_of_rows: Input) -> UserProgram:
+    """--program is FILE or FILE:NAME. As with a script, the file can import its neighbours."""
+    given = flags.program or ""
     file, _, name = given.rpartition(":")
     if not (file and name.isidentifier()):
         file, name = given, "main"
@@ -153,6 +162,6 @@ def load_program(given: str, flags: Rows) -> UserProgram:
         raise UsageError(f"cannot load --program {file}: {_described(error)}") from None
     if not hasattr(module, name):
         raise UsageError(f"{file} defines no {name}: write `async def {name}(row, llm)`")
-    return UserProgram(
-        getattr(module, name), flags, hashlib.sha256(source + name.encode()).hexdigest()
-    )
+    readers = functools.partial(ImageReader.for_file, given=source_of_rows, dpi=flags.pdf_dpi)
+    digest = hashlib.sha256(source + name.encode()).hexdigest()
+    return UserProgram(getattr(module, name), flags, functools.lru_cache(readers), digest)
