@@ -32,7 +32,9 @@ class StopChecker:
         self._filters[slots] = filters
         self._filter_ids[slots] = [*map(id, filters)]
         self._next_loop_check[slots] = [
-            len(request.prompt) + LOOP_TOKENS if request.sampling.stop.ends_loops else _NEVER
+            len(request.prompt) + max(LOOP_TOKENS, request.sampling.min_tokens)
+            if request.sampling.stop.ends_loops
+            else _NEVER
             for request in requests
         ]
 

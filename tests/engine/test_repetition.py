@@ -45,6 +45,12 @@ def test_a_conversation_runs_until_a_loop_unless_it_has_a_limit(folder):
     assert [*map(ending, results)] == [("repetition", 1024), ("length", 1030), ("length", 256)]
 
 
+def test_a_loop_does_not_end_an_output_before_min_tokens(folder):
+    params = SamplingParams(logit_bias={50: 100}, min_tokens=1040)
+    [result] = generate(start(folder), [QUESTION], params)
+    assert ending(result) == ("repetition", 1040)
+
+
 def test_a_conversation_runs_to_the_end_of_the_context(folder):
     llm = start(folder, max_model_len=320)
     [result] = generate(llm, [QUESTION], SamplingParams(ignore_eos=True))
