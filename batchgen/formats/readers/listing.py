@@ -37,7 +37,10 @@ _BOOKKEEPING = re.compile(
     re.IGNORECASE,
 )
 _TRANSIENT = re.compile(r"(\.batchgen-|(^|/)~\$)[^/]+$")  # A job or Office may remove these.
-_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test)(?![a-z])", re.IGNORECASE)
+_SPLIT = re.compile(
+    r"(?<![a-z])(?:train(?:ing)?|val(?:id|idation)?|dev|eval(?:uation)?|test(?:ing)?)(?![a-z])",
+    re.IGNORECASE,
+)
 # The keys under which fsspec's file systems report what changes with a file's content.
 _VERSION_KEYS = ("size", "ETag", "etag", "blob_id", "mtime", "created")
 _HTTP_TIMEOUT = 300  # seconds of silence
@@ -216,8 +219,10 @@ def _require_one_kind(
 def _require_one_split(names: list[str], where: str) -> None:
     """A split is named in the part of each path that differs from the other paths."""
     common = len(os.path.commonpath(names))
-    found = (_SPLIT.findall(os.path.normpath(name)[common:]) for name in names)
-    splits = sorted({words[-1] for words in found if words})
+    found = [_SPLIT.findall(os.path.normpath(name)[common:]) for name in names]
+    shared = set(found[0]).intersection(*found)  # as `eval` is by train_eval and test_eval
+    own = ([word for word in words if word not in shared] or words for words in found)
+    splits = sorted({words[-1] for words in own if words})
     if len(splits) > 1:
         folder = where.rstrip("/")
         raise BatchgenError(

@@ -85,6 +85,9 @@ def test_a_delta_table_that_still_holds_removed_rows():
         ("d/x/a.jsonl.gz", "d/notes.txt"),
         ("d/test.jsonl", "d/train.jsonl"),
         ("d/Test/0.jsonl", "d/Train/0.jsonl"),
+        ("d/eval.jsonl", "d/train.jsonl"),
+        ("d/test_eval.jsonl", "d/train_eval.jsonl"),
+        ("d/training_set.jsonl", "d/validation_set.jsonl"),
         ("d/data/test-0.jsonl", "d/data/validation-0.jsonl"),
     ],
 )
