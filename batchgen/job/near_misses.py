@@ -16,12 +16,12 @@ _REMEDIES = {
     **dict.fromkeys(_SYSTEM_NAMES, "did you mean system?"),
     **dict.fromkeys(("stop_strings", "stop_sequence"), "did you mean stop?"),
     "functions": "did you mean tools?",
-    "max_output_tokens": "did you mean max_tokens?",
+    **dict.fromkeys(("max_output_tokens", "num_predict"), "did you mean max_tokens?"),
     "enable_thinking": "put it in chat_template_kwargs.",
     "thinking_budget": "did you mean thinking_token_budget?",
     "json_schema": "put it in structured_outputs, as json.",
     "extra_body": "put its fields in options.",
-    "generation_config": "put its fields in options.",
+    **dict.fromkeys(("generation_config", "generation_kwargs"), "put its fields in options."),
 }
 _BY_LETTERS = {name.replace("_", ""): name for name in REQUEST_FIELDS}
 # A shorter name is a letter away from ordinary words, as `seed` is from `speed`.

@@ -159,6 +159,8 @@ def test_a_field_that_would_be_lost_on_the_model_fails_its_line(run):
         ({"multi_modal_data": {"video": "cat.mp4"}}, "only image"),
         ({"messages": [HELLO[0] | {"videos": ["cat.mp4"]}]}, "only text and image"),
         ({"custom_id": "a", "body": {"messages": HELLO}, "top_k": 1}, "outside body"),
+        ({"num_predict": 1}, "did you mean max_tokens?"),
+        ({"generation_kwargs": {"top_k": 1}}, "put its fields in options"),
     ]
     lines = [{"messages": HELLO} | line for line, _ in cases]
     for (_, cause), message in zip(cases, prompts(run(lines, *FLAGS)[1]), strict=True):
