@@ -75,8 +75,10 @@ class OutputProcessor:
         outputs, start = [], 0
         prompt_tokens = completion_tokens = truncated_tokens = reasoning_tokens = 0
         for sequence in sequences:
-            if isinstance(sequence.output.outcome, RequestError):
-                return failure_of(request, sequence.output.outcome)
+            if isinstance(error := sequence.output.outcome, RequestError):
+                if error.code == "overflow" and values.get("bad_words"):  # Both leave no token.
+                    error = RequestError(f"bad_words left no token to draw, or {error}", error.code)
+                return failure_of(request, error)
             completion_tokens += len(sequence.output.tokens)
         for prompt in prepared.prompts:
             own = sequences[start : start + len(prompt.core_requests)]

@@ -12,7 +12,7 @@ from batchgen.frontend.prompts.encoder import checked_ids, needs_tokenizer
 from batchgen.frontend.replies.planner import ReplyPlan
 from batchgen.frontend.tokenizer import Tokenizer
 from batchgen.models.generation_config import ModelDefaults
-from batchgen.protocol.core import SamplingSettings, StopRule, Task
+from batchgen.protocol.core import MAX_BAD_WORD_TOKENS, SamplingSettings, StopRule, Task
 from batchgen.protocol.errors import RequestError, shown
 from batchgen.protocol.options import UNNAMED, Options
 from batchgen.protocol.prompt import Chat
@@ -49,7 +49,7 @@ _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 
 @dataclass(kw_only=True, eq=False)
 class ResolvedParams:
-    values: dict[str, Any]  # by the names of `SamplingParams`
+    values: dict[str, Any]  # by the names of `SamplingParams`, and `bad_word_ids`
     task: Task
     adapter: int
     stop: StopRule
@@ -81,6 +81,7 @@ class ResolvedParams:
             penalties=(repetition, frequency, presence),
             logit_bias=values["logit_bias"],
             allowed_token_ids=allowed,
+            bad_words=values["bad_word_ids"],
             grammar=plan.grammar,
             logprobs=values.get("logprobs") if self.task is Task.GENERATE else None,
         )
@@ -102,7 +103,7 @@ class ParamsResolver:
         self._options, self._flags, self.model_defaults = options, given(flags), given(model.params)
         self._tokenizer, self._ends = tokenizer, end_tokens
         self._vocabulary, self._logits = vocabulary, logits
-        self._bans = {token: -math.inf for token in model.banned_tokens if 0 <= token < vocabulary}
+        self._model_bad_words = model.bad_words
 
     def defaults(self) -> dict[str, Any]:
         """The values of a raw prompt that sets none."""
@@ -168,11 +169,32 @@ class ParamsResolver:
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             if values.get(name):
                 checked_ids(name, tuple(values[name]), self._vocabulary)
-        if (allowed := values.get("allowed_token_ids")) and self._bans.keys() >= set(allowed):
-            raise RequestError("allowed_token_ids has only tokens that the model's config bans")
+        words = self._bad_words(values.get("bad_words", ()))
+        bans = {word[0]: -math.inf for word in words if len(word) == 1}
+        if (allowed := values.get("allowed_token_ids")) and bans.keys() >= set(allowed):
+            raise RequestError(
+                "allowed_token_ids has only tokens that the model's config bans, or bad_words"
+            )
         for name in values.keys() & ("logprobs", "prompt_logprobs"):
             values[name] = min(values[name], self._logits)
-        return values | {"logit_bias": values["logit_bias"] | self._bans}
+        longer = tuple(word for word in words if len(word) > 1)
+        return values | {"logit_bias": values["logit_bias"] | bans, "bad_word_ids": longer}
+
+    def _bad_words(self, texts: tuple[str, ...]) -> list[tuple[int, ...]]:
+        """The tokens of each word at the start of a text, within it, and after a space."""
+        words, tokenizer = set(self._model_bad_words), self._tokenizer
+        for text in texts:
+            if not tokenizer:
+                raise needs_tokenizer("bad_words")
+            bare = text.lstrip(" ") or text
+            spellings = [tuple(tokenizer.encode_bare(lead + bare)) for lead in ("", " ")]
+            spellings.append(tokenizer.encode_markup(bare))
+            if max(map(len, spellings)) > MAX_BAD_WORD_TOKENS:
+                raise RequestError(
+                    f"bad_words has {shown(text)}, of over {MAX_BAD_WORD_TOKENS} tokens"
+                )
+            words.update(filter(None, spellings))
+        return sorted(word for word in words if 0 <= min(word) <= max(word) < self._vocabulary)
 
     def _adapter(self, name: str | None) -> int:
         names = list(self._options.lora)

@@ -47,7 +47,7 @@ from batchgen.protocol.sampling_params import NO_PARAMS, checked_text
 
 # Other engines' options. Taking them for the user's data would ignore them silently.
 _REFUSED = frozenset(
-    """bad_words best_of do_sample early_stopping guided_choice guided_decoding
+    """best_of do_sample early_stopping guided_choice guided_decoding
     guided_grammar guided_json guided_regex length_penalty
     logits_processors max_completion_tokens max_new_tokens min_new_tokens no_repeat_ngram_size
     num_beams num_return_sequences sampling_params stop_sequences top_logprobs echo

@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from batchgen.models.loader.files import ModelFiles, read_json
+from batchgen.protocol.core import MAX_BAD_WORD_TOKENS
 from batchgen.protocol.errors import BatchgenError, RequestError, shown
 from batchgen.protocol.sampling_params import FIELDS, SamplingParams, checked_token_ids, given
 
@@ -42,7 +43,7 @@ _REMEDY = "Pass --generation-config none to run without the file's defaults."
 
 class ModelDefaults(NamedTuple):
     params: SamplingParams
-    banned_tokens: tuple[int, ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()  # each as its tokens
 
 
 def read_generation_config(files: ModelFiles) -> dict[str, Any]:
@@ -66,7 +67,7 @@ def model_defaults(config: dict[str, Any]) -> ModelDefaults:
     if config.get("do_sample"):
         values |= {"temperature": 1.0} | {k: config[k] for k in _WHEN_SAMPLING if k in config}
     try:
-        defaults = ModelDefaults(SamplingParams(**values), _take_banned_tokens(asked))
+        defaults = ModelDefaults(SamplingParams(**values), _take_bad_words(asked))
     except RequestError as error:
         raise BatchgenError(
             f"the model's generation_config.json is invalid: {error}. {_REMEDY}"
@@ -74,20 +75,22 @@ def model_defaults(config: dict[str, Any]) -> ModelDefaults:
     _refuse_unsupported({k: v for k, v in asked.items() if k not in _WHEN_SAMPLING})
 
     applied = [f"{name}={value}" for name, value in given(defaults.params).items()]
-    if defaults.banned_tokens:
-        applied.append(f"{len(defaults.banned_tokens)} banned tokens")
+    if defaults.bad_words:
+        applied.append(f"{len(defaults.bad_words)} banned tokens or words")
     if applied:
         log.info("Defaults from the model's generation_config.json: %s", ", ".join(applied))
     return defaults
 
 
-def _take_banned_tokens(asked: dict[str, Any]) -> tuple[int, ...]:
-    """A bad word of several tokens cannot be applied, so its field stays in `asked`."""
+def _take_bad_words(asked: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
     banned = checked_token_ids("suppress_tokens", asked.pop("suppress_tokens", ()))
-    words = asked.get("bad_words_ids")
-    if isinstance(words, list) and all(isinstance(w, list) and len(w) == 1 for w in words):
-        banned += checked_token_ids("bad_words_ids", [w[0] for w in asked.pop("bad_words_ids")])
-    return banned
+    listed = asked.pop("bad_words_ids", [])
+    if not isinstance(listed, list):
+        raise RequestError(f"bad_words_ids must be a list, not {shown(listed)}")
+    words = [checked_token_ids("a word in bad_words_ids", word) for word in listed]
+    if not all(0 < len(word) <= MAX_BAD_WORD_TOKENS for word in words):
+        raise RequestError(f"a word in bad_words_ids must have 1 to {MAX_BAD_WORD_TOKENS} tokens")
+    return (*((token,) for token in banned), *words)
 
 
 def _refuse_unsupported(asked: dict[str, Any]) -> None:

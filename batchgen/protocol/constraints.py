@@ -7,17 +7,31 @@ from typing import Any, Literal, NamedTuple
 from batchgen.protocol.errors import RequestError, brief, shown
 
 FIELDS = ("response_format", "structured_outputs")
-_NAMES = {"json": "JSON schema", "regex": "regex", "choice": "list of choices"}
+_NAMES = {
+    "json": "JSON schema",
+    "regex": "regex",
+    "choice": "list of choices",
+    "grammar": "grammar",
+}
 _LABELS = ("name", "description", "strict")  # Beside OpenAI's schema. Every schema is strict here.
 
 
 class Constraint(NamedTuple):
-    kind: Literal["json", "regex", "choice"]
-    text: str  # the regex, or JSON
+    kind: Literal["json", "regex", "choice", "grammar"]
+    text: str  # the regex or the grammar, or else JSON
 
     @property
     def name(self) -> str:
         return _NAMES[self.kind]
+
+
+class StructuredOutputsParams(dict[str, Any]):
+    """vLLM's way to write `structured_outputs`. Give it exactly one keyword."""
+
+    def __init__(self, *, json_object: bool | None = None, **form: Any) -> None:
+        if json_object and form.get("json") is None:
+            form["json"] = {"type": "object"}
+        super().__init__(checked_structured_outputs("StructuredOutputsParams", form))
 
 
 def constraint_of(values: Mapping[str, Any]) -> Constraint | None:
@@ -51,16 +65,18 @@ def checked_structured_outputs(name: str, value: object) -> dict[str, Any]:
     form = _object(name, value)
     refuse_other_keys(name, form, *_NAMES)
     if len(form) != 1:
-        raise RequestError("structured_outputs must have exactly one of json, regex and choice")
+        raise RequestError(
+            "structured_outputs must have exactly one of json, regex, choice and grammar"
+        )
     ((kind, content),) = form.items()
     if kind == "json":
         return {kind: schema_text("structured_outputs' json", content)}
-    texts = [content] if kind == "regex" else content
+    texts = content if kind == "choice" else [content]
     if not (isinstance(texts, list | tuple) and texts and all(isinstance(t, str) for t in texts)):
-        wanted = "a string" if kind == "regex" else "a list of strings"
+        wanted = "a list of strings" if kind == "choice" else "a string"
         raise RequestError(f"structured_outputs' {kind} must be {wanted}, not {shown(content)}")
     to_json(name, texts)
-    return {kind: content if kind == "regex" else tuple(content)}
+    return {kind: tuple(content) if kind == "choice" else content}
 
 
 def schema_text(name: str, value: object) -> str:

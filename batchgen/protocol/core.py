@@ -17,6 +17,7 @@ from batchgen.protocol.grammar import GrammarSpec, Phase, ReasoningFormat
 from batchgen.protocol.request import FinishReason
 
 NO_PENALTIES = (1, 0, 0)
+MAX_BAD_WORD_TOKENS = 64
 
 
 class Task(enum.Enum):
@@ -48,13 +49,14 @@ class SamplingSettings:
     penalties: tuple[float, float, float] = NO_PENALTIES  # repetition, frequency and presence
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()  # each of two tokens or more
     grammar: GrammarSpec | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each drawn one
 
     @property
     def is_stateful(self) -> bool:
         """Whether each draw depends on the draws before it."""
-        return self.grammar is not None or self.penalties != NO_PENALTIES
+        return self.grammar is not None or self.penalties != NO_PENALTIES or bool(self.bad_words)
 
 
 class Scoring(NamedTuple):

@@ -9,7 +9,7 @@ that declaration, in its order.
 import functools
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
@@ -104,13 +104,52 @@ def _python_only(default: Any) -> Any:
     return field(default=default, compare=False)
 
 
+class RankedLogprob(NamedTuple):
+    """What vLLM's dicts of logprobs hold."""
+
+    logprob: float | None
+    rank: int | None  # from 1, or None for a token that is not in `top`
+    decoded_token: str | None
+
+
 class Logprob(msgspec.Struct, gc=False, omit_defaults=True):
-    """A token's log-probability. `top` has the likeliest tokens there, and is None in those."""
+    """A token's log-probability. `top` has the likeliest tokens there, and is None in those.
+
+    As in vLLM, it can also be read as a dict by token id, of its own token and then those in `top`.
+    """
 
     token_id: int
     token: str | None  # None with no tokenizer
     logprob: float | None  # None only for the first token of an echoed prompt
     top: "list[Logprob] | None" = None
+
+    def _by_id(self) -> dict[int, RankedLogprob]:
+        ranked = [(None, self), *enumerate(self.top or (), 1)]
+        return {one.token_id: RankedLogprob(one.logprob, rank, one.token) for rank, one in ranked}
+
+    def __getitem__(self, token_id: int) -> RankedLogprob:
+        return self._by_id()[token_id]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._by_id())
+
+    def __len__(self) -> int:
+        return len(self._by_id())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def get(self, token_id: int, default: Any = None) -> Any:
+        return self._by_id().get(token_id, default)
+
+    def keys(self) -> KeysView[int]:
+        return self._by_id().keys()
+
+    def values(self) -> ValuesView[RankedLogprob]:
+        return self._by_id().values()
+
+    def items(self) -> ItemsView[int, RankedLogprob]:
+        return self._by_id().items()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,8 @@ from batchgen.protocol.vllm_arguments import set_keywords, unknown_argument
 MAX_SAMPLES = 16384  # for one request
 MAX_CHOICES = 1000
 MAX_CHOICE_CHARACTERS = 100_000  # of all the choices together
+MAX_BAD_WORDS = 1000
+_MAX_BAD_WORD_CHARACTERS = 1000
 _MAX_INTEGER = 2**63 - 1
 _MAX_SEED = 2**64
 
@@ -89,6 +91,19 @@ def _nonempty_text(name: str, value: object) -> str:
 def _stops(name: str, value: object) -> tuple[str, ...]:
     stops = value if isinstance(value, list | tuple) else [value]
     return tuple(_nonempty_text(name, stop) for stop in stops)
+
+
+def _bad_words(name: str, value: object) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple) or len(value) > MAX_BAD_WORDS:
+        raise RequestError(
+            f"{name} must be a list of up to {MAX_BAD_WORDS:,} strings, not {shown(value)}"
+        )
+    for word in value:
+        if not 0 < len(checked_text(f"a word in {name}", word)) <= _MAX_BAD_WORD_CHARACTERS:
+            raise RequestError(
+                f"a word in {name} must have 1 to {_MAX_BAD_WORD_CHARACTERS:,} characters"
+            )
+    return tuple(value)
 
 
 def _continuation(name: str, value: object) -> object:
@@ -216,7 +231,7 @@ class SamplingParams:
     structured_outputs: Annotated[
         Mapping[str, Any] | None,
         checked_structured_outputs,
-        Flag(SCORING, "An object with one of json, regex and choice.", "JSON", reads_file=True),
+        Flag(SCORING, "An object with json, regex, choice or grammar.", "JSON", reads_file=True),
     ] = None
     skip_special_tokens: Annotated[
         bool | None,
@@ -226,6 +241,7 @@ class SamplingParams:
         bool | None, Flag(SAMPLING, "Keep the stop string in the text.")
     ] = None
     allowed_token_ids: Annotated[Sequence[int] | None, _some_token_ids] = None
+    bad_words: Annotated[Sequence[str] | None, _bad_words] = None
     thinking_token_budget: Annotated[
         int | None, _COUNT, Flag(REASONING, "End the reasoning after this many tokens, and answer.")
     ] = None

@@ -1,4 +1,4 @@
-"""The keywords of the Python API. An unknown one is refused, with a remedy if vLLM has it."""
+"""The keywords and imports of the Python API. One that only vLLM has is refused with a remedy."""
 
 import difflib
 import functools
@@ -49,13 +49,38 @@ _REMEDIES = {
     "best_of use_beam_search length_penalty early_stopping": (
         "use `n` with `logprobs=0`, and choose by `cumulative_logprob`"
     ),
-    "bad_words logits_processors": "use `logit_bias`, `allowed_token_ids` or `structured_outputs`",
+    "logits_processors": "use `logit_bias`, `bad_words` or `structured_outputs`",
     "logprob_token_ids": "use `score_choices`",
     "detokenize spaces_between_special_tokens output_kind flat_logprobs": (
         "leave it out: an output has its whole `text`, and its `token_ids`"
     ),
 }
 _REMEDY = {name: remedy for names, remedy in _REMEDIES.items() for name in names.split()}
+_ARGUMENTS = "parse your flags with argparse, and pass their values to LLM(model, ...)"
+_IMPORT_REMEDIES = {
+    **dict.fromkeys(("EngineArgs", "FlexibleArgumentParser", "utils"), _ARGUMENTS),
+    **dict.fromkeys(
+        ("distributed", "cleanup_dist_env_and_memory"),
+        "in place of cleanup_dist_env_and_memory(), write `del llm` and then `gc.collect()`",
+    ),
+    **dict.fromkeys(("outputs", "RequestOutput"), "write `from batchgen import Result`"),
+    **dict.fromkeys(
+        ("sampling_params", "GuidedDecodingParams"),
+        "write `from batchgen import SamplingParams, StructuredOutputsParams`, and "
+        "SamplingParams(structured_outputs=StructuredOutputsParams(...))",
+    ),
+    **dict.fromkeys(("lora", "LoRARequest"), _REMEDY["lora_request"]),
+}
+
+
+class MissingModuleAdvice:
+    """Last in `sys.meta_path`, it is asked only for modules that do not exist."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        package, _, rest = name.partition(".")
+        if package == "batchgen" and rest in _IMPORT_REMEDIES:
+            raise ImportError(f"batchgen does not have vLLM's {rest}: {_IMPORT_REMEDIES[rest]}")
 
 
 def unknown_argument(owner: str, name: str, known: Collection[str]) -> UsageError:

@@ -1,12 +1,13 @@
 """From a step's logits to its tokens, with each row following its own settings.
 
-The order is: bias; the penalties; the mask of `allowed_token_ids` or of a grammar; then, in
-`Ops.sample`, temperature, min-p, top-k and top-p. A sequence's settings are put in its slot when it
-is admitted, and a step gathers those of its rows.
+The order is: bias; the penalties; bad words; the mask of `allowed_token_ids` or of a grammar; then,
+in `Ops.sample`, temperature, min-p, top-k and top-p. A sequence's settings are put in its slot when
+it is admitted, and a step gathers those of its rows.
 
 Draft tokens give a sequence several rows. Noise depends only on a row's position, so most can be
-drawn at once. Penalties and grammars follow each token, so their rows take turns. They follow the
-drawn tokens, which up to the first miss are the proposed ones. After a miss the slot is refilled.
+drawn at once. Penalties, bad words and grammars follow each token, so their rows take turns. They
+follow the drawn tokens, which up to the first miss are the proposed ones. After a miss the slot is
+refilled.
 """
 
 import math
@@ -18,6 +19,7 @@ from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
 from batchgen.protocol.bitmask import bitmask
 from batchgen.protocol.core import SamplingSettings
+from batchgen.runner.bad_words import BadWords
 from batchgen.runner.grammar_bitmask import GrammarBackend, GrammarBitmask
 from batchgen.runner.input_buffers import to_device
 from batchgen.runner.penalties import Penalties
@@ -41,6 +43,7 @@ class Sampler:
     ) -> None:
         self._platform, self._ops, self._vocabulary = platform, ops, vocabulary
         self._penalties = Penalties(platform, slots, context)
+        self._bad_words = BadWords(platform, slots)
         self._bitmask = GrammarBitmask(platform, ops, grammars, slots)
         self._params = np.zeros((slots, 4), np.float32)  # as `Ops.sample` takes them
         self._seeds, self._min_tokens = np.zeros((2, slots), np.int64)
@@ -65,6 +68,8 @@ class Sampler:
             if sampling.min_tokens:
                 self._end_tokens[slot] = np.fromiter(sampling.stop.end_tokens, np.int64)
         self._penalties.fill_slots(slots, fills)
+        if self._bad_words.is_in_use or self._is_stateful[slots].any():
+            self._bad_words.fill_slots(fills)
         self._bitmask.fill_slots(slots, fills)
 
     def take_grammar_errors(self) -> dict[int, str]:
@@ -89,6 +94,7 @@ class Sampler:
         real = logits[:, : self._vocabulary]  # Models pad their embeddings past the last token.
         self._add_biases(logits, rows)
         count_drawn = self._penalties.apply(logits, rows.slots)
+        remember_drawn = self._bad_words.apply(logits, rows.slots)
         if len(restricted := np.flatnonzero(self._is_restricted[rows.slots])):
             masks = np.stack(self._allowed[rows.slots[restricted]].tolist())
             self._ops.mask(real, *to_device(self._platform, restricted.astype(np.int32), masks))
@@ -99,7 +105,7 @@ class Sampler:
         filtered = bool((params[:, 1:] != _GREEDY[1:]).any())
         params_gpu, noise_gpu = to_device(self._platform, params, noise)
         drawn = self._ops.sample(real, params_gpu, noise_gpu, filtered)
-        for update_state in filter(None, (follow_drawn, count_drawn)):
+        for update_state in filter(None, (follow_drawn, count_drawn, remember_drawn)):
             update_state(drawn)
         return drawn
 

@@ -249,7 +249,6 @@ def test_a_config_that_cannot_be_honoured(checkpoint, tmp_path, changes, message
         dict(token_healing=True),
         dict(no_repeat_ngram_size=3),
         dict(forced_bos_token_id=0),
-        dict(bad_words_ids=[[5], [6, 7]]),
     ],
 )
 def test_a_generation_field_that_cannot_be_applied_is_refused(field):

@@ -12,6 +12,7 @@ import re
 from typing import Any, NamedTuple
 
 import llguidance
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from batchgen.frontend.grammar import schemas
 from batchgen.frontend.replies.formats import BARE_JSON, GEMMA_QUOTE, CallFormat
@@ -27,6 +28,7 @@ _STRICT = {"lenient": False, "coerce_one_of": False}
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 _NEWLINES, _ANY_TEXT = r"/\n{1,2}/?", "/(?s:.*)/"
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
 _XML_CLOSING = "\n</parameter>\n"
 
 
@@ -109,6 +111,8 @@ class _Writer:
         kind, text = constraint
         if kind == "regex":
             return f"/{llguidance.regex_to_lark(text)}/"
+        if kind == "grammar":
+            return self._rule(f"%lark {{\n{_as_lark(text)}\n}}")
         if kind == "choice":
             return self._one_of(json.loads(text))
         return self._json(schemas.for_llguidance(text))
@@ -243,6 +247,14 @@ class _Writer:
                 for lead, rest in (("", first), ('","', later))
             )
         return f'"{{" {first} "}}"'
+
+
+def _as_lark(grammar: str) -> str:
+    """A user's grammar is in GBNF or in Lark."""
+    try:
+        return str(gbnf_to_lark(grammar)) if _GBNF_RULE.search(grammar) else grammar
+    except Exception as error:  # The converter raises the base class.
+        raise ValueError(str(error)) from None
 
 
 def _rebased(schema: dict[str, Any], name: str) -> dict[str, Any]:
