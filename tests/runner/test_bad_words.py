@@ -54,11 +54,14 @@ def test_no_batch_and_no_draft_lets_a_word_through(checkpoint, where):
 
 def test_bad_words_on_a_line(run):
     either = {"structured_outputs": {"choice": ["qx", "qz"]}}
+    as_bytes = tiny.tokenizer().convert_tokens_to_ids([f"<0x{ord(x):X}>" for x in LETTERS])
+    either["logit_bias"] = dict.fromkeys(as_bytes, -100)  # They spell the words in other tokens.
     body = {"prompt": "a", "bad_words": ["qz"], **either}
+    only_q = tiny.tokenizer().convert_tokens_to_ids("q")
     lines = [
         {"prompt": "a", "bad_words": ["qx"], **either},
         {"custom_id": "c", "url": "/v1/completions", "body": body},
-        {"prompt": "a", "bad_words": ["qx", "qz"], **either},
+        {"prompt": "a", "bad_words": ["qq"], "allowed_token_ids": [only_q]},
         *({"prompt": "a", "bad_words": words} for words in ("ab", [""], ["xq" * 99])),
     ]
     _, (plain, openai, *failed), _ = run(lines)
