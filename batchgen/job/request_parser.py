@@ -100,6 +100,8 @@ class RequestParser:
         self._warn = WarnOnce()
         self._has_tools_column = False
         self._template = Template(rows.template or "", "--template")
+        self._messages = rows.messages_template()
+        self._has_template = bool(rows.template or self._messages)
         self._system = Template(rows.system or "", "--system")
         choices = flagged.get("score_choices", ())
         has_braces = any("{" in choice for choice in choices)
@@ -107,6 +109,7 @@ class RequestParser:
         self._places = self._template.columns.union(
             self._system.columns, *(choice.columns for choice in self._choices)
         )
+        self._places |= self._messages.columns if self._messages else set()
         self._endpoint: str | None = None  # the last line's, for a line too broken to show its own
 
     def __call__(self, record: Record) -> Request:
@@ -138,6 +141,8 @@ class RequestParser:
             if isinstance(row := record.read(), dict) and not getattr(row, "error", None):
                 for template in (self._template, self._system, *self._choices):
                     template.fill(row)
+                if self._messages:
+                    self._messages.fill(row)
 
     def _count(self, identity: str | int) -> int:
         """How many earlier lines had this id."""
@@ -165,7 +170,7 @@ class RequestParser:
             self._parse_for_program(value, position, found)
             return ()
         is_plain = not (
-            isinstance(value, Row) or rows.prompt_field or rows.template or rows.turns_field
+            isinstance(value, Row) or rows.prompt_field or self._has_template or rows.turns_field
         )
         if is_plain and "custom_id" in value and ("body" in value or value.get("method") == "POST"):
             self._parse_openai(value, found)
@@ -219,6 +224,9 @@ class RequestParser:
             raise UsageError("--image-field must be image, or be left out, if the input is files")
         if not row.image and rows.has_fixed_template:
             raise RequestError(f"{row['path']} is text, so --template needs {{text}}")
+        if self._messages:
+            images = [row.image] if row.image else []
+            return self._messages.fill(row, has_images=bool(images)), images
         if rows.template or rows.prompt_field:
             prompt = self._prompt(row, given)
         else:
@@ -268,8 +276,8 @@ class RequestParser:
 
     def _new_layout(self, line: dict[str, Any], is_plain: bool, has_answers: bool) -> _Layout:
         rows = self._rows
-        names = () if rows.template else [rows.prompt_field] if rows.prompt_field else PROMPT_FIELDS
-        names = [rows.turns_field] if rows.turns_field else names
+        field = rows.prompt_field or rows.turns_field
+        names = () if self._has_template else [field] if field else PROMPT_FIELDS
         prompts = {name: key for name in names if (key := column(line, name))}
         id_key = column(line, rows.id_field or "id")
         options = None if has_answers else column(line, "options")
@@ -345,6 +353,8 @@ class RequestParser:
             if name not in given:
                 raise missing(f"{shown(name)} for --turns-field", fields, "")
             return _questions(name, given[name])
+        if self._messages:
+            return self._messages.fill(fields, has_images=bool(self._rows.image_field))
         if self._rows.template:
             text = self._template.fill(fields)
             if self._rows.has_fixed_template and type(fields) is not FileRow:
@@ -384,7 +394,7 @@ class RequestParser:
 
     def _check_data(self, data: dict[str, Any], is_plain: bool) -> None:
         """Fail a line if a field that would be kept as data seems meant for the model."""
-        names_prompt = self._rows.prompt_field or self._rows.template or self._rows.image_field
+        names_prompt = self._rows.prompt_field or self._has_template or self._rows.image_field
         names_prompt = names_prompt or self._rows.turns_field
         for name, value in data.items():
             if value in (None, "", [], {}) or name in self._places:

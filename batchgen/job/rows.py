@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from batchgen.formats.fields import folded
+from batchgen.job.messages import MessagesTemplate, conversation_from
 from batchgen.job.template import Template, root_of
 from batchgen.protocol.errors import RequestError, UsageError
 from batchgen.protocol.images import IMAGE_FIELDS, PDF_DPI
@@ -51,6 +52,12 @@ class Rows:
     id_field: Annotated[str | None, Flag(PROMPTS, "The column with the id.", "NAME")] = None
     template: Annotated[
         str | None, Flag(PROMPTS, "A prompt with {column} placeholders.", "TEXT", reads_file=True)
+    ] = None
+    messages: Annotated[
+        str | None,
+        Flag(
+            PROMPTS, "A conversation with placeholders, in YAML or JSON.", "JSON", reads_file=True
+        ),
     ] = None
     image_field: Annotated[
         tuple[str, ...],
@@ -111,6 +118,12 @@ class Rows:
                 raise UsageError(f"{flag_name(flag)} is empty")
             for name in non_defaults(self, but=allowed):
                 raise UsageError(f"give {flag_name(flag)} or {flag_name(name)}, not both")
+        if self.messages is not None and (self.template is not None or self.prompt_field):
+            raise UsageError("give only one of --messages, --template and --prompt-field")
+        if self.messages is not None and not (self._prompt_columns or self.image_field):
+            raise UsageError(
+                "--messages names no column: write one as {question}, or pass --image-field"
+            )
 
     @functools.cached_property
     def has_fixed_template(self) -> bool:
@@ -124,6 +137,9 @@ class Rows:
                 "\\textbf{{question}}. For a column of images, pass --image-field."
             )
 
+    def messages_template(self) -> MessagesTemplate | None:
+        return None if self.messages is None else MessagesTemplate(conversation_from(self.messages))
+
     @property
     def has_calls(self) -> bool:
         """Whether a row makes several requests, through job/programs/."""
@@ -132,6 +148,7 @@ class Rows:
     @functools.cached_property
     def makes_chats(self) -> bool:
         implied = self._chat_options or self.tools_field or self.image_field or self.turns_field
+        implied = implied or self.messages
         return self.chat or self.system is not None or bool(implied)
 
     @functools.cached_property
@@ -140,6 +157,8 @@ class Rows:
 
     @functools.cached_property
     def _prompt_columns(self) -> set[str]:
+        if messages := self.messages_template():
+            return set(map(folded, messages.columns))
         if self.template is not None:
             return set(map(folded, Template(self.template, "--template").columns))
         field = self.prompt_field or self.turns_field
@@ -148,13 +167,13 @@ class Rows:
     @functools.cached_property
     def image_columns(self) -> tuple[str, ...]:
         """If a flag makes the prompt, then a column called `image` is data like any other."""
-        has_flag = self.prompt_field or self.template or self.has_calls
+        has_flag = self.prompt_field or self.template or self.messages or self.has_calls
         return self.image_field or (() if has_flag else IMAGE_FIELDS)
 
     def is_prompt(self, column: str) -> bool:
         if self.program:  # It may read any column.
             return bool(column)
-        if self.has_fixed_template:
+        if not self._prompt_columns:
             return self.is_image(column)
         return folded(column) in self._prompt_columns
 

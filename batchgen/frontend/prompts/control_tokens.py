@@ -32,12 +32,21 @@ class ControlTokens:
 
     def escape_chat(self, chat: Chat) -> Chat:
         """Escape all but the assistant's messages. Pass the rendered result to `with_breaks`."""
-        messages = [m if m["role"] == "assistant" else self._escape_all(m) for m in chat.messages]
+        messages = [
+            self._escape_all(m) if m["role"] != "assistant" else self._escape_reply(m)
+            for m in chat.messages
+        ]
         variables = chat.chat_template_kwargs
         if variables and "documents" in variables:
             variables = variables | {"documents": self._escape_all(variables["documents"])}
         tools = self._escape_all(chat.tools)
         return chat._replace(messages=messages, tools=tools, chat_template_kwargs=variables)
+
+    def _escape_reply(self, message: dict[str, Any]) -> dict[str, Any]:
+        """An assistant's message keeps its markup, except in cells that `--messages` put in it."""
+        if not isinstance(content := message.get("content"), FilledText):
+            return message
+        return message | {"content": self._escaped(content, _BREAK_IN_TEMPLATE)}
 
     def _escape_all(self, value: Any) -> Any:
         if isinstance(value, str):
