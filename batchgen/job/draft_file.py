@@ -54,6 +54,10 @@ class _Result:
     outputs: list[_Output]
 
 
+def drafts_of(outcome: dict[str, Any]) -> tuple[Draft, ...]:
+    return tuple(one.draft() for one in validated(_Result, outcome).outputs)
+
+
 class DraftFile:
     """`shard` is the shard of the job that wrote the file."""
 
@@ -98,7 +102,7 @@ class DraftFile:
         try:
             for entry in earlier.entries:
                 try:
-                    drafts = tuple(one.draft() for one in validated(_Result, entry.outcome).outputs)
+                    drafts = drafts_of(entry.outcome)
                 except RequestError as error:
                     self._warn(f"{earlier.name}:{entry.line}: {error}")
                     drafts = ()

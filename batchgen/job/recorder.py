@@ -1,5 +1,6 @@
 """Makes an engine resumable: no request runs twice, and every result is stored as it finishes."""
 
+import dataclasses
 import itertools
 import sys
 from collections.abc import Mapping, Set
@@ -7,6 +8,7 @@ from collections.abc import Mapping, Set
 from batchgen.engine.interface import Engine, Stats
 from batchgen.formats.writers.encoding import json_bytes
 from batchgen.formats.writers.results import outcome_of
+from batchgen.job.draft_file import drafts_of
 from batchgen.job.reader import InputLine
 from batchgen.job.resume.journal import Journal, is_worth_storing
 from batchgen.job.resume.progress import ProgressWriter
@@ -52,9 +54,12 @@ class Recorder:
     def submit(self, requests: Mapping[int, Request]) -> None:
         to_run = {}
         for number, request in requests.items():
-            if stored := self._journal.recall(self._unfinished[number].key, request):
+            key = self._unfinished[number].key
+            if stored := self._journal.recall(key, request):
                 self._recalled[number] = stored
                 del self._unfinished[number]
+            elif cut := self._journal.outdated_outcome(key, request):
+                to_run[number] = dataclasses.replace(request, drafts=drafts_of(cut))
             else:
                 to_run[number] = request
         self._extra_room = min(len(requests) - len(to_run), _MAX_EXTRA_ROOM)

@@ -219,15 +219,17 @@ class _JobRun:
 
     def _survey(self, output: ResumableOutput) -> bool:
         """Match the input against the journal. Returns whether any request needs the model."""
-        total, found, can_run = 0, Stats(), False
+        total, matched, found, can_run = 0, 0, Stats(), False
         for request in read_requests(self._job, self._source):
             total += 1
-            if stored := output.journal.survey(request):
+            stored = output.journal.survey(request)
+            matched += stored is not None
+            if stored and not stored.is_outdated:
                 found.done += 1
                 found.failed += stored.failed
             elif not can_run:
                 can_run = self._executor.can_run(request)
-        output.reconsider(found.done)
+        output.reconsider(matched)
         if not output.resumes:
             return total > 0
         self._resumed = found

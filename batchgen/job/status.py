@@ -80,7 +80,7 @@ class JobView:
             left = counts.seconds_left if self._is_running else None
             return Status(self._is_running, False, done, failed, counts.total, left)
         latest = () if self._has_calls else JournalIndex(self._journal).select(Match.UNSEEN)
-        by_failure = Counter(stored.failed for stored in latest)
+        by_failure = Counter(stored.failed for stored in latest if not stored.is_outdated)
         return Status(self._is_running, False, by_failure.total(), by_failure[True], None, None)
 
     def export(
@@ -142,7 +142,8 @@ class JobView:
             lines_read += 1
             writer.expect(seen.columns, seen.asked)
             query = "SELECT outcome FROM failures WHERE place = ?"
-            if stored := index.match(seen.id, seen.occurrence, seen.key):
+            stored = index.match(seen.id, seen.occurrence, seen.key)
+            if stored and not stored.is_outdated:
                 self._write(writer, seen, index.outcome(stored))
             elif row := failures.execute(query, (place_of(seen),)).fetchone():
                 self._write(writer, seen, json.loads(row[0]), rows)
@@ -157,6 +158,8 @@ class JobView:
         without_columns = 0
         id_column = self._settings.get("--id-field", "id") if lines_read else "id"
         for stored in index.select(Match.UNSEEN):
+            if stored.is_outdated:
+                continue
             columns = {id_column: stored.id}
             writer.expect(columns, ())
             writer.write(Entry(stored.id, columns, index.outcome(stored), id_column=id_column))

@@ -80,7 +80,7 @@ def read_entries(file: IO[bytes], start: int = 0) -> Iterator[tuple[int, int, di
             required = {"occurrence"} if "dropped" in entry else {"occurrence", "key", "id"}
             if not entry.keys() >= required:
                 raise KeyError
-            if "dropped" not in entry:
+            if "dropped" not in entry and "outdated" not in entry:
                 result_from(Request(0, ""), entry["outcome"])
         except (ValueError, KeyError, TypeError, AttributeError):
             log.debug("Skipping a torn line at byte %s of %s", start, file.name)
@@ -113,6 +113,15 @@ class StoredResult(NamedTuple):
     start: int
     size: int
     failed: bool
+    is_cut: bool  # whether a limit or a loop ended any of its outputs
+    tokens: int  # in all its outputs
+    is_outdated: bool  # whether it was cut under an earlier `--max-tokens`, and must run again
+
+
+def _facts_of(outcome: dict[str, Any]) -> tuple[bool, bool, int]:
+    """A `StoredResult`'s `failed`, `is_cut` and `tokens`."""
+    is_cut = any(one["finish_reason"] in ("length", "repetition") for one in outcome["outputs"])
+    return bool(outcome["error"]), is_cut, (outcome.get("usage") or {}).get("completion_tokens", 0)
 
 
 class JournalIndex:
@@ -121,17 +130,20 @@ class JournalIndex:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._table = scratch_table(
-            "results (id TEXT, occurrence, key, start, size, failed, state, "
-            "PRIMARY KEY (id, occurrence, key))"
+            "results (id TEXT, occurrence, key, start, size, failed, cut, tokens, outdated, "
+            "state, PRIMARY KEY (id, occurrence, key))"
         )
         self.entries = 0
         for start, size, entry in read_entries(file):
             name = entry["dropped" if "dropped" in entry else "id"], entry["occurrence"]
+            if "outdated" in entry:
+                self._set_outdated(*name, entry["key"], True)
+                continue
             self._mark(*name, Match.SETTLED)
             if "dropped" not in entry:
-                failed = bool(entry["outcome"]["error"])
-                row = *name, entry["key"], start, size, failed, Match.UNSEEN
-                self._table.execute("REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+                row = *name, entry["key"], start, size, *_facts_of(entry["outcome"]), False
+                query = "REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+                self._table.execute(query, (*row, Match.UNSEEN))
                 self.entries += 1
 
     def find(self, name: str | int, occurrence: int, key: str | None) -> StoredResult | None:
@@ -162,6 +174,25 @@ class JournalIndex:
         query = "SELECT COUNT(*), MIN(id) FROM results WHERE state = ?"
         count, example = self._table.execute(query, (state,)).fetchone()
         return count, example
+
+    def has_more_tokens_than(self, limit: int) -> bool:
+        query = "SELECT 1 FROM results WHERE tokens > ? LIMIT 1"
+        return bool(self._table.execute(query, (limit,)).fetchone())
+
+    def outdate_cut_results(self) -> None:
+        self._table.execute("UPDATE results SET outdated = cut")
+
+    def restore(self, stored: StoredResult) -> StoredResult:
+        self._set_outdated(stored.id, stored.occurrence, stored.key, False)
+        return stored._replace(is_outdated=False)
+
+    def outdated(self) -> Iterator[StoredResult]:
+        for row in self._table.execute("SELECT * FROM results WHERE outdated"):
+            yield StoredResult(*row[:-1])
+
+    def _set_outdated(self, name: str, occurrence: int, key: str, value: bool) -> None:
+        query = "UPDATE results SET outdated = ? WHERE id = ? AND occurrence = ? AND key = ?"
+        self._table.execute(query, (value, name, occurrence, key))
 
     def outcome(self, stored: StoredResult) -> dict[str, Any]:
         with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -235,7 +266,17 @@ class Journal:
         self._has_earlier_results = False
 
     def survey(self, request: Request) -> StoredResult | None:
-        return self.index.match(request.id, request.occurrence, key_of(request))
+        stored = self.index.match(request.id, request.occurrence, key_of(request))
+        if stored and stored.is_outdated and request.params.max_tokens is not None:
+            return self.index.restore(stored)  # The flag does not apply to this line.
+        return stored
+
+    def record_outdated(self) -> None:
+        """Call this before the manifest has the higher limit, or a kill would keep cut results."""
+        for stored in self.index.outdated():
+            place = {"key": stored.key, "id": stored.id, "occurrence": stored.occurrence}
+            self._append(json_line(place | {"outdated": True}))
+        self.sync(now=True)
 
     def drop_unseen_ids(self) -> None:
         """Record the ids that have left the input, so that later runs do not miss them."""
@@ -244,7 +285,14 @@ class Journal:
 
     def recall(self, key: str, request: Request) -> Result | None:
         stored = self._has_earlier_results and self.index.find(request.id, request.occurrence, key)
-        return result_from(request, self.index.outcome(stored)) if stored else None
+        if not stored or stored.is_outdated:
+            return None
+        return result_from(request, self.index.outcome(stored))
+
+    def outdated_outcome(self, key: str, request: Request) -> dict[str, Any] | None:
+        """For a request that `recall` has no result for."""
+        stored = self._has_earlier_results and self.index.find(request.id, request.occurrence, key)
+        return self.index.outcome(stored) if stored else None
 
     def record(self, block: list[tuple[str, Request, bytes]]) -> None:
         """Store results in one write. Each is a key, its request and the JSON of its outcome."""

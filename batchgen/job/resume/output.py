@@ -13,13 +13,16 @@ from pathlib import Path
 from batchgen.formats.disk import AtomicFile, digest_of, make_as_private_as, stamp
 from batchgen.formats.writers.formats import OutputFormat, OutputWriter
 from batchgen.job.resume.files import JobFiles
-from batchgen.job.resume.journal import Journal, Match
+from batchgen.job.resume.journal import Journal, JournalIndex, Match
 from batchgen.job.resume.manifest import Completion, Manifest, load_manifest
 from batchgen.protocol.errors import BatchgenError, differences
 
 log = logging.getLogger("batchgen")
 
 _START_AFRESH = "Use another output, or pass --overwrite to run everything again."
+# With these, --max-tokens also decides results that were not cut: by how much of a prompt is kept,
+# or through an earlier call.
+_WITH_FIXED_LIMIT = {"--truncate", "--program", "--turns-field"}
 
 
 class ResumableOutput:
@@ -38,6 +41,7 @@ class ResumableOutput:
         self.earlier: Manifest | None = None
         self.resumes = False
         self._overwrite = overwrite
+        self._is_limit_raised = False
         self._finished: Completion | None = None  # if the last run finished
         self._first_stamp = stamp(path)
         self._replaceable: list[str] = []  # digests of the output files that may be replaced
@@ -89,6 +93,8 @@ class ResumableOutput:
         if list(moves) == ["attention"]:  # The device is the same, so the user chose the backend.
             change = moves.pop("attention")
             changes["attention"] = change.replace("attention", "--attention-backend")
+        if list(changes) == ["--max-tokens"] and self._can_raise_limit(earlier):
+            self._is_limit_raised, changes = True, {}
 
         # A later release is no reason to refuse a finished job, or to discard its results.
         if changes or (self._finished and moves.keys() - {"batchgen"}):
@@ -101,6 +107,8 @@ class ResumableOutput:
 
         self._environment_changes = moves
         self.journal.load()
+        if self._is_limit_raised:
+            self.journal.index.outdate_cut_results()
         self.resumes = self.journal.entries > 0
         if self.resumes:
             left = [earlier.environment] if moves else []
@@ -113,6 +121,22 @@ class ResumableOutput:
                 f"{self.path} is finished, and its journal is gone. {_START_AFRESH} To have it in "
                 "another format, use `batchgen status` with --export."
             )
+
+    def _can_raise_limit(self, earlier: Manifest) -> bool:
+        """Whether each stored result that was not cut is also what this run's limit gives."""
+        settings = self._manifest.settings
+        old, new = earlier.settings.get("--max-tokens"), settings.get("--max-tokens")
+        if (
+            new is None
+            or self._overwrite
+            or self.journal.is_empty
+            or settings.keys() & _WITH_FIXED_LIMIT
+        ):
+            return False
+        if old is not None:
+            return bool(new > old)
+        with self.journal.path.open("rb") as file:  # The default limit varies by line and model.
+            return not JournalIndex(file).has_more_tokens_than(new)
 
     def reconsider(self, found: int) -> None:
         """Call this after the journal has surveyed the input, and has `found` results for it."""
@@ -170,6 +194,8 @@ class ResumableOutput:
             if moves := "; ".join(self._environment_changes.values()):
                 log.warning("Resuming, but the rest may differ from an unbroken run: %s.", moves)
             self.journal.drop_unseen_ids()
+            if self._is_limit_raised:
+                self.journal.record_outdated()
         elif not self.journal.is_empty:
             log.info("Starting afresh: the results in %s are discarded.", self.journal.path)
             self.journal.clear()  # first, so that old results never lie under a new manifest
