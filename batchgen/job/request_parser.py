@@ -394,8 +394,10 @@ class RequestParser:
 
     def _check_data(self, data: dict[str, Any], is_plain: bool) -> None:
         """Fail a line if a field that would be kept as data seems meant for the model."""
-        names_prompt = self._rows.prompt_field or self._has_template or self._rows.image_field
-        names_prompt = names_prompt or self._rows.turns_field
+        rows = self._rows
+        names_prompt = (
+            rows.prompt_field or self._has_template or rows.image_field or rows.turns_field
+        )
         for name, value in data.items():
             if value in (None, "", [], {}) or name in self._places:
                 continue

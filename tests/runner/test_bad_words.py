@@ -8,6 +8,7 @@ import torch
 import harness
 import tiny
 from batchgen import SamplingParams
+from batchgen.runner.ngram_proposer import DraftCosts
 from harness import engine_of, generate, start, tokens_of
 
 LETTERS = "qxz"  # The tokenizer merges none of these.
@@ -29,8 +30,11 @@ def test_bad_words_ids_give_what_transformers_gives(checkpoint, tmp_path, where)
     assert tokens_of(generate(start(folder, where), prompt, params)) == [[wanted[0, 3:].tolist()]]
 
 
-@pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
-def test_no_batch_and_no_draft_lets_a_word_through(checkpoint, where):
+@pytest.mark.parametrize(
+    ("where", "is_ahead"),
+    [("cpu", False), ("cpu", True), pytest.param("cuda", False, marks=pytest.mark.gpu)],
+)
+def test_no_batch_and_no_draft_lets_a_word_through(checkpoint, where, is_ahead):
     alone = start(checkpoint(), where, speculate=False)
     letters = alone.get_tokenizer().convert_tokens_to_ids([*LETTERS])
     free = SamplingParams(max_tokens=60, temperature=9, allowed_token_ids=letters)
@@ -45,6 +49,9 @@ def test_no_batch_and_no_draft_lets_a_word_through(checkpoint, where):
         assert not words or any(word in other.outputs[0].text for word in words)
 
     together = start(checkpoint(), where, max_num_seqs=3)
+    if is_ahead:  # as on a GPU, where a step starts before the host has the last one's tokens
+        engine_of(together)._draft_costs = DraftCosts.on_gpu(0)
+        engine_of(together).reset()
     for drafts in (expected, unbanned):
         pairs = zip(params, tokens_of(drafts), strict=True)
         drafted = [replace(one, prediction=tokens) for one, (tokens,) in pairs]
