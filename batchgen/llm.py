@@ -34,6 +34,7 @@ from batchgen.protocol.prompt import (
     Prompt,
     checked_chat_options,
     is_conversation,
+    pairs_of,
     with_options,
 )
 from batchgen.protocol.python_arguments import check_params
@@ -48,6 +49,7 @@ PathLike = str | os.PathLike[str]
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 ParamsLike = SamplingParams | Sequence[SamplingParams] | None
+TqdmLike = bool | Callable[..., Any]
 
 _ENGINE_KEYWORDS = [one for one in fields_of(Options).values() if one.flag and one.name != "model"]
 _CHAT_KEYWORDS = [one for one in fields_of(Chat).values() if one.name != "messages"]
@@ -116,6 +118,7 @@ class LLM:
         `multi_modal_data`. `sampling_params` is one for all, or one for each.
         `use_tqdm` may be a function that makes the progress bar.
         """
+        self._require(None)
         listed = list(_each_prompt(prompts))
         if isinstance(sampling_params, Mapping) or not isinstance(sampling_params, Iterable):
             each: Sequence[Any] = [sampling_params] * len(listed)
@@ -128,7 +131,10 @@ class LLM:
             check_params(params)
 
         requests = map(self._request, listed, each)  # Most are checked while the device is at work.
-        progress = _progress(use_tqdm, len(listed), self._llm_engine.stats)
+        return self._all(requests, len(listed), use_tqdm)
+
+    def _all(self, requests: Iterable[Request], total: int, use_tqdm: TqdmLike) -> list[Result]:
+        progress = _progress(use_tqdm, total, self._llm_engine.stats)
         with self._alone(), making_lasting_objects(), progress as on_poll:
             return list(self._run(requests, _UNBOUNDED, on_poll))
 
@@ -157,6 +163,44 @@ class LLM:
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     @takes_keywords()
+    def embed(
+        self, prompts: PromptLike | Iterable[PromptLike], *, use_tqdm: TqdmLike = True
+    ) -> list[Result]:
+        """Like `generate`. Each result has `embedding`."""
+        return self._pool("embed", prompts, use_tqdm)
+
+    @takes_keywords()
+    def classify(
+        self, prompts: PromptLike | Iterable[PromptLike], *, use_tqdm: TqdmLike = True
+    ) -> list[Result]:
+        """Like `generate`. Each result has `label` and `probs`, or with one output `score`."""
+        return self._pool("classify", prompts, use_tqdm)
+
+    @takes_keywords()
+    def score(
+        self, first: str | Iterable[str], second: str | Iterable[str], *, use_tqdm: TqdmLike = True
+    ) -> list[Result]:
+        """`classify` for pairs of texts. A single first text goes with every second one."""
+        self._require("classify")
+        pairs = pairs_of([*_each_prompt(first)], [*_each_prompt(second)])
+        requests = (Request(next(self._ids), pair, NO_PARAMS) for pair in pairs)
+        return self._all(requests, len(pairs), use_tqdm)
+
+    def _pool(self, method: str, prompts: object, use_tqdm: TqdmLike) -> list[Result]:
+        self._require(method)
+        listed = list(_each_prompt(prompts))
+        requests = (self._request(prompt, None) for prompt in listed)
+        return self._all(requests, len(listed), use_tqdm)
+
+    def _require(self, method: str | None) -> None:
+        """`None` stands for generating."""
+        pooling = self._llm_engine.config.model_config.pooling
+        if pooling and method != pooling.command:
+            raise UsageError(f"this model is loaded to {pooling.command}: call `{pooling.command}`")
+        if method and not pooling:
+            raise UsageError(f'this model is loaded to generate: give `LLM` convert="{method}"')
+
+    @takes_keywords()
     def stream(
         self, prompts: Iterable[PromptLike], sampling_params: SamplingParams | None = None
     ) -> Generator[Result, None, None]:
@@ -179,6 +223,7 @@ class LLM:
         `rows` are dicts, or a pandas or Arrow table. The result has the rows of `--program`'s
         output, in order. Nothing is journalled.
         """
+        self._require(None)
         program = UserProgram(function, Rows(), lambda file: self._image_reader)
         requests = row_requests(rows)
         with self._alone(), contextlib.ExitStack() as stack:

@@ -22,7 +22,7 @@ from batchgen.platforms.cuda import CudaPlatform, RocmPlatform
 from batchgen.protocol.conversation import checked_messages
 from batchgen.protocol.errors import BatchgenError, UsageError, shown
 from batchgen.protocol.prompt import Chat
-from batchgen.protocol.request import Result
+from batchgen.protocol.request import Result, Score
 from batchgen.protocol.sampling_params import SamplingParams
 
 try:
@@ -177,7 +177,7 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
             for context, rest in pairs
         )
         for result in self._run(work, len(pairs), "Scoring", quiet):
-            if result.score is None:
+            if not isinstance(result.score, Score):
                 raise BatchgenError(f"request {result.id} gave no score")
             yield result.score.logprob, result.score.is_greedy
 

@@ -20,6 +20,7 @@ import pytest
 
 from batchgen import SamplingParams
 from hosts import Host, NoNamespace
+from tiny_pooling import save_encoder
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
@@ -157,6 +158,22 @@ def test_the_programs_page(reader):
     assert row["verdict"] in ("Yes", "No") and second == result["outputs"][0]["text"]
     if reader.has_real_model:
         assert "Tokyo" in row["answer"] and "Paris" in first and "Rome" in second
+
+
+def test_cleaning_a_data_set(reader, tmp_path):
+    text = (DOCS / "guides/clean-a-data-set.md").read_text()
+    if not reader.has_real_model:
+        labels = {0: "NEGATIVE", 1: "POSITIVE"}
+        save_encoder("bert", tmp_path / "sentence-transformers/all-MiniLM-L6-v2")
+        save_encoder(
+            "distilbert", tmp_path / re.search(r"distilbert/\S+", text)[0], id2label=labels
+        )
+    reader.follow("docs/guides/clean-a-data-set.md")
+    vectors, kept = reader.variables["vectors"], reader.variables["kept"]
+    assert len(vectors) == 16 > len(kept) == len(pq.read_table("scored.parquet"))
+    assert (vectors @ vectors[kept].T).max(1).min() >= 0.85
+    if reader.has_real_model:
+        assert set(reader.variables["clean"]["product"].to_pylist()) == {"blender", "tent"}
 
 
 def test_evaluating(reader):

@@ -12,6 +12,7 @@ TEMPERATURE = 0.6
 _FIXED_LENGTH: dict[str, Any] = {"temperature": TEMPERATURE, "ignore_eos": True}
 _BYTES_A_SECOND, _FLOPS = 3.1e12, 800e12  # an H100's, on 16-bit operands
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDING_MODEL, EMBEDDED_TEXTS = "google-bert/bert-base-uncased", 100_000
 # The 1,319 questions of the GSM8K test set, by Cobbe et al. at OpenAI. Their licence is beside it.
 GSM8K = Path(__file__).with_name("gsm8k.jsonl.gz")
 

@@ -12,6 +12,7 @@ from batchgen.cli.command import Command
 from batchgen.cli.compare import compare
 from batchgen.cli.display import prepare_streams
 from batchgen.cli.merge import merge
+from batchgen.cli.pooling import classify, embed
 from batchgen.cli.run import EXAMPLES, run
 from batchgen.cli.status import status
 
@@ -22,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (run, check, status, compare, merge, backends, bench):
+for command in (run, embed, classify, check, status, compare, merge, backends, bench):
     app.command(cls=Command, epilog=EXAMPLES if command is run else None)(command)
 
 

@@ -11,7 +11,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from batchgen.bench.workloads import GSM8K, SCHEMA, SHAPES, SMOLLM2, WORKLOADS
+from batchgen.bench.workloads import (
+    EMBEDDED_TEXTS,
+    EMBEDDING_MODEL,
+    GSM8K,
+    SCHEMA,
+    SHAPES,
+    SMOLLM2,
+    WORKLOADS,
+)
 from batchgen.cli import flags
 from batchgen.cli.command import flag, flags_of, with_flags
 from batchgen.cli.display import counted, displayed, reported
@@ -26,16 +34,19 @@ if TYPE_CHECKING:
     from batchgen.bench.speed import TimedJob
 
 _PEERS = ("vllm", "vllm-tf32", "transformers")
+_EMBEDDING_PEERS = ("sentence-transformers", "vllm")
 _NOTES = {"vllm-tf32": ", TF32", "batchgen-drafted": ", with drafts"}
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("Seconds", lambda runs: ", ".join(f"{seconds:.2f}" for seconds in runs)),
     "output_tokens_per_second": ("Output tok/s", "{:,.0f}".format),
+    "texts_per_second": ("Texts/s", "{:,.0f}".format),
     "speedup": ("batchgen is", "{:.2f}x".format),
     "gpu_busy": ("GPU busy", "{:.0%}".format),
     "roofline_share": ("Of roofline", "{:.0%}".format),
     "load_seconds": ("Loading", "{:.1f} s".format),
     "whole_file_seconds": ("Whole file", lambda s: str(datetime.timedelta(seconds=round(s)))),
     "outputs_changed": ("Outputs changed", "{:,}".format),
+    "largest_difference": ("Largest difference", "{:.1e}".format),
     "linear_error": ("Linear error", "{:.1e}".format),
     "attention_error": ("Attention error", "{:.1e}".format),
     "answers_off_path": ("Leave float64's path", "{:,}".format),
@@ -65,7 +76,7 @@ _SAMPLING_FLAGS = (
 def bench(
     context: typer.Context,
     workloads: Annotated[
-        list[str] | None, typer.Argument(help=f"Any of {', '.join(WORKLOADS)}. Or exact.")
+        list[str] | None, typer.Argument(help=f"Any of {', '.join(WORKLOADS)}. Or exact, or embed.")
     ] = None,
     peer: Annotated[
         list[str] | None, flag(f"Also run in {', '.join(_PEERS)}. Repeatable.", metavar="NAME")
@@ -115,11 +126,13 @@ def bench(
     workload's own values. `bench --model NAME -i FILE` times a sample of your file, and says how
     long all of it will take. `bench exact` answers your file greedily, or else GSM8K's questions,
     and checks every token against transformers in float64.
+    `bench embed` times texts of mixed length, and its peers are sentence-transformers and vllm.
 
     A peer gets the model, type and requests. The engine flags apply to batchgen alone.
     """
     with reported(), displayed(quiet, verbose):
-        peers = list(dict.fromkeys(one_of("--peer", name, _PEERS) for name in peer or ()))
+        known = _EMBEDDING_PEERS if workloads == ["embed"] else _PEERS
+        peers = list(dict.fromkeys(one_of("--peer", name, known) for name in peer or ()))
         if peers:
             _refuse(context, _BATCHGEN_FLAGS, "cannot be combined with --peer")
         if not input_file:
@@ -127,6 +140,8 @@ def bench(
             _refuse(context, file_flags, "needs --input-file")
         if workloads == ["exact"]:
             reports: Iterable[dict[str, Any]] = [_exact(context, peers)]
+        elif workloads == ["embed"]:
+            reports = [_embed(context, peers)]
         elif workloads:
             _refuse(context, ["input_file"], "cannot be combined with a workload")
             reports = _time_workloads(context.params, workloads, peers)
@@ -230,6 +245,21 @@ def _exact(context: typer.Context, peers: list[str]) -> dict[str, Any]:
 
     items = list(read_items(file, rows, options, sampling_from(**values)))
     return check_exactness(items, options, peers)
+
+
+def _embed(context: typer.Context, peers: list[str]) -> dict[str, Any]:
+    unused = {*_WORKLOAD_FLAGS, *_TIMING_FLAGS, *FIELDS, "input_file", "speculate", "convert"}
+    _refuse(context, sorted(unused - {"requests", "repeats", "seed"}), "is not for bench embed")
+    values: dict[str, Any] = context.params | {"convert": "embed"}
+    values |= {
+        "model": values["model"] or EMBEDDING_MODEL,
+        "truncate": values["truncate"] or "right",
+    }
+    count = values["limit"] or values["requests"] or EMBEDDED_TEXTS
+
+    from batchgen.bench.embeddings import time_embedding
+
+    return time_embedding(options_from(**values), count, peers, values["repeats"])
 
 
 def _table(report: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ import typer
 
 from batchgen.cli.command import flag, flags_of, with_flags
 from batchgen.cli.display import SOME_LINES_FAILED, counted, displayed, printable, reported
+from batchgen.cli.pooling import classify, embed
 from batchgen.cli.run import job_from, run
 from batchgen.job.check import check_input, prompts_at
 from batchgen.job.config import Job
@@ -23,6 +24,10 @@ _NEED_A_MODEL = (
     "lora",
     "max_model_len",
     "truncate",
+    "pooling",
+    "normalize",
+    "dimensions",
+    "prompt_name",
     "chat_template",
     "chat_template_kwargs",
     "mm_processor_kwargs",
@@ -45,7 +50,7 @@ _ANYWHERE: dict[str, Any] = {
 }
 
 
-@with_flags(flags_of(run))
+@with_flags(flags_of(run), flags_of(embed), flags_of(classify))
 def check(
     files: Annotated[
         list[str] | None, typer.Argument(help="The same as --input-file.", metavar="PATH...")
@@ -59,7 +64,8 @@ def check(
 ) -> None:
     """List the lines that would fail, without loading weights.
 
-    check takes every flag of run. It reads the whole input, ignores --shard, and writes no file.
+    check takes every flag of run, embed and classify. It reads the whole input,
+    ignores --shard, and writes no file.
     With --model, it also counts tokens, and finds lines that are too long or that the chat
     template would not render in full.
     The exit status is 3 if any line would fail.

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from batchgen.protocol.options import flag_name
-from batchgen.protocol.schema import GENERAL, OPTIONS, SECTIONS, Field, Flag, fields_of
+from batchgen.protocol.schema import GENERAL, OPTIONS, POOLING, SECTIONS, Field, Flag, fields_of
 
 Parameters = dict[str, inspect.Parameter]
 
@@ -28,6 +28,7 @@ def flags_of(source: Any, *wanted: str) -> Parameters:
     """The flags that a dataclass declares, or a function's named parameters.
 
     `wanted` selects among a dataclass's flags, by field name or by section.
+    Those for embeddings and classifiers come only if they are selected.
     """
     if not isinstance(source, type):
         parameters = inspect.signature(source).parameters.values()
@@ -35,7 +36,8 @@ def flags_of(source: Any, *wanted: str) -> Parameters:
     return {
         name: _parameter(field, field.flag)
         for name, field in fields_of(source).items()
-        if field.flag and (not wanted or name in wanted or field.flag.section in wanted)
+        if field.flag
+        and ({name, field.flag.section} & {*wanted} if wanted else field.flag.section != POOLING)
     }
 
 

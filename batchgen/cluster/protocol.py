@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from batchgen.engine.interface import Engine
+from batchgen.protocol.pooling import PoolingSpec
 from batchgen.protocol.request import Request, Result
 
 REPORT_SECONDS = 0.25  # A worker reports this often, and at once when it has run out of work.
@@ -22,6 +23,7 @@ class Description:
     file_digests: dict[str, str] = field(default_factory=dict)
     writes_date: bool = False  # whether the chat template may put the date into prompts
     has_chat_template: bool = False
+    pooling: PoolingSpec | None = None
 
 
 class Executor(Protocol):

@@ -59,7 +59,8 @@ class Worker:
     def start(self) -> dict[str, int]:
         limits = self._executor.start()
         # A broken worker must fail here. Later, the job's requests would be blamed for its crash.
-        self._executor.engine.submit({-1: _WARM_UP})
+        can_generate = self._executor.can_run(_WARM_UP)
+        self._executor.engine.submit({-1: _WARM_UP if can_generate else Request("trial", (0,))})
         while not self._executor.engine.poll():
             pass
         return limits

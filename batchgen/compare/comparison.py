@@ -67,7 +67,8 @@ class Comparison:
         # A near tie must hide nothing: no other difference, and no gap that is too large.
         differences = sorted(found.differences, key=lambda difference: difference.near_tie)
         if gap and gap.size > self.tolerance:
-            first = differences[0] if differences else Difference(kind="logprobs")
+            kind = "values" if a.is_pooled else "logprobs"
+            first = differences[0] if differences else Difference(kind=kind)
             differences[:1] = [replace(first, near_tie=False)]
         if differences and differences[0].near_tie:
             self.near_ties += 1

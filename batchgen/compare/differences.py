@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from msgspec import to_builtins
 
 from batchgen.compare.outcomes import Generation, Outcome, Token, Tokens, Whole
@@ -17,7 +18,7 @@ class Gap:
     """How far two logprobs of one token are apart. If one is None, `size` is a lower bound."""
 
     size: float
-    of: str  # output, prompt, score or choice
+    of: str  # output, prompt, score, choice, label or embedding
     output: int | None
     position: int | None
     token: Key
@@ -144,6 +145,7 @@ def examine(a: Outcome, b: Outcome, tolerance: float) -> Findings:
 
     _scores(a, b, found)
     _choices(a, b, tolerance, found)
+    _pooled(a, b, tolerance, found)
     found.check("output_count", len(a.outputs), len(b.outputs))
     for index, (x, y) in enumerate(zip(a.outputs, b.outputs, strict=False)):
         _generations(x, y, index, tolerance, found)
@@ -169,7 +171,7 @@ def _prompts(a: Outcome, b: Outcome, found: Findings) -> None:
 
 
 def _scores(a: Outcome, b: Outcome, found: Findings) -> None:
-    x, y = a.score, b.score
+    x, y = (None if isinstance(side.score, float) else side.score for side in (a, b))
     if x and y and x.tokens == y.tokens:
         size = abs(x.logprob - y.logprob)
         found.gaps.append(Gap(size, "score", None, None, None, x.logprob, y.logprob))
@@ -192,6 +194,32 @@ def _choices(a: Outcome, b: Outcome, tolerance: float, found: Findings) -> None:
             abs(s[a.choice or ""] - s[b.choice or ""]) <= tolerance for s in (x, y)
         )
         found.check("choice", a.choice, b.choice, near_tie=is_tied)
+
+
+def _pooled(a: Outcome, b: Outcome, tolerance: float, found: Findings) -> None:
+    """The largest gap among an embedding's numbers, a classifier's scores or its probabilities."""
+    (of, x), (other, y) = _numbers(a), _numbers(b)
+    labels = list(a.probs or ())
+    if (of, len(x), labels) != (other, len(y), list(b.probs or ())):
+        found.check("shape", [of, labels or len(x)], [other, list(b.probs or ()) or len(y)])
+    elif len(x):
+        gaps = abs(x.astype(float) - y)
+        at = int(gaps.argmax())
+        name, position = (labels[at], None) if labels else (None, at if len(x) > 1 else None)
+        found.gaps.append(
+            Gap(gaps[at].item(), of, None, position, name, x[at].item(), y[at].item())
+        )
+        found.check("label", a.label, b.label, near_tie=bool(gaps[at] <= tolerance))
+
+
+def _numbers(side: Outcome) -> tuple[str, np.ndarray]:
+    """As float32, since Parquet holds an embedding's bits and JSON only enough digits for them."""
+    if side.probs:
+        return "label", np.array([*side.probs.values()], np.float32)
+    if vectors := [side.embedding] if side.embedding else side.embeddings:
+        return "embedding", np.concatenate(vectors, dtype=np.float32)
+    scores = [side.score] if isinstance(side.score, float) else side.scores or []
+    return "score", np.array(scores, np.float32)
 
 
 def _generations(

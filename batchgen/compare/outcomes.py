@@ -83,12 +83,23 @@ class Outcome(Struct):
     usage: TokenCounts
     prompt_token_ids: list[Whole] | None = None
     prompt_logprobs: Tokens | None = None
-    score: ContinuationScore | None = None
+    score: ContinuationScore | float | None = None
     choice: str | None = None
     choices: list[ChoiceLogprob] | None = None
+    label: str | None = None
+    probs: dict[str, float] | None = None
+    scores: list[float] | None = None
+    embedding: list[float] | None = None
+    embeddings: list[list[float]] | None = None
 
     def __post_init__(self) -> None:
         self.prompt_logprobs = _scored(self.prompt_logprobs)
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether it is an embedding or a classifier's result."""
+        numbers = self.probs or self.scores or self.embedding or self.embeddings
+        return bool(numbers) or isinstance(self.score, float)
 
 
 def read_outcomes(name: str, id_field: str | None = None) -> Generator[Outcome, None, None]:

@@ -17,6 +17,9 @@ _KINDS = {
     "score": "the score differs",
     "choices": "the choices on offer differ",
     "choice": "the likeliest choice differs",
+    "shape": "the kind or size of the result differs",
+    "label": "the label differs",
+    "values": "the embedding or scores are over the tolerance",
     "output_count": "the number of outputs differs",
     "reasoning": "the reasoning diverges",
     "output": "the output diverges",
@@ -48,7 +51,8 @@ def report_lines(comparison: Comparison) -> Iterator[str]:
     if comparison.largest_gap:
         identity, gap = comparison.largest_gap
         where = f"{_gap(gap)} of id {shown(identity)}" if gap.size else "0"
-        yield f"Largest logprob gap: {where}. The tolerance is {comparison.tolerance:g}."
+        measure = "gap" if gap.of in ("embedding", "label") else "logprob gap"
+        yield f"Largest {measure}: {where}. The tolerance is {comparison.tolerance:g}."
     elif comparison.kinds["output"] or comparison.tolerance:
         yield "No logprobs were compared. To tell a near tie from a bug, run with --logprobs 2."
 
@@ -95,8 +99,10 @@ def _choice(side: str, own: TokenChoice, other: TokenChoice) -> str:
 
 def _gap(gap: Gap) -> str:
     size = ("at least " if gap.a is None or gap.b is None else "") + f"{gap.size:.3g}"
-    if gap.of == "choice":
-        return f"{size}, for the choice {_token(gap.token)}"
+    if gap.of in ("choice", "label"):
+        return f"{size}, for the {gap.of} {_token(gap.token)}"
+    if gap.of in ("embedding", "score") and gap.position is not None:
+        return f"{size}, at place {gap.position} of the {gap.of}s"
     if gap.position is None:
         return f"{size}, in the score"
     owner = "the prompt" if gap.output is None else f"output {gap.output}"

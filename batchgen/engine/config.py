@@ -15,7 +15,7 @@ from batchgen.models.base import ModelConfig
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.loader.source import resolve_model
 from batchgen.models.lora.adapter import adapter_files
-from batchgen.models.registry import read_model_config
+from batchgen.models.pooling.config import read_any_config
 from batchgen.ops.interface import Ops
 from batchgen.ops.torch_ops import TorchOps
 from batchgen.platforms.base import Platform, adjusted, dtype_name
@@ -80,10 +80,10 @@ def decide(options: Options) -> EngineConfig:
     platform = platform_for(options.device)
     options, files, adapter = resolve_model(options)
     known = {adapter.name: adapter} if adapter else {}  # --revision is then the adapter's.
-    model_config = read_model_config(files, options.max_model_len)
+    model_config = read_any_config(files, options)
     asked, options = options, adjusted(options, platform, model_config.context)
     if options.max_model_len != asked.max_model_len:
-        model_config = read_model_config(files, options.max_model_len)
+        model_config = read_any_config(files, options)
     if (options.max_model_len or 0) > max(model_config.context, model_config.longest_context):
         raise BatchgenError(
             f"--max-model-len is {options.max_model_len:,}, but {files.name} has a context of "
@@ -92,12 +92,16 @@ def decide(options: Options) -> EngineConfig:
     dtype = dtype_for(options.dtype, model_config.stored_dtype, platform)
     shapes = model_config.head_shapes
     requested, plugins = options.attention_backend or "auto", backend_plugins()
+    if model_config.is_encoder:
+        requested = _encoder_backend(requested, platform)
     candidates = platform.backends if requested == "auto" else [requested]
     selector_config = probe_backends(
         platform, dtype, shapes, model_config.features, options.deterministic, plugins, candidates
     )
     choice = selector.choose(requested, selector_config)
-    wants_graphs = platform.has_graphs and not options.enforce_eager
+    if model_config.is_encoder:
+        choice = choice._replace(reason="bidirectional")
+    wants_graphs = platform.has_graphs and not (options.enforce_eager or model_config.is_encoder)
     if options.cpu_offload_gb:
         if why := offload_problem(platform, model_config):
             raise BatchgenError(f"--cpu-offload-gb cannot be used: {why}")
@@ -142,7 +146,17 @@ def decide(options: Options) -> EngineConfig:
     return config
 
 
+def _encoder_backend(requested: str, platform: Platform) -> str:
+    """An encoder's attention is one of the `Ops`, so it follows from the device."""
+    own = "sdpa" if platform.triton_problem() else "triton"
+    if requested not in ("auto", own):
+        raise BatchgenError(f"attention backend {requested} cannot run encoders here. Use {own}.")
+    return own
+
+
 def offload_problem(platform: Platform, model_config: ModelConfig) -> str | None:
+    if model_config.is_encoder:
+        return "it is not for encoders"
     if platform.built_in_kind == "cpu":
         return "on a CPU, all the weights are in host memory already"
     return "this model runs through transformers' code" if model_config.uses_transformers else None

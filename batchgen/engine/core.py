@@ -52,6 +52,16 @@ class _CoreSequence(Sequence):
     prompt_logprobs: bytes = b""
     candidate_logprobs: bytes = b""
     has_nan_logprobs: bool = False
+    pooled: bytes = b""
+
+
+class _PooledSequence(_CoreSequence):
+    __slots__ = ()
+
+    @property
+    def reusable(self) -> int:
+        """The prefix cache holds no hidden states, so the pooled tokens must be computed."""
+        return self.request.pooled_span[0]
 
 
 class _StepInFlight(NamedTuple):
@@ -99,6 +109,14 @@ class EngineCore:
         )
         self._in_flight: _StepInFlight | None = None
 
+    @property
+    def num_waiting(self) -> int:
+        return len(self.scheduler.waiting)
+
+    @property
+    def num_running(self) -> int:
+        return len(self.scheduler.running)
+
     def add(self, number: int, requests: list[CoreRequest]) -> None:
         """Queue all the sequences of one request, or raise `RequestError` and queue none."""
         # An adapter changes the keys and values, so only its own sequences may share them. With
@@ -123,7 +141,8 @@ class EngineCore:
             raise self._too_large(f"the prompt has {len(prompt):,} tokens")
         limit = min(len(tokens) + max(1, request.max_tokens), self.config.longest + 1)
         logits_from = scoring.start - 1 if scoring and scoring.start < len(prompt) else None
-        return _CoreSequence(request, tokens, limit, salt, logits_from, number=number, place=place)
+        kind = _PooledSequence if request.task is Task.POOL else _CoreSequence
+        return kind(request, tokens, limit, salt, logits_from, number=number, place=place)
 
     def abort(self, numbers: Set[int]) -> None:
         """Drop the unfinished sequences of these requests. They give no output."""
@@ -185,6 +204,10 @@ class EngineCore:
         drawn = self._screen(step, output, is_live)
 
         completed = step.slots[step.completes & is_live[step.slots]]
+        if output.pooled is not None:
+            vectors = output.pooled[is_live[step.slots[step.completes]]]
+            for sequence, vector in zip(running.sequences[completed], vectors, strict=True):
+                sequence.pooled = vector.tobytes()
         self.stats.prompt_tokens += int(self._uncounted_prompts[completed].sum())
         self._uncounted_prompts[completed] = 0
         drawing_nothing = completed[~running.generates[completed]]
@@ -283,6 +306,7 @@ class EngineCore:
             bytes(sequence.logprobs[: row_bytes * len(tokens)]),  # Drafts can run past the end.
             sequence.prompt_logprobs,
             sequence.candidate_logprobs,
+            sequence.pooled,
         )
 
     def _too_large(self, cause: str) -> RequestError:

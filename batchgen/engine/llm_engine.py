@@ -14,15 +14,18 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
+from typing import cast
 
 from batchgen.engine.config import decide
 from batchgen.engine.core import EngineCore
+from batchgen.engine.encoder_core import EncoderCore
 from batchgen.engine.images import ImageQueue
 from batchgen.engine.interface import Stats
 from batchgen.engine.startup import make_input_processor, read_adapters, start_core
 from batchgen.engine.tower_loader import load_tower
 from batchgen.frontend.input_processor import PreparedRequest
 from batchgen.frontend.output_processor import OutputProcessor, failure_of
+from batchgen.frontend.pooling import PoolingOutputProcessor
 from batchgen.frontend.request_size import MAX_LOGPROBS, too_many_logprobs
 from batchgen.protocol.core import CoreOutput
 from batchgen.protocol.errors import RequestError
@@ -60,8 +63,11 @@ class LLMEngine:
         self.config = decide(options)
         self._adapters = read_adapters(self.config)
         self.input_processor = make_input_processor(self.config, flags)
-        self._output_processor = OutputProcessor(
-            self.input_processor.tokenizer, self.input_processor.stop_filter
+        inputs, pooling = self.input_processor, self.config.model_config.pooling
+        self._output_processor = (
+            PoolingOutputProcessor(pooling)
+            if pooling
+            else OutputProcessor(inputs.tokenizer, inputs.stop_filter)
         )
         self._images = ImageQueue(self.config, self.input_processor.tokenizer, self._adapters)
         self._on_layer = on_layer
@@ -70,7 +76,7 @@ class LLMEngine:
         self.reset()
 
     @functools.cached_property
-    def core(self) -> EngineCore:
+    def core(self) -> EngineCore | EncoderCore:
         """The weights are loaded when this is first used."""
         core = start_core(
             self.config, self._adapters, self.input_processor, self.stats, self._on_layer
@@ -93,11 +99,11 @@ class LLMEngine:
     @property
     def num_waiting(self) -> int:
         """Sequences that have not started."""
-        return len(self.core.scheduler.waiting) if self._has_core else 0
+        return self.core.num_waiting if self._has_core else 0
 
     @property
     def num_running(self) -> int:
-        return len(self.core.scheduler.running) if self._has_core else 0
+        return self.core.num_running if self._has_core else 0
 
     def room(self) -> int:
         if not self._has_core:
@@ -118,7 +124,7 @@ class LLMEngine:
 
     def _images_are_full(self) -> bool:
         """Until the tower is loaded nothing more may start, since it needs an idle core."""
-        if not (self._has_core and self.core.runner.images):
+        if not (self._has_core and cast(EngineCore, self.core).runner.images):
             return True
         return self._images.is_full(self.core.config.max_num_seqs)
 
@@ -179,10 +185,11 @@ class LLMEngine:
     def _start_with_images(self) -> dict[int, Result]:
         """Likewise, for the requests whose images are ready."""
         is_idle, failures = not (self.num_running or self.num_waiting), {}
-        if not self.core.runner.images:
+        core = cast(EngineCore, self.core)  # No encoder takes images.
+        if not core.runner.images:
             if not is_idle:
                 return {}
-            load_tower(self.config, self.core, self._images.processor.family)
+            load_tower(self.config, core, self._images.processor.family)
         for number, prepared in self._images.take_ready(waits=is_idle):
             if error := self._start(entry := self._entries[number], prepared):
                 failures[number] = failure_of(entry.request, error)

@@ -12,31 +12,40 @@ import torch
 
 from batchgen.engine.config import EngineConfig, offload_problem
 from batchgen.engine.core import EngineCore
+from batchgen.engine.encoder_core import EncoderCore, EncoderLimits
 from batchgen.engine.interface import Stats
 from batchgen.engine.invariance_probe import ProbedOps, attention_variation, is_tested
 from batchgen.engine.memory import layer_shapes, offload_remedy, plan_memory
 from batchgen.engine.tokenizer_loader import load_tokenizer
 from batchgen.frontend.input_processor import InputProcessor
+from batchgen.frontend.pooling import PoolingInputProcessor
 from batchgen.models.base import LoadContext, Model
+from batchgen.models.encoder import Encoder
 from batchgen.models.generation_config import read_generation_config
 from batchgen.models.lora.adapter import Adapter, read_adapter, refuse_other_template
 from batchgen.models.lora.layers import LoraManager
 from batchgen.models.offload import Offloader
+from batchgen.models.pooling.dense import load_dense
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import dtype_name
 from batchgen.platforms.cpu import thread_count, using_threads
 from batchgen.platforms.host_memory import GrowthWatch, exhausted
 from batchgen.protocol.core import CoreRequest, Task
-from batchgen.protocol.errors import BatchgenError, brief
-from batchgen.protocol.options import UNNAMED
-from batchgen.protocol.sampling_params import SamplingParams
+from batchgen.protocol.errors import BatchgenError, UsageError, brief
+from batchgen.protocol.options import UNNAMED, flag_name
+from batchgen.protocol.pooling import PoolingSpec
+from batchgen.protocol.sampling_params import SamplingParams, given
 from batchgen.runner.graphs import Graphs, max_graph_tokens
 from batchgen.runner.kv_cache import KVCache
 from batchgen.runner.logprobs import LogprobsProcessor
 from batchgen.runner.model_runner import ModelRunner
+from batchgen.runner.pooler import Pooler, PoolingRunner
 from batchgen.runner.sampler import Sampler
 
 log = logging.getLogger("batchgen")
+
+# An encoder is small and its steps have no graph, so on a GPU they must be large to hide the host.
+_ENCODER_STEP_FACTOR = 4
 
 
 def read_adapters(config: EngineConfig) -> list[Adapter]:
@@ -54,6 +63,15 @@ def read_adapters(config: EngineConfig) -> list[Adapter]:
 
 
 def make_input_processor(config: EngineConfig, flags: SamplingParams) -> InputProcessor:
+    if pooling := config.model_config.pooling:
+        if names := given(flags).keys() - {"return_token_ids"}:
+            raise UsageError(
+                f"{flag_name(min(names))} is only for models that generate: use `batchgen "
+                f"{pooling.command}` for {config.options.model}"
+            )
+        return PoolingInputProcessor(
+            config.options, flags, config.model_config, config.context, load_tokenizer(config)
+        )
     model, generation = config.model_config, read_generation_config(config.files)
     return InputProcessor(
         config.options, flags, model, config.context, load_tokenizer(config), generation
@@ -66,7 +84,7 @@ def start_core(
     inputs: InputProcessor,
     stats: Stats,
     on_layer: Callable[[int, int], None],
-) -> EngineCore:
+) -> EngineCore | EncoderCore:
     """`on_layer(done, total)` reports progress."""
     options, platform, ops = config.options, config.platform, config.ops
     _log_model(config)
@@ -76,6 +94,13 @@ def start_core(
         loading_ops = cast(Ops, ProbedOps(ops)) if probes else ops
         offloader = Offloader(platform, int(options.cpu_offload_gb * 2**30))
         model = _load(config, loading_ops, adapters, offloader, on_layer)
+        pooling = config.model_config.pooling
+        pooler = _load_pooler(config, pooling, loading_ops) if pooling else None
+        if pooler and isinstance(model, Encoder):
+            if probes and loading_ops.variance_reason:
+                config.mark_batch_dependent(loading_ops.variance_reason)
+            log.info("Same bytes in any batch: %s", _invariance_summary(config))
+            return EncoderCore(platform, model, pooler, _encoder_limits(config), stats)
         if config.uses_graphs and (why := model.replay_problem(platform, config.context)):
             log.debug("Graphs: off, since %s", why)
             config.uses_graphs = False
@@ -96,7 +121,7 @@ def start_core(
             platform, ops, inputs.grammars, inputs.vocabulary, limits.max_num_seqs, config.context
         )
         graph_tokens = max_graph_tokens(limits.max_num_batched_tokens, model.nbytes, ops.dtype)
-        runner = ModelRunner(
+        runner = (PoolingRunner if pooler else ModelRunner)(
             platform,
             model,
             config.model_config.hidden_size,
@@ -106,8 +131,10 @@ def start_core(
             limits.max_num_seqs,
             Graphs(platform, model.nbytes, graph_tokens) if config.uses_graphs else None,
         )
+        if pooler and isinstance(runner, PoolingRunner):
+            runner.set_pooler(pooler)
 
-    if config.uses_graphs:
+    if config.uses_graphs and not pooler:
         _warm_up(EngineCore(runner, limits, Stats(), inputs.stop_filter))
     engine = EngineCore(runner, limits, stats, inputs.stop_filter)
     log.info("Same bytes in any batch: %s", _invariance_summary(config))
@@ -127,6 +154,21 @@ def start_core(
     return engine
 
 
+def _load_pooler(config: EngineConfig, spec: PoolingSpec, ops: Ops) -> Pooler:
+    device, dummy = config.platform.device, config.options.load_format == "dummy"
+    dense = [load_dense(layer, config.files, ops, device, dummy) for layer in spec.dense]
+    return Pooler(config.platform, spec.mode, dense)
+
+
+def _encoder_limits(config: EngineConfig) -> EncoderLimits:
+    options, platform = config.options, config.platform
+    factor = _ENCODER_STEP_FACTOR if platform.has_graphs else 1
+    return EncoderLimits(
+        options.max_num_seqs or platform.max_num_seqs,
+        options.max_num_batched_tokens or factor * platform.max_num_batched_tokens,
+    )
+
+
 def _log_model(config: EngineConfig) -> None:
     """Say what runs, and everything about it that can change the results."""
     options, model = config.options, config.model_config
@@ -134,6 +176,8 @@ def _log_model(config: EngineConfig) -> None:
     log.info("Model: %s in %s on %s", options.model, dtype, config.platform.describe())
     if model.uses_transformers:
         log.info("Code: %s", model.implementation)
+    if (pooling := model.pooling) and not pooling.labels:
+        log.info("Pooling: %s, %snormalised", pooling.mode, "" if pooling.normalize else "not ")
     if model.quantization:
         log.info("Quantised: %s", model.quantization)
     if options.load_format == "dummy":

@@ -85,7 +85,7 @@ class InputProcessor:
             config if options.generation_config == "auto" else {}
         )
         self.resolver = ParamsResolver(
-            options, flags, defaults, tokenizer, ends, self.vocabulary, size
+            options, flags, defaults, tokenizer, ends, self.vocabulary, size, bool(model.pooling)
         )
         self._image_problem = model.image_problem
         self.grammars = Grammars(tokenizer, ends)

@@ -15,6 +15,7 @@ from batchgen.models.generation_config import ModelDefaults
 from batchgen.protocol.core import MAX_BAD_WORD_TOKENS, SamplingSettings, StopRule, Task
 from batchgen.protocol.errors import RequestError, shown
 from batchgen.protocol.options import UNNAMED, Options
+from batchgen.protocol.pooling import POOLING_ENDPOINTS
 from batchgen.protocol.prompt import Chat
 from batchgen.protocol.request import (
     RAW_MAX_TOKENS,
@@ -99,7 +100,9 @@ class ParamsResolver:
         end_tokens: frozenset[int],
         vocabulary: int,
         logits: int,
+        pools: bool = False,
     ) -> None:
+        self._pools = pools
         self._options, self._flags, self.model_defaults = options, given(flags), given(model.params)
         self._tokenizer, self._ends = tokenizer, end_tokens
         self._vocabulary, self._logits = vocabulary, logits
@@ -150,6 +153,12 @@ class ParamsResolver:
         return _DEFAULTS | values
 
     def _checked(self, values: dict[str, Any], request: Request) -> dict[str, Any]:
+        if request.endpoint in POOLING_ENDPOINTS and not self._pools:
+            raise RequestError(
+                f"{request.endpoint} needs a model that embeds or classifies, and this one "
+                "generates. To embed with it, pass --convert embed.",
+                "unsupported",
+            )
         if request.endpoint and not self._tokenizer:
             raise needs_tokenizer("an OpenAI result")
         if "score_choices" in values:

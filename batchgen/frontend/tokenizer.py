@@ -79,11 +79,11 @@ class Tokenizer:
                     if 0 < len(text) < HUGE_TEXT and BREAK not in text:
                         texts.append((prompt, text))
             if texts:
-                encoded = self._encode_all([text for _, text in texts], kind is str)
+                encoded = self.encode_all([text for _, text in texts], kind is str)
                 for (prompt, text), tokens in zip(texts, encoded, strict=True):
                     self._prefetched[id(prompt)] = prompt, text, self._unclosed(tokens, kind is str)
 
-    def _encode_all(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+    def encode_all(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False}
         if not self._is_plain("encode", "__call__"):
             return list(self.inner(texts, verbose=False, **options)["input_ids"])

@@ -116,6 +116,8 @@ class _FrontEnd:
         self._inputs = make_input_processor(config, flags)
         self.context, self.tokenizer = config.context, self._inputs.tokenizer
         self._images = ImageQueue(config, self.tokenizer, adapters)
+        if rows.pair_field and not config.model_config.pooling:
+            raise UsageError("--pair-field is only for `batchgen classify`")
         if rows.makes_chats:
             self._inputs.require_chat()
 

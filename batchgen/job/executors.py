@@ -16,6 +16,7 @@ from batchgen.protocol.errors import RequestError
 from batchgen.protocol.options import Options
 from batchgen.protocol.request import Request
 from batchgen.protocol.sampling_params import SamplingParams
+from batchgen.scheduling.config import SchedulerConfig
 
 log = logging.getLogger("batchgen")
 
@@ -54,6 +55,7 @@ class LocalExecutor:
             model=model,
             references=references,
             file_digests=digests,
+            pooling=config.model_config.pooling,
             writes_date=self._writes_date(),
             has_chat_template=bool(processor.tokenizer and processor.tokenizer.chat.exists),
         )
@@ -71,10 +73,15 @@ class LocalExecutor:
 
     def start(self, is_resumed: bool = False) -> dict[str, int]:
         config = self.engine.core.config
+        cache = (
+            {"--kv-cache-tokens": config.cache.tokens}
+            if isinstance(config, SchedulerConfig)
+            else {}
+        )
         return {
             "--max-num-seqs": config.max_num_seqs,
             "--max-num-batched-tokens": config.max_num_batched_tokens,
-            "--kv-cache-tokens": config.cache.tokens,
+            **cache,
             "same_bytes_in_any_batch": self.engine.config.batch_invariant,
         }
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from batchgen.cluster.protocol import Description
 from batchgen.formats.readers.records import Record
 from batchgen.formats.readers.source import Source
 from batchgen.formats.writers.flat import ArrowRow, Columns, asked_by
@@ -64,15 +65,16 @@ class InputLine:
 class LineReader:
     """The pass that feeds the engine. If the job is a shard, `hasher` sees every shard's lines."""
 
-    def __init__(self, job: Job, drafts: DraftFile | None, has_chat_template: bool) -> None:
+    def __init__(self, job: Job, drafts: DraftFile | None, model: Description) -> None:
         self._parser = _parser_for(job)
         self._shard = job.shard or WHOLE_INPUT
         self._prompt_field = job.rows.prompt_field or "prompt"
         self._drafts = drafts
-        self._suggests_chat = has_chat_template
+        self._suggests_chat = model.has_chat_template and job.options.convert != "embed"
         self.hasher = InputHasher() if job.shard else None
 
         self._flags = vars(job.options) | vars(job.rows) | given(job.flags)
+        self._flags["pooled_columns"] = model.pooling and model.pooling.columns
         self._last_fields: dict[str, Any] = {}
         self._last_asked = asked_by(self._flags)
 

@@ -39,6 +39,7 @@ from batchgen.protocol.prompt import (
     SHAREGPT_FIELD,
     Chat,
     Prompt,
+    checked_pair,
     checked_prompt,
     prompt_of,
 )
@@ -211,6 +212,10 @@ class RequestParser:
         else:
             _check_own_system(system, prompt)
         found["prompt"] = rows.with_flags(prompt, own, system, found["metadata"])
+        if rows.pair_field:
+            if not (second := column(value, rows.pair_field)):
+                raise missing(f"{shown(rows.pair_field)} for --pair-field", value, "")
+            found["prompt"] = checked_pair(found["prompt"], value[second])
         if self._choices:
             self._fill_choices(value, found)
         return cells

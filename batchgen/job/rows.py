@@ -21,7 +21,7 @@ from batchgen.protocol.prompt import (
     checked_chat_options,
     with_options,
 )
-from batchgen.protocol.schema import PROMPTS, Flag, check_fields
+from batchgen.protocol.schema import POOLING, PROMPTS, Flag, check_fields
 
 _PROMPT_COLUMNS = (*PROMPT_FIELDS, SHAREGPT_FIELD)
 # The other flags make one prompt of a row, so they cannot go with --program or --turns-field.
@@ -48,6 +48,9 @@ class Rows:
 
     prompt_field: Annotated[
         str | None, Flag(PROMPTS, "The column with the prompt. All others are data.", "NAME")
+    ] = None
+    pair_field: Annotated[
+        str | None, Flag(POOLING, "The column with a second text, such as a passage.", "NAME")
     ] = None
     id_field: Annotated[str | None, Flag(PROMPTS, "The column with the id.", "NAME")] = None
     template: Annotated[
@@ -109,6 +112,8 @@ class Rows:
                 with_options(Chat([]), self._chat_options)
         if self.tools is not None and "tools" not in self._chat_options:
             raise UsageError("--tools is empty")
+        if self.pair_field and self.makes_chats:
+            raise UsageError("--pair-field pairs two plain texts, so it cannot make conversations")
         if self.template is not None and self.prompt_field:
             raise UsageError("give --template or --prompt-field, not both")
         if self.has_calls:
@@ -171,6 +176,8 @@ class Rows:
         return self.image_field or (() if has_flag else IMAGE_FIELDS)
 
     def is_prompt(self, column: str) -> bool:
+        if self.pair_field and folded(column) == folded(self.pair_field):
+            return True
         if self.program:  # It may read any column.
             return bool(column)
         if not self._prompt_columns:

@@ -274,6 +274,7 @@ class _JobRun:
         self._require_temperature()
         if self._program:  # It may be edited or moved, since each call is known by its content.
             found.settings["--program"] = True
+        self._require_command()
         if job.shard:
             found.settings["--shard"] = str(job.shard)
         self.summary.settings = {
@@ -283,6 +284,17 @@ class _JobRun:
             **found.summary,
             "environment": found.environment,
         }
+
+    def _require_command(self) -> None:
+        """For a model that generates nothing, `run` takes only batch lines."""
+        options, pooling = self._job.options, self._description.pooling
+        if pooling and options.convert == "auto":
+            self._source.make_repeatable()
+            if not any(request.endpoint for request in read_requests(self._job, self._source)):
+                raise UsageError(
+                    f"{options.model} is not a model for generating text: use `batchgen "
+                    f"{pooling.command}`"
+                )
 
     def _require_temperature(self) -> None:
         """Refuse flags that ask for sampling, unless the model or a line sets a temperature."""
@@ -301,7 +313,7 @@ class _JobRun:
     def _generate(self, engine: Engine, writer: OutputWriter) -> InputFingerprint | None:
         """Run the input, and write its results. A shard returns the whole input's fingerprint."""
         job, source, summary = self._job, self._source, self.summary
-        reader = LineReader(job, self._drafts, self._description.has_chat_template)
+        reader = LineReader(job, self._drafts, self._description)
         unwritten = deque[InputLine]()
 
         def requests() -> Iterator[Request | None]:

@@ -12,6 +12,7 @@ from batchgen.models.lora.layers import LoraManager
 from batchgen.models.offload import Offloader
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
+from batchgen.protocol.pooling import PoolingSpec
 
 
 class PagedCache(NamedTuple):
@@ -96,6 +97,8 @@ class ModelConfig:
     uses_transformers: bool = False  # whether transformers' code runs it, and not our decoder
     implementation: str = "batchgen's decoder"  # a description for the log
     image_problem: str | None = "batchgen runs only its text"  # None if it can take images
+    pooling: PoolingSpec | None = None  # set if it embeds or classifies, and generates nothing
+    is_encoder: bool = False  # If so, `load` gives an `Encoder`, and `caches` are never made.
 
     @property
     def head_shapes(self) -> list[Heads]:

@@ -66,7 +66,7 @@ class Decoder(Model):
     sublayers: list[Sublayer]
     final_norm: Norm | None
     project_out: Linear | None
-    lm_head: Linear
+    lm_head: Linear | None
     lora: LoraManager | None
     offloader: Offloader
     nbytes: int

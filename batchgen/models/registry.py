@@ -1,5 +1,6 @@
 """Decide from its config how a model is run: by a family of ours, or by transformers' code."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -50,7 +51,9 @@ FAMILIES: dict[str, Callable[[Config], Description]] = {
 }
 
 
-def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> ModelConfig:
+def read_model_config(
+    files: ModelFiles, max_model_len: int | None = None, generates: bool = True
+) -> ModelConfig:
     stored = read_json(files.require("config.json"))
     family = str(stored.get("model_type"))
     if family not in FAMILIES and family not in multimodal.WRAPPERS:
@@ -60,12 +63,18 @@ def read_model_config(files: ModelFiles, max_model_len: int | None = None) -> Mo
         is_mxfp4 = quantization is not None and quantization.method == "mxfp4"
         spec = _read_spec(files, stored, max_model_len, torch.bfloat16 if is_mxfp4 else None)
     except Unsupported as refusal:  # transformers' code may have what our decoder lacks.
+        if not generates:
+            raise
         try:
             model_config = _from_transformers(files, stored, max_model_len)
         except BatchgenError:
             raise refusal from None
         log.warning("Running transformers' code, since batchgen's own decoder %s", refusal)
         return model_config
+    if not generates:
+        if spec.names.projections:
+            raise BatchgenError(f"{files.name} projects its hidden states, so it cannot be pooled")
+        spec = dataclasses.replace(spec, generates=False)
     return ModelConfig(
         stored_dtype=spec.stored_dtype,
         vocab_size=spec.vocab_size,

@@ -104,6 +104,7 @@ class Spec:
     logit_cap: float | None = None
     per_layer_input_size: int = 0  # of the embeddings that Gemma 4 has for each layer
     end_tokens: int | list[int] | None = None
+    generates: bool = True  # If not, its hidden states are pooled, and it needs no output head.
 
     @property
     def caches(self) -> tuple[Heads, ...]:

@@ -21,6 +21,16 @@ from batchgen.ops.recurrent import RecurrentLayer
 
 Operand = Any  # A linear layer's input [rows, inputs], in the form that this layer wants.
 Angles = tuple[torch.Tensor, torch.Tensor]  # cosines and sines, float32 [tokens, turning pairs]
+QUERY_BLOCK = 64  # tokens: see `Packed`
+
+
+class Packed(NamedTuple):
+    """Whole sequences that lie end to end, for an encoder's attention."""
+
+    lengths: list[int]
+    # int32 [*, 3], with a row for every `QUERY_BLOCK` tokens of a sequence: that sequence's first
+    # token and its length, and the block's first position in it.
+    blocks: torch.Tensor
 
 
 class Norm(NamedTuple):
@@ -96,7 +106,7 @@ class Experts(ABC):
 
 
 class Ops(ABC):
-    """One device's implementation of everything in a forward pass but attention.
+    """One device's implementation of everything in a forward pass but paged attention.
 
     Attributes:
         dtype: the type of activations and of the cache.
@@ -181,6 +191,21 @@ class Ops(ABC):
 
         With no `slots`, `qkv` holds only queries, and nothing is cached. It may be the first
         columns of a wider tensor.
+        """
+
+    @abstractmethod
+    def attend_bidirectional(
+        self,
+        qkv: torch.Tensor,
+        packed: Packed,
+        angles: Angles | None,
+        window: int | None,
+        bias: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """An encoder's attention, from [tokens, 3, heads, size] to [tokens, heads * size].
+
+        A token sees `window` tokens on each side, or else its whole sequence. `bias` is float32
+        [heads, 2 * reach + 1], and adds to a score by the key's offset, clamped to the reach.
         """
 
     @abstractmethod

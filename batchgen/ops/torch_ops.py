@@ -10,8 +10,19 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from batchgen.ops.interface import Angles, Experts, HeadNorms, Linear, Norm, Ops, Routing, Stack
+from batchgen.ops.interface import (
+    Angles,
+    Experts,
+    HeadNorms,
+    Linear,
+    Norm,
+    Ops,
+    Packed,
+    Routing,
+    Stack,
+)
 from batchgen.ops.quantized import Matrix, Quantized
 from batchgen.ops.recurrent import RecurrentLayer, recur
 from batchgen.ops.torch_linear import CpuLinearChooser, LibraryLinear
@@ -19,7 +30,7 @@ from batchgen.ops.torch_quantized import expanded_linear
 
 # PyTorch's fused activations round a tensor's last few elements differently from the rest, so a
 # row's bits would depend on where it lies. exp, erf and tanh treat all elements alike.
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": lambda x: x / x.neg().exp_().add_(1),
     "gelu": lambda x: 0.5 * x * (1 + torch.erf(x * math.sqrt(0.5))),
     "gelu_tanh": lambda x: (
@@ -27,6 +38,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     ),
     "clamped_swiglu": lambda x: x.clamp(max=7) / x.clamp(max=7).mul_(-1.702).exp_().add_(1),
     "relu": torch.relu,
+    "tanh": torch.tanh,  # only after pooling
     "relu2": lambda x: x.relu().square_(),
     "identity": lambda x: x,
 }
@@ -66,11 +78,11 @@ class TorchOps(Ops):
 
     def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> torch.Tensor:
         if not gated:
-            return _ACTIVATIONS[function](x.float()).to(self.dtype)
+            return ACTIVATIONS[function](x.float()).to(self.dtype)
         gate, up = x.float().chunk(2, 1)
         if function == "clamped_swiglu":
             up = up.clamp(-7, 7).add_(1)
-        return (_ACTIVATIONS[function](gate) * up).to(self.dtype)
+        return (ACTIVATIONS[function](gate) * up).to(self.dtype)
 
     def sigmoid_gate(self, x: torch.Tensor, gate: torch.Tensor, to: Linear | None) -> torch.Tensor:
         return (x / gate.float().neg().exp_().add_(1)).to(self.dtype)
@@ -124,6 +136,25 @@ class TorchOps(Ops):
         where = (slots // page_size, slice(None), slots % page_size)  # No slot is padding here.
         keys[where], values[where] = k.to(self.dtype), v.to(self.dtype)
         return q.to(self.dtype).contiguous()
+
+    def attend_bidirectional(
+        self,
+        qkv: torch.Tensor,
+        packed: Packed,
+        angles: Angles | None,
+        window: int | None,
+        bias: torch.Tensor | None,
+    ) -> torch.Tensor:
+        wide = qkv.float()
+        if angles:
+            _rotate(wide[:, :2].flatten(1, 2), angles)
+        out = wide.new_empty(wide[:, 0].shape)
+        # One sequence at a time, since padding would change the order of its sums.
+        for own, into in zip(wide.split(packed.lengths), out.split(packed.lengths), strict=True):
+            q, k, v = own.permute(1, 2, 0, 3)[:, None]
+            mask = _score_offsets(len(own), window, bias, qkv.device)
+            into.copy_(F.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1))
+        return out.flatten(1).to(self.dtype)
 
     def recur(
         self,
@@ -233,6 +264,21 @@ def _rotate(x: torch.Tensor, angles: Angles) -> None:
     pairs *= cos[:, None, None]
     pairs[:, :, 0].sub_(turned[:, :, 1])
     pairs[:, :, 1].add_(turned[:, :, 0])
+
+
+def _score_offsets(
+    length: int, window: int | None, bias: torch.Tensor | None, device: torch.device
+) -> torch.Tensor | None:
+    """What an encoder adds to its scores, [1, heads or 1, queries, keys]."""
+    if bias is None and (window is None or length <= window + 1):
+        return None
+    offsets = torch.arange(1 - length, length, device=device)
+    table = torch.zeros((1, 1), dtype=torch.float32, device=device) if bias is None else bias
+    reach = table.shape[1] // 2
+    by_offset = table[:, offsets.clamp(-reach, reach) + reach]
+    if window is not None:
+        by_offset[:, offsets.abs() > window] = -math.inf
+    return by_offset.unfold(1, length, 1).flip(1)[None]
 
 
 def _top_k(logits: np.ndarray, count: int) -> np.ndarray:

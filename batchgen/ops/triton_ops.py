@@ -7,6 +7,7 @@ import torch
 
 from batchgen.ops import recurrent_triton
 from batchgen.ops.interface import (
+    QUERY_BLOCK,
     Angles,
     Experts,
     HeadNorms,
@@ -14,6 +15,7 @@ from batchgen.ops.interface import (
     Norm,
     Operand,
     Ops,
+    Packed,
     Routing,
     Stack,
 )
@@ -21,6 +23,7 @@ from batchgen.ops.quantized import Matrix, Quantized, with_rows
 from batchgen.ops.recurrent import RecurrentLayer
 from batchgen.ops.torch_linear import LibraryLinear
 from batchgen_kernels import (
+    bidirectional,
     experts,
     kv_cache,
     launch,
@@ -171,6 +174,16 @@ class TritonOps(Ops):
         norms: HeadNorms | None,
     ) -> torch.Tensor:
         return rotary.rotate_and_cache(qkv, keys, values, slots, angles, norms)
+
+    def attend_bidirectional(
+        self,
+        qkv: torch.Tensor,
+        packed: Packed,
+        angles: Angles | None,
+        window: int | None,
+        bias: torch.Tensor | None,
+    ) -> torch.Tensor:
+        return bidirectional.attention(qkv, packed.blocks, QUERY_BLOCK, angles, window, bias)
 
     def recur(
         self,

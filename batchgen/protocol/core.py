@@ -23,6 +23,7 @@ MAX_BAD_WORD_TOKENS = 64
 class Task(enum.Enum):
     GENERATE = enum.auto()  # Draw tokens after the prompt.
     SCORE = enum.auto()  # Report the logprobs of the prompt's own tokens, and draw none.
+    POOL = enum.auto()  # Reduce the prompt's hidden states to one vector.
 
 
 class StopRule(NamedTuple):
@@ -93,6 +94,9 @@ class CoreRequest(Struct, frozen=True, gc=False):
     may_continue: bool = False  # whether a later request is likely to begin with this prompt
     is_follow_up: bool = False  # whether it must start soon, while its prefix is still cached
     images: tuple[PromptImage, ...] = ()  # for any task
+    # Only for `Task.POOL`:
+    pooled_span: tuple[int, int] = (0, 0)  # the first position to pool, and the one after the last
+    second_length: int = 0  # how many last tokens have the type of a pair's second text
 
 
 class CoreOutput(Struct, frozen=True, gc=False):
@@ -107,3 +111,4 @@ class CoreOutput(Struct, frozen=True, gc=False):
     logprobs: bytes = b""
     prompt_logprobs: bytes = b""
     candidate_logprobs: bytes = b""  # float32, in the order of `Scoring.candidates`
+    pooled: bytes = b""  # float32: an embedding before it is normalised, or a classifier's logits

@@ -23,22 +23,25 @@ def logprob_list(
 
 
 def shortest(logprobs: np.ndarray) -> list[float]:
+    return shortest_decimals(np.maximum(logprobs, np.float32(MIN_LOGPROB)))
+
+
+def shortest_decimals(numbers: np.ndarray) -> list[float]:
     """The shortest decimals that give back each float32.
 
     Rounding the whole array to each length is five times as fast as printing and parsing it.
     """
-    if not len(logprobs):
+    if not len(numbers):
         return []
-    logprobs = np.maximum(logprobs, np.float32(MIN_LOGPROB))
-    exact = logprobs.astype(float)
+    exact = numbers.astype(float)
     sizes = np.fmax(abs(exact), _TINY)
     scales = _POWERS_OF_TEN.take(_DIGITS - 1 - np.floor(np.log10(sizes)).astype(int), mode="clip")
     rounded = np.rint(exact * scales) / scales
-    fits = rounded.astype(np.float32) == logprobs
+    fits = rounded.astype(np.float32) == numbers
     found = rounded[3]
     for row in (2, 1, 0):
         found = np.where(fits[row], rounded[row], found)
     is_tiny = (sizes == _TINY) & (exact != 0)
-    found[is_tiny] = [*map(float, logprobs[is_tiny].astype(bytes).tolist())]
+    found[is_tiny] = [*map(float, numbers[is_tiny].astype(bytes).tolist())]
     values: list[float] = found.tolist()
     return values

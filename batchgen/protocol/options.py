@@ -12,9 +12,11 @@ from msgspec import Meta
 
 from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import RequestError, UsageError, shown
+from batchgen.protocol.pooling import PoolingMode
 from batchgen.protocol.schema import (
     ENGINE,
     MODEL,
+    POOLING,
     PROMPTS,
     REASONING,
     SAMPLING,
@@ -100,6 +102,24 @@ class Options:
             repeatable=True,
         ),
     ] = field(default_factory=dict)
+    convert: Annotated[
+        Literal["auto", "none", "embed", "classify"],
+        Flag(MODEL, "Use the model to embed, to classify, or with none to generate.", "NAME"),
+    ] = "auto"
+
+    pooling: Annotated[
+        PoolingMode | None,
+        Flag(POOLING, "mean, cls, last, max, mean_sqrt_len or weighted_mean.", "NAME"),
+    ] = None
+    normalize: Annotated[
+        bool | None, Flag(POOLING, "Scale each vector to length 1.", negatable=True)
+    ] = None
+    dimensions: Annotated[
+        int | None, _POSITIVE, Flag(POOLING, "Keep the first N numbers, and then normalise.")
+    ] = None
+    prompt_name: Annotated[
+        str | None, Flag(POOLING, "Put this prompt of the model's before each text.", "NAME")
+    ] = None
 
     attention_backend: Annotated[
         str | None,

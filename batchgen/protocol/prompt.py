@@ -54,6 +54,13 @@ class Chat(NamedTuple):
         return self.tool_choice not in (None, "auto", "none")
 
 
+class Pair(NamedTuple):
+    """Two texts that a classifier reads together, such as a query and a passage."""
+
+    first: str
+    second: str
+
+
 @dataclass(frozen=True)
 class Several:
     """Prompts that share one result. Each gets its `n` outputs, in order."""
@@ -61,7 +68,7 @@ class Several:
     prompts: "tuple[Prompt, ...]"
 
 
-Prompt = str | Chat | tuple[int, ...] | Several
+Prompt = str | Chat | tuple[int, ...] | Several | Pair
 CHAT_OPTIONS = {
     name: field
     for name, field in fields_of(Chat).items()
@@ -94,6 +101,21 @@ def checked_prompt(name: str, value: Any) -> Prompt:
     if not value:
         raise RequestError(f"{name} is empty", "empty_prompt")
     return prompt
+
+
+def pairs_of(first: Any, second: Any) -> list[Pair]:
+    """Each side is a text or a list of them. A single first text goes with every second one."""
+    firsts, seconds = (side if isinstance(side, list) else [side] for side in (first, second))
+    firsts = firsts * len(seconds) if len(firsts) == 1 else firsts
+    if len(firsts) != len(seconds) or not seconds:
+        raise RequestError(f"{len(firsts):,} texts cannot be paired with {len(seconds):,}")
+    return [*map(checked_pair, firsts, seconds)]
+
+
+def checked_pair(first: Any, second: Any) -> Pair:
+    return Pair(
+        checked_text("a pair's first text", first), checked_text("a pair's second text", second)
+    )
 
 
 def checked_chat_options(values: Mapping[str, Any]) -> dict[str, Any]:

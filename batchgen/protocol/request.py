@@ -9,6 +9,7 @@ that declaration, in its order.
 import functools
 import math
 import sys
+from array import array
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, NamedTuple
@@ -68,6 +69,7 @@ class Request:
     declined: frozenset[str] = frozenset()  # fields that it turns off, whatever the flags say
     file: str | None = None  # set unless the input is one file, given by its own name
     repeated: dict[str, Any] = field(default_factory=dict)  # from an OpenAI body, for its result
+    dimensions: int | None = None  # how many of its embeddings' numbers to keep
     returns_prompt: bool = False  # whether its result is to have the prompt's text
     call: ProgramCall | None = None
     drafts: tuple[Draft, ...] = field(default=(), metadata=HARMLESS)  # an earlier run's outputs
@@ -238,12 +240,20 @@ class Result:
     error: Failure | None = field(default=None, metadata={"always_written": True})
     prompt_token_ids: list[int] | None = _optional("return_token_ids")
     prompt_logprobs: list[Logprob | None] | None = _optional("prompt_logprobs")
-    score: Score | None = _optional("score_continuation")
+    score: Score | float | None = _optional("score_continuation")  # A float is a classifier's.
     choice: str | None = _optional("score_choices")  # the likeliest of `choices`
     choices: list[ScoredChoice] | None = _optional("score_choices")
     rows: list[dict[str, Any]] | None = None  # what a program has returned. No file shows it so.
+    label: str | None = _optional()  # the likeliest of `probs`
+    probs: dict[str, float] | None = _optional()
+    scores: list[float] | None = _optional()  # for each pair of a /v1/score or /v1/rerank line
+    vectors: list[bytes] | None = None  # each prompt's embedding, as float32 in the journal too
     metadata: dict[str, Any] = field(default_factory=dict)
     prompt: str | None = _python_only(None)
+
+    @property
+    def embedding(self) -> list[float] | None:
+        return array("f", self.vectors[0]).tolist() if self.vectors else None
 
 
 def json_object(part: Any) -> dict[str, Any]:

@@ -31,6 +31,7 @@ SECTIONS = (
     PROMPTS := "From columns to prompts",
     OUTPUT := "Output",
     MODEL := "Model",
+    POOLING := "Embeddings and classifiers",
     SAMPLING := "Sampling",
     SCORING := "Logprobs and structured output",
     REASONING := "Reasoning and tool calls",

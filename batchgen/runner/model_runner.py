@@ -40,6 +40,7 @@ class RunnerOutput(NamedTuple):
     logprobs: list[DrawLogprobs]
     prompt_logprobs: PromptLogprobs | None
     grammar_errors: dict[int, str]  # by draw: why its grammar allowed no token
+    pooled: np.ndarray | None = None  # float32, a row for each chunk that completes a `Task.POOL`
 
 
 class ModelRunner:

@@ -17,7 +17,7 @@ from batchgen.attention.backend import Batch, Heads, Plan, Rule
 from batchgen.attention.triton_backend import TritonBackend
 from batchgen.models.quantization.config import MXFP4, NVFP4, Scheme
 from batchgen.models.quantization.dummy import random_quantized
-from batchgen.ops.interface import HeadNorms, Norm, Routing, Stack
+from batchgen.ops.interface import HeadNorms, Norm, Packed, Routing, Stack
 from batchgen.ops.recurrent import RecurrentLayer, RecurrentShape
 from batchgen.ops.triton_ops import TritonOps
 from batchgen_kernels import launch
@@ -48,6 +48,14 @@ def attention(heads, dtype, **features):
     page = backend.page_shape()
     cache = torch.empty(2, 1, *page, dtype=dtype)
     backend.attend(q, *cache, Plan(tuple(map(torch.from_numpy, arrays))), Rule(1.0, **features))
+
+
+def bidirectional(dtype, size, rotates=False, window=None, biased=False):
+    qkv, angles = torch.empty(16, 3, 12, size, dtype=dtype), tuple(torch.empty(2, 16, size // 2))
+    packed, bias = Packed([16], torch.zeros(1, 3, dtype=torch.int32)), torch.empty(12, 257)
+    TritonOps(dtype, True).attend_bidirectional(
+        qkv, packed, angles if rotates else None, window, bias if biased else None
+    )
 
 
 def layer(stored, dtype, rows):
@@ -130,7 +138,12 @@ def everything(thorough):
     attention(Heads(2, 1, 256), torch.float32)
     qwen = RecurrentShape("gated_delta", 16, 32, 128, 128, 4)
     recurrent(qwen, torch.bfloat16)
+    bidirectional(torch.float32, 64, rotates=True, window=64, biased=True)
     if thorough:
+        for dtype in (torch.float32, torch.float16):
+            bidirectional(dtype, 32)
+            bidirectional(dtype, 128, rotates=True, window=64)
+            bidirectional(dtype, 64, biased=True)
         quantized_layer(blocks, torch.bfloat16, 2048)  # These two fill Hopper's shared memory.
         quantized_layer(Scheme("int8", 128), torch.bfloat16, 2048)
         quantized_layer(Scheme("int8", 128, symmetric=False), torch.bfloat16, 2048)

@@ -101,8 +101,8 @@ def test_a_reward_model(checkpoint, tmp_path, name):
     load = transformers.AutoModelForSequenceClassification.from_pretrained
     load(checkpoint(name), num_labels=1).save_pretrained(tmp_path / "saved")
     tiny.tokenizer().save_pretrained(tmp_path / "saved")
-    with pytest.raises(BatchgenError, match=r"reward model or classifier \(\w+Classification"):
-        start(tmp_path / "saved")
+    with pytest.raises(BatchgenError, match="reward model or classifier: use `batchgen classify`"):
+        start(tmp_path / "saved", convert="none")
     with pytest.raises(BatchgenError, match=r"reward model .* the tensor score\.weight"):
         start(tiny.copy(tmp_path / "saved", tmp_path, architectures=None))
 

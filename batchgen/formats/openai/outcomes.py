@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from batchgen.formats.openai.pooling import pooled_outcome
 from batchgen.formats.validation import validated
 from batchgen.protocol.errors import RequestError
 
@@ -143,6 +144,8 @@ def outcome_from_openai(line: dict[str, Any]) -> dict[str, Any]:
         details = error if isinstance(error, dict) else {"code": error}
         code = details.get("code") or details.get("type") or "unknown"
         return {"outputs": [], "usage": None, "error": details | {"code": code}}
+    if "data" in body or "results" in body:
+        return pooled_outcome(body)
     is_response = body.get("object") == "response"
     outputs, usage = (
         validated(_Response, body) if is_response else validated(_Completion, body)

@@ -1,11 +1,26 @@
-"""The parts of a result that Chat Completions and Responses have in common."""
+"""The parts of requests and results that several endpoints have in common."""
 
 import hashlib
 import json
 from typing import Any
 
+from batchgen.formats.fields import typed
+from batchgen.protocol.prompt import Several, prompt_of
 from batchgen.protocol.request import Logprob, Output
 from batchgen.protocol.token_spelling import token_bytes
+
+
+def prompts_of(given: Any) -> Several:
+    """Text, token ids, or a list of either."""
+    is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
+    return Several(
+        tuple(
+            prompt_of(
+                {"prompt_token_ids": typed(one)} if isinstance(one, list) else {"prompt": one}
+            )
+            for one in (given if is_many else [given])
+        )
+    )
 
 
 def finish_reason_of(output: Output) -> str:

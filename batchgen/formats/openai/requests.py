@@ -3,9 +3,11 @@
 from typing import Any
 
 from batchgen.formats.fields import chat_options, sampling_params, typed
-from batchgen.formats.openai import responses
+from batchgen.formats.openai import pooling, responses
+from batchgen.formats.openai.parts import prompts_of
 from batchgen.protocol.errors import RequestError, shown
-from batchgen.protocol.prompt import Prompt, Several, prompt_of
+from batchgen.protocol.pooling import POOLING_ENDPOINTS
+from batchgen.protocol.prompt import Prompt, prompt_of
 from batchgen.protocol.request import UNLIMITED
 from batchgen.protocol.sampling_params import SamplingParams
 
@@ -13,6 +15,7 @@ CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/r
 KEYS = ("custom_id", "method", "url", "body")
 
 _PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
+_URLS = (*_PROMPT_FIELDS, *POOLING_ENDPOINTS)
 _NO_LIMIT = SamplingParams(temperature=1, max_tokens=UNLIMITED)
 _DEFAULTS = {
     CHAT: _NO_LIMIT,
@@ -63,6 +66,8 @@ def endpoint_of(line: dict[str, Any]) -> str:
     """Judged mostly by the body, so that a line with a wrong URL still gets an OpenAI result."""
     body = line["body"] if isinstance(line.get("body"), dict) else {}
     url = _url(line)
+    if url in POOLING_ENDPOINTS:
+        return url
     if url == RESPONSES or (not url and "input" in body and "messages" not in body):
         return RESPONSES
     return COMPLETIONS if "prompt" in body else CHAT
@@ -72,14 +77,16 @@ def parse(line: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns fields for a `Request`, and the chat options to apply to its prompt."""
     endpoint = endpoint_of(line)
     url = _url(line) or endpoint
-    if url not in _PROMPT_FIELDS:
-        known = f"{CHAT}, {COMPLETIONS} or {RESPONSES}"
+    if url not in _URLS:
+        known = f"one of {', '.join(_URLS)}"
         raise RequestError(f"the url {shown(line['url'])} is not {known}", "unsupported")
     if str(line.get("method") or "POST").upper() != "POST":
         raise RequestError(f"method must be POST, not {shown(line['method'])}")
     if not isinstance(line.get("body"), dict):
         raise RequestError(f"body must be an object, not {shown(line.get('body'))}")
     body = {name: value for name, value in line["body"].items() if name not in _BOOKKEEPING}
+    if url in POOLING_ENDPOINTS:
+        return pooling.parse_body(url, body), {}
     if body.get(_PROMPT_FIELDS[url]) is None:
         raise RequestError(f"the body of a {url} request needs {_PROMPT_FIELDS[url]}")
     if url == RESPONSES:
@@ -100,7 +107,7 @@ def parse(line: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         body["max_tokens"] = body.pop("max_completion_tokens")
     _refuse_unsupported(body)
 
-    prompt = _conversation(given) if is_chat else _completion_prompts(given)
+    prompt = _conversation(given) if is_chat else prompts_of(given)
     params, options = sampling_params(body), chat_options(body)
     fields = {
         "prompt": prompt,
@@ -115,7 +122,7 @@ def parse(line: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _url(line: dict[str, Any]) -> str:
     url = str(line.get("url") or "").rstrip("/")
-    return "/v1" + url if "/v1" + url in _PROMPT_FIELDS else url
+    return "/v1" + url if "/v1" + url in _URLS else url
 
 
 def _refuse_unsupported(body: dict[str, Any]) -> None:
@@ -136,16 +143,3 @@ def _conversation(messages: Any) -> Prompt:
             for m in messages
         ]
     return prompt_of({"messages": messages})
-
-
-def _completion_prompts(given: Any) -> Several:
-    """Text, token ids, or a list of either."""
-    is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
-    return Several(
-        tuple(
-            prompt_of(
-                {"prompt_token_ids": typed(one)} if isinstance(one, list) else {"prompt": one}
-            )
-            for one in (given if is_many else [given])
-        )
-    )

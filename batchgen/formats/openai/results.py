@@ -6,8 +6,10 @@ import json
 from typing import Any
 
 from batchgen.formats.openai.parts import call_objects, finish_reason_of, logprob_entries
+from batchgen.formats.openai.pooling import pooled_body
 from batchgen.formats.openai.requests import CHAT, RESPONSES
 from batchgen.formats.openai.responses import response_body
+from batchgen.protocol.pooling import POOLING_ENDPOINTS
 from batchgen.protocol.request import Logprob, Output, Request, Result, Usage, json_object
 from batchgen.protocol.token_spelling import token_bytes
 
@@ -20,6 +22,9 @@ def result_object(request: Request, result: Result, model: str) -> dict[str, Any
         status = 400
         details = {"message": error["message"], "type": "invalid_request_error", "param": None}
         body: dict[str, Any] = {"error": details | {"code": error["code"]}}
+    elif request.endpoint in POOLING_ENDPOINTS:
+        status = 200
+        body = {"id": f"pool-{tag}", "model": model} | pooled_body(request, result, result.usage)
     elif request.endpoint == RESPONSES:
         status = 200
         body = {"id": f"resp_{tag}", "object": "response", "created_at": 0, "model": model}

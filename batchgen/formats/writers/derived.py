@@ -53,6 +53,8 @@ class TableLayout:
 
     def derived_cells(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """`row` has the other result columns. A column that is left out is null."""
+        if probs := row.get("probs"):
+            return {f"p_{label}": probs.get(label) for label in self.choices}
         if scored := row.get("choices"):
             labels = [one["text"] for one in scored]
             if len(labels) == len(self.choices) and any("{" in text for text in self.choices):

@@ -50,7 +50,10 @@ GENERATED = ("response", "finish_reason")
 COUNTS = ("prompt_tokens", "completion_tokens")
 DERIVED = "derived:"  # begins the key of a derived column, which may have a result column's name
 _INSTEAD_OF_GENERATING = {"score_choices", "score_continuation"}
-_PER_REQUEST = _optional_columns(Result)  # repeated in the row of each output
+_PER_REQUEST = _optional_columns(Result) | {  # repeated in the row of each output
+    "embedding": ResultColumn(list[float]),
+    "embeddings": ResultColumn(list[list[float]]),  # of a /v1/embeddings line with several inputs
+}
 RESULT_COLUMNS = {  # in a table's order
     **dict.fromkeys((*GENERATED, "error"), ResultColumn()),
     "output_index": ResultColumn(int),
@@ -111,7 +114,7 @@ def asked_by(options: Mapping[str, Any]) -> list[str]:
     }
     asked = [name for name, column in RESULT_COLUMNS.items() if is_on.intersection(column.asked_by)]
     if not is_on & _INSTEAD_OF_GENERATING:
-        asked += GENERATED
+        asked += options.get("pooled_columns") or GENERATED
     return [*asked, *COUNTS] + ["output_index"] * (options.get("n", 1) > 1)
 
 

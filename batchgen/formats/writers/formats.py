@@ -9,11 +9,12 @@ import importlib.util
 import sys
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from batchgen.formats.disk import streaming
+from batchgen.formats.vectors import with_embedding
 from batchgen.formats.writers.derived import TableLayout
 from batchgen.formats.writers.encoding import json_line
 from batchgen.formats.writers.flat import RESULT_COLUMNS, Columns, Entry, as_dict, flat_objects
@@ -117,6 +118,14 @@ class OutputWriter:
             self._table.expect(columns, asked)
 
     def write(self, entry: Entry) -> None:
+        if "vectors" in entry.outcome or "embedding" in entry.outcome:
+            entry.outcome = with_embedding(entry.outcome, keeps_bytes=self.format.name == "parquet")
+        elif "probs" in entry.outcome and not self.format.layout.choices:
+            # A classifier's labels are not among the flags, so the first result gives them.
+            layout = replace(self.format.layout, choices=tuple(entry.outcome["probs"]))
+            self.format = replace(self.format, layout=layout)
+            if self._table:
+                self._table.layout = layout
         if self._table:
             self._table.write(entry)
         elif self.format.flat:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -49,6 +50,7 @@ _NULLABLE = {
     pa.int64(): {"pandas_type": "int64", "numpy_type": "Int64"},
     pa.bool_(): {"pandas_type": "bool", "numpy_type": "boolean"},
 }
+_Cells = tuple[bytes, bytes]  # a row's results as JSON, and its embedding as float32
 
 
 class ParquetWriter(TableWriter):
@@ -64,9 +66,11 @@ class ParquetWriter(TableWriter):
         self._varied: set[str] = set()  # the columns whose categories differ between batches
         # The chunk that is being gathered. Its input is all of one schema, or all pickled.
         self._sources: list[Any] = []
-        self._cells: list[bytes] = []
+        self._cells: list[_Cells] = []
         self._bytes = 0
         self._replaced: set[str] = set()  # the Arrow columns that a program has set in all its rows
+        self._vector_bytes: set[int] = set()  # the sizes that embeddings have had
+        self._has_plain_scores = False  # a classifier's
 
     def _add_values(self, columns: dict[str, Any]) -> None:
         super()._add_values(columns)
@@ -98,10 +102,14 @@ class ParquetWriter(TableWriter):
         ):
             self._end_chunk()
         self._replaced = replaced
-        for cells in map(json_bytes, results):
+        for row in results:
+            if vector := row.pop("embedding", b""):
+                self._vector_bytes.add(len(vector))
+            self._has_plain_scores |= type(row.get("score")) is float
             self._sources.append(source)
-            self._cells.append(cells)
-            self._bytes += len(cells) + (len(source) if isinstance(source, bytes) else source.size)
+            self._cells.append((cells := json_bytes(row), vector))
+            self._bytes += len(cells) + len(vector)
+            self._bytes += len(source) if isinstance(source, bytes) else source.size
             if len(self._cells) >= _CHUNK_ROWS or self._bytes >= _CHUNK_BYTES:
                 self._end_chunk()
 
@@ -138,7 +146,11 @@ class ParquetWriter(TableWriter):
             )
             is_narrow = len(schema) <= _MAX_COLUMNS_WITH_STATISTICS
             with pq.ParquetWriter(
-                _File(self._send), schema, write_batch_size=128, write_statistics=is_narrow
+                _File(self._send),
+                schema,
+                write_batch_size=128,
+                write_statistics=is_narrow,
+                use_dictionary=not self._vector_bytes,  # It is slow where no number repeats.
             ) as file:
                 for group in _row_groups(chunks, schema):
                     file.write_table(group)
@@ -147,7 +159,12 @@ class ParquetWriter(TableWriter):
     def _result_type(self, key: str) -> Any:
         """A column that batchgen does not know, from a file that `merge` reads, is text."""
         if key.startswith(DERIVED):
-            return arrow.type_of(self._layout.derived[key.removeprefix(DERIVED)])
+            return arrow.type_of(self.layout.derived[key.removeprefix(DERIVED)])
+        if key == "embedding":
+            sizes = self._vector_bytes
+            return pa.list_(pa.float32(), min(sizes) // 4 if len(sizes) == 1 else -1)
+        if key == "score" and self._has_plain_scores:
+            return pa.float64()
         return _arrow_type(RESULT_COLUMNS.get(key, ResultColumn()).kind)
 
     def _input_fields(self) -> dict[str, Any]:
@@ -177,7 +194,7 @@ class ParquetWriter(TableWriter):
                     fields[name] = pa.field(name, pa.string())
         return fields
 
-    def _chunks(self) -> Iterator[tuple[dict[str, Any], list[bytes]]]:
+    def _chunks(self) -> Iterator[tuple[dict[str, Any], list[_Cells]]]:
         """Each chunk's input columns, with the types that they came in, and its results as JSON."""
         decoder = arrow.BatchDecoder()
         for sources, cells in self._spooled():
@@ -239,13 +256,17 @@ def _arrow_type(kind: Any) -> Any:
     return _RESULT_TYPES.get(kind, pa.string())
 
 
-def _result_arrays(cells: list[bytes], keys: Iterable[str], fields: list[Any]) -> list[Any]:
-    rows = [*map(msgspec.json.decode, cells)]
+def _result_arrays(cells: list[_Cells], keys: Iterable[str], fields: list[Any]) -> list[Any]:
+    rows = [msgspec.json.decode(row) for row, _ in cells]
     for row in rows:
         for call in row.get("tool_calls") or ():  # No one struct fits every tool's arguments.
             call["arguments"] = as_text(call["arguments"])
     arrays = []
     for key, field in zip(keys, fields, strict=True):
+        if key == "embedding":
+            vectors = [np.frombuffer(one, np.float32) if one else None for _, one in cells]
+            arrays.append(pa.array(vectors, field.type))
+            continue
         values = [row.get(key) for row in rows]
         is_text = field.type == pa.string()
         arrays.append(pa.array([*map(as_text, values)] if is_text else values, field.type))

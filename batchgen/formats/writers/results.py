@@ -8,6 +8,7 @@ from typing import Any
 
 from batchgen.formats.openai.results import result_object
 from batchgen.formats.validation import validated
+from batchgen.formats.vectors import with_embedding
 from batchgen.formats.writers.encoding import json_bytes, json_line
 from batchgen.protocol.request import Request, Result, json_object
 
@@ -30,6 +31,8 @@ def result_line(request: Request, result: Result, model: str, outcome: bytes = b
     if request.endpoint:
         line = result_object(request, result, model)
         return json_line(line | {"metadata": result.metadata} if result.metadata else line)
+    if result.vectors:
+        return nested_line(result.id, with_embedding(outcome_of(result)), result.metadata)
     if not outcome:
         return nested_line(result.id, outcome_of(result), result.metadata)
     metadata = b', "metadata": ' + json_bytes(result.metadata) if result.metadata else b""

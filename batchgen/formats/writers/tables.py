@@ -40,7 +40,7 @@ class TableWriter(abc.ABC):
     def __init__(
         self, send: Callable[[bytes], Any], folder: Path | None, layout: TableLayout
     ) -> None:
-        self._send, self._layout = send, layout
+        self._send, self.layout = send, layout
         self._inputs: dict[str, None] = {}  # in the order of their first appearance
         self._results: set[str] = set()
         self._batch: Any = None  # of the latest Arrow row
@@ -58,10 +58,10 @@ class TableWriter(abc.ABC):
             self._add_batch(columns.batch)
 
     def write(self, entry: Entry) -> None:
-        self._results.update(result_names(entry, self._layout))
+        self._results.update(result_names(entry, self.layout))
         if entry.added is not None:
             self._add_values(entry.added)
-        self._add_rows(entry.columns, entry.added or {}, result_cells(entry, self._layout))
+        self._add_rows(entry.columns, entry.added or {}, result_cells(entry, self.layout))
 
     def put_last(self, names: Iterable[str]) -> None:
         """Move these input columns behind the others, in this order."""
@@ -97,8 +97,8 @@ class TableWriter(abc.ABC):
         return columns | {OTHER_COLUMNS: as_text(others)}
 
     def _header(self) -> tuple[list[str], dict[str, str]]:
-        results = self._results or asked_by({"score_choices": self._layout.choices})  # with no rows
-        return header(self._inputs, results, self._layout)
+        results = self._results or asked_by({"score_choices": self.layout.choices})  # with no rows
+        return header(self._inputs, results, self.layout)
 
     def _put(self, item: object) -> None:
         with writing(self._spool_name):

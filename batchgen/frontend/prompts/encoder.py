@@ -46,9 +46,15 @@ class PromptEncoder(NamedTuple):
         tokens = read.tokens
         if len(tokens) > room and not self.side:
             fault = "leaves no room for an output in" if max_tokens else "is too many for"
-            raise self._too_long(f"the prompt has {len(tokens):,} tokens, which {fault}")
+            raise self.too_long(f"the prompt has {len(tokens):,} tokens, which {fault}")
         length = self.context - min(max_tokens, self.context // 2)
         return self._fitted(prompt, read, length if len(tokens) > room else len(tokens))
+
+    def for_pooling(self, prompt: Prompt) -> Encoded:
+        read = self._tokens(prompt)
+        if len(read.tokens) > self.context and not self.side:
+            raise self.too_long(f"the prompt has {len(read.tokens):,} tokens, too many for")
+        return self._fitted(prompt, read, min(len(read.tokens), self.context))
 
     def for_scoring(self, prompt: Prompt, continuation: str | tuple[int, ...]) -> Encoded:
         scored: Sequence[int]
@@ -100,7 +106,7 @@ class PromptEncoder(NamedTuple):
             )
         if prompt_length > room and not self.side:
             count = prompt_length + scored
-            raise self._too_long(
+            raise self.too_long(
                 f"the prompt and its continuation have {count:,} tokens, too many for"
             )
         return min(prompt_length, room)
@@ -112,7 +118,7 @@ class PromptEncoder(NamedTuple):
         if known := tokenizer.prefetched(prompt):
             text, tokens = known
             return _Tokenised(tokens, 0, text)
-        text, unread = self._text(tokenizer, prompt)
+        text, unread = self.text_of(tokenizer, prompt)
         special = tokenizer.adds_special_tokens(prompt, text)
         return _Tokenised(tokenizer.encode(text, special), unread, text)
 
@@ -121,14 +127,14 @@ class PromptEncoder(NamedTuple):
         which gets the tokens of the joined text that lie past the length of the prompt's own.
         """
         tokenizer = self._require_tokenizer("a text prompt")
-        text, unread = self._text(tokenizer, prompt)
+        text, unread = self.text_of(tokenizer, prompt)
         special = tokenizer.adds_special_tokens(prompt, text)
         self._refuse_huge("score_continuation", continuation)
         tokens = tokenizer.encode(text.rstrip(), special)
         joined = tokenizer.encode(text + continuation, special)
         return _Tokenised(tokens, unread, text), joined[len(tokens) :]
 
-    def _text(self, tokenizer: Tokenizer, prompt: str | Chat) -> tuple[str, int]:
+    def text_of(self, tokenizer: Tokenizer, prompt: str | Chat) -> tuple[str, int]:
         """Tokenising megabytes takes seconds and gigabytes, so they are refused or cut first."""
         text = tokenizer.text(prompt)
         if not self.side:
@@ -194,7 +200,7 @@ class PromptEncoder(NamedTuple):
         one, other = encoded("a"), encoded("z")
         return _shared(one, other), _shared(one[::-1], other[::-1])
 
-    def _too_long(self, fault: str) -> RequestError:
+    def too_long(self, fault: str) -> RequestError:
         message = f"{fault} a context of {self.context:,}: shorten it, or pass --truncate"
         return RequestError(message, "prompt_too_long")
 

@@ -103,6 +103,11 @@ def model_identity(
             if config.model_is_adapter:  # `quick_signature` cannot tell these from the options.
                 references += map(str, files)
             settings[flag] = {path.name: pair[1] for path, pair in zip(files, pairs, strict=True)}
+    if (pooling := config.model_config.pooling) and config.files.is_folder:
+        folder = config.files.name
+        paths = [*pooling.files, *Path(folder).glob("vocab.txt")]
+        settings["pooling files"] = {str(p.relative_to(folder)): digest_of(p) for p in paths}
+        references += (str(path.resolve()) for path in paths)
     digests.clear()
     digests.update(found)
     return settings, references

@@ -9,7 +9,7 @@ import torch
 
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.loader.tensor_files import DERIVED_BUFFERS, Reader, tensor_readers
-from batchgen.models.loader.weight_files import weight_files
+from batchgen.models.loader.weight_files import MODEL_WEIGHTS, weight_files
 from batchgen.platforms.base import DTYPES
 from batchgen.protocol.errors import BatchgenError
 
@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 # What torch.compile, DataParallel, FSDP and activation checkpointing add to the names of tensors.
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+|\b_(orig_mod|(fsdp|checkpoint)_wrapped_module)\.")
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # BERT's
 _SCORING_HEADS = ("score.", "classifier.", "v_head.", "value_head.", "reward_head.")
 
 
@@ -33,11 +34,13 @@ class StoredCheckpoint:
         unused: Sequence[str],
         device: torch.device,
         ignored: tuple[str, ...] = (),
+        may_score: bool = False,
+        forms: Sequence[str] = MODEL_WEIGHTS,
     ) -> None:
         self._owner, self._device = f"the checkpoint of {files.name}", device
         self._readers: dict[str, Reader] = {}
-        for path in weight_files(files):
-            for stored, read in by_plain_name(tensor_readers(path), files.name).items():
+        for path in weight_files(files, forms):
+            for stored, read in by_plain_name(tensor_readers(path), files.name, may_score).items():
                 name = stored.removeprefix(next(filter(stored.startswith, bases), ""))
                 if not (name.endswith(DERIVED_BUFFERS + ignored) or name.startswith(tuple(unused))):
                     self._readers[name] = read
@@ -101,12 +104,14 @@ class RandomCheckpoint:
 Checkpoint = StoredCheckpoint | RandomCheckpoint
 
 
-def by_plain_name(tensors: dict[str, T], model: str) -> dict[str, T]:
+def by_plain_name(tensors: dict[str, T], model: str, may_score: bool = False) -> dict[str, T]:
     """A file's tensors, without what training wrappers add to their names."""
     plain: dict[str, T] = {}
     for stored, tensor in tensors.items():
         name = _WRAPPERS.sub("", stored)
-        if name.startswith(_SCORING_HEADS):
+        for old, new in _OLD_NAMES.items():
+            name = name.replace(old, new)
+        if name.startswith(_SCORING_HEADS) and not may_score:
             raise not_a_generator(model, f"it has the tensor {name}")
         if name in plain:
             raise BatchgenError(f"{model} has the tensor {name} twice, under different prefixes")
@@ -121,8 +126,8 @@ def require_floats(name: str, tensor: torch.Tensor) -> None:
 
 def not_a_generator(model: str, evidence: str) -> BatchgenError:
     return BatchgenError(
-        f"{model} is a reward model or classifier ({evidence}): it gives scores, and batchgen runs "
-        "only models that generate text"
+        f"{model} is a reward model or classifier ({evidence}): it generates no text. "
+        "`batchgen classify` runs it if config.json names a ForSequenceClassification architecture"
     )
 
 

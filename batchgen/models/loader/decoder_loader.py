@@ -27,10 +27,11 @@ def load_decoder(
 ) -> Decoder:
     names, device = spec.names, loading.device
     ignored = IGNORED_TENSORS if quantization else ()
+    unused = names.unused if spec.generates else (*names.unused, *names.heads, "score.")
     checkpoint: Checkpoint = (
         RandomCheckpoint(spec.stored_dtype, device)
         if loading.dummy
-        else StoredCheckpoint(files, names.bases, names.unused, device, ignored)
+        else StoredCheckpoint(files, names.bases, unused, device, ignored, not spec.generates)
     )
     weights = Weights(spec, checkpoint, loading.ops, loading.lora, quantization)
     embedding, head = _embedding_and_head(weights)
@@ -84,12 +85,14 @@ def load_decoder(
     )
 
 
-def _embedding_and_head(weights: Weights) -> tuple[torch.Tensor, Linear]:
+def _embedding_and_head(weights: Weights) -> tuple[torch.Tensor, Linear | None]:
     """Tied embeddings may be stored under either name. If both are stored, both are used."""
     spec, matrices = weights.spec, weights.matrices
     head_name = next(filter(matrices.has, spec.names.heads), spec.names.heads[0])
     both = [weights.stored(spec.names.embeddings), head_name]
     shape = (spec.vocab_size, spec.embedding_size)
+    if not spec.generates:
+        return weights.table(both[0], *shape), None
     weight: Matrix
     if spec.tied and not all(map(matrices.has, both)):
         weight = embedding = weights.table(weights.stored(both), *shape)

@@ -1,4 +1,4 @@
-"""Resolve `--model` to a full model or a LoRA adapter's base, and refuse classifiers."""
+"""Resolve `--model` to a full model or a LoRA adapter's base, and refuse unknown scoring heads."""
 
 import dataclasses
 import logging
@@ -13,7 +13,7 @@ from batchgen.protocol.options import ADAPTER_CONFIG, UNNAMED, Options
 
 log = logging.getLogger("batchgen")
 
-_SCORES = re.compile(r"For(Sequence|Token)Classification|Reward")
+_SCORES = re.compile(r"ForTokenClassification|Reward(?!.*ForSequenceClassification)")
 
 
 class ModelSource(NamedTuple):
