@@ -112,8 +112,10 @@ def open_as_private_as(model: Path, path: Path, mode: str) -> IO[bytes]:
 class AtomicFile:
     """A file that gets its name only when it is complete and synced to the disk."""
 
-    def __init__(self, path: Path, journal: Path | None = None) -> None:
+    def __init__(self, path: Path, journal: Path | None = None, source: Path | None = None) -> None:
         """If a job owns `path`, pass its `journal`. The file is then as private as the journal.
+
+        Any other is as private as the file that it replaces, or else as the `source` of its data.
 
         A job holds a lock, so its partial file has a fixed name and replaces one left by a kill.
         Other partial files have random names, since two processes may write one path at once.
@@ -124,7 +126,8 @@ class AtomicFile:
         self.digest = hashlib.sha256()
         with writing(path):
             self._partial.unlink(missing_ok=True)
-            self._file = open_as_private_as(journal or self._path, self._partial, "xb")
+            model = journal or (source if source and not self._path.exists() else self._path)
+            self._file = open_as_private_as(model, self._partial, "xb")
 
     def write(self, data: bytes) -> None:
         self.digest.update(data)
@@ -155,8 +158,10 @@ class AtomicFile:
         self._partial.unlink(missing_ok=True)
 
 
-def replace_file(path: Path, data: bytes, journal: Path | None = None) -> None:
-    with contextlib.closing(AtomicFile(path, journal)) as file:
+def replace_file(
+    path: Path, data: bytes, journal: Path | None = None, source: Path | None = None
+) -> None:
+    with contextlib.closing(AtomicFile(path, journal, source)) as file:
         file.write(data)
         file.publish()
 

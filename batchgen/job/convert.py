@@ -39,13 +39,16 @@ def named(target: Path | Url | None) -> Path | None:
 
 @contextlib.contextmanager
 def destination(
-    path: Path | Url | None, form: OutputFormat, overwrite: bool
+    path: Path | Url | None, form: OutputFormat, overwrite: bool, source: Path
 ) -> Iterator[OutputWriter]:
-    """A file appears when the block ends. A `path` of None is stdout."""
+    """A file appears when the block ends. A `path` of None is stdout.
+
+    A new file is as private as `source`, from which its results come.
+    """
     form.check()
     if isinstance(path, Url):
         with tempfile.TemporaryDirectory() as folder:
-            with destination(Path(folder, "whole"), form, overwrite) as writer:
+            with destination(Path(folder, "whole"), form, overwrite, source) as writer:
                 yield writer
             _upload(Path(folder, "whole"), path, overwrite)
         return
@@ -54,7 +57,7 @@ def destination(
             yield writer
         return
     with (
-        contextlib.closing(AtomicFile(path)) as draft,
+        contextlib.closing(AtomicFile(path, source=source)) as draft,
         contextlib.closing(OutputWriter(form, draft.write, path.resolve().parent)) as writer,
     ):
         yield writer

@@ -87,7 +87,7 @@ def merge_shards(
     layout = parts[0].manifest.layout(columns)
     flat = flat or parts[0].program is not None
     form = format_for(named(output), name, flat, _common_format(parts, stored), layout)
-    with destination(output, form, overwrite) as writer:
+    with destination(output, form, overwrite, parts[0].path) as writer:
         pairs = list(zip(stored, parts, strict=True))
         if shaped := [(one, part.program) for one, part in pairs if part.program]:
             merge_rows(shaped, writer)

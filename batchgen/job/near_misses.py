@@ -23,6 +23,12 @@ _REMEDIES = {
     "extra_body": "put its fields in options.",
     **dict.fromkeys(("generation_config", "generation_kwargs"), "put its fields in options."),
 }
+_NESTED_OPTIONS = ({*FIELDS, "max_new_tokens"}, "put its fields in options.")
+_OBJECTS = {
+    **dict.fromkeys(("params", "parameters"), _NESTED_OPTIONS),
+    "reasoning": ({"effort"}, "did you mean reasoning_effort?"),
+    "thinking": ({"type", "budget_tokens"}, "did you mean thinking_token_budget?"),
+}
 _BY_LETTERS = {name.replace("_", ""): name for name in REQUEST_FIELDS}
 # A shorter name is a letter away from ordinary words, as `seed` is from `speed`.
 _MIN_MISSPELT_LENGTH = 8
@@ -48,6 +54,15 @@ def remedy_for(field: str) -> str | None:
         candidates = [other for other in REQUEST_FIELDS if abs(len(other) - len(name)) <= 1]
         meant = next(iter(difflib.get_close_matches(name, candidates, 1, _MIN_SIMILARITY)), None)
     return meant and f"did you mean {meant}?"
+
+
+def remedy_for_object(field: str, value: object) -> str | None:
+    """The same for a field whose name could be data, but whose object holds a request's fields."""
+    if not (isinstance(value, dict) and (name := folded(field)) in _OBJECTS):
+        return None
+    keys, remedy = _OBJECTS[name]
+    is_whole_request = foreign_format({field: value}) is not None  # That has its own message.
+    return remedy if keys & value.keys() and not is_whole_request else None
 
 
 @functools.lru_cache(maxsize=2**16)

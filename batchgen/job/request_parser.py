@@ -25,7 +25,13 @@ from batchgen.formats.readers.documents import FileRow
 from batchgen.formats.readers.records import Record, Row
 from batchgen.formats.readers.source import Input
 from batchgen.job.images import ImageReader, each_image, own_images
-from batchgen.job.near_misses import REQUEST_FIELDS, advice_on_column, foreign_format, remedy_for
+from batchgen.job.near_misses import (
+    REQUEST_FIELDS,
+    advice_on_column,
+    foreign_format,
+    remedy_for,
+    remedy_for_object,
+)
 from batchgen.job.resume.migrations import DATA_IN_VERSION_1
 from batchgen.job.rows import Rows
 from batchgen.job.template import Template, has_path, value_at
@@ -90,6 +96,7 @@ class RequestParser:
         self._given = given
         flagged = flagged or {}
         self._flagged = set(flagged)
+        self._has_samples = flagged.get("n", 1) > 1
         if self._flagged & set(constraints.FIELDS):
             self._flagged |= set(constraints.FIELDS)
         self._rows, self._options = rows, options
@@ -289,6 +296,7 @@ class RequestParser:
         tools = column(line, rows.tools_field) if rows.tools_field else None
         request_fields = [key for key in line if is_plain and key in self._top_level]
         taken = {*prompts.values(), id_key, options, tools, *request_fields}
+        taken.discard("prediction")  # Evaluations have a column of this name, which must come back.
         return _Layout(
             prompts=prompts,
             sharegpt=column(line, SHAREGPT_FIELD) if names is PROMPT_FIELDS else None,
@@ -347,8 +355,8 @@ class RequestParser:
             if line[name] not in (None, "", [], line["body"].get(name)):
                 raise RequestError(f"{name} is outside body, where it has no effect: move it there")
         found["declined"] &= self._flagged  # Otherwise it changes nothing, and is not in the key.
-        if "n" in found["declined"]:
-            self._warn("n", f"--n does not apply to {found['endpoint']}, which has one output.")
+        if "n" in found["declined"] and self._has_samples and self._takes_all_fields:
+            raise RequestError(f"{found['endpoint']} has one output: leave out --n", "unsupported")
         system = self._flags_system(line)
         found["prompt"] = self._rows.with_flags(found["prompt"], own, system, found["metadata"])
         self._choose_model(line["body"].get("model"), found)
@@ -404,7 +412,7 @@ class RequestParser:
             rows.prompt_field or self._has_template or rows.image_field or rows.turns_field
         )
         for name, value in data.items():
-            if value in (None, "", [], {}) or name in self._places:
+            if value in (None, "", [], {}) or name in self._places or name == "prediction":
                 continue
             if not names_prompt and folded(name) in MEDIA_KEYS:
                 fault = f"the line has {name}, but the model can be given only text and images."
@@ -412,7 +420,7 @@ class RequestParser:
                 raise RequestError(f"{fault} {_AS_DATA}", "unsupported")
             if name in IMAGE_FIELDS and not self._rows.image_field:
                 self._warn(name, f"{name} is kept as data. To send it, pass --image-field.")
-            if is_plain and (remedy := remedy_for(name)):
+            if is_plain and (remedy := remedy_for(name) or remedy_for_object(name, value)):
                 fault = f"{shown(name)} is not a request field: {remedy}"
                 raise RequestError(f"{fault} {_AS_DATA}", "unsupported")
             if advice := advice_on_column(name):

@@ -65,7 +65,7 @@ def run_job(job: Job, progress: ProgressCallback) -> Summary:
         else:
             run.to_stream()
     if job.summary:
-        run.summary.save(job.summary)
+        run.summary.save(job.summary, path)
     return run.summary
 
 

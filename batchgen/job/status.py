@@ -106,7 +106,7 @@ class JobView:
         is_flat |= "--program" in self._settings
         layout = self._manifest.layout(columns) if self._manifest else TableLayout(columns)
         form = format_for(named(path), name, flat or is_flat, layout=layout)
-        with destination(path, form, overwrite) as writer:
+        with destination(path, form, overwrite, JobFiles(self._output).journal) as writer:
             if stored and self._finished:
                 shard = shard_from(self._settings.get("--shard", "0/1"))
                 convert([(stored, shard)], self._settings.get("--id-field"), writer)

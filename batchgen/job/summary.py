@@ -54,7 +54,8 @@ class Summary:
     stats: Stats = field(default_factory=Stats)
     seconds: float = 0
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, output: Path | None) -> None:
+        """It quotes the job's settings, so it is as private as the `output`."""
         stats, seconds = self.stats, self.seconds
         this_run = {
             "resumed": self.resumed,
@@ -76,7 +77,7 @@ class Summary:
             with contextlib.suppress(BrokenPipeError), writing(path), path.open("ab") as file:
                 file.write(data)
         else:
-            replace_file(path, data)
+            replace_file(path, data, source=output)
 
 
 def seconds_left(total: int | None, resumed: int, stats: Stats, seconds: float) -> int | None:

@@ -1,6 +1,7 @@
 """Checks of the chat options that `Chat` declares. Each returns the value's standard form."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from batchgen.protocol.constraints import from_json, to_json
@@ -115,7 +116,14 @@ def checked_variables(name: str, value: object) -> dict[str, Any]:
         raise RequestError(f"{name} must be an object, not {shown(value)}")
     if reserved := variables.keys() & {*RESERVED_VARIABLES, "messages", "tools"}:
         raise RequestError(f"{name} cannot set {min(reserved)}")
+    if key := quoted_false(variables):
+        raise RequestError(f"{name} has false in quotes for {key}: remove them")
     return variables
+
+
+def quoted_false(variables: Mapping[str, Any]) -> str | None:
+    """A variable whose value is the text "false", which a template takes as true."""
+    return next((key for key, value in variables.items() if value in ("false", "False")), None)
 
 
 def checked_effort(name: str, value: object) -> object:

@@ -135,13 +135,14 @@ def test_other_providers_batch_lines_are_named(run):
 def test_any_request_field_may_stand_at_the_top_level(run):
     fields = {"system": "s", "reasoning_effort": "low", "parallel_tool_calls": False}
     data = {"tool": "saw", "n_tokens": 3, "speed": 1, "predictions": [1], "image": None, "N": 1}
+    data |= {"reasoning": "step by step", "params": {"size": 3}}
     lines = [
         {"messages": HELLO, "prediction": "a"} | fields | data,
         {"prompt": "a", "score_choices": ["a", "b"]},
     ]
     status, results, _ = run(lines, *FLAGS)
     assert status == 0 and prompts(results)[0] == f"[system]s{ASKED}low"
-    assert results[0]["metadata"] == data and len(results[1]["choices"]) == 2
+    assert results[0]["metadata"] == {"prediction": "a"} | data and len(results[1]["choices"]) == 2
 
 
 def test_a_field_that_would_be_lost_on_the_model_fails_its_line(run):
@@ -156,6 +157,9 @@ def test_a_field_that_would_be_lost_on_the_model_fails_its_line(run):
         ({"system": "s", "messages": [{"role": "system", "content": "t"}]}, "keep one"),
         ({"image_path": "cat.png"}, "--image-field image_path"),
         ({"audio": ["cat.wav"]}, "only text and images"),
+        ({"params": {"max_new_tokens": 1}}, "put its fields in options"),
+        ({"reasoning": {"effort": "low"}}, "did you mean reasoning_effort?"),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, "false in quotes"),
         ({"multi_modal_data": {"video": "cat.mp4"}}, "only image"),
         ({"messages": [HELLO[0] | {"videos": ["cat.mp4"]}]}, "only text and image"),
         ({"custom_id": "a", "body": {"messages": HELLO}, "top_k": 1}, "outside body"),

@@ -120,7 +120,7 @@ def test_a_prediction_in_a_line_and_in_a_body(run, guesses):
     status, results, err = run(lines)
     assert status == 0 and guesses == [[ids_of("12")], [ids_of("hello")], [], [], [ids_of("mine")]]
     assert err.count("draft tokens are not used") == 1
-    assert "metadata" not in results.pop()
+    assert results.pop()["metadata"] == {"prediction": "mine"}
     bare = [{"prompt": "a"}, {"custom_id": "c", "body": body}, {"prompt": "a"}, {"prompt": "a"}]
     assert run(bare)[1] == results
 

@@ -135,8 +135,8 @@ def test_a_column_called_id_is_kept_beside_the_id_field(run, cli, tmp_path):
 
 def test_two_exports_to_one_file_each_publish_a_whole_one(tmp_path):
     path, large = tmp_path / "export.jsonl", b"a" * 2**20
-    with destination(path, PLAIN, overwrite=True) as second:
-        with destination(path, PLAIN, overwrite=True) as first:
+    with destination(path, PLAIN, overwrite=True, source=path) as second:
+        with destination(path, PLAIN, overwrite=True, source=path) as first:
             second.write_bytes(b"b" * 2**16)
             first.write_bytes(large)
         assert path.read_bytes() == large

@@ -19,7 +19,7 @@ from batchgen.frontend.prompts.chat_forms import (
     with_thinking_parts,
 )
 from batchgen.models.transformers_private import private
-from batchgen.protocol.chat_options import EFFORTS, RESERVED_VARIABLES
+from batchgen.protocol.chat_options import EFFORTS, RESERVED_VARIABLES, quoted_false
 from batchgen.protocol.conversation import Message, has_images, parts_of
 from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import BatchgenError, RequestError, UsageError, brief, shown
@@ -64,6 +64,8 @@ class ChatTemplate:
         if reserved := self.variables.keys() & RESERVED_VARIABLES:
             raise UsageError(f"--chat-template-kwargs cannot set {min(reserved)}")
         self._source_for_images = functools.cache(lambda: source or processor_source())
+        if key := quoted_false(self.variables):
+            raise UsageError(f"--chat-template-kwargs has false in quotes for {key}: remove them")
         tokenizer.chat_template = source or tokenizer.chat_template or self._source_for_images()
         self.exists = bool(tokenizer.chat_template)
         if unread := _unread(self.variables, str(tokenizer.chat_template)):

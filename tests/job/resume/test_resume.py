@@ -216,6 +216,15 @@ def test_a_jobs_files_are_as_private_as_its_output(job, out):
     assert len(seen) == 5 and set(seen.values()) == {0o600}
 
 
+def test_a_private_job_has_private_exports_and_summaries(job, out, cli):
+    export, summary = out.with_name("export.csv"), out.with_name("summary.json")
+    job(LINES[:2])
+    out.chmod(0o600)
+    job(None, "--summary", summary)
+    assert cli("status", out, "--export", export)[0] == 0
+    assert [path.stat().st_mode & 0o777 for path in (export, summary)] == [0o600] * 2
+
+
 def test_a_job_keeps_the_date_on_which_it_began(job, run, out, monkeypatch):
     flags = ["--chat", "--return-token-ids"]
     flags += ["--chat-template", "{{ strftime_now('%d') }}{{ messages[0].content }}"]
