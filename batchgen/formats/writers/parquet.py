@@ -201,7 +201,7 @@ class ParquetWriter(TableWriter):
             if isinstance(sources, bytes):
                 batch = decoder.decode(sources)
                 arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
-                decoded = map(msgspec.json.decode, cells if self._kinds else ())
+                decoded = (msgspec.json.decode(row) for row, _ in cells if self._kinds)
                 rows = [self._fitted(row.get(_ADDED, {})) for row in decoded]
                 names = [name for name in self._kinds if any(name in row for row in rows)]
             else:
