@@ -1,5 +1,6 @@
 """The `batchgen` program."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -15,6 +16,7 @@ from batchgen.cli.merge import merge
 from batchgen.cli.pooling import classify, embed
 from batchgen.cli.run import EXAMPLES, run
 from batchgen.cli.status import status
+from batchgen.platforms.garbage import rare_collections
 
 app = typer.Typer(
     add_completion=False,
@@ -44,4 +46,8 @@ def _root(
 
 def main() -> None:
     prepare_streams()
-    app(prog_name="batchgen")
+    try:
+        with rare_collections():  # Importing torch and transformers makes a million objects.
+            app(prog_name="batchgen")
+    finally:
+        gc.freeze()  # Python would otherwise spend a second on collecting them as it exits.

@@ -16,6 +16,7 @@ from batchgen.models.loader.decoder_loader import load_decoder
 from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.models.quantization.config import find_settings, read_quantization
 from batchgen.models.spec import Spec
+from batchgen.models.transformers_private import import_config_validators
 from batchgen.models.vision.families import image_problem
 from batchgen.protocol.errors import BatchgenError, brief
 
@@ -114,6 +115,7 @@ def _read_spec(
 ) -> Spec:
     """`dtype`, if given, replaces the config's."""
     name, family, path = files.name, stored["model_type"], files.require("config.json")
+    import_config_validators()
     try:
         whole = CONFIG_MAPPING[family].from_json_file(path)
         config = whole.get_text_config()
