@@ -5,15 +5,23 @@ SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
 OLDEST_TRITON := $(shell sed -n 's/.*"triton>=\([0-9.]*\).*/\1/p' pyproject.toml)
 COMPILE_TESTS := tests/ops/test_compile.py
 UNPINNED ?= build/unpinned
+# Test processes share the cores, so a thread that waits for another must not spin.
+test test-unpinned test-slow: export OMP_WAIT_POLICY := passive
 
-.PHONY: demo setup test test-tritons test-unpinned test-slow test-gpu
+.PHONY: demo setup kernels test test-tritons test-unpinned test-slow test-gpu
 .PHONY: test-triton-oldest test-triton-newest
 
 demo: setup
 	$(PYTHON) -m batchgen run --model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --chat \
 		-i examples/prompts.jsonl
 
-setup: $(SETUP)
+setup: $(SETUP) kernels
+
+# The CPU kernels, compiled in place. Without them, a checkout runs PyTorch's operations.
+CPU_KERNELS := kernels/batchgen_kernels/cpu
+kernels: $(CPU_KERNELS)/_generic.abi3.so
+$(CPU_KERNELS)/_generic.abi3.so: $(wildcard $(CPU_KERNELS)/*.[ch]) $(CPU_KERNELS)/builds.py
+	$(PYTHON) setup.py -q build_ext --inplace --force
 
 test: setup
 	$(PYTHON) -m ruff check .

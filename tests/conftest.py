@@ -31,6 +31,16 @@ def kernel_device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture
+def no_cpu_kernels(monkeypatch):
+    """As if batchgen had been installed with no compiler."""
+
+    def load(*_):
+        raise OSError("they were not compiled")
+
+    monkeypatch.setattr("batchgen_kernels.cpu.library.load", load)
+
+
 @pytest.fixture(autouse=True)
 def few_interpreted_rows(request, monkeypatch):
     """Each row takes the interpreter a third of a second. Only slow tests keep the warm-up."""

@@ -126,8 +126,7 @@ def test_the_golden_job_fails_on_the_result_that_moved(script, tmp_path):
     golden = tmp_path / "golden.jsonl"
     assert script("golden/check.sh", "--update", GOLDEN=str(golden)).returncode == 0
     lines = [json.loads(line) for line in golden.read_text().splitlines()]
-    lines[0]["outputs"][0]["logprobs"][0]["logprob"] -= 1e-4
-    lines[-1]["score"]["logprob"] -= 1e-2
+    lines[-1]["score"]["logprob"] -= 1e-5
     golden.write_text("".join(json.dumps(line) + "\n" for line in lines))
     done = script("golden/check.sh", GOLDEN=str(golden))
     assert done.returncode == 1 and done.stdout.startswith("id 'score'")

@@ -31,6 +31,12 @@ def test_float32(checkpoint, name, where):
     assert broken_factors(checkpoint(name), where) == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3", "gpt-oss", "qwen3.5"])
+def test_float32_in_pytorchs_operations(checkpoint, name, no_cpu_kernels):
+    assert broken_factors(checkpoint(name), "cpu") == []
+
+
 @pytest.mark.parametrize("where", [pytest.param("cpu", marks=pytest.mark.slow), harness.ON_GPU])
 @pytest.mark.parametrize(
     "name",
@@ -98,7 +104,7 @@ def test_ordinary_linear_layers_break_it(tmp_path, where, monkeypatch):
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
-def test_long_sums_with_a_lone_row(tmp_path, stored):
+def test_long_sums_with_a_lone_row(tmp_path, stored, no_cpu_kernels):
     """Libraries change their order past some number of terms. The stored type picks the library."""
     model = tiny.model("mistral", hidden_size=1088, intermediate_size=4160, num_hidden_layers=1)
     model.to(stored).save_pretrained(tmp_path)

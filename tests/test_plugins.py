@@ -130,7 +130,7 @@ def test_a_backend_never_meets_a_feature_that_it_did_not_declare(install, checkp
     assert decide(windowed).choice[:2] == ("sdpa", "fell back from bare: it has no sliding window")
 
 
-def test_backends_lists_plugins(examples, cli):
+def test_backends_lists_plugins(examples, cli, no_cpu_kernels):
     pytest.importorskip("triton")
     status, out, _ = cli("backends", "--device", "cpu")
     assert status == 0 and "Chosen: sdpa" in out
@@ -239,7 +239,7 @@ def test_names_cannot_be_taken_twice(install, no_gpu, run):
     assert "c 1.0: d 1.0 claims the same name" in err and "d 1.0: c 1.0 claims" in err
 
 
-def test_a_plugins_version_is_part_of_the_environment(install, checkpoint):
+def test_a_plugins_version_is_part_of_the_environment(install, checkpoint, no_cpu_kernels):
     install("attention_backends", "theirs", SdpaBackend, version="2.5")
     install("platforms", "chip", Chip, package="maker")
     options = Options(model=checkpoint(), device="chip", attention_backend="theirs")

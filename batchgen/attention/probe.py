@@ -55,6 +55,7 @@ def probe_backends(
         deterministic,
         platform.triton_problem(),
         backends=tuple(platform.backends),
+        cpu_kernels_problem=platform.cpu_kernels_problem(),
     )
     with platform.active():
         if "flash" in candidates and not obstacle("flash", config):

@@ -33,8 +33,9 @@ class SelectorConfig(NamedTuple):
     deterministic: bool = False
     triton_problem: str | None = None  # what stops our Triton kernels from running
     flash: BackendSupport = BackendSupport("FlashAttention", None)  # for the best installed version
-    backends: tuple[str, ...] = BACKENDS  # the platform's, in order of preference
+    backends: tuple[str, ...] = ("flash", "triton", "sdpa")  # the platform's, the best first
     plugins: Mapping[str, BackendSupport] = {}
+    cpu_kernels_problem: str | None = "it needs a CPU"  # what stops our C kernels from running
 
 
 class BackendChoice(NamedTuple):
@@ -72,6 +73,10 @@ def _built_in_obstacle(backend: str, config: SelectorConfig) -> str | None:
             (config.triton_problem is not None, config.triton_problem),
             (size > 512, f"it takes head sizes up to 512, not {size}"),
         ],
+        "cpu": [
+            (config.cpu_kernels_problem is not None, config.cpu_kernels_problem),
+            (size > 1024, f"it takes head sizes up to 1,024, not {size}"),
+        ],
         "sdpa": [],
     }[backend]
     unlisted = None if backend in config.backends else "this device does not support it"
@@ -96,7 +101,7 @@ def is_invariant(backend: str, config: SelectorConfig) -> bool:
     """Whether the backend is batch-invariant: a row gets the same bits in any batch."""
     if backend in config.plugins:
         return config.plugins[backend].invariant
-    return backend == "triton" or (backend == "sdpa" and config.device == "cpu")
+    return backend in ("triton", "cpu") or (backend == "sdpa" and config.device == "cpu")
 
 
 def choose(requested: str | None, config: SelectorConfig) -> BackendChoice:
@@ -129,7 +134,7 @@ def _choose(requested: str | None, config: SelectorConfig) -> BackendChoice:
     why = "; ".join(f"{backend}: {obstacle(backend, config)}" for backend in passed_over)
     if not usable:
         raise BatchgenError(f"no attention backend can be used ({why})")
-    if config.device == "cpu":
+    if config.device == "cpu":  # Start-up has a line of its own for missing kernels.
         return BackendChoice(usable[0], "the backend for CPUs")
     if why:
         return BackendChoice(usable[0], f"fell back from {why}")

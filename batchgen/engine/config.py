@@ -7,6 +7,7 @@ import torch
 
 from batchgen.attention import selector
 from batchgen.attention.backend import Backend, Heads
+from batchgen.attention.cpu_backend import CpuBackend
 from batchgen.attention.flash_versions import flash_class
 from batchgen.attention.flashinfer_backend import FlashInferBackend
 from batchgen.attention.probe import backend_plugins, probe_backends
@@ -16,6 +17,7 @@ from batchgen.models.loader.files import ModelFiles
 from batchgen.models.loader.source import resolve_model
 from batchgen.models.lora.adapter import adapter_files
 from batchgen.models.pooling.config import read_any_config
+from batchgen.ops.cpu_ops import CpuOps
 from batchgen.ops.interface import Ops
 from batchgen.ops.torch_ops import TorchOps
 from batchgen.platforms.base import Platform, adjusted, dtype_name
@@ -48,6 +50,11 @@ class EngineConfig:
     def batch_invariant(self) -> bool:
         """Whether a request gives the same bits in any batch."""
         return self.variance_reason is None
+
+    @property
+    def runs_cpu_kernels(self) -> bool:
+        """Whether our C kernels run both attention and the other operations."""
+        return isinstance(self.ops, CpuOps) and self.choice.backend == "cpu"
 
     def mark_batch_dependent(self, reason: str) -> None:
         """Record that results depend on the batch, which --deterministic forbids."""
@@ -180,14 +187,16 @@ def backend_class(name: str, assisted: bool = False, package: str | None = None)
         from batchgen.attention.triton_backend import TritonBackend
 
         return TritonBackend
-    if name == FLASHINFER:
-        return FlashInferBackend
-    return flash_class(package) if name == "flash" else SdpaBackend
+    if name == "flash":
+        return flash_class(package)
+    return {FLASHINFER: FlashInferBackend, "cpu": CpuBackend}.get(name, SdpaBackend)
 
 
 def _ops(platform: Platform, dtype: torch.dtype, invariant: bool, short_sums: bool) -> Ops:
-    if platform.triton_problem():
-        return TorchOps(dtype, platform.device, invariant, short_sums)
-    from batchgen.ops.triton_ops import TritonOps
+    if not platform.triton_problem():
+        from batchgen.ops.triton_ops import TritonOps
 
-    return TritonOps(dtype, invariant)
+        return TritonOps(dtype, invariant)
+    if not platform.cpu_kernels_problem():
+        return CpuOps(dtype)
+    return TorchOps(dtype, platform.device, invariant, short_sums)

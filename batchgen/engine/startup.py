@@ -89,7 +89,7 @@ def start_core(
     options, platform, ops = config.options, config.platform, config.ops
     _log_model(config)
 
-    probes = config.batch_invariant and not is_tested(platform)
+    probes = config.batch_invariant and not (is_tested(platform) or config.runs_cpu_kernels)
     with platform.active(), using_threads(thread_count()):
         loading_ops = cast(Ops, ProbedOps(ops)) if probes else ops
         offloader = Offloader(platform, int(options.cpu_offload_gb * 2**30))
@@ -138,6 +138,8 @@ def start_core(
         _warm_up(EngineCore(runner, limits, Stats(), inputs.stop_filter))
     engine = EngineCore(runner, limits, stats, inputs.stop_filter)
     log.info("Same bytes in any batch: %s", _invariance_summary(config))
+    if platform.built_in_kind == "cpu":
+        log.info("Same bytes on any CPU: %s", _portability_summary(config))
     log.debug(
         "KV cache: %s%s tokens, %.2f GB",
         "grows to " if platform.commits_memory_lazily else "",
@@ -184,6 +186,9 @@ def _log_model(config: EngineConfig) -> None:
         log.info("Weights: random, so the outputs mean nothing")
     if options.lora:
         log.info("Adapters: %s", _adapters_in_use(options.lora))
+    if config.platform.built_in_kind == "cpu":
+        problem = config.platform.cpu_kernels_problem()
+        log.info("Kernels: %s", f"PyTorch's, since {problem}" if problem else config.ops.describe())
     log.info("Attention: %s (%s)", config.choice.backend, config.choice.reason)
 
 
@@ -261,6 +266,21 @@ def _adapters_in_use(lora: dict[str, str]) -> str:
     named = ", ".join(f"{name} ({source})" for name, source in lora.items() if name != UNNAMED)
     usual = lora.get(UNNAMED, "the base model")
     return f"{named}; {usual} for requests with no lora field" if named else f"{usual} for all"
+
+
+def _portability_summary(config: EngineConfig) -> str:
+    """Whether every CPU gives the same bits. That needs our C kernels for all the arithmetic."""
+    model = config.model_config
+    obstacles = [
+        (not config.ops.same_on_any_processor, "that needs batchgen's CPU kernels"),
+        (model.uses_transformers, "this model runs through transformers' code"),
+        (not config.runs_cpu_kernels, "that needs --attention-backend cpu"),
+        (config.ops.dtype != torch.float32, "that needs --dtype float32"),
+        (config.options.load_format == "dummy", "random weights differ between processors"),
+    ]
+    if why := next((reason for applies, reason in obstacles if applies), None):
+        return f"no, {why}"
+    return "yes" if model.image_problem else "yes, but not for requests with images"
 
 
 def _invariance_summary(config: EngineConfig) -> str:

@@ -111,7 +111,7 @@ class Decoder(Model):
         if self.spec.logit_divisor != 1:
             logits /= self.spec.logit_divisor
         if cap := self.spec.logit_cap:
-            logits.div_(cap).tanh_().mul_(cap)
+            logits = self.ops.elementwise(logits.div_(cap), "tanh").mul_(cap)
         return logits
 
     def _add_and_norm(
@@ -155,7 +155,8 @@ class Decoder(Model):
             angles = batch.positions[:, None] * frequencies
             if batch.images and batch.images.positions is not None:
                 angles[batch.images.rows] = batch.images.positions * frequencies
-            cos, sin = angles.cos(), angles.sin()
+            cos = self.ops.elementwise(angles.clone(), "cos")
+            sin = self.ops.elementwise(angles, "sin")
             if rope.amplitude != 1:
                 cos, sin = cos * rope.amplitude, sin * rope.amplitude
             found[rope] = (cos, sin)
@@ -166,7 +167,8 @@ class Decoder(Model):
         for rope in self.frequencies:
             if rope.query_scaling:
                 beta, period = rope.query_scaling
-                found[rope] = 1 + beta * (positions[:, None, None] // period + 1).float().log()
+                periods = (positions[:, None, None] // period + 1).float()
+                found[rope] = 1 + beta * self.ops.elementwise(periods, "log")
         return found
 
     def _look_up(self, table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

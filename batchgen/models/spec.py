@@ -46,6 +46,8 @@ class Names(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: torch.Tensor  # float32, one for each pair of a head's elements that turns
+    # The same from correctly rounded powers. PyTorch's have a last bit that varies by processor.
+    portable_frequencies: torch.Tensor
     amplitude: float
     # Ministral 3 scales queries by 1 + beta * log(1 + position // period). This is (beta, period).
     query_scaling: tuple[float, int] | None = None

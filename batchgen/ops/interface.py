@@ -111,10 +111,12 @@ class Ops(ABC):
     Attributes:
         dtype: the type of activations and of the cache.
         variance_reason: why a row's bits may depend on its batch. Making a layer may set it.
+        same_on_any_processor: whether its own arithmetic fixes every bit of its results.
     """
 
     dtype: torch.dtype
     variance_reason: str | None
+    same_on_any_processor = False
 
     @property
     def batch_invariant(self) -> bool:
@@ -138,6 +140,14 @@ class Ops(ABC):
     def recurrent(self, layer: RecurrentLayer) -> RecurrentLayer:
         """Prepare a layer for `recur`."""
         return layer
+
+    def elementwise(self, x: torch.Tensor, function: str) -> torch.Tensor:
+        """`exp`, `log`, `tanh`, `sin` or `cos` of float32 numbers. `x` may be overwritten.
+
+        Models call this and not PyTorch, whose last bits for these depend on the processor.
+        """
+        result: torch.Tensor = getattr(torch, function)(x, out=x)
+        return result
 
     @abstractmethod
     def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> Operand:

@@ -1,4 +1,4 @@
-"""The operations in plain PyTorch, for CPUs and any device without our kernels.
+"""The operations in plain PyTorch, for any device without our kernels.
 
 Each does what its kernel in `triton_ops.py` does, so this is the easier file to read first. On a
 CPU a row's bits must not depend on its batch, which rules out some of PyTorch's fused operators.
@@ -85,7 +85,7 @@ class TorchOps(Ops):
         return (ACTIVATIONS[function](gate) * up).to(self.dtype)
 
     def sigmoid_gate(self, x: torch.Tensor, gate: torch.Tensor, to: Linear | None) -> torch.Tensor:
-        return (x / gate.float().neg().exp_().add_(1)).to(self.dtype)
+        return (x / self.elementwise(-gate.float(), "exp").add_(1)).to(self.dtype)
 
     def add_and_norm(
         self,
@@ -177,12 +177,17 @@ class TorchOps(Ops):
         if count:
             likeliest = np.stack([_top_k(row, count) for row in logits.cpu().numpy()])
             tokens = torch.cat([tokens, torch.from_numpy(likeliest).to(tokens)], 1)
+        normalisers = self._normalisers(logits)
+        top, log_totals = normalisers.split(1, 1)
+        logprobs = logits.gather(1, tokens.long()) - top - log_totals
+        return torch.stack([tokens, logprobs.view(torch.int32)], 2), normalisers
+
+    def _normalisers(self, logits: torch.Tensor) -> torch.Tensor:
         top = logits.amax(1, keepdim=True)
         # PyTorch shares a long sum among threads as the batch allows. NumPy has one order.
         totals = [row.sum() for row in (logits - top).clamp_(min=-80).exp_().cpu().numpy()]
         log_totals = top.new_tensor([[math.log(total)] for total in totals])
-        logprobs = logits.gather(1, tokens.long()) - top - log_totals
-        return torch.stack([tokens, logprobs.view(torch.int32)], 2), torch.cat([top, log_totals], 1)
+        return torch.cat([top, log_totals], 1)
 
     def mask(self, logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
         for row, words in zip(rows.tolist(), masks.cpu().numpy(), strict=True):
@@ -235,9 +240,9 @@ class TorchExperts(Experts):
         _, top_k, renormalise, sigmoid_bias, scales = self._routing
         if sigmoid_bias is None:
             ranked, ids = router_logits.float().sort(dim=1, descending=True, stable=True)
-            weights = (ranked - ranked[:, :1]).exp_()
+            weights = self._ops.elementwise(ranked - ranked[:, :1], "exp")
         else:
-            sigmoids = 1 / router_logits.float().neg().exp_().add_(1)
+            sigmoids = 1 / self._ops.elementwise(-router_logits.float(), "exp").add_(1)
             ids = (sigmoids + sigmoid_bias).argsort(dim=1, descending=True, stable=True)
             weights = sigmoids.gather(1, ids)
         if renormalise or sigmoid_bias is None:

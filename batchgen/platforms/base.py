@@ -87,6 +87,10 @@ class Platform:
     commits_memory_lazily = False  # whether memory costs nothing until it is first written
     plugin_package: str | None = None  # the plugin that it came from
 
+    def cpu_kernels_problem(self) -> str | None:
+        """Why our C kernels cannot run here, if they cannot."""
+        return "it needs a CPU"
+
     def describe(self) -> str:
         return f"{self.name()} ({self.plugin_package})" if self.plugin_package else str(self.device)
 

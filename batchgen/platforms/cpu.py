@@ -1,4 +1,4 @@
-"""CPUs, and how many threads PyTorch computes with."""
+"""CPUs: which kernels they run, and on how many threads."""
 
 import contextlib
 import functools
@@ -11,12 +11,17 @@ import torch
 from batchgen.platforms import host_memory
 from batchgen.platforms.base import Platform, refuse_lowered_precision
 from batchgen.platforms.machine import cpu_name, cpu_quota
+from batchgen.protocol.options import one_of
+from batchgen_kernels.cpu import library
+
+ISA_VARIABLE = "BATCHGEN_CPU_ISA"
 
 _cpu_quota = functools.cache(cpu_quota)  # `active` needs it at every step.
 
 
 class CpuPlatform(Platform):
     device_type = built_in_kind = "cpu"
+    backends: tuple[str, ...] = ("cpu", "sdpa")
     commits_memory_lazily = True
 
     def __init__(self, device: torch.device) -> None:
@@ -28,6 +33,13 @@ class CpuPlatform(Platform):
 
     def name(self) -> str:
         return f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()})"
+
+    def cpu_kernels_problem(self) -> str | None:
+        try:
+            cpu_kernels()
+        except OSError as error:
+            return f"batchgen's CPU kernels cannot be loaded: {error}"
+        return None
 
     def describe(self) -> str:
         return f"cpu (threads: {thread_count()})"
@@ -45,6 +57,12 @@ class CpuPlatform(Platform):
 
     def free_bytes(self) -> int:
         return host_memory.room()
+
+
+def cpu_kernels() -> library.Library:
+    """The kernels for this processor, capped by the environment. `OSError` says why none load."""
+    cap = os.environ.get(ISA_VARIABLE) or library.ISAS[-1]
+    return library.load(one_of(ISA_VARIABLE, cap, library.ISAS))
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ from batchgen.protocol.schema import (
 )
 
 BACKEND_VARIABLE = "BATCHGEN_ATTENTION_BACKEND"
-BACKENDS = ("flash", "triton", "sdpa")  # in order of preference
+BACKENDS = ("flash", "triton", "cpu", "sdpa")  # in order of preference
 FLASHINFER = "flashinfer"  # It comes with batchgen, and is otherwise like a plugin's backend.
 UNNAMED = ""  # the key of the adapter for requests that name none
 ADAPTER_CONFIG = "adapter_config.json"
@@ -125,7 +125,7 @@ class Options:
         str | None,
         Flag(
             ENGINE,
-            "auto, flash, flashinfer, triton, sdpa, or a plugin's backend. "
+            "auto, flash, flashinfer, triton, cpu, sdpa, or a plugin's backend. "
             f"Default: ${BACKEND_VARIABLE}, or auto.",
             "NAME",
         ),

@@ -14,13 +14,12 @@ trap 'rm -rf "$out"' EXIT
 # The golden file is also the guess, so an output that has not moved is checked in a few steps.
 draft=()
 if [[ -f $golden ]]; then draft=(--draft-file "$golden"); fi
-batchgen run --model "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --dtype float32 \
+batchgen run --model "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --device cpu \
   --temperature 0 --logprobs 2 -i "$here/prompts.jsonl" -o "$out/now.jsonl" ${draft[@]+"${draft[@]}"}
 
 if [[ $# -gt 0 ]]; then
   cp "$out/now.jsonl" "$golden"
   echo "Wrote $golden."
 else
-  # Another processor rounds differently, so the last digits of a logprob may move.
-  batchgen compare "$golden" "$out/now.jsonl" --tolerance 1e-3 --allow-near-ties
+  batchgen compare "$golden" "$out/now.jsonl"
 fi

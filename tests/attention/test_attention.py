@@ -11,6 +11,7 @@ from batchgen.attention.backend import Batch, Heads, Plan, Rule, plan_on
 from batchgen.engine.config import backend_class
 from batchgen.scheduling.cache_layout import pages_behind
 from harness import DATA, distance
+from remote_kernels import needs_kernels
 
 STEPS = {  # (queries, keys) of each sequence
     "prefill": [(70, 70), (19, 300)],
@@ -22,6 +23,7 @@ LONG_STEPS = {
     "decode": [(1, 100 + 331 * i) for i in range(24)] + [(1, 33000)],
     "mixed": [(1, 5000), (1, 256), (700, 900), (1, 17), (2, 2)],
 }
+ON_A_CPU = ["sdpa", pytest.param("cpu", marks=needs_kernels)]
 VARIANTS = ["causal", "window", "soft_cap", "alibi", "sinks", "all"]
 
 
@@ -185,12 +187,14 @@ def test_real_activations_are_as_exact_as_in_pytorch(name, record_property):
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_sdpa_float32(variant, step):
-    assert error("sdpa", STEPS[step], variant, Heads(9, 3, 80), "cpu") < 1e-6
+@pytest.mark.parametrize("name", ON_A_CPU)
+def test_float32_on_a_cpu(name, variant, step):
+    assert error(name, STEPS[step], variant, Heads(9, 3, 80), "cpu") < 1e-6
 
 
-def test_sdpa_in_several_rounds():
-    assert error("sdpa", LONG_STEPS["mixed"], "sinks", Heads(8, 8, 128), "cpu") < 1e-6
+@pytest.mark.parametrize("name", ON_A_CPU)
+def test_long_steps_on_a_cpu(name):
+    assert error(name, LONG_STEPS["mixed"], "sinks", Heads(8, 8, 128), "cpu") < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -266,9 +270,10 @@ def assert_any_chunking_gives_the_same_bits(name, variant, heads, device, dtype,
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_sdpa_bits_on_a_cpu(variant):
+@pytest.mark.parametrize("name", ON_A_CPU)
+def test_bits_on_a_cpu(name, variant):
     assert_any_chunking_gives_the_same_bits(
-        "sdpa", variant, Heads(9, 3, 64), "cpu", torch.float32, 700
+        name, variant, Heads(9, 3, 64), "cpu", torch.float32, 700
     )
 
 

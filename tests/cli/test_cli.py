@@ -29,7 +29,7 @@ def test_the_result_line(run):
     assert (
         lines[2]["prompt_token_ids"] == [0, 288] and len(lines[2]["outputs"][1]["token_ids"]) == 4
     )
-    for fact in ("Attention: sdpa", "Same bytes in any batch: yes", "Done: 3 requests"):
+    for fact in ("Attention: ", "Same bytes in any batch: yes", "Done: 3 requests"):
         assert fact in err
     assert "\x1b" not in err
 
@@ -217,7 +217,7 @@ def test_the_last_line_has_a_remedy_for_each_problem_and_no_more(capfd):
 
 def test_backends(cli, checkpoint):
     status, out, _ = cli("backends", "--device", "cpu", "--model", checkpoint("mistral"))
-    assert status == 0 and "head size 64, window" in out and "Chosen: sdpa" in out
+    assert status == 0 and "head size 64, window" in out and "(the backend for CPUs)" in out
     assert "flash       not usable: it needs an NVIDIA GPU" in out
 
 

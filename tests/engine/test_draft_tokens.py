@@ -92,7 +92,7 @@ def test_guesses_grow_find_their_place_again_and_give_up(checkpoint):
     assert steps(llm, [4, 5], prediction=DRAFTS["random"](rng, output))[1:] == (200, 16)
 
 
-def test_repeated_text_is_guessed_wherever_the_same_bytes_are_promised(checkpoint):
+def test_repeated_text_is_guessed_wherever_the_same_bytes_are_promised(checkpoint, no_cpu_kernels):
     params = SamplingParams(max_tokens=80, allowed_token_ids=[9])
 
     def run(**options):

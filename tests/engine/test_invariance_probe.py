@@ -18,7 +18,7 @@ LINE = "Same bytes in any batch: "
 
 
 @pytest.fixture
-def verdict(caplog, monkeypatch):
+def verdict(caplog, monkeypatch, no_cpu_kernels):
     """verdict(...) starts an engine as on untested hardware, and gives what it says."""
     monkeypatch.setattr(invariance_probe, "TESTED_CAPABILITIES", ())
     caplog.set_level(logging.INFO, "batchgen")
@@ -118,7 +118,7 @@ def test_a_cpu_with_no_usable_library_says_so(verdict, checkpoint, monkeypatch):
         start(checkpoint(), deterministic=True)
 
 
-def test_the_summary_has_the_probes_answer(run, tmp_path, monkeypatch):
+def test_the_summary_has_the_probes_answer(run, tmp_path, monkeypatch, no_cpu_kernels):
     def summarised():
         assert run([{"prompt": "a"}], "--summary", tmp_path / "summary.json")[0] == 0
         summary = json.loads((tmp_path / "summary.json").read_text())

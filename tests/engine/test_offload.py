@@ -24,6 +24,10 @@ class Card(CpuPlatform):
     """A device with `room` bytes. A copy spoils its buffer at once, and ends only when awaited."""
 
     built_in_kind, commits_memory_lazily, room, copies = "other", False, GIB, 0
+    backends = ("sdpa",)
+
+    def cpu_kernels_problem(self):
+        return "it needs a CPU"
 
     def spare_bytes(self, utilization, weights):
         return self.room - weights

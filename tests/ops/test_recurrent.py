@@ -1,6 +1,7 @@
 """Recurrent layers against transformers' own, and the same bits however a sequence is cut."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -11,7 +12,9 @@ from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mi
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
 from batchgen.ops import recurrent
+from batchgen.ops.cpu_ops import CpuOps
 from batchgen.ops.recurrent import RecurrentLayer, RecurrentShape
+from remote_kernels import needs_kernels
 
 # Padding rows hold NaN and worse, which NumPy remarks on in the interpreter.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -154,10 +157,12 @@ def kernels(invariant=True, pieces=1):
     return recur
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", "triton", pytest.param("c", marks=needs_kernels)])
 def implementation(request, kernel_device):
     if request.param == "torch":
         return recurrent.recur, torch.device("cpu")
+    if request.param == "c":
+        return functools.partial(CpuOps(torch.float32).recur, to=None), torch.device("cpu")
     return kernels(), kernel_device
 
 

@@ -71,16 +71,16 @@ def test_threads_follow_the_quota(checkpoint, monkeypatch, caplog, variable, cal
         monkeypatch.delenv(name, raising=False)
     if variable:
         monkeypatch.setenv(variable, "3")
-    seen, activate = set(), TorchOps.activate
+    seen, logprobs = set(), TorchOps.logprobs
 
     def spy(*arguments, **options):
         seen.add(torch.get_num_threads())
-        return activate(*arguments, **options)
+        return logprobs(*arguments, **options)
 
-    monkeypatch.setattr(TorchOps, "activate", spy)
+    monkeypatch.setattr(TorchOps, "logprobs", spy)
     caplog.set_level("INFO", "batchgen")
     with cpu.using_threads(callers):
-        generate(start(checkpoint()), ["a"], SamplingParams(max_tokens=2))
+        generate(start(checkpoint()), ["a"], SamplingParams(max_tokens=2, logprobs=0))
         assert torch.get_num_threads() == callers
     assert seen == {used} and f"(threads: {used})" in caplog.text
 

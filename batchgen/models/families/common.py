@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from batchgen.attention.backend import Heads
@@ -91,14 +92,32 @@ def rope(config: Config, size: int, layer_type: str | None = None, partial: bool
         raise Unsupported(f"rope_type {kind} is not one of {', '.join(_ROPES)}")
     if share != 1 and not partial and kind != "proportional":
         raise Unsupported("partial_rotary_factor is not supported")
-    with torch.device("cpu"):
+
+    def frequencies() -> tuple[torch.Tensor, float]:
         if kind == "default":
             rotary_dim = int(size * share)
             exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
-            return Rope(1.0 / settings["rope_theta"] ** exponents, 1.0)
+            return 1.0 / settings["rope_theta"] ** exponents, 1.0
         length = config.max_model_len if kind == "longrope" else None
         made, amplitude = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer_type)
-    return Rope(made.float(), amplitude)
+        return made.float(), amplitude
+
+    with torch.device("cpu"):
+        usual, amplitude = frequencies()
+        with _RoundedPowers():
+            return Rope(usual, frequencies()[0], amplitude)
+
+
+class _RoundedPowers(TorchFunctionMode):
+    """Takes `number ** tensor` in float64, so that every processor rounds it to one float32."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.Tensor.__rpow__:
+            exponents, base = args
+            return (exponents.new_tensor(base).double() ** exponents.double()).to(exponents.dtype)
+        return function(*args, **kwargs or {})
 
 
 def yarn_context(settings: dict[str, Any], stated: int) -> int:

@@ -67,13 +67,17 @@ def load_decoder(
     if loading.lora:
         loading.lora.finish(names.unused)
     ropes = {layer.rope for layer in spec.layers if layer.rope}
+    portable = loading.ops.same_on_any_processor
     return Decoder(
         spec=spec,
         ops=loading.ops,
         embed_tokens=embedding,
         embed_positions=positions,
         per_layer_embeddings=per_layer_embeddings,
-        frequencies={rope: rope.frequencies.to(device) for rope in ropes},
+        frequencies={
+            rope: (rope.portable_frequencies if portable else rope.frequencies).to(device)
+            for rope in ropes
+        },
         project_in=project_in,
         sublayers=sublayers,
         final_norm=final_norm,
