@@ -48,7 +48,7 @@ class BenchmarkEngine(ABC):
         """The engine's causal attention on [tokens, heads, size], or None if it is out of reach."""
         return _causal_attention(q, k, v)
 
-    def kernel_errors(self) -> tuple[float, float | None]:
+    def kernel_errors(self) -> tuple[float | None, float | None]:
         """Of `linear` and `attention`: relative L2 against float64, on normal inputs."""
         generator = torch.Generator().manual_seed(0)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from batchgen.bench import llama_cpp_peer
 from batchgen.bench.engines import (
     LOGPROB_VALUE,
     BenchmarkEngine,
@@ -28,6 +29,9 @@ _VLLM_FIELDS = {"seed", "frequency_penalty", "presence_penalty", "logit_bias", "
 
 def check_peer(peer: str, items: list[BenchRequest]) -> None:
     """Refuse, before any model is loaded, a peer that is missing or cannot do the same work."""
+    if peer in llama_cpp_peer.WEIGHT_TYPES:
+        llama_cpp_peer.check(peer, items)
+        return
     package = peer.removesuffix("-tf32")
     if importlib.util.find_spec(package) is None:
         raise BatchgenError(f"--peer {peer} needs the package {package}, which is not installed")
@@ -38,6 +42,8 @@ def check_peer(peer: str, items: list[BenchRequest]) -> None:
 
 def start_peer(peer: str, options: Options, items: list[BenchRequest]) -> BenchmarkEngine:
     """`options` names the type and device that batchgen used. `items` are all that it will run."""
+    if peer in llama_cpp_peer.WEIGHT_TYPES:
+        return llama_cpp_peer.LlamaCpp(peer, options, items)
     has_text = any("prompt_token_ids" not in i.prompt or "stop" in i.params for i in items)
     tokenizes = has_text or options.load_format != "dummy"
     if peer == "vllm-tf32":

@@ -33,9 +33,9 @@ from batchgen.protocol.schema import ENGINE, MODEL, PROMPTS, SAMPLING
 if TYPE_CHECKING:
     from batchgen.bench.speed import TimedJob
 
-_PEERS = ("vllm", "vllm-tf32", "transformers")
+_PEERS = ("vllm", "vllm-tf32", "transformers", "llama.cpp", "llama.cpp-q8_0")
 _EMBEDDING_PEERS = ("sentence-transformers", "vllm")
-_NOTES = {"vllm-tf32": ", TF32", "batchgen-drafted": ", with drafts"}
+_NOTES = {"vllm-tf32": ", TF32", "llama.cpp-q8_0": ", Q8_0", "batchgen-drafted": ", with drafts"}
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("Seconds", lambda runs: ", ".join(f"{seconds:.2f}" for seconds in runs)),
     "output_tokens_per_second": ("Output tok/s", "{:,.0f}".format),
