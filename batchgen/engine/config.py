@@ -53,8 +53,9 @@ class EngineConfig:
 
     @property
     def runs_cpu_kernels(self) -> bool:
-        """Whether our C kernels run both attention and the other operations."""
-        return isinstance(self.ops, CpuOps) and self.choice.backend == "cpu"
+        """Whether our C kernels run the model's layers, and paged attention if it has that."""
+        has_own_attention = self.choice.backend == "cpu" or self.model_config.is_encoder
+        return isinstance(self.ops, CpuOps) and has_own_attention
 
     def mark_batch_dependent(self, reason: str) -> None:
         """Record that results depend on the batch, which --deterministic forbids."""

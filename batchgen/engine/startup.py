@@ -99,7 +99,7 @@ def start_core(
         if pooler and isinstance(model, Encoder):
             if probes and loading_ops.variance_reason:
                 config.mark_batch_dependent(loading_ops.variance_reason)
-            log.info("Same bytes in any batch: %s", _invariance_summary(config))
+            _log_guarantees(config)
             return EncoderCore(platform, model, pooler, _encoder_limits(config), stats)
         if config.uses_graphs and (why := model.replay_problem(platform, config.context)):
             log.debug("Graphs: off, since %s", why)
@@ -137,9 +137,7 @@ def start_core(
     if config.uses_graphs and not pooler:
         _warm_up(EngineCore(runner, limits, Stats(), inputs.stop_filter))
     engine = EngineCore(runner, limits, stats, inputs.stop_filter)
-    log.info("Same bytes in any batch: %s", _invariance_summary(config))
-    if platform.built_in_kind == "cpu":
-        log.info("Same bytes on any CPU: %s", _portability_summary(config))
+    _log_guarantees(config)
     log.debug(
         "KV cache: %s%s tokens, %.2f GB",
         "grows to " if platform.commits_memory_lazily else "",
@@ -268,12 +266,19 @@ def _adapters_in_use(lora: dict[str, str]) -> str:
     return f"{named}; {usual} for requests with no lora field" if named else f"{usual} for all"
 
 
+def _log_guarantees(config: EngineConfig) -> None:
+    log.info("Same bytes in any batch: %s", _invariance_summary(config))
+    if config.platform.built_in_kind == "cpu":
+        log.info("Same bytes on any CPU: %s", _portability_summary(config))
+
+
 def _portability_summary(config: EngineConfig) -> str:
     """Whether every CPU gives the same bits. That needs our C kernels for all the arithmetic."""
     model = config.model_config
     obstacles = [
         (not config.ops.same_on_any_processor, "that needs batchgen's CPU kernels"),
         (model.uses_transformers, "this model runs through transformers' code"),
+        (model.pooling is not None, "embeddings and classifiers use some of PyTorch's arithmetic"),
         (not config.runs_cpu_kernels, "that needs --attention-backend cpu"),
         (config.ops.dtype != torch.float32, "that needs --dtype float32"),
         (config.options.load_format == "dummy", "random weights differ between processors"),

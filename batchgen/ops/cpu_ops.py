@@ -2,7 +2,7 @@
 
 Each method checks its tensors and calls the kernel of its name in `kernels/batchgen_kernels/cpu/`.
 What is inherited from `TorchOps` only moves, compares, adds, multiplies or divides numbers in a
-fixed order, which PyTorch does alike everywhere.
+fixed order, which PyTorch does alike everywhere. The exception is an encoder's attention.
 """
 
 import torch
