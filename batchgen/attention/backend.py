@@ -133,6 +133,10 @@ class Backend(ABC):
         """Convert pages of [key heads, page size, size] to `page_shape`, for conformance checks."""
         return cache
 
+    def plain_cache(self, pages: torch.Tensor) -> torch.Tensor:
+        """The inverse of `convert_cache`. It is internal, and never asked of a plugin."""
+        return pages
+
 
 def plan_on(device: torch.device, plan: Plan[np.ndarray]) -> Plan[torch.Tensor]:
     """Copy a plan to the device, for checks that run a backend without the runner."""

@@ -36,6 +36,9 @@ class TritonBackend(Backend):
     def convert_cache(self, cache: torch.Tensor) -> torch.Tensor:
         return kv_cache.to_planes(cache) if self._uses_planes else cache
 
+    def plain_cache(self, pages: torch.Tensor) -> torch.Tensor:
+        return kv_cache.from_planes(pages) if self._uses_planes else pages
+
     def can_replay(self, batch: Batch) -> bool:
         return True
 

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from batchgen import __version__
+from batchgen.bench.pages import GSM8K
 from batchgen.bench.process import in_new_process
-from batchgen.bench.workloads import GSM8K
 from batchgen.engine.config import decide
 from batchgen.llm import LLM
 from batchgen.platforms.base import dtype_name

@@ -48,13 +48,16 @@ def start_peer(peer: str, options: Options, items: list[BenchRequest]) -> Benchm
     tokenizes = has_text or options.load_format != "dummy"
     if peer == "vllm-tf32":
         os.environ["VLLM_FLOAT32_MATMUL_PRECISION"] = "high"
-    return (Transformers if peer == "transformers" else Vllm)(options, tokenizes)
+    has_images = any(item.has_images for item in items)
+    if peer != "transformers":
+        return Vllm(options, tokenizes, has_images)
+    return (TransformersWithImages if has_images else Transformers)(options, tokenizes)
 
 
 class Vllm(BenchmarkEngine):
     """vLLM with its defaults, but for two that would hold it back on a multimodal hybrid."""
 
-    def __init__(self, options: Options, tokenizes: bool) -> None:
+    def __init__(self, options: Options, tokenizes: bool, has_images: bool = False) -> None:
         import vllm
 
         self._vllm, self.version = vllm, f"vLLM {vllm.__version__}"
@@ -69,7 +72,8 @@ class Vllm(BenchmarkEngine):
             load_format=options.load_format,
             skip_tokenizer_init=not tokenizes,
             max_model_len=options.max_model_len or -1,  # the model's, or else the most that fits
-            language_model_only=True,
+            language_model_only=not has_images,
+            mm_processor_kwargs=options.mm_processor_kwargs,
             enable_prefix_caching=True,  # With recurrent layers, it is off unless asked for.
         )
         # vLLM's worker does this too, but it may be in another process.
@@ -142,13 +146,15 @@ class Vllm(BenchmarkEngine):
 class Transformers(BenchmarkEngine):
     """Plain `generate`, on padded batches of requests with about the same output length."""
 
+    _MAKER = "AutoModelForCausalLM"
+
     def __init__(self, options: Options, tokenizes: bool) -> None:
         import transformers
 
         self._transformers, self._options = transformers, options
         self.version = f"transformers {transformers.__version__}"
         self.device = torch.device(options.device)
-        maker, dtype = transformers.AutoModelForCausalLM, getattr(torch, options.dtype)
+        maker, dtype = getattr(transformers, self._MAKER), getattr(torch, options.dtype)
         name, revision = options.model, options.revision
         if options.load_format == "dummy":
             with self.device:
@@ -200,7 +206,9 @@ class Transformers(BenchmarkEngine):
             yield from (group[start : start + size] for start in range(0, len(group), size))
 
     @torch.inference_mode()
-    def _generate(self, items: list[BenchRequest], prompts: list[list[int]]) -> list[Generated]:
+    def _generate(
+        self, items: list[BenchRequest], prompts: list[list[int]], **images: Any
+    ) -> list[Generated]:
         params = items[-1].params  # the longest
         n, top = params.get("n", 1), params.get("logprobs")
         ends = [] if params.get("ignore_eos") else self._ends
@@ -224,6 +232,7 @@ class Transformers(BenchmarkEngine):
             self._transformers.GenerationConfig(**settings),
             attention_mask=(padded >= 0).long(),
             tokenizer=self._tokenizer,
+            **images,
         )
         tokens = made.sequences[:, padded.shape[1] :]
         for step, logits in enumerate(made.logits or ()):
@@ -248,6 +257,44 @@ class Transformers(BenchmarkEngine):
     def _read_logprobs(logits: torch.Tensor, tokens: torch.Tensor, top: int) -> list[Any]:
         logprobs = logits.float().log_softmax(-1)
         return torch.cat([logprobs.gather(1, tokens[:, None]), logprobs.topk(top)[0]], 1).tolist()
+
+
+class TransformersWithImages(Transformers):
+    """With the model's own processor, on batches that are small enough for their pixels."""
+
+    _MAKER = "AutoModelForImageTextToText"
+    _BATCH = 16
+
+    def prepare(self, items: list[BenchRequest]) -> Generate:
+        options = self._options
+        if any(item.params.get("n", 1) > 1 or "prompt_logprobs" in item.params for item in items):
+            raise UsageError("--peer transformers takes neither n nor prompt_logprobs with images")
+        processor = self._transformers.AutoProcessor.from_pretrained(
+            options.model, revision=options.revision, **options.mm_processor_kwargs or {}
+        )
+        processor.tokenizer.padding_side = "left"
+        order = sorted(range(len(items)), key=lambda index: items[index].output_tokens)
+
+        def generate() -> list[Generated | None]:
+            answers: dict[int, Generated] = {}
+            for start in range(0, len(order), self._BATCH):
+                batch = order[start : start + self._BATCH]
+                inputs = processor.apply_chat_template(
+                    [items[index].prompt["messages"] for index in batch],
+                    chat_template=_template(options),
+                    add_generation_prompt=True,
+                    tokenize=True,
+                    return_dict=True,
+                    return_tensors="pt",
+                    processor_kwargs={"padding": True},
+                ).to(self.device, self._model.dtype)
+                rows = zip(inputs.pop("input_ids"), inputs.pop("attention_mask"), strict=True)
+                prompts = [ids[mask > 0].tolist() for ids, mask in rows]
+                made = self._generate([items[index] for index in batch], prompts, **inputs)
+                answers.update(zip(batch, made, strict=True))
+            return [answers[index] for index in range(len(items))]
+
+        return generate
 
 
 def load_tokenizer(options: Options) -> Any:

@@ -1,20 +1,18 @@
 """The benchmark's workloads, and the least time that each could take on an H100 SXM."""
 
-import gzip
 import itertools
-import json
 import random
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
+
+from batchgen.bench.pages import page_url, questions
 
 TEMPERATURE = 0.6
 _FIXED_LENGTH: dict[str, Any] = {"temperature": TEMPERATURE, "ignore_eos": True}
 _BYTES_A_SECOND, _FLOPS = 3.1e12, 800e12  # an H100's, on 16-bit operands
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL, EMBEDDED_TEXTS = "google-bert/bert-base-uncased", 100_000
-# The 1,319 questions of the GSM8K test set, by Cobbe et al. at OpenAI. Their licence is beside it.
-GSM8K = Path(__file__).with_name("gsm8k.jsonl.gz")
+DOCLING = "ibm-granite/granite-docling-258M"
 
 
 def _qwen3(width: int, mlp_width: int, layers: int, heads: int, tied: bool) -> dict[str, Any]:
@@ -166,6 +164,12 @@ class BenchRequest(NamedTuple):
         own = int(self.params["max_tokens"] * self.params.get("n", 1))
         return own + sum(turn.output_tokens for turn in self.follow_ups)
 
+    @property
+    def has_images(self) -> bool:
+        contents = (message.get("content") for message in self.prompt.get("messages", ()))
+        parts = (part for content in contents if isinstance(content, list) for part in content)
+        return any(part.get("type") == "image_url" for part in parts)
+
     def with_params(self, **changes: Any) -> "BenchRequest":
         follow_ups = tuple(turn.with_params(**changes) for turn in self.follow_ups)
         return BenchRequest(self.prompt, self.params | changes, follow_ups)
@@ -181,6 +185,7 @@ class Workload(NamedTuple):
     prefix_tokens: int = 0
     params: Mapping[str, Any] = _FIXED_LENGTH
     turns: int = 1
+    page_question: str | None = None  # If set, each prompt is an image of a page, and this.
 
     def items(self, seed: int = 0) -> list[BenchRequest]:
         """The published figures depend on the order of these draws."""
@@ -200,10 +205,12 @@ class Workload(NamedTuple):
         ]
 
     def _prompts(self, generator: random.Random) -> list[dict[str, Any]]:
+        if self.page_question:
+            urls = (page_url(generator.randrange(2**20)) for _ in range(self.requests))
+            text = {"type": "text", "text": self.page_question}
+            return [_chat([{"type": "image_url", "image_url": {"url": u}}, text]) for u in urls]
         if self.prompt_tokens is None:
-            lines = itertools.cycle(gzip.decompress(GSM8K.read_bytes()).splitlines())
-            questions = (json.loads(next(lines))["prompt"] for _ in range(self.requests))
-            return [{"messages": [{"role": "user", "content": text}]} for text in questions]
+            return [*map(_chat, itertools.islice(itertools.cycle(questions()), self.requests))]
 
         def tokens(length: int) -> list[int]:
             return [generator.randint(0, 10000) for _ in range(length)]
@@ -215,6 +222,10 @@ class Workload(NamedTuple):
             own = tokens(generator.randint(*self.prompt_tokens))
             prompts.append({"prompt_token_ids": prefix + own})
         return prompts
+
+
+def _chat(content: object) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": content}]}
 
 
 _SAMPLED = {"n": 4, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
@@ -234,6 +245,9 @@ WORKLOADS = {
     "turns": Workload("qwen3-0.6b", 1000, (20, 100), (16, 128), turns=4),
     "large": Workload("qwen3-8b", 256, (100, 512), (32, 128)),
     "decode": Workload("qwen3-8b", 4, (16, 16), (384, 384)),
+    "pages": Workload(
+        DOCLING, 500, None, (256, 768), page_question="Convert this page to docling."
+    ),
     "cpu": Workload(SMOLLM2, 16, (16, 256), (16, 128)),
 }
 

@@ -11,10 +11,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from batchgen.bench.pages import GSM8K
 from batchgen.bench.workloads import (
     EMBEDDED_TEXTS,
     EMBEDDING_MODEL,
-    GSM8K,
     SCHEMA,
     SHAPES,
     SMOLLM2,

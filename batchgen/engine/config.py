@@ -44,6 +44,7 @@ class EngineConfig:
     attention_package: str | None  # the plugin that it came from
     uses_graphs: bool
     tower_bytes: int = 0  # a vision tower's working memory, once one is loaded
+    whole_image_tokens: int = 0  # see `CacheLayout`
     variance_reason: str | None = None  # why results may depend on the batch, for messages
 
     @property

@@ -48,6 +48,7 @@ def _empty_layout(config: EngineConfig) -> CacheLayout:
         page_bytes=tuple(page_bytes),
         nbytes=0,
         idle_bytes=0,
+        whole_image_tokens=config.whole_image_tokens,
     )
 
 

@@ -24,6 +24,13 @@ log = logging.getLogger("batchgen")
 def load_tower(config: EngineConfig, core: EngineCore, family: VisionFamily) -> None:
     """The core must be idle. Its prefix cache is emptied."""
     runner, platform, limits = core.runner, config.platform, core.config
+    if family.bidirectional and config.attention_package:
+        raise BatchgenError("this model's images need one of batchgen's own attention backends")
+    if family.bidirectional and family.max_tokens > limits.max_num_batched_tokens:
+        raise BatchgenError(
+            f"this model runs an image's {family.max_tokens:,} tokens in one step: set "
+            "--max-num-batched-tokens to at least that"
+        )
     with platform.active():
         if runner.graphs:
             runner.graphs.forget()
@@ -32,7 +39,8 @@ def load_tower(config: EngineConfig, core: EngineCore, family: VisionFamily) -> 
             dummy = config.options.load_format == "dummy"
             tower = Tower(family, config.ops, platform.device, dummy, config.context)
             core.config = replace(limits, **_cache_beside(tower, config, core))
-            runner.images = ImageEncoder(platform, tower, limits.max_num_seqs)
+            kinds = [shape.kind for shape in runner.kv_cache.shapes]
+            runner.images = ImageEncoder(platform, tower, limits.max_num_seqs, kinds)
         except (MemoryError, RuntimeError) as error:
             if not (place := exhausted(error, platform.device)):
                 raise
@@ -55,7 +63,7 @@ def _cache_beside(tower: Tower, config: EngineConfig, core: EngineCore) -> dict[
     # A step holds its images' features twice: in pieces, and joined.
     working = tower.working_bytes + tower.cache_bytes + 2 * tokens * tower.token_bytes
     weights = model.nbytes - model.offloader.saved_bytes + tower.nbytes
-    plan = plan_memory(
-        replace(config, options=options, tower_bytes=working), weights, model.offloader
-    )
+    whole = tower.family.max_tokens if tower.family.bidirectional else 0
+    with_tower = replace(config, options=options, tower_bytes=working, whole_image_tokens=whole)
+    plan = plan_memory(with_tower, weights, model.offloader)
     return dict(cache=plan.cache, longest=plan.longest)

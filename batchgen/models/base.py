@@ -24,6 +24,15 @@ class PagedCache(NamedTuple):
     plan: Plan[torch.Tensor]
 
 
+class ImageSpan(NamedTuple):
+    """An image whose tokens see each other in both directions. The step has at least its last."""
+
+    start: int  # in its sequence
+    end: int
+    rows: slice  # among the step's tokens
+    pages: list[torch.Tensor]  # for each layer's cache, the sequence's block table
+
+
 class ImageRows(NamedTuple):
     """A step's tokens that stand for parts of images."""
 
@@ -31,6 +40,8 @@ class ImageRows(NamedTuple):
     # [levels, rows, hidden size]. Level 0 is the embedding, and level i is added after i layers.
     features: torch.Tensor
     positions: torch.Tensor | None  # with M-RoPE, [rows, turning pairs]
+    spans: Sequence[ImageSpan] = ()
+    only_windowed: bool = False  # whether full attention stays causal within `spans`
 
 
 class ForwardBatch(NamedTuple):

@@ -19,6 +19,7 @@ import torch
 from batchgen.attention.backend import Rule
 from batchgen.models.base import ForwardBatch
 from batchgen.models.spec import Rope
+from batchgen.models.vision.image_attention import attend_within_images
 from batchgen.ops.interface import Angles, Experts, HeadNorms, Linear, Norm, Operand, Ops
 from batchgen.ops.recurrent import RecurrentLayer
 
@@ -75,6 +76,8 @@ class Attention:
         if self.rope in context.query_scales:
             q *= context.query_scales[self.rope]
         attended = backend.attend(q, keys, values, plan, self.rule).flatten(1)
+        if context.batch.images:
+            attend_within_images(context.batch, self.cache_index, self.rule, q, attended)
         if gate is None:
             x = ops.operand(attended, to=self.o_proj)
         else:

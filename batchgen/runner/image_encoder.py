@@ -9,11 +9,12 @@ widths 5 to 7. The text after it goes on at 8, which is 3 less than its place in
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from batchgen.models.base import ImageRows
+from batchgen.models.base import ImageRows, ImageSpan
 from batchgen.models.vision.tower import Tower
 from batchgen.platforms.base import Platform
 from batchgen.protocol.core import CoreRequest, PromptImage
@@ -21,12 +22,19 @@ from batchgen.runner.input_buffers import to_device
 from batchgen.scheduling.image_ids import FIRST_IMAGE_ID
 from batchgen.scheduling.output import SchedulerOutput
 
-_ImageChunk = tuple[tuple[PromptImage, ...], int, int, int]  # images, start, end, first row
+
+class _ImageChunk(NamedTuple):
+    images: tuple[PromptImage, ...]  # all of its sequence's
+    start: int
+    end: int
+    row: int  # its first, among the step's tokens
+    chunk: int  # its place among the step's chunks
 
 
 class ImageEncoder:
-    def __init__(self, platform: Platform, tower: Tower, slots: int) -> None:
-        self._platform, self.tower = platform, tower
+    def __init__(self, platform: Platform, tower: Tower, slots: int, kinds: list[int]) -> None:
+        """`kinds` has the kind of attention of each layer's cache."""
+        self._platform, self.tower, self._kinds = platform, tower, kinds
         self._axes = tower.family.rope_axes
         self._images: list[tuple[PromptImage, ...]] = [()] * slots
         self._ends = np.zeros(slots, np.int64)  # of each slot's last image
@@ -44,12 +52,12 @@ class ImageEncoder:
 
     def adjust(self, step: SchedulerOutput, token_ids: np.ndarray, positions: np.ndarray) -> None:
         """In place, give images an id that can be looked up, and text its M-RoPE positions."""
-        token_ids[token_ids >= FIRST_IMAGE_ID] = 0  # A draft token can be one too.
+        token_ids[token_ids >= FIRST_IMAGE_ID] = self.tower.family.filler  # Drafts too.
         if not self._axes:
             return
         lags = np.where(step.starts < self._ends[step.slots], 0, self._lags[step.slots])
         positions -= np.repeat(lags, step.ends - step.starts)
-        for images, start, end, row in self._chunks(step):
+        for images, start, end, row, _ in self._chunks(step):
             chunk = positions[row : row + end - start]
             for image in images:
                 chunk[max(0, image.places[-1] + 1 - start) :] -= self._lag(image)
@@ -57,13 +65,15 @@ class ImageEncoder:
     def _chunks(self, step: SchedulerOutput) -> Iterator[_ImageChunk]:
         """Those that begin before the end of their sequence's last image."""
         counts = step.ends - step.starts
-        chunks = np.column_stack([step.slots, step.starts, step.ends, counts.cumsum() - counts])
-        for slot, start, end, row in chunks[step.starts < self._ends[step.slots]].tolist():
-            yield self._images[slot], start, end, row
+        chunks = np.column_stack([step.starts, step.ends, counts.cumsum() - counts])
+        for index in np.flatnonzero(step.starts < self._ends[step.slots]).tolist():
+            start, end, row = chunks[index].tolist()
+            yield _ImageChunk(self._images[step.slots[index]], start, end, row, index)
 
     def rows_of(self, step: SchedulerOutput) -> ImageRows | None:
-        rows, features, axes = [], [], []
-        for images, start, end, row in self._chunks(step):
+        rows, features, axes, spans = [], [], [], []
+        bidirectional = self.tower.family.bidirectional
+        for images, start, end, row, chunk in self._chunks(step):
             lag = 0
             for image in images:
                 first, last = np.searchsorted(image.places, [start, end]).tolist()
@@ -73,6 +83,8 @@ class ImageEncoder:
                     features.append(self._features_of(image)[:, first:last].clone())
                     if self._axes:
                         axes.append(_offsets(image, first, last) + image.places[0] - lag)
+                    if bidirectional:
+                        spans.append(self._span(step, chunk, image, rows[-1]))
                 lag += self._lag(image)
         if not rows:
             return None
@@ -80,7 +92,16 @@ class ImageEncoder:
         positions_gpu = None
         if self._axes:
             [positions_gpu] = to_device(self._platform, np.concatenate(axes)[:, self._axes])
-        return ImageRows(rows_gpu, torch.cat(features, 1), positions_gpu)
+        joined = torch.cat(features, 1)
+        return ImageRows(rows_gpu, joined, positions_gpu, spans, bidirectional == "windowed")
+
+    def _span(
+        self, step: SchedulerOutput, chunk: int, image: PromptImage, rows: np.ndarray
+    ) -> ImageSpan:
+        tables = to_device(self._platform, *(table.pages[chunk] for table in step.tables))
+        pages = [tables[step.table_of[kind]] for kind in self._kinds]
+        own = slice(int(rows[0]), int(rows[-1]) + 1)
+        return ImageSpan(int(image.places[0]), int(image.places[-1]) + 1, own, pages)
 
     def _features_of(self, image: PromptImage) -> torch.Tensor:
         cache = self._features

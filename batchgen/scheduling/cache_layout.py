@@ -31,6 +31,7 @@ class CacheLayout:
     page_bytes: tuple[int, ...]  # for each pool, of all its layers together
     nbytes: int
     idle_bytes: int  # see `PagePool`'s `idle_limit`
+    whole_image_tokens: int = 0  # If no chunk may end inside an image: the most that one has.
 
     @property
     def has_states(self) -> bool:
@@ -87,8 +88,9 @@ class CacheLayout:
 
     def _held(self, pages: int, states: int) -> list[int]:
         """What each kind keeps of a sequence that spans so many pages."""
+        own = 1 + -(-self.whole_image_tokens // self.page_size)  # of the shortest possible chunk
         held = [
-            min(pages, pages_behind(window, self.page_size) + 1) if window else pages
+            min(pages, pages_behind(window, self.page_size) + own) if window else pages
             for window in self.windows
         ]
         return [*held, states] if self.has_states else held

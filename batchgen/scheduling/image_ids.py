@@ -11,7 +11,7 @@ from array import array
 
 import numpy as np
 
-from batchgen.protocol.core import PromptImage
+from batchgen.protocol.core import CoreRequest, PromptImage
 
 FIRST_IMAGE_ID = 2**24
 _REMEMBERED = 2**12  # images. One that is forgotten gets a new id, and is only computed again.
@@ -27,3 +27,11 @@ class ImageIds:
         view = np.frombuffer(tokens, np.int32)
         for image in images:
             view[image.places[image.places < len(view)]] = self._id_of(image.digest)
+
+
+def outside_images(request: CoreRequest, end: int) -> int:
+    """Where a chunk must end instead of at `end`, if an image's tokens have to run together."""
+    for image in request.images:
+        if image.places[0] < end <= image.places[-1]:
+            return int(image.places[0])
+    return end

@@ -24,6 +24,7 @@ import numpy as np
 
 from batchgen.protocol.core import CoreRequest, Scoring
 from batchgen.scheduling.cache_layout import CacheLayout
+from batchgen.scheduling.image_ids import outside_images
 from batchgen.scheduling.kv_cache_manager import KVCacheManager, PrefixHit
 from batchgen.scheduling.output import (
     NO_DRAFT,
@@ -222,6 +223,9 @@ class Scheduler:
         gaps = targets - starts
         budgets = self._max_tokens - (np.cumsum(gaps) - gaps)  # what the older ones have left
         ends = starts + np.minimum(gaps, np.maximum(budgets, 0))
+        if self._layout.whole_image_tokens:
+            for index in np.flatnonzero(ends < targets):
+                ends[index] = self._chunk_end(running.sequences[slots[index]], ends[index])
 
         kv_cache.slide(slots, starts)
         for index in np.flatnonzero(ends > kv_cache.num_pages[slots] * kv_cache.page_size):
@@ -237,12 +241,17 @@ class Scheduler:
         If there is none, the youngest sequence gives back its own, even if that is this one.
         """
         while self.running.is_occupied(slot):
-            if (room := self.kv_cache.room(slot)) > self.running.computed[slot]:
-                self.kv_cache.grow(slot, min(end, room))
-                return min(end, room)
+            cut = self._chunk_end(self.running.sequences[slot], min(end, self.kv_cache.room(slot)))
+            if cut > self.running.computed[slot]:
+                self.kv_cache.grow(slot, cut)
+                return cut
             youngest = self._preempt(int(self.running.serials.argmax()))
             self.horizon = max(self.horizon, 2 * youngest.horizon + self.kv_cache.page_size)
         return end
+
+    def _chunk_end(self, sequence: Sequence, end: int) -> int:
+        """Where an image's tokens attend to each other, a chunk stops short of one that it cuts."""
+        return outside_images(sequence.request, end) if self._layout.whole_image_tokens else end
 
     def _preempt(self, slot: int) -> Sequence:
         """Free a sequence's pages. It will be the next to start, and is recomputed."""
@@ -266,6 +275,9 @@ class Scheduler:
             if self._should_wait(sequence, hit):
                 deferred.append(sequence)
                 continue
+            if self._chunk_end(sequence, hit.tokens + step.budget) <= hit.tokens:
+                deferred.append(sequence)
+                break
             chunk = min(len(sequence.tokens) - hit.tokens, self._max_tokens)
             wanted = kv_cache.wanted_to_start(hit, self._grown(sequence), chunk)
             step.spare = [*map(operator.sub, step.spare, wanted)]
@@ -294,6 +306,7 @@ class Scheduler:
         end = min(
             len(sequence.tokens), hit.tokens + step.budget, kv_cache.room(slot), *hit.branches
         )
+        end = self._chunk_end(sequence, end)
         kv_cache.grow(slot, end)
         for copies, table, source in zip(step.copies, kv_cache.tables, hit.sources, strict=False):
             copies.append((source, table.block_table.item(slot, hit.full_pages)))

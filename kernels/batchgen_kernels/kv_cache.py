@@ -155,6 +155,14 @@ def to_planes(cache: torch.Tensor) -> torch.Tensor:
     return planes
 
 
+def from_planes(planes: torch.Tensor) -> torch.Tensor:
+    """The inverse of `to_planes`."""
+    halves, scales = planes.tensor_split([planes.shape[-1] - PLANES_PAGE], -1)
+    high, low = halves.view(torch.float16).unflatten(-1, (2, PLANES_PAGE, -1)).float().unbind(-3)
+    whole: torch.Tensor = (high + low) * scales[..., None]
+    return whole
+
+
 @triton.jit(do_not_specialize=["count", "pages"])
 def _copy_pages(
     caches_ptr: tl.tensor, pairs_ptr: tl.tensor, count: tl.tensor, pages: tl.tensor,

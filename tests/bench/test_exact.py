@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import harness
 from batchgen.bench import exact
 from batchgen.bench.engines import Batchgen
-from batchgen.bench.workloads import GSM8K, SMOLLM2
+from batchgen.bench.pages import GSM8K
+from batchgen.bench.workloads import SMOLLM2
 from batchgen.protocol.options import Options
 
 NEAR_TIE = 1e-3  # in logits

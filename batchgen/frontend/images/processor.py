@@ -16,7 +16,7 @@ from batchgen.frontend.images.loading import load_image
 from batchgen.frontend.input_processor import PreparedRequest
 from batchgen.frontend.request_size import expected_logprobs, require_bounded
 from batchgen.frontend.tokenizer import Tokenizer
-from batchgen.models.vision.families import Grid, VisionFamily
+from batchgen.models.vision.families import Grid, Spell, VisionFamily
 from batchgen.protocol.core import CoreRequest, PromptImage, Task
 from batchgen.protocol.errors import RequestError, brief
 from batchgen.protocol.images import ImageInput, invalid_image
@@ -35,8 +35,8 @@ class CutImage(NamedTuple):
 class ImageProcessor:
     def __init__(self, family: VisionFamily, tokenizer: Tokenizer, context: int) -> None:
         self.family, self._tokenizer, self._context = family, tokenizer, context
-        self._placeholder: str = tokenizer.inner.convert_ids_to_tokens(family.placeholder)
-        self._tokens_for = functools.lru_cache(maxsize=64)(self._tokenised)
+        self._spell: Spell = tokenizer.inner.convert_ids_to_tokens
+        self._encode = functools.lru_cache(maxsize=64)(tokenizer.encode_bare)
 
     def check(self, prepared: PreparedRequest) -> None:
         """Refuse a request whose prompt does not suit its images, before any is decoded."""
@@ -46,8 +46,9 @@ class ImageProcessor:
             raise RequestError(message, "prompt_too_long")
         own = encoded.tokens[: len(encoded.tokens) - encoded.continuation]
         if (found := own.count(self.family.placeholder)) != wanted or len(prepared.prompts) > 1:
+            placeholder = self._spell(self.family.placeholder)
             raise RequestError(
-                f"the prompt needs one {self._placeholder} for each of its {wanted} images, and "
+                f"the prompt needs one {placeholder} for each of its {wanted} images, and "
                 f"has {found}: use messages or --chat, and a chat template that renders images"
             )
 
@@ -65,16 +66,23 @@ class ImageProcessor:
 
     def attach(self, prepared: PreparedRequest, cuts: list[CutImage]) -> PreparedRequest:
         """`prepared` must have passed `check`."""
-        [prompt], placeholder = prepared.prompts, self.family.placeholder
+        [prompt], family = prepared.prompts, self.family
         old, head, images, done = prompt.encoded.tokens, array("i"), [], 0
+        end = len(old) - prompt.encoded.continuation
         for cut in cuts:
-            place = old.index(placeholder, done)
+            place = old.index(family.placeholder, done)
             head += old[done:place]
-            tokens = self._tokens_for(cut.grid)
-            places = len(head) + np.flatnonzero(np.frombuffer(tokens, np.int32) == placeholder)
+            markup, done = family.markup(cut.grid, self._spell), place + 1
+            # Markup is framed by special tokens, but for Gemma 3's newlines, which join others.
+            while markup[0] == "\n" and head and (newlines := self._newlines(head[-1])):
+                markup = newlines + markup
+                head.pop()
+            while markup[-1] == "\n" and done < end and (newlines := self._newlines(old[done])):
+                markup, done = markup + newlines, done + 1
+            tokens = self._encode(markup)
+            places = len(head) + np.flatnonzero(np.array(tokens) == family.image_token)
             images.append(PromptImage(*cut, places))
-            head += tokens
-            done = place + 1
+            head.extend(tokens)
 
         requests = [self._widened(one, head, done, tuple(images)) for one in prompt.core_requests]
         tokens_in_all = sum(len(request.prompt) for request in requests)
@@ -108,6 +116,7 @@ class ImageProcessor:
             request, prompt=tokens, scoring=scoring, max_tokens=max_tokens, images=images
         )
 
-    def _tokenised(self, grid: Grid) -> "array[int]":
-        """An image's markup begins and ends with special tokens, so it merges with no text."""
-        return array("i", self._tokenizer.encode_bare(self.family.markup(grid, self._placeholder)))
+    def _newlines(self, token: int) -> str:
+        """The token's text, if that is only newlines."""
+        text = self._tokenizer.spell(token)
+        return "" if text.strip("\n") else text

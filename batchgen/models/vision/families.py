@@ -7,7 +7,8 @@ which makes them four times smaller, and spares the host the arithmetic.
 import functools
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,22 +20,29 @@ from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.protocol.errors import BatchgenError, UsageError, brief
 
 Grid = tuple[int, int]  # rows and columns: of tiles, or of tokens
+Spell = Callable[[int], str]  # gives a token's text
 
 _AS_BYTES = {"do_rescale": False, "do_normalize": False, "return_tensors": "np"}
 # What --mm-processor-kwargs may set. The tower's shape decides the other settings.
-_SETTINGS = {"size", "min_pixels", "max_pixels", "do_image_splitting"}
+_SETTINGS = {"size", "min_pixels", "max_pixels", "do_image_splitting", "max_soft_tokens"}
 _SETTINGS |= {"resample", "image_mean", "image_std"}
 
 
 class VisionFamily(ABC):
     """
     Attributes:
+        placeholder: the token that the chat template writes for an image.
+        image_token: the token that stands for each of its features, once that is expanded.
+        filler: the token that is looked up in its place, for any other use of a token's id.
+        bidirectional: the layers in which an image's tokens also see its later ones.
         max_tokens: the most features that one image can have.
         patches_per_token: how many of the tower's patches make one feature.
         levels: the features of a token: its embedding, and one for each DeepStack layer.
         rope_axes: with M-RoPE, the axis that turns each rotary pair: time, height or width.
     """
 
+    filler = 0
+    bidirectional: Literal["all", "windowed"] | None = None
     max_tokens: int
     patches_per_token = 1
     levels = 1
@@ -42,7 +50,7 @@ class VisionFamily(ABC):
 
     def __init__(self, files: ModelFiles, config: Config, processor: Any) -> None:
         self.files, self.config, self.processor = files, config, processor
-        self.placeholder: int = config.image_token_id
+        self.placeholder = self.image_token = int(config.image_token_id)
         self._configure(config.vision_config)
 
     @abstractmethod
@@ -53,9 +61,9 @@ class VisionFamily(ABC):
     def cut(self, image: Image.Image) -> tuple[np.ndarray, Grid]:
         """The tower's input before normalising, [tiles, 3, ...]. It is thread-safe."""
 
-    def markup(self, grid: Grid, placeholder: str) -> str:
-        """What replaces the template's one placeholder. It has a placeholder for each feature."""
-        return placeholder * math.prod(grid)
+    def markup(self, grid: Grid, spell: Spell) -> str:
+        """What replaces the template's placeholder."""
+        return spell(self.image_token) * math.prod(grid)
 
     @abstractmethod
     def encode(self, model: Any, pixels: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
@@ -77,8 +85,8 @@ class Idefics3(VisionFamily):
         made = self.processor([[image]], do_pad=False, return_row_col_info=True, **_AS_BYTES)
         return made["pixel_values"][0], (made["rows"][0][0], made["cols"][0][0])
 
-    def markup(self, grid: Grid, placeholder: str) -> str:
-        edge, tile = "<fake_token_around_image>", placeholder * self._tile_tokens
+    def markup(self, grid: Grid, spell: Spell) -> str:
+        edge, tile = "<fake_token_around_image>", spell(self.image_token) * self._tile_tokens
         rows, columns = (range(1, count + 1) for count in grid)
         lines = ["".join(f"{edge}<row_{r}_col_{c}>{tile}" for c in columns) + "\n" for r in rows]
         return "\n".join(filter(None, ["".join(lines), f"{edge}<global-img>{tile}{edge}"]))
@@ -106,11 +114,76 @@ class Llava(VisionFamily):
     def cut(self, image: Image.Image) -> tuple[np.ndarray, Grid]:
         pixels = self.processor(image, **_AS_BYTES)["pixel_values"]
         if pixels.shape[2:] != (side := self.config.vision_config.image_size, side):
-            raise ValueError(f"the tower takes only images of {side} x {side} pixels")
+            raise ValueError(f"the tower takes only tiles of {side} x {side} pixels")
         return pixels, (1, self.max_tokens)
 
     def encode(self, model: Any, pixels: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
         return [model.get_image_features(pixels, return_dict=True).pooler_output[0]]
+
+
+class Gemma3(Llava):
+    """One tile of a fixed size, whose patches are averaged in squares."""
+
+    bidirectional = "all"
+
+    def _configure(self, tower: Config) -> None:
+        self.placeholder, self.max_tokens = (
+            self.config.boi_token_id,
+            self.config.mm_tokens_per_image,
+        )
+        self.patches_per_token = (tower.image_size // tower.patch_size) ** 2 // self.max_tokens
+        if self.processor.do_pan_and_scan:
+            raise BatchgenError("Gemma 3's do_pan_and_scan is not supported")
+
+    def markup(self, grid: Grid, spell: Spell) -> str:
+        start, end = spell(self.config.boi_token_id), spell(self.config.eoi_token_id)
+        return f"\n\n{start}{super().markup(grid, spell)}{end}\n\n"
+
+    def encode(self, model: Any, pixels: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
+        projector, side = model.multi_modal_projector, math.isqrt(self.max_tokens)
+        x = _pooled(model.vision_tower(pixels).last_hidden_state, (side, side))
+        return [projector.mm_input_projection_weight(projector.mm_soft_emb_norm(x))]
+
+
+class Gemma4(VisionFamily):
+    """Patches of an image of any shape, averaged in squares."""
+
+    def _configure(self, tower: Config) -> None:
+        text, self._merge = self.config.text_config, tower.pooling_kernel_size
+        self.max_tokens, self.patches_per_token = self.processor.max_soft_tokens, self._merge**2
+        self.filler = text.pad_token_id
+        self.bidirectional = "windowed" if text.use_bidirectional_attention else None
+
+    def cut(self, image: Image.Image) -> tuple[np.ndarray, Grid]:
+        made = self.processor(image, **_AS_BYTES)
+        columns, rows = (made["image_position_ids"][0].max(0) + 1).tolist()
+        patches = made["pixel_values"][0, : rows * columns]  # without its padding
+        return patches.reshape(len(patches), -1, 3).mT, (
+            rows // self._merge,
+            columns // self._merge,
+        )
+
+    def markup(self, grid: Grid, spell: Spell) -> str:
+        start, end = spell(self.config.boi_token_id), spell(self.config.eoi_token_id)
+        return start + super().markup(grid, spell) + end
+
+    def encode(self, model: Any, pixels: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
+        tower, width = model.vision_tower, grid[1] * self._merge
+        index = torch.arange(len(pixels), device=pixels.device)[None]
+        places = torch.stack([index % width, index // width], 2)
+        x = tower.patch_embedder(pixels.mT.flatten(1)[None], places, index < 0)
+        x = tower.encoder(x, attention_mask=None, pixel_position_ids=places).last_hidden_state
+        x = _pooled(x, grid).float() * x.shape[-1] ** 0.5
+        if tower.config.standardize:
+            x = (x - tower.std_bias) * tower.std_scale
+        return [model.embed_vision(x.to(pixels.dtype))]
+
+
+def _pooled(patches: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """[tokens, width]: the mean of each square of [1, patches, width], which lie row after row."""
+    side = math.isqrt(patches.shape[1] // math.prod(grid))
+    image = patches.reshape(grid[0] * side, grid[1] * side, -1).permute(2, 0, 1)
+    return torch.nn.functional.avg_pool2d(image, side).flatten(1).T
 
 
 class Mistral3(VisionFamily):
@@ -125,8 +198,8 @@ class Mistral3(VisionFamily):
         pixels = self.processor(image, patch_size=self._step, **_AS_BYTES)["pixel_values"]
         return pixels, (pixels.shape[2] // self._step, pixels.shape[3] // self._step)
 
-    def markup(self, grid: Grid, placeholder: str) -> str:
-        return "[IMG_BREAK]".join([placeholder * grid[1]] * grid[0]) + "[IMG_END]"
+    def markup(self, grid: Grid, spell: Spell) -> str:
+        return "[IMG_BREAK]".join([spell(self.image_token) * grid[1]] * grid[0]) + "[IMG_END]"
 
     def encode(self, model: Any, pixels: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
         sizes = torch.tensor([pixels.shape[2:]], device="cpu")
@@ -174,6 +247,8 @@ VISION_FAMILIES: dict[str, type[VisionFamily]] = {
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
     "llava": Llava,
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
     "mistral3": Mistral3,
     "qwen2_vl": Qwen2Vl,
     "qwen2_5_vl": Qwen2Vl,
@@ -187,10 +262,10 @@ VISION_FAMILIES: dict[str, type[VisionFamily]] = {
 def image_problem(stored: dict[str, Any]) -> str | None:
     """Why the model that has this config.json cannot take images, if it cannot."""
     kind = stored["model_type"]
+    if not stored.get("vision_config"):
+        return "it has no vision tower"
     if kind in VISION_FAMILIES:
         return None
-    if "vision_config" not in stored:
-        return "it has no vision tower"
     return f"its type is {kind}, and images need one of {', '.join(VISION_FAMILIES)}"
 
 

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from batchgen.models.loader.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from batchgen.models.vision.families import Grid, VisionFamily
+from batchgen.models.vision.image_attention import SDPA_KERNELS
 from batchgen.ops.interface import Ops
 
 _ACTIVATIONS = {  # by the name of the module's class
@@ -26,13 +27,11 @@ _ACTIVATIONS = {  # by the name of the module's class
     "SiLUActivation": "silu",
 }
 _QUICK_GELU = 1.702  # It is x * sigmoid(1.702 x).
-# cuDNN's attention is left out, since it compiles a plan for each new size of image.
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _MIN_FEATURE_CACHE_BYTES = 2**27
 
 
 class _TowerLinear(nn.Module):
-    def __init__(self, ops: Ops, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+    def __init__(self, ops: Ops, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
         super().__init__()
         self._ops, self.layer = ops, ops.linear(weight.flatten(1), bias)
         self.weight = weight.new_empty(0, dtype=ops.dtype)  # transformers reads its type.
@@ -86,6 +85,7 @@ class Tower:
             if dummy
             else StoredCheckpoint(family.files, ["model."], [], device)
         )
+        self._stored = set() if dummy else set(self._model.state_dict())
         widest = max(m.out_features for m in self._model.modules() if isinstance(m, nn.Linear))
         self._load(self._model, "", checkpoint)
         self._model.to(device).eval()  # the buffers
@@ -99,7 +99,7 @@ class Tower:
     def __call__(self, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
         """[levels, tokens, hidden size], from the bytes that `VisionFamily.cut` made."""
         channels = [self._values[channel][pixels[:, channel].int()] for channel in range(3)]
-        with sdpa_kernel(_ATTENTION):
+        with sdpa_kernel(SDPA_KERNELS):
             levels = self.family.encode(self._model, torch.stack(channels, 1), grid)
         return torch.stack([level.flatten(0, -2) for level in levels]).to(self._ops.dtype)
 
@@ -120,6 +120,13 @@ class Tower:
             return _TowerActivation(ops, _ACTIVATIONS[kind])
         if kind == "QuickGELUActivation":
             return _TowerActivation(ops, "silu", _QUICK_GELU)
+        if (weight := own.pop("mm_input_projection_weight", None)) is not None:  # Gemma 3's
+            del module.mm_input_projection_weight
+            linear = module.mm_input_projection_weight = _TowerLinear(ops, weight.T.contiguous())
+            self.nbytes += linear.layer.nbytes
+        for name, empty in module.named_buffers(recurse=False):
+            if path + name in self._stored:  # Gemma 4's limits and statistics
+                setattr(module, name, checkpoint.take(path + name, *empty.shape).to(ops.dtype))
         for name, tensor in own.items():
             setattr(module, name, nn.Parameter(tensor.to(ops.dtype), requires_grad=False))
             self.nbytes += tensor.numel() * ops.dtype.itemsize
@@ -129,10 +136,12 @@ class Tower:
 
 
 def _empty_model(family: VisionFamily) -> Any:
-    """The model without its language model. Only its buffers have values."""
+    """The model with only its tower and projector. Only its buffers have values."""
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(family.config, dtype=torch.float32)
-    delattr(model, "text_model" if hasattr(model, "text_model") else "language_model")
+    for name, _ in list(model.named_children()):
+        if name in ("text_model", "language_model", "audio_tower", "embed_audio"):
+            delattr(model, name)
     for tower in model.modules():
         if getattr(tower, "use_head", False):  # SigLIP's pooling, whose output is never read
             tower.use_head, tower.head = False, None
