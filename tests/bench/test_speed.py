@@ -7,9 +7,11 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import harness
 import tiny
+import tiny_vision
 from batchgen.bench import gpu_watch, speed
 from batchgen.bench.engines import Batchgen, Generated
 from batchgen.bench.process import in_new_process
@@ -241,3 +243,19 @@ def test_in_real_processes(cli, checkpoint, tmp_path, where):
 def test_our_kernels_errors(checkpoint):
     engine = Batchgen(Options(model=str(checkpoint()), device="cpu", kv_cache_tokens=4096))
     assert 0 < min(errors := engine.kernel_errors()) <= max(errors) < 1e-6
+
+
+def test_pages_beside_transformers(cli, tmp_path, processes):
+    _, images = tiny_vision.save("idefics3", tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    processor = transformers.Idefics3Processor(images, tokenizer, 4, tokenizer.chat_template)
+    processor.save_pretrained(tmp_path)
+    flags = ["--model", tmp_path, "--device", "cpu", "--requests", 3, "--output-tokens", "2:5"]
+    flags += ["--repeats", 1, "--peer", "transformers", "--json"]
+    status, out, err = cli("bench", "pages", *flags)
+    assert status == 0, err
+    report = json.loads(out)
+    assert [engine["output_tokens"] for engine in report["engines"]] == [
+        report["output_tokens"]
+    ] * 2
+    assert report["prompt_tokens"] > 3 * 5 * 4  # Each page has five tiles of four tokens.

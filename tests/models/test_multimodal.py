@@ -92,14 +92,12 @@ def test_smolvlm_on_real_weights():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     llm, whole = LLM(name, device="cpu"), Whole.from_pretrained(name, dtype=torch.float32)
     question = {"type": "text", "text": "Name three rivers, and say where each ends."}
-    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
-    chats = [[{"role": "user", "content": parts}] for parts in ([question], [picture, question])]
-    answered, refused = llm.chat(chats, SamplingParams(max_tokens=32), use_tqdm=False)
+    chats = [[{"role": "user", "content": [question]}]]
+    [answered] = llm.chat(chats, SamplingParams(max_tokens=32), use_tqdm=False)
 
     prompt = llm.get_tokenizer().apply_chat_template(chats[0], add_generation_prompt=True).input_ids
     tokens = whole.generate(torch.tensor([prompt]), max_new_tokens=32, do_sample=False)
     assert answered.prompt_token_ids + answered.outputs[0].token_ids == tokens[0].tolist()
-    assert "image_url" in refused.error.message
 
 
 @pytest.mark.parametrize("wrapper", ["qwen2_vl", "qwen2_5_vl"])

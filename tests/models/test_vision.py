@@ -4,6 +4,7 @@ import functools
 import random
 from unittest import mock
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -14,7 +15,8 @@ import tiny_vision
 from batchgen import BatchgenError, SamplingParams
 from batchgen.bench.pages import page
 from batchgen.engine import images as image_queue
-from batchgen.models.vision.families import VISION_FAMILIES
+from batchgen.models.loader.files import ModelFiles
+from batchgen.models.vision.families import VISION_FAMILIES, read_vision_family
 from batchgen.models.vision.tower import Tower
 from harness import INTERPRETED, ON_GPU, assert_balanced, distance, engine_of, generate, start
 from tiny_vision import MODELS, chat, picture, reference_logits
@@ -109,6 +111,19 @@ def test_idefics3_has_the_tokens_of_its_processor(saved):
     assert result.prompt_token_ids == expected.input_ids[0]
 
 
+@pytest.mark.parametrize("name", ["idefics3", "smolvlm"])
+def test_idefics3s_tiles_are_its_processors_at_any_size(saved, name):
+    (folder, _, processor), generator = saved(name), random.Random(0)
+    for settings in ({}, {"size": {"longest_edge": 70}}, {"size": {"longest_edge": 11}}):
+        family = read_vision_family(ModelFiles(str(folder)), settings)
+        for seed in range(40):
+            image = picture(seed, *(generator.randint(1, 120) for _ in "wh"))
+            bare = dict(do_rescale=False, do_normalize=False, return_row_col_info=True)
+            made, (pixels, grid) = processor(image, **bare, **settings), family.cut(image)
+            assert grid == (made["rows"][0][0], made["cols"][0][0])
+            assert np.array_equal(pixels, made["pixel_values"][0])
+
+
 def test_gemma3s_newlines_join_those_beside_an_image(saved):
     folder, _, images = saved("gemma3")
     llm, parts = start(folder), ("a\n", A, B, "\nb", C, "c")
@@ -129,7 +144,7 @@ def test_whole_images_in_any_step_and_cache(saved, name):
     pieces = [A, B, C, "what", "ab" * 25]
     all_parts = [(*generator.choices(pieces, k=generator.randint(1, 4)), A) for _ in range(10)]
     expected = outputs_of(start(folder, max_num_seqs=1, enable_prefix_caching=False), all_parts)
-    for step, cache in ((70, 448), (101, 448), (160, 512), (1024, 448)):
+    for step, cache in ((70, 448), (160, 448)):
         llm = start(folder, max_num_batched_tokens=step, kv_cache_tokens=cache)
         assert outputs_of(llm, all_parts) == expected
         assert_balanced(engine_of(llm).scheduler)

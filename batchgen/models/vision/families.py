@@ -1,11 +1,13 @@
 """What differs between families that see: an image's tiles, its tokens, and its positions.
 
-The processors and the towers are transformers' own. Pixels stay bytes until they reach the device,
+The towers and the processors are transformers'. Pixels stay bytes until they reach the device,
 which makes them four times smaller, and spares the host the arithmetic.
 """
 
 import functools
+import itertools
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal
@@ -76,14 +78,34 @@ class Idefics3(VisionFamily):
     def _configure(self, tower: Config) -> None:
         self.patches_per_token = self.config.scale_factor**2
         self._tile_tokens = (tower.image_size // tower.patch_size) ** 2 // self.patches_per_token
-        size = self.processor.size
-        side = size["longest_edge"] or max(size["height"], size["width"])
+        self._resized = sys.modules[self.processor.__module__].get_resize_output_image_size
+        side = self.processor.size["longest_edge"]
         tiles = math.ceil(side / tower.image_size) ** 2 if self.processor.do_image_splitting else 0
         self.max_tokens = (tiles + 1) * self._tile_tokens
 
     def cut(self, image: Image.Image) -> tuple[np.ndarray, Grid]:
-        made = self.processor([[image]], do_pad=False, return_row_col_info=True, **_AS_BYTES)
-        return made["pixel_values"][0], (made["rows"][0][0], made["cols"][0][0])
+        """The processor's steps, but with no array between them: making one holds the GIL."""
+        side, resample = self.config.vision_config.image_size, self.processor.resample
+        if self.processor.do_resize:
+            shape = np.broadcast_to(0, (3, image.height, image.width))
+            height, width = self._resized(shape, self.processor.size["longest_edge"])
+            image = image.resize((width, height), resample)
+        rows, columns = self._grid(image, side) if self.processor.do_image_splitting else (1, 1)
+        image = image.resize((columns * side, rows * side), resample)
+        if rows == columns == 1:
+            rows = columns = 0
+        corners = itertools.product(range(0, rows * side, side), range(0, columns * side, side))
+        tiles = [image.crop((left, top, left + side, top + side)) for top, left in corners]
+        tiles.append(image.resize((side, side), resample))
+        return np.stack(tiles).transpose(0, 3, 1, 2), (rows, columns)
+
+    @staticmethod
+    def _grid(image: Image.Image, side: int) -> Grid:
+        """The long side is stretched to whole tiles, and then the short one."""
+        ratio, along = image.width / image.height, math.ceil(max(image.size) / side)
+        if ratio >= 1:
+            return math.ceil(int(along * side / ratio) / side), along
+        return along, math.ceil(int(along * side * ratio) / side)
 
     def markup(self, grid: Grid, spell: Spell) -> str:
         edge, tile = "<fake_token_around_image>", spell(self.image_token) * self._tile_tokens
