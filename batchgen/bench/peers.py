@@ -272,7 +272,9 @@ class TransformersWithImages(Transformers):
         processor = self._transformers.AutoProcessor.from_pretrained(
             options.model, revision=options.revision, **options.mm_processor_kwargs or {}
         )
-        processor.tokenizer.padding_side = "left"
+        tokenizer = processor.tokenizer
+        tokenizer.padding_side = "left"
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         order = sorted(range(len(items)), key=lambda index: items[index].output_tokens)
 
         def generate() -> list[Generated | None]:
