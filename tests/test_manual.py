@@ -17,6 +17,7 @@ from pathlib import Path
 import jsonschema
 import pyarrow.parquet as pq
 import pytest
+import tiny_vision
 
 from batchgen import SamplingParams
 from hosts import Host, NoNamespace
@@ -26,6 +27,7 @@ ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(DOCS.rglob("*.md"))]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOCLING = "ibm-granite/granite-docling-258M"
 
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # A here-document, or a line with its continuation lines.
@@ -174,6 +176,22 @@ def test_cleaning_a_data_set(reader, tmp_path):
     assert (vectors @ vectors[kept].T).max(1).min() >= 0.85
     if reader.has_real_model:
         assert set(reader.variables["clean"]["product"].to_pylist()) == {"blender", "tent"}
+
+
+@pytest.mark.parametrize("model", ["tiny", pytest.param("real", marks=pytest.mark.slow)])
+def test_reading_pdfs(cli, tmp_path, monkeypatch, model):
+    monkeypatch.chdir(tmp_path)
+    if model == "tiny":
+        tiny_vision.save("idefics3", tmp_path / DOCLING)  # A folder comes before the hub.
+    reader = Reader(cli, SMOL)
+    reader.follow("docs/guides/read-pdfs.md")
+    rows = pq.read_table("pages.parquet").to_pylist()
+    ids = ["invoice.pdf#page=1", "letter.pdf#page=1", "letter.pdf#page=2"]
+    assert [(row["id"], row["error"]) for row in rows] == [(one, None) for one in ids]
+    documents = reader.variables["documents"]
+    assert documents["letter.pdf"] == [row["response"] for row in rows[1:]]
+    if model == "real":
+        assert "1042" in documents["invoice.pdf"][0] and "Friday" in documents["letter.pdf"][1]
 
 
 def test_evaluating(reader):
