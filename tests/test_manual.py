@@ -17,8 +17,8 @@ from pathlib import Path
 import jsonschema
 import pyarrow.parquet as pq
 import pytest
-import tiny_vision
 
+import tiny_vision
 from batchgen import SamplingParams
 from hosts import Host, NoNamespace
 from tiny_pooling import save_encoder

@@ -125,10 +125,6 @@ class Rows:
                 raise UsageError(f"give {flag_name(flag)} or {flag_name(name)}, not both")
         if self.messages is not None and (self.template is not None or self.prompt_field):
             raise UsageError("give only one of --messages, --template and --prompt-field")
-        if self.messages is not None and not (self._prompt_columns or self.image_field):
-            raise UsageError(
-                "--messages names no column: write one as {question}, or pass --image-field"
-            )
 
     @functools.cached_property
     def has_fixed_template(self) -> bool:
@@ -136,6 +132,10 @@ class Rows:
 
     def require_varied_prompts(self) -> None:
         """For an input that is not files. With no column and no image, all prompts are equal."""
+        if self.messages is not None and not (self._prompt_columns or self.image_field):
+            raise UsageError(
+                "--messages names no column: write one as {question}, or pass --image-field"
+            )
         if self.has_fixed_template and not self.image_field:
             raise UsageError(
                 "--template names no column: write one as {question}, or in a LaTeX command as "

@@ -178,6 +178,7 @@ class _JobRun:
                 writer.finish()
                 totals = self.summary.totals
                 # An image's file can change while the input that names it does not.
+                self._has_images |= isinstance(engine, ProgramEngine) and engine.has_images
                 may_change = self._has_images or _TRANSIENT_ERRORS & totals.errors.keys()
                 completion = Completion(
                     signature=None if may_change else signature,

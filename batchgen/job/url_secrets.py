@@ -5,7 +5,6 @@ import json
 import re
 from typing import Any
 
-from batchgen.formats.fields import folded
 from batchgen.job.rows import Rows
 from batchgen.protocol.conversation import IMAGE_PARTS
 from batchgen.protocol.images import HIDDEN, is_web_url, without_secrets
@@ -43,7 +42,7 @@ def _hidden(value: Any, is_image: bool) -> Any:
     if isinstance(value, dict):
         is_image |= value.get("type") in IMAGE_PARTS
         return {
-            key: _hidden(item, is_image or folded(key) in ("image", "images"))
+            key: _hidden(item, is_image or (key == "images" and "role" in value))
             for key, item in value.items()
         }
     if not isinstance(value, str):

@@ -9,17 +9,17 @@ import time
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import tiny_vision
-from tiny_vision import chat, picture
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, LlavaProcessor
 
+import tiny_vision
 from batchgen import SamplingParams
 from harness import generate, program, start
 from hosts import Host, NoNamespace
 from image_server import serving
 from jobs import before_each_result, stopped_after
 from pictures import BLUE, GREEN, RED, pdf, png
+from tiny_vision import chat, picture
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +115,27 @@ def test_a_failed_fetch_is_retried_and_no_secret_is_kept(cli, command, tmp_path,
         assert [path for path, _ in server.seen] == ["/a.png?sig=SECRET"]
     assert_no_secret()
     assert (tmp_path / "out.csv").read_text().count("test/a.png?<hidden>") == 3
+
+
+def test_a_program_sees_a_changed_image(cli, command, tmp_path):
+    (tmp_path / "in.csv").write_text("file\na.png\n")
+    (tmp_path / "look.py").write_text(
+        "async def main(row, llm):\n"
+        "    result = await llm.chat([{'role': 'user', 'content': 'a', 'images': [row['file']]}])\n"
+        "    return {'logprob': result.outputs[0].cumulative_logprob}\n"
+    )
+    outputs = []
+    for colour in (RED, BLUE, RED):
+        (tmp_path / "a.png").write_bytes(png(colour))
+        assert cli(*command, "-i", "in.csv", "--program", "look.py", "-o", "out.csv")[0] == 0
+        outputs.append((tmp_path / "out.csv").read_bytes())
+    assert outputs[0] == outputs[2] != outputs[1]
+
+
+def test_a_folder_takes_a_fixed_conversation(cli, command, tmp_path):
+    (tmp_path / "a.png").write_bytes(png(RED))
+    status, out, _ = cli(*command, "-i", "a.png", "--messages", "- {role: user, content: what}")
+    assert status == 0 and out == cli(*command, "-i", "a.png", "--template", "what")[1]
 
 
 def test_text_that_spells_a_placeholder_stays_text(model):

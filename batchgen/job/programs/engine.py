@@ -119,6 +119,7 @@ class ProgramEngine:
         self._to_serve: dict[RowState, None] = {}  # rows that may have a result to receive
         self._finished: dict[int, Result] = {}
         self._has_arrivals = False  # since the last poll
+        self.has_images = False  # whether any call so far has had one
         self.stats = dataclasses.replace(engine.stats, done=0, failed=0)  # These two count rows.
 
     def room(self) -> int:
@@ -156,6 +157,7 @@ class ProgramEngine:
 
     def send(self, row: RowState, request: Request) -> _PendingCall:
         number = next(self._numbers)
+        self.has_images |= bool(request.images)
         is_follow_up = request.call and request.call.is_follow_up
         (self._follow_ups if is_follow_up else self._first_calls)[number] = request
         call = self._calls[number] = _PendingCall(number, row, self._loop.create_future())
