@@ -13,7 +13,7 @@ import io
 import os
 from collections.abc import Callable, Iterator
 
-from batchgen.formats.readers.files import InputChanged, InputFile
+from batchgen.formats.readers.files import InputChanged, InputFile, checked
 from batchgen.formats.readers.pages import count_pages, has_pages, is_pdf
 from batchgen.formats.readers.records import MAX_RECORD_SIZE, Record, Row, decoded, pieces
 from batchgen.protocol.errors import BatchgenError, RequestError
@@ -68,7 +68,7 @@ def file_records(
         return ImageInput.of_bytes(data(), path)
 
     def fill_text(row: FileRow) -> None:
-        content = io.BufferedReader(io.BytesIO(_content(file, path, MAX_RECORD_SIZE)))
+        content = checked(path, io.BytesIO(_content(file, path, MAX_RECORD_SIZE)).read)
         row["text"] = decoded("".join(pieces(content, encoding)))
 
     def fill_page(number: int, row: FileRow) -> None:

@@ -72,13 +72,13 @@ def opened_pdf(data: bytes) -> Iterator[Any]:
 @contextlib.contextmanager
 def decoding(name: str) -> Iterator[None]:
     """Turns a decoder's failure into that of the request."""
-    from PIL import Image  # A job on text should not wait for this import.
+    from PIL import Image, UnidentifiedImageError  # A job on text should not wait for these.
 
     try:
         yield
     except RequestError:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         kinds = ", ".join(IMAGE_FORMATS)
         raise invalid_image(name, f"it is damaged, or is none of {kinds} and PDF") from None
     except Image.DecompressionBombError:

@@ -83,7 +83,7 @@ def _get(
         raise _FetchRefused("it does not lead to an http or https URL")
     port = url.port or _PORTS[url.scheme]
     headers = {
-        "User-Agent": "batchgen",
+        "User-Agent": b"batchgen",
         "Host": url.netloc.rpartition("@")[2].lower().encode("idna"),
     }
     if url.username:
