@@ -13,9 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from batchgen.job.programs.call_recorder import CallRecorder
 from batchgen.job.resume.journal import Journal
 from harness import program
 from hosts import Host, NoNamespace
+from pictures import BLUE, RED, colours, png
 
 # Sample three answers at once, continue the best, and judge it. Rows are dropped, split and failed.
 THREE_STEPS = """
@@ -301,3 +303,24 @@ def test_twenty_kills_shards_and_ray_give_the_same_bytes(job, cli):
         _, err = child.communicate(timeout=400)
     assert child.returncode == 3 and Path(job.folder / "ray.jsonl").read_bytes() == whole, err
     assert sorted(job.keys("ray.jsonl")) == sorted(job.keys("whole.jsonl"))
+
+
+def test_a_files_image_reaches_the_call_and_its_key(job):
+    job.source.write_text("""
+async def main(row, llm):
+    await llm.chat([{"role": "user", "content": [{"type": "image", "image": row["image"]}]}])
+""")
+    job.input = job.folder / "scans"
+    job.input.mkdir()
+    seen, submit = [], CallRecorder.submit
+
+    def spy(recorder, requests):
+        seen.extend(requests.values())
+        submit(recorder, requests)
+
+    for colour in (RED, BLUE):
+        (job.input / "a.png").write_bytes(png(colour))
+        with mock.patch.object(CallRecorder, "submit", spy):
+            [row] = parsed(job.run("out.jsonl", "--overwrite"))
+        assert row["path"] == "a.png" and "cannot take images" in row["error"]
+    assert [*map(colours, seen)] == [[RED], [BLUE]] and seen[0].call.key != seen[1].call.key
