@@ -36,3 +36,4 @@ class Defaults:
     ends_loops: bool = True  # in outputs that have no `max_tokens`
     needs_temperature: bool = True  # whether `n` or `top_p` without one is an error
     whole_generation_config: bool = True  # or only its lengths, sampling and repetition penalty
+    hashes_processor_files: bool = True  # whether image settings are part of the model's identity

@@ -137,6 +137,8 @@ def quick_signature(job: Job, source: Source, watched: list[str]) -> str | None:
 def _sources(options: Options) -> dict[str, tuple[str, list[Path] | None]]:
     """For the model, another tokenizer and each adapter: its name, and a folder's files in use."""
     patterns = ["config.json", "generation_config.json", *(() if options.tokenizer else _TOKENIZER)]
+    if options.defaults.hashes_processor_files:
+        patterns += ["preprocessor_config.json", "processor_config.json"]
     if options.load_format != "dummy":
         has_safetensors = any(Path(options.model).glob("model*.safetensors*"))
         patterns.append("*.safetensors*" if has_safetensors else "pytorch_model*.bin*")

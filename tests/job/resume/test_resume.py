@@ -225,6 +225,15 @@ def test_a_private_job_has_private_exports_and_summaries(job, out, cli):
     assert [path.stat().st_mode & 0o777 for path in (export, summary)] == [0o600] * 2
 
 
+def test_a_change_of_image_settings_is_a_change_of_model(job, checkpoint, tmp_path):
+    model = shutil.copytree(checkpoint(), tmp_path / "model")
+    (model / "preprocessor_config.json").write_text('{"size": 1}')
+    assert job(LINES[:2], "--model", model)[0] == 0
+    (model / "preprocessor_config.json").write_text('{"size": 22}')
+    status, _, err = job(LINES, "--model", model)
+    assert status == 1 and "preprocessor_config.json" in err
+
+
 def test_a_job_keeps_the_date_on_which_it_began(job, run, out, monkeypatch):
     flags = ["--chat", "--return-token-ids"]
     flags += ["--chat-template", "{{ strftime_now('%d') }}{{ messages[0].content }}"]
