@@ -5,7 +5,6 @@ import random
 from unittest import mock
 
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -287,6 +286,7 @@ def test_wrong_settings_are_refused(saved, settings, message):
 
 
 def test_an_adapter_of_the_tower_refuses_images(saved, tmp_path):
+    peft = pytest.importorskip("peft")
     folder, _, processor = saved("idefics3")
     for name, targets in (("both", ["q_proj"]), ("text", ["down_proj"])):
         settings = peft.LoraConfig(target_modules=targets, init_lora_weights=False)
