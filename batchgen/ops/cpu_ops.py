@@ -37,13 +37,15 @@ class CpuOps(TorchOps):
     def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
         return PanelLinear(self._library, weight, bias, self.dtype)
 
-    def operand(self, x: torch.Tensor, to: Linear) -> torch.Tensor:
+    def operand(self, x: torch.Tensor, to: Linear | None) -> torch.Tensor:
         return x if x.dtype is self.dtype else x.to(self.dtype)
 
     def elementwise(self, x: torch.Tensor, function: str) -> torch.Tensor:
         return self._apply(x.reshape(1, -1), torch.float32, function, gated=False).view(x.shape)
 
-    def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> torch.Tensor:
+    def activate(
+        self, x: torch.Tensor, function: str, gated: bool, to: Linear | None
+    ) -> torch.Tensor:
         return self._apply(self.operand(x, to), self.dtype, function, gated)
 
     def _apply(

@@ -150,13 +150,13 @@ class Ops(ABC):
         return result
 
     @abstractmethod
-    def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> Operand:
+    def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear | None) -> Operand:
         """`function(x)`, or when gated `function(left half) * right half`.
 
         `clamped_swiglu` is gpt-oss's gate, which also clamps the right half and adds one to it.
         """
 
-    def operand(self, x: torch.Tensor, to: Linear) -> Operand:
+    def operand(self, x: torch.Tensor, to: Linear | None) -> Operand:
         """`x` itself, in the form that `to` wants."""
         return self.activate(x, "identity", False, to)
 

@@ -76,7 +76,9 @@ class TorchOps(Ops):
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
         return TorchExperts(self, gate_up, down, routing, activation)
 
-    def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> torch.Tensor:
+    def activate(
+        self, x: torch.Tensor, function: str, gated: bool, to: Linear | None
+    ) -> torch.Tensor:
         if not gated:
             return ACTIVATIONS[function](x.float()).to(self.dtype)
         gate, up = x.float().chunk(2, 1)

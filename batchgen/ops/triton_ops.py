@@ -139,10 +139,10 @@ class TritonOps(Ops):
             return operands.exact_weight(weight)
         return operands.Weight(weight.to(self.dtype), None, 1)
 
-    def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear) -> Operand:
+    def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear | None) -> Operand:
         return _for(to, rowwise.activate(x, function, gated, _pieces(to)))
 
-    def operand(self, x: torch.Tensor, to: Linear) -> Operand:
+    def operand(self, x: torch.Tensor, to: Linear | None) -> Operand:
         return _for(to, _cut(x, _pieces(to)))
 
     def operands(self, x: torch.Tensor, to: Sequence[Linear]) -> list[Operand]:

@@ -7,6 +7,7 @@ import transformers
 from PIL import Image, ImageDraw
 
 import tiny
+from batchgen.models.vision.families import pillow_processor
 
 Whole = transformers.AutoModelForImageTextToText
 MARKUP = ["<image>", "<fake_token_around_image>", "<global-img>", "[IMG_BREAK]", "[IMG_END]"]
@@ -130,7 +131,7 @@ def save(name, folder):
     for key, buffer in whole.named_buffers():
         if key.endswith(("put_max", "std_bias", "std_scale")):
             buffer.uniform_(0.5, 1.5, generator=torch.Generator().manual_seed(len(key)))
-    processor = getattr(transformers, f"{processor_name}ImageProcessorPil")(**settings)
+    processor = pillow_processor(processor_name)(**settings)
     for part in (whole, tokenizer, processor):
         part.save_pretrained(folder)
     return whole, processor

@@ -5,6 +5,7 @@ which makes them four times smaller, and spares the host the arithmetic.
 """
 
 import functools
+import importlib
 import itertools
 import math
 import sys
@@ -25,6 +26,8 @@ Grid = tuple[int, int]  # rows and columns: of tiles, or of tokens
 Spell = Callable[[int], str]  # gives a token's text
 
 _AS_BYTES = {"do_rescale": False, "do_normalize": False, "return_tensors": "np"}
+_PROCESSORS = ["CLIP", "Gemma3", "Gemma4", "Idefics3", "Llava", "Pixtral", "Qwen2VL"]
+_PROCESSORS += ["Siglip", "SmolVLM"]
 # What --mm-processor-kwargs may set. The tower's shape decides the other settings.
 _SETTINGS = {"size", "min_pixels", "max_pixels", "do_image_splitting", "max_soft_tokens"}
 _SETTINGS |= {"resample", "image_mean", "image_std"}
@@ -97,7 +100,7 @@ class Idefics3(VisionFamily):
         corners = itertools.product(range(0, rows * side, side), range(0, columns * side, side))
         tiles = [image.crop((left, top, left + side, top + side)) for top, left in corners]
         tiles.append(image.resize((side, side), resample))
-        return np.stack(tiles).transpose(0, 3, 1, 2), (rows, columns)
+        return np.stack([*map(np.asarray, tiles)]).transpose(0, 3, 1, 2), (rows, columns)
 
     @staticmethod
     def _grid(image: Image.Image, side: int) -> Grid:
@@ -323,8 +326,14 @@ def _read_processor(files: ModelFiles) -> Any:
     whole = files.find("processor_config.json")
     stored = read_json(whole).get("image_processor") if whole else None
     stored = stored or read_json(files.require("preprocessor_config.json"))
-    name = str(stored.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil")
-    name = name.replace("Qwen2_5_VL", "Qwen2VL")  # Some checkpoints name a class that never was.
-    if not hasattr(transformers, name + "Pil"):
-        raise BatchgenError(f"transformers has no Pillow version of {files.name}'s {name}")
-    return getattr(transformers, name + "Pil").from_dict(stored)
+    return pillow_processor(str(stored.get("image_processor_type"))).from_dict(stored)
+
+
+def pillow_processor(kind: str) -> Any:
+    """From its own module: transformers 5.17 exports some only if torchvision is installed."""
+    name = kind.partition("ImageProcessor")[0].replace("Qwen2_5_VL", "Qwen2VL")
+    if name not in _PROCESSORS:
+        raise BatchgenError(f"the image processor {kind} is none of {', '.join(_PROCESSORS)}")
+    model = name.lower().replace("2vl", "2_vl")
+    module = importlib.import_module(f"transformers.models.{model}.image_processing_pil_{model}")
+    return getattr(module, f"{name}ImageProcessorPil")

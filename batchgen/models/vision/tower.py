@@ -5,7 +5,6 @@ So float32 is exact on tensor cores, and no bit depends on the number of threads
 a time, so none depends on its neighbours either.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -180,4 +179,4 @@ def _working_bytes(family: VisionFamily, tokens: int, widest: int, dtype: torch.
         each += 2 * dtype.itemsize * patches
     if family.config.model_type in ("mistral3", "llava"):  # They may keep every layer's output.
         each += dtype.itemsize * width * tower.num_hidden_layers
-    return math.ceil(patches * each)
+    return int(patches * each)
