@@ -9,6 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from itertools import takewhile
 
 from batchgen.engine.config import EngineConfig
 from batchgen.frontend.images.processor import CutImage, ImageProcessor
@@ -92,11 +93,17 @@ class ImageQueue:
                 yield number, error.detached()
 
     def _is_ready(self, number: int) -> bool:
-        return all(self._cuts[digest].done() for digest in self._digests[number])
+        """Also if its first images already fail it, so that a huge request is not decoded whole."""
+        cuts = (self._cuts[digest] for digest in self._digests[number])
+        try:
+            done = self.processor.fitting(cut.result() for cut in takewhile(Future.done, cuts))
+        except RequestError:
+            return True
+        return len(done) == len(self._digests[number])
 
     def _attached(self, number: int) -> PreparedRequest:
         prepared, digests = self.waiting.pop(number), self._digests[number]
-        cuts = [self._cuts[digest].result() for digest in digests]
+        cuts = self.processor.fitting(self._cuts[digest].result() for digest in digests)
         for digest, cut in zip(digests, cuts, strict=True):
             self._bytes += cut.pixels.nbytes - self._sizes.get(digest, 0)
             self._sizes[digest] = cut.pixels.nbytes

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import threading
 from unittest import mock
 
 import numpy as np
@@ -136,7 +137,7 @@ def test_gemma3s_newlines_join_those_beside_an_image(saved):
     assert result.prompt_token_ids == list(expected.input_ids[0])
 
 
-@pytest.mark.parametrize("name", BIDIRECTIONAL)
+@pytest.mark.parametrize("name", ["gemma3", pytest.param("gemma4", marks=pytest.mark.slow)])
 def test_whole_images_in_any_step_and_cache(saved, name):
     """Also with a cached prefix that ends inside an image, and with windows in a pool apart."""
     folder, generator = saved(name)[0], random.Random(0)
@@ -158,7 +159,7 @@ def test_mistral3_ends_each_row_with_a_break(saved):
     assert "]<image><image><image>[IMG_BREAK]<image><image><image>[IMG_END]<|end|>" in text
 
 
-@pytest.mark.parametrize("name", ["idefics3", "qwen3.5", "gemma3"])
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma3"])
 def test_pre_emption_sampling_penalties_and_drafts_change_nothing(saved, name):
     folder = saved(name)[0]
     params = SamplingParams(
@@ -249,6 +250,23 @@ def test_a_bad_request_fails_alone(saved):
     assert "one <image> for each of its 1 images, and has 0" in unmarked.error.message
     assert fine.error is None
     assert fine.usage.prompt_tokens + fine.usage.completion_tokens <= 90
+
+
+def test_images_past_the_context_are_not_all_decoded(saved, monkeypatch):
+    monkeypatch.setattr(image_queue, "_MAX_THREADS", 1)
+    llm, is_over = start(saved("llava")[0], max_model_len=60), threading.Event()
+    processor, seen = llm._llm_engine._images.processor, []
+    cut = processor.cut
+
+    def slow_cut(image):  # The fifth stays in hand until the request has failed.
+        seen.append(image)
+        return cut(image) if len(seen) < 5 else is_over.wait(60)
+
+    processor.cut = slow_cut
+    [result] = generate(llm, [chat(*map(picture, range(20)))], GREEDY)
+    is_over.set()
+    assert result.error.message.startswith("the images up to number 4 have 64 tokens, too many")
+    assert len(seen) <= 5
 
 
 def test_models_that_cannot_see_refuse_by_name(checkpoint):

@@ -7,6 +7,7 @@ any thread, and `attach` then widens each placeholder to the tokens that its ima
 import functools
 import hashlib
 from array import array
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +21,6 @@ from batchgen.models.vision.families import Grid, Spell, VisionFamily
 from batchgen.protocol.core import CoreRequest, PromptImage, Task
 from batchgen.protocol.errors import RequestError, brief
 from batchgen.protocol.images import ImageInput, invalid_image
-
-_FEWER_TOKENS = "use fewer images, or smaller ones with --mm-processor-kwargs"
 
 
 class CutImage(NamedTuple):
@@ -64,6 +63,23 @@ class ImageProcessor:
         digest.update(pixels.data)
         return CutImage(digest.digest(), pixels, grid)
 
+    def fitting(self, cuts: Iterable[CutImage]) -> list[CutImage]:
+        """The cuts as a list. It raises as soon as they alone have outgrown the context."""
+        taken, tokens = [], 0
+        for cut in cuts:
+            taken.append(cut)
+            tokens += len(self._encode(self.family.markup(cut.grid, self._spell)))
+            if tokens > self._context:
+                raise self._too_long(f"the images up to number {len(taken)} have {tokens:,} tokens")
+        return taken
+
+    def _too_long(self, fault: str) -> RequestError:
+        return RequestError(
+            f"{fault}, too many for a context of {self._context:,}: use fewer images, or smaller "
+            "ones with --mm-processor-kwargs",
+            "prompt_too_long",
+        )
+
     def attach(self, prepared: PreparedRequest, cuts: list[CutImage]) -> PreparedRequest:
         """`prepared` must have passed `check`."""
         [prompt], family = prepared.prompts, self.family
@@ -104,11 +120,7 @@ class ImageProcessor:
         """With `head` in place of its first `done` tokens."""
         tokens, scoring = head + request.prompt[done:], request.scoring
         if len(tokens) > self._context + (-1 if request.task is Task.GENERATE else 1):
-            raise RequestError(
-                f"with its images the prompt has {len(tokens):,} tokens, too many for a context "
-                f"of {self._context:,}: {_FEWER_TOKENS}",
-                "prompt_too_long",
-            )
+            raise self._too_long(f"with its images the prompt has {len(tokens):,} tokens")
         if scoring and scoring.start > 1:  # Otherwise the whole prompt is scored.
             scoring = scoring._replace(start=scoring.start + len(head) - done)
         max_tokens = max(0, min(request.max_tokens, self._context - len(tokens)))
