@@ -23,7 +23,8 @@ from batchgen.protocol.prompt import Chat, Pair, Prompt, Several
 from batchgen.protocol.request import Request, Result, Usage
 from batchgen.protocol.sampling_params import NO_PARAMS, SamplingParams, given
 
-_BLOCK = 2048  # requests that are tokenised together
+# Of the requests that are tokenised together. The tokenizer takes some 30 bytes for a character.
+_BLOCK_CHARACTERS = 2**22
 _MIN_NORM = 1e-12  # A vector of zeros stays as it is.
 
 
@@ -48,8 +49,7 @@ class PoolingInputProcessor(InputProcessor):
             super().require_chat()
 
     def process(self, requests: list[Request]) -> Iterator[PreparedRequest | RequestError]:
-        for start in range(0, len(requests), _BLOCK):
-            block = requests[start : start + _BLOCK]
+        for block in _blocks(requests):
             if self._texts:
                 self._texts.prefetch(one for request in block for one in _prompts_of(request))
             for request, params in zip(block, self.resolver.resolve_all(block), strict=True):
@@ -109,6 +109,17 @@ class PoolingInputProcessor(InputProcessor):
             Task.POOL, tokens, adapter, pooled_span=span, second_length=second_length
         )
         return PreparedPrompt(encoded, [request])
+
+
+def _blocks(requests: list[Request]) -> Iterator[list[Request]]:
+    start = size = 0
+    for end, request in enumerate(requests, 1):
+        prompt = request.prompt
+        texts = prompt if isinstance(prompt, Pair) else (prompt,) if isinstance(prompt, str) else ()
+        size += sum(map(len, texts)) or request.size
+        if size >= _BLOCK_CHARACTERS or end == len(requests):
+            yield requests[start:end]
+            start, size = end, 0
 
 
 def _prompts_of(request: Request) -> Sequence[Any]:

@@ -26,6 +26,8 @@ def check_params(params: object) -> None:
 
 
 def python_prompt(prompt: object) -> Prompt:
+    if type(prompt) is str:
+        return checked_prompt("prompt", prompt)
     if type(prompt) is dict and len(prompt) == 1:  # The usual case: a prompt with no options.
         ((name, value),) = prompt.items()
         if name in PROMPT_FIELDS and value is not None:

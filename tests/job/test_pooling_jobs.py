@@ -1,8 +1,12 @@
 """`batchgen embed` and `batchgen classify`: files, resuming, shards and batch lines."""
 
 import base64
+import contextlib
 import csv
 import json
+import subprocess
+import sys
+import time
 
 import numpy as np
 import openai
@@ -12,6 +16,7 @@ import pytest
 
 from batchgen import LLM
 from harness import ON_GPU
+from hosts import Host, NoNamespace
 from jobs import stopped_after
 from tiny_pooling import add_modules, matrix, save_encoder, texts
 
@@ -27,7 +32,7 @@ def models(tmp_path_factory):
             embed={}, rerank=dict(num_labels=1), label=dict(id2label={0: "keep", 1: "drop"})
         ).items()
     }
-    add_modules(made["embed"], ("Pooling", {}), ("Normalize", {}))
+    add_modules(made["embed"], ("Pooling", {"word_embedding_dimension": 48}), ("Normalize", {}))
     return made
 
 
@@ -105,9 +110,10 @@ def test_other_pooling_is_not_mixed_into_a_job(job, models, tmp_path):
     status, _, err = job("embed", "-o", "out.jsonl", "--no-normalize")
     assert status == 1 and "--normalize" in err
     config = models["embed"] / "1_Pooling/config.json"
+    saved = config.read_text()
     config.write_text('{"pooling_mode": "cls"}')
     status, _, err = job("embed", "-o", "out.jsonl")
-    config.write_text("{}")
+    config.write_text(saved)
     assert status == 1 and "1_Pooling/config.json" in err
 
 
@@ -186,3 +192,45 @@ def test_score_and_rerank_lines(job, models):
     assert [(one["relevance_score"], one["document"]["text"]) for one in ranked["results"]] == best
     [refused] = batch(job, "embed", "/v1/rerank", body)
     assert "it serves /v1/embeddings" in refused["error"]["message"]
+
+
+@pytest.mark.slow
+def test_a_killed_job_resumes_to_the_same_bytes(job, models, tmp_path):
+    pq.write_table(pa.table({"text": texts(1500)}), "in.parquet")
+    assert job("embed", "-o", "whole.parquet")[0] == 0
+    command = [sys.executable, "-m", "batchgen", "embed", "--model", models["embed"]]
+    command += "--device cpu -i in.parquet --prompt-field text -o out.parquet".split()  # noqa: SIM905
+    journal = tmp_path / "out.parquet.journal"
+    with subprocess.Popen([*command, "--max-num-seqs", "1"]) as child:
+        while child.poll() is None and not (journal.exists() and journal.stat().st_size > 20_000):
+            time.sleep(0.005)
+        child.kill()
+    assert child.returncode == -9
+    assert "from earlier runs" in job("embed", "-o", "out.parquet")[2]
+    assert (tmp_path / "out.parquet").read_bytes() == (tmp_path / "whole.parquet").read_bytes()
+
+
+@pytest.mark.slow
+def test_ray_gives_the_same_bytes(job, models, tmp_path):
+    pytest.importorskip("ray")
+    job("embed", "-o", "whole.parquet")
+    try:
+        host = Host()
+    except NoNamespace as error:
+        pytest.skip(f"Ray is run only in a network namespace, and none can be made: {error}")
+    flags = "--device cpu -i in.parquet --prompt-field text -o out.parquet -dp 2".split()  # noqa: SIM905
+    with contextlib.closing(host):
+        command = ["-m", "batchgen", "embed", "--model", str(models["embed"]), *flags]
+        child = host.python(*command, folder=tmp_path)
+        _, err = child.communicate(timeout=400)
+    assert child.returncode == 3, err
+    assert (tmp_path / "out.parquet").read_bytes() == (tmp_path / "whole.parquet").read_bytes()
+
+
+@pytest.mark.slow
+def test_the_benchmark(cli, models):
+    flags = ["--model", models["embed"], "--device", "cpu", "--requests", 30, "--repeats", 1]
+    status, out, err = cli("bench", "embed", *flags, "--peer", "sentence-transformers", "--json")
+    assert status == 0, err
+    ours, theirs = json.loads(out)["engines"]
+    assert ours["speedup"] == 1 and theirs["largest_difference"] < 1e-5

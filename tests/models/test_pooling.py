@@ -9,6 +9,7 @@ import transformers
 
 import tiny
 from batchgen import BatchgenError
+from batchgen.models.loader.files import ModelFiles
 from harness import INTERPRETED, ON_GPU, engine_of, start
 from tiny_pooling import ENCODERS, add_modules, matrix, reference, save_encoder, texts
 
@@ -107,6 +108,14 @@ def test_a_decoder_embeds(name, pooling, where, checkpoint):
     assert np.array_equal(embedded(in_chunks, prompts), together)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("where", [INTERPRETED])
+def test_a_decoder_pools_on_the_gpus_kernels(where, checkpoint):
+    options, prompts = dict(convert="embed", pooling="mean"), [[5, 6, 7], [8]]
+    found, expected = (embedded(start(checkpoint(), w, **options), prompts) for w in (where, "cpu"))
+    assert abs(found - expected).max() < 1e-5
+
+
 @pytest.mark.parametrize("where", ["cpu", ON_GPU])
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_a_reward_model_scores_conversations(name, where, checkpoint, tmp_path):
@@ -157,6 +166,20 @@ def test_an_unknown_module_is_refused(module, cause, bert, tmp_path):
     folder = add_modules(tiny.copy(bert, tmp_path), ("Pooling", {}), module)
     with pytest.raises(BatchgenError, match=cause):
         encoder(folder)
+
+
+def test_a_file_that_cannot_be_fetched_does_not_change_the_pooling(bert, monkeypatch):
+    find = ModelFiles.find
+
+    def unreachable(files, name):
+        if name == "modules.json":
+            raise BatchgenError("cannot fetch modules.json")
+        return find(files, name)
+
+    monkeypatch.setattr(ModelFiles, "is_reachable", lambda files, name: name != "modules.json")
+    monkeypatch.setattr(ModelFiles, "find", unreachable)
+    with pytest.raises(BatchgenError, match="cannot fetch modules"):
+        encoder(bert)
 
 
 def test_older_files_name_the_pooling_and_lower_the_case(bert, tmp_path):

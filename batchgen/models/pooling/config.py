@@ -27,9 +27,9 @@ _CLASSIFIER = "ForSequenceClassification"
 def read_any_config(files: ModelFiles, options: Options) -> ModelConfig:
     """For a model that generates, embeds or classifies."""
     stored = read_json(files.require("config.json"))
-    modules = SentenceTransformersFiles(files)
     is_encoder = stored.get("model_type") in ENCODERS and not stored.get("is_decoder")
-    if modules.has_pooling:
+    # A model that generates must run offline, with no record that it lacks these files.
+    if SentenceTransformersFiles(files, is_strict=False).has_pooling:
         natural = "embed"
     elif _CLASSIFIER in str(stored.get("architectures")):
         natural = "classify"
@@ -50,14 +50,13 @@ def read_any_config(files: ModelFiles, options: Options) -> ModelConfig:
         return read_model_config(files, options.max_model_len)
     if is_encoder:
         _refuse(options, _DECODER_OPTIONS, f"is not for encoders, such as {files.name}")
-    return _pooling_config(files, options, stored, modules, is_encoder, task == "classify")
+    return _pooling_config(files, options, stored, is_encoder, task == "classify")
 
 
 def _pooling_config(
     files: ModelFiles,
     options: Options,
     stored: dict[str, Any],
-    modules: SentenceTransformersFiles,
     is_encoder: bool,
     classifies: bool,
 ) -> ModelConfig:
@@ -72,6 +71,7 @@ def _pooling_config(
     else:
         model = read_model_config(files, options.max_model_len, generates=False)
 
+    modules = SentenceTransformersFiles(files, is_strict=True)
     pooling = modules.spec("mean" if is_encoder else "last", options.prompt_name)
     if classifies:
         pooling = _as_classifier(pooling, config, family, model.hidden_size)

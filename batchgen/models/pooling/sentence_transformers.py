@@ -43,8 +43,10 @@ class _Module(msgspec.Struct):
 
 
 class SentenceTransformersFiles:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, is_strict: bool) -> None:
+        """Unless `is_strict`, a file that cannot be fetched counts as absent."""
         self._files, self._paths = files, list[Path]()
+        self._fetch = files.find if is_strict else files.glance
         self._modules: list[_Module] = []
         if path := self._find("modules.json"):
             try:
@@ -128,7 +130,7 @@ class SentenceTransformersFiles:
         return read_json(path) if path else {}
 
     def _find(self, name: str) -> Path | None:
-        if path := self._files.glance(name):
+        if path := self._fetch(name):
             self._paths.append(path)
         return path
 
