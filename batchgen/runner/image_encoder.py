@@ -22,6 +22,8 @@ from batchgen.runner.input_buffers import to_device
 from batchgen.scheduling.image_ids import FIRST_IMAGE_ID
 from batchgen.scheduling.output import SchedulerOutput
 
+_MAX_CACHED_IMAGES = 128  # Thousands of small tensors would fragment a CPU's heap.
+
 
 class _ImageChunk(NamedTuple):
     images: tuple[PromptImage, ...]  # all of its sequence's
@@ -108,7 +110,7 @@ class ImageEncoder:
         if image.digest not in cache:
             room = self.tower.cache_bytes - len(image.places) * self.tower.token_bytes
             held = sum(features.nbytes for features in cache.values())
-            while cache and held > room:
+            while cache and (held > room or len(cache) >= _MAX_CACHED_IMAGES):
                 held -= cache.popitem(last=False)[1].nbytes
             pixels = torch.empty(
                 image.pixels.shape, dtype=torch.uint8, device=self._platform.device
