@@ -1,22 +1,51 @@
 """Linear layers on our CPU kernels: how their weights are laid out. See `linear.h`."""
 
+import math
+
+import numpy as np
 import torch
+import torch.nn.functional as F
 
 from batchgen.ops.interface import Linear
-from batchgen.ops.quantized import BITS, Matrix, Quantized, packed, unpacked
+from batchgen.ops.quantized import BITS, Matrix, Quantized, unpacked
 from batchgen_kernels.cpu.library import TYPES, Library, checked, floats
 
 PANEL = 32  # outputs that are stored together
 _CODE_FORMATS = {"int8": 3, "fp8": 4, "int4": 5, "mxfp4": 6, "nvfp4": 6}  # They follow `TYPES`.
+_SLAB_BYTES = 2**26
+_LINE_BYTES = 64
+
+
+class WeightMemory:
+    """Cuts weights from large NumPy arrays, for which Linux gives huge pages.
+
+    Each step reads every weight, and small pages would slow both that and loading.
+    """
+
+    def __init__(self) -> None:
+        self._rest = np.empty(0, np.uint8)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if len(self._rest) < size + _LINE_BYTES:
+            self._rest = np.empty(max(_SLAB_BYTES, size + _LINE_BYTES), np.uint8)
+        start = -self._rest.ctypes.data % _LINE_BYTES
+        taken, self._rest = self._rest[start : start + size], self._rest[start + size :]
+        return torch.from_numpy(taken).view(dtype).view(shape)
 
 
 class PanelLinear(Linear):
     """Weights stay as narrow as they can with no rounding, and quantised ones stay packed."""
 
     def __init__(
-        self, library: Library, weight: Matrix, bias: torch.Tensor | None, dtype: torch.dtype
+        self,
+        library: Library,
+        memory: WeightMemory,
+        weight: Matrix,
+        bias: torch.Tensor | None,
+        dtype: torch.dtype,
     ) -> None:
-        self._library, self._dtype = library, dtype
+        self._library, self._memory, self._dtype = library, memory, dtype
         self._outputs, self._inputs = outputs, inputs = weight.shape
         self._order = scales = zeros = row_scales = None
         if isinstance(weight, Quantized):
@@ -50,7 +79,7 @@ class PanelLinear(Linear):
         """[outputs, columns] as [outputs / PANEL, columns, PANEL]: see `pack` in linear.h."""
         shape = (self._outputs, matrix.shape[1])
         matrix = checked(matrix.contiguous(), matrix.dtype, *shape)
-        out = matrix.new_empty((-(-self._outputs // PANEL), shape[1], PANEL))
+        out = self._memory.empty((-(-self._outputs // PANEL), shape[1], PANEL), matrix.dtype)
         self._library.call("pack", out, matrix, *shape, matrix.itemsize, paired)
         return out
 
@@ -58,7 +87,11 @@ class PanelLinear(Linear):
         bits = BITS[weight.kind]
         codes = unpacked(weight.codes, bits).contiguous()
         codes = checked(codes, torch.uint8, self._outputs, self._inputs)
-        return packed(self._panels(codes, paired=bits == 4), bits)
+        if bits == 8:
+            return self._panels(codes)
+        halves = F.pad(codes, (0, 0, 0, -len(codes) % PANEL)).unflatten(0, (-1, 2, PANEL // 2))
+        both = (halves[:, 0] | halves[:, 1] << 4).mT  # outputs n and n + PANEL / 2
+        return self._memory.empty(both.shape, torch.uint8).copy_(both)
 
 
 def _narrowest(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

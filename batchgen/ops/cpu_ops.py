@@ -7,7 +7,7 @@ fixed order, which PyTorch does alike everywhere. The exception is an encoder's 
 
 import torch
 
-from batchgen.ops.cpu_linear import PanelLinear
+from batchgen.ops.cpu_linear import PanelLinear, WeightMemory
 from batchgen.ops.interface import Angles, HeadNorms, Linear, Norm
 from batchgen.ops.quantized import Matrix
 from batchgen.ops.recurrent import RecurrentLayer
@@ -30,12 +30,13 @@ class CpuOps(TorchOps):
         super().__init__(dtype, torch.device("cpu"), invariant=False)
         self.variance_reason = None
         self._library, self._type = cpu_kernels(), TYPES[dtype]
+        self._memory = WeightMemory()
 
     def describe(self) -> str:
         return f"batchgen's, for {self._library.isa}"
 
     def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
-        return PanelLinear(self._library, weight, bias, self.dtype)
+        return PanelLinear(self._library, self._memory, weight, bias, self.dtype)
 
     def operand(self, x: torch.Tensor, to: Linear | None) -> torch.Tensor:
         return x if x.dtype is self.dtype else x.to(self.dtype)

@@ -12,6 +12,7 @@ ISAS = ("generic", "neon", "avx2", "avx512")  # by the width of their vectors
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # `Type` in numbers.h
 Argument = torch.Tensor | int | float | None
 
+_PLAIN = frozenset({int, bool, float, type(None)})  # This is quicker to test than `isinstance`.
 _OUT_OF_MEMORY = 1  # `Status` in kernels.c
 
 
@@ -31,7 +32,7 @@ class Library:
         if kernel.argtypes is None:  # A pointer and an int64_t are passed alike.
             kinds = (ctypes.c_double if type(x) is float else ctypes.c_void_p for x in arguments)
             kernel.argtypes = [ctypes.c_int64, *kinds]
-        values = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in arguments]
+        values = [x if type(x) in _PLAIN else x.data_ptr() for x in arguments]  # type: ignore[union-attr]
         status = kernel(torch.get_num_threads(), *values)
         if status == _OUT_OF_MEMORY:
             raise MemoryError(f"the CPU kernel {name} could not allocate its working space")
@@ -61,7 +62,10 @@ def checked(x: torch.Tensor, dtype: torch.dtype, *shape: int) -> torch.Tensor:
 
 def floats(x: torch.Tensor | None, *shape: int) -> torch.Tensor | None:
     """An optional input, as a `checked` float32 array."""
-    return None if x is None else checked(x.float().contiguous(), torch.float32, *shape)
+    if x is None:
+        return None
+    wide = x if x.dtype is torch.float32 else x.float()
+    return checked(wide.contiguous(), torch.float32, *shape)
 
 
 def check_sizes(what: str, sizes: Sequence[int], limit: int) -> None:
