@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import torch
 
 import harness
 import tiny
@@ -103,11 +102,10 @@ def test_ordinary_linear_layers_break_it(tmp_path, where, monkeypatch):
     assert not same(together, alone)
 
 
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
-def test_long_sums_with_a_lone_row(tmp_path, stored, no_cpu_kernels):
-    """Libraries change their order past some number of terms. The stored type picks the library."""
+def test_long_sums_with_a_lone_row(tmp_path, no_cpu_kernels):
+    """Libraries change their order past some number of terms."""
     model = tiny.model("mistral", hidden_size=1088, intermediate_size=4160, num_hidden_layers=1)
-    model.to(stored).save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     pairs = [(p, SamplingParams(max_tokens=3, ignore_eos=True)) for p in random_prompts([1, 9, 40])]
     together, alone = (run(start(tmp_path, max_num_seqs=count), pairs) for count in (64, 1))

@@ -25,12 +25,12 @@ _STEP_TOKENS = 2048  # llama.cpp's default
 
 
 def check(peer: str, items: list[BenchRequest]) -> None:
-    if not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
-        raise BatchgenError(f"--peer {peer} needs two packages: pip install llama-cpp-python gguf")
     if unknown := sorted({name for item in items for name in item.params} - _FIELDS):
         raise UsageError(f"--peer {peer} does not support {', '.join(unknown)}")
     if not all("prompt_token_ids" in i.prompt and i.params.get("ignore_eos") for i in items):
         raise UsageError(f"--peer {peer} runs only token ids with --ignore-eos, as in `bench cpu`")
+    if not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
+        raise BatchgenError(f"--peer {peer} needs two packages: pip install llama-cpp-python gguf")
 
 
 class LlamaCpp(BenchmarkEngine):

@@ -121,7 +121,7 @@ def decide(options: Options) -> EngineConfig:
         log.debug("Graphs: off, since only our Triton kernels can be recorded")
 
     invariant = options.deterministic or dtype == torch.float32
-    ops = _ops(platform, dtype, invariant, model_config.short_sums and dtype == torch.float32)
+    ops = _ops(platform, dtype, invariant)
     plugin = None if choice.package else plugins.get(choice.backend)
     kind = (plugin and plugin.loaded) or backend_class(
         choice.backend, choice.assisted, choice.package
@@ -194,11 +194,11 @@ def backend_class(name: str, assisted: bool = False, package: str | None = None)
     return {FLASHINFER: FlashInferBackend, "cpu": CpuBackend}.get(name, SdpaBackend)
 
 
-def _ops(platform: Platform, dtype: torch.dtype, invariant: bool, short_sums: bool) -> Ops:
+def _ops(platform: Platform, dtype: torch.dtype, invariant: bool) -> Ops:
     if not platform.triton_problem():
         from batchgen.ops.triton_ops import TritonOps
 
         return TritonOps(dtype, invariant)
     if not platform.cpu_kernels_problem():
         return CpuOps(dtype)
-    return TorchOps(dtype, platform.device, invariant, short_sums)
+    return TorchOps(dtype, platform.device, invariant)

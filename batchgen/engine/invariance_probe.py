@@ -40,9 +40,7 @@ class ProbedOps:
 
     def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
         layer, held = self._ops.linear(weight, bias), stored(weight)
-        if held.is_cpu:  # There the layer was chosen by this same trial.
-            self.variance_reason = self.variance_reason or self._ops.variance_reason
-        elif self._is_new((weight.shape, layer.nbytes, bias is None), held):
+        if self._is_new((weight.shape, layer.nbytes, bias is None), held):
             outputs, inputs = weight.shape
             what = f"a linear layer of {inputs:,} inputs and {outputs:,} outputs"
             self._try(what, lambda x: layer(self._ops.operand(x, layer)), held, [inputs])
@@ -51,7 +49,6 @@ class ProbedOps:
 
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
         experts = self._ops.experts(gate_up, down, routing, activation)
-        self.variance_reason = self.variance_reason or self._ops.variance_reason
         held = stored(gate_up.weight)
         if self._is_new((gate_up.weight.shape, experts.nbytes, routing.chosen), held):
             widths = [gate_up.weight.shape[2], routing.experts]

@@ -103,7 +103,6 @@ class ModelConfig:
     state_sizes: tuple[int, ...] = ()  # for each recurrent layer, the numbers in a sequence's state
     features: frozenset[str]  # see `Rule.features`
     load: Callable[[LoadContext], Model]
-    short_sums: bool = False  # whether a CPU's float32 linear layers give up speed for precision
     quantization: str | None = None  # a description for the log, if the weights are quantised
     uses_transformers: bool = False  # whether transformers' code runs it, and not our decoder
     implementation: str = "batchgen's decoder"  # a description for the log

@@ -89,7 +89,6 @@ def read_model_config(
         windows=spec.windows,
         state_sizes=spec.state_sizes,
         features=spec.features,
-        short_sums=spec.short_sums,
         load=functools.partial(load_decoder, spec, files, quantization),
         quantization=quantization.describe() if quantization else None,
         image_problem=image_problem(stored),

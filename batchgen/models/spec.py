@@ -97,7 +97,6 @@ class Spec:
     parallel: bool = False  # whether a layer's MLP reads the same residual as its attention
     gated_attention: bool = False  # whether q_proj also makes a gate for each head's output
     experts_apart: bool = False  # whether experts and the MLP have their own norms, as in Gemma 4
-    short_sums: bool = False  # see `ModelConfig`
     time_step_limits: tuple[float, float] = (0, math.inf)  # of recurrent layers
     position_offset: int = 0
     embedding_scale: float | None = None

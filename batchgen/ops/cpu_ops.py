@@ -27,8 +27,7 @@ class CpuOps(TorchOps):
     same_on_any_processor = True
 
     def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(dtype, torch.device("cpu"), invariant=False)
-        self.variance_reason = None
+        super().__init__(dtype, torch.device("cpu"), invariant=True)
         self._library, self._type = cpu_kernels(), TYPES[dtype]
         self._memory = WeightMemory()
 

@@ -110,7 +110,7 @@ class Ops(ABC):
 
     Attributes:
         dtype: the type of activations and of the cache.
-        variance_reason: why a row's bits may depend on its batch. Making a layer may set it.
+        variance_reason: why a row's bits may depend on its batch.
         same_on_any_processor: whether its own arithmetic fixes every bit of its results.
     """
 

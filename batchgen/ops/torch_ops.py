@@ -25,7 +25,7 @@ from batchgen.ops.interface import (
 )
 from batchgen.ops.quantized import Matrix, Quantized
 from batchgen.ops.recurrent import RecurrentLayer, recur
-from batchgen.ops.torch_linear import CpuLinearChooser, LibraryLinear
+from batchgen.ops.torch_linear import LibraryLinear, TiledLinear
 from batchgen.ops.torch_quantized import expanded_linear
 
 # PyTorch's fused activations round a tensor's last few elements differently from the rest, so a
@@ -47,31 +47,19 @@ _COPY_BYTES = 2**22  # of pages that are copied in one operation
 
 
 class TorchOps(Ops):
-    def __init__(
-        self, dtype: torch.dtype, device: torch.device, invariant: bool, short_sums: bool = False
-    ) -> None:
-        self.dtype = dtype
-        self.variance_reason = f"PyTorch's linear layers depend on the batch on {device.type}"
-        chooses = invariant and device.type == "cpu"
-        self._chooser = CpuLinearChooser(short_sums) if chooses else None
-        if self._chooser:
-            self.variance_reason = self._chooser.variance_reason
+    def __init__(self, dtype: torch.dtype, device: torch.device, invariant: bool) -> None:
+        self.dtype, self.variance_reason = dtype, None
+        if not invariant or device.type != "cpu":
+            self.variance_reason = f"PyTorch's linear layers depend on the batch on {device.type}"
 
     def describe(self) -> str:
-        libraries = " and ".join(sorted(self._chooser.libraries)) if self._chooser else ""
-        return f"PyTorch ({libraries})" if libraries else "PyTorch"
+        return "PyTorch"
 
     def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
+        kind = TiledLinear if self.batch_invariant else LibraryLinear
         if isinstance(weight, Quantized):
-            return expanded_linear(weight, bias, self.dtype, self._plain_linear)
-        return self._plain_linear(weight.to(self.dtype), bias)
-
-    def _plain_linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
-        if self._chooser is None:
-            return LibraryLinear(weight, bias)
-        layer = self._chooser.linear(weight, bias)
-        self.variance_reason = self._chooser.variance_reason
-        return layer
+            return expanded_linear(weight, bias, self.dtype, kind)
+        return kind(weight.to(self.dtype), bias)
 
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
         return TorchExperts(self, gate_up, down, routing, activation)

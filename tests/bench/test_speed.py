@@ -14,8 +14,10 @@ import tiny
 import tiny_vision
 from batchgen.bench import gpu_watch, speed
 from batchgen.bench.engines import Batchgen, Generated
+from batchgen.bench.peers import start_peer
 from batchgen.bench.process import in_new_process
 from batchgen.bench.user_file import sample_of
+from batchgen.bench.workloads import BenchRequest
 from batchgen.protocol.errors import BatchgenError, UsageError
 from batchgen.protocol.options import Options
 
@@ -198,6 +200,7 @@ def test_busy_time_from_readings_that_trail_the_work(monkeypatch, period):
             ["cpu", "--presence-penalty", 1, "--peer", "transformers"],
             "does not support presence_penalty",
         ),
+        (["cpu", "--top-k", 5, "--peer", "llama.cpp"], "--peer llama.cpp does not support top_k"),
         (["chat", "--speculate", "--peer", "transformers"], "--peer on random weights"),
         (["chat", "--own-draft", "--peer", "transformers"], "--own-draft cannot be combined"),
         ([], "name a workload"),
@@ -205,6 +208,26 @@ def test_busy_time_from_readings_that_trail_the_work(monkeypatch, period):
 )
 def test_refusals(bench, arguments, message):
     assert message in bench(*arguments)
+
+
+def test_llama_cpp_gets_the_same_weights_and_requests(tmp_path):
+    pytest.importorskip("llama_cpp")
+    rope = {"rope_type": "default", "rope_theta": 1e4}
+    folder = tiny.save("llama", tmp_path, rope_parameters=rope)
+    options = Options(model=str(folder), device="cpu", dtype="float32", generation_config="none")
+    items = [
+        BenchRequest(
+            {"prompt_token_ids": prompt}, dict(max_tokens=n, temperature=0, ignore_eos=True)
+        )
+        for n, prompt in enumerate(harness.random_prompts([1, 20, 9]), 2)
+    ]
+    answers = start_peer("llama.cpp", options, items).prepare(items)()
+    assert [len(answer.outputs[0]) for answer in answers] == [2, 3, 4]
+    reference = harness.reference_model(folder)
+    for prompt, (output,), _ in answers:
+        logits = reference(torch.tensor([prompt + output[:-1]])).logits[0, -len(output) :]
+        gaps = logits.amax(1) - logits[range(len(output)), output]
+        assert gaps.max() < 0.02, gaps  # Its cache is float16, which can tip a near tie.
 
 
 def test_a_process_hands_back_values_log_and_errors(caplog, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from batchgen import BatchgenError
 from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.bench.workloads import SHAPES
 from batchgen.engine import invariance_probe
-from batchgen.ops import torch_linear
+from batchgen.ops.torch_linear import TiledLinear
 from batchgen.ops.torch_ops import TorchExperts, TorchOps
 from harness import start
 
@@ -44,15 +44,10 @@ def spoil(monkeypatch, kind, method, when):
 
 
 def spoil_linear(monkeypatch, where, outputs):
+    kind = TiledLinear
     if where == "cuda":
-        from batchgen.ops.triton_ops import TritonLinear
-
-        kinds = [TritonLinear]
-    else:
-        torch_linear.usable_kinds()  # The small layers that it tries are sound.
-        kinds = [kind for kind in torch_linear.CPU_KINDS if "__call__" in vars(kind)]
-    for kind in kinds:
-        spoil(monkeypatch, kind, "__call__", lambda out: out.shape == (1, outputs))
+        from batchgen.ops.triton_ops import TritonLinear as kind
+    spoil(monkeypatch, kind, "__call__", lambda out: out.shape == (1, outputs))
 
 
 def spoil_attention(monkeypatch, where):
@@ -109,13 +104,6 @@ def test_an_adapters_layers_are_tried(verdict, checkpoint, tmp_path, monkeypatch
     spoil_linear(monkeypatch, where, outputs=208)
     assert verdict(checkpoint(), where) == "yes"
     assert "208 outputs" in verdict(checkpoint(), where, lora=tmp_path)
-
-
-def test_a_cpu_with_no_usable_library_says_so(verdict, checkpoint, monkeypatch):
-    monkeypatch.setattr(torch_linear, "usable_kinds", lambda: ())
-    assert verdict(checkpoint()).startswith("no, PyTorch's linear layers")
-    with pytest.raises(BatchgenError, match="--deterministic is unavailable"):
-        start(checkpoint(), deterministic=True)
 
 
 def test_the_summary_has_the_probes_answer(run, tmp_path, monkeypatch, no_cpu_kernels):

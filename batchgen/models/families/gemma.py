@@ -99,6 +99,5 @@ def gemma4(config: Config) -> Description:
         norm_offset=0,
         norm_values=True,
         experts_apart=moe is not None,
-        short_sums=moe is not None or config.model_type == "gemma4_unified_text",
         per_layer_input_size=getattr(config, "hidden_size_per_layer_input", 0) or 0,
     )

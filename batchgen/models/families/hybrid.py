@@ -75,7 +75,6 @@ def _like_qwen3_5(config: Config, feed_forwards: list[Description]) -> Descripti
         biases=common.attention_biases(config),
         norm_eps=config.rms_norm_eps,
         norm_offset=1,
-        short_sums=True,
     )
 
 
@@ -132,7 +131,6 @@ def nemotron_h(config: Config) -> Description:
         biases=frozenset(kind for kind, present in biases.items() if present),
         norm_eps=config.layer_norm_epsilon,
         time_step_limits=tuple(config.time_step_limit),
-        short_sums=True,
     )
 
 
