@@ -54,7 +54,7 @@ test-slow: setup
 	$(MAKE) test-tritons ARGS='-m slow'
 	$(MAKE) test-unpinned ARGS=
 
-test-gpu: setup
+test-gpu: $(SETUP)
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
 	$(PYTHON) -m pytest -m gpu $(ARGS)
 

@@ -5,6 +5,8 @@ What is inherited from `TorchOps` only moves, compares, adds, multiplies or divi
 fixed order, which PyTorch does alike everywhere. The exception is an encoder's attention.
 """
 
+import functools
+
 import torch
 
 from batchgen.ops.cpu_linear import PanelLinear, WeightMemory
@@ -30,6 +32,7 @@ class CpuOps(TorchOps):
         super().__init__(dtype, torch.device("cpu"), invariant=True)
         self._library, self._type = cpu_kernels(), TYPES[dtype]
         self._memory = WeightMemory()
+        self._weight = functools.cache(floats)  # Each norm's weight is widened and checked once.
 
     def describe(self) -> str:
         return f"batchgen's, for {self._library.isa}"
@@ -78,10 +81,21 @@ class CpuOps(TorchOps):
             *(out, residual, update, self._type, parts, rows, width),
             norm is not None and norm.replaces,
             1.0 if factor is None else float(factor),
-            *_norm_arguments(norm, width),
-            *_norm_arguments(update_norm if parts else None, width),
+            *self._norm_arguments(norm, width),
+            *self._norm_arguments(update_norm if parts else None, width),
         )
         return out
+
+    def _norm_arguments(self, norm: Norm | None, width: int) -> tuple[Argument, ...]:
+        if norm is None:
+            return _NO_NORM, None, None, 0.0
+        kind = _LAYER_NORM if norm.centres else _RMS_NORM
+        return (
+            kind,
+            self._weight(norm.weight, width),
+            self._weight(norm.bias, width),
+            float(norm.eps),
+        )
 
     def rotate_and_cache(
         self,
@@ -116,7 +130,7 @@ class CpuOps(TorchOps):
             *(slots, pages, page_size, cos, sin, pairs),
             _RMS_NORM if norms else _NO_NORM,
             _RMS_NORM if values_too else _NO_NORM,
-            *(floats(query_weight, size), floats(key_weight, size), float(eps)),
+            *(self._weight(query_weight, size), self._weight(key_weight, size), float(eps)),
         )
         return q
 
@@ -167,10 +181,3 @@ class CpuOps(TorchOps):
             checked(noise.contiguous(), torch.int64, rows, 2),
         )
         return tokens
-
-
-def _norm_arguments(norm: Norm | None, width: int) -> tuple[Argument, ...]:
-    if norm is None:
-        return _NO_NORM, None, None, 0.0
-    kind = _LAYER_NORM if norm.centres else _RMS_NORM
-    return kind, floats(norm.weight, width), floats(norm.bias, width), float(norm.eps)

@@ -13,6 +13,7 @@ TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # `Type` in num
 Argument = torch.Tensor | int | float | None
 
 _PLAIN = frozenset({int, bool, float, type(None)})  # This is quicker to test than `isinstance`.
+_REMEDY = "Install batchgen again with a C compiler, or run `make kernels` in a checkout"
 _OUT_OF_MEMORY = 1  # `Status` in kernels.c
 
 
@@ -24,7 +25,7 @@ class Library:
         self.functions = ctypes.CDLL(str(builds.FOLDER / f"_{isa}.abi3.so"))
         self.functions.source_digest.restype = ctypes.c_int64
         if self.functions.source_digest() != builds.source_digest():
-            raise OSError(f"_{isa}.abi3.so was compiled from other source files")
+            raise OSError(f"_{isa}.abi3.so was compiled from other source files. {_REMEDY}")
 
     def call(self, name: str, *arguments: Argument) -> None:
         """Run a kernel on PyTorch's number of threads. Tensors must have passed `checked`."""
@@ -45,7 +46,7 @@ def load(cap: str = ISAS[-1]) -> Library:
     """The widest kernels that the processor can run, up to `cap`. `OSError` says why none load."""
     names = list(builds.instruction_sets())
     if not (builds.FOLDER / "_generic.abi3.so").exists():
-        raise OSError("they were not compiled when batchgen was installed")
+        raise OSError(f"they were not compiled. {_REMEDY}")
     usable = names[: 1 + Library("generic").functions.instruction_sets()]
     return Library([isa for isa in usable if ISAS.index(isa) <= ISAS.index(cap)][-1])
 
