@@ -5,9 +5,13 @@
 #include "kernels.c"
 
 #define KERNEL(name) {#name, name}
-static const struct { const char *name; void *function; } KERNELS[] = {
-    KERNEL(pack), KERNEL(linear), KERNEL(attend), KERNEL(activate), KERNEL(add_and_norm),
-    KERNEL(rotate_and_cache), KERNEL(recur), KERNEL(normalisers), KERNEL(sample),
+static const struct {
+    const char *name;
+    void *function;
+} KERNELS[] = {
+    KERNEL(pack),     KERNEL(linear),       KERNEL(attend),
+    KERNEL(activate), KERNEL(add_and_norm), KERNEL(rotate_and_cache),
+    KERNEL(recur),    KERNEL(normalisers),  KERNEL(sample),
 };
 enum { INTEGER, REAL, ARRAY };
 
@@ -16,12 +20,14 @@ static void receive(void *into, size_t bytes) {
 }
 
 /* x86-64 and ARM pass doubles in registers of their own, so one signature serves every kernel. */
-#define EIGHT(x, at) x[at], x[at + 1], x[at + 2], x[at + 3], x[at + 4], x[at + 5], x[at + 6], x[at + 7]
+#define EIGHT(x, at) \
+    x[at], x[at + 1], x[at + 2], x[at + 3], x[at + 4], x[at + 5], x[at + 6], x[at + 7]
 
 int main(void) {
     for (;;) {
         char name[32];
-        int64_t count, words[24] = {0}, sizes[24] = {0}, is_array[24] = {0}, used = 0, reals_used = 0;
+        int64_t count, words[24] = {0}, sizes[24] = {0}, is_array[24] = {0}, used = 0,
+                       reals_used = 0;
         double reals[8] = {0};
         receive(name, sizeof name);
         receive(&count, 8);
@@ -39,7 +45,8 @@ int main(void) {
         int kernel = 0;
         while (strcmp(KERNELS[kernel].name, name)) kernel++;
         Status (*function)() = KERNELS[kernel].function;
-        int64_t status = function(EIGHT(words, 0), EIGHT(words, 8), EIGHT(words, 16), EIGHT(reals, 0));
+        int64_t status =
+            function(EIGHT(words, 0), EIGHT(words, 8), EIGHT(words, 16), EIGHT(reals, 0));
         fwrite(&status, 8, 1, stdout);
         for (int i = 0; i < used; i++) {
             if (!is_array[i]) continue;

@@ -35,10 +35,12 @@ static double weigh(const Attention *a, Row *row, float *restrict weights, int64
     int distance = row->position - first_key, first = begin, last = end;
     for (int i = 0; i < PAGE; i++) scores[i] = weights[i] * a->scale;
     if (a->soft_cap)
-        for (int i = 0; i < PAGE; i++) scores[i] = a->soft_cap * fixed_tanh(scores[i] / a->soft_cap);
+        for (int i = 0; i < PAGE; i++)
+            scores[i] = a->soft_cap * fixed_tanh(scores[i] / a->soft_cap);
     if (a->alibi)
         for (int i = 0; i < PAGE; i++) scores[i] -= (double)a->alibi[row->head] * (distance - i);
-    for (int i = 0; i < PAGE; i++) rounded[i] = (i >= first) & (i < last) ? (float)scores[i] : -INFINITY;
+    for (int i = 0; i < PAGE; i++)
+        rounded[i] = (i >= first) & (i < last) ? (float)scores[i] : -INFINITY;
 
     double top = maximum(rounded, PAGE), sum;
     top = top < row->top ? row->top : top; /* A NaN spoils the whole row. */
@@ -89,9 +91,15 @@ static void attend_tile(const Attention *a, Tile tile, const int32_t *pages, int
     /* Other slots are never read: they may hold anything. */
     int64_t oldest = MAX(0, rows[0].position + 1 - a->window), newest = rows[count - 1].position;
     for (int64_t first_key = oldest - oldest % PAGE; first_key <= newest; first_key += PAGE) {
-        int64_t begin = MAX(0, oldest - first_key), keys = MIN(PAGE, newest + 1 - first_key) - begin;
+        int64_t begin = MAX(0, oldest - first_key);
+        int64_t keys = MIN(PAGE, newest + 1 - first_key) - begin;
         int64_t page = pages[tile.first_page + first_key / PAGE];
         int64_t start = ((page * a->key_heads + key_head) * PAGE + begin) * size;
+
+        /* The values come from memory while the scores are computed. */
+        int64_t bytes = a->type == FLOAT32 ? 4 : 2;
+        for (int64_t byte = start * bytes; byte < (start + keys * size) * bytes; byte += 64)
+            __builtin_prefetch((const char *)a->values + byte, 0, 2);
 
         memset(products, 0, sizeof products);
         for (int64_t d = 0; d < size; d += PANEL) {
@@ -128,10 +136,12 @@ Status attend(int64_t threads, void *out, const void *q, const void *keys, const
               int64_t cache_pages, const Tile *tiles, int64_t tile_count, const int32_t *pages,
               int64_t page_count, int64_t window, const float *alibi, const float *sinks,
               double scale, double soft_cap) {
-    Attention a = {q, keys, values, out, type, heads, key_heads, size, window, scale, soft_cap, alibi, sinks};
+    Attention a = {q,    keys,   values, out,      type,  heads, key_heads,
+                   size, window, scale,  soft_cap, alibi, sinks};
     for (const Tile *t = tiles; t < tiles + tile_count; t++) {
         if (t->first_token < 0 || t->tokens > tokens - t->first_token || t->tokens > t->length ||
-            window < 1 || t->first_row < 0 || t->first_row >= t->tokens * (heads / key_heads) || t->first_page < 0)
+            window < 1 || t->first_row < 0 || t->first_row >= t->tokens * (heads / key_heads) ||
+            t->first_page < 0)
             return BAD_INDEX;
         int64_t first = t->first_page + MAX(0, t->length - t->tokens + 1 - window) / PAGE;
         for (int64_t i = first; i <= t->first_page + (t->length - 1) / PAGE; i++)

@@ -5,7 +5,7 @@
  */
 
 #define LN_2 0.6931471805599453
-#define ROUNDER 0x1.8p52 /* Adding it rounds to a whole number, which the sum's low bits then hold. */
+#define ROUNDER 0x1.8p52 /* Adding it leaves a whole number in the low bits. */
 #define MAX_EXPONENT 700.0 /* exp of more would overflow */
 
 /* The polynomial in `x` whose coefficients follow, from the highest power down. */
@@ -26,7 +26,8 @@ INLINE double exp_minus(double x, double less) {
     double rounded = x * (1 / LN_2) + ROUNDER;
     double r = x - (rounded - ROUNDER) * LN_2;
     double power = double_of((bits_of_double(rounded) + 1023) << 52);
-    double series = r * POLYNOMIAL(r, 1. / 40320, 1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, .5, 1);
+    double series =
+        r * POLYNOMIAL(r, 1. / 40320, 1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, .5, 1);
     return power * series + (power - less);
 }
 
@@ -75,7 +76,8 @@ INLINE double fixed_sin(double x, uint64_t quarters) {
     double rounded = x * M_2_PI + ROUNDER;
     double n = rounded - ROUNDER;
     double r = x - n * 0x1.921fb54p0 - n * 9.920935796805404e-10;
-    double sine = r * POLYNOMIAL(r * r, -1. / 39916800, 1. / 362880, -1. / 5040, 1. / 120, -1. / 6, 1);
+    double sine =
+        r * POLYNOMIAL(r * r, -1. / 39916800, 1. / 362880, -1. / 5040, 1. / 120, -1. / 6, 1);
     double cosine =
         POLYNOMIAL(r * r, 1. / 479001600, -1. / 3628800, 1. / 40320, -1. / 720, 1. / 24, -.5, 1);
     uint64_t quadrant = bits_of_double(rounded) + quarters;

@@ -22,7 +22,8 @@ INLINE void pack_panel(char *out, const char *matrix, int64_t rows, int64_t colu
         for (int64_t n = 0; n < MIN(PANEL, rows); n++) {
             int64_t place = paired ? n % (PANEL / 2) * 2 + n / (PANEL / 2) : n;
             for (int64_t k = first; k < MIN(columns, first + BLOCK); k++)
-                memcpy(out + (k * PANEL + place) * bytes, matrix + (n * columns + k) * bytes, bytes);
+                memcpy(out + (k * PANEL + place) * bytes, matrix + (n * columns + k) * bytes,
+                       bytes);
         }
 }
 
@@ -73,7 +74,10 @@ static void expand(float *restrict out, const uint8_t *restrict codes, int64_t f
 /* sums[rows][PANEL] = x @ one panel, where `x` is [blocks][rows][BLOCK]. */
 static void multiply_panel(float *sums, const float *x, int64_t rows, Weight w, int64_t panel) {
     _Alignas(64) float totals[ROW_GROUP * PANEL], expanded[BLOCK * PANEL];
-    int64_t line_bytes = w.format == FLOAT32 ? 128 : w.format < INT8 ? 64 : w.format < INT4 ? 32 : 16;
+    int64_t line_bytes = w.format == FLOAT32 ? 128
+                         : w.format < INT8   ? 64
+                         : w.format < INT4   ? 32
+                                             : 16;
     int64_t group = panel * CEIL_DIV(w.inputs, w.group_size), group_end = w.group_size;
     memset(sums, 0, sizeof(float) * rows * PANEL);
     for (int64_t k = 0, end; k < w.inputs; k = end) {
@@ -83,7 +87,8 @@ static void multiply_panel(float *sums, const float *x, int64_t rows, Weight w, 
 
         const uint8_t *lines = w.panels + (panel * w.inputs + k) * line_bytes;
         const float *scales = w.scales ? w.scales + group * PANEL : NULL;
-        Product product = {totals, x + k / BLOCK * rows * BLOCK + k % BLOCK, lines, scales, end - k};
+        Product product = {totals, x + k / BLOCK * rows * BLOCK + k % BLOCK, lines, scales,
+                           end - k};
         if (w.format > BFLOAT16) {
             for (int64_t byte = 0; byte < (end - k) * line_bytes; byte += 64)
                 __builtin_prefetch(lines + byte + PREFETCH_BYTES);
@@ -123,7 +128,8 @@ Status linear(int64_t threads, void *out, const void *x, int64_t type, int64_t r
                 int64_t count = MIN(ROW_GROUP, rows - first), columns = MIN(PANEL, outputs - n);
                 multiply_panel(sums[0], blocks + first * width, count, weight, n / PANEL);
                 for (int64_t row = 0; row < count; row++) {
-                    for (int i = 0; row_scales && i < columns; i++) sums[row][i] *= row_scales[n + i];
+                    for (int i = 0; row_scales && i < columns; i++)
+                        sums[row][i] *= row_scales[n + i];
                     for (int i = 0; bias && i < columns; i++) sums[row][i] += bias[n + i];
                     narrow(out, (first + row) * outputs + n, sums[row], columns, type);
                 }

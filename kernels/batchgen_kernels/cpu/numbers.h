@@ -1,11 +1,28 @@
-/* Conversions between float32 and the 16-bit types, written so that the compiler vectorises them. */
+/* Conversions between float32 and the 16-bit types, written so that the compiler vectorises them.
+ */
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16 } Type;
 
-INLINE float float_of(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
-INLINE uint32_t bits_of(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
-INLINE double double_of(uint64_t bits) { double x; memcpy(&x, &bits, 8); return x; }
-INLINE uint64_t bits_of_double(double x) { uint64_t bits; memcpy(&bits, &x, 8); return bits; }
+INLINE float float_of(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, 4);
+    return x;
+}
+INLINE uint32_t bits_of(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, 4);
+    return bits;
+}
+INLINE double double_of(uint64_t bits) {
+    double x;
+    memcpy(&x, &bits, 8);
+    return x;
+}
+INLINE uint64_t bits_of_double(double x) {
+    uint64_t bits;
+    memcpy(&bits, &x, 8);
+    return bits;
+}
 
 INLINE float from_float16(uint32_t half) {
     uint32_t size = half & 0x7fff;
@@ -30,8 +47,8 @@ INLINE uint16_t to_bfloat16(float x) {
 }
 
 /* Read `count` elements of `array`, from element `start` on. */
-INLINE void widen(float *restrict out, const void *restrict array, int64_t start,
-                  int64_t count, Type type) {
+INLINE void widen(float *restrict out, const void *restrict array, int64_t start, int64_t count,
+                  Type type) {
     if (type == FLOAT32) {
         const float *in = (const float *)array + start;
         for (int64_t i = 0; i < count; i++) out[i] = in[i];
@@ -45,8 +62,8 @@ INLINE void widen(float *restrict out, const void *restrict array, int64_t start
 }
 
 /* Write `count` elements of `array`, from element `start` on. */
-INLINE void narrow(void *restrict array, int64_t start, const float *restrict in,
-                  int64_t count, Type type) {
+INLINE void narrow(void *restrict array, int64_t start, const float *restrict in, int64_t count,
+                   Type type) {
     if (type == FLOAT32) {
         float *out = (float *)array + start;
         for (int64_t i = 0; i < count; i++) out[i] = in[i];
@@ -86,10 +103,11 @@ INLINE int32_t sort_key(uint32_t bits) { return bits ^ ((int32_t)bits >> 31 & 0x
 
 /* The largest element, or NaN if there is one. */
 INLINE float maximum(const float *x, int64_t count) {
-    int32_t largest = sort_key(bits_of(-INFINITY));
+    int32_t largest = sort_key(bits_of(-INFINITY)), has_nan = 0;
     for (int64_t i = 0; i < count; i++) {
-        int32_t key = x[i] != x[i] ? INT32_MAX : sort_key(bits_of(x[i]));
+        int32_t key = sort_key(bits_of(x[i]));
+        has_nan |= x[i] != x[i];
         largest = MAX(largest, key);
     }
-    return float_of(sort_key(largest));
+    return has_nan ? NAN : float_of(sort_key(largest));
 }

@@ -75,7 +75,8 @@ Status recur(int64_t threads, float *out, float *mixed, const float *x, int64_t 
     /* Where each part starts: see `RecurrentShape.columns` and `RecurrentShape.split`. */
     int64_t convolved_at = delta ? 0 : values, gate_at = delta ? channels : 0;
     int64_t strength_at = channels + values, step_at = strength_at + delta * heads;
-    int64_t q_at = delta ? 0 : values + keys, k_at = delta ? keys : values, v_at = delta ? 2 * keys : 0;
+    int64_t q_at = delta ? 0 : values + keys, k_at = delta ? keys : values,
+            v_at = delta ? 2 * keys : 0;
 
     for (const Chunk *c = chunks; c < chunks + chunk_count; c++) {
         if (!c->tokens) continue;
@@ -112,8 +113,8 @@ Status recur(int64_t threads, float *out, float *mixed, const float *x, int64_t 
                     double step = MAX(min_step, MIN(max_step, softplus));
                     advance(out + token * values + start,
                             states + c.destination * state_size + start * size,
-                            qkv + q_at + key_start, qkv + k_at + key_start, qkv + v_at + start, size,
-                            value_size, delta, fixed_exp(-fixed_exp(a_log[head]) * step),
+                            qkv + q_at + key_start, qkv + k_at + key_start, qkv + v_at + start,
+                            size, value_size, delta, fixed_exp(-fixed_exp(a_log[head]) * step),
                             delta ? sigmoid(own[strength_at + head]) : step, skip ? skip[head] : 0);
                 }
             }

@@ -13,7 +13,7 @@ Status normalisers(int64_t threads, float *out, const float *logits, int64_t row
     return OK;
 }
 
-/* Eight 32-bit words of the Philox4x64-10 stream (Salmon and others, 2011) that a GPU draws from. */
+/* Eight 32-bit words of the Philox4x64-10 stream that a GPU draws from. */
 static void philox(uint32_t out[8], uint64_t seed, uint64_t position, uint64_t block) {
     uint64_t x[4] = {block + 1, position, 0, 0}, key[2] = {seed, 0};
     for (int round = 0; round < 10; round++) {
@@ -37,7 +37,10 @@ static float cutoff_for(const float *logits, const double *weights, int64_t coun
         float cutoff = float_of(sort_key(middle));
         double mass;
         SUM(mass, i, count, (logits[i] >= cutoff) * weights[i]);
-        if (mass >= needed) low = middle; else high = middle - 1;
+        if (mass >= needed)
+            low = middle;
+        else
+            high = middle - 1;
     }
     return float_of(sort_key(low));
 }
@@ -96,6 +99,9 @@ static int32_t draw(const float *logits, int64_t size, float cutoff, float tempe
     return winner;
 }
 
+/* Noise from 32 bits lies between -3 and 23, so a logit further below the top cannot win. */
+#define NOISE_RANGE 27.0f
+
 /* See `Ops.sample`. */
 Status sample(int64_t threads, int32_t *tokens, const float *all_logits, int64_t rows, int64_t size,
               const Sampling *params, const int64_t *noise) {
@@ -111,7 +117,9 @@ Status sample(int64_t threads, int32_t *tokens, const float *all_logits, int64_t
             for (tokens[row] = 0; logits[tokens[row]] != top;) tokens[row]++;
         } else {
             if (s.top_k > 0 || s.top_p < 1) status |= filter(&cutoff, logits, size, top, s);
-            tokens[row] = draw(logits, size, cutoff, s.temperature, noise[2 * row], noise[2 * row + 1]);
+            cutoff = MAX(cutoff, top - NOISE_RANGE * s.temperature);
+            tokens[row] =
+                draw(logits, size, cutoff, s.temperature, noise[2 * row], noise[2 * row + 1]);
         }
     }
     return status;

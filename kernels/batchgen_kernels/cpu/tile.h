@@ -34,7 +34,7 @@ typedef double doubles __attribute__((vector_size(8 * LANES)));
 typedef uint64_t longs __attribute__((vector_size(8 * LANES)));
 
 /* The product is exact in float64. Rounding the sum to odd there makes the second rounding, to
- * float32, give what a single one would (Boldo and Melquiond, 2008). */
+ * float32, give what a single one would. */
 INLINE floats emulated_fma(floats a, floats b, floats c) {
     doubles product = __builtin_convertvector(a, doubles) * __builtin_convertvector(b, doubles);
     doubles addend = __builtin_convertvector(c, doubles);
