@@ -15,16 +15,29 @@ typedef struct {
     const uint8_t *zeros; /* likewise */
 } Weight;
 
+/* Transpose a block at a time. Interleaving an array's halves moves the top bit of each index to
+ * the bottom, and is easy to vectorise. Doing that for each bit of the row is a transposition. */
 INLINE void pack_panel(char *out, const char *matrix, int64_t rows, int64_t columns, int64_t paired,
                        int bytes) {
-    if (rows < PANEL) memset(out, 0, PANEL * columns * bytes);
-    for (int64_t first = 0; first < columns; first += BLOCK)
+    enum { ROW_BITS = 5, HALF = PANEL * BLOCK / 2 };
+    _Alignas(64) char turns[ROW_BITS + 1][PANEL * BLOCK * sizeof(float)];
+    memset(turns[0], 0, sizeof turns[0]);
+    for (int64_t first = 0; first < columns; first += BLOCK) {
+        int64_t count = MIN(BLOCK, columns - first);
         for (int64_t n = 0; n < MIN(PANEL, rows); n++) {
             int64_t place = paired ? n % (PANEL / 2) * 2 + n / (PANEL / 2) : n;
-            for (int64_t k = first; k < MIN(columns, first + BLOCK); k++)
-                memcpy(out + (k * PANEL + place) * bytes, matrix + (n * columns + k) * bytes,
-                       bytes);
+            memmove(turns[0] + place * BLOCK * bytes, matrix + (n * columns + first) * bytes,
+                    count * bytes);
         }
+#pragma GCC unroll 5
+        for (int turn = 0; turn < ROW_BITS; turn++)
+            for (int64_t i = 0; i < HALF; i++) {
+                memcpy(&turns[turn + 1][2 * i * bytes], &turns[turn][i * bytes], bytes);
+                memcpy(&turns[turn + 1][(2 * i + 1) * bytes], &turns[turn][(HALF + i) * bytes],
+                       bytes);
+            }
+        memmove(out + first * PANEL * bytes, turns[ROW_BITS], count * PANEL * bytes);
+    }
 }
 
 /* Lay out [rows][columns] as panels, padded with zeros. An element has 1, 2 or 4 `bytes`. If

@@ -1,5 +1,4 @@
-/* Conversions between float32 and the 16-bit types, written so that the compiler vectorises them.
- */
+/* Conversions between float32 and the 16-bit types, in a form that compilers vectorise. */
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16 } Type;
 
@@ -8,16 +7,19 @@ INLINE float float_of(uint32_t bits) {
     memcpy(&x, &bits, 4);
     return x;
 }
+
 INLINE uint32_t bits_of(float x) {
     uint32_t bits;
     memcpy(&bits, &x, 4);
     return bits;
 }
+
 INLINE double double_of(uint64_t bits) {
     double x;
     memcpy(&x, &bits, 8);
     return x;
 }
+
 INLINE uint64_t bits_of_double(double x) {
     uint64_t bits;
     memcpy(&bits, &x, 8);
