@@ -59,13 +59,24 @@ static double weigh(const Attention *a, Row *row, float *restrict weights, int64
 INLINE void widen_columns(float *out, int64_t stride, const void *cache, int64_t start,
                           int64_t size, int64_t keys, int64_t columns, Type type) {
     for (int64_t key = 0; key < keys; key++) {
-        if (columns == PANEL) { /* A constant length is much faster. */
+        if (columns == PANEL && type == FLOAT32) { /* Constants make these two much faster. */
+            for (int i = 0; i < PANEL; i += LANES)
+                *(floats *)(out + key * stride + i) =
+                    *(const floats *)((const float *)cache + start + key * size + i);
+        } else if (columns == PANEL) {
             widen(out + key * stride, cache, start + key * size, PANEL, type);
         } else {
             memset(out + key * stride, 0, sizeof(float) * PANEL);
             widen(out + key * stride, cache, start + key * size, columns, type);
         }
     }
+}
+
+/* Reading a page in order is faster than meeting its columns in memory one block at a time. */
+INLINE void prefetch(const char *cache, int64_t start, int64_t count, Type type) {
+    int64_t bytes = type == FLOAT32 ? 4 : 2;
+    for (int64_t byte = start * bytes; byte < (start + count) * bytes; byte += 64)
+        __builtin_prefetch(cache + byte, 0, 2);
 }
 
 static void attend_tile(const Attention *a, Tile tile, const int32_t *pages, int64_t key_head) {
@@ -96,16 +107,15 @@ static void attend_tile(const Attention *a, Tile tile, const int32_t *pages, int
         int64_t page = pages[tile.first_page + first_key / PAGE];
         int64_t start = ((page * a->key_heads + key_head) * PAGE + begin) * size;
 
-        /* The values come from memory while the scores are computed. */
-        int64_t bytes = a->type == FLOAT32 ? 4 : 2;
-        for (int64_t byte = start * bytes; byte < (start + keys * size) * bytes; byte += 64)
-            __builtin_prefetch((const char *)a->values + byte, 0, 2);
+        prefetch(a->keys, start, keys * size, a->type);
+        prefetch(a->values, start, keys * size, a->type);
 
         memset(products, 0, sizeof products);
         for (int64_t d = 0; d < size; d += PANEL) {
             int64_t terms = MIN(PANEL, size - d);
             widen_columns(cached, BLOCK, a->keys, start + d, size, keys, terms, a->type);
-            multiply((Product){products[begin], cached, queries[d], NULL, terms}, keys);
+            Product product = {products[begin], cached, queries[d], NULL, terms};
+            (count <= LANES ? multiply_narrow : multiply)(product, keys);
         }
         for (int64_t r = 0; r < count; r++) {
             for (int i = 0; i < PAGE; i++) weights[r][i] = products[i][r];

@@ -52,8 +52,7 @@ INLINE uint16_t to_bfloat16(float x) {
 INLINE void widen(float *restrict out, const void *restrict array, int64_t start, int64_t count,
                   Type type) {
     if (type == FLOAT32) {
-        const float *in = (const float *)array + start;
-        for (int64_t i = 0; i < count; i++) out[i] = in[i];
+        memcpy(out, (const float *)array + start, sizeof(float) * count);
         return;
     }
     const uint16_t *in = (const uint16_t *)array + start;
@@ -67,8 +66,7 @@ INLINE void widen(float *restrict out, const void *restrict array, int64_t start
 INLINE void narrow(void *restrict array, int64_t start, const float *restrict in, int64_t count,
                    Type type) {
     if (type == FLOAT32) {
-        float *out = (float *)array + start;
-        for (int64_t i = 0; i < count; i++) out[i] = in[i];
+        memcpy((float *)array + start, in, sizeof(float) * count);
         return;
     }
     uint16_t *out = (uint16_t *)array + start;

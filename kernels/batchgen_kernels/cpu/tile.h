@@ -58,12 +58,13 @@ typedef struct {
 
 enum { PREFETCH_BYTES = 4096 }; /* how far ahead weights are fetched from memory */
 
-/* `rows` and `type` are constants wherever this is inlined, so the sums stay in registers.
+/* `rows`, `type` and `is_narrow` are constants wherever this is inlined, so the sums stay in
+ * registers. A narrow product has only the first LANES columns.
  * In a bfloat16 panel, a 32-bit word holds columns n and n + PANEL / 2. */
-INLINE void multiply_tile(Product p, int64_t first_row, int rows, Type type) {
+INLINE void multiply_tile(Product p, int64_t first_row, int rows, Type type, int is_narrow) {
     const float *x = p.x + first_row * BLOCK;
     int stride = type == BFLOAT16 ? PANEL / 2 : PANEL;
-    for (int column = 0; column < PANEL / 2; column += LANES) {
+    for (int column = 0; column < (is_narrow ? LANES : PANEL / 2); column += LANES) {
         floats sums[TILE_ROWS][2];
 #pragma GCC unroll 12
         for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = (floats){0};
@@ -81,7 +82,7 @@ INLINE void multiply_tile(Product p, int64_t first_row, int rows, Type type) {
             }
         }
 #pragma GCC unroll 24
-        for (int i = 0; i < 2 * rows; i++) {
+        for (int i = 0; i < 2 * rows; i += 1 + is_narrow) {
             int at = i % 2 * PANEL / 2 + column;
             floats sum = sums[i / 2][i % 2];
             floats *total = (floats *)(p.totals + (first_row + i / 2) * PANEL + at);
@@ -93,14 +94,16 @@ INLINE void multiply_tile(Product p, int64_t first_row, int rows, Type type) {
     }
 }
 
-INLINE void multiply_rows(Product p, int64_t rows, Type type) {
+INLINE void multiply_rows(Product p, int64_t rows, Type type, int is_narrow) {
     int64_t row = 0;
-    for (; row + TILE_ROWS <= rows; row += TILE_ROWS) multiply_tile(p, row, TILE_ROWS, type);
-    for (; TILE_ROWS > 4 && row + 4 <= rows; row += 4) multiply_tile(p, row, 4, type);
-    if (TILE_ROWS > 3 && rows - row == 3) multiply_tile(p, row, 3, type);
-    if (rows - row == 2) multiply_tile(p, row, 2, type);
-    if (rows - row == 1) multiply_tile(p, row, 1, type);
+    for (; row + TILE_ROWS <= rows; row += TILE_ROWS)
+        multiply_tile(p, row, TILE_ROWS, type, is_narrow);
+    for (; TILE_ROWS > 4 && row + 4 <= rows; row += 4) multiply_tile(p, row, 4, type, is_narrow);
+    if (TILE_ROWS > 3 && rows - row == 3) multiply_tile(p, row, 3, type, is_narrow);
+    if (rows - row == 2) multiply_tile(p, row, 2, type, is_narrow);
+    if (rows - row == 1) multiply_tile(p, row, 1, type, is_narrow);
 }
 
-static void multiply(Product p, int64_t rows) { multiply_rows(p, rows, FLOAT32); }
-static void multiply_bfloat16(Product p, int64_t rows) { multiply_rows(p, rows, BFLOAT16); }
+static void multiply(Product p, int64_t rows) { multiply_rows(p, rows, FLOAT32, 0); }
+static void multiply_narrow(Product p, int64_t rows) { multiply_rows(p, rows, FLOAT32, 1); }
+static void multiply_bfloat16(Product p, int64_t rows) { multiply_rows(p, rows, BFLOAT16, 0); }
