@@ -138,7 +138,8 @@ def test_forms_of_prompts(checkpoint):
     assert all(result.error and not result.outputs for result in bad)
     with pytest.raises(ValueError, match="2 prompts but 1 SamplingParams"):
         generate(llm, ["a", "b"], [TEN])
-    assert sorted(batchgen.__all__) == ["BatchgenError", "LLM", "Result", "SamplingParams"]
+    exported = {"BatchgenError", "LLM", "Result", "SamplingParams", "StructuredOutputsParams"}
+    assert set(batchgen.__all__) == exported
 
 
 def test_a_stream_reads_lazily_and_can_be_left(checkpoint):

@@ -123,7 +123,7 @@ def test_and_so_it_does_when_loading_runs_out(wide):
 
 
 @pytest.mark.parametrize(
-    ("value", "message"), [(1, "on a CPU"), (-1, "0 or more"), ("nan", "0 or more")]
+    ("value", "message"), [(1, "on a CPU"), (-1, "at least 0"), ("nan", "at least 0")]
 )
 def test_refusals(run, value, message):
     status, _, err = run([{"prompt": "a"}], "--cpu-offload-gb", value)

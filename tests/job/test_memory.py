@@ -46,7 +46,7 @@ def test_the_window_counts_what_a_request_holds(tmp_path, line):
 def test_tools_from_a_flag_do_not_fill_the_window(tmp_path):
     (tmp_path / "in").write_text('"Hi"')
     tools = [{"type": "function", "function": {"name": f"f{number}"}} for number in range(500)]
-    (request,) = requests_in(tmp_path / "in", chat=True, tools=tools)
+    (request,) = requests_in(tmp_path / "in", chat=True, tools=json.dumps(tools))
     assert len(request.prompt.tools) == 500 and request_bytes(request) < 4096
 
 

@@ -460,6 +460,7 @@ def test_no_other_file_names_a_private_member_of_transformers():
     classes = ["PreTrainedModel", "PreTrainedConfig", "PreTrainedTokenizerFast", "GenerationConfig"]
     theirs = {name for kind in classes for name in dir(getattr(transformers, kind))}
     private = {name for name in theirs - {*dir(torch.nn.Module)} if name.startswith("_")}
+    private.discard("__dataclass_fields__")  # Python's own, on every dataclass
     documented = {"transformers", "transformers.utils", "transformers.modeling_rope_utils"}
     for path in set(guarded.parents[1].rglob("*.py")) - {guarded}:
         for node in ast.walk(ast.parse(path.read_text())):
