@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,6 @@ from batchgen.formats.fields import (
     refuse_struct_schema,
     sampling_params,
     structured,
-    typed,
 )
 from batchgen.formats.openai import requests as openai_requests
 from batchgen.formats.readers.arrow import with_base64
@@ -28,16 +26,16 @@ from batchgen.job.images import ImageReader, each_image, own_images
 from batchgen.job.near_misses import (
     REQUEST_FIELDS,
     advice_on_column,
-    foreign_format,
     remedy_for,
     remedy_for_object,
 )
+from batchgen.job.prompt_builder import PromptBuilder
 from batchgen.job.resume.migrations import DATA_IN_VERSION_1
 from batchgen.job.rows import Rows
-from batchgen.job.template import Template, has_path, value_at
+from batchgen.job.template import Template
 from batchgen.protocol import constraints
 from batchgen.protocol.conversation import MEDIA_KEYS, has_images
-from batchgen.protocol.errors import RequestError, UsageError, WarnOnce, shown
+from batchgen.protocol.errors import RequestError, WarnOnce, shown
 from batchgen.protocol.images import IMAGE_FIELDS
 from batchgen.protocol.options import Options
 from batchgen.protocol.prompt import (
@@ -46,8 +44,6 @@ from batchgen.protocol.prompt import (
     Chat,
     Prompt,
     checked_pair,
-    checked_prompt,
-    prompt_of,
 )
 from batchgen.protocol.request import Request
 from batchgen.protocol.sampling_params import NO_PARAMS, checked_text
@@ -61,9 +57,6 @@ _REFUSED = frozenset(
     truncate_prompt_tokens typical_p use_beam_search add_special_tokens chat_template""".split()  # noqa: SIM905
 )
 _TOP_LEVEL = _REFUSED | REQUEST_FIELDS
-_KINDS: dict[type, str] = {dict: "messages", int: "prompt_token_ids"}  # by a list's first item
-_READY_PROMPTS = {("prompt", str), ("messages", list)}  # These need no conversion from text.
-_PRINTED_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _AS_DATA = "If it is your own data, rename it or pass --prompt-field."
 _MAX_LAYOUTS = 16
 _to_json = json.JSONEncoder(ensure_ascii=False).encode
@@ -107,17 +100,11 @@ class RequestParser:
         self._ids = scratch_table("ids (id TEXT PRIMARY KEY, count INTEGER)")
         self._warn = WarnOnce()
         self._has_tools_column = False
-        self._template = Template(rows.template or "", "--template")
-        self._messages = rows.messages_template()
-        self._has_template = bool(rows.template or self._messages)
-        self._system = Template(rows.system or "", "--system")
+        self._prompts = PromptBuilder(rows)
         choices = flagged.get("score_choices", ())
         has_braces = any("{" in choice for choice in choices)
         self._choices = [Template(choice, "--choice") for choice in choices if has_braces]
-        self._places = self._template.columns.union(
-            self._system.columns, *(choice.columns for choice in self._choices)
-        )
-        self._places |= self._messages.columns if self._messages else set()
+        self._places = self._prompts.columns.union(*(choice.columns for choice in self._choices))
         self._endpoint: str | None = None  # the last line's, for a line too broken to show its own
 
     def __call__(self, record: Record) -> Request:
@@ -147,10 +134,9 @@ class RequestParser:
         """Refuse a misspelt placeholder, judging by the first record, before a model is loaded."""
         with contextlib.suppress(RequestError):
             if isinstance(row := record.read(), dict) and not getattr(row, "error", None):
-                for template in (self._template, self._system, *self._choices):
-                    template.fill(row)
-                if self._messages:
-                    self._messages.fill(row)
+                self._prompts.check_templates(row)
+                for choice in self._choices:
+                    choice.fill(row)
 
     def _count(self, identity: str | int) -> int:
         """How many earlier lines had this id."""
@@ -178,7 +164,7 @@ class RequestParser:
             self._parse_for_program(value, position, found)
             return ()
         is_plain = not (
-            isinstance(value, Row) or rows.prompt_field or self._has_template or rows.turns_field
+            isinstance(value, Row) or rows.prompt_field or rows.has_template or rows.turns_field
         )
         if is_plain and "custom_id" in value and ("body" in value or value.get("method") == "POST"):
             self._parse_openai(value, found)
@@ -208,14 +194,14 @@ class RequestParser:
             own = self._parse_options(value, layout, found)
         cells: Sequence[Any] = ()
         if type(value) is FileRow and not rows.turns_field:
-            prompt, cells = self._document(value, given)
+            prompt, cells = self._prompts.from_document(value, given)
         else:
             if layout.images or rows.image_field:
                 cells = self._image_cells(value, layout)
-            prompt = self._prompt(value, given)
+            prompt = self._prompts.from_fields(value, given)
         system = value.get("system") if is_plain and "system" in self._top_level else None
         if system in (None, ""):
-            system = self._flags_system(value)
+            system = self._prompts.system(value)
         else:
             _check_own_system(system, prompt)
         found["prompt"] = rows.with_flags(prompt, own, system, found["metadata"])
@@ -226,26 +212,6 @@ class RequestParser:
         if self._choices:
             self._fill_choices(value, found)
         return cells
-
-    def _document(self, row: FileRow, given: dict[str, Any]) -> tuple[Prompt, list[Any]]:
-        """With no flag, the prompt is a file's text, or its image alone."""
-        rows = self._rows
-        if row.error:
-            raise row.error
-        if set(rows.image_field) - {"image"}:
-            raise UsageError("--image-field must be image, or be left out, if the input is files")
-        if not row.image and rows.has_fixed_template:
-            raise RequestError(f"{row['path']} is text, so --template needs {{text}}")
-        if self._messages:
-            images = [row.image] if row.image else []
-            return self._messages.fill(row, has_images=bool(images)), images
-        if rows.template or rows.prompt_field:
-            prompt = self._prompt(row, given)
-        else:
-            prompt = "" if row.image else prompt_of({"prompt": row["text"]})
-        if not row.image:
-            return prompt, []
-        return Chat([{"role": "user", "content": prompt}]), [row.image]
 
     def _image_cells(self, line: dict[str, Any], layout: _Layout) -> list[Any]:
         rows, cells = self._rows, {name: line[key] for name, key in layout.images.items()}
@@ -270,7 +236,7 @@ class RequestParser:
             if row.error:
                 raise row.error
             found["images"] = (row.image,) if row.image else ()
-        system = self._flags_system(row)
+        system = self._prompts.system(row)
         found["prompt"] = Chat([] if system is None else [{"role": "system", "content": system}])
 
     def _layout(self, line: dict[str, Any], is_plain: bool) -> _Layout:
@@ -289,7 +255,7 @@ class RequestParser:
     def _new_layout(self, line: dict[str, Any], is_plain: bool, has_answers: bool) -> _Layout:
         rows = self._rows
         field = rows.prompt_field or rows.turns_field
-        names = () if self._has_template else [field] if field else PROMPT_FIELDS
+        names = () if rows.has_template else [field] if field else PROMPT_FIELDS
         prompts = {name: key for name in names if (key := column(line, name))}
         id_key = column(line, rows.id_field or "id")
         options = None if has_answers else column(line, "options")
@@ -326,10 +292,6 @@ class RequestParser:
             raise missing(f"{shown(self._rows.tools_field)} for --tools-field", line, "")
         return chat_options(top_level, nested or {})
 
-    def _flags_system(self, fields: dict[str, Any]) -> str | None:
-        """Returns a plain `str`: no part of a system message is read as control tokens."""
-        return None if self._rows.system is None else str(self._system.fill(fields))
-
     def _fill_choices(self, fields: dict[str, Any], found: dict[str, Any]) -> None:
         params = found["params"]
         if not (params.score_choices or params.score_continuation):
@@ -357,59 +319,15 @@ class RequestParser:
         found["declined"] &= self._flagged  # Otherwise it changes nothing, and is not in the key.
         if "n" in found["declined"] and self._has_samples and self._takes_all_fields:
             raise RequestError(f"{found['endpoint']} has one output: leave out --n", "unsupported")
-        system = self._flags_system(line)
+        system = self._prompts.system(line)
         found["prompt"] = self._rows.with_flags(found["prompt"], own, system, found["metadata"])
         self._choose_model(line["body"].get("model"), found)
-
-    def _prompt(self, fields: dict[str, Any], given: dict[str, Any]) -> Prompt:
-        if name := self._rows.turns_field:
-            if name not in given:
-                raise missing(f"{shown(name)} for --turns-field", fields, "")
-            return _questions(name, given[name])
-        if self._messages:
-            return self._messages.fill(fields, has_images=bool(self._rows.image_field))
-        if self._rows.template:
-            text = self._template.fill(fields)
-            if self._rows.has_fixed_template and type(fields) is not FileRow:
-                self._rows.require_varied_prompts()
-            elif not (text.cells or self._rows.image_field or getattr(fields, "image", None)):
-                raise missing("column that --template names", fields, "")
-            return prompt_of({"prompt": text})
-        path = self._rows.prompt_field
-        if len(given) == 1 and not path and type(fields) is dict:  # the usual line of JSON
-            ((name, value),) = given.items()
-            if (name, type(value)) in _READY_PROMPTS:
-                return checked_prompt(name, value)
-        if path and not given and has_path(fields, path):
-            given = {path: value_at(fields, path, f"--prompt-field {path}")}
-        if path or isinstance(fields, Row):
-            given = {name: _read_conversation(name, value) for name, value in given.items()}
-        if isinstance(fields, Row) and len(given) > 1:  # Each row fills one of these columns.
-            given = {name: value for name, value in given.items() if value != ""} or {"prompt": ""}
-        if all(value is None for value in given.values()):
-            wanted = self._rows.prompt_field or "prompt, messages or prompt_token_ids"
-            if given:
-                raise RequestError(f"{next(iter(given))} is null", "empty_prompt")
-            if provider := foreign_format(fields):
-                raise RequestError(
-                    f"the line is in the format of {provider}, and batchgen reads only OpenAI's "
-                    "Batch format and its own: convert the file",
-                    "unsupported",
-                )
-            raise missing(wanted, fields, "Choose the prompt's field with --prompt-field.")
-        if self._rows.prompt_field and self._rows.prompt_field not in PROMPT_FIELDS[1:]:
-            (value,) = given.values()
-            first = value[0] if isinstance(value, list) and value else None
-            return prompt_of({_KINDS.get(type(first), "prompt"): value})
-        lists = (*PROMPT_FIELDS[1:], SHAREGPT_FIELD)
-        given |= {name: structured(name, given[name]) for name in lists if name in given}
-        return prompt_of(given | {"prompt_token_ids": typed(given.get("prompt_token_ids"))})
 
     def _check_data(self, data: dict[str, Any], is_plain: bool) -> None:
         """Fail a line if a field that would be kept as data seems meant for the model."""
         rows = self._rows
         names_prompt = (
-            rows.prompt_field or self._has_template or rows.image_field or rows.turns_field
+            rows.prompt_field or rows.has_template or rows.image_field or rows.turns_field
         )
         for name, value in data.items():
             if value in (None, "", [], {}) or name in self._places or name == "prediction":
@@ -450,16 +368,6 @@ class RequestParser:
             self._warn("model", f"A line names the model {shown(named)}, but --model chooses it.")
 
 
-def _questions(name: str, cell: Any) -> Prompt:
-    """A conversation with only the user's messages."""
-    turns = structured(name, cell)
-    if not (isinstance(turns, list) and all(isinstance(turn, str) for turn in turns)):
-        raise RequestError(f"{name} must be a list of strings, not {shown(turns)}")
-    if not (turns and all(turns)):
-        raise RequestError(f"{name} is empty, or has an empty message", "empty_prompt")
-    return checked_prompt("messages", [{"role": "user", "content": turn} for turn in turns])
-
-
 def _checked_data(data: dict[str, Any]) -> dict[str, Any]:
     if not data:
         return data
@@ -477,17 +385,3 @@ def _check_own_system(system: object, prompt: Prompt) -> None:
     first = prompt.messages[0] if isinstance(prompt, Chat) else {}
     if first.get("role") == "system" and first["content"] != system:
         raise RequestError("the line has system, and another system message in messages: keep one")
-
-
-def _read_conversation(name: str, cell: Any) -> Any:
-    """A cell can hold a conversation as JSON. Python's printed form of one is not read."""
-    if not (isinstance(cell, str) and _PRINTED_CONVERSATION.match(cell)):
-        return cell
-    try:
-        return structured(name, cell)
-    except RequestError as error:
-        raise RequestError(
-            f"{error}. If it is a conversation as pandas prints one, save it with json.dumps. "
-            f"To send it as text, pass --template '{{{name}}}'.",
-            error.code,
-        ) from None

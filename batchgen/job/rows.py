@@ -127,6 +127,10 @@ class Rows:
             raise UsageError("give only one of --messages, --template and --prompt-field")
 
     @functools.cached_property
+    def has_template(self) -> bool:
+        return bool(self.template) or self.messages is not None
+
+    @functools.cached_property
     def has_fixed_template(self) -> bool:
         return self.template is not None and not self._prompt_columns
 
