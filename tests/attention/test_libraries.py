@@ -162,7 +162,7 @@ def test_flashinfer_refuses_before_weights_load(
     (tmp_path / "bin" / str(missing)).unlink(missing_ok=True)
     flags = ["--model", tmp_path, "--dtype", dtype, "--attention-backend", "flashinfer"]
     status, _, err = run([{"prompt": "a"}], *flags)
-    assert status == 1 and reason in err and "Use sdpa" in err
+    assert status == 1 and reason in err and err.endswith("sdpa.\n")
 
 
 def test_a_job_with_flashinfer_names_it_and_gives_the_same_text(checkpoint, run, request):
