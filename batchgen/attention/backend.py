@@ -11,7 +11,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -35,6 +35,21 @@ class Heads:
     def __iter__(self) -> Iterator[int]:
         """Unpack as (queries, keys, size)."""
         return iter((self.queries, self.keys, self.size))
+
+
+@dataclass(frozen=True)
+class SpecialHeads(Heads, ABC):
+    """A cache that is not plain keys and values, so that only backends written for it can read it.
+
+    Attributes:
+        description: what other backends lack, for messages, such as "latent attention".
+    """
+
+    description: ClassVar[str]
+
+    @abstractmethod
+    def backend_class(self, name: str) -> type["Backend"]:
+        """What stands in for the backend `triton`, `cpu` or `sdpa`. Its pages hold 64 tokens."""
 
 
 @dataclass(frozen=True)
@@ -89,12 +104,14 @@ class Backend(ABC):
 
     Attributes:
         page_size: the tokens in a page of the cache.
+        cache_parts: the tensors in a layer's cache, each with pages of `page_shape`.
         features: the optional fields of `Rule` that it supports. Others are never set.
         invariant: whether a token's bits are the same in any step.
         runs_our_kernel: whether it needs a device on which batchgen's Triton kernels run.
     """
 
     page_size = 64
+    cache_parts = 2  # keys and values
     features: frozenset[str] = frozenset()
     invariant = False
     runs_our_kernel = False

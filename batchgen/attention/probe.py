@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from batchgen.attention.backend import Backend, Heads
+from batchgen.attention.backend import Backend, Heads, SpecialHeads
 from batchgen.attention.flash_versions import flash_support
 from batchgen.attention.flashinfer_backend import PACKAGE, FlashInferBackend
 from batchgen.attention.library import installed_package
@@ -56,7 +56,11 @@ def probe_backends(
         platform.triton_problem(),
         backends=tuple(platform.backends),
         cpu_kernels_problem=platform.cpu_kernels_problem(),
+        special=next((one.description for one in shapes if isinstance(one, SpecialHeads)), None),
     )
+    if config.special:
+        unfit = {name: BackendSupport(plugin.package, None) for name, plugin in plugins.items()}
+        return config._replace(plugins=unfit)  # `obstacle` refuses them all, so none is tried.
     with platform.active():
         if "flash" in candidates and not obstacle("flash", config):
             config = config._replace(flash=flash_support(config, shapes, dtype, platform.device))

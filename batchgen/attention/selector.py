@@ -36,6 +36,7 @@ class SelectorConfig(NamedTuple):
     backends: tuple[str, ...] = ("flash", "triton", "sdpa")  # the platform's, the best first
     plugins: Mapping[str, BackendSupport] = {}
     cpu_kernels_problem: str | None = "it needs a CPU"  # what stops our C kernels from running
+    special: str | None = None  # the description of the model's `SpecialHeads`, if it has any
 
 
 class BackendChoice(NamedTuple):
@@ -47,6 +48,8 @@ class BackendChoice(NamedTuple):
 
 def obstacle(backend: str, config: SelectorConfig) -> str | None:
     """Why `backend` cannot be used, or None if it can."""
+    if config.special and backend not in ("triton", "cpu", "sdpa"):
+        return f"it has no {config.special}"
     if backend in ("flash", FLASHINFER) and (unfit := _unfit_device(config)):
         return unfit
     if backend in BACKENDS:
@@ -61,7 +64,7 @@ def obstacle(backend: str, config: SelectorConfig) -> str | None:
 
 
 def _built_in_obstacle(backend: str, config: SelectorConfig) -> str | None:
-    size = config.head_size
+    size = 0 if config.special else config.head_size  # Special backends check their own sizes.
     checks = {
         "flash": [
             (config.dtype == "float32", "it has no float32"),

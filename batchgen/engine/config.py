@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from batchgen.attention import selector
-from batchgen.attention.backend import Backend, Heads
+from batchgen.attention.backend import Backend, Heads, SpecialHeads
 from batchgen.attention.cpu_backend import CpuBackend
 from batchgen.attention.flash_versions import flash_class
 from batchgen.attention.flashinfer_backend import FlashInferBackend
@@ -126,6 +126,10 @@ def decide(options: Options) -> EngineConfig:
     kind = (plugin and plugin.loaded) or backend_class(
         choice.backend, choice.assisted, choice.package
     )
+    backends = {}
+    for heads in shapes:
+        own = heads.backend_class(choice.backend) if isinstance(heads, SpecialHeads) else kind
+        backends[heads] = own(heads, dtype, platform.device)
     config = EngineConfig(
         options=options,
         files=files,
@@ -141,7 +145,7 @@ def decide(options: Options) -> EngineConfig:
         platform=platform,
         ops=ops,
         choice=choice,
-        backends={heads: kind(heads, dtype, platform.device) for heads in shapes},
+        backends=backends,
         attention_package=plugin.package if plugin else None,
         uses_graphs=wants_graphs and not selector_config.triton_problem,
     )

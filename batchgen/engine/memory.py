@@ -37,9 +37,8 @@ def _empty_layout(config: EngineConfig) -> CacheLayout:
     shapes, windows = layer_shapes(config)
     page_bytes = [0] * len(windows)
     for shape in shapes:
-        page_bytes[shape.kind] += (
-            2 * math.prod(shape.backend.page_shape()) * config.ops.dtype.itemsize
-        )
+        numbers = shape.backend.cache_parts * math.prod(shape.backend.page_shape())
+        page_bytes[shape.kind] += numbers * config.ops.dtype.itemsize
     if state_size := sum(config.model_config.state_sizes):
         page_bytes.append(4 * state_size)
     return CacheLayout(

@@ -18,7 +18,7 @@ from batchgen.protocol.pooling import PoolingSpec
 class PagedCache(NamedTuple):
     """One attention layer's KV cache, with this step's slots, backend and plan."""
 
-    keys_and_values: torch.Tensor  # [2, pages, *backend.page_shape()]
+    keys_and_values: torch.Tensor  # [backend.cache_parts, pages, *backend.page_shape()]
     slots: torch.Tensor  # int32 [tokens]: see `Ops.rotate_and_cache`
     backend: Backend
     plan: Plan[torch.Tensor]
@@ -113,4 +113,4 @@ class ModelConfig:
     @property
     def head_shapes(self) -> list[Heads]:
         """The distinct shapes of attention heads, widest first."""
-        return sorted(set(self.caches), key=lambda heads: (-heads.size, heads))
+        return sorted(dict.fromkeys(self.caches), key=lambda heads: (-heads.size, *heads))

@@ -24,7 +24,7 @@ class KVCache:
     """One allocation, which `divide` cuts up.
 
     Attributes:
-        layers: each attention layer's keys and values, [2, pages, ...].
+        layers: each attention layer's cache, [parts, pages, ...]: usually keys and values.
         states: each recurrent layer's, float32 [states, size].
     """
 
@@ -59,12 +59,10 @@ class KVCache:
             return part.view(dtype).view(shape)
 
         # Layers of one shape lie in one tensor, so that one operation copies a page of them all.
-        self._stacks = {
-            shape: take(
-                self._ops.dtype, count, 2, capacities[shape.kind], *shape.backend.page_shape()
-            )
-            for shape, count in Counter(self.shapes).items()
-        }
+        self._stacks = {}
+        for shape, count in Counter(self.shapes).items():
+            layer = shape.backend.cache_parts, capacities[shape.kind], *shape.backend.page_shape()
+            self._stacks[shape] = take(self._ops.dtype, count, *layer)
         unused = {shape: iter(stack) for shape, stack in self._stacks.items()}
         self.layers = [next(unused[shape]) for shape in self.shapes]
         self.states = [take(torch.float32, capacities[-1], size) for size in self._state_sizes]
