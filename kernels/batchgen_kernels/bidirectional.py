@@ -11,12 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
+from batchgen_kernels import launch
 from batchgen_kernels.arithmetic import dot, dot_halves, two_halves
 from batchgen_kernels.launch import launch_options, pdl_wait
 from batchgen_kernels.softmax import LOG2_E, NOTHING, add_tile, empty_state, result
 
-_KEYS = 64  # in a tile
-_MAX_PREFETCHED_BYTES = 256  # of a head. Tiles of wider heads would not fit in shared memory twice.
+_MAX_NARROW_BYTES = 256  # of a head whose tiles fit in Hopper's shared memory twice
 
 
 @triton.jit
@@ -91,6 +91,12 @@ def _attend_both_ways(
     tl.store(at, result(state, None, head), (query < length)[:, None] & (column < DIM))
 
 
+def _tiles(capability: int, head_bytes: int) -> tuple[int, int]:
+    """The keys in a tile, and the tiles in flight. Other GPUs have less shared memory."""
+    keys = 64 if capability == 90 else 32
+    return keys, 2 if head_bytes <= _MAX_NARROW_BYTES else 1
+
+
 def attention(
     qkv: torch.Tensor,
     blocks: torch.Tensor,
@@ -103,10 +109,11 @@ def attention(
     tokens, _, heads, size = qkv.shape
     out = qkv.new_empty((tokens, heads * size))
     block_d = max(16, triton.next_power_of_2(size))
+    capability = launch.device_properties(qkv.device).capability
+    keys, stages = _tiles(capability, block_d * qkv.itemsize)
     _attend_both_ways[(len(blocks) * heads,)](
         qkv, blocks, *(angles or (None, None)), bias, out, size**-0.5 * LOG2_E.value, window,
-        None if bias is None else bias.shape[1] // 2, heads, size, block_d, rows, _KEYS,
-        num_warps=4, num_stages=2 if block_d * qkv.itemsize <= _MAX_PREFETCHED_BYTES else 1,
-        **launch_options(qkv.device),
+        None if bias is None else bias.shape[1] // 2, heads, size, block_d, rows, keys,
+        num_warps=4, num_stages=stages, **launch_options(qkv.device),
     )  # fmt: skip
     return out
