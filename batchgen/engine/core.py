@@ -105,7 +105,11 @@ class EngineCore:
         config = self.config
         proposer = NgramProposer(config.max_num_seqs, config.speculates, self._draft_costs)
         self.scheduler = Scheduler(
-            config.cache, config.max_num_seqs, config.max_num_batched_tokens, proposer
+            config.cache,
+            config.max_num_seqs,
+            config.max_num_batched_tokens,
+            proposer,
+            config.draft_model,
         )
         self._in_flight: _StepInFlight | None = None
 
@@ -157,8 +161,13 @@ class EngineCore:
         outputs = self._collect(before) if before else []
         latest = self._in_flight
         has_drafts = latest and latest.step.draws.draft_tokens is not None
-        if latest and has_drafts and not self._draft_costs.skips_a_step:
-            self._in_flight = None  # A CPU has done the step already.
+        # A CPU has done the step already. With a draft model, most sequences would skip the next.
+        if (
+            latest
+            and has_drafts
+            and (self.config.draft_model or not self._draft_costs.skips_a_step)
+        ):
+            self._in_flight = None
             outputs += self._collect(latest)
         return outputs
 
@@ -216,18 +225,15 @@ class EngineCore:
             return self._finish(ended | self._receive(drawn))
         has_drafts = np.isin(drawn.slots, step.slots[step.num_drafts > 0])
         ended |= self._receive(drawn.select(~has_drafts))
-        runs = drawn.select(has_drafts)
-        edges = np.flatnonzero(np.diff(runs.slots, prepend=-1, append=-1)).tolist()
-        for start, end in itertools.pairwise(edges):
-            ended |= self._receive_run(runs.select(slice(start, end)))
-        return self._finish(ended)
+        return self._finish(ended | self._receive_runs(drawn.select(has_drafts)))
 
     def _screen(self, step: SchedulerOutput, output: RunnerOutput, is_live: np.ndarray) -> _Drawn:
         """Keep the draws that count, store their logprobs, and mark those that may be an end."""
         draws, tokens = step.draws, output.tokens
         wanted = is_live[draws.slots]
         if draws.draft_tokens is not None:
-            wanted &= _follows_accepted_drafts(draws.draft_tokens, tokens)
+            proposed = draws.draft_tokens if output.draft_tokens is None else output.draft_tokens
+            wanted &= _follows_accepted_drafts(proposed, tokens)
         failed = tokens < 0
         for logprobs in output.logprobs:
             self._store_logprobs(logprobs, draws.slots, wanted)
@@ -267,21 +273,39 @@ class EngineCore:
             if (outcome := error or self._outcome(slot))
         }
 
-    def _receive_run(self, drawn: _Drawn) -> _Ended:
-        """Give one slot its accepted draft tokens and the draw after them, up to any end."""
-        running, slot = self.scheduler.running, int(drawn.slots[0])
-        taken, outcome = 0, None
-        drawn.may_end[-1] = True
-        for row in drawn.may_end.nonzero()[0].tolist():
-            running.receive_many(slot, drawn.tokens[taken : row + 1])
-            taken = row + 1
-            if outcome := drawn.errors[row] or self._outcome(slot):
-                break
+    def _receive_runs(self, drawn: _Drawn) -> _Ended:
+        """Give each slot its accepted draft tokens and the draw after them, up to any end."""
+        running = self.scheduler.running
+        starts = np.flatnonzero(np.diff(drawn.slots, prepend=-1))
+        slots, counts = drawn.slots[starts], np.diff(starts, append=len(drawn.slots))
+        before = int(running.received[slots].sum())
+
+        goes_on = ~np.isin(slots, drawn.slots[drawn.may_end])
+        tokens = drawn.tokens[np.repeat(goes_on, counts)]
+        running.receive_runs(slots[goes_on], counts[goes_on], tokens)
+        ended: _Ended = {}
+        for start, count in np.stack([starts, counts], 1)[~goes_on].tolist():
+            if outcome := self._receive_up_to_end(drawn.select(slice(start, start + count))):
+                ended[int(drawn.slots[start])] = outcome
+
+        taken = int(running.received[slots].sum()) - before
         self.stats.output_tokens += taken
-        self.stats.draft_tokens += int(running.num_drafts[slot])
-        self.stats.accepted_draft_tokens += taken - 1
-        self.scheduler.roll_back(slot)
-        return {slot: outcome} if outcome else {}
+        self.stats.draft_tokens += int(running.num_drafts[slots].sum())
+        self.stats.accepted_draft_tokens += taken - len(slots)
+        self.scheduler.roll_back(slots)
+        return ended
+
+    def _receive_up_to_end(self, run: _Drawn) -> FinishReason | RequestError | None:
+        """Give one slot these tokens, with a look after each that may be an end."""
+        taken, slot = 0, run.slots[:1]
+        for end in np.union1d(np.flatnonzero(run.may_end) + 1, len(run.slots)).tolist():
+            self.scheduler.running.receive_runs(
+                slot, np.array([end - taken]), run.tokens[taken:end]
+            )
+            if outcome := run.errors[end - 1] or self._outcome(slot.item()):
+                return outcome
+            taken = end
+        return None
 
     def _outcome(self, slot: int) -> FinishReason | RequestError | None:
         """How the slot's latest token has ended its sequence, if it has."""

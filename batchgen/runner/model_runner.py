@@ -41,6 +41,7 @@ class RunnerOutput(NamedTuple):
     prompt_logprobs: PromptLogprobs | None
     grammar_errors: dict[int, str]  # by draw: why its grammar allowed no token
     pooled: np.ndarray | None = None  # float32, a row for each chunk that completes a `Task.POOL`
+    draft_tokens: np.ndarray | None = None  # the step's, with a draft model's filled in
 
 
 class ModelRunner:

@@ -90,24 +90,38 @@ class Sampler:
             drawn[own_gpu] = self._draw_together(logits[own_gpu], rows.select(own))
         return drawn
 
+    def draw_drafts(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
+        """Draw from a draft model's logits, with the noise that the target will have there.
+
+        It follows no token, so it leaves out penalties, bad words and grammars.
+        """
+        self._add_biases(logits, rows)
+        return self._sample(self._allowed_logits(logits, rows), rows).clamp_(min=0)
+
     def _draw_together(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
-        real = logits[:, : self._vocabulary]  # Models pad their embeddings past the last token.
         self._add_biases(logits, rows)
         count_drawn = self._penalties.apply(logits, rows.slots)
         remember_drawn = self._bad_words.apply(logits, rows.slots)
+        real = self._allowed_logits(logits, rows)
+        follow_drawn = self._bitmask.apply(real, rows)
+        drawn = self._sample(real, rows)
+        for update_state in filter(None, (follow_drawn, count_drawn, remember_drawn)):
+            update_state(drawn)
+        return drawn
+
+    def _allowed_logits(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
+        real = logits[:, : self._vocabulary]  # Models pad their embeddings past the last token.
         if len(restricted := np.flatnonzero(self._is_restricted[rows.slots])):
             masks = np.stack(self._allowed[rows.slots[restricted]].tolist())
             self._ops.mask(real, *to_device(self._platform, restricted.astype(np.int32), masks))
-        follow_drawn = self._bitmask.apply(real, rows)
+        return real
 
+    def _sample(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
         params = self._params[rows.slots]
         noise = np.stack([self._seeds[rows.slots], rows.positions], 1)
         filtered = bool((params[:, 1:] != _GREEDY[1:]).any())
         params_gpu, noise_gpu = to_device(self._platform, params, noise)
-        drawn = self._ops.sample(real, params_gpu, noise_gpu, filtered)
-        for update_state in filter(None, (follow_drawn, count_drawn, remember_drawn)):
-            update_state(drawn)
-        return drawn
+        return self._ops.sample(logits, params_gpu, noise_gpu, filtered)
 
     def _add_biases(self, logits: torch.Tensor, rows: SampledRows) -> None:
         """Add `logit_bias`, and forbid the end tokens of outputs that are under `min_tokens`."""

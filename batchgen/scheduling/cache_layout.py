@@ -32,6 +32,7 @@ class CacheLayout:
     nbytes: int
     idle_bytes: int  # see `PagePool`'s `idle_limit`
     whole_image_tokens: int = 0  # If no chunk may end inside an image: the most that one has.
+    states_each: int = 1  # that a running sequence wants: one more if most steps have drafts
 
     @property
     def has_states(self) -> bool:
@@ -68,7 +69,7 @@ class CacheLayout:
             pages = -(-min(len(sequence.tokens) + growth, sequence.limit - 1) // self.page_size)
             shared = sum(map(prefixes.__contains__, sequence.block_hashes))
             prefixes.update(sequence.block_hashes)
-            total += self._held(max(1, pages - shared), states=1)
+            total += self._held(max(1, pages - shared), self.states_each)
             longest = max(longest, pages)
             if self.bytes_of(total) >= self.nbytes:
                 break

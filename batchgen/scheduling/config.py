@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from batchgen.scheduling.cache_layout import CacheLayout
+from batchgen.scheduling.draft_scheduler import DraftModelConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,3 +14,4 @@ class SchedulerConfig:
     longest: int  # tokens of one sequence that the cache can hold
     prefix_caching: bool
     speculates: bool  # whether to propose draft tokens from repeated text
+    draft_model: DraftModelConfig | None = None

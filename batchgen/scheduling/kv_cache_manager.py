@@ -167,9 +167,9 @@ class KVCacheManager:
         for table in self.tables:
             table.grow(slot, length)
 
-    def shrink(self, slot: int, length: int) -> None:
+    def shrink(self, slots: np.ndarray, lengths: np.ndarray) -> None:
         for table in self.tables:
-            table.shrink(slot, length)
+            table.shrink(slots, lengths)
 
     def slide(self, slots: np.ndarray, starts: np.ndarray) -> None:
         for table in self.tables:

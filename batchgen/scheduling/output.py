@@ -4,6 +4,7 @@ It is plain data, and complete: the runner never looks at the scheduler or at a 
 """
 
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,12 @@ from msgspec import Struct
 
 from batchgen.protocol.core import CoreRequest
 
-NO_DRAFT = -2  # It equals no drawn token, and not the -1 of a failed draw either.
+NO_DRAFT = -(2**31)  # It equals no drawn token, and no `device_token` either.
+
+
+def device_token(slots: np.ndarray, turn: np.ndarray | int, all_slots: int) -> np.ndarray:
+    """Stands for tokens still on the device: a slot's latest, or its draft of this turn."""
+    return (-1 - slots - turn * all_slots).astype(np.int32)
 
 
 class SlotContents(Struct, frozen=True, gc=False):
@@ -49,6 +55,15 @@ class ScoredSpan(NamedTuple):
     candidates: tuple[tuple[int, ...], ...]  # for each position, more tokens to report; or empty
 
 
+class DraftPass(NamedTuple):
+    """One run of a draft model. Pass i draws the drafts of turn i + 1."""
+
+    step: "SchedulerOutput"  # in the draft model's own pages and positions
+    # For a prediction head, each token's input: a row of the target's last step, or in a later
+    # pass one of the draws of the pass before.
+    hidden_rows: np.ndarray | None
+
+
 class SchedulerOutput(NamedTuple):
     # An entry for each chunk, which is tokens `start` to `end` of a slot's sequence:
     slots: np.ndarray
@@ -58,7 +73,7 @@ class SchedulerOutput(NamedTuple):
     num_drafts: np.ndarray  # how many of its last tokens are draft tokens
     states: np.ndarray | None  # [chunks, 2]: the recurrent states that it reads and writes
 
-    # All chunks' tokens, end to end. `-1 - slot` is the slot's latest draw, still on the device.
+    # All chunks' tokens, end to end. A negative one is a `device_token`.
     token_ids: np.ndarray
     draws: Draws
     scored_spans: list[ScoredSpan]
@@ -67,3 +82,6 @@ class SchedulerOutput(NamedTuple):
     tables: list[BlockTable]
     table_of: list[int]  # for each kind of attention, which of `tables` it uses
     capacities: list[int]  # the pages of each pool. If they change, the cache is divided anew.
+
+    draft_passes: Sequence[DraftPass] = ()  # to run first
+    keeps_hidden: bool = False  # whether the next step's passes read this one's hidden states

@@ -76,11 +76,12 @@ class PageTable:
         if (missing := -(-length // self.page_size) - count) > 0:
             self._append(slot, count, [self.pool.allocate() for _ in range(missing)])
 
-    def shrink(self, slot: int, length: int) -> None:
-        """Give back the pages beyond `length` tokens."""
-        if (count := -(-length // self.page_size)) < self.num_pages[slot]:
-            self.pool.free(self.block_table[slot, count : self.num_pages[slot]].tolist())
-            self.num_pages[slot] = count
+    def shrink(self, slots: np.ndarray, lengths: np.ndarray) -> None:
+        """Give back the pages beyond so many tokens."""
+        kept = np.minimum(-(-lengths // self.page_size), self.num_pages[slots])
+        owner, index = ranges(self.num_pages[slots] - kept)
+        self.pool.free(self.block_table[slots[owner], kept[owner] + index].tolist())
+        self.num_pages[slots] = kept
 
     def slide(self, slots: np.ndarray, starts: np.ndarray) -> None:
         """Give back the pages that lie before the window of each slot's next token."""

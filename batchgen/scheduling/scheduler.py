@@ -16,14 +16,14 @@ after all scheduled steps. Steps run in order, which makes that safe.
 
 import itertools
 import operator
-from array import array
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
-from batchgen.protocol.core import CoreRequest, Scoring
+from batchgen.protocol.core import Scoring
 from batchgen.scheduling.cache_layout import CacheLayout
+from batchgen.scheduling.draft_scheduler import DraftModelConfig, DraftScheduler
+from batchgen.scheduling.drafts import Drafts, Proposer
 from batchgen.scheduling.image_ids import outside_images
 from batchgen.scheduling.kv_cache_manager import KVCacheManager, PrefixHit
 from batchgen.scheduling.output import (
@@ -48,24 +48,6 @@ _REVIEW_STEPS = 32  # of a full cache, between looks at how its memory is divide
 _MIN_DIVISION_GAIN, _MAX_RECOMPUTE_COST = 1.1, 0.4
 
 
-class Proposer(Protocol):
-    """A source of draft tokens. The scheduler only reserves room for them."""
-
-    def fill_slots(self, slots: np.ndarray, requests: list[CoreRequest]) -> None: ...
-
-    def begin_step(self, running: int, tokens: int) -> bool:
-        """Whether it may propose anything, in a step that has `tokens` of other work."""
-
-    def choose(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """Indices into `slots`: the sequences to propose for, best first."""
-
-    def propose(self, slot: int, tokens: "array[int]", unseen: int, room: int) -> "array[int]":
-        """Up to `room` tokens to follow `tokens` and `unseen` more, which are on the device."""
-
-    def observe(self, slot: int, length: int, proposed: int, accepted: int) -> None:
-        """Draft tokens have been checked, and have left their sequence at `length`."""
-
-
 @dataclass
 class _Admissions:
     """The sequences that one step starts, and what it has left to give."""
@@ -84,13 +66,20 @@ class _Admissions:
 
 class Scheduler:
     def __init__(
-        self, layout: CacheLayout, max_sequences: int, max_tokens: int, proposer: Proposer
+        self,
+        layout: CacheLayout,
+        max_sequences: int,
+        max_tokens: int,
+        proposer: Proposer,
+        draft_model: DraftModelConfig | None = None,
     ) -> None:
         self._max_sequences, self._max_tokens = min(max_sequences, max_tokens), max_tokens
-        self._layout, self._proposer = layout, proposer
+        self._layout = layout
         self.kv_cache = self._new_cache(layout.divide())
         self.waiting = RequestQueue(layout.page_size, marks_branches=layout.has_states)
         self.running = PersistentBatch(self._max_sequences)
+        passes = DraftScheduler(draft_model, self.running, max_tokens) if draft_model else None
+        self.drafts = Drafts(self.running, max_tokens, proposer, passes)
         self.preemptions = 0
         self.cached_tokens = 0
         # How many more tokens to leave room for in each sequence. Outputs usually end long before
@@ -120,6 +109,7 @@ class Scheduler:
         if slots:
             freed = np.array(slots)
             self.kv_cache.free(freed, sequences, self.running.computed[freed])
+            self.drafts.free(freed)
             self.running.remove(freed)
         return sequences
 
@@ -137,7 +127,7 @@ class Scheduler:
             new_slots, new_starts, new_ends = np.array(admitted).T
             sequences: list[Sequence] = running.sequences[new_slots].tolist()
             running.fill(new_slots, sequences, computed=new_starts)
-            self._proposer.fill_slots(new_slots, [sequence.request for sequence in sequences])
+            self.drafts.fill_slots(new_slots, [sequence.request for sequence in sequences])
             self._to_fill += sequences
             self.cached_tokens += int(new_starts.sum())
             slots, ends = np.append(slots, new_slots), np.append(ends, new_ends)
@@ -157,7 +147,7 @@ class Scheduler:
         starts = running.computed[slots]
         completes = ends == running.lengths[slots]
         samples = completes & running.generates[slots]
-        drafts = self._reserve_drafts(slots, samples, int((ends - starts).sum()))
+        drafts, passes = self.drafts.reserve(kv_cache, slots[samples], int((ends - starts).sum()))
         num_drafts = running.num_drafts[slots]
         token_ids, end_rows, spans = self._token_ids(slots, starts, ends, num_drafts)
         ends = ends + num_drafts
@@ -172,7 +162,7 @@ class Scheduler:
         fills = [
             SlotContents(s.slot, s.request, s.output) for s in self._to_fill if s.slot is not None
         ]
-        self._to_fill = []
+        self._to_fill, model = [], self.drafts.model
         return SchedulerOutput(
             slots=slots,
             starts=starts,
@@ -190,6 +180,8 @@ class Scheduler:
             ],
             table_of=kv_cache.table_of,
             capacities=kv_cache.capacities.tolist(),
+            draft_passes=passes,
+            keeps_hidden=bool(model and model.keeps_hidden(slots, ends, end_rows)),
         )
 
     def _token_ids(
@@ -200,8 +192,8 @@ class Scheduler:
         counts = ends - starts + num_drafts
         end_rows = np.cumsum(counts)
         token_ids = np.repeat(-1 - slots, counts).astype(np.int32)
-        is_prefill = starts < running.prefill_lengths[slots]
-        chunks = np.stack([slots, starts, ends, end_rows - counts], 1)[is_prefill]
+        is_from_host = starts < running.host_lengths[slots]
+        chunks = np.stack([slots, starts, ends, end_rows - counts], 1)[is_from_host]
         rows = token_ids.data  # Slices are copied into a memoryview faster than into an array.
         for slot, start, end, row in chunks.tolist():
             sequence = running.sequences[slot]
@@ -388,54 +380,11 @@ class Scheduler:
     def _new_cache(self, capacities: np.ndarray) -> KVCacheManager:
         return KVCacheManager(self._layout, capacities, self._max_sequences)
 
-    def _reserve_drafts(self, slots: np.ndarray, samples: np.ndarray, tokens: int) -> np.ndarray:
-        """Give draft tokens the budget and the pages that are left. Returns them, end to end."""
-        running, budget = self.running, self._max_tokens - tokens
-        found: dict[int, array[int]] = {}
-        if budget and self._proposer.begin_step(len(running), tokens):
-            if self.kv_cache.states:  # A miss undoes the whole chunk, so it must be one token.
-                samples = samples & (running.lengths - running.computed == 1)[slots]
-            drawing = np.flatnonzero(samples)
-            chosen = self._proposer.choose(slots[drawing], running.lengths[slots[drawing]])
-            for index in drawing[chosen].tolist():
-                if drafts := self._drafts_for(int(slots[index]), budget):
-                    found[index] = drafts
-                    budget -= len(drafts)
-                if not budget:
-                    break
-        return np.frombuffer(b"".join(found[index] for index in sorted(found)), np.int32)
-
-    def _drafts_for(self, slot: int, budget: int) -> "array[int] | None":
-        running, kv_cache, length = self.running, self.kv_cache, int(self.running.lengths[slot])
-        room = min(length + budget, kv_cache.room(slot), int(running.limits[slot]) - 1) - length
-        if room <= 0 or (kv_cache.states and not kv_cache.states.pool.available):
-            return None
-        tokens = running.sync(slot).tokens
-        if drafts := self._proposer.propose(slot, tokens, length - len(tokens), room):
-            running.num_drafts[slot] = len(drafts)
-            kv_cache.grow(slot, length + len(drafts))
-            if kv_cache.states:
-                kv_cache.states.begin_drafts(slot)
-        return drafts
-
-    def roll_back(self, slot: int) -> None:
-        """A slot has received its accepted draft tokens and one more. Give up the rejected ones."""
-        running, kv_cache = self.running, self.kv_cache
-        length, proposed = int(running.received[slot]), int(running.num_drafts[slot])
-        accepted = length - int(running.lengths[slot])
-        running.computed[slot] = length - 1
-        running.lengths[slot] = running.prefill_lengths[slot] = length
-        running.num_drafts[slot] = 0
-        kv_cache.shrink(slot, length)
-        if kv_cache.states:
-            kv_cache.states.end_drafts(slot, all_accepted=accepted == proposed)
-        if accepted < proposed:
-            if kv_cache.states:  # The state is from before the drafts, so the next step catches up.
-                running.computed[slot] -= 1 + accepted
-            sequence = running.sync(slot)
-            if sequence.request.sampling.is_stateful:  # The sampler has followed rejected tokens.
-                self._to_fill.append(sequence)
-        self._proposer.observe(slot, length, proposed, accepted)
+    def roll_back(self, slots: np.ndarray) -> None:
+        """These have received their accepted draft tokens and one more. Give up the rejected."""
+        for slot in self.drafts.roll_back(self.kv_cache, slots).tolist():
+            if self.running.sequences[slot].request.sampling.is_stateful:
+                self._to_fill.append(self.running.sync(slot))  # The sampler has followed them.
 
 
 def _claim_span(sequence: Sequence, slot: int, end: int, first_row: int) -> ScoredSpan:

@@ -67,7 +67,9 @@ class PersistentBatch:
         serials: 0 for a free slot, and otherwise the sequence's place in the order of admission.
             No two admissions have the same, so it also shows that a slot has changed hands.
         prefill_lengths: its tokens at admission: the prompt, and any output from before a
-            pre-emption or a check of draft tokens. Later tokens reach the model on the device.
+            pre-emption.
+        host_lengths: its tokens at admission, or at the latest check of draft tokens. Later
+            tokens reach the model on the device.
         computed: its tokens that are in the KV cache, once all launched steps have run.
         lengths: all its tokens, those that launched steps will sample included.
         received: its tokens that have reached the host.
@@ -80,7 +82,7 @@ class PersistentBatch:
         self.sequences = np.full(slots, None, object)
         self.serials, self.prefill_lengths, self.limits = np.zeros((3, slots), np.int64)
         self.computed, self.lengths, self.received = np.zeros((3, slots), np.int64)
-        self.num_drafts = np.zeros(slots, np.int64)
+        self.host_lengths, self.num_drafts = np.zeros((2, slots), np.int64)
         self.generates = np.zeros(slots, bool)
         self._buffer = np.zeros((slots, _BUFFERED_TOKENS), np.int32)
         self._buffered = np.zeros(slots, np.int64)
@@ -107,7 +109,8 @@ class PersistentBatch:
         self.serials[slots] = self._admissions + 1 + np.arange(len(slots))
         self._admissions += len(slots)
         lengths = np.array([len(sequence.tokens) for sequence in sequences])
-        self.prefill_lengths[slots] = self.lengths[slots] = self.received[slots] = lengths
+        self.prefill_lengths[slots] = self.host_lengths[slots] = lengths
+        self.lengths[slots] = self.received[slots] = lengths
         self.computed[slots] = computed
         self.num_drafts[slots] = 0
         self.limits[slots] = [sequence.limit for sequence in sequences]
@@ -129,10 +132,12 @@ class PersistentBatch:
         for slot in slots[places == _BUFFERED_TOKENS - 1].tolist():
             self.sync(slot)
 
-    def receive_many(self, slot: int, tokens: np.ndarray) -> None:
-        """Append int32 tokens to one slot."""
-        self.sync(slot).tokens.frombytes(tokens.tobytes())
-        self.received[slot] += len(tokens)
+    def receive_runs(self, slots: np.ndarray, counts: np.ndarray, tokens: np.ndarray) -> None:
+        """Append to each slot so many of the int32 `tokens`, in turn."""
+        data, ends = tokens.tobytes(), 4 * np.cumsum(counts)
+        for slot, start, end in np.stack([slots, ends - 4 * counts, ends], 1).tolist():
+            self.sync(slot).tokens.frombytes(data[start:end])
+        self.received[slots] += counts
 
     def sync(self, slot: int) -> Sequence:
         """A slot's sequence, with its `tokens` brought up to date."""

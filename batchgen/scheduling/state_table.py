@@ -10,7 +10,10 @@ A chunk reads one state and writes one, so nothing is ever copied:
     up to a branch                     nothing           a new checkpoint
     after it, in each sequence         the checkpoint    the sequence's own state
     a decoded token                    its own           its own
-    a token and draft tokens after it  its own           a spare, kept if all are accepted
+    tokens, and drafts after them      its own           a spare, kept if all are accepted
+
+After a miss the sequence still has the state from before that chunk. Its next chunk begins with the
+tokens since then, and may end in drafts again.
 """
 
 import numpy as np
@@ -58,16 +61,16 @@ class StateTable:
         self._promised.update(branches.values())
         self._head_for(slot, branches)
 
-    def begin_drafts(self, slot: int) -> None:
-        """A state must be available."""
-        self._spare[slot] = self.pool.allocate()
+    def begin_drafts(self, slots: np.ndarray) -> None:
+        """A state must be available for each."""
+        self._spare[slots] = [self.pool.allocate() for _ in range(len(slots))]
 
-    def end_drafts(self, slot: int, all_accepted: bool) -> None:
-        if all_accepted:
-            self._own[slot], self._spare[slot] = self._spare[slot], self._own[slot]
-            self._current[slot] = self._own[slot]
-        self.pool.free([int(self._spare[slot])])
-        self._spare[slot] = NO_STATE
+    def end_drafts(self, slots: np.ndarray, all_accepted: np.ndarray) -> None:
+        kept = slots[all_accepted]
+        self._own[kept], self._spare[kept] = self._spare[kept], self._own[kept]
+        self._current[kept] = self._own[kept]
+        self.pool.free(self._spare[slots].tolist())
+        self._spare[slots] = NO_STATE
 
     def advance(self, slots: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """[chunks, 2]: the states that a step's chunks read and write."""

@@ -157,7 +157,7 @@ def simulate(seed):
             if ended or token != guessed:
                 break
         if guess:
-            scheduler.roll_back(slot)
+            scheduler.roll_back(np.array([slot]))
         if ended:
             scheduler.finish([slot])
             live.remove(sequence)
