@@ -158,6 +158,7 @@ class CpuOps(TorchOps):
             floats(layer.conv_bias, shape.channels),
             *(floats(vector, heads) for vector in (layer.a_log, layer.dt_bias, layer.skip)),
             floats(layer.norm_weight, shape.values),
+            layer.sigmoid_gate,
             *map(float, (layer.eps, *layer.time_step_limits)),
         )
         return out.to(x.dtype)

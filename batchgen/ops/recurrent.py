@@ -112,6 +112,7 @@ class RecurrentLayer(NamedTuple):
     norm_weight: torch.Tensor  # [values]
     eps: float
     time_step_limits: tuple[float, float]
+    sigmoid_gate: bool = False  # whether the norm's gate is a sigmoid, as in Qwen4, and not SiLU
 
     @classmethod
     def of(
@@ -181,7 +182,8 @@ def recur(
         _scan(inputs, out, shape, states, longest_first[start : start + together])
     if layer.skip is not None:
         out += v * layer.skip[:, None]
-    gate = _silu(x.narrow(1, at.gate, shape.values).float())
+    gate = x.narrow(1, at.gate, shape.values).float()
+    gate = 1 / gate.neg().exp_().add_(1) if layer.sigmoid_gate else _silu(gate)
     return _gated_norm(out.flatten(1), gate, layer).to(x.dtype)
 
 

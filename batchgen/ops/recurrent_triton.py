@@ -42,6 +42,7 @@ def recur(
     if tiled:
         recurrent_tiled.scan_tiles(tensors, shape.delta)
     recurrent_scan.scan(tensors, shape.delta, recurrent_tiled.MIN_TOKENS if tiled else 2**31 - 1)
+    norm = layer.norm_weight, layer.eps, shape.norm_size
     return recurrent_norm.gated_norm(
-        out, x[:, at.gate :], layer.norm_weight, layer.eps, shape.norm_size, not shape.delta, pieces
+        out, x[:, at.gate :], *norm, not shape.delta, pieces, layer.sigmoid_gate
     )

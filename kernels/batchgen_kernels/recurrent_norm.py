@@ -26,7 +26,7 @@ def _gated_norm(
     x_ptr: tl.tensor, gate_ptr: tl.tensor, weight_ptr: tl.tensor, eps: tl.tensor,
     pieces_ptr: tl.tensor, scale_ptr: tl.tensor, GATE_STRIDE: tl.constexpr, GROUP: tl.constexpr,
     GATE_FIRST: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr,
-    PDL: tl.constexpr,
+    PDL: tl.constexpr, SIGMOID: tl.constexpr = False,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -34,7 +34,7 @@ def _gated_norm(
     gate = tl.load(gate_ptr + row * GATE_STRIDE + column, column < HIDDEN, 0.0).to(tl.float32)
     if GATE_FIRST and gate_ptr.dtype.element_ty == tl.float32:  # Mamba 2: see `_convolve`.
         x, gate = x.to(tl.float64), gate.to(tl.float64)
-    gate = silu(gate, gate_ptr.dtype.element_ty)
+    gate = 1.0 / (1.0 + tl.exp(-gate)) if SIGMOID else silu(gate, gate_ptr.dtype.element_ty)
     if GATE_FIRST:
         x *= gate
     if BLOCK % GROUP == 0:
@@ -60,12 +60,13 @@ def gated_norm(
     group: int,
     gate_first: bool,
     pieces: int,
+    sigmoid: bool = False,
 ) -> Operand:
-    """An RMS norm of each `group` of columns, times `silu(gate)` either before or after it."""
+    """An RMS norm of each `group` of columns, times the gate's SiLU or sigmoid before or after."""
     rows, hidden_size = x.shape
     out, block = empty_operand(gate, rows, hidden_size, pieces), triton.next_power_of_2(hidden_size)
     _gated_norm[(rows,)](
         x, gate, weight, eps, *out, gate.stride(0), group, gate_first, hidden_size, block, pieces,
-        num_warps=min(16, max(1, block // 512)), **launch_options(x.device),
+        SIGMOID=sigmoid, num_warps=min(16, max(1, block // 512)), **launch_options(x.device),
     )  # fmt: skip
     return out

@@ -278,3 +278,15 @@ def test_a_graph_replays_with_other_chunks(invariant):
     chunks[:2] = torch.tensor([[0, 1, -1, 1], [1, 50, -1, 0]])
     graph.replay()
     assert torch.equal(out[:51], recur(x, case.layer, case.states(2), chunks)[:51])
+
+
+def test_a_sigmoid_gate(implementation):
+    recur, device = implementation
+    case = Case(SMALL[0], device)
+    qwen4 = pytest.importorskip("transformers.models.qwen4.modeling_qwen4")
+    sizes = case.shape.value_size, case.layer.eps
+    norm = qwen4.Qwen4TextRMSNormGated(*sizes, activation="sigmoid").requires_grad_(False)
+    norm.weight, case.module.norm = case.module.norm.weight, norm
+    case.layer = case.layer._replace(sigmoid_gate=True)
+    x = case.inputs(6)
+    assert error(case.whole(recur, x), case.exact(x)) < 3e-7

@@ -54,9 +54,12 @@ static void advance(float *restrict out, float *restrict matrix, const float *qu
 
 /* Gated DeltaNet applies the gate after the norm, and Mamba 2 before it. */
 static void gated_norm(float *x, const float *gate, const float *weight, int64_t size,
-                       int64_t delta, double eps) {
+                       int64_t delta, int64_t sigmoid_gate, double eps) {
     double y[size], gates[size];
-    apply(gates, gate, size, SILU);
+    if (sigmoid_gate)
+        for (int64_t i = 0; i < size; i++) gates[i] = sigmoid(gate[i]);
+    else
+        apply(gates, gate, size, SILU);
     for (int64_t i = 0; i < size; i++) y[i] = delta ? x[i] : x[i] * gates[i];
     normalise(y, size, RMS_NORM, weight, NULL, eps);
     for (int64_t i = 0; i < size; i++) x[i] = delta ? y[i] * gates[i] : y[i];
@@ -68,7 +71,8 @@ Status recur(int64_t threads, float *out, float *mixed, const float *x, int64_t 
              int64_t chunk_count, int64_t delta, int64_t key_heads, int64_t heads, int64_t size,
              int64_t value_size, int64_t conv_width, const float *conv_weight,
              const float *conv_bias, const float *a_log, const float *dt_bias, const float *skip,
-             const float *norm_weight, double eps, double min_step, double max_step) {
+             const float *norm_weight, int64_t sigmoid_gate, double eps, double min_step,
+             double max_step) {
     int64_t keys = key_heads * size, values = heads * value_size, channels = 2 * keys + values;
     int64_t stride = channels + values + (1 + delta) * heads;
     int64_t norm_size = delta ? value_size : values / key_heads;
@@ -122,7 +126,7 @@ Status recur(int64_t threads, float *out, float *mixed, const float *x, int64_t 
         for (int64_t token = 0; token < tokens; token++)
             for (int64_t start = 0; start < values; start += norm_size)
                 gated_norm(out + token * values + start, x + token * stride + gate_at + start,
-                           norm_weight + start, norm_size, delta, eps);
+                           norm_weight + start, norm_size, delta, sigmoid_gate, eps);
     }
     return OK;
 }
