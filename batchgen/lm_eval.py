@@ -110,7 +110,8 @@ class BatchgenLM(TemplateLM):  # type: ignore[misc]
     @property
     def tokenizer_name(self) -> str:
         """The harness keys its cache of rendered prompts by this."""
-        rendering = repr((self.tokenizer.chat_template, self._text.chat.variables)).encode()
+        template = self.tokenizer.chat_template or self._text.chat.text or None
+        rendering = repr((template, self._text.chat.variables)).encode()
         name = self.tokenizer.name_or_path.replace("/", "__")
         return f"{name}-{hashlib.sha256(rendering).hexdigest()[:8]}"
 

@@ -5,6 +5,7 @@ import json
 from batchgen.engine.config import EngineConfig
 from batchgen.frontend.prompts.chat import read_chat_template
 from batchgen.frontend.tokenizer import Tokenizer, load_pretrained, load_tekken
+from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.protocol.errors import BatchgenError
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -34,4 +35,14 @@ def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
             raise BatchgenError(f"{path} has no chat template: give --chat-template") from None
 
     variables = options.chat_template_kwargs
-    return Tokenizer(inner, template, variables, options.defaults, processor_template)
+    has_unrun_code = not (options.trust_remote_code or inner.chat_template) and _has_code(files)
+    return Tokenizer(
+        inner, template, variables, options.defaults, processor_template, has_unrun_code
+    )
+
+
+def _has_code(files: ModelFiles) -> bool:
+    """Without --trust-remote-code, transformers puts a class of its own in that code's place."""
+    path = files.glance("tokenizer_config.json")
+    classes = read_json(path).get("auto_map") if path else None
+    return bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)

@@ -101,8 +101,10 @@ class InputProcessor:
             raise UsageError(str(error)) from None
 
     def require_chat(self) -> None:
-        if not (self.tokenizer and self.tokenizer.chat.exists):
+        if not self.tokenizer:
             raise BatchgenError(f"{self._options.model} has no chat template: give --chat-template")
+        if not self.tokenizer.chat.exists:
+            raise BatchgenError(f"{self._options.model} {self.tokenizer.chat.absence}")
         self.tokenizer.chat.require_cue()
 
     def process(self, requests: list[Request]) -> Iterator[PreparedRequest | RequestError]:

@@ -36,10 +36,11 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
         defaults: Defaults | None = None,
         processor_template: Callable[[], str | None] = lambda: None,
+        has_unrun_code: bool = False,
     ) -> None:
         self.inner = inner
         self.chat = ChatTemplate(
-            inner, template, variables, defaults or Defaults(), processor_template
+            inner, template, variables, defaults or Defaults(), processor_template, has_unrun_code
         )
         vocabulary = inner.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
@@ -58,7 +59,7 @@ class Tokenizer:
         }
         self._added = {index: t.content for index, t in added}
         # Other added tokens are vocabulary, such as runs of spaces, unless the template has them.
-        source = str(inner.chat_template or "")
+        source = self.chat.text
         written = [text for text in self._added.values() if "<" in text and text in source]
         self._control = ControlTokens([*self.special, *self.markup, *written])
         self.encode_markup = functools.cache(self._encode_markup)

@@ -37,3 +37,4 @@ class Defaults:
     needs_temperature: bool = True  # whether `n` or `top_p` without one is an error
     whole_generation_config: bool = True  # or only its lengths, sampling and repetition penalty
     hashes_processor_files: bool = True  # whether image settings are part of the model's identity
+    hashes_tokenizer_code: bool = True  # likewise, for the code that --trust-remote-code runs

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from batchgen.frontend.prompts.chat_code import apply_jinja, chat_code
 from batchgen.frontend.prompts.chat_forms import (
     as_parts,
     first_missing,
@@ -32,6 +33,11 @@ _ANSWER = {"role": "assistant", "content": "It is 42."}
 _MAX_SHAPES = 1024
 _THINKING_PART = re.compile(r"""type['"]?\]? *== *['"]thinking""")
 _HARMONY_EFFORTS = ("low", "medium", "high")  # gpt-oss was trained with no others.
+_NO_TEMPLATE = "has no chat template: give --chat-template"
+_UNRUN_CODE = (
+    "has no chat template, but has tokenizer code that may hold its chat format: pass "
+    "--trust-remote-code to run that code, or give --chat-template"
+)
 _NO_CUE = (
     "the chat template does not open the assistant's turn, so the model could write as someone "
     "else: give --chat-template one that does, or set add_generation_prompt to false"
@@ -50,6 +56,11 @@ class ChatTemplate:
     """`tokenizer` is transformers'. A `source` replaces the template that it came with.
 
     `processor_source` finds the template of the model's processor, if that has its own.
+    `has_unrun_code` if the checkpoint has a tokenizer of its own, which was not trusted.
+
+    Attributes:
+        text: the template's, or that of the tokenizer's code if this writes conversations.
+        absence: what to say, after the model's name, if there is neither.
     """
 
     def __init__(
@@ -59,16 +70,23 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None,
         defaults: Defaults,
         processor_source: Callable[[], str | None] = lambda: None,
+        has_unrun_code: bool = False,
     ) -> None:
         self._tokenizer, self.variables = tokenizer, dict(variables or {})
         if reserved := self.variables.keys() & RESERVED_VARIABLES:
             raise UsageError(f"--chat-template-kwargs cannot set {min(reserved)}")
-        self._source_for_images = functools.cache(lambda: source or processor_source())
+        self._code = code = chat_code(tokenizer)
+        self._source_for_images = functools.cache(lambda: source or code or processor_source())
         if key := quoted_false(self.variables):
             raise UsageError(f"--chat-template-kwargs has false in quotes for {key}: remove them")
-        tokenizer.chat_template = source or tokenizer.chat_template or self._source_for_images()
-        self.exists = bool(tokenizer.chat_template)
-        if unread := _unread(self.variables, str(tokenizer.chat_template)):
+        if source or not code:
+            tokenizer.chat_template = source or tokenizer.chat_template or self._source_for_images()
+        self.text = str(tokenizer.chat_template or code or "")
+        self.exists = bool(self.text)
+        self.absence = _UNRUN_CODE if has_unrun_code else _NO_TEMPLATE
+        if has_unrun_code and self.variables and not self.exists:
+            raise UsageError(f"--chat-template-kwargs cannot be used: the model {self.absence}")
+        if unread := _unread(self.variables, self.text):
             raise UsageError(
                 f"--chat-template-kwargs sets {unread}, which the chat template does not read"
             )
@@ -102,9 +120,9 @@ class ChatTemplate:
         if has_images(chat.messages) and (source := self._source_for_images()):
             return source
         if not self.exists:
-            raise RequestError(
-                "the model has no chat template: give --chat-template", "unsupported"
-            )
+            raise RequestError(f"the model {self.absence}", "unsupported")
+        if not self._tokenizer.chat_template:
+            return self.text
         try:
             return str(self._tokenizer.get_chat_template(None, self._variables(chat).get("tools")))
         except ValueError as error:
@@ -160,12 +178,13 @@ class ChatTemplate:
         return self._text(messages, self._variables(chat), source)
 
     def _text(self, messages: list[Message], variables: dict[str, Any], source: str) -> str:
-        if "strftime_now" in source:
-            source = self._clock + source
+        apply = self._tokenizer.apply_chat_template
+        if source != self._code:
+            jinja = self._clock + source if "strftime_now" in source else source
+            variables = variables | {"chat_template": jinja}
+            apply = functools.partial(apply_jinja, self._tokenizer) if self._code else apply
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, chat_template=source, **variables
-            )
+            text: str = apply(messages, tokenize=False, **variables)
         except Exception as error:  # A template can raise anything.
             raise _TemplateFailed(error) from None
         return text

@@ -136,7 +136,9 @@ def quick_signature(job: Job, source: Source, watched: list[str]) -> str | None:
 
 def _sources(options: Options) -> dict[str, tuple[str, list[Path] | None]]:
     """For the model, another tokenizer and each adapter: its name, and a folder's files in use."""
-    patterns = ["config.json", "generation_config.json", *(() if options.tokenizer else _TOKENIZER)]
+    has_code = options.trust_remote_code and options.defaults.hashes_tokenizer_code
+    tokenizer = [*_TOKENIZER, "*.py"] if has_code else [*_TOKENIZER]
+    patterns = ["config.json", "generation_config.json", *(() if options.tokenizer else tokenizer)]
     if options.defaults.hashes_processor_files:
         patterns += ["preprocessor_config.json", "processor_config.json"]
     if options.load_format != "dummy":
@@ -144,7 +146,7 @@ def _sources(options: Options) -> dict[str, tuple[str, list[Path] | None]]:
         patterns.append("*.safetensors*" if has_safetensors else "pytorch_model*.bin*")
     sources = {"--model": (options.model, _files(options.model, patterns))}
     if options.tokenizer:
-        sources["--tokenizer"] = (options.tokenizer, _files(options.tokenizer, [*_TOKENIZER]))
+        sources["--tokenizer"] = (options.tokenizer, _files(options.tokenizer, tokenizer))
     for flag, path in adapters_of(options).items():
         weights = [name for name in ADAPTER_WEIGHTS if Path(path, name).is_file()]
         sources[flag] = (path, _files(path, [ADAPTER_CONFIG, *weights[:1]]))

@@ -13,6 +13,7 @@ _DEFAULTS_OF_VERSION_1 = {
     "needs_temperature": False,
     "whole_generation_config": False,
     "hashes_processor_files": False,
+    "hashes_tokenizer_code": False,
 }
 # Without `top_level_fields`, these names are the user's data at the top level of a line.
 DATA_IN_VERSION_1 = frozenset(
