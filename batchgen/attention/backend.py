@@ -146,6 +146,10 @@ class Backend(ABC):
         """The shape of one page of keys, or of values."""
         return self.heads.keys, self.page_size, self.heads.size
 
+    def index_shape(self) -> tuple[int, ...] | None:
+        """The shape of a page of an indexer's keys, if the layer has any. It is internal."""
+        return None
+
     def convert_cache(self, cache: torch.Tensor) -> torch.Tensor:
         """Convert pages of [key heads, page size, size] to `page_shape`, for conformance checks."""
         return cache

@@ -38,6 +38,7 @@ def _empty_layout(config: EngineConfig) -> CacheLayout:
     page_bytes = [0] * len(windows)
     for shape in shapes:
         numbers = shape.backend.cache_parts * math.prod(shape.backend.page_shape())
+        numbers += math.prod(shape.backend.index_shape() or [0])
         page_bytes[shape.kind] += numbers * config.ops.dtype.itemsize
     if state_size := sum(config.model_config.state_sizes):
         page_bytes.append(4 * state_size)

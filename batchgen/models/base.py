@@ -59,6 +59,7 @@ class ForwardBatch(NamedTuple):
     states: Sequence[torch.Tensor] = ()  # for each recurrent layer, float32 [states, its size]
     chunks: torch.Tensor | None = None
     images: ImageRows | None = None
+    index_keys: Sequence[torch.Tensor] = ()  # for each sparse attention layer: see `Index`
 
 
 class Model(ABC):

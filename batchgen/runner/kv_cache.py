@@ -26,6 +26,8 @@ class KVCache:
     Attributes:
         layers: each attention layer's cache, [parts, pages, ...]: usually keys and values.
         states: each recurrent layer's, float32 [states, size].
+        index_keys: each sparse attention layer's, [pages, ...]. A model that has them also has
+            states, so its pages are never copied.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class KVCache:
         self.capacities: list[int] = []
         self.layers: list[torch.Tensor] = []
         self.states: list[torch.Tensor] = []
+        self.index_keys: list[torch.Tensor] = []
         self._stacks: dict[LayerShape, torch.Tensor] = {}
 
     def divide(self, capacities: list[int]) -> None:
@@ -66,6 +69,11 @@ class KVCache:
         unused = {shape: iter(stack) for shape, stack in self._stacks.items()}
         self.layers = [next(unused[shape]) for shape in self.shapes]
         self.states = [take(torch.float32, capacities[-1], size) for size in self._state_sizes]
+        self.index_keys = [
+            take(self._ops.dtype, capacities[kind], *page)
+            for kind, backend in self.shapes
+            if (page := backend.index_shape())
+        ]
         self.capacities = capacities
 
     def copy_pages(self, kind: int, copies: list[tuple[int, int]]) -> None:

@@ -168,7 +168,8 @@ class ModelRunner:
                 plan = plans_gpu[table, backend]
                 caches.append(PagedCache(layer, slot_mappings[table], backend, plan))
             inputs = (token_ids, positions, adapters, caches)
-            batch = ForwardBatch(*inputs, self.kv_cache.states, chunks, images)
+            states, index_keys = self.kv_cache.states, self.kv_cache.index_keys
+            batch = ForwardBatch(*inputs, states, chunks, images, index_keys)
             return self.model.forward(batch, rows)
 
         if not (self.graphs and graph_size):
