@@ -32,6 +32,11 @@ class Heads:
     def group(self) -> int:
         return self.queries // self.keys
 
+    @property
+    def value_size(self) -> int:
+        """If it is less than `size`, a value is the start of its key, and is not stored apart."""
+        return self.size
+
     def __iter__(self) -> Iterator[int]:
         """Unpack as (queries, keys, size)."""
         return iter((self.queries, self.keys, self.size))

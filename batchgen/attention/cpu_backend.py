@@ -42,13 +42,16 @@ class CpuBackend(Backend):
         tiles, pages = plan.arrays
         tokens, cache_pages, tile_count = q.shape[0], keys.shape[0], tiles.shape[0]
         q = checked(q.contiguous(), self.dtype, tokens, heads, size)
+        value_size = self.heads.value_size
+        if value_size < size:
+            values = keys
         for cache in (keys, values):
             checked(cache, self.dtype, cache_pages, key_heads, Backend.page_size, size)
-        out = torch.empty_like(q)
+        out = q.new_empty((tokens, heads, value_size))
         self._library.call(
             "attend",
-            *(out, q, keys, values, TYPES[self.dtype], tokens, heads, key_heads, size, cache_pages),
-            *(checked(tiles, torch.int32, tile_count, 5), tile_count),
+            *(out, q, keys, values, TYPES[self.dtype], tokens, heads, key_heads, size, value_size),
+            *(cache_pages, checked(tiles, torch.int32, tile_count, 5), tile_count),
             *(checked(pages, torch.int32, pages.numel()), pages.numel()),
             *(rule.window or _NO_WINDOW, floats(rule.alibi, heads), floats(rule.sinks, heads)),
             *(float(rule.scale), float(rule.soft_cap or 0)),

@@ -116,19 +116,20 @@ class SdpaBackend(Backend):
         rule: Rule,
     ) -> torch.Tensor:
         size, fields = self.heads.size, len(_Round._fields)
-        out, rows = torch.empty_like(q), q.view(-1, size).float()
+        value_size = self.heads.value_size
+        out, rows = q.new_empty((*q.shape[:2], value_size)), q.view(-1, size).float()
         for start in range(0, len(plan.arrays), fields):
             work = _Round(*plan.arrays[start : start + fields])
             places = work.places.index_select(0, work.tile)
             # [pairs, key heads, rows or keys, size]
             tiles = rows.index_select(0, places.view(-1)).view(*places.shape, size)
             k, v = (cache.index_select(0, work.pages).float() for cache in (keys, values))
-            v.view(-1, size).index_fill_(0, work.stale, 0)  # Unwritten slots may hold NaN.
+            v.view(-1, value_size).index_fill_(0, work.stale, 0)  # Unwritten slots may hold NaN.
 
             scores = self._scores((tiles @ k.mT).mul_(rule.scale), places, work, rule)
             sinks = None if rule.sinks is None else self._for_rows(rule.sinks, work.places)
             result = _weighted_mean(scores, v, work.tile, len(work.places), sinks).to(q.dtype)
-            out.view(-1, size).index_copy_(0, work.places.view(-1), result.view(-1, size))
+            out.flatten(0, 1).index_copy_(0, work.places.view(-1), result.view(-1, value_size))
         return out
 
     def _scores(

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from batchgen.attention.backend import Backend, Batch, Heads, Rule, plan_on
-from batchgen.ops.interface import Experts, Linear, Ops, Routing, Stack
+from batchgen.attention.latent_backend import LatentBackend
+from batchgen.ops.interface import Experts, Linear, Norm, Ops, Routing, Stack
 from batchgen.ops.invariance import batch_sizes, noise, same_bits, variation
 from batchgen.ops.quantized import Matrix, stored
 from batchgen.ops.recurrent import RecurrentLayer
@@ -45,6 +46,13 @@ class ProbedOps:
             what = f"a linear layer of {inputs:,} inputs and {outputs:,} outputs"
             self._try(what, lambda x: layer(self._ops.operand(x, layer)), held, [inputs])
             self._try(what, lambda x: layer.in_parts(self._ops.operand(x, layer)), held, [inputs])
+        return layer
+
+    def head_linear(self, weight: torch.Tensor) -> Linear:
+        layer = self._ops.head_linear(weight)
+        if self._is_new((weight.shape, layer.nbytes), weight):
+            heads, _, inputs = weight.shape
+            self._try("a linear layer for each head", layer, weight, [heads * inputs])
         return layer
 
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
@@ -108,11 +116,7 @@ def attention_variation(ops: Ops, backend: Backend, features: Set[str]) -> str |
     # On a GPU, the text is long enough for the kernel to split keys and to share a prefix.
     length = 150 if device.type == "cpu" else 1100
     pages = list(range(-(-length // page_size)))
-    keys, values = torch.zeros(2, len(pages), *backend.page_shape(), dtype=ops.dtype, device=device)
-    width = (heads.queries + 2 * heads.keys) * heads.size
-    qkv = noise(length, width, device=device, dtype=ops.dtype)
-    slots = torch.arange(length, dtype=torch.int32, device=device)
-    q = ops.rotate_and_cache(qkv, keys, values, slots, None, None)
+    q, keys, values = _random_text(ops, backend, length, len(pages))
 
     def rows(x: torch.Tensor, step: Sequence[tuple[int, int]]) -> torch.Tensor:
         return torch.cat([x[start:end] for start, end in step])
@@ -136,6 +140,25 @@ def attention_variation(ops: Ops, backend: Backend, features: Set[str]) -> str |
             if not same_bits(attend(step, rule), rows(whole, step)):
                 return f"attention gives different results for {name} than for a prompt here"
     return None
+
+
+def _random_text(
+    ops: Ops, backend: Backend, length: int, pages: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Queries, and the caches of keys and of values that hold their text."""
+    (queries, key_heads, size), device = backend.heads, backend.device
+    keys, values = torch.zeros(2, pages, *backend.page_shape(), dtype=ops.dtype, device=device)
+    qkv = noise(length, (queries + 2 * key_heads) * size, device=device, dtype=ops.dtype)
+    slots = torch.arange(length, dtype=torch.int32, device=device)
+    if not isinstance(backend, LatentBackend):
+        return ops.rotate_and_cache(qkv, keys, values, slots, None, None), keys, values
+
+    heads, rank = qkv.view(length, -1, size), backend.heads.value_size
+    q, key = heads[:, :queries], heads[:, queries]
+    cos, sin = noise(2 * length, (size - rank) // 2, device=device, dtype=torch.float32).chunk(2)
+    norm = Norm(key[0, :rank], None, 1e-6, centres=False)
+    ops.rotate_and_cache_latent(q[..., rank:], key, keys, slots, (cos, sin), norm)
+    return q, keys, keys[..., :rank]
 
 
 def _rules(heads: Heads, features: Set[str], length: int, device: torch.device) -> list[Rule]:

@@ -21,11 +21,14 @@ from typing import NamedTuple
 import torch
 
 from batchgen.models.base import ForwardBatch, ImageRows, Model
+from batchgen.models.latent_attention import LatentAttention
 from batchgen.models.layers import Attention, Block, ForwardContext, Recurrent
 from batchgen.models.lora.layers import LoraManager
 from batchgen.models.offload import Offloader
 from batchgen.models.spec import Rope, Spec
 from batchgen.ops.interface import Angles, Linear, Norm, Operand, Ops
+
+_MIXERS = (Attention, LatentAttention, Recurrent)  # the blocks in which a token sees earlier ones
 
 
 class Sublayer(NamedTuple):
@@ -79,9 +82,7 @@ class Decoder(Model):
         per_layer_inputs = self._per_layer_inputs(batch, residual)
         scales = self._query_scales(batch.positions)
         context = ForwardContext(self.ops, batch, angles, scales, per_layer_inputs)
-        last_mixer = next(
-            s for s in reversed(self.sublayers) if isinstance(s.block, Attention | Recurrent)
-        )
+        last_mixer = next(s for s in reversed(self.sublayers) if isinstance(s.block, _MIXERS))
 
         update: Update | None = None
         for index, sublayer in enumerate(self.offloader.in_turn(self.sublayers)):

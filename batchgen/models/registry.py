@@ -10,7 +10,7 @@ import torch
 from transformers import CONFIG_MAPPING
 
 from batchgen.models.base import ModelConfig
-from batchgen.models.families import gemma, gpt, hybrid, llama, multimodal
+from batchgen.models.families import deepseek, gemma, gpt, hybrid, llama, multimodal
 from batchgen.models.families.common import Config, Description, Unsupported, stored_dtype
 from batchgen.models.loader.decoder_loader import load_decoder
 from batchgen.models.loader.files import ModelFiles, read_json
@@ -35,6 +35,10 @@ FAMILIES: dict[str, Callable[[Config], Description]] = {
     "qwen3_5_moe_text": hybrid.qwen3_5_moe,
     "qwen3_next": hybrid.qwen3_next,
     "nemotron_h": hybrid.nemotron_h,
+    "deepseek_v2": deepseek.deepseek_v2,
+    "deepseek_v3": deepseek.deepseek_v3,
+    "glm4_moe_lite": deepseek.deepseek_v3,
+    "mistral4": deepseek.mistral4,
     "phi3": llama.phi3,
     "gpt_oss": llama.gpt_oss,
     "gemma2": gemma.gemma2,

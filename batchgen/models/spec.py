@@ -57,7 +57,17 @@ class MoESpec(NamedTuple):
     routing: Routing
     intermediate_size: int  # of each expert
     latent_size: int | None = None  # if set, the experts work on a projection of this width
-    sigmoid_factor: float | None = None  # if set, shares are sigmoids times this
+    sigmoid: bool = False  # whether shares are sigmoids, and not a softmax
+    factor: float = 1  # on every share
+
+
+class LatentSpec(NamedTuple):
+    """The projections of latent attention. Its `LatentHeads` describe its cache."""
+
+    query_rank: int | None  # if set, queries are compressed to this width too
+    plain_size: int  # the part of a query head that does not rotate
+    value_size: int
+    interleaved: bool  # whether neighbours turn together, and not the two halves of a rotary part
 
 
 class LayerSpec(NamedTuple):
@@ -71,6 +81,7 @@ class LayerSpec(NamedTuple):
     recurrent: RecurrentShape | None = None
     reads: int | None = None  # an earlier layer, whose keys and values it uses for its own
     values_from_keys: bool = False  # whether one projection makes both
+    latent: LatentSpec | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +146,8 @@ class Spec:
             if layer.heads:
                 queries, keys, size = layer.heads
                 total += ((1 + self.gated_attention) * queries + 2 * keys) * size
+                if layer.latent:
+                    total += queries * (layer.latent.plain_size + layer.latent.value_size)
             if layer.recurrent:
                 total += layer.recurrent.projected + 2 * layer.recurrent.values
             if layer.intermediate_size:

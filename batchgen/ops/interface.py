@@ -50,6 +50,14 @@ class HeadNorms(NamedTuple):
     values_too: bool  # with no weight
 
 
+class ExpertGroups(NamedTuple):
+    """Experts lie in runs of equal length, and a token chooses only within its best runs."""
+
+    groups: int
+    kept: int
+    ranked_by: int  # A group's score is the sum of this many of its experts' highest scores.
+
+
 class Routing(NamedTuple):
     """How a token's router logits become its shares of a few experts: by default, a softmax."""
 
@@ -59,6 +67,7 @@ class Routing(NamedTuple):
     # These two are float32 [experts].
     sigmoid_bias: torch.Tensor | None = None  # Shares are sigmoids, and chosen with this added.
     scales: torch.Tensor | None = None  # the last factor on each expert's share
+    groups: ExpertGroups | None = None
 
 
 class Stack(NamedTuple):
@@ -131,6 +140,13 @@ class Ops(ABC):
         """Prepare a layer from a [outputs, inputs] weight of the checkpoint's own type."""
 
     @abstractmethod
+    def head_linear(self, weight: torch.Tensor) -> Linear:
+        """A layer with a matrix for each head, from a weight [heads, outputs, inputs].
+
+        It maps a plain tensor [rows, heads * inputs] to [rows, heads * outputs].
+        """
+
+    @abstractmethod
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
         """The outputs of `gate_up` are a gate, and then what it gates.
 
@@ -201,6 +217,23 @@ class Ops(ABC):
 
         With no `slots`, `qkv` holds only queries, and nothing is cached. It may be the first
         columns of a wider tensor.
+        """
+
+    @abstractmethod
+    def rotate_and_cache_latent(
+        self,
+        q: torch.Tensor,
+        key: torch.Tensor,
+        cache: torch.Tensor,
+        slots: torch.Tensor,
+        angles: Angles,
+        norm: Norm,
+    ) -> torch.Tensor:
+        """`rotate_and_cache` for latent attention. Both inputs may be slices of wider tensors.
+
+        `q` has the queries' rotary parts, [tokens, heads, rotary size], and is returned rotated.
+        `key` is [tokens, rank + rotary size]: a latent to normalise, and then a part to rotate.
+        A key that has overflowed is cached as a latent of zeros, with NaN in its rotary part.
         """
 
     @abstractmethod

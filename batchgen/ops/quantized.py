@@ -69,6 +69,15 @@ class Quantized:
         is_coded = self.kind == "nvfp4"
         return (self.scales.view(torch.float8_e4m3fn) if is_coded else self.scales).float()
 
+    def expanded(self) -> torch.Tensor:
+        """The weights, rounded to float32, with their columns in the inputs' order."""
+        weight = self.numbers()
+        if (scales := self.group_scales()) is not None:
+            weight *= self.by_column(scales)
+        if self.row_scales is not None:
+            weight *= self.row_scales
+        return weight if self.order is None else weight[:, self.order.argsort()]
+
     def by_column(self, by_group: torch.Tensor) -> torch.Tensor:
         return by_group.repeat_interleave(self.group_size, -1)[..., : self.shape[-1]]
 

@@ -41,6 +41,20 @@ class TiledLinear(Linear):
         return functools.reduce(torch.Tensor.add_, products)
 
 
+class HeadByHeadLinear(Linear):
+    """`Ops.head_linear`, as an ordinary layer for each head."""
+
+    def __init__(self, layers: list[Linear]) -> None:
+        self._layers, self.nbytes = layers, sum(layer.nbytes for layer in layers)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        heads = zip(self._layers, x.chunk(len(self._layers), 1), strict=True)
+        return torch.cat([layer(own) for layer, own in heads], 1)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for layer in self._layers for tensor in layer.tensors()]
+
+
 def _padded(matrix: torch.Tensor) -> torch.Tensor:
     """In float32, with whole tiles both ways. BLAS sums ragged edges in another order."""
     rows, columns = matrix.shape

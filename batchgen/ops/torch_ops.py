@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from batchgen.ops.interface import (
     Angles,
+    ExpertGroups,
     Experts,
     HeadNorms,
     Linear,
@@ -25,7 +26,7 @@ from batchgen.ops.interface import (
 )
 from batchgen.ops.quantized import Matrix, Quantized
 from batchgen.ops.recurrent import RecurrentLayer, recur
-from batchgen.ops.torch_linear import LibraryLinear, TiledLinear
+from batchgen.ops.torch_linear import HeadByHeadLinear, LibraryLinear, TiledLinear
 from batchgen.ops.torch_quantized import expanded_linear
 
 # PyTorch's fused activations round a tensor's last few elements differently from the rest, so a
@@ -60,6 +61,9 @@ class TorchOps(Ops):
         if isinstance(weight, Quantized):
             return expanded_linear(weight, bias, self.dtype, kind)
         return kind(weight.to(self.dtype), bias)
+
+    def head_linear(self, weight: torch.Tensor) -> Linear:
+        return HeadByHeadLinear([self.linear(matrix.contiguous(), None) for matrix in weight])
 
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
         return TorchExperts(self, gate_up, down, routing, activation)
@@ -126,6 +130,29 @@ class TorchOps(Ops):
         where = (slots // page_size, slice(None), slots % page_size)  # No slot is padding here.
         keys[where], values[where] = k.to(self.dtype), v.to(self.dtype)
         return q.to(self.dtype).contiguous()
+
+    def rotate_and_cache_latent(
+        self,
+        q: torch.Tensor,
+        key: torch.Tensor,
+        cache: torch.Tensor,
+        slots: torch.Tensor,
+        angles: Angles,
+        norm: Norm,
+    ) -> torch.Tensor:
+        latent, key_rotary = key.tensor_split([-q.shape[2]], 1)
+        latent = self.add_and_norm(None, latent.contiguous(), norm, to=None)
+        rotary = torch.cat([q, key_rotary[:, None]], 1).float()
+        _rotate(rotary, angles)
+        rotary = rotary.to(self.dtype)
+
+        key = torch.cat([latent, rotary[:, -1]], 1)
+        if not math.isfinite(key.sum()):
+            spoiled = ~key.isfinite().all(1)
+            key[spoiled] = math.nan
+            key[spoiled, : latent.shape[1]] = 0
+        cache.view(-1, key.shape[1])[slots] = key  # No slot is padding here.
+        return rotary[:, :-1]
 
     def attend_bidirectional(
         self,
@@ -227,19 +254,32 @@ class TorchExperts(Experts):
 
     def _route(self, router_logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's weights and the experts that they belong to, both [top k, rows]."""
-        _, top_k, renormalise, sigmoid_bias, scales = self._routing
+        _, top_k, renormalise, sigmoid_bias, scales, groups = self._routing
+        logits = router_logits.float()
         if sigmoid_bias is None:
-            ranked, ids = router_logits.float().sort(dim=1, descending=True, stable=True)
-            weights = self._ops.elementwise(ranked - ranked[:, :1], "exp")
+            weights = self._ops.elementwise(logits - logits.amax(1, keepdim=True), "exp")
+            scores = weights if groups else logits
         else:
-            sigmoids = 1 / self._ops.elementwise(-router_logits.float(), "exp").add_(1)
-            ids = (sigmoids + sigmoid_bias).argsort(dim=1, descending=True, stable=True)
-            weights = sigmoids.gather(1, ids)
+            weights = 1 / self._ops.elementwise(-logits, "exp").add_(1)
+            scores = weights + sigmoid_bias
+        if groups:
+            scores = _in_best_groups(scores, groups)
+        ids = scores.argsort(dim=1, descending=True, stable=True)
+        weights = weights.gather(1, ids)
         if renormalise or sigmoid_bias is None:
             # A running sum has one order, whatever the number of rows. Sigmoids can all be zero.
             weights /= weights.cumsum(1)[:, top_k - 1 if renormalise else -1, None] + 1e-20
         weights, ids = weights.T[:top_k], ids.T[:top_k]
         return weights if scales is None else weights * scales[ids], ids
+
+
+def _in_best_groups(scores: torch.Tensor, groups: ExpertGroups) -> torch.Tensor:
+    """Experts' scores, with -inf outside each row's best groups. Ties go to the earlier group."""
+    by_group = scores.unflatten(1, (groups.groups, -1))
+    group_scores = by_group.topk(groups.ranked_by).values.cumsum(2)[..., -1]
+    dropped = group_scores.argsort(dim=1, descending=True, stable=True)[:, groups.kept :]
+    is_dropped = torch.zeros_like(group_scores, dtype=torch.bool).scatter_(1, dropped, True)
+    return by_group.masked_fill(is_dropped[..., None], -math.inf).flatten(1)
 
 
 def _normalised(x: torch.Tensor, norm: Norm) -> torch.Tensor:

@@ -25,6 +25,7 @@ from batchgen.ops.torch_linear import LibraryLinear
 from batchgen_kernels import (
     bidirectional,
     experts,
+    head_linear,
     kv_cache,
     launch,
     linear,
@@ -56,6 +57,19 @@ class TritonLinear(Linear):
 
     def tensors(self) -> list[torch.Tensor]:
         return self.weight.tensors()
+
+
+class TritonHeadLinear(Linear):
+    def __init__(self, weight: operands.Weight, heads: int) -> None:
+        self._weight, self._heads = weight, heads
+        self.nbytes = weight.values.nbytes
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        operand = _cut(x.view(len(x) * self._heads, -1), self._weight.pieces)
+        return head_linear.head_linear(operand, self._weight, self._heads)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return self._weight.tensors()
 
 
 class TritonExperts(Experts):
@@ -122,6 +136,9 @@ class TritonOps(Ops):
             return LibraryLinear(weight.to(self.dtype), bias)
         return TritonLinear(self._held(weight), bias, invariant=self.batch_invariant)
 
+    def head_linear(self, weight: torch.Tensor) -> Linear:
+        return TritonHeadLinear(self._held(weight.flatten(0, 1).contiguous()), len(weight))
+
     def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
         layers = [
             (self._held(with_rows(weight, lambda x: x.flatten(0, 1))), bias)
@@ -174,6 +191,17 @@ class TritonOps(Ops):
         norms: HeadNorms | None,
     ) -> torch.Tensor:
         return rotary.rotate_and_cache(qkv, keys, values, slots, angles, norms)
+
+    def rotate_and_cache_latent(
+        self,
+        q: torch.Tensor,
+        key: torch.Tensor,
+        cache: torch.Tensor,
+        slots: torch.Tensor,
+        angles: Angles,
+        norm: Norm,
+    ) -> torch.Tensor:
+        return rotary.rotate_and_cache_latent(q, key, cache, slots, angles, norm.weight, norm.eps)
 
     def attend_bidirectional(
         self,

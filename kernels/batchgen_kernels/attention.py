@@ -88,7 +88,7 @@ class _Rows(NamedTuple):
 
 
 @triton.jit
-def _load_item(items_ptr: tl.tensor, index: tl.tensor) -> Item:
+def load_item(items_ptr: tl.tensor, index: tl.tensor) -> Item:
     at = items_ptr + index * _FIELDS
     return Item(
         tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4),
@@ -199,7 +199,7 @@ def _walk_block(step: _Step, rows: _Rows, row: tl.tensor, index: tl.tensor, bloc
         # The block's own keys go first, as if they were the tail before its first.
         first = tl.where(begin < block.end_key, block.first_tail - 1, block.first_tail)
         for tail in range(first, tl.where(end > block.end_key, block.end_tail, block.first_tail)):
-            item = _load_item(step.items_ptr, tl.where(tail < block.first_tail, index, tail))
+            item = load_item(step.items_ptr, tl.where(tail < block.first_tail, index, tail))
             position = tl.where((row >= item.first_row) & (row < item.end_row), rows.position, -1)
             own = _Rows(rows.q, rows.scale, position, rows.head_arg)
             span = _add_keys(span, step, own, item, begin, end)
@@ -214,7 +214,7 @@ def _run_item(
 ) -> None:  # fmt: skip
     GROUP: tl.constexpr = step.shape.group
     HEADS: tl.constexpr = step.k.layout.kv_heads * GROUP
-    item, column = _load_item(step.items_ptr, index), tl.arange(0, step.shape.columns)[None, :]
+    item, column = load_item(step.items_ptr, index), tl.arange(0, step.shape.columns)[None, :]
     wanted = item.first_row + tl.arange(0, step.shape.rows)
     row, real = tl.minimum(wanted, item.end_row - 1), wanted < item.end_row
     token, slot, head = row // GROUP, item.slot, step.k.kv_head * GROUP + row % GROUP
@@ -294,6 +294,21 @@ def _merge_spans(
     tl.store(at, result(state, sinks_ptr, head), (column < DIM) & (first_slot < end_slot))
 
 
+def merge_spans(
+    states: torch.Tensor,
+    out: torch.Tensor,
+    merges: torch.Tensor,
+    sinks: torch.Tensor | None,
+    block_d: int,
+) -> None:
+    """Write the rows of `out` whose keys were split into spans."""
+    _, heads, size = out.shape
+    _merge_spans[len(merges), triton.cdiv(heads, _MERGED_HEADS)](
+        states, out, merges, sinks, heads, size, block_d, _MERGED_HEADS,
+        num_warps=1, **launch_options(out.device),
+    )  # fmt: skip
+
+
 def attention(
     q: torch.Tensor,
     keys: torch.Tensor,
@@ -335,8 +350,5 @@ def attention(
             run(tiles.shared, grid, work.shared_count, work.shared, work.members, states, None)
         grid = layout.kv_heads, min(len(work.spans), programs)
         run(tiles.decode, grid, work.span_count, work.spans, None, states, None)
-        _merge_spans[len(work.merges), triton.cdiv(heads, _MERGED_HEADS)](
-            states, out, work.merges, variant.sinks, heads, size, block_d, _MERGED_HEADS,
-            num_warps=1, **options,
-        )  # fmt: skip
+        merge_spans(states, out, work.merges, variant.sinks, block_d)
     return out

@@ -28,10 +28,32 @@ class Routes(NamedTuple):
 
 
 @triton.jit
+def _in_best_groups(
+    scores: tl.tensor, EXPERTS: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr,
+    RANKED_BY: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`scores`, with -inf outside the `KEPT` groups whose `RANKED_BY` best add up to the most."""
+    expert = tl.arange(0, scores.shape[0])
+    group = expert // (EXPERTS // GROUPS)
+    group_scores = tl.full(scores.shape, float("-inf"), tl.float32)  # at each of their experts
+    for index in range(GROUPS):
+        left, total = tl.where(group == index, scores, float("-inf")), 0.0
+        for _ in tl.static_range(RANKED_BY):
+            top, best = tl.max(left, 0, return_indices=True)
+            left, total = tl.where(expert == best, float("-inf"), left), total + top
+        group_scores = tl.where(group == index, tl.maximum(total, LEAST), group_scores)
+    for _ in range(KEPT):
+        is_best = group == tl.argmax(group_scores, 0) // (EXPERTS // GROUPS)
+        group_scores = tl.where(is_best, float("-inf"), group_scores)
+    return tl.where(group_scores == float("-inf"), scores, float("-inf"))
+
+
+@triton.jit
 def _route(
     logits_ptr: tl.tensor, lists_ptr: tl.tensor, lengths_ptr: tl.tensor, shares_ptr: tl.tensor,
     bias_ptr: tl.tensor, scales_ptr: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
     CHOSEN: tl.constexpr, RENORMALISE: tl.constexpr, SIGMOID: tl.constexpr, PDL: tl.constexpr,
+    GROUPS: tl.constexpr = 0, KEPT: tl.constexpr = 0, RANKED_BY: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     token, tokens, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
@@ -41,8 +63,12 @@ def _route(
         x = weights + tl.load(bias_ptr + expert, expert < EXPERTS)
     else:
         weights = tl.exp(x - tl.max(tl.where(expert < EXPERTS, x, LEAST)))
+        if GROUPS:
+            x = weights
     # A token that has overflowed must still choose distinct experts, or a list would overrun.
     left = tl.where(expert < EXPERTS, tl.where(x > LEAST, x, LEAST), float("-inf"))
+    if GROUPS:
+        left = _in_best_groups(left, EXPERTS, GROUPS, KEPT, RANKED_BY)
     rank = tl.full((BLOCK,), -1, tl.int32)
     for choice in tl.static_range(CHOSEN):
         best = expert == tl.argmax(left, 0)
@@ -135,11 +161,12 @@ def route(
     renormalise: bool,
     bias: torch.Tensor | None = None,
     scales: torch.Tensor | None = None,
+    groups: tuple[int, int, int] | None = None,
 ) -> Routes:
     """Shares are a softmax of `logits` [tokens, experts], over the chosen if `renormalise`.
 
     With a `bias` they are sigmoids, and experts are chosen by sigmoid plus bias. Last, each is
-    multiplied by its expert's entry in `scales`.
+    multiplied by its expert's entry in `scales`. `groups` has `_in_best_groups`' last arguments.
     """
     tokens, experts = logits.shape
     routes = Routes(
@@ -147,9 +174,10 @@ def route(
         logits.new_zeros(experts, dtype=torch.int32),
         logits.new_empty(chosen * tokens, dtype=torch.float32),
     )
+    grouping = dict(zip(("GROUPS", "KEPT", "RANKED_BY"), groups, strict=True)) if groups else {}
     _route[(tokens,)](
         logits, *routes, bias, scales, experts, triton.next_power_of_2(experts), chosen,
-        renormalise, bias is not None, num_warps=1, **launch_options(logits.device),
+        renormalise, bias is not None, num_warps=1, **grouping, **launch_options(logits.device),
     )  # fmt: skip
     return routes
 

@@ -105,3 +105,65 @@ def rotate_and_cache(
         num_warps=min(8, max(1, rows * block_d // 1024)), **launch_options(qkv.device),
     )  # fmt: skip
     return q
+
+
+@triton.jit
+def _rotate_and_cache_latent(
+    q_ptr: tl.tensor, key_ptr: tl.tensor, out_ptr: tl.tensor, cache_ptr: tl.tensor,
+    slots_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, norm_ptr: tl.tensor,
+    eps: tl.tensor, Q_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, RANK: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
+    PLANES: tl.constexpr, ROWS: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_wait(PDL)
+    ROTARY: tl.constexpr = 2 * PAIRS
+    token = tl.program_id(0).to(tl.int64)
+    head, q_column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_Q)[None, :]
+    heads_ptr = q_ptr + token * Q_STRIDE + head * HEAD_STRIDE
+    live = (head < HEADS) & (q_column < ROTARY)
+    q = _prepare(heads_ptr, live, None, None, cos_ptr, sin_ptr, ROTARY, PAIRS)
+
+    column = tl.arange(0, BLOCK_K)[None, :]
+    is_latent, is_first_half = column < RANK, column < RANK + PAIRS
+    turns = (column >= RANK) & (column < RANK + ROTARY)
+    key_ptr += token * KEY_STRIDE + column
+    latent = tl.load(key_ptr, is_latent, 0.0).to(tl.float32)
+    latent *= _inverse_rms(latent, eps, RANK)
+    latent *= tl.load(norm_ptr + column, is_latent, 0.0).to(tl.float32)
+    own = tl.load(key_ptr, turns, 0.0).to(tl.float32)
+    other = tl.load(key_ptr + tl.where(is_first_half, PAIRS, -PAIRS), turns, 0.0).to(tl.float32)
+    angle = token * PAIRS + column - tl.where(is_first_half, RANK, RANK + PAIRS)
+    cos, sin = tl.load(cos_ptr + angle, turns, 0.0), tl.load(sin_ptr + angle, turns, 0.0)
+    key = tl.where(is_latent, latent, own * cos + other * tl.where(is_first_half, -sin, sin))
+
+    # As above, an overflow must spoil only the tokens that see it. The latent is also the value.
+    rounded = key.to(out_ptr.dtype.element_ty).to(tl.float32)
+    if tl.min((tl.abs(rounded) < float("inf")).to(tl.int32)) == 0:
+        key = tl.where(turns, float("nan"), 0.0)
+    slot = tl.load(slots_ptr + token)
+    page_ptr = head_of_page(cache_ptr, slot // PAGE, PAGE, RANK + ROTARY, PLANES)
+    place = tl.full((1, 1), slot % PAGE, tl.int32)
+    store_tokens(page_ptr, place, key, slot >= 0, PAGE, RANK + ROTARY, PLANES)
+    tl.store(out_ptr + (token * HEADS + head) * ROTARY + q_column, q, live)
+
+
+def rotate_and_cache_latent(
+    q: torch.Tensor,
+    key: torch.Tensor,
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    angles: tuple[torch.Tensor, torch.Tensor],
+    norm_weight: torch.Tensor | None,
+    eps: float,
+) -> torch.Tensor:
+    """Cache `key`, and return the queries' rotary parts `q`, rotated. A program takes one token."""
+    (tokens, heads, rotary), (_, page, size, planes) = q.shape, layout_of(cache)
+    out = q.new_empty(q.shape)
+    _rotate_and_cache_latent[(tokens,)](
+        q, key, out, cache, slots, *angles, norm_weight, eps, q.stride(0), q.stride(1),
+        key.stride(0), heads, size - rotary, rotary // 2, page, planes,
+        *map(triton.next_power_of_2, (heads, rotary, size)),
+        num_warps=4, **launch_options(q.device),
+    )  # fmt: skip
+    return out

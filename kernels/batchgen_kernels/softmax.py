@@ -37,7 +37,7 @@ def empty_state(ROWS: tl.constexpr, BLOCK_D: tl.constexpr) -> State:
 
 
 @triton.jit
-def _finite(top: tl.tensor) -> tl.tensor:
+def finite(top: tl.tensor) -> tl.tensor:
     """A maximum that is safe to subtract, also for a row that has seen no key yet."""
     return tl.where(top == NOTHING, 0.0, top)
 
@@ -46,8 +46,8 @@ def _finite(top: tl.tensor) -> tl.tensor:
 def add_tile(state: State, scores: tl.tensor, row_scale: tl.tensor, v: tl.tuple) -> State:
     """Add the values `v` of keys whose scores are `scores * row_scale`."""
     top = tl.maximum(state.top, tl.max(scores, 1) * row_scale)
-    decay = tl.exp2(state.top - _finite(top))
-    weights = tl.exp2(tl.fma(scores, row_scale[:, None], -_finite(top)[:, None]))
+    decay = tl.exp2(state.top - finite(top))
+    weights = tl.exp2(tl.fma(scores, row_scale[:, None], -finite(top)[:, None]))
     if len(v) == 1:
         unit = state.unit
         weighted = dot(weights.to(v[0].dtype), v[0], state.weighted * decay[:, None])
@@ -70,7 +70,7 @@ def add_tile(state: State, scores: tl.tensor, row_scale: tl.tensor, v: tl.tuple)
 @triton.jit
 def merge(left: State, right: State) -> State:
     top = tl.maximum(left.top, right.top)
-    a, b = tl.exp2(left.top - _finite(top)), tl.exp2(right.top - _finite(top))
+    a, b = tl.exp2(left.top - finite(top)), tl.exp2(right.top - finite(top))
     totals = tl.fma(left.totals, a[:, None], right.totals * b[:, None])
     a, b = a * left.unit, b * right.unit
     values = tl.fma(left.weighted, a[:, None], right.weighted * b[:, None])
@@ -82,16 +82,18 @@ def result(state: State, sinks_ptr: tl.tensor, head: tl.tensor) -> tl.tensor:
     """Attention's output. A row that has seen no key gets zeros."""
     total = ordered_sum(state.totals)
     if sinks_ptr is not None:
-        total += tl.exp2(tl.fma(tl.load(sinks_ptr + head), LOG2_E, -_finite(state.top)))
+        total += tl.exp2(tl.fma(tl.load(sinks_ptr + head), LOG2_E, -finite(state.top)))
     inverse = tl.div_rn(1.0, tl.where(state.top == NOTHING, 1.0, total))
     return state.weighted * state.unit[:, None] * inverse[:, None]
 
 
 @triton.jit
-def _places(states_ptr: tl.tensor, at: tl.tensor, BLOCK_D: tl.constexpr) -> State:
-    """Pointers to the stored states `at`."""
+def state_places(
+    states_ptr: tl.tensor, at: tl.tensor, BLOCK_D: tl.constexpr, COLUMNS: tl.constexpr
+) -> State:
+    """Pointers to the stored states `at`, and to the first `COLUMNS` of their weighted sums."""
     first = at * (BLOCK_D + 2 * LANES)
-    weighted = states_ptr + (first[:, None] + tl.arange(0, BLOCK_D)[None, :])
+    weighted = states_ptr + (first[:, None] + tl.arange(0, COLUMNS)[None, :])
     totals = states_ptr + BLOCK_D + (first[:, None] + tl.arange(0, LANES)[None, :])
     top = states_ptr + BLOCK_D + LANES + first
     return State(top, totals, weighted, top + 1)
@@ -99,14 +101,14 @@ def _places(states_ptr: tl.tensor, at: tl.tensor, BLOCK_D: tl.constexpr) -> Stat
 
 @triton.jit
 def load_state(states_ptr: tl.tensor, at: tl.tensor, BLOCK_D: tl.constexpr) -> State:
-    place = _places(states_ptr, at, BLOCK_D)
+    place = state_places(states_ptr, at, BLOCK_D, BLOCK_D)
     top, unit = tl.load(place.top), tl.load(place.unit)
     return State(top, tl.load(place.totals), tl.load(place.weighted), unit)
 
 
 @triton.jit
 def store_state(states_ptr: tl.tensor, at: tl.tensor, state: State, live: tl.tensor) -> None:
-    place = _places(states_ptr, at, state.weighted.shape[1])
+    place = state_places(states_ptr, at, state.weighted.shape[1], state.weighted.shape[1])
     tl.store(place.top, state.top, live)
     tl.store(place.totals, state.totals, live[:, None])
     tl.store(place.weighted, state.weighted, live[:, None])

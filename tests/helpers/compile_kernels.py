@@ -14,13 +14,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from batchgen.attention.backend import Batch, Heads, Plan, Rule
+from batchgen.attention.latent_heads import LatentHeads
+from batchgen.attention.latent_triton import LatentTritonBackend
 from batchgen.attention.triton_backend import TritonBackend
 from batchgen.models.quantization.config import MXFP4, NVFP4, Scheme
 from batchgen.models.quantization.dummy import random_quantized
-from batchgen.ops.interface import HeadNorms, Norm, Packed, Routing, Stack
+from batchgen.ops.interface import ExpertGroups, HeadNorms, Norm, Packed, Routing, Stack
 from batchgen.ops.recurrent import RecurrentLayer, RecurrentShape
 from batchgen.ops.triton_ops import TritonOps
 from batchgen_kernels import launch
+from batchgen_kernels.experts import route
 
 CPU = torch.device("cpu")
 
@@ -48,6 +51,27 @@ def attention(heads, dtype, **features):
     page = backend.page_shape()
     cache = torch.empty(2, 1, *page, dtype=dtype)
     backend.attend(q, *cache, Plan(tuple(map(torch.from_numpy, arrays))), Rule(1.0, **features))
+
+
+def latent_attention(queries, rank, dtype):
+    backend = LatentTritonBackend(LatentHeads(queries, 1, rank + 64, rank), dtype, CPU)
+    arrays = backend.plan(Batch.of([1] * 4 + [12], [600] * 5, [range(10)] * 5), 16).arrays
+    q = torch.empty(16, queries, rank + 64, dtype=dtype)
+    cache = torch.empty(1, *backend.page_shape(), dtype=dtype)
+    backend.attend(q, cache, cache, Plan(tuple(map(torch.from_numpy, arrays))), Rule(1.0))
+
+
+def latent_layer(stored, dtype, rows):
+    """What surrounds GLM-4.7-Flash's attention, and DeepSeek-V3's routing."""
+    ops, q = TritonOps(dtype, invariant=True), torch.empty(rows, 20, 256, dtype=dtype)
+    ops.head_linear(torch.rand(20, 512, 256).to(stored))(q.flatten(1))
+    page = LatentTritonBackend(LatentHeads(20, 1, 576, 512), dtype, CPU).page_shape()
+    cache, key = torch.empty(1, *page, dtype=dtype), torch.empty(rows, 1344, dtype=dtype)[:, 768:]
+    slots, angles = torch.empty(rows, dtype=torch.int32), tuple(torch.empty(2, rows, 32))
+    norm = Norm(torch.ones(512, dtype=dtype), None, 1e-6, False)
+    ops.rotate_and_cache_latent(q[..., 192:], key, cache, slots, angles, norm)
+    vector = torch.ones(256)
+    route(torch.empty(rows, 256, dtype=dtype), 8, True, vector, vector, ExpertGroups(8, 4, 2))
 
 
 def bidirectional(dtype, size, rotates=False, window=None, biased=False):
@@ -139,7 +163,14 @@ def everything(thorough):
     qwen = RecurrentShape("gated_delta", 16, 32, 128, 128, 4)
     recurrent(qwen, torch.bfloat16)
     bidirectional(torch.float32, 64, rotates=True, window=64, biased=True)
+    latent_layer(torch.bfloat16, torch.float32, 1024)
+    latent_attention(3, 64, torch.float32)
     if thorough:
+        for dtype in (torch.float32, torch.bfloat16):
+            latent_attention(20, 512, dtype)
+            latent_attention(16, 512, dtype)
+            for rows in (1, 1024):
+                latent_layer(torch.float32, dtype, rows)
         for dtype in (torch.float32, torch.float16):
             bidirectional(dtype, 32)
             bidirectional(dtype, 128, rotates=True, window=64)

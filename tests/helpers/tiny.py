@@ -7,6 +7,10 @@ from copy import deepcopy
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+# transformers has this class, but lists it only among the models that take images.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault("mistral4", "Mistral4ForCausalLM")
 
 VOCABULARY = 320
 BOS, EOS, END_OF_TURN = 0, 1, 2
@@ -106,6 +110,27 @@ _MINISTRAL3_ROPE = dict(
     rope_type="yarn", rope_theta=1e4, factor=32.0, mscale=1.0, mscale_all_dim=1.0
 )
 _MINISTRAL3_ROPE |= dict(original_max_position_embeddings=32, llama_4_scaling_beta=0.1)
+_LATENT = dict(
+    hidden_size=96,
+    intermediate_size=160,
+    num_hidden_layers=2,
+    num_attention_heads=3,
+    num_key_value_heads=3,
+    max_position_embeddings=1024,
+    q_lora_rank=64,
+    kv_lora_rank=32,
+    qk_nope_head_dim=24,
+    qk_rope_head_dim=16,
+    v_head_dim=32,
+    n_routed_experts=12,
+    num_experts_per_tok=3,
+    moe_intermediate_size=32,
+    routed_scaling_factor=1.8,
+)
+_GROUPS = dict(n_group=4, topk_group=2, first_k_dense_replace=1)
+_DEEPSEEK_ROPE = dict(rope_type="yarn", rope_theta=1e4, factor=8.0, mscale=1.0, mscale_all_dim=0.7)
+_DEEPSEEK = _LATENT | _GROUPS
+_DEEPSEEK |= dict(rope_parameters=_DEEPSEEK_ROPE | dict(original_max_position_embeddings=128))
 # name: (family, the type that it is stored in, settings)
 MODELS = {
     "llama": ("llama", torch.bfloat16, _LLAMA | dict(tie_word_embeddings=True)),
@@ -189,7 +214,16 @@ MODELS = {
         torch.bfloat16,
         _NEMOTRON | dict(moe_latent_size=32, norm_topk_prob=False, use_bias=True),
     ),
+    "glm4-moe-lite": ("glm4_moe_lite", torch.bfloat16, _LATENT),
+    "deepseek-v2": (
+        "deepseek_v2",
+        torch.bfloat16,
+        _DEEPSEEK | dict(q_lora_rank=None, topk_method="group_limited_greedy"),
+    ),
+    "deepseek-v3": ("deepseek_v3", torch.float32, _DEEPSEEK),
+    "mistral4": ("mistral4", torch.bfloat16, _LATENT | dict(rope_parameters=_MINISTRAL3_ROPE)),
 }
+LATENT = [name for name, (*_, settings) in MODELS.items() if "kv_lora_rank" in settings]
 
 
 def model(name, **changes):

@@ -164,7 +164,7 @@ def test_dummy_weights(checkpoint, name):
         ("qwen3.5", dict(layer_types=["linear_attention"] * 3), "no attention layer"),
         ("qwen3.5", dict(output_gate_type="sigmoid"), "output_gate_type of sigmoid"),
         ("qwen3.5", dict(linear_num_key_heads=3), "do not divide its value heads"),
-        ("nemotron-h", dict(n_group=2), "topk_group of 1"),
+        ("nemotron-h", dict(n_group=4), "n_group must divide"),
         ("nemotron-h", dict(mamba_hidden_act="gelu"), "mamba_hidden_act of gelu"),
         ("gemma4-moe", dict(top_k_experts=7), "top_k_experts"),
     ],

@@ -122,13 +122,13 @@ QUICK = ["phi3", "gpt-neox", "opt", "gemma4", "qwen3.5-moe", "qwen3-next", "nemo
 )
 def test_every_family(checkpoint, tmp_path, name):
     ends = r"([qkvo]|qkv|out|gate|up|gate_up|down)_proj|query_key_value|dense\w*|c_\w+|fc[12]"
-    ends += r"|in_proj\w*|shared_expert_gate|fc[12]_latent_proj"
+    ends += r"|in_proj\w*|shared_expert_gate|fc[12]_latent_proj|(q|kv)_[ab]_proj\w*"
     named = harness.reference_model(checkpoint(name)).named_modules()
     modules = [m for m, module in named if hasattr(module, "weight")]
     targets = [m for m in modules if re.search(rf"\.({ends})$", m) and "_tower" not in m]
     if name.startswith("nemotron"):  # peft refuses it, since Mamba's own kernel would skip it.
         targets = [m for m in targets if not m.endswith("out_proj")]
-    if name == "qwen3-next":  # peft takes these names to mean the routed experts.
+    if name == "qwen3-next" or name in tiny.LATENT:  # peft takes these for the routed experts.
         targets = [m for m in targets if not m.endswith(("gate_proj", "up_proj", "down_proj"))]
     folder = save_adapter(checkpoint(name), tmp_path, target_modules=targets)
     assert worst_error(checkpoint(name), {"a": folder}, lengths=[30]) < 1e-5

@@ -9,7 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from batchgen.attention.backend import Heads
 from batchgen.models.spec import Rope
-from batchgen.ops.interface import Routing
+from batchgen.ops.interface import ExpertGroups, Routing
 from batchgen.ops.recurrent import RecurrentShape
 from batchgen.platforms.base import DTYPES
 from batchgen.protocol.errors import BatchgenError
@@ -70,6 +70,19 @@ def routing(experts: int, chosen: int, renormalise: bool = True) -> Routing:
             "num_experts_per_tok (or top_k_experts) is not between 1 and the number of experts"
         )
     return Routing(experts, chosen, renormalise)
+
+
+def in_groups(routing: Routing, config: Config, ranked_by: int = 2) -> Routing:
+    """`routing`, among only the best `topk_group` of `n_group` groups of experts."""
+    groups, kept = config.n_group, config.topk_group
+    if groups == kept:
+        return routing
+    if not (groups and kept and 0 < kept < groups) or routing.experts % groups:
+        raise BatchgenError("n_group must divide the number of experts, and be at least topk_group")
+    size = routing.experts // groups
+    if size < ranked_by or kept * size < routing.chosen:
+        raise BatchgenError(f"n_group leaves {size} experts in a group, which is too few")
+    return routing._replace(groups=ExpertGroups(groups, kept, ranked_by))
 
 
 def require(config: Config, setting: str, *values: object) -> None:

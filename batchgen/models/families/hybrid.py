@@ -136,11 +136,12 @@ def nemotron_h(config: Config) -> Description:
 
 def _nemotron_experts(config: Config) -> LayerSpec:
     common.refuse(config, "mlp_bias")
-    common.require(config, "topk_group", config.n_group)  # Otherwise some groups are left out.
+    chosen, renormalise = config.num_experts_per_tok, config.norm_topk_prob
     moe = MoESpec(
-        common.routing(config.n_routed_experts, config.num_experts_per_tok, config.norm_topk_prob),
+        common.in_groups(common.routing(config.n_routed_experts, chosen, renormalise), config),
         config.moe_intermediate_size,
         config.moe_latent_size,
-        sigmoid_factor=config.routed_scaling_factor,
+        sigmoid=True,
+        factor=config.routed_scaling_factor,
     )
     return LayerSpec(moe=moe, intermediate_size=config.moe_shared_expert_intermediate_size)

@@ -8,7 +8,7 @@ each for time, height and width, and on text all three hold the position, so it 
 
 from collections.abc import Callable
 
-from batchgen.models.families import llama
+from batchgen.models.families import deepseek, llama
 from batchgen.models.families.common import Config, Description, Unsupported
 
 WRAPPERS = (
@@ -26,6 +26,7 @@ _LANGUAGE_MODELS: dict[str, Callable[[Config], Description]] = {
     "llama": llama.llama,
     "mistral": llama.mistral,
     "ministral3": llama.ministral3,
+    "mistral4": deepseek.mistral4,
     "qwen2": llama.qwen2,
     "qwen2_vl_text": llama.qwen2,
     "qwen2_5_vl_text": llama.qwen2,

@@ -37,7 +37,7 @@ class StoredCheckpoint:
         may_score: bool = False,
         forms: Sequence[str] = MODEL_WEIGHTS,
     ) -> None:
-        self._owner, self._device = f"the checkpoint of {files.name}", device
+        self._owner, self.device = f"the checkpoint of {files.name}", device
         self._readers: dict[str, Reader] = {}
         for path in weight_files(files, forms):
             for stored, read in by_plain_name(tensor_readers(path), files.name, may_score).items():
@@ -71,7 +71,7 @@ class StoredCheckpoint:
             require_floats(name, tensor)
         elif tensor.dtype != dtype:
             raise BatchgenError(f"{name} is {tensor.dtype}: its quantisation format needs {dtype}")
-        return tensor.detach().to(self._device, copy=True)  # Keep nothing mapped from the file.
+        return tensor.detach().to(self.device, copy=True)  # Keep nothing mapped from the file.
 
     def finish(self) -> None:
         """Raise if a tensor was never taken."""

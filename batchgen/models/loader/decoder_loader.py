@@ -11,6 +11,7 @@ from batchgen.models.decoder import Decoder, PerLayerEmbeddings, Sublayer
 from batchgen.models.layers import MLP, Attention, Block, PerLayerInput
 from batchgen.models.loader.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from batchgen.models.loader.files import ModelFiles
+from batchgen.models.loader.latent_loader import load_latent_attention
 from batchgen.models.loader.moe_loader import load_mlp_and_moe, load_moe
 from batchgen.models.loader.recurrent_loader import load_recurrent
 from batchgen.models.loader.weights import Weights
@@ -154,6 +155,8 @@ class _LayerLoader:
     def _mixer(self) -> Block | None:
         if self._layer.recurrent:
             return load_recurrent(self._weights, self._index, self._layer.recurrent)
+        if self._layer.latent:
+            return load_latent_attention(self._weights, self._index, self._layer.latent)
         return self._attention(self._layer.heads) if self._layer.heads else None
 
     def _attention(self, heads: Heads) -> Attention:

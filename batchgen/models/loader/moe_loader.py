@@ -18,11 +18,14 @@ def load_moe(weights: Weights, index: int, moe: MoESpec, shared_size: int) -> Mo
     spec, names = weights.spec, weights.spec.names
     homes = [home.format(index) for home in names.moe]
     home = next((h for h in homes if weights.matrices.has(f"{h}.{names.router}")), homes[0])
-    if moe.sigmoid_factor is not None:
+    if moe.sigmoid:
         name = f"{home}.{names.router}.e_score_correction_bias"
         bias = weights.exact_vector(name, moe.routing.experts)
-        scales = torch.full_like(bias, moe.sigmoid_factor)
-        moe = moe._replace(routing=moe.routing._replace(sigmoid_bias=bias, scales=scales))
+        moe = moe._replace(routing=moe.routing._replace(sigmoid_bias=bias))
+    if moe.sigmoid or moe.factor != 1:
+        count, device = moe.routing.experts, weights.checkpoint.device
+        scales = torch.full((count,), moe.factor, dtype=torch.float32, device=device)
+        moe = moe._replace(routing=moe.routing._replace(scales=scales))
     experts, router = _experts(weights, home, moe), _router(weights, home, moe)
     if not names.shared_expert:
         return MoE(router=router, experts=experts)

@@ -25,7 +25,7 @@ class Weights:
         lora: LoraManager | None,
         quantization: Quantization | None,
     ) -> None:
-        self.spec, self.checkpoint, self.ops, self._lora = spec, checkpoint, ops, lora
+        self.spec, self.checkpoint, self.ops, self.lora = spec, checkpoint, ops, lora
         self.nbytes = 0  # device memory taken by all that was loaded so far
         self.matrices = Matrices(checkpoint, quantization, spec.names)
         self.movable: list[torch.Tensor] = []  # the current layer's tensors that can be offloaded
@@ -42,8 +42,8 @@ class Weights:
         own = {name: self.matrices.take(name, size, parts.inputs) for name, size in sizes.items()}
         layer = fused_linear(self.ops, [own[name] for name in parts.names], bias, parts.order)
         self.movable += layer.tensors()
-        if self._lora and tunable:
-            layer = self._lora.wrap(layer, parts, self.spec.names.bases)
+        if self.lora and tunable:
+            layer = self.lora.wrap(layer, parts, self.spec.names.bases)
         self.nbytes += layer.nbytes
         return layer
 

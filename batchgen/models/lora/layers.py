@@ -55,6 +55,14 @@ class PackedModules(NamedTuple):
     order: torch.Tensor | None = None  # If set, the layer's output i is their output `order[i]`.
 
 
+class StackedFactors(NamedTuple):
+    """All adapters' changes to one layer, in float32."""
+
+    a: torch.Tensor  # [ranks, inputs]
+    b: torch.Tensor  # [outputs, ranks], already scaled
+    owners: torch.Tensor  # int32 [ranks]: the adapter of each
+
+
 class _Block(NamedTuple):
     """What one adapter does to one of the modules that a layer is made of."""
 
@@ -75,11 +83,18 @@ class LoraManager:
 
     def wrap(self, layer: Linear, parts: PackedModules, bases: Sequence[str]) -> Linear:
         """`bases` are the prefixes that may stand before the parts' names."""
+        if not (factors := self.factors(parts, bases)):
+            return layer
+        down, up = self._ops.linear(factors.a, None), self._ops.linear(factors.b, None)
+        return self.add(layer, down, up, factors.owners)
+
+    def factors(self, parts: PackedModules, bases: Sequence[str]) -> StackedFactors | None:
+        """None if no adapter changes these modules."""
         blocks = [
             block for i in range(len(self._adapters)) for block in self._take(i, parts, bases)
         ]
         if not blocks:
-            return layer
+            return None
         ranks = -(-sum(len(block.a) for block in blocks) // _RANK_UNIT) * _RANK_UNIT
         a = torch.zeros(ranks, parts.inputs, dtype=torch.float32, device=self._device)
         b = a.new_zeros(sum(parts.outputs), ranks)
@@ -91,8 +106,10 @@ class LoraManager:
             owners[start:end] = block.owner
         if parts.order is not None:
             b = b[parts.order.to(self._device)]
+        return StackedFactors(a, b, owners)
 
-        down, up = self._ops.linear(a, None), self._ops.linear(b, None)
+    def add(self, layer: Linear, down: Linear, up: Linear, owners: torch.Tensor) -> Linear:
+        """`layer(x) + up(down(x))`, through only those outputs of `down` that a row owns."""
         return LoraLinear(
             ops=self._ops,
             base=layer,

@@ -12,6 +12,7 @@ typedef struct {
     const void *q, *keys, *values;
     void *out;
     int64_t type, heads, key_heads, size, window;
+    int64_t value_size; /* Values lie `size` apart, like keys, but only this much of each is read. */
     double scale, soft_cap;
     const float *alibi, *sinks;
 } Attention;
@@ -22,7 +23,7 @@ typedef struct {
 } Tile;
 
 typedef struct {
-    int64_t position, head, start; /* `start` is its place in `q` and in `out`. */
+    int64_t position, head, index; /* `index` is its place among the heads of all tokens. */
     double top, total; /* the largest score so far, and the sum of exp(score - top) */
 } Row;
 
@@ -80,10 +81,10 @@ INLINE void prefetch(const char *cache, int64_t start, int64_t count, Type type)
 }
 
 static void attend_tile(const Attention *a, Tile tile, const int32_t *pages, int64_t key_head) {
-    int64_t size = a->size, group = a->heads / a->key_heads;
+    int64_t size = a->size, value_size = a->value_size, group = a->heads / a->key_heads;
     int64_t count = MIN(PANEL, tile.tokens * group - tile.first_row);
     Row rows[PANEL];
-    double sums[count][size], shrink[PANEL];
+    double sums[count][value_size], shrink[PANEL];
     _Alignas(64) float queries[size][PANEL], line[size], cached[PAGE * BLOCK];
     _Alignas(64) float products[PAGE][PANEL], weights[PANEL][PAGE];
 
@@ -92,10 +93,10 @@ static void attend_tile(const Attention *a, Tile tile, const int32_t *pages, int
     for (int64_t r = 0; r < count; r++) {
         int64_t token = (tile.first_row + r) / group;
         int64_t head = key_head * group + (tile.first_row + r) % group;
-        int64_t start = ((tile.first_token + token) * a->heads + head) * size;
-        rows[r] = (Row){tile.length - tile.tokens + token, head, start, -FLT_MAX, 0};
+        int64_t index = (tile.first_token + token) * a->heads + head;
+        rows[r] = (Row){tile.length - tile.tokens + token, head, index, -FLT_MAX, 0};
         if (a->sinks) rows[r].top = a->sinks[head], rows[r].total = 1;
-        widen(line, a->q, start, size, a->type);
+        widen(line, a->q, index * size, size, a->type);
         for (int64_t d = 0; d < size; d++) queries[d][r] = line[d];
     }
 
@@ -108,7 +109,7 @@ static void attend_tile(const Attention *a, Tile tile, const int32_t *pages, int
         int64_t start = ((page * a->key_heads + key_head) * PAGE + begin) * size;
 
         prefetch(a->keys, start, keys * size, a->type);
-        prefetch(a->values, start, keys * size, a->type);
+        if (a->values != a->keys) prefetch(a->values, start, keys * size, a->type);
 
         memset(products, 0, sizeof products);
         for (int64_t d = 0; d < size; d += PANEL) {
@@ -123,8 +124,8 @@ static void attend_tile(const Attention *a, Tile tile, const int32_t *pages, int
             shrink[r] = weigh(a, &rows[r], weights[r], first_key,
                               MAX(0, rows[r].position + 1 - a->window - first_key), end);
         }
-        for (int64_t d = 0; d < size; d += PANEL) {
-            int64_t columns = MIN(PANEL, size - d);
+        for (int64_t d = 0; d < value_size; d += PANEL) {
+            int64_t columns = MIN(PANEL, value_size - d);
             widen_columns(cached, PANEL, a->values, start + d, size, keys, columns, a->type);
             memset(products, 0, count * sizeof products[0]);
             multiply((Product){products[0], weights[0] + begin, cached, NULL, keys}, count);
@@ -135,19 +136,19 @@ static void attend_tile(const Attention *a, Tile tile, const int32_t *pages, int
     }
 
     for (int64_t r = 0; r < count; r++) {
-        for (int64_t d = 0; d < size; d++) line[d] = sums[r][d] * (1 / rows[r].total);
-        narrow(a->out, rows[r].start, line, size, a->type);
+        for (int64_t d = 0; d < value_size; d++) line[d] = sums[r][d] * (1 / rows[r].total);
+        narrow(a->out, rows[r].index * value_size, line, value_size, a->type);
     }
 }
 
 /* `window` is huge where there is none, and `soft_cap` is zero. */
 Status attend(int64_t threads, void *out, const void *q, const void *keys, const void *values,
               int64_t type, int64_t tokens, int64_t heads, int64_t key_heads, int64_t size,
-              int64_t cache_pages, const Tile *tiles, int64_t tile_count, const int32_t *pages,
-              int64_t page_count, int64_t window, const float *alibi, const float *sinks,
-              double scale, double soft_cap) {
-    Attention a = {q,    keys,   values, out,      type,  heads, key_heads,
-                   size, window, scale,  soft_cap, alibi, sinks};
+              int64_t value_size, int64_t cache_pages, const Tile *tiles, int64_t tile_count,
+              const int32_t *pages, int64_t page_count, int64_t window, const float *alibi,
+              const float *sinks, double scale, double soft_cap) {
+    Attention a = {q,    keys,   values,     out,   type,     heads, key_heads,
+                   size, window, value_size, scale, soft_cap, alibi, sinks};
     for (const Tile *t = tiles; t < tiles + tile_count; t++) {
         if (t->first_token < 0 || t->tokens > tokens - t->first_token || t->tokens > t->length ||
             window < 1 || t->first_row < 0 || t->first_row >= t->tokens * (heads / key_heads) ||

@@ -1,0 +1,375 @@
+"""Latent attention over a paged cache: all heads read one key, whose latent is also the value.
+
+The work items, the spans and the order of summation are those of `attention`. What differs is the
+shape. A key of 512 + 64 numbers leaves room on the chip for only a few rows, so:
+
+Transposed tiles. A program computes keys @ queries^T, and then latents^T @ weights. The rows so lie
+along the dimension that tensor cores allow to be small. A tile of keys is read once, for both.
+
+Chunks. A key is read in chunks as wide as its rotary part, which is the last of them. Queries and
+weighted sums are tuples of such chunks. In float32 the tensor core's accumulator, which truncates,
+sums only one chunk.
+
+Halves. In float32 a key is two lines of a tile, its high half and its low half (see `kv_cache`).
+So a tile has the same bytes in every type, and in float32 half as many keys.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from batchgen_kernels.arithmetic import dot, half_scale, halves
+from batchgen_kernels.attention import load_item, merge_spans
+from batchgen_kernels.attention_work import Item, Work
+from batchgen_kernels.kv_cache import head_of_page, layout_of
+from batchgen_kernels.launch import AttentionTiles, Launch, launch_options, pdl_wait
+from batchgen_kernels.softmax import (
+    LANES,
+    LOG2_E,
+    NOTHING,
+    State,
+    empty_state,
+    finite,
+    merge,
+    result,
+    state_places,
+    state_size,
+)
+
+# A key's two halves lie this many lines apart, where tensor cores give them to one thread.
+_RUN = tl.constexpr(8)
+
+
+class _LatentStep(NamedTuple):
+    """What is the same for all of a program's items."""
+
+    absorbed_ptr: Any
+    rotary_ptr: Any
+    cache_ptr: Any
+    table_ptr: Any
+    positions_ptr: Any
+    items_ptr: Any
+    scale: Any
+    first_head: Any
+    shape: "_LatentShape"
+
+
+class _LatentShape(NamedTuple):
+    """Constants. See `AttentionTiles` and `Launch`."""
+
+    heads: Any
+    group: Any  # the heads that a program takes, which are the rows to a token
+    chunk: Any  # the numbers in one
+    chunks: Any  # in a latent
+    columns: Any  # the size of a latent, padded to a power of two
+    page: Any
+    planes: Any
+    span: Any
+    long_span: Any
+    keys: Any
+    rows: Any
+    stages: Any
+
+
+class _Queries(NamedTuple):
+    high: Any  # chunks of [chunk, rows]
+    low: Any  # the same for float32, and otherwise empty
+    scale: Any  # [rows]: what their dot products are to be multiplied by
+
+
+@triton.jit
+def _load_queries(step: _LatentStep, index: tl.tensor) -> _Queries:
+    """`index` is each row's place among the heads of all tokens."""
+    CHUNK: tl.constexpr = step.shape.chunk
+    CHUNKS: tl.constexpr = step.shape.chunks
+    column = tl.arange(0, CHUNK)[None, :]
+    chunks: tl.tuple = ()
+    for i in tl.static_range(CHUNKS):
+        chunks += (tl.load(step.absorbed_ptr + (index[:, None] * CHUNKS + i) * CHUNK + column),)
+    chunks += (tl.load(step.rotary_ptr + index[:, None] * CHUNK + column),)
+
+    scale = tl.full(index.shape, step.scale, tl.float32)
+    if step.shape.planes:
+        largest = tl.abs(chunks[CHUNKS])
+        for i in tl.static_range(CHUNKS):
+            largest = tl.maximum(largest, tl.abs(chunks[i]))
+        unit, inverse = half_scale(tl.max(largest, 1))
+        scale *= unit
+    highs: tl.tuple = ()
+    lows: tl.tuple = ()
+    for i in tl.static_range(CHUNKS + 1):
+        if step.shape.planes:
+            high, low = halves(chunks[i] * inverse[:, None])
+            highs, lows = highs + (high.T,), lows + (low.T,)  # noqa: RUF005 (Triton has no *.)
+        else:
+            highs += (chunks[i].T,)
+    return _Queries(highs, lows, scale)
+
+
+@triton.jit
+def _load_tile(
+    step: _LatentStep, page: tl.tensor, start: tl.tensor, count: tl.tensor
+) -> tuple[tl.tuple, tl.tensor]:
+    """Chunks of [lines, chunk], and each key's scale. Keys after the first `count` are zeros."""
+    KEYS: tl.constexpr = step.shape.keys
+    PAGE: tl.constexpr = step.shape.page
+    CHUNK: tl.constexpr = step.shape.chunk
+    SIZE: tl.constexpr = (step.shape.chunks + 1) * CHUNK
+    first = 0 if PAGE == KEYS else tl.multiple_of(start % PAGE, KEYS)
+    page_ptr = head_of_page(step.cache_ptr, page, PAGE, SIZE, step.shape.planes)
+    key = tl.arange(0, KEYS)
+    if step.shape.planes:
+        scale = tl.load(page_ptr + PAGE * SIZE + first + key, key < count, 0.0)
+        line = tl.arange(0, 2 * KEYS)
+        key, half = line // (2 * _RUN) * _RUN + line % _RUN, line // _RUN % 2
+        lines_ptr = page_ptr.to(tl.pointer_type(tl.float16)) + (half * PAGE + first + key) * SIZE
+    else:
+        scale, lines_ptr = tl.full((KEYS,), 1.0, tl.float32), page_ptr + (first + key) * SIZE
+    at, live = lines_ptr[:, None] + tl.arange(0, CHUNK)[None, :], (key < count)[:, None]
+    chunks: tl.tuple = ()
+    for i in tl.static_range(step.shape.chunks + 1):
+        chunks += (tl.load(at + i * CHUNK, live, 0.0),)
+    return chunks, scale
+
+
+@triton.jit
+def _dot_products(tile: tl.tuple, key_scale: tl.tensor, q: _Queries) -> tl.tensor:
+    """[keys, rows]. They still lack `q.scale`."""
+    KEYS: tl.constexpr = key_scale.shape[0]
+    ROWS: tl.constexpr = q.scale.shape[0]
+    total = tl.zeros((tile[0].shape[0], ROWS), tl.float32)
+    for i in tl.static_range(len(tile)):
+        if len(q.low) == 0:
+            total = dot(tile[i], q.high[i], total)
+        else:  # Triton would fold a plain `+` into the dot.
+            total = tl.fma(dot(tile[i], q.high[i], dot(tile[i], q.low[i])), 1.0, total)
+    if len(q.low) > 0:
+        total = tl.sum(total.reshape(KEYS // _RUN, 2, _RUN, ROWS), 1).reshape(KEYS, ROWS)
+        total *= key_scale[:, None]
+    return total
+
+
+@triton.jit
+def _for_both_halves(weights: tl.tensor) -> tl.tensor:
+    """[keys, rows] as [lines, rows]."""
+    KEYS: tl.constexpr = weights.shape[0]
+    ROWS: tl.constexpr = weights.shape[1]
+    runs = weights.reshape(KEYS // _RUN, 1, _RUN, ROWS)
+    return runs.broadcast_to(KEYS // _RUN, 2, _RUN, ROWS).reshape(2 * KEYS, ROWS)
+
+
+@triton.jit
+def _add_tile(
+    state: State, scores: tl.tensor, q: _Queries, tile: tl.tuple, key_scale: tl.tensor
+) -> State:
+    """`softmax.add_tile`, transposed. `state.weighted` is chunks of [chunk, rows]."""
+    top = tl.maximum(state.top, tl.max(scores, 0) * q.scale)
+    decay = tl.exp2(state.top - finite(top))
+    weights = tl.exp2(tl.fma(scores, q.scale[None, :], -finite(top)[None, :]))
+    weighted: tl.tuple = ()
+    if len(q.low) == 0:
+        unit, narrow = state.unit, weights.to(tile[0].dtype)
+        for i in tl.static_range(len(state.weighted)):
+            weighted += (dot(tile[i].T, narrow, state.weighted[i] * decay[None, :]),)
+    else:
+        scaled, old_unit = weights * key_scale[:, None], decay * state.unit
+        unit, inverse = half_scale(tl.maximum(tl.max(scaled, 0), old_unit * 2.0**14))
+        high, low = halves(scaled * inverse[None, :])
+        high, low = _for_both_halves(high), _for_both_halves(low)
+        for i in tl.static_range(len(state.weighted)):
+            product = dot(tile[i].T, high, dot(tile[i].T, low))
+            weighted += (tl.fma(state.weighted[i], (old_unit * inverse)[None, :], product),)
+    for _ in tl.static_range(3):  # Neighbours are added, since they lie in one warp.
+        if weights.shape[0] > LANES:
+            weights = tl.sum(weights.reshape(weights.shape[0] // 2, 2, weights.shape[1]), 1)
+    return State(top, tl.fma(state.totals, decay[:, None], weights.T), weighted, unit)
+
+
+@triton.jit
+def _page(step: _LatentStep, item: Item, key: tl.tensor) -> tl.tensor:
+    index = tl.minimum(key, item.end_key - 1) // step.shape.page
+    return tl.load(step.table_ptr + item.first_page + index)
+
+
+@triton.jit
+def _add_keys(
+    state: State, step: _LatentStep, q: _Queries, position: tl.tensor, item: Item,
+    begin: tl.tensor, end: tl.tensor,
+) -> State:  # fmt: skip
+    """Add those of an item's keys that lie from `begin` to `end`, all in one span."""
+    KEYS: tl.constexpr = step.shape.keys
+    begin, end = tl.maximum(begin, item.first_key), tl.minimum(end, item.end_key)
+    seen_by_all = (tl.min(position) + 1) // KEYS * KEYS
+    # A page's number is fetched one tile early, which lets the compiler prefetch the tiles too.
+    next_page = _page(step, item, begin)
+    for start in tl.range(begin, end, KEYS, num_stages=step.shape.stages):
+        page, next_page = next_page, _page(step, item, start + KEYS)
+        tile, key_scale = _load_tile(step, page, start, end - start)
+        scores = _dot_products(tile, key_scale, q)
+        if start >= seen_by_all:
+            key = start + tl.arange(0, KEYS)
+            scores = tl.where(key[:, None] <= position[None, :], scores, NOTHING)
+        state = _add_tile(state, scores, q, tile, key_scale)
+    return state
+
+
+@triton.jit
+def _empty(step: _LatentStep) -> State:
+    state = empty_state(step.shape.rows, step.shape.chunk)
+    weighted: tl.tuple = ()
+    for _ in tl.static_range(step.shape.chunks):
+        weighted += (tl.zeros((step.shape.chunk, step.shape.rows), tl.float32),)
+    return State(state.top, state.totals, weighted, state.unit)
+
+
+@triton.jit
+def _chunk(state: State, i: tl.constexpr) -> State:
+    """One chunk of a state, as `softmax` takes it."""
+    return State(state.top, state.totals, state.weighted[i].T, state.unit)
+
+
+@triton.jit
+def _merge(left: State, right: State) -> State:
+    weighted: tl.tuple = ()
+    for i in tl.static_range(len(left.weighted)):
+        merged = merge(_chunk(left, i), _chunk(right, i))
+        weighted += (merged.weighted.T,)
+    return State(merged.top, merged.totals, weighted, merged.unit)
+
+
+@triton.jit
+def _load_state(step: _LatentStep, place: State) -> State:
+    weighted: tl.tuple = ()
+    for i in tl.static_range(step.shape.chunks):
+        weighted += (tl.load(place.weighted + i * step.shape.chunk).T,)
+    return State(tl.load(place.top), tl.load(place.totals), weighted, tl.load(place.unit))
+
+
+@triton.jit
+def _store_state(step: _LatentStep, place: State, state: State, live: tl.tensor) -> None:
+    tl.store(place.top, state.top, live)
+    tl.store(place.totals, state.totals, live[:, None])
+    tl.store(place.unit, state.unit, live)
+    for i in tl.static_range(step.shape.chunks):
+        tl.store(place.weighted + i * step.shape.chunk, state.weighted[i].T, live[:, None])
+
+
+@triton.jit
+def _walk_block(
+    step: _LatentStep, q: _Queries, position: tl.tensor, row: tl.tensor, index: tl.tensor,
+    block: Item,
+) -> State:  # fmt: skip
+    """The state of a block's rows over all their spans."""
+    done, begin = _empty(step), block.first_key
+    while begin < block.reach:
+        size = tl.where(begin < step.shape.long_span, step.shape.span, step.shape.long_span)
+        end, span = begin + size, _empty(step)
+        # The block's own keys go first, as if they were the tail before its first.
+        first = tl.where(begin < block.end_key, block.first_tail - 1, block.first_tail)
+        for tail in range(first, tl.where(end > block.end_key, block.end_tail, block.first_tail)):
+            item = load_item(step.items_ptr, tl.where(tail < block.first_tail, index, tail))
+            own = tl.where((row >= item.first_row) & (row < item.end_row), position, -1)
+            span = _add_keys(span, step, q, own, item, begin, end)
+        done, begin = _merge(done, span), end
+    return done  # type: ignore[no-any-return]
+
+
+@triton.jit
+def _run_item(
+    step: _LatentStep, index: tl.tensor, members_ptr: tl.tensor, states_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+) -> None:  # fmt: skip
+    GROUP: tl.constexpr = step.shape.group
+    CHUNK: tl.constexpr = step.shape.chunk
+    item = load_item(step.items_ptr, index)
+    wanted = item.first_row + tl.arange(0, step.shape.rows)
+    row, real = tl.minimum(wanted, item.end_row - 1), wanted < item.end_row
+    token, slot, head = row // GROUP, item.slot, step.first_head + row % GROUP
+    if members_ptr is not None:
+        token, slot = tl.load(members_ptr + token * 2), tl.load(members_ptr + token * 2 + 1)
+    among_all = token.to(tl.int64) * step.shape.heads + head
+    q, position = _load_queries(step, among_all), tl.load(step.positions_ptr + token)
+
+    if out_ptr is not None:
+        state = _walk_block(step, q, position, row, index, item)
+        at = out_ptr + among_all[:, None] * (step.shape.chunks * CHUNK) + tl.arange(0, CHUNK)
+        for i in tl.static_range(step.shape.chunks):
+            tl.store(at + i * CHUNK, result(_chunk(state, i), None, head), real[:, None])
+    else:
+        stored = slot.to(tl.int64) * step.shape.heads + head
+        state = _empty(step)
+        if members_ptr is None:  # noqa: SIM102 (The first is decided when compiling.)
+            if item.resumes:
+                place = state_places(states_ptr, stored, step.shape.columns, CHUNK)
+                state = _load_state(step, place)
+        state = _add_keys(state, step, q, position, item, item.first_key, item.end_key)
+        _store_state(step, state_places(states_ptr, stored, step.shape.columns, CHUNK), state, real)
+
+
+@triton.jit
+def _attend_latent(
+    absorbed_ptr: tl.tensor, rotary_ptr: tl.tensor, cache_ptr: tl.tensor, table_ptr: tl.tensor,
+    positions_ptr: tl.tensor, count_ptr: tl.tensor, items_ptr: tl.tensor, members_ptr: tl.tensor,
+    states_ptr: tl.tensor, out_ptr: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
+    GROUP: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_D: tl.constexpr,
+    PAGE: tl.constexpr, PLANES: tl.constexpr, SPAN: tl.constexpr, LONG_SPAN: tl.constexpr,
+    KEYS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Run work items for one group of heads. The pointers say which kind, as in `_attend`."""
+    pdl_wait(PDL)
+    # The count is read from memory so that one CUDA graph serves steps with different work.
+    for index in range(tl.program_id(1), tl.load(count_ptr), tl.num_programs(1)):
+        # In a variable, Triton would turn these records' constants into tensors.
+        _run_item(
+            _LatentStep(
+                absorbed_ptr, rotary_ptr, cache_ptr, table_ptr, positions_ptr, items_ptr, scale,
+                tl.program_id(0) * GROUP,
+                _LatentShape(
+                    HEADS, GROUP, CHUNK, CHUNKS, BLOCK_D, PAGE, PLANES, SPAN, LONG_SPAN, KEYS,
+                    ROWS, STAGES,
+                ),
+            ),
+            index, members_ptr, states_ptr, out_ptr,
+        )  # fmt: skip
+
+
+def head_group(heads: int, tiles: AttentionTiles) -> int:
+    """How many heads a program takes: as many as divide them, and fit a decoding tile."""
+    return max(size for size in range(1, tiles.decode.rows + 1) if heads % size == 0)
+
+
+def latent_attention(
+    absorbed: torch.Tensor,
+    rotary: torch.Tensor,
+    cache: torch.Tensor,
+    work: Work[torch.Tensor],
+    tiles: AttentionTiles,
+    scale: float,
+) -> torch.Tensor:
+    """Attend with both parts of the queries contiguous. `work` is planned for a `head_group`."""
+    (tokens, heads, rank), chunk, layout = absorbed.shape, rotary.shape[2], layout_of(cache)
+    group, block_d = head_group(heads, tiles), triton.next_power_of_2(rank)
+    out = torch.empty_like(absorbed)
+    states = out.new_empty((len(work.spans), heads, state_size(block_d)), dtype=torch.float32)
+
+    def run(shape: Launch, programs: int, *own: torch.Tensor | None) -> None:
+        # An item's groups of heads run together, so that they find each other's keys in L2.
+        _attend_latent[heads // group, min(programs, tiles.decode_programs)](
+            absorbed, rotary, cache, work.page_table, work.positions, *own, scale * LOG2_E.value,
+            heads, group, chunk, rank // chunk, block_d, layout.page, layout.planes, tiles.span,
+            tiles.long_span, tiles.keys, shape.rows, shape.stages,
+            num_warps=shape.warps, **launch_options(out.device),
+        )  # fmt: skip
+
+    if len(work.blocks):
+        programs = triton.cdiv(tokens * group, tiles.prefill.rows) + 32
+        run(tiles.prefill, programs, work.block_count, work.blocks, None, None, out)
+    if len(work.spans):
+        if len(work.shared):
+            own = work.shared_count, work.shared, work.members, states, None
+            run(tiles.shared, len(work.shared), *own)
+        run(tiles.decode, len(work.spans), work.span_count, work.spans, None, states, None)
+        merge_spans(states, out, work.merges, None, block_d)
+    return out
