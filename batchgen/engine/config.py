@@ -1,7 +1,7 @@
 """Every decision that can be made, and every refusal, before weights are loaded."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -17,13 +17,14 @@ from batchgen.models.loader.files import ModelFiles
 from batchgen.models.loader.source import resolve_model
 from batchgen.models.lora.adapter import adapter_files
 from batchgen.models.pooling.config import read_any_config
+from batchgen.models.prediction_head import require_prediction_head
 from batchgen.ops.cpu_ops import CpuOps
 from batchgen.ops.interface import Ops
 from batchgen.ops.torch_ops import TorchOps
 from batchgen.platforms.base import Platform, adjusted, dtype_name
 from batchgen.platforms.registry import platform_for
 from batchgen.protocol.errors import BatchgenError
-from batchgen.protocol.options import FLASHINFER, Options
+from batchgen.protocol.options import FLASHINFER, PREDICTION_HEAD, Options
 
 log = logging.getLogger("batchgen")
 
@@ -43,6 +44,8 @@ class EngineConfig:
     backends: dict[Heads, Backend]  # one for each shape of heads in the model
     attention_package: str | None  # the plugin that it came from
     uses_graphs: bool
+    draft: "EngineConfig | None" = None  # the draft model's, unless that is the prediction head
+    draft_bytes: int = 0  # its weights and its cache, once it is loaded
     tower_bytes: int = 0  # a vision tower's working memory, once one is loaded
     whole_image_tokens: int = 0  # see `CacheLayout`
     variance_reason: str | None = None  # why results may depend on the batch, for messages
@@ -156,7 +159,31 @@ def decide(options: Options) -> EngineConfig:
     elif not ops.batch_invariant:
         config.mark_batch_dependent(str(ops.variance_reason))
     config.check_precision()
+    if options.draft_model:
+        config.draft = _decide_draft(config, options.draft_model)
     return config
+
+
+def _decide_draft(config: EngineConfig, name: str) -> EngineConfig | None:
+    if config.model_config.pooling:
+        raise BatchgenError("--draft-model is only for models that generate")
+    if name == PREDICTION_HEAD:
+        require_prediction_head(config.files)
+        if config.model_config.uses_transformers:
+            raise BatchgenError("--draft-model mtp needs a model that batchgen's own decoder runs")
+        return None
+    shared = ("device", "load_format", "trust_remote_code", "attention_backend", "deterministic")
+    options = Options(model=name, dtype=dtype_name(config.ops.dtype))
+    draft = decide(replace(options, **{key: getattr(config.options, key) for key in shared}))
+    obstacles = [
+        (draft.model_is_adapter, "it is a LoRA adapter"),
+        (draft.model_config.pooling is not None, "it generates no text"),
+        (draft.model_config.uses_transformers, "it runs through transformers' code"),
+        (bool(draft.model_config.state_sizes), "its recurrent layers cannot take a draft back"),
+    ]
+    if why := next((reason for applies, reason in obstacles if applies), None):
+        raise BatchgenError(f"--draft-model {name} cannot be used: {why}")
+    return draft
 
 
 def _encoder_backend(requested: str, platform: Platform) -> str:

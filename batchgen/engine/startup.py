@@ -10,6 +10,7 @@ from typing import cast
 
 import torch
 
+from batchgen.engine import draft_loader
 from batchgen.engine.config import EngineConfig, offload_problem
 from batchgen.engine.core import EngineCore
 from batchgen.engine.encoder_core import EncoderCore, EncoderLimits
@@ -35,6 +36,7 @@ from batchgen.protocol.errors import BatchgenError, UsageError, brief
 from batchgen.protocol.options import UNNAMED, flag_name
 from batchgen.protocol.pooling import PoolingSpec
 from batchgen.protocol.sampling_params import SamplingParams, given
+from batchgen.runner.draft_model import DraftingRunner
 from batchgen.runner.graphs import Graphs, max_graph_tokens
 from batchgen.runner.kv_cache import KVCache
 from batchgen.runner.logprobs import LogprobsProcessor
@@ -88,6 +90,8 @@ def start_core(
     """`on_layer(done, total)` reports progress."""
     options, platform, ops = config.options, config.platform, config.ops
     _log_model(config)
+    if config.draft:
+        draft_loader.require_same_vocabulary(config.draft, inputs)
 
     probes = config.batch_invariant and not (is_tested(platform) or config.runs_cpu_kernels)
     with platform.active(), using_threads(thread_count()):
@@ -104,7 +108,11 @@ def start_core(
         if config.uses_graphs and (why := model.replay_problem(platform, config.context)):
             log.debug("Graphs: off, since %s", why)
             config.uses_graphs = False
-        limits = plan_memory(config, model.nbytes - offloader.saved_bytes, offloader)
+        weight_bytes, draft = model.nbytes - offloader.saved_bytes, None
+        if options.draft_model:
+            draft = draft_loader.load_draft_model(config, model, weight_bytes)
+            config.draft_bytes = draft.nbytes
+        limits = plan_memory(config, weight_bytes + config.draft_bytes, offloader)
         shapes, _ = layer_shapes(config)
         try:
             state_sizes = config.model_config.state_sizes
@@ -121,7 +129,7 @@ def start_core(
             platform, ops, inputs.grammars, inputs.vocabulary, limits.max_num_seqs, config.context
         )
         graph_tokens = max_graph_tokens(limits.max_num_batched_tokens, model.nbytes, ops.dtype)
-        runner = (PoolingRunner if pooler else ModelRunner)(
+        runner = (PoolingRunner if pooler else DraftingRunner if draft else ModelRunner)(
             platform,
             model,
             config.model_config.hidden_size,
@@ -133,6 +141,8 @@ def start_core(
         )
         if pooler and isinstance(runner, PoolingRunner):
             runner.set_pooler(pooler)
+        if draft and isinstance(runner, DraftingRunner):
+            limits = draft_loader.attach(draft, runner, limits)
 
     if config.uses_graphs and not pooler:
         _warm_up(EngineCore(runner, limits, Stats(), inputs.stop_filter))

@@ -62,8 +62,9 @@ def _cache_beside(tower: Tower, config: EngineConfig, core: EngineCore) -> dict[
     )
     # A step holds its images' features twice: in pieces, and joined.
     working = tower.working_bytes + tower.cache_bytes + 2 * tokens * tower.token_bytes
-    weights = model.nbytes - model.offloader.saved_bytes + tower.nbytes
+    weights = model.nbytes - model.offloader.saved_bytes + config.draft_bytes + tower.nbytes
     whole = tower.family.max_tokens if tower.family.bidirectional else 0
     with_tower = replace(config, options=options, tower_bytes=working, whole_image_tokens=whole)
     plan = plan_memory(with_tower, weights, model.offloader)
-    return dict(cache=plan.cache, longest=plan.longest)
+    cache = replace(plan.cache, states_each=core.config.cache.states_each)
+    return dict(cache=cache, longest=plan.longest)

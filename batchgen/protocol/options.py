@@ -27,6 +27,7 @@ from batchgen.protocol.schema import (
 BACKEND_VARIABLE = "BATCHGEN_ATTENTION_BACKEND"
 BACKENDS = ("flash", "triton", "cpu", "sdpa")  # in order of preference
 FLASHINFER = "flashinfer"  # It comes with batchgen, and is otherwise like a plugin's backend.
+PREDICTION_HEAD = "mtp"  # as `draft_model`
 UNNAMED = ""  # the key of the adapter for requests that name none
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
@@ -168,6 +169,15 @@ class Options:
             "Propose draft tokens from repeated text, and verify several in a step. "
             "Default: on when the run is batch-invariant.",
             negatable=True,
+        ),
+    ] = _harmless(None)
+    draft_model: Annotated[
+        str | None,
+        Flag(
+            ENGINE,
+            "A smaller model with the same vocabulary, or mtp for the checkpoint's own prediction "
+            "head, to propose draft tokens.",
+            "NAME",
         ),
     ] = _harmless(None)
 

@@ -38,7 +38,7 @@ _REMEDIES = {
     "model_impl": "leave it out: transformers' code runs the models that our decoder does not",
     "limit_mm_per_prompt mm_processor_kwargs allowed_local_media_path allowed_media_domains "
     "chat_template_content_format": "leave it out, since prompts are only text",
-    "speculative_config": "use `speculate` or SamplingParams(prediction=...), which need no model",
+    "speculative_config": "use `draft_model`, `speculate` or SamplingParams(prediction=...)",
     "guided_decoding_backend structured_outputs_config": "leave it out, since there is one backend",
     # LLM's methods
     "prompt_token_ids": 'give each prompt as {"prompt_token_ids": [...]}',

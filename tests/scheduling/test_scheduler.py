@@ -14,6 +14,8 @@ import pytest
 from batchgen.protocol.core import CoreRequest, Task
 from batchgen.runner.ngram_proposer import CPU_COSTS, DraftCosts, NgramProposer
 from batchgen.scheduling.cache_layout import CacheLayout
+from batchgen.scheduling.draft_policy import GPU_SPEED, DraftPolicy, ModelSize
+from batchgen.scheduling.draft_scheduler import DraftModelConfig
 from batchgen.scheduling.page_pool import PagePool
 from batchgen.scheduling.scheduler import Scheduler
 from batchgen.scheduling.sequence import Sequence
@@ -49,17 +51,48 @@ def layout_of(tokens, page_size, windows=(None,), page_bytes=(1,), idle_bytes=10
     return replace(empty, nbytes=empty.bytes_for(tokens))
 
 
-def scheduler_of(layout, sequences, tokens, repeats=False, overlapped=True):
+def scheduler_of(layout, sequences, tokens, repeats=False, overlapped=True, draft_model=None):
     costs = DraftCosts.on_gpu(10**9) if overlapped else CPU_COSTS
-    return Scheduler(layout, sequences, tokens, NgramProposer(sequences, repeats, costs))
+    proposer = NgramProposer(sequences, repeats, costs)
+    return Scheduler(layout, sequences, tokens, proposer, draft_model)
 
 
 class Device:
     """A key or a state holds the whole prefix that it came from, so a wrong one shows."""
 
-    def __init__(self, layout):
+    def __init__(self, layout, slots, draft_model):
         self.layout, self.capacities, self.divisions = layout, None, 0
         self.known, self.texts, self.tables = {}, {}, set()
+        self.slots, self.draft_model, self.draft_keys = slots, draft_model, {}
+        self.hidden, self.drafted = [], 0  # Like a key, a hidden state is the text up to it.
+
+    def resolved(self, token_ids):
+        return [self.known[~token] if token < 0 else token for token in token_ids.tolist()]
+
+    def propose(self, work, turn, hidden):
+        """One pass of the draft model, which is right for three texts in four."""
+        step, size, texts, row = work.step, self.draft_model.page_size, [], 0
+        tokens = self.resolved(step.token_ids)
+        for start, end, pages in zip(step.starts, step.ends, step.tables[0].pages, strict=True):
+            places = [(pages[p // size], p % size) for p in range(end)]
+            for p in range(start, end):
+                before = self.draft_keys[places[p - 1]] if p else []
+                if self.draft_model.is_head:
+                    before = hidden[work.hidden_rows[row]]
+                texts.append([*before, tokens[row]])
+                self.draft_keys[places[p]] = texts[-1]
+                row += 1
+            text = texts[-1]
+            assert all(
+                self.draft_keys[at] == text[: len(text) - end + p + 1]
+                for p, at in enumerate(places)
+            )
+        for slot, row, length in zip(*step.draws[:3], strict=True):
+            assert len(texts[row]) == length - 1
+            is_wrong = zlib.crc32(bytes(texts[row]), 1) % 4 == 0
+            self.known[turn * self.slots + slot] = next_token(texts[row]) + is_wrong
+            self.drafted += 1
+        return [texts[row] for row in step.draws.rows]
 
     def run(self, step):
         """Like the runner, it sees only the step. Returns slots with their drafts and draws."""
@@ -70,12 +103,17 @@ class Device:
             assert self.layout.bytes_of(np.array(step.capacities)) <= self.layout.nbytes
         for fill in step.fills:
             self.texts[fill.slot] = [*fill.request.prompt, *fill.output]
-        fed, chunks = step.token_ids.tolist(), []
+        hidden, drafted_after = self.hidden, {}
+        for turn, work in enumerate(step.draft_passes, 1):
+            hidden = self.propose(work, turn, hidden)
+            drafted_after |= dict(zip(work.step.draws.slots, hidden, strict=True))
+        fed, chunks, self.hidden = self.resolved(step.token_ids), [], []
         for slot, start, end, drafts in zip(*step[:3], step.num_drafts, strict=True):
             own, fed = fed[: end - start], fed[end - start :]
-            own = [self.known[slot] if token == -1 - slot else token for token in own]
             text = self.texts[slot] = self.texts[slot][:start] + own
             assert start < end == len(text)
+            assert drafted_after.get(slot, text[:-1]) == text[:-1]
+            self.hidden += [text[: p + 1] for p in range(start, end) if step.keeps_hidden]
             chunks.append((slot, start, text, text[end - drafts :]))
         for kind, table in enumerate(step.table_of):
             self.attend(kind, step.tables[table].pages, step.tables[table].copies, chunks)
@@ -117,6 +155,12 @@ def random_draft(rng, output):
     return array("i", rng.choice([[], [], output, changed, rng.sample(output, len(output))]))
 
 
+def random_draft_model(rng):
+    sizes = GPU_SPEED, ModelSize(1, 10**12), ModelSize(1, 10**9)
+    cache = rng.choice([40, 99]), rng.randint(1, 60), rng.choice([1, 4, 16])
+    return DraftModelConfig(rng.random() < 0.5, *cache, *sizes) if rng.random() < 0.5 else None
+
+
 def simulate(seed):
     rng = random.Random(seed)
     page_size, pages = rng.choice([1, 2, 4, 8, 16]), rng.randint(1, 24)
@@ -127,8 +171,10 @@ def simulate(seed):
     page_bytes = tuple(rng.randint(1, 6) for _ in range(len(windows) + (rng.random() < 0.5)))
     layout = layout_of(pages * page_size, page_size, windows, page_bytes, rng.choice([0, 9, 999]))
     overlapped, longest = rng.random() < 0.7, layout.longest(70)
-    scheduler = scheduler_of(layout, most_sequences, most_tokens, rng.random() < 0.5, overlapped)
-    device, running = Device(layout), scheduler.running
+    repeats, draft_model = rng.random() < 0.5, random_draft_model(random.Random(seed + 1))
+    scheduler = scheduler_of(layout, most_sequences, most_tokens, repeats, overlapped, draft_model)
+    running = scheduler.running
+    device = Device(layout, len(running.serials), draft_model)
     scheduler.horizon = rng.choice([0, 0, 0, 256])
 
     stem = [rng.randint(1, 3) for _ in range(40)]
@@ -187,7 +233,7 @@ def simulate(seed):
                 for slot, *rest in (device.run(step) if step else ())
             ],
         )
-        if step and step.num_drafts.any() and not overlapped:
+        if step and step.num_drafts.any() and (draft_model or not overlapped):
             arrived, in_flight = arrived + in_flight, []
         for slot, serial, guess, drawn in arrived:
             if running.serials[slot] == serial:
@@ -200,20 +246,24 @@ def simulate(seed):
     assert all(pool.available == pool.capacity for pool in scheduler.kv_cache.pools)
     seen.update(preempted=scheduler.preemptions, hit=scheduler.cached_tokens)
     seen.update(divided=device.divisions - 1, separate=max(device.tables) > 1)
+    if draft_model:
+        assert scheduler.drafts.model.table.pool.available == draft_model.pages
+        seen["head" if draft_model.is_head else "draft model"] = device.drafted
     seen.update(together=min(device.tables) < len(windows))
     kind = "recurrent" if layout.has_states else "window" if any(windows) else "full"
     return [(kind, event) for event in +seen]
 
 
 @pytest.mark.parametrize("seeds", [150, pytest.param(2_000, marks=pytest.mark.slow)])
-def test_no_leaked_page_or_state_lost_request_or_stall(seeds):
+def test_no_leaked_page_or_state_lost_request_or_stall(seeds, monkeypatch):
+    monkeypatch.setattr("batchgen.scheduling.draft_scheduler._MIN_OUTPUT_TOKENS", 2)
     seen = Counter(event for seed in range(seeds) for event in simulate(seed))
     for kind in ("full", "window", "recurrent"):
         for event in ("preempted", "hit", "right", "wrong"):
             assert seen[kind, event] > seeds // 50, (kind, event)
     assert min(seen["full", "followed"], seen["window", "followed"]) > seeds // 50
     for kind in ("window", "recurrent"):
-        for event in ("divided", "separate", "together"):
+        for event in ("divided", "separate", "together", "head", "draft model"):
             assert seen[kind, event] > seeds // 50, (kind, event)
 
 
@@ -326,3 +376,23 @@ def test_repeats_give_way_where_many_share_a_short_step(running, weights, guesse
     proposer = NgramProposer(running, True, DraftCosts.on_gpu(weights * 10**9))
     assert any(proposer.begin_step(running, tokens=running) for _ in range(9)) == guesses
     assert not proposer.begin_step(running, tokens=1000)
+
+
+def test_drafts_get_longer_as_they_are_accepted_and_stop_in_a_large_batch():
+    def length(running, accepted):
+        policy = DraftPolicy(GPU_SPEED, ModelSize(36, 16 * 10**9), ModelSize(4, 10**9))
+        policy.observe(accepted, 1000 - accepted)
+        return policy.choose(running, running).length
+
+    assert 0 == length(8, 200) < length(8, 600) < length(8, 950)
+    assert length(1024, 700) == 0
+
+
+def test_a_draft_model_that_was_given_up_is_tried_less_and_less_often():
+    policy, tries = DraftPolicy(GPU_SPEED, ModelSize(36, 16 * 10**9), ModelSize(4, 10**9)), []
+    for step in range(20_000):
+        policy.begin_step()
+        if policy.choose(8, 8).length:
+            policy.observe(0, 8)
+            tries.append(step)
+    assert 3 <= len(tries) <= 12 and tries[-1] > 5_000
