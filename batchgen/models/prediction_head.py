@@ -11,6 +11,7 @@ Its own hidden state then stands in for the model's, to predict the token after 
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -77,7 +78,7 @@ def load_prediction_head(
     if not (loading.dummy or weights.matrices.has("mtp.fc")):
         raise BatchgenError(f"--draft-model mtp: {files.name} was saved without its mtp.* tensors")
 
-    own = dict(
+    own: dict[str, Any] = dict(
         spec=spec,
         fc=weights.linear(PackedModules(["mtp.fc"], [size], 2 * size)),
         embedding_norm=weights.norm("mtp.pre_fc_norm_embedding", size),
@@ -91,7 +92,8 @@ def load_prediction_head(
         offloader=loading.offloader,
     )
     shared = {field.name: getattr(target, field.name) for field in dataclasses.fields(target)}
-    return PredictionHead(**shared | own | dict(nbytes=weights.nbytes))
+    own["nbytes"] = weights.nbytes
+    return PredictionHead(**shared | own)
 
 
 def _in_head(names: Names) -> Names:

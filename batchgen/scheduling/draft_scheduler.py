@@ -89,7 +89,7 @@ class DraftScheduler:
         is_ready = is_fit & np.isin(slots, fed[ends == running.lengths[fed]])
         if not is_ready.any():
             return np.zeros(len(slots), np.int64)
-        return is_ready * self.policy.choose(len(slots), int(is_ready.sum())).length
+        return np.where(is_ready, self.policy.choose(len(slots), int(is_ready.sum())).length, 0)
 
     def _worth_catching_up(self, slots: np.ndarray, decoding: int) -> tuple[np.ndarray, np.ndarray]:
         """The slots to feed, those that lag least first, and how far one pass takes each.

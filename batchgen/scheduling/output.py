@@ -17,7 +17,7 @@ NO_DRAFT = -(2**31)  # It equals no drawn token, and no `device_token` either.
 
 def device_token(slots: np.ndarray, turn: np.ndarray | int, all_slots: int) -> np.ndarray:
     """Stands for tokens still on the device: a slot's latest, or its draft of this turn."""
-    return (-1 - slots - turn * all_slots).astype(np.int32)
+    return np.asarray(-1 - slots - turn * all_slots, np.int32)
 
 
 class SlotContents(Struct, frozen=True, gc=False):
