@@ -5,12 +5,14 @@ model's own shapes: each shape of linear, expert or recurrent layer as it loads,
 """
 
 from collections.abc import Callable, Hashable, Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from batchgen.attention.backend import Backend, Batch, Heads, Rule, plan_on
 from batchgen.attention.latent_backend import LatentBackend
+from batchgen.attention.sparse import Index, SparseBackend
 from batchgen.ops.interface import Experts, Linear, Norm, Ops, Routing, Stack
 from batchgen.ops.invariance import batch_sizes, noise, same_bits, variation
 from batchgen.ops.quantized import Matrix, stored
@@ -117,6 +119,10 @@ def attention_variation(ops: Ops, backend: Backend, features: Set[str]) -> str |
     length = 150 if device.type == "cpu" else 1100
     pages = list(range(-(-length // page_size)))
     q, keys, values = _random_text(ops, backend, length, len(pages))
+    if isinstance(backend, SparseBackend):
+        if why := attention_variation(ops, backend.dense, features):
+            return why
+        backend, index = _with_small_budget(backend, length, len(pages))
 
     def rows(x: torch.Tensor, step: Sequence[tuple[int, int]]) -> torch.Tensor:
         return torch.cat([x[start:end] for start, end in step])
@@ -125,6 +131,9 @@ def attention_variation(ops: Ops, backend: Backend, features: Set[str]) -> str |
         counts, lengths = [end - start for start, end in step], [end for _, end in step]
         batch = Batch.of(counts, lengths, [pages[: -(-end // page_size)] for end in lengths])
         plan = plan_on(device, backend.plan(batch, sum(counts)))
+        if isinstance(backend, SparseBackend):
+            own = Index(rows(index.queries, step), index.keys)
+            return backend.attend(rows(q, step), keys, values, plan, rule, own)
         return backend.attend(rows(q, step), keys, values, plan, rule)
 
     decoding = [(end - 1, end) for end in range(length, length - 45, -9)]
@@ -159,6 +168,16 @@ def _random_text(
     norm = Norm(key[0, :rank], None, 1e-6, centres=False)
     ops.rotate_and_cache_latent(q[..., rank:], key, keys, slots, (cos, sin), norm)
     return q, keys, keys[..., :rank]
+
+
+def _with_small_budget(backend: SparseBackend, length: int, pages: int) -> tuple[Backend, Index]:
+    """A like backend, for which most of a short text is sparse, and an index of such a text."""
+    heads, dtype, device = replace(backend.heads, budget=64), backend.dtype, backend.device
+    drawn = noise(length, heads.index_heads + 1, heads.index_size, device=device, dtype=dtype)
+    index = Index(drawn[:, 1:], drawn.new_zeros((pages, *backend.index_shape())))
+    slots = torch.arange(length, dtype=torch.int32, device=device)
+    backend.cache_groups(drawn[:, 0].contiguous(), index.keys, slots)
+    return type(backend)(heads, dtype, device), index
 
 
 def _rules(heads: Heads, features: Set[str], length: int, device: torch.device) -> list[Rule]:

@@ -26,6 +26,7 @@ from batchgen.models.layers import Attention, Block, ForwardContext, Recurrent
 from batchgen.models.lora.layers import LoraManager
 from batchgen.models.offload import Offloader
 from batchgen.models.spec import Rope, Spec
+from batchgen.models.streams import HyperConnection
 from batchgen.ops.interface import Angles, Linear, Norm, Operand, Ops
 
 _MIXERS = (Attention, LatentAttention, Recurrent)  # the blocks in which a token sees earlier ones
@@ -39,6 +40,7 @@ class Sublayer(NamedTuple):
     update_norm: Norm | None = None  # of the block's output
     factor: float | None = None  # on the residual, after the update
     parallel: bool = False  # whether it reads the residual without the last block's update
+    connection: HyperConnection | None = None  # in place of the norms: see `stream_decoder.py`
 
 
 class Update(NamedTuple):

@@ -18,6 +18,7 @@ import torch
 
 from batchgen.attention.backend import Rule
 from batchgen.models.base import ForwardBatch
+from batchgen.models.history import History
 from batchgen.models.spec import Rope
 from batchgen.models.vision.image_attention import attend_within_images
 from batchgen.ops.interface import Angles, Experts, HeadNorms, Linear, Norm, Operand, Ops
@@ -32,6 +33,7 @@ class ForwardContext(NamedTuple):
     angles: dict[Rope | None, Angles]
     query_scales: dict[Rope | None, torch.Tensor]  # [tokens, 1, 1], for a rope that has them
     per_layer_inputs: torch.Tensor | None  # Gemma 4's, [rows, layers, their size]
+    history: History | None = None  # Qwen4's
 
     def select(self, rows: torch.Tensor) -> "ForwardContext":
         """Keep only `rows`. After the last attention or recurrent block, no others are needed."""

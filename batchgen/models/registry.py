@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from transformers import CONFIG_MAPPING
 
 from batchgen.models.base import ModelConfig
-from batchgen.models.families import deepseek, gemma, gpt, hybrid, llama, multimodal
+from batchgen.models.families import deepseek, gemma, gpt, hybrid, llama, multimodal, qwen4
 from batchgen.models.families.common import Config, Description, Unsupported, stored_dtype
 from batchgen.models.loader.decoder_loader import load_decoder
 from batchgen.models.loader.files import ModelFiles, read_json
@@ -34,6 +35,12 @@ FAMILIES: dict[str, Callable[[Config], Description]] = {
     "qwen3_5_moe": hybrid.qwen3_5_moe,
     "qwen3_5_moe_text": hybrid.qwen3_5_moe,
     "qwen3_next": hybrid.qwen3_next,
+    "qwen4": qwen4.qwen4,
+    "qwen4_text": qwen4.qwen4,
+    "qwen4_moe": qwen4.qwen4_moe,
+    "qwen4_moe_text": qwen4.qwen4_moe,
+    "qwen4_exp": qwen4.qwen4_moe,
+    "qwen4_exp_text": qwen4.qwen4_moe,
     "nemotron_h": hybrid.nemotron_h,
     "deepseek_v2": deepseek.deepseek_v2,
     "deepseek_v3": deepseek.deepseek_v3,
@@ -118,6 +125,11 @@ def _read_spec(
 ) -> Spec:
     """`dtype`, if given, replaces the config's."""
     name, family, path = files.name, stored["model_type"], files.require("config.json")
+    if family not in CONFIG_MAPPING:
+        raise BatchgenError(
+            f"{name} has the model_type {family}, which transformers {transformers.__version__} "
+            "does not know: upgrade it"
+        )
     import_config_validators()
     try:
         whole = CONFIG_MAPPING[family].from_json_file(path)
@@ -139,5 +151,7 @@ def _read_spec(
     except Unsupported as refusal:
         raise Unsupported(f"cannot use the config of {name}: {refusal}") from None
     except Exception as error:  # transformers checks configs with many kinds of error.
-        raise BatchgenError(f"cannot use the config of {name}: {brief(error)}") from error
+        is_heading = brief(error).endswith(":")  # Its validators wrap the error that says why.
+        why = brief(error.__cause__ or error if is_heading else error)
+        raise BatchgenError(f"cannot use the config of {name}: {why}") from error
     return spec

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 
 from batchgen.attention.backend import Heads, Rule
+from batchgen.attention.sparse_heads import SparseHeads
+from batchgen.models.history import window_size
 from batchgen.ops.interface import Routing
 from batchgen.ops.recurrent import RecurrentShape
 
@@ -70,6 +72,33 @@ class LatentSpec(NamedTuple):
     interleaved: bool  # whether neighbours turn together, and not the two halves of a rotary part
 
 
+class StreamShape(NamedTuple):
+    """A residual of several streams: see `streams.py`."""
+
+    streams: int
+    rank: int
+
+
+class NgramSpec(NamedTuple):
+    """See `ngram_embedding.py`."""
+
+    longest: int  # tokens in an n-gram
+    heads: int  # for each length from 2 up
+    size: int  # of all heads' rows together
+    head_rows: int  # about how many each head has
+    conv_width: int
+    end_token: int
+
+    @property
+    def all_heads(self) -> int:
+        return (self.longest - 1) * self.heads
+
+    @property
+    def conv_reach(self) -> int:
+        """How far back the convolution looks. Its taps lie `longest` tokens apart."""
+        return (self.conv_width - 1) * self.longest
+
+
 class LayerSpec(NamedTuple):
     """Attention or a recurrent block, and then an MLP, experts or both. Any may be absent."""
 
@@ -82,6 +111,7 @@ class LayerSpec(NamedTuple):
     reads: int | None = None  # an earlier layer, whose keys and values it uses for its own
     values_from_keys: bool = False  # whether one projection makes both
     latent: LatentSpec | None = None
+    ngrams: NgramSpec | None = None  # an embedding that is added before a recurrent block
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +139,8 @@ class Spec:
     gated_attention: bool = False  # whether q_proj also makes a gate for each head's output
     experts_apart: bool = False  # whether experts and the MLP have their own norms, as in Gemma 4
     time_step_limits: tuple[float, float] = (0, math.inf)  # of recurrent layers
+    sigmoid_recurrent_gate: bool = False
+    streams: StreamShape | None = None  # If set, the names of norms are those of hyper-connections.
     position_offset: int = 0
     embedding_scale: float | None = None
     residual_divisor: float = 1  # the residual is held divided by this: see Granite
@@ -130,7 +162,26 @@ class Spec:
 
     @property
     def state_sizes(self) -> tuple[int, ...]:
-        return tuple(layer.recurrent.state_size for layer in self.layers if layer.recurrent)
+        """Those of recurrent blocks, and then the windows of `history.py`."""
+        recurrent = [layer.recurrent.state_size for layer in self.layers if layer.recurrent]
+        return (*recurrent, *(size for layer in self.layers for size in self._window_sizes(layer)))
+
+    def first_window_state(self, layer: int) -> int:
+        """Where a layer's windows start among the states."""
+        return len(self.state_sizes) - sum(map(len, map(self._window_sizes, self.layers[layer:])))
+
+    def _window_sizes(self, layer: LayerSpec) -> list[int]:
+        if isinstance(layer.heads, SparseHeads) and layer.rope:  # index keys, cosines and sines
+            width = layer.heads.index_size + 2 * len(layer.rope.frequencies)
+            return [window_size(layer.heads.ratio - 1, width)]
+        if ngrams := layer.ngrams:  # tokens, and the convolution's inputs
+            convolved = window_size(ngrams.conv_reach, self.residual_size)
+            return [window_size(ngrams.longest - 1, 1), convolved]
+        return []
+
+    @property
+    def residual_size(self) -> int:
+        return self.hidden_size * (self.streams.streams if self.streams else 1)
 
     @property
     def features(self) -> frozenset[str]:
@@ -142,7 +193,7 @@ class Spec:
         """Room for four float32 copies of the widest activations."""
 
         def widths(layer: LayerSpec) -> int:
-            total = self.hidden_size
+            total = self.residual_size
             if layer.heads:
                 queries, keys, size = layer.heads
                 total += ((1 + self.gated_attention) * queries + 2 * keys) * size
@@ -155,6 +206,8 @@ class Spec:
             if layer.moe:
                 routing, inner = layer.moe.routing, layer.moe.intermediate_size
                 total += routing.experts + routing.chosen * (inner + self.hidden_size)
+            if layer.ngrams:  # It runs before the blocks, and may move a whole window for a token.
+                total = max(total, (layer.ngrams.conv_reach + 2) * self.residual_size)
             return total
 
         return 16 * (max(map(widths, self.layers)) + len(self.layers) * self.per_layer_input_size)

@@ -11,7 +11,7 @@ form, an `Operand`. In float32 on a GPU, that is each number cut into 16-bit pie
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from batchgen.ops.recurrent import RecurrentLayer
 
 Operand = Any  # A linear layer's input [rows, inputs], in the form that this layer wants.
 Angles = tuple[torch.Tensor, torch.Tensor]  # cosines and sines, float32 [tokens, turning pairs]
+HostTable = Callable[[torch.Tensor], torch.Tensor]  # from int64 [rows] to those rows, on the device
 QUERY_BLOCK = 64  # tokens: see `Packed`
 
 
@@ -198,6 +199,36 @@ class Ops(ABC):
 
         `update` is [parts, rows, hidden size], and is summed first. Whatever is None is left out.
         """
+
+    @abstractmethod
+    def add_to_streams(
+        self,
+        update: tuple[torch.Tensor, torch.Tensor] | None,
+        streams: torch.Tensor,
+        norm: Norm,
+        to: Linear | None,
+    ) -> Operand:
+        """`add_and_norm` for a residual of [rows, streams, hidden size]: see `models/streams.py`.
+
+        `update` has a block's parts, and each stream's share of their sum. The streams are
+        normalised one by one, and come side by side.
+        """
+
+    @abstractmethod
+    def split_gates(
+        self, parts: torch.Tensor, rank: int, shares: int, to: Linear | None
+    ) -> tuple[Operand, torch.Tensor]:
+        """Of the parts' sum: SiLU of `rank` columns, and twice the sigmoid of the next `shares`."""
+
+    @abstractmethod
+    def mix_streams(
+        self, streams: torch.Tensor, norm: Norm, gates: torch.Tensor, to: Linear | None
+    ) -> Operand:
+        """The sum over the streams of `norm(streams) * sigmoid(gates)`."""
+
+    @abstractmethod
+    def host_table(self, table: torch.Tensor, device: torch.device) -> HostTable:
+        """Prepare a table that stays in the host's memory, and whose rows `device` looks up."""
 
     @abstractmethod
     def rotate_and_cache(

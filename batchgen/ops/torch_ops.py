@@ -7,6 +7,7 @@ CPU a row's bits must not depend on its batch, which rules out some of PyTorch's
 import functools
 import math
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from batchgen.ops.interface import (
     ExpertGroups,
     Experts,
     HeadNorms,
+    HostTable,
     Linear,
     Norm,
     Ops,
@@ -101,6 +103,36 @@ class TorchOps(Ops):
         if norm.replaces:
             residual.copy_(out)
         return out
+
+    def add_to_streams(
+        self,
+        update: tuple[torch.Tensor, torch.Tensor] | None,
+        streams: torch.Tensor,
+        norm: Norm,
+        to: Linear | None,
+    ) -> torch.Tensor:
+        if update is not None:
+            parts, shares = update
+            streams += functools.reduce(torch.add, parts.float())[:, None] * shares[:, :, None]
+        plain = self.add_and_norm(None, streams.flatten(0, 1), norm._replace(weight=None), None)
+        return (plain.view_as(streams) * cast(torch.Tensor, norm.weight)).to(self.dtype).flatten(1)
+
+    def split_gates(
+        self, parts: torch.Tensor, rank: int, shares: int, to: Linear | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        whole = functools.reduce(torch.add, parts.float())
+        divisors = self.elementwise(-whole, "exp").add_(1)
+        return (whole / divisors)[:, :rank].to(self.dtype), 2 / divisors[:, rank : rank + shares]
+
+    def mix_streams(
+        self, streams: torch.Tensor, norm: Norm, gates: torch.Tensor, to: Linear | None
+    ) -> torch.Tensor:
+        gated = self.sigmoid_gate(self.add_to_streams(None, streams, norm, None), gates, None)
+        return functools.reduce(torch.add, gated.view_as(streams).float().unbind(1)).to(self.dtype)
+
+    def host_table(self, table: torch.Tensor, device: torch.device) -> HostTable:
+        as_bytes = table.view(torch.uint8)  # Not every device can move FP8 numbers.
+        return lambda rows: as_bytes.index_select(0, rows.cpu()).to(device).view(table.dtype)
 
     def rotate_and_cache(
         self,

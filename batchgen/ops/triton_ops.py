@@ -11,6 +11,7 @@ from batchgen.ops.interface import (
     Angles,
     Experts,
     HeadNorms,
+    HostTable,
     Linear,
     Norm,
     Operand,
@@ -36,6 +37,8 @@ from batchgen_kernels import (
     rowwise,
     sampling,
 )
+from batchgen_kernels import streams as stream_kernels
+from batchgen_kernels.host_table import MappedTable
 
 
 class TritonLinear(Linear):
@@ -180,6 +183,31 @@ class TritonOps(Ops):
     ) -> Operand:
         operand = rowwise.add_and_norm(update, residual, update_norm, factor, norm, _pieces(to))
         return _for(to, operand)
+
+    def add_to_streams(
+        self,
+        update: tuple[torch.Tensor, torch.Tensor] | None,
+        streams: torch.Tensor,
+        norm: Norm,
+        to: Linear | None,
+    ) -> Operand:
+        weight, eps = norm.weight, norm.eps
+        return _for(to, stream_kernels.add_to_streams(update, streams, weight, eps, _pieces(to)))
+
+    def split_gates(
+        self, parts: torch.Tensor, rank: int, shares: int, to: Linear | None
+    ) -> tuple[Operand, torch.Tensor]:
+        narrow, own = stream_kernels.split_gates(parts, rank, shares, self.dtype, _pieces(to))
+        return _for(to, narrow), own
+
+    def mix_streams(
+        self, streams: torch.Tensor, norm: Norm, gates: torch.Tensor, to: Linear | None
+    ) -> Operand:
+        weight, eps = norm.weight, norm.eps
+        return _for(to, stream_kernels.mix_streams(streams, gates, weight, eps, _pieces(to)))
+
+    def host_table(self, table: torch.Tensor, device: torch.device) -> HostTable:
+        return MappedTable(table, device)
 
     def rotate_and_cache(
         self,

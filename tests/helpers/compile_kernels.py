@@ -13,9 +13,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from batchgen.attention.backend import Batch, Heads, Plan, Rule
+from batchgen.attention.backend import Batch, Heads, Plan, Rule, plan_on
 from batchgen.attention.latent_heads import LatentHeads
 from batchgen.attention.latent_triton import LatentTritonBackend
+from batchgen.attention.sparse import Index
+from batchgen.attention.sparse_heads import SparseHeads
 from batchgen.attention.triton_backend import TritonBackend
 from batchgen.models.quantization.config import MXFP4, NVFP4, Scheme
 from batchgen.models.quantization.dummy import random_quantized
@@ -74,6 +76,27 @@ def latent_layer(stored, dtype, rows):
     route(torch.empty(rows, 256, dtype=dtype), 8, True, vector, vector, ExpertGroups(8, 4, 2))
 
 
+def sparse_attention(heads, dtype, length):
+    backend = heads.backend_class("triton")(heads, dtype, CPU)
+    plan = plan_on(CPU, backend.plan(Batch.of([16], [length], [range(length // 64 + 1)]), 16))
+    q = torch.empty(16, heads.queries, heads.size, dtype=dtype)
+    queries = q.new_empty(16, heads.index_heads, heads.index_size)
+    index = Index(queries, q.new_empty(1, *backend.index_shape()))
+    backend.cache_groups(queries[:, 0].contiguous(), index.keys, torch.zeros(16, dtype=torch.int32))
+    backend.attend(q, *q.new_empty(2, 1, *backend.page_shape()), plan, Rule(1.0), index)
+
+
+def streams(stored, dtype, size):
+    """Qwen4's residual, and the look-up of its n-grams."""
+    ops, residual = TritonOps(dtype, invariant=True), torch.empty(16, 4, size, dtype=dtype)
+    linear = ops.linear(torch.rand(16, 64).to(stored), None)
+    norm = Norm(torch.ones(4, size), None, 1e-6, False)
+    _, shares = ops.split_gates(torch.empty(4, 16, 336), 320, 4, to=linear)
+    ops.add_to_streams((residual.new_empty(3, 16, size), shares), residual, norm, to=linear)
+    ops.mix_streams(residual, norm, residual.flatten(1), to=linear)
+    ops.host_table(torch.empty(4, 160, dtype=stored), CPU)(torch.zeros(16, dtype=torch.int64))
+
+
 def bidirectional(dtype, size, rotates=False, window=None, biased=False):
     qkv, angles = torch.empty(16, 3, 12, size, dtype=dtype), tuple(torch.empty(2, 16, size // 2))
     packed, bias = Packed([16], torch.zeros(1, 3, dtype=torch.int32)), torch.empty(12, 257)
@@ -116,13 +139,13 @@ def quantized_experts(scheme, dtype, rows):
     mixture(torch.empty(rows, 512, dtype=dtype), torch.empty(rows, 8, dtype=dtype))
 
 
-def recurrent(shape, dtype):
+def recurrent(shape, dtype, **changes):
     per_head, per_channel = torch.ones(shape.value_heads), torch.ones(shape.channels)
     layer = RecurrentLayer.of(
         shape, conv_weight=torch.ones(shape.channels, 1, 4), a_log=per_head, dt_bias=per_head,
         conv_bias=None if shape.delta else per_channel, skip=None if shape.delta else per_head,
         norm_weight=torch.ones(shape.values), eps=1e-6,
-    )  # fmt: skip
+    )._replace(**changes)  # fmt: skip
     x, states = torch.empty(32, shape.projected, dtype=dtype), torch.empty(1, shape.state_size)
     ops = TritonOps(dtype, invariant=dtype == torch.float32)
     out_proj = ops.linear(torch.ones(16, shape.values), None)
@@ -165,7 +188,15 @@ def everything(thorough):
     bidirectional(torch.float32, 64, rotates=True, window=64, biased=True)
     latent_layer(torch.bfloat16, torch.float32, 1024)
     latent_attention(3, 64, torch.float32)
+    sparse_attention(SparseHeads(4, 2, 64, 4, 64, 256, 4), torch.bfloat16, 1000)
+    streams(torch.bfloat16, torch.float32, 256)
     if thorough:
+        for dtype in (torch.float32, torch.bfloat16):
+            sparse_attention(SparseHeads(16, 2, 256, 4, 256, 2048, 4), dtype, 64000)
+            sparse_attention(SparseHeads(24, 4, 256, 16, 128, 2048, 4), dtype, 4000)
+            streams(torch.bfloat16, dtype, 2048)
+            streams(torch.float32, dtype, 5120)
+            recurrent(qwen, dtype, sigmoid_gate=True)
         for dtype in (torch.float32, torch.bfloat16):
             latent_attention(20, 512, dtype)
             latent_attention(16, 512, dtype)

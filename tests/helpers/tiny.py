@@ -91,6 +91,10 @@ _SHARED_EXPERT = dict(
     moe_intermediate_size=48,
     shared_expert_intermediate_size=80,
 )
+# With fewer index heads, scores of zero would often tie, and transformers orders ties anyhow.
+_QWEN4 = _QWEN3_5 | dict(indexer_n_heads=16, indexer_head_dim=24, indexer_budget=16, hc_lowrank=24)
+_NGRAMS = dict(ple_layer_ids=[1, 3], ple_embed_dim=64, heads_per_ngram=2, split_ngram_parts=4)
+_NGRAMS |= dict(ngram_vocab_size_base=100, output_gate_type="sigmoid")
 _NEMOTRON = _LLAMA | dict(
     num_hidden_layers=5,
     hybrid_override_pattern="ME*M-",
@@ -208,6 +212,8 @@ MODELS = {
         torch.bfloat16,
         _DELTA_NET | _SHARED_EXPERT | dict(mlp_only_layers=[1], norm_topk_prob=False),
     ),
+    "qwen4": ("qwen4_text", torch.bfloat16, _QWEN4 | dict(hc_count=3, indexer_budget=4)),
+    "qwen4-moe": ("qwen4_moe_text", torch.bfloat16, _QWEN4 | _SHARED_EXPERT | _NGRAMS),
     "nemotron-h": ("nemotron_h", torch.bfloat16, _NEMOTRON),
     "nemotron-h-latent": (
         "nemotron_h",
@@ -224,6 +230,7 @@ MODELS = {
     "mistral4": ("mistral4", torch.bfloat16, _LATENT | dict(rope_parameters=_MINISTRAL3_ROPE)),
 }
 LATENT = [name for name, (*_, settings) in MODELS.items() if "kv_lora_rank" in settings]
+SPARSE = [name for name, (*_, settings) in MODELS.items() if "indexer_budget" in settings]
 
 
 def model(name, **changes):
@@ -238,7 +245,7 @@ def randomised(made):
     for key, parameter in made.named_parameters():  # Large enough for each of them to matter.
         mean = float(parameter.ndim == 1 and key.endswith(("weight", "scale", ".D")))
         if (
-            made.config.model_type.startswith(("qwen3_5", "qwen3_next"))
+            made.config.model_type.startswith(("qwen3_5", "qwen3_next", "qwen4"))
             and "linear_attn" not in key
         ):
             mean = 0.0  # These families add one to their norms' weights.

@@ -29,6 +29,10 @@ _HYBRID = dict(layer_types=["linear_attention", "full_attention", "full_attentio
 _HYBRID |= dict(linear_num_key_heads=1, linear_num_value_heads=2)
 _HYBRID |= dict(linear_key_head_dim=16, linear_value_head_dim=16)
 _HYBRID |= dict(rope_parameters=_AXES | dict(mrope_section=[2, 1, 1], partial_rotary_factor=0.5))
+_QWEN4 = _HYBRID | dict(indexer_n_heads=16, indexer_kv_heads=1, indexer_head_dim=16, hc_lowrank=8)
+_QWEN4 |= dict(indexer_budget=16, indexer_compress_ratio=4)
+_QWEN4_MOE = _QWEN4 | _EXPERTS | dict(shared_expert_intermediate_size=24, ple_layer_ids=[1])
+_QWEN4_MOE |= dict(heads_per_ngram=2, ngram_vocab_size_base=100, split_ngram_parts=2)
 
 _VIT = dict(hidden_size=32, intermediate_size=40, num_hidden_layers=2, num_attention_heads=2)
 _VIT |= dict(image_size=16, patch_size=4)
@@ -105,6 +109,9 @@ MODELS = {
         _QWEN3_VIT,
         _PATCHES,
     ),
+    "qwen4": ("qwen4", _QWEN4, _QWEN3_VIT, _PATCHES),
+    "qwen4-moe": ("qwen4_moe", _QWEN4_MOE, _QWEN3_VIT, _PATCHES),
+    "qwen4-exp": ("qwen4_exp", _QWEN4_MOE, _QWEN3_VIT, _PATCHES),
 }
 
 

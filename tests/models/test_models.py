@@ -109,7 +109,9 @@ def test_bfloat16_on_a_gpu(checkpoint, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", sorted(tiny.MODELS.keys() - {"gemma4-wide", *tiny.LATENT}))
+@pytest.mark.parametrize(
+    "name", sorted(tiny.MODELS.keys() - {"gemma4-wide", *tiny.LATENT, *tiny.SPARSE})
+)
 @pytest.mark.parametrize("backend", ["flash", "flashinfer"])
 def test_a_librarys_attention_in_graphs(checkpoint, monkeypatch, backend, name):
     pytest.importorskip("flash_attn" if backend == "flash" else backend)

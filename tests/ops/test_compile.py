@@ -29,7 +29,7 @@ def test_compiles(capability, flags):
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-3000:]
     kernels = json.loads(process.stdout)
-    assert len({k["name"] for k in kernels}) == 24
+    assert len({k["name"] for k in kernels}) == 32
     assert [k for k in kernels if k["shared"] > SHARED_KIB[capability] * 1024 or k["tf32"]] == []
     # Each instruction adds its terms in its own order, so the batch must not choose between them.
     *invariant, _tile_of_8_rows = kernels

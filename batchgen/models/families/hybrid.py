@@ -6,7 +6,7 @@ from batchgen.models.families.common import Config, Description, Unsupported
 from batchgen.models.spec import LayerSpec, MoESpec, Names
 from batchgen.ops.recurrent import RecurrentShape
 
-_QWEN_NAMES = llama.NAMES._replace(
+QWEN_NAMES = llama.NAMES._replace(
     bases=("model.language_model.", "language_model.model.", "language_model.", "model."),
     unused=("visual.", "mtp."),
     query_key_norms=llama.QUERY_KEY_NORMS,
@@ -47,11 +47,7 @@ def _by_type(config: Config, **layers: LayerSpec) -> list[LayerSpec]:
     return [layers[kind] for kind in config.layer_types]
 
 
-def _like_qwen3_5(config: Config, feed_forwards: list[Description]) -> Description:
-    """`feed_forwards` has each layer's fields for its MLP or experts."""
-    common.require(config, "hidden_act", "silu", "swish")
-    common.require(config, "output_gate_type", "silu", "swish", None)
-    common.require(config, "attn_output_gate", True)
+def delta_net(config: Config) -> RecurrentShape:
     shape = RecurrentShape(
         rule="gated_delta",
         key_heads=config.linear_num_key_heads,
@@ -60,14 +56,22 @@ def _like_qwen3_5(config: Config, feed_forwards: list[Description]) -> Descripti
         value_size=config.linear_value_head_dim,
         conv_width=config.linear_conv_kernel_dim,
     )
+    return common.recurrent(shape)
+
+
+def _like_qwen3_5(config: Config, feed_forwards: list[Description]) -> Description:
+    """`feed_forwards` has each layer's fields for its MLP or experts."""
+    common.require(config, "hidden_act", "silu", "swish")
+    common.require(config, "output_gate_type", "silu", "swish", None)
+    common.require(config, "attn_output_gate", True)
     rope = common.rope(config, config.head_dim, partial=True)  # On text, its three axes are one.
     mixers = _by_type(
         config,
         full_attention=_attention(config)._replace(rope=rope),
-        linear_attention=LayerSpec(recurrent=common.recurrent(shape)),
+        linear_attention=LayerSpec(recurrent=delta_net(config)),
     )
     return common.contexts(config) | dict(
-        names=_QWEN_NAMES,
+        names=QWEN_NAMES,
         layers=tuple(a._replace(**b) for a, b in zip(mixers, feed_forwards, strict=True)),
         activation="silu",
         gated=True,
@@ -78,7 +82,7 @@ def _like_qwen3_5(config: Config, feed_forwards: list[Description]) -> Descripti
     )
 
 
-def _qwen_experts(config: Config, renormalise: bool = True) -> Description:
+def qwen_experts(config: Config, renormalise: bool = True) -> Description:
     routing = common.routing(config.num_experts, config.num_experts_per_tok, renormalise)
     moe = MoESpec(routing, config.moe_intermediate_size)
     return dict(moe=moe, intermediate_size=config.shared_expert_intermediate_size)
@@ -90,17 +94,17 @@ def qwen3_5(config: Config) -> Description:
 
 
 def qwen3_5_moe(config: Config) -> Description:
-    return _like_qwen3_5(config, [_qwen_experts(config)] * config.num_hidden_layers)
+    return _like_qwen3_5(config, [qwen_experts(config)] * config.num_hidden_layers)
 
 
 def qwen3_next(config: Config) -> Description:
     feed_forwards = [
-        _qwen_experts(config, config.norm_topk_prob)
+        qwen_experts(config, config.norm_topk_prob)
         if config.num_experts and llama.has_experts(config, index)
         else dict(intermediate_size=config.intermediate_size)
         for index in range(config.num_hidden_layers)
     ]
-    names = _QWEN_NAMES._replace(recurrent_in=("in_proj_qkvz", "in_proj_ba"))
+    names = QWEN_NAMES._replace(recurrent_in=("in_proj_qkvz", "in_proj_ba"))
     return _like_qwen3_5(config, feed_forwards) | dict(names=names)
 
 

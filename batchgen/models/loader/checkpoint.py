@@ -73,6 +73,16 @@ class StoredCheckpoint:
             raise BatchgenError(f"{name} is {tensor.dtype}: its quantisation format needs {dtype}")
         return tensor.detach().to(self.device, copy=True)  # Keep nothing mapped from the file.
 
+    def take_into(self, name: str, place: torch.Tensor) -> None:
+        """Copy a tensor to a place of its shape and type, without a visit to the device."""
+        tensor = self.peek(name)
+        del self._readers[name]
+        if tensor.shape != place.shape:
+            raise misshapen(name, tensor.shape, place.shape)
+        if tensor.dtype != place.dtype:
+            raise BatchgenError(f"{name} is {tensor.dtype}, where {place.dtype} is needed")
+        place.copy_(tensor)
+
     def finish(self) -> None:
         """Raise if a tensor was never taken."""
         if self._readers:

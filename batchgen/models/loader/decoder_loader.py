@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from batchgen.attention.backend import Heads
+from batchgen.attention.sparse_heads import SparseHeads
 from batchgen.models.base import LoadContext
 from batchgen.models.decoder import Decoder, PerLayerEmbeddings, Sublayer
 from batchgen.models.layers import MLP, Attention, Block, PerLayerInput
@@ -13,6 +14,7 @@ from batchgen.models.loader.checkpoint import Checkpoint, RandomCheckpoint, Stor
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.loader.latent_loader import load_latent_attention
 from batchgen.models.loader.moe_loader import load_mlp_and_moe, load_moe
+from batchgen.models.loader.qwen4_loader import load_connection, with_indexer, with_streams
 from batchgen.models.loader.recurrent_loader import load_recurrent
 from batchgen.models.loader.weights import Weights
 from batchgen.models.lora.layers import PackedModules
@@ -61,15 +63,14 @@ def load_decoder(
         sublayers = [
             sublayer._replace(norm=norm) for sublayer, norm in zip(sublayers, norms, strict=True)
         ]
+    elif spec.streams:
+        final_norm = None
     else:
         final_norm = weights.norm(names.final_norm, spec.hidden_size, replaces=True)
 
-    checkpoint.finish()
-    if loading.lora:
-        loading.lora.finish(names.unused)
     ropes = {layer.rope for layer in spec.layers if layer.rope}
     portable = loading.ops.same_on_any_processor
-    return Decoder(
+    decoder = Decoder(
         spec=spec,
         ops=loading.ops,
         embed_tokens=embedding,
@@ -88,6 +89,12 @@ def load_decoder(
         offloader=offloader,
         nbytes=weights.nbytes,
     )
+    if spec.streams:
+        decoder = with_streams(decoder, weights)
+    checkpoint.finish()
+    if loading.lora:
+        loading.lora.finish(names.unused)
+    return decoder
 
 
 def _embedding_and_head(weights: Weights) -> tuple[torch.Tensor, Linear | None]:
@@ -146,6 +153,9 @@ class _LayerLoader:
         self, before: str | None, block: Block, after: str | None, parallel: bool = False
     ) -> Sublayer:
         spec, load = self._spec, self._weights.norm
+        if spec.streams and before:
+            connection = load_connection(self._weights, before.format(self._index))
+            return Sublayer(None, block, connection=connection)
         norm, update_norm = (
             load(name.format(self._index), spec.hidden_size, spec.norm_after) if name else None
             for name in (before, after)
@@ -157,6 +167,8 @@ class _LayerLoader:
             return load_recurrent(self._weights, self._index, self._layer.recurrent)
         if self._layer.latent:
             return load_latent_attention(self._weights, self._index, self._layer.latent)
+        if isinstance(heads := self._layer.heads, SparseHeads):
+            return with_indexer(self._weights, self._index, heads, self._attention(heads))
         return self._attention(self._layer.heads) if self._layer.heads else None
 
     def _attention(self, heads: Heads) -> Attention:

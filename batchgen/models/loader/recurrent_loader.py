@@ -24,7 +24,7 @@ def load_recurrent(weights: Weights, index: int, shape: RecurrentShape) -> Recur
         norm_weight=take("norm.weight", shape.value_size if shape.delta else shape.values),
         eps=spec.norm_eps,
         time_step_limits=spec.time_step_limits,
-    )
+    )._replace(sigmoid_gate=spec.sigmoid_recurrent_gate)
     weights.nbytes += layer.nbytes
 
     modules, biased = spec.names.recurrent_in, "recurrent" in spec.biases

@@ -13,7 +13,10 @@ from batchgen.models.spec import Names
 from batchgen.ops.quantized import Matrix, Quantized
 from batchgen.protocol.errors import BatchgenError
 
-_NARROW = ("in_proj_a", "in_proj_b", "in_proj_ba")  # Quantisers leave these out, like routers.
+_NARROW = (  # Quantisers leave these out, like routers.
+    *("in_proj_a", "in_proj_b", "in_proj_ba", "index_qk_proj"),
+    *("input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"),
+)
 
 
 class Matrices:
@@ -21,6 +24,10 @@ class Matrices:
         self, checkpoint: Checkpoint, quantization: Quantization | None, names: Names
     ) -> None:
         self._checkpoint, self._quantization, self._names = checkpoint, quantization, names
+
+    @property
+    def is_quantized(self) -> bool:
+        return self._quantization is not None
 
     def has(self, module: str) -> bool:
         parts = ("weight", "qweight", "weight_packed")

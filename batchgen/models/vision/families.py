@@ -268,6 +268,14 @@ class Qwen3Vl(Qwen2Vl):
         return [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(sum(sections))]
 
 
+class Qwen4(Qwen3Vl):
+    """Its n-grams are made of the ids in the prompt, an image's included."""
+
+    def _configure(self, tower: Config) -> None:
+        super()._configure(tower)
+        self.filler = self.image_token
+
+
 VISION_FAMILIES: dict[str, type[VisionFamily]] = {
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
@@ -281,6 +289,9 @@ VISION_FAMILIES: dict[str, type[VisionFamily]] = {
     "qwen3_vl_moe": Qwen3Vl,
     "qwen3_5": Qwen3Vl,
     "qwen3_5_moe": Qwen3Vl,
+    "qwen4": Qwen4,
+    "qwen4_moe": Qwen4,
+    "qwen4_exp": Qwen4,
 }
 
 
