@@ -98,10 +98,9 @@ INLINE void multiply_rows(Product p, int64_t rows, Type type, int is_narrow) {
     int64_t row = 0;
     for (; row + TILE_ROWS <= rows; row += TILE_ROWS)
         multiply_tile(p, row, TILE_ROWS, type, is_narrow);
-    for (; TILE_ROWS > 4 && row + 4 <= rows; row += 4) multiply_tile(p, row, 4, type, is_narrow);
-    if (TILE_ROWS > 3 && rows - row == 3) multiply_tile(p, row, 3, type, is_narrow);
-    if (rows - row == 2) multiply_tile(p, row, 2, type, is_narrow);
-    if (rows - row == 1) multiply_tile(p, row, 1, type, is_narrow);
+#pragma GCC unroll 12
+    for (int rest = 1; rest < TILE_ROWS; rest++) /* One tile, so that it is fetching all the time. */
+        if (rows - row == rest) multiply_tile(p, row, rest, type, is_narrow);
 }
 
 static void multiply(Product p, int64_t rows) { multiply_rows(p, rows, FLOAT32, 0); }
