@@ -6,12 +6,14 @@ can see. A request keeps its pixels until it ends, since a pre-emption may need 
 
 import functools
 import os
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import takewhile
 
 from batchgen.engine.config import EngineConfig
+from batchgen.frontend.images.loading import with_data
 from batchgen.frontend.images.processor import CutImage, ImageProcessor
 from batchgen.frontend.input_processor import PreparedRequest
 from batchgen.frontend.prompts.encoder import needs_tokenizer
@@ -22,8 +24,10 @@ from batchgen.models.vision.families import read_vision_family
 from batchgen.platforms import host_memory
 from batchgen.platforms.machine import cpu_quota
 from batchgen.protocol.errors import RequestError, UsageError
+from batchgen.protocol.images import ImageInput
 
 _MAX_THREADS = 16
+_MAX_FETCHES = 16
 _IMAGES_PER_THREAD = 3  # that are queued, so that no thread idles through a long step
 _MAX_PIXEL_BYTES = 2**32  # of all unfinished requests. A page of 13 tiles has 10 MB.
 _HOST_DIVISOR = 4  # Pixels take at most 1/4 of the host's free memory.
@@ -39,6 +43,7 @@ class ImageQueue:
         self._config, self._tokenizer, self._adapters = config, tokenizer, adapters
         self._threads = min(_MAX_THREADS, cpu_quota() or os.cpu_count() or 1)
         self._pool = ThreadPoolExecutor(self._threads, "batchgen-images")
+        self._fetches = threading.Semaphore(_MAX_FETCHES)
         self._max_bytes = min(_MAX_PIXEL_BYTES, host_memory.room() // _HOST_DIVISOR)
         self.waiting: dict[int, PreparedRequest] = {}  # those that the core does not have yet
         self._digests: dict[int, list[str]] = {}
@@ -66,10 +71,28 @@ class ImageQueue:
             _require_text_only(self._adapters[index - 1])
         for image in prepared.request.images:
             if image.digest not in self._cuts:
-                self._cuts[image.digest] = self._pool.submit(self.processor.cut, image)
+                self._cuts[image.digest] = self._start_cut(image)
         self._digests[number] = digests = [image.digest for image in prepared.request.images]
         self._users.update(digests)
         self.waiting[number] = prepared
+
+    def _start_cut(self, image: ImageInput) -> Future[CutImage]:
+        """A fetch has a thread of its own, since the process waits for the pool's as it exits."""
+        if not image.url:
+            return self._pool.submit(self.processor.cut, image)
+        cut: Future[CutImage] = Future()
+
+        def fetch_and_cut() -> None:
+            with self._fetches:
+                if not cut.set_running_or_notify_cancel():
+                    return
+                try:
+                    cut.set_result(self._pool.submit(self.processor.cut, with_data(image)).result())
+                except Exception as error:
+                    cut.set_exception(error)
+
+        threading.Thread(target=fetch_and_cut, name="batchgen-fetch", daemon=True).start()
+        return cut
 
     @property
     def is_in_use(self) -> bool:

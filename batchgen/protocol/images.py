@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from batchgen.protocol.errors import RequestError, UsageError
 
 MAX_FILE_BYTES = 2**28
-MAX_FETCHED_BYTES = 2**26  # Lower, since each thread that prepares images may hold one.
+MAX_FETCHED_BYTES = 2**26  # Lower, since several are fetched at once.
 MAX_PIXELS = 80_000_000  # A3 at 600 dpi has 70 million.
 MAX_PAGES = 10_000  # in one file
 MAX_IMAGES = 256  # in one request
@@ -39,7 +39,7 @@ class ImageInput:
     pages: int = 1
     dpi: int = PDF_DPI
     max_side: int | None = None  # A larger image is scaled down to this.
-    url: str | None = field(default=None, repr=False)  # in place of `data`
+    url: str | None = field(default=None, repr=False)  # where `data` is still to come from
     allowed_hosts: tuple[str, ...] = ()  # for the URL. If empty, any public address is allowed.
 
     @classmethod

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import pytest
 
 from batchgen.frontend.images import fetching
-from batchgen.frontend.images.loading import load_image
+from batchgen.frontend.images.loading import load_image, with_data
 from batchgen.protocol.errors import RequestError
 from batchgen.protocol.images import ImageInput
 from image_server import PUBLIC, serving
@@ -21,7 +21,7 @@ def server(monkeypatch):
 
 def outcome(url, *hosts):
     try:
-        return load_image(ImageInput.of_url(url, hosts)).getpixel((0, 0))
+        return load_image(with_data(ImageInput.of_url(url, hosts))).getpixel((0, 0))
     except RequestError as error:
         assert error.code == "invalid_image"
         return str(error)

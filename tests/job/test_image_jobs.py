@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import time
 
 import pyarrow as pa
@@ -115,6 +116,23 @@ def test_a_failed_fetch_is_retried_and_no_secret_is_kept(cli, command, tmp_path,
         assert [path for path, _ in server.seen] == ["/a.png?sig=SECRET"]
     assert_no_secret()
     assert (tmp_path / "out.csv").read_text().count("test/a.png?<hidden>") == 3
+
+
+@pytest.mark.slow
+def test_an_interrupted_job_does_not_wait_for_its_fetches(command, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/a.png"
+        (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "what", "image": url}))
+        flags = ["-i", "in.jsonl", "--chat", "--allowed-media-domains", "127.0.0.1"]
+        job = program(*command, *flags, "-o", "out.jsonl")
+        silent.settimeout(300)
+        with silent.accept()[0]:
+            job.send_signal(signal.SIGINT)
+            job.communicate()
+        assert job.returncode == 128 + signal.SIGINT
+        silent.setblocking(False)
+        with pytest.raises(BlockingIOError):  # It made no second attempt.
+            silent.accept()
 
 
 def test_a_program_sees_a_changed_image(cli, command, tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -14,9 +15,14 @@ from batchgen.protocol.images import MAX_PIXELS, ImageInput, invalid_image
 _POINTS_PER_INCH = 72
 
 
+def with_data(image: ImageInput) -> ImageInput:
+    """Fetch an image that has only its URL."""
+    return replace(image, data=fetch(image.url, image.allowed_hosts)) if image.url else image
+
+
 def load_image(image: ImageInput) -> Image.Image:
-    """Thread-safe. It may fetch a URL, and any failure is a `RequestError`: `invalid_image`."""
-    data = fetch(image.url, image.allowed_hosts) if image.url else image.data
+    """Thread-safe. It needs the image's `data`. Any failure is an `invalid_image`."""
+    data = image.data
     if image.url and (pages := count_pages(data, image.name)) > 1:
         raise invalid_image(image.name, f"it has {pages} pages: download it, and give its path")
     with decoding(image.name):

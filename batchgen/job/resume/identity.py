@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from batchgen.engine.config import EngineConfig
 
 _LIBRARIES = ("torch", "triton", "flash-attn", "transformers", "tokenizers")
+_IMAGE_LIBRARIES = ("pillow", "pypdfium2")  # They decode, draw and resize.
 _TOKENIZER = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*")
 # These options are stored by their effect: the files in `model_identity`, or the environment.
 _KNOWN_BY_EFFECT = (
@@ -71,7 +72,8 @@ def adapters_of(options: Options) -> dict[str, str]:
 
 
 def environment_of(config: "EngineConfig") -> dict[str, Any]:
-    return config.environment() | _versions()
+    takes_images = config.model_config.image_problem is None
+    return config.environment() | _versions(_LIBRARIES + _IMAGE_LIBRARIES * takes_images)
 
 
 def model_identity(
@@ -129,7 +131,8 @@ def quick_signature(job: Job, source: Source, watched: list[str]) -> str | None:
         paths.append(Path(options.chat_template))
     facts: list[object] = [non_defaults(job.input, but=["files"]), stamps, str(job.shard)]
     facts += non_defaults(options), non_defaults(job.rows), given(job.flags)
-    facts += [(str(path), stamp(path)) for path in paths], _versions(), _machine()
+    facts += [(str(path), stamp(path)) for path in paths], _machine()
+    facts.append(_versions(_LIBRARIES + _IMAGE_LIBRARIES))
     facts += map(dataclasses.astuple, entry_points.installed())
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
@@ -160,9 +163,9 @@ def _files(name: str, patterns: list[str]) -> list[Path] | None:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
-def _versions() -> dict[str, str]:
+def _versions(libraries: tuple[str, ...]) -> dict[str, str]:
     versions = {"batchgen": __version__}
-    for name in _LIBRARIES:
+    for name in libraries:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions
