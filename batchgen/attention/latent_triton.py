@@ -9,10 +9,9 @@ from batchgen.attention.triton_backend import TritonBackend
 from batchgen.protocol.errors import BatchgenError
 from batchgen_kernels import launch
 from batchgen_kernels.attention_work import Sequences, Work, plan_work
-from batchgen_kernels.latent_attention import head_group, latent_attention
+from batchgen_kernels.latent_attention import MAX_RANK, head_group, latent_attention
 
 _ROTARY_SIZES = (16, 32, 64)
-_MAX_RANK = 512
 
 
 class LatentTritonBackend(LatentBackend, TritonBackend):
@@ -20,10 +19,10 @@ class LatentTritonBackend(LatentBackend, TritonBackend):
 
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         rank, rotary = heads.value_size, heads.size - heads.value_size
-        if rotary not in _ROTARY_SIZES or rank % rotary or rank > _MAX_RANK:
+        if rotary not in _ROTARY_SIZES or rank % 16 or rank > MAX_RANK:
             raise BatchgenError(
-                "attention backend triton needs a qk_rope_head_dim of 16, 32 or 64 that divides a "
-                f"kv_lora_rank of at most {_MAX_RANK}, not {rotary} and {rank}. "
+                "attention backend triton needs a qk_rope_head_dim of 16, 32 or 64, and a "
+                f"kv_lora_rank that is a multiple of 16 up to {MAX_RANK}, not {rotary} and {rank}. "
                 "Use --attention-backend sdpa."
             )
         super().__init__(heads, dtype, device)

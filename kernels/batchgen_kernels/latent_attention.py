@@ -6,14 +6,15 @@ shape. A key of 512 + 64 numbers leaves room on the chip for only a few rows, so
 Transposed tiles. A program computes keys @ queries^T, and then latents^T @ weights. The rows so lie
 along the dimension that tensor cores allow to be small. A tile of keys is read once, for both.
 
-Chunks. A key is read in chunks as wide as its rotary part, which is the last of them. Queries and
-weighted sums are tuples of such chunks. In float32 the tensor core's accumulator, which truncates,
-sums only one chunk.
+Chunks. A latent is read in chunks, and the rotary part follows as one more. Queries and weighted
+sums are tuples of such chunks. In 16 bits a latent of 512 is one chunk. In float32 it is four, since
+the tensor core's accumulator truncates, and must sum only a few terms.
 
-Halves. In float32 a key is two lines of a tile, its high half and its low half (see `kv_cache`).
-So a tile has the same bytes in every type, and in float32 half as many keys.
+Halves. In float32 a key is two lines of a tile, its high half and its low half (see `kv_cache`), and
+a query is two columns. So a tile has the same bytes in every type, and in float32 half as many keys.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,8 @@ from batchgen_kernels.softmax import (
     state_size,
 )
 
+MAX_RANK = 512
+_FLOAT32_CHUNK = 128
 # A key's two halves lie this many lines apart, where tensor cores give them to one thread.
 _RUN = tl.constexpr(8)
 
@@ -63,6 +66,7 @@ class _LatentShape(NamedTuple):
     group: Any  # the heads that a program takes, which are the rows to a token
     chunk: Any  # the numbers in one
     chunks: Any  # in a latent
+    rotary: Any  # the size of a rotary part
     columns: Any  # the size of a latent, padded to a power of two
     page: Any
     planes: Any
@@ -74,8 +78,7 @@ class _LatentShape(NamedTuple):
 
 
 class _Queries(NamedTuple):
-    high: Any  # chunks of [chunk, rows]
-    low: Any  # the same for float32, and otherwise empty
+    chunks: Any  # each [chunk, rows], or in float32 [chunk, 2 * rows]
     scale: Any  # [rows]: what their dot products are to be multiplied by
 
 
@@ -84,28 +87,28 @@ def _load_queries(step: _LatentStep, index: tl.tensor) -> _Queries:
     """`index` is each row's place among the heads of all tokens."""
     CHUNK: tl.constexpr = step.shape.chunk
     CHUNKS: tl.constexpr = step.shape.chunks
-    column = tl.arange(0, CHUNK)[None, :]
-    chunks: tl.tuple = ()
+    ROTARY: tl.constexpr = step.shape.rotary
+    ROWS: tl.constexpr = step.shape.rows
+    at = step.absorbed_ptr + index[:, None] * (CHUNKS * CHUNK) + tl.arange(0, CHUNK)[None, :]
+    loaded: tl.tuple = ()
     for i in tl.static_range(CHUNKS):
-        chunks += (tl.load(step.absorbed_ptr + (index[:, None] * CHUNKS + i) * CHUNK + column),)
-    chunks += (tl.load(step.rotary_ptr + index[:, None] * CHUNK + column),)
+        loaded += (tl.load(at + i * CHUNK).T,)
+    loaded += (tl.load(step.rotary_ptr + index[:, None] * ROTARY + tl.arange(0, ROTARY)).T,)
 
     scale = tl.full(index.shape, step.scale, tl.float32)
     if step.shape.planes:
-        largest = tl.abs(chunks[CHUNKS])
-        for i in tl.static_range(CHUNKS):
-            largest = tl.maximum(largest, tl.abs(chunks[i]))
-        unit, inverse = half_scale(tl.max(largest, 1))
-        scale *= unit
-    highs: tl.tuple = ()
-    lows: tl.tuple = ()
-    for i in tl.static_range(CHUNKS + 1):
-        if step.shape.planes:
-            high, low = halves(chunks[i] * inverse[:, None])
-            highs, lows = highs + (high.T,), lows + (low.T,)  # noqa: RUF005 (Triton has no *.)
-        else:
-            highs += (chunks[i].T,)
-    return _Queries(highs, lows, scale)
+        largest = tl.zeros_like(scale)
+        for i in tl.static_range(CHUNKS + 1):
+            largest = tl.maximum(largest, tl.max(tl.abs(loaded[i]), 0))
+        unit, inverse = half_scale(largest)
+        cut: tl.tuple = ()
+        for i in tl.static_range(CHUNKS + 1):
+            high, low = halves(loaded[i] * inverse[None, :])
+            cut += (tl.join(high, low).reshape(high.shape[0], 2 * ROWS),)
+        q = _Queries(cut, scale * unit)
+    else:
+        q = _Queries(loaded, scale)
+    return q
 
 
 @triton.jit
@@ -116,7 +119,8 @@ def _load_tile(
     KEYS: tl.constexpr = step.shape.keys
     PAGE: tl.constexpr = step.shape.page
     CHUNK: tl.constexpr = step.shape.chunk
-    SIZE: tl.constexpr = (step.shape.chunks + 1) * CHUNK
+    RANK: tl.constexpr = step.shape.chunks * CHUNK
+    SIZE: tl.constexpr = RANK + step.shape.rotary
     first = 0 if PAGE == KEYS else tl.multiple_of(start % PAGE, KEYS)
     page_ptr = head_of_page(step.cache_ptr, page, PAGE, SIZE, step.shape.planes)
     key = tl.arange(0, KEYS)
@@ -127,10 +131,11 @@ def _load_tile(
         lines_ptr = page_ptr.to(tl.pointer_type(tl.float16)) + (half * PAGE + first + key) * SIZE
     else:
         scale, lines_ptr = tl.full((KEYS,), 1.0, tl.float32), page_ptr + (first + key) * SIZE
-    at, live = lines_ptr[:, None] + tl.arange(0, CHUNK)[None, :], (key < count)[:, None]
+    at, live = lines_ptr[:, None], (key < count)[:, None]
     chunks: tl.tuple = ()
-    for i in tl.static_range(step.shape.chunks + 1):
-        chunks += (tl.load(at + i * CHUNK, live, 0.0),)
+    for i in tl.static_range(step.shape.chunks):
+        chunks += (tl.load(at + i * CHUNK + tl.arange(0, CHUNK), live, 0.0),)
+    chunks += (tl.load(at + RANK + tl.arange(0, step.shape.rotary), live, 0.0),)
     return chunks, scale
 
 
@@ -139,13 +144,11 @@ def _dot_products(tile: tl.tuple, key_scale: tl.tensor, q: _Queries) -> tl.tenso
     """[keys, rows]. They still lack `q.scale`."""
     KEYS: tl.constexpr = key_scale.shape[0]
     ROWS: tl.constexpr = q.scale.shape[0]
-    total = tl.zeros((tile[0].shape[0], ROWS), tl.float32)
-    for i in tl.static_range(len(tile)):
-        if len(q.low) == 0:
-            total = dot(tile[i], q.high[i], total)
-        else:  # Triton would fold a plain `+` into the dot.
-            total = tl.fma(dot(tile[i], q.high[i], dot(tile[i], q.low[i])), 1.0, total)
-    if len(q.low) > 0:
+    total = dot(tile[0], q.chunks[0])
+    for i in tl.static_range(1, len(tile)):  # Triton would fold a plain `+` into the dot.
+        total = tl.fma(dot(tile[i], q.chunks[i]), 1.0, total)
+    if total.shape[0] > KEYS:  # Each product is still in four parts.
+        total = tl.sum(total.reshape(2 * KEYS, ROWS, 2), 2)
         total = tl.sum(total.reshape(KEYS // _RUN, 2, _RUN, ROWS), 1).reshape(KEYS, ROWS)
         total *= key_scale[:, None]
     return total
@@ -169,7 +172,7 @@ def _add_tile(
     decay = tl.exp2(state.top - finite(top))
     weights = tl.exp2(tl.fma(scores, q.scale[None, :], -finite(top)[None, :]))
     weighted: tl.tuple = ()
-    if len(q.low) == 0:
+    if tile[0].shape[0] == scores.shape[0]:
         unit, narrow = state.unit, weights.to(tile[0].dtype)
         for i in tl.static_range(len(state.weighted)):
             weighted += (dot(tile[i].T, narrow, state.weighted[i] * decay[None, :]),)
@@ -201,17 +204,20 @@ def _add_keys(
     """Add those of an item's keys that lie from `begin` to `end`, all in one span."""
     KEYS: tl.constexpr = step.shape.keys
     begin, end = tl.maximum(begin, item.first_key), tl.minimum(end, item.end_key)
-    seen_by_all = (tl.min(position) + 1) // KEYS * KEYS
+    seen_by_all, last = (tl.min(position) + 1) // KEYS * KEYS, tl.max(position)
     # A page's number is fetched one tile early, which lets the compiler prefetch the tiles too.
     next_page = _page(step, item, begin)
     for start in tl.range(begin, end, KEYS, num_stages=step.shape.stages):
         page, next_page = next_page, _page(step, item, start + KEYS)
         tile, key_scale = _load_tile(step, page, start, end - start)
-        scores = _dot_products(tile, key_scale, q)
-        if start >= seen_by_all:
-            key = start + tl.arange(0, KEYS)
-            scores = tl.where(key[:, None] <= position[None, :], scores, NOTHING)
-        state = _add_tile(state, scores, q, tile, key_scale)
+        # This always holds. But Triton starts the next tile's copy before a branch, and would
+        # otherwise start it only after this tile's work, with no other program to fill the wait.
+        if start <= last:
+            scores = _dot_products(tile, key_scale, q)
+            if start >= seen_by_all:
+                key = start + tl.arange(0, KEYS)
+                scores = tl.where(key[:, None] <= position[None, :], scores, NOTHING)
+            state = _add_tile(state, scores, q, tile, key_scale)
     return state
 
 
@@ -313,9 +319,10 @@ def _attend_latent(
     absorbed_ptr: tl.tensor, rotary_ptr: tl.tensor, cache_ptr: tl.tensor, table_ptr: tl.tensor,
     positions_ptr: tl.tensor, count_ptr: tl.tensor, items_ptr: tl.tensor, members_ptr: tl.tensor,
     states_ptr: tl.tensor, out_ptr: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
-    GROUP: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_D: tl.constexpr,
-    PAGE: tl.constexpr, PLANES: tl.constexpr, SPAN: tl.constexpr, LONG_SPAN: tl.constexpr,
-    KEYS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+    GROUP: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, ROTARY: tl.constexpr,
+    BLOCK_D: tl.constexpr, PAGE: tl.constexpr, PLANES: tl.constexpr, SPAN: tl.constexpr,
+    LONG_SPAN: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Run work items for one group of heads. The pointers say which kind, as in `_attend`."""
     pdl_wait(PDL)
@@ -327,8 +334,8 @@ def _attend_latent(
                 absorbed_ptr, rotary_ptr, cache_ptr, table_ptr, positions_ptr, items_ptr, scale,
                 tl.program_id(0) * GROUP,
                 _LatentShape(
-                    HEADS, GROUP, CHUNK, CHUNKS, BLOCK_D, PAGE, PLANES, SPAN, LONG_SPAN, KEYS,
-                    ROWS, STAGES,
+                    HEADS, GROUP, CHUNK, CHUNKS, ROTARY, BLOCK_D, PAGE, PLANES, SPAN, LONG_SPAN,
+                    KEYS, ROWS, STAGES,
                 ),
             ),
             index, members_ptr, states_ptr, out_ptr,
@@ -349,7 +356,8 @@ def latent_attention(
     scale: float,
 ) -> torch.Tensor:
     """Attend with both parts of the queries contiguous. `work` is planned for a `head_group`."""
-    (tokens, heads, rank), chunk, layout = absorbed.shape, rotary.shape[2], layout_of(cache)
+    (tokens, heads, rank), layout = absorbed.shape, layout_of(cache)
+    chunk = math.gcd(rank, _FLOAT32_CHUNK if layout.planes else MAX_RANK)
     group, block_d = head_group(heads, tiles), triton.next_power_of_2(rank)
     out = torch.empty_like(absorbed)
     states = out.new_empty((len(work.spans), heads, state_size(block_d)), dtype=torch.float32)
@@ -358,8 +366,8 @@ def latent_attention(
         # An item's groups of heads run together, so that they find each other's keys in L2.
         _attend_latent[heads // group, min(programs, tiles.decode_programs)](
             absorbed, rotary, cache, work.page_table, work.positions, *own, scale * LOG2_E.value,
-            heads, group, chunk, rank // chunk, block_d, layout.page, layout.planes, tiles.span,
-            tiles.long_span, tiles.keys, shape.rows, shape.stages,
+            heads, group, chunk, rank // chunk, rotary.shape[2], block_d, layout.page,
+            layout.planes, tiles.span, tiles.long_span, tiles.keys, shape.rows, shape.stages,
             num_warps=shape.warps, **launch_options(out.device),
         )  # fmt: skip
 
