@@ -95,6 +95,13 @@ SHAPES: dict[str, dict[str, Any]] = {  # These run with random weights.
         },
     },
 }
+SHAPES["glm-4.7-flash"] = {  # transformers' defaults for the family are this model's sizes.
+    "model_type": "glm4_moe_lite",
+    "architectures": ["Glm4MoeLiteForCausalLM"],
+    "dtype": "bfloat16",
+    "first_k_dense_replace": 1,  # vLLM reads these two.
+    "topk_method": "noaux_tc",
+}
 SHAPES["llama-3-70b"] = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -124,6 +131,7 @@ SHAPES |= {
     "qwen3-8b-fp8": _quantized("qwen3-8b", "fp8", **_FP8),
     "qwen3-8b-int4": _quantized("qwen3-8b", "gptq", **_GPTQ),
     "qwen3.5-35b-a3b-fp8": _quantized("qwen3.5-35b-a3b", "fp8", **_FP8),
+    "glm-4.7-flash-fp8": _quantized("glm-4.7-flash", "fp8", **_FP8),
     "gpt-oss-20b-mxfp4": _quantized("gpt-oss-20b", "mxfp4"),
     "gpt-oss-120b-mxfp4": _quantized("gpt-oss-20b", "mxfp4")
     | {"num_hidden_layers": 36, "num_local_experts": 128},

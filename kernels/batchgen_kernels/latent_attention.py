@@ -7,11 +7,11 @@ Transposed tiles. A program computes keys @ queries^T, and then latents^T @ weig
 along the dimension that tensor cores allow to be small. A tile of keys is read once, for both.
 
 Chunks. A latent is read in chunks, and the rotary part follows as one more. Queries and weighted
-sums are tuples of such chunks. In 16 bits a latent of 512 is one chunk. In float32 it is four, since
-the tensor core's accumulator truncates, and must sum only a few terms.
+sums are tuples of such chunks. In 16 bits a latent of 512 is one chunk. In float32 it is four,
+since the tensor core's accumulator truncates, and must not take long sums.
 
-Halves. In float32 a key is two lines of a tile, its high half and its low half (see `kv_cache`), and
-a query is two columns. So a tile has the same bytes in every type, and in float32 half as many keys.
+Halves. In float32 a key is two *lines* of a tile, its high half and its low half (see `kv_cache`),
+and a query is two columns. So a tile has the same bytes in any type, and in float32 half the keys.
 """
 
 import math

@@ -25,6 +25,7 @@ IGNORED_TENSORS = (
     *(f".{of}_{what}" for of in ("input", "output", *"qkv") for what in ("scale", "zero_point")),
     ".input_global_scale",
     ".activation_scale",
+    "_proj_activation_scale",
     ".kv_scale",
     ".k_proj.k_bias",
     ".v_proj.v_bias",
