@@ -59,6 +59,12 @@ def model_of(llm):
     return engine_of(llm).runner.model
 
 
+def test_latent_attention(tmp_path):
+    folder = tiny.save("glm4-moe-lite", tmp_path, num_hidden_layers=3)
+    llm, card = on_card(folder, cpu_offload_gb=1)
+    assert torch.equal(logits(llm), logits(on_card(folder)[0])) and card.copies > 0
+
+
 @pytest.mark.parametrize("share", [0.01, 0.2, 0.4, 0.7, 5])
 def test_no_bit_changes(deep, share):
     usual, _ = on_card(deep)

@@ -55,9 +55,10 @@ def attention(heads, dtype, **features):
     backend.attend(q, *cache, Plan(tuple(map(torch.from_numpy, arrays))), Rule(1.0, **features))
 
 
-def latent_attention(queries, rank, dtype):
+def latent_attention(queries, rank, dtype, counts=(1, 1, 1, 1, 12)):
     backend = LatentTritonBackend(LatentHeads(queries, 1, rank + 64, rank), dtype, CPU)
-    arrays = backend.plan(Batch.of([1] * 4 + [12], [600] * 5, [range(10)] * 5), 16).arrays
+    batch = Batch.of(counts, [600] * len(counts), [range(10)] * len(counts))
+    arrays = backend.plan(batch, 16).arrays
     q = torch.empty(16, queries, rank + 64, dtype=dtype)
     cache = torch.empty(1, *backend.page_shape(), dtype=dtype)
     backend.attend(q, cache, cache, Plan(tuple(map(torch.from_numpy, arrays))), Rule(1.0))
@@ -187,7 +188,7 @@ def everything(thorough):
     recurrent(qwen, torch.bfloat16)
     bidirectional(torch.float32, 64, rotates=True, window=64, biased=True)
     latent_layer(torch.bfloat16, torch.float32, 1024)
-    latent_attention(3, 64, torch.float32)
+    latent_attention(20, 512, torch.float32, counts=[12])  # It fills Hopper's shared memory.
     sparse_attention(SparseHeads(4, 2, 64, 4, 64, 256, 4), torch.bfloat16, 1000)
     streams(torch.bfloat16, torch.float32, 256)
     if thorough:
@@ -199,7 +200,7 @@ def everything(thorough):
             recurrent(qwen, dtype, sigmoid_gate=True)
         for dtype in (torch.float32, torch.bfloat16):
             latent_attention(20, 512, dtype)
-            latent_attention(16, 512, dtype)
+            latent_attention(16, 256, dtype, counts=[1])
             for rows in (1, 1024):
                 latent_layer(torch.float32, dtype, rows)
         for dtype in (torch.float32, torch.float16):

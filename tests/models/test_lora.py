@@ -145,6 +145,23 @@ def test_on_the_gpu_path(tmp_path, where, monkeypatch):
     assert worst_error(model, two, where, [4], 2, max_num_seqs=2) < 1e-5
 
 
+@pytest.mark.parametrize(
+    "where",
+    [
+        "cpu",
+        pytest.param("interpreted", marks=[*harness.INTERPRETED.marks, pytest.mark.slow]),
+        harness.ON_GPU,
+    ],
+)
+def test_latent_attention(tmp_path, where, monkeypatch):
+    """Its kv_b_proj is cut up by head, and so is an adapter's change to it."""
+    monkeypatch.setattr("batchgen.runner.graphs._QUIET_STEPS", 0)
+    model = tiny.save("deepseek-v3", tmp_path / "model", num_hidden_layers=1)
+    targets = dict(a=["kv_b_proj"], b=["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"])
+    two = {k: save_adapter(model, tmp_path / k, target_modules=v) for k, v in targets.items()}
+    assert worst_error(model, two, where, [4], 2, max_num_seqs=2) < 1e-5
+
+
 def test_in_bfloat16(checkpoint, two):
     assert worst_error(checkpoint(), two, lengths=[9], dtype="bfloat16") < 5e-2
 
