@@ -26,7 +26,7 @@ from batchgen.job.programs.program import UserProgram
 from batchgen.job.rows import Rows
 from batchgen.job.window import Window
 from batchgen.platforms.garbage import making_lasting_objects, rare_collections
-from batchgen.protocol.errors import BatchgenError, RequestError, UsageError, shown
+from batchgen.protocol.errors import BatchgenError, RequestError, UsageError
 from batchgen.protocol.images import PDF_DPI, checked_hosts
 from batchgen.protocol.options import Options
 from batchgen.protocol.prompt import (
@@ -68,17 +68,11 @@ class LLM:
         self,
         model: PathLike,
         *,
-        tensor_parallel_size: int = 1,
         allowed_local_media_path: PathLike | None = None,
         allowed_media_domains: Iterable[str] | None = None,
         pdf_dpi: int = PDF_DPI,
         **options: Any,
     ) -> None:
-        if tensor_parallel_size != 1:
-            raise UsageError(
-                f"tensor_parallel_size must be 1, not {shown(tensor_parallel_size)}: a model must "
-                "fit on one GPU. For a copy on each GPU, use `batchgen run --data-parallel-size`."
-            )
         self._image_reader = ImageReader(
             folder=os.curdir,
             allowed_folder=os.fspath(allowed_local_media_path or os.curdir),

@@ -98,8 +98,8 @@ def test_other_arguments_are_refused_with_what_to_use(checkpoint):
     ]:
         with pytest.raises(ValueError, match=remedy):
             call()
-    with pytest.raises(ValueError, match="--data-parallel-size"):
-        LLM("m", tensor_parallel_size=2)
+    with pytest.raises(ValueError, match="must be at least 1"):
+        LLM("m", tensor_parallel_size=0)
 
 
 def test_tables_are_refused_and_their_columns_run(checkpoint):

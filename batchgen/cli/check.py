@@ -47,6 +47,7 @@ _ANYWHERE: dict[str, Any] = {
     "dtype": "auto",
     "attention_backend": "auto",
     "deterministic": False,
+    "tensor_parallel_size": 1,
 }
 
 

@@ -13,7 +13,7 @@ _FLAGS_OF_RUN = """input_file input_format encoding limit prompt prompt_field id
     summary model revision tokenizer dtype device load_format trust_remote_code lora
     attention_backend deterministic max_model_len max_num_seqs max_num_batched_tokens
     gpu_memory_utilization cpu_offload_gb kv_cache_tokens enforce_eager enable_prefix_caching shard
-    data_parallel_size ray_address config quiet verbose""".split()  # noqa: SIM905
+    tensor_parallel_size data_parallel_size ray_address config quiet verbose""".split()  # noqa: SIM905
 
 
 def _shared_flags() -> Parameters:

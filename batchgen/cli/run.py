@@ -63,7 +63,7 @@ def job_from(
     data_parallel_size: Annotated[
         int,
         flag(
-            "Run N engines with Ray, one per GPU.",
+            "Run N engines with Ray, each on its own GPUs.",
             "--data-parallel-size",
             "-dp",
             min=1,
@@ -76,21 +76,13 @@ def job_from(
             "A Ray cluster, or auto. Default: start Ray here.", metavar="HOST:PORT", section=SCALING
         ),
     ] = None,
-    # These two are accepted so that vLLM's command lines work.
-    tensor_parallel_size: Annotated[
-        int, flag("Only 1.", "--tensor-parallel-size", "-tp", min=1, hidden=True)
-    ] = 1,
+    # This is accepted so that vLLM's command lines work.
     enable_auto_tool_choice: Annotated[
         bool, flag("Always on.", "--enable-auto-tool-choice", hidden=True)
     ] = False,
     **values: Any,
 ) -> Job:
     """Refuses flags that are wrong whatever the model and the input are."""
-    if tensor_parallel_size > 1:
-        raise UsageError(
-            "--tensor-parallel-size above 1 is not supported: the model must fit on one GPU. "
-            f"For a copy on each GPU, pass --data-parallel-size {tensor_parallel_size}."
-        )
     if draft_file == Path("-"):
         raise UsageError("--draft-file must be a file, not stdin")
     flags.refuse_escapes(values | {"prompt": prompt})

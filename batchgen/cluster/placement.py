@@ -1,4 +1,4 @@
-"""What each worker gets of a cluster: one GPU, or an equal part of the cores."""
+"""What each worker gets of a cluster: a GPU for each rank, or an equal part of the cores."""
 
 import dataclasses
 import os
@@ -44,14 +44,19 @@ class Place(NamedTuple):
     neighbours: int = 1  # the most workers that share one machine's memory
 
 
-def place_for(workers: Workers, device: str, nodes: list[Node]) -> Place:
+def place_for(workers: Workers, device: str, nodes: list[Node], ranks: int = 1) -> Place:
     count, gpus = workers.count, sum(node.gpus for node in nodes)
     owner = "the Ray cluster" if workers.address else "this machine"
     lacking = f"--data-parallel-size is {count}, and each worker needs its own"
     if device != "cpu" and (gpus or device != "auto"):
         if gpus < count:
             raise BatchgenError(f"{lacking} GPU, but {owner} has {gpus}")
-        return Place(cores=0, gpus=1)
+        if (room := sum(node.gpus // ranks for node in nodes)) < count:
+            raise BatchgenError(
+                f"{lacking} {ranks} GPUs on one machine for --tensor-parallel-size, but {owner} "
+                f"has room for {room}"
+            )
+        return Place(cores=0, gpus=ranks)
     for cores in range(max(node.cores for node in nodes), 0, -1):
         fits = [node.cores // cores for node in nodes]
         if sum(fits) >= count:

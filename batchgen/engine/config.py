@@ -1,6 +1,7 @@
 """Every decision that can be made, and every refusal, before weights are loaded."""
 
 import logging
+import os
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,7 +25,7 @@ from batchgen.ops.torch_ops import TorchOps
 from batchgen.platforms.base import Platform, adjusted, dtype_name
 from batchgen.platforms.registry import platform_for
 from batchgen.protocol.errors import BatchgenError
-from batchgen.protocol.options import FLASHINFER, PREDICTION_HEAD, Options
+from batchgen.protocol.options import FLASHINFER, PREDICTION_HEAD, RANK_GPUS_VARIABLE, Options
 
 log = logging.getLogger("batchgen")
 
@@ -44,6 +45,8 @@ class EngineConfig:
     backends: dict[Heads, Backend]  # one for each shape of heads in the model
     attention_package: str | None  # the plugin that it came from
     uses_graphs: bool
+    rank_devices: tuple[torch.device, ...] = ()  # one for each rank, if the model is split
+    rank_spare_bytes: int | None = None  # the least memory that any rank has beside its weights
     draft: "EngineConfig | None" = None  # the draft model's, unless that is the prediction head
     draft_bytes: int = 0  # its weights and its cache, once it is loaded
     tower_bytes: int = 0  # a vision tower's working memory, once one is loaded
@@ -88,7 +91,8 @@ class EngineConfig:
         return {k: f"{name} ({origin})" if origin else name for k, (name, origin) in parts.items()}
 
 
-def decide(options: Options) -> EngineConfig:
+def decide(options: Options, rank_devices: tuple[torch.device, ...] | None = None) -> EngineConfig:
+    """`rank_devices` are given if they have been decided already."""
     platform = platform_for(options.device)
     options, files, adapter = resolve_model(options)
     known = {adapter.name: adapter} if adapter else {}  # --revision is then the adapter's.
@@ -102,6 +106,14 @@ def decide(options: Options) -> EngineConfig:
             f"{model_config.context:,} tokens"
         )
     dtype = dtype_for(options.dtype, model_config.stored_dtype, platform)
+    wants_ranks = options.tensor_parallel_size > 1 or os.environ.get(RANK_GPUS_VARIABLE)
+    can_record = True
+    if wants_ranks and rank_devices != ():
+        from batchgen.engine import rank_config
+
+        model_config = rank_config.one_ranks_model(options, model_config, platform)
+        rank_devices = rank_devices or rank_config.devices_for(options, platform.device)
+        can_record = not rank_config.shares_a_gpu(rank_devices)
     shapes = model_config.head_shapes
     requested, plugins = options.attention_backend or "auto", backend_plugins()
     if model_config.is_encoder:
@@ -150,8 +162,11 @@ def decide(options: Options) -> EngineConfig:
         choice=choice,
         backends=backends,
         attention_package=plugin.package if plugin else None,
-        uses_graphs=wants_graphs and not selector_config.triton_problem,
+        uses_graphs=wants_graphs and can_record and not selector_config.triton_problem,
+        rank_devices=rank_devices or (),
     )
+    if rank_devices and plugin and choice.backend != FLASHINFER:  # It may tell heads by number.
+        raise rank_config.refusal(options, f"attention backend {choice.backend} is a plugin's")
     if model_config.uses_transformers:
         config.mark_batch_dependent("transformers' layers round differently at each batch size")
     elif not selector.is_invariant(choice.backend, selector_config):
@@ -174,7 +189,7 @@ def _decide_draft(config: EngineConfig, name: str) -> EngineConfig | None:
         return None
     shared = ("device", "load_format", "trust_remote_code", "attention_backend", "deterministic")
     options = Options(model=name, dtype=dtype_name(config.ops.dtype))
-    draft = decide(replace(options, **{key: getattr(config.options, key) for key in shared}))
+    draft = decide(replace(options, **{key: getattr(config.options, key) for key in shared}), ())
     obstacles = [
         (draft.model_is_adapter, "it is a LoRA adapter"),
         (draft.model_config.pooling is not None, "it generates no text"),
@@ -197,6 +212,8 @@ def _encoder_backend(requested: str, platform: Platform) -> str:
 def offload_problem(platform: Platform, model_config: ModelConfig) -> str | None:
     if model_config.is_encoder:
         return "it is not for encoders"
+    if model_config.is_split:
+        return "it cannot be combined with --tensor-parallel-size"
     if platform.built_in_kind == "cpu":
         return "on a CPU, all the weights are in host memory already"
     return "this model runs through transformers' code" if model_config.uses_transformers else None

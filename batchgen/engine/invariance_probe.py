@@ -13,7 +13,7 @@ import torch
 from batchgen.attention.backend import Backend, Batch, Heads, Rule, plan_on
 from batchgen.attention.latent_backend import LatentBackend
 from batchgen.attention.sparse import Index, SparseBackend
-from batchgen.ops.interface import Experts, Linear, Norm, Ops, Routing, Stack
+from batchgen.ops.interface import Experts, Linear, Norm, Ops, Routing, Share, Stack
 from batchgen.ops.invariance import batch_sizes, noise, same_bits, variation
 from batchgen.ops.quantized import Matrix, stored
 from batchgen.ops.recurrent import RecurrentLayer
@@ -41,8 +41,10 @@ class ProbedOps:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
-    def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
-        layer, held = self._ops.linear(weight, bias), stored(weight)
+    def linear(
+        self, weight: Matrix, bias: torch.Tensor | None, share: Share | None = None
+    ) -> Linear:
+        layer, held = self._ops.linear(weight, bias, share), stored(weight)
         if self._is_new((weight.shape, layer.nbytes, bias is None), held):
             outputs, inputs = weight.shape
             what = f"a linear layer of {inputs:,} inputs and {outputs:,} outputs"
@@ -50,15 +52,22 @@ class ProbedOps:
             self._try(what, lambda x: layer.in_parts(self._ops.operand(x, layer)), held, [inputs])
         return layer
 
-    def head_linear(self, weight: torch.Tensor) -> Linear:
-        layer = self._ops.head_linear(weight)
+    def head_linear(self, weight: torch.Tensor, share: Share | None = None) -> Linear:
+        layer = self._ops.head_linear(weight, share)
         if self._is_new((weight.shape, layer.nbytes), weight):
             heads, _, inputs = weight.shape
             self._try("a linear layer for each head", layer, weight, [heads * inputs])
         return layer
 
-    def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
-        experts = self._ops.experts(gate_up, down, routing, activation)
+    def experts(
+        self,
+        gate_up: Stack,
+        down: Stack,
+        routing: Routing,
+        activation: str,
+        share: Share | None = None,
+    ) -> Experts:
+        experts = self._ops.experts(gate_up, down, routing, activation, share)
         held = stored(gate_up.weight)
         if self._is_new((gate_up.weight.shape, experts.nbytes, routing.chosen), held):
             widths = [gate_up.weight.shape[2], routing.experts]

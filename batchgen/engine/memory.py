@@ -94,6 +94,8 @@ def plan_memory(config: EngineConfig, weight_bytes: int, offloader: Offloader) -
         nbytes = layout.bytes_for(options.kv_cache_tokens)
     else:
         spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
+        if config.rank_spare_bytes is not None:
+            spare = min(spare, config.rank_spare_bytes)
         # A small model needs larger steps, or the GPU would wait for the host.
         is_set = options.max_num_batched_tokens or options.max_num_seqs or options.cpu_offload_gb
         if _can_record(config) and not is_set:

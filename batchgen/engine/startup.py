@@ -6,7 +6,7 @@ import time
 from array import array
 from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -43,6 +43,10 @@ from batchgen.runner.logprobs import LogprobsProcessor
 from batchgen.runner.model_runner import ModelRunner
 from batchgen.runner.pooler import Pooler, PoolingRunner
 from batchgen.runner.sampler import Sampler
+
+if TYPE_CHECKING:
+    from batchgen.engine.leader import Followers
+    from batchgen.platforms.rank_group import RankGroup
 
 log = logging.getLogger("batchgen")
 
@@ -88,16 +92,38 @@ def start_core(
     on_layer: Callable[[int, int], None],
 ) -> EngineCore | EncoderCore:
     """`on_layer(done, total)` reports progress."""
-    options, platform, ops = config.options, config.platform, config.ops
     _log_model(config)
     if config.draft:
         draft_loader.require_same_vocabulary(config.draft, inputs)
+    if not config.rank_devices:
+        return _start_core(config, adapters, inputs, stats, on_layer, None)
+    from batchgen.engine.leader import Followers
 
+    def loaded(done: int, total: int) -> None:
+        followers.check()
+        on_layer(done, total)
+
+    followers = Followers(config)
+    with followers.guarded():
+        followers.start(adapters)
+        return _start_core(config, adapters, inputs, stats, loaded, followers)
+
+
+def _start_core(
+    config: EngineConfig,
+    adapters: list[Adapter],
+    inputs: InputProcessor,
+    stats: Stats,
+    on_layer: Callable[[int, int], None],
+    followers: "Followers | None",
+) -> EngineCore | EncoderCore:
+    options, platform, ops = config.options, config.platform, config.ops
+    group = followers.group if followers else None
     probes = config.batch_invariant and not (is_tested(platform) or config.runs_cpu_kernels)
     with platform.active(), using_threads(thread_count()):
         loading_ops = cast(Ops, ProbedOps(ops)) if probes else ops
         offloader = Offloader(platform, int(options.cpu_offload_gb * 2**30))
-        model = _load(config, loading_ops, adapters, offloader, on_layer)
+        model = load_model(config, loading_ops, adapters, offloader, on_layer, group)
         pooling = config.model_config.pooling
         pooler = _load_pooler(config, pooling, loading_ops) if pooling else None
         if pooler and isinstance(model, Encoder):
@@ -112,15 +138,10 @@ def start_core(
         if options.draft_model:
             draft = draft_loader.load_draft_model(config, model, weight_bytes)
             config.draft_bytes = draft.nbytes
+        if followers:
+            model = followers.join(model, weight_bytes + config.draft_bytes)
         limits = plan_memory(config, weight_bytes + config.draft_bytes, offloader)
-        shapes, _ = layer_shapes(config)
-        try:
-            state_sizes = config.model_config.state_sizes
-            kv_cache = KVCache(platform, ops, shapes, state_sizes, limits.cache.nbytes)
-        except RuntimeError as error:
-            raise BatchgenError(
-                f"cannot allocate the KV cache: lower --kv-cache-tokens. {brief(error)}"
-            ) from None
+        kv_cache = make_cache(config, limits.cache.nbytes)
         kv_cache.divide(limits.cache.divide().tolist())
         if probes and (why := loading_ops.variance_reason or _attention_variation(config)):
             config.mark_batch_dependent(why)
@@ -144,9 +165,11 @@ def start_core(
         if draft and isinstance(runner, DraftingRunner):
             limits = draft_loader.attach(draft, runner, limits)
 
+    engine = (followers.lead if followers else EngineCore)(
+        runner, limits, stats, inputs.stop_filter
+    )
     if config.uses_graphs and not pooler:
         _warm_up(EngineCore(runner, limits, Stats(), inputs.stop_filter))
-    engine = EngineCore(runner, limits, stats, inputs.stop_filter)
     _log_guarantees(config)
     log.debug(
         "KV cache: %s%s tokens, %.2f GB",
@@ -162,6 +185,16 @@ def start_core(
     )
     log.debug("%s, CUDA graphs %s", limits, "on" if config.uses_graphs else "off")
     return engine
+
+
+def make_cache(config: EngineConfig, nbytes: int) -> KVCache:
+    shapes, _ = layer_shapes(config)
+    try:
+        return KVCache(config.platform, config.ops, shapes, config.model_config.state_sizes, nbytes)
+    except RuntimeError as error:
+        raise BatchgenError(
+            f"cannot allocate the KV cache: lower --kv-cache-tokens. {brief(error)}"
+        ) from None
 
 
 def _load_pooler(config: EngineConfig, spec: PoolingSpec, ops: Ops) -> Pooler:
@@ -184,6 +217,8 @@ def _log_model(config: EngineConfig) -> None:
     options, model = config.options, config.model_config
     dtype = dtype_name(config.ops.dtype)
     log.info("Model: %s in %s on %s", options.model, dtype, config.platform.describe())
+    if devices := config.rank_devices:
+        log.info("Ranks: %s, on %s", len(devices), ", ".join(dict.fromkeys(map(str, devices))))
     if model.uses_transformers:
         log.info("Code: %s", model.implementation)
     if (pooling := model.pooling) and not pooling.labels:
@@ -200,12 +235,13 @@ def _log_model(config: EngineConfig) -> None:
     log.info("Attention: %s (%s)", config.choice.backend, config.choice.reason)
 
 
-def _load(
+def load_model(
     config: EngineConfig,
     ops: Ops,
     adapters: list[Adapter],
     offloader: Offloader,
     on_layer: Callable[[int, int], None],
+    group: "RankGroup | None",
 ) -> Model:
     device, began = config.platform.device, time.perf_counter()
     dummy = config.options.load_format == "dummy"
@@ -219,7 +255,8 @@ def _load(
 
     model = place = None
     try:
-        model = config.model_config.load(LoadContext(ops, device, dummy, lora, loaded, offloader))
+        loading = LoadContext(ops, device, dummy, lora, loaded, offloader, group)
+        model = config.model_config.load(loading)
     except (MemoryError, RuntimeError) as error:
         if not (place := exhausted(error, device)):
             raise

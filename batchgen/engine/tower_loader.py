@@ -6,7 +6,7 @@ comes, the engine finishes what it is running, and the plan is made again.
 
 import logging
 from dataclasses import replace
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from batchgen.engine.config import EngineConfig
 from batchgen.engine.core import EngineCore
@@ -18,6 +18,9 @@ from batchgen.platforms.host_memory import exhausted
 from batchgen.protocol.errors import BatchgenError
 from batchgen.runner.image_encoder import ImageEncoder
 
+if TYPE_CHECKING:
+    from batchgen.engine.leader import LeaderCore
+
 log = logging.getLogger("batchgen")
 
 
@@ -26,6 +29,8 @@ def load_tower(config: EngineConfig, core: EngineCore, family: VisionFamily) -> 
     runner, platform, limits = core.runner, config.platform, core.config
     if family.bidirectional and config.attention_package:
         raise BatchgenError("this model's images need one of batchgen's own attention backends")
+    if family.bidirectional and config.rank_devices:  # PyTorch attends within them.
+        raise BatchgenError("this model's images cannot be used with --tensor-parallel-size")
     if family.bidirectional and family.max_tokens > limits.max_num_batched_tokens:
         raise BatchgenError(
             f"this model runs an image's {family.max_tokens:,} tokens in one step: set "
@@ -50,6 +55,8 @@ def load_tower(config: EngineConfig, core: EngineCore, family: VisionFamily) -> 
         finally:  # After a failure, the engine can still run text.
             runner.kv_cache.allocate(core.config.cache.nbytes)
             core.reset()
+            if config.rank_devices:
+                cast("LeaderCore", core).announce_cache()
     tokens = f"{core.config.cache.tokens:,}"
     log.debug("Vision tower: %.2f GB; the KV cache holds %s tokens", tower.nbytes / 1e9, tokens)
 
@@ -65,6 +72,8 @@ def _cache_beside(tower: Tower, config: EngineConfig, core: EngineCore) -> dict[
     weights = model.nbytes - model.offloader.saved_bytes + config.draft_bytes + tower.nbytes
     whole = tower.family.max_tokens if tower.family.bidirectional else 0
     with_tower = replace(config, options=options, tower_bytes=working, whole_image_tokens=whole)
+    if config.rank_spare_bytes is not None:  # Every rank loads the tower.
+        with_tower.rank_spare_bytes = config.rank_spare_bytes - tower.nbytes
     plan = plan_memory(with_tower, weights, model.offloader)
     cache = replace(plan.cache, states_each=core.config.cache.states_each)
     return dict(cache=cache, longest=plan.longest)

@@ -97,8 +97,9 @@ def executor_factory(job: Job, progress: ProgressCallback) -> Iterator[ExecutorF
         yield lambda options: LocalExecutor(options, flags, rows, progress.loading)
         return
     with ray_transport.connected(workers.address) as nodes:
-        place = place_for(workers, job.options.device, nodes)
-        each = "a GPU" if place.gpus else f"{place.cores} of the cores"
+        place = place_for(workers, job.options.device, nodes, job.options.tensor_parallel_size)
+        gpus = "a GPU" if place.gpus == 1 else f"{place.gpus} GPUs"
+        each = gpus if place.gpus else f"{place.cores} of the cores"
         where = f"the Ray cluster at {workers.address}" if workers.address else "this machine"
         log.info("Workers: %s on %s, each with %s", workers.count, where, each)
         transport = ray_transport.RayTransport(place)

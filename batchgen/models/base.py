@@ -3,16 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from batchgen.attention.backend import Backend, Heads, Plan
 from batchgen.models.lora.layers import LoraManager
 from batchgen.models.offload import Offloader
+from batchgen.models.spec import Spec
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
 from batchgen.protocol.pooling import PoolingSpec
+
+if TYPE_CHECKING:
+    from batchgen.platforms.rank_group import RankGroup
 
 
 class PagedCache(NamedTuple):
@@ -85,6 +89,7 @@ class LoadContext(NamedTuple):
     lora: LoraManager | None
     on_layer: Callable[[int, int], None]  # called with (layers loaded, total layers)
     offloader: Offloader
+    group: "RankGroup | None" = None  # the ranks among which to split the model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,11 +109,13 @@ class ModelConfig:
     state_sizes: tuple[int, ...] = ()  # for each recurrent layer, the numbers in a sequence's state
     features: frozenset[str]  # see `Rule.features`
     load: Callable[[LoadContext], Model]
+    spec: Spec | None = None  # set if batchgen's decoder runs it
     quantization: str | None = None  # a description for the log, if the weights are quantised
     uses_transformers: bool = False  # whether transformers' code runs it, and not our decoder
     implementation: str = "batchgen's decoder"  # a description for the log
     image_problem: str | None = "batchgen runs only its text"  # None if it can take images
     pooling: PoolingSpec | None = None  # set if it embeds or classifies, and generates nothing
+    is_split: bool = False  # If so, `caches` and `state_sizes` are those of one rank.
     is_encoder: bool = False  # If so, `load` gives an `Encoder`, and `caches` are never made.
 
     @property

@@ -16,7 +16,7 @@ blocks tell them apart. The blocks are in `layers.py`.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -51,10 +51,16 @@ class Update(NamedTuple):
     factor: float | None
 
 
+class Table(Protocol):
+    """An embedding: a tensor, or one rank's part of it."""
+
+    def index_select(self, dim: int, index: torch.Tensor) -> torch.Tensor: ...
+
+
 class PerLayerEmbeddings(NamedTuple):
     """Gemma 4's input to each layer: one looked up, mixed with one made from the residual."""
 
-    embed_tokens: torch.Tensor  # [vocabulary, layers * their size]
+    embed_tokens: Table  # [vocabulary, layers * their size]
     projection: Linear
     norm: Norm
 
@@ -63,7 +69,7 @@ class PerLayerEmbeddings(NamedTuple):
 class Decoder(Model):
     spec: Spec
     ops: Ops
-    embed_tokens: torch.Tensor  # in the checkpoint's type
+    embed_tokens: Table  # in the checkpoint's type
     embed_positions: torch.Tensor | None
     per_layer_embeddings: PerLayerEmbeddings | None
     frequencies: dict[Rope, torch.Tensor]  # on the device
@@ -174,7 +180,7 @@ class Decoder(Model):
                 found[rope] = 1 + beta * self.ops.elementwise(periods, "log")
         return found
 
-    def _look_up(self, table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    def _look_up(self, table: Table, rows: torch.Tensor) -> torch.Tensor:
         return table.index_select(0, rows).to(self.ops.dtype)
 
     def _rounded(self, scale: float) -> float:

@@ -101,6 +101,7 @@ def read_model_config(
         state_sizes=spec.state_sizes,
         features=spec.features,
         load=functools.partial(load_decoder, spec, files, quantization),
+        spec=spec,
         quantization=quantization.describe() if quantization else None,
         image_problem=image_problem(stored),
     )

@@ -10,7 +10,7 @@ import functools
 import torch
 
 from batchgen.ops.cpu_linear import PanelLinear, WeightMemory
-from batchgen.ops.interface import Angles, HeadNorms, Linear, Norm
+from batchgen.ops.interface import Angles, HeadNorms, Linear, Norm, Share
 from batchgen.ops.quantized import Matrix
 from batchgen.ops.recurrent import RecurrentLayer
 from batchgen.ops.torch_ops import TorchOps
@@ -37,7 +37,9 @@ class CpuOps(TorchOps):
     def describe(self) -> str:
         return f"batchgen's, for {self._library.isa}"
 
-    def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
+    def linear(
+        self, weight: Matrix, bias: torch.Tensor | None, share: Share | None = None
+    ) -> Linear:
         return PanelLinear(self._library, self._memory, weight, bias, self.dtype)
 
     def operand(self, x: torch.Tensor, to: Linear | None) -> torch.Tensor:
@@ -123,7 +125,7 @@ class CpuOps(TorchOps):
             raise ValueError(f"cannot rotate {pairs} pairs in a head of size {size}")
 
         q = qkv.new_empty((tokens, heads, size))
-        query_weight, key_weight, eps, values_too = norms or (None, None, 0.0, False)
+        query_weight, key_weight, eps, values_too, _ = norms or (None, None, 0.0, False, 0)
         self._library.call(
             "rotate_and_cache",
             *(q, qkv, keys, values, self._type, tokens, heads, key_heads, size),
@@ -161,7 +163,7 @@ class CpuOps(TorchOps):
             layer.sigmoid_gate,
             *map(float, (layer.eps, *layer.time_step_limits)),
         )
-        return out.to(x.dtype)
+        return layer.gathered(out.to(x.dtype))
 
     def _normalisers(self, logits: torch.Tensor) -> torch.Tensor:
         rows, size = logits.shape

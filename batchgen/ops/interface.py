@@ -49,6 +49,7 @@ class HeadNorms(NamedTuple):
     key_weight: torch.Tensor | None
     eps: float
     values_too: bool  # with no weight
+    whole_group: int = 0  # query heads for each key head, if one rank holds only some of them
 
 
 class ExpertGroups(NamedTuple):
@@ -76,6 +77,18 @@ class Stack(NamedTuple):
 
     weight: Matrix  # [experts, outputs, inputs], of the checkpoint's own type
     bias: torch.Tensor | None  # [experts, outputs]
+
+
+class Share(NamedTuple):
+    """The outputs, heads or experts that one rank holds of a layer.
+
+    Whatever decides the order of a sum must follow the whole layer, so that a share gives its bits.
+    """
+
+    first: int
+    held: int
+    whole: int
+    everywhere: Callable[[bool], bool]  # whether something holds on every rank. All must ask.
 
 
 class Linear(ABC):
@@ -137,21 +150,31 @@ class Ops(ABC):
         """What runs the linear layers, for the log."""
 
     @abstractmethod
-    def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
+    def linear(
+        self, weight: Matrix, bias: torch.Tensor | None, share: Share | None = None
+    ) -> Linear:
         """Prepare a layer from a [outputs, inputs] weight of the checkpoint's own type."""
 
     @abstractmethod
-    def head_linear(self, weight: torch.Tensor) -> Linear:
+    def head_linear(self, weight: torch.Tensor, share: Share | None = None) -> Linear:
         """A layer with a matrix for each head, from a weight [heads, outputs, inputs].
 
         It maps a plain tensor [rows, heads * inputs] to [rows, heads * outputs].
         """
 
     @abstractmethod
-    def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
+    def experts(
+        self,
+        gate_up: Stack,
+        down: Stack,
+        routing: Routing,
+        activation: str,
+        share: Share | None = None,
+    ) -> Experts:
         """The outputs of `gate_up` are a gate, and then what it gates.
 
         If it has only as many outputs as `down` has inputs, the experts have no gate.
+        With a `share`, the stacks hold only its experts, and the others' parts are zero.
         """
 
     def recurrent(self, layer: RecurrentLayer) -> RecurrentLayer:
@@ -291,7 +314,10 @@ class Ops(ABC):
         chunks: torch.Tensor,
         to: Linear | None,
     ) -> Operand:
-        """A recurrent layer between its two projections. `chunks` advance rows of `states`."""
+        """A recurrent layer between its two projections. `chunks` advance rows of `states`.
+
+        If `layer` has only some heads of a `whole`, the result still has all of them.
+        """
 
     @abstractmethod
     def copy_pages(self, caches: torch.Tensor, pairs: torch.Tensor) -> None:

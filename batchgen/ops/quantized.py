@@ -46,7 +46,7 @@ class Quantized:
         changed: dict[str, Any] = {k: change(x) for k, x in tensors.items() if x is not None}
         return replace(self, **changed)
 
-    def __getitem__(self, expert: int) -> "Quantized":
+    def __getitem__(self, expert: int | torch.Tensor) -> "Quantized":
         order = None if self.order is None else self.order[expert]
         return replace(self.with_rows(lambda x: x[expert]), order=order)
 

@@ -15,6 +15,7 @@ sequence was cut into chunks.
 """
 
 import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
@@ -75,6 +76,20 @@ class RecurrentShape(NamedTuple):
             return Columns(0, self.channels, scalars, scalars + self.value_heads)
         return Columns(self.values, 0, scalars, scalars)
 
+    @property
+    def channel_runs(self) -> list[tuple[int, int]]:
+        """The convolution's channels in order, as runs of so many heads of some size."""
+        keys, values = (self.key_heads, self.key_size), (self.value_heads, self.value_size)
+        return [keys, keys, values] if self.delta else [values, keys, keys]
+
+    @property
+    def projected_runs(self) -> list[tuple[int, int]]:
+        """Likewise for the outputs of the input projection."""
+        gate, scalars = (self.value_heads, self.value_size), (self.value_heads, 1)
+        if self.delta:
+            return [*self.channel_runs, gate, scalars, scalars]
+        return [gate, *self.channel_runs, scalars]
+
     def split(self, mixed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The convolution's output as q, k and v, each a view [tokens, heads, size]."""
         if self.delta:
@@ -100,6 +115,13 @@ class RecurrentShape(NamedTuple):
         return math.ceil((self.window_start + (self.conv_width - 1) * self.channels) / 32) * 32
 
 
+class WholeRecurrent(NamedTuple):
+    """What a rank that holds some heads of a layer needs of the whole."""
+
+    norm_weight: torch.Tensor
+    gather: Callable[[torch.Tensor], torch.Tensor]  # from its own values' columns to all
+
+
 class RecurrentLayer(NamedTuple):
     """What lies between the two projections. `of` makes one from a checkpoint's tensors."""
 
@@ -113,6 +135,7 @@ class RecurrentLayer(NamedTuple):
     eps: float
     time_step_limits: tuple[float, float]
     sigmoid_gate: bool = False  # whether the norm's gate is a sigmoid, as in Qwen4, and not SiLU
+    whole: WholeRecurrent | None = None
 
     @classmethod
     def of(
@@ -144,6 +167,9 @@ class RecurrentLayer(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(field.nbytes for field in self if isinstance(field, torch.Tensor))
+
+    def gathered(self, x: torch.Tensor) -> torch.Tensor:
+        return self.whole.gather(x) if self.whole else x
 
 
 class _Chunk(NamedTuple):

@@ -42,7 +42,9 @@ def recur(
     if tiled:
         recurrent_tiled.scan_tiles(tensors, shape.delta)
     recurrent_scan.scan(tensors, shape.delta, recurrent_tiled.MIN_TOKENS if tiled else 2**31 - 1)
-    norm = layer.norm_weight, layer.eps, shape.norm_size
-    return recurrent_norm.gated_norm(
-        out, x[:, at.gate :], *norm, not shape.delta, pieces, layer.sigmoid_gate
-    )
+    gate, weight = x[:, at.gate :], layer.norm_weight
+    if whole := layer.whole:  # The order of the norm's sums follows the width of its row.
+        out, gate = whole.gather(out), whole.gather(gate[:, : shape.values])
+        weight = whole.norm_weight
+    norm = weight, layer.eps, shape.norm_size
+    return recurrent_norm.gated_norm(out, gate, *norm, not shape.delta, pieces, layer.sigmoid_gate)

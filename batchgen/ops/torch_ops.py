@@ -24,6 +24,7 @@ from batchgen.ops.interface import (
     Ops,
     Packed,
     Routing,
+    Share,
     Stack,
 )
 from batchgen.ops.quantized import Matrix, Quantized
@@ -58,17 +59,26 @@ class TorchOps(Ops):
     def describe(self) -> str:
         return "PyTorch"
 
-    def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
+    def linear(
+        self, weight: Matrix, bias: torch.Tensor | None, share: Share | None = None
+    ) -> Linear:
         kind = TiledLinear if self.batch_invariant else LibraryLinear
         if isinstance(weight, Quantized):
             return expanded_linear(weight, bias, self.dtype, kind)
         return kind(weight.to(self.dtype), bias)
 
-    def head_linear(self, weight: torch.Tensor) -> Linear:
+    def head_linear(self, weight: torch.Tensor, share: Share | None = None) -> Linear:
         return HeadByHeadLinear([self.linear(matrix.contiguous(), None) for matrix in weight])
 
-    def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
-        return TorchExperts(self, gate_up, down, routing, activation)
+    def experts(
+        self,
+        gate_up: Stack,
+        down: Stack,
+        routing: Routing,
+        activation: str,
+        share: Share | None = None,
+    ) -> Experts:
+        return TorchExperts(self, gate_up, down, routing, activation, share)
 
     def activate(
         self, x: torch.Tensor, function: str, gated: bool, to: Linear | None
@@ -213,7 +223,7 @@ class TorchOps(Ops):
         chunks: torch.Tensor,
         to: Linear | None,
     ) -> torch.Tensor:
-        return recur(x, layer, states, chunks)
+        return layer.gathered(recur(x, layer, states, chunks))
 
     def copy_pages(self, caches: torch.Tensor, pairs: torch.Tensor) -> None:
         for part in pairs.split(max(1, _COPY_BYTES // caches[:, 0].nbytes)):
@@ -257,7 +267,13 @@ class TorchExperts(Experts):
     """Each expert's rows are gathered, and go through that expert's own linear layers."""
 
     def __init__(
-        self, ops: Ops, gate_up: Stack, down: Stack, routing: Routing, activation: str
+        self,
+        ops: Ops,
+        gate_up: Stack,
+        down: Stack,
+        routing: Routing,
+        activation: str,
+        share: Share | None,
     ) -> None:
         def layer(stack: Stack, expert: int) -> Linear:
             bias = None if stack.bias is None else stack.bias[expert]
@@ -265,7 +281,8 @@ class TorchExperts(Experts):
 
         self._ops, self._routing, self._activation = ops, routing, activation
         self._gated = gate_up.weight.shape[1] != down.weight.shape[2]
-        self._mlps = [(layer(gate_up, i), layer(down, i)) for i in range(routing.experts)]
+        self._share = share
+        self._mlps = [(layer(gate_up, i), layer(down, i)) for i in range(down.weight.shape[0])]
         self.nbytes = sum(proj.nbytes for mlp in self._mlps for proj in mlp)
 
     def tensors(self) -> list[torch.Tensor]:
@@ -276,7 +293,12 @@ class TorchExperts(Experts):
     ) -> torch.Tensor:
         topk_weights, topk_ids = self._route(router_logits)
         out = x.new_empty((len(topk_ids), *x.shape))
-        for expert in topk_ids.unique().tolist():
+        experts = topk_ids.unique().tolist()
+        if self._share:
+            out.zero_()
+            topk_ids = topk_ids - self._share.first
+            experts = [i for i in topk_ids.unique().tolist() if 0 <= i < self._share.held]
+        for expert in experts:
             gate_up_proj, down_proj = self._mlps[expert]
             rank, row = torch.where(topk_ids == expert)
             gate_up = gate_up_proj(x[row])

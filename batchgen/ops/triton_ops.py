@@ -1,6 +1,6 @@
 """The operations as our fused Triton kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -18,6 +18,7 @@ from batchgen.ops.interface import (
     Ops,
     Packed,
     Routing,
+    Share,
     Stack,
 )
 from batchgen.ops.quantized import Matrix, Quantized, with_rows
@@ -52,10 +53,11 @@ class TritonLinear(Linear):
     def in_parts(self, x: operands.Operand) -> torch.Tensor:
         pieces, rows, inputs = x.pieces.shape
         weight = self.weight
+        outputs = weight.whole_outputs or weight.outputs
         if weight.packing and not self._invariant:
-            parts = launch.decoding_segments(rows, weight.outputs, inputs, weight.packing.terms)
+            parts = launch.decoding_segments(rows, outputs, inputs, weight.packing.terms)
         else:
-            parts = launch.segments(weight.outputs, inputs) if pieces > 1 else 1
+            parts = launch.segments(outputs, inputs) if pieces > 1 else 1
         return linear.linear(x, weight, self.bias, parts, self._invariant)
 
     def tensors(self) -> list[torch.Tensor]:
@@ -83,9 +85,10 @@ class TritonExperts(Experts):
         activation: str,
         gated: bool,
         invariant: bool,
+        share: Share | None,
     ) -> None:
         self._layers, self._routing, self._invariant = layers, routing, invariant
-        self._activation, self._gated = activation, gated
+        self._activation, self._gated, self._share = activation, gated, share
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors())
 
     def tensors(self) -> list[torch.Tensor]:
@@ -97,6 +100,8 @@ class TritonExperts(Experts):
         gate_up, down = self._layers
         spare_rows = 0 if shared is None else len(x)
         routes = experts.route(router_logits, *self._routing[1:])
+        if share := self._share:
+            routes = routes.of_experts(share.first, share.held)
         operand = _cut(x, gate_up[0].pieces)
         grouped_linear = partial(experts.grouped_linear, invariant=self._invariant)
         inner = grouped_linear(operand, *gate_up, routes, apply_shares=False)
@@ -134,29 +139,44 @@ class TritonOps(Ops):
             return "Triton"
         return "Triton where quantised, and cuBLAS" if self._has_packed_weights else "cuBLAS"
 
-    def linear(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
+    def linear(
+        self, weight: Matrix, bias: torch.Tensor | None, share: Share | None = None
+    ) -> Linear:
         if not self.batch_invariant and not isinstance(weight, Quantized):
             return LibraryLinear(weight.to(self.dtype), bias)
-        return TritonLinear(self._held(weight), bias, invariant=self.batch_invariant)
+        return TritonLinear(self._held(weight, share), bias, invariant=self.batch_invariant)
 
-    def head_linear(self, weight: torch.Tensor) -> Linear:
-        return TritonHeadLinear(self._held(weight.flatten(0, 1).contiguous()), len(weight))
+    def head_linear(self, weight: torch.Tensor, share: Share | None = None) -> Linear:
+        return TritonHeadLinear(self._held(weight.flatten(0, 1).contiguous(), share), len(weight))
 
-    def experts(self, gate_up: Stack, down: Stack, routing: Routing, activation: str) -> Experts:
+    def experts(
+        self,
+        gate_up: Stack,
+        down: Stack,
+        routing: Routing,
+        activation: str,
+        share: Share | None = None,
+    ) -> Experts:
         layers = [
-            (self._held(with_rows(weight, lambda x: x.flatten(0, 1))), bias)
+            (self._held(with_rows(weight, lambda x: x.flatten(0, 1)), share), bias)
             for weight, bias in (gate_up, down)
         ]
         gated = gate_up.weight.shape[1] != down.weight.shape[2]
-        return TritonExperts(layers, routing, activation, gated, invariant=self.batch_invariant)
+        return TritonExperts(layers, routing, activation, gated, self.batch_invariant, share)
 
-    def _held(self, weight: Matrix) -> operands.Weight:
+    def _held(self, weight: Matrix, share: Share | None) -> operands.Weight:
+        if share is None:
+            return self._in_form(weight, bool)
+        held = self._in_form(weight, share.everywhere)
+        return held._replace(whole_outputs=held.outputs * share.whole // share.held)
+
+    def _in_form(self, weight: Matrix, everywhere: Callable[[bool], bool]) -> operands.Weight:
         if isinstance(weight, Quantized):
             self._has_packed_weights = True
             pieces = 2 if self.dtype == torch.float32 else 1
-            return packing.packed_weight(**vars(weight), pieces=pieces)
+            return packing.packed_weight(**vars(weight), pieces=pieces, everywhere=everywhere)
         if self.dtype == torch.float32:
-            return operands.exact_weight(weight)
+            return operands.exact_weight(weight, everywhere)
         return operands.Weight(weight.to(self.dtype), None, 1)
 
     def activate(self, x: torch.Tensor, function: str, gated: bool, to: Linear | None) -> Operand:

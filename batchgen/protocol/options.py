@@ -20,11 +20,14 @@ from batchgen.protocol.schema import (
     PROMPTS,
     REASONING,
     SAMPLING,
+    SCALING,
     Flag,
     check_fields,
 )
 
 BACKEND_VARIABLE = "BATCHGEN_ATTENTION_BACKEND"
+# For tests: each rank's GPU. "0,0" puts two on one, and "0" runs one rank through NCCL.
+RANK_GPUS_VARIABLE = "BATCHGEN_RANK_GPUS"
 BACKENDS = ("flash", "triton", "cpu", "sdpa")  # in order of preference
 FLASHINFER = "flashinfer"  # It comes with batchgen, and is otherwise like a plugin's backend.
 PREDICTION_HEAD = "mtp"  # as `draft_model`
@@ -180,6 +183,11 @@ class Options:
             "NAME",
         ),
     ] = _harmless(None)
+    tensor_parallel_size: Annotated[
+        int,
+        _POSITIVE,
+        Flag(SCALING, "Split the model among N GPUs.", names=("--tensor-parallel-size", "-tp")),
+    ] = _harmless(1)
 
     seed: Annotated[int, Flag(SAMPLING, "The seed for requests that have none of their own.")] = 0
     truncate: Annotated[

@@ -16,7 +16,7 @@ _REMEDIES = {
     # LLM
     "data_parallel_size": "use `batchgen run --data-parallel-size`",
     "pipeline_parallel_size enable_expert_parallel distributed_executor_backend "
-    "disable_custom_all_reduce": "leave it out, since a model runs on one device, in this process",
+    "disable_custom_all_reduce": "leave it out: only `tensor_parallel_size` splits a model",
     "quantization": "leave it out, since the checkpoint's config says how it is quantised",
     "kv_cache_dtype": "leave it out, since the cache always has the run's `dtype`",
     "enable_lora max_loras max_lora_rank max_cpu_loras lora_dtype lora_request": (

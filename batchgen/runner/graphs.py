@@ -47,6 +47,11 @@ class Graphs:
         self.recorded.clear()
         self._sizes.clear()
 
+    def release(self) -> None:
+        """Free every graph and their memory. NCCL cannot close while a graph refers to it."""
+        self.forget()
+        self._retired = None
+
     def padded_size(self, tokens: int) -> int:
         """Round up, so that few graphs serve all steps, by less than the linear layers' tiles do.
 

@@ -61,6 +61,7 @@ class ModelRunner:
         self._backends = list(dict.fromkeys(shape.backend for shape in kv_cache.shapes))
         self.page_size, self.dtype = self._backends[0].page_size, self._backends[0].dtype
         self.images: ImageEncoder | None = None  # set when a job's first image comes
+        self.before_forward: Callable[[SchedulerOutput, torch.Tensor], None] | None = None
         self._requests = np.full(slots, None, object)
         self._adapters, self._prompt_lengths = np.zeros((2, slots), np.int64)
         # Graphs read and write fixed addresses: each slot's latest token, and the hidden states.
@@ -137,6 +138,8 @@ class ModelRunner:
 
     def _forward(self, step: SchedulerOutput, rows: torch.Tensor) -> torch.Tensor:
         """Run the model, and return these rows of its hidden states."""
+        if self.before_forward:  # With several ranks, this brings the others along.
+            self.before_forward(step, rows)
         splits = self.graphs is not None and 0 < step.num_drafts.sum() <= _MAX_SPLIT_DRAFTS
         batches = [_attention_batch(step, table, splits) for table in step.tables]
         images = self.images.rows_of(step) if self.images else None

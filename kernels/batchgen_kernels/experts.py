@@ -26,6 +26,10 @@ class Routes(NamedTuple):
     lengths: torch.Tensor  # int32 [experts]
     shares: torch.Tensor  # float32 [pairs]: how much of the expert's output the token takes
 
+    def of_experts(self, first: int, count: int) -> "Routes":
+        own = slice(first, first + count)
+        return Routes(self.lists[own], self.lengths[own], self.shares)
+
 
 @triton.jit
 def _in_best_groups(
@@ -191,17 +195,23 @@ def grouped_linear(
     spare_rows: int = 0,
     invariant: bool = True,
 ) -> torch.Tensor:
-    """[pairs + spare rows, outputs]: each pair's input through its own expert's layer."""
+    """[pairs + spare rows, outputs]: each pair's input through its own expert's layer.
+
+    If `weight` is one rank's share, the pairs of the other ranks' experts get zeros.
+    """
     if weight.packing and weight.packing.order is not None:
         x = _in_order(x, weight.packing.order, routes)
     (pieces, rows, inputs), (experts, tokens) = x.pieces.shape, routes.lists.shape
     pairs, outputs, device = len(routes.shares), weight.outputs // experts, x.pieces.device
-    long_list = min(tokens, 3 * pairs // (2 * experts))
+    all_experts = weight.whole_outputs // outputs or experts
+    long_list = min(tokens, 3 * pairs // (2 * all_experts))
     tiles, terms, arguments = tiles_for(
-        weight, long_list, outputs, experts, invariant, experts=True
+        weight, long_list, outputs, all_experts, invariant, experts=True
     )
     dtype = x.pieces.dtype if pieces == 1 else torch.float32
     out = torch.empty((pairs + spare_rows, outputs), dtype=dtype, device=device)
+    if weight.whole_outputs:
+        out.zero_()
 
     bulk = tiles.bulk_copy and inputs % 8 == 0
     right = bulk_weights(weight, tiles) if bulk else weight.values

@@ -42,7 +42,8 @@ def head_linear(x: Operand, weight: Weight, heads: int) -> torch.Tensor:
     pieces, rows, inputs = x.pieces.shape
     tokens, outputs = rows // heads, weight.outputs // heads
     # Like experts' layers, these are many small products whose rows are gathered.
-    tiles, terms, arguments = tiles_for(weight, tokens, outputs, heads, True, experts=True)
+    all_heads = weight.whole_outputs // outputs or heads
+    tiles, terms, arguments = tiles_for(weight, tokens, outputs, all_heads, True, experts=True)
     dtype = x.pieces.dtype if pieces == 1 else torch.float32
     out = x.pieces.new_empty((tokens, heads * outputs), dtype=dtype)
     _head_linear[triton.cdiv(outputs, tiles.columns), heads, triton.cdiv(tokens, tiles.rows)](

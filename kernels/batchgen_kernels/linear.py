@@ -149,7 +149,7 @@ def tiles_for(
     weight: Weight, rows: int, outputs: int, parts: int, invariant: bool, experts: bool = False
 ) -> tuple[LinearTiles, int, dict[str, Any]]:
     """The tiles, the terms in each, and the kernel's arguments that go with them."""
-    values, _, pieces, packing = weight
+    values, _, pieces, packing, _ = weight
     gpu = launch.device_properties(values.device)
     if packing is None:
         tiles = launch.linear_tiles(gpu, rows, outputs, parts, pieces, values.itemsize, experts)
@@ -181,7 +181,9 @@ def linear(
     """
     pieces, rows, inputs = x.pieces.shape
     outputs, device = weight.outputs, x.pieces.device
-    tiles, terms, arguments = tiles_for(weight, rows, outputs, parts, invariant)
+    tiles, terms, arguments = tiles_for(
+        weight, rows, weight.whole_outputs or outputs, parts, invariant
+    )
     dtype = x.pieces.dtype if pieces == parts == 1 else torch.float32
     out = torch.empty((parts, rows, outputs), dtype=dtype, device=device)
 

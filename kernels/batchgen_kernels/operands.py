@@ -13,6 +13,7 @@ to one part in 2^23, or to 2^-39 of the row's largest element if that is more. S
 of two, so they round nothing. In a 16-bit model, the input is its own single piece.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,7 @@ class Weight(NamedTuple):
     scale: torch.Tensor | None  # float32 [outputs]; the weights are values * scale
     pieces: int  # how many pieces the input must come in
     packing: Packing | None = None
+    whole_outputs: int = 0  # if these are one rank's share: the layer's, which decide the tiles
 
     @property
     def outputs(self) -> int:
@@ -55,8 +57,11 @@ class Operand(NamedTuple):
     scale: torch.Tensor | None  # float32 [rows]; the input is the pieces' sum * scale
 
 
-def exact_weight(weight: torch.Tensor) -> Weight:
-    """Hold `weight` for float32 inputs, in the fastest form that gives back every bit of it."""
+def exact_weight(weight: torch.Tensor, everywhere: Callable[[bool], bool] = bool) -> Weight:
+    """Hold `weight` for float32 inputs, in the fastest form that gives back every bit of it.
+
+    The ranks that share a layer must take one form, so each test of a form goes to `everywhere`.
+    """
     values = torch.empty_like(weight, dtype=torch.float16)
     scale = weight.new_empty(len(weight), dtype=torch.float32)
     rows = max(1, 2**25 // weight.shape[1])  # Bounds the float32 temporaries.
@@ -67,11 +72,13 @@ def exact_weight(weight: torch.Tensor) -> Weight:
         _, exponent = torch.frexp(source.abs().amax(1).float())
         unit.copy_(((exponent - 16 + 127).clamp(1, 254) << 23).view(torch.float32))
         halves.copy_(source / unit[:, None])
-        if not torch.equal(halves * unit[:, None], source.float()):
-            narrow = weight.bfloat16()
-            exact = torch.equal(narrow.to(weight.dtype), weight)
-            return Weight(narrow if exact else weight.float(), None, 3)
-    return Weight(values, scale, 2)
+        if not (exact := torch.equal(halves * unit[:, None], source.float())):
+            break
+    if everywhere(exact):
+        return Weight(values, scale, 2)
+    narrow = weight.bfloat16()
+    exact = everywhere(torch.equal(narrow.to(weight.dtype), weight))
+    return Weight(narrow if exact else weight.float(), None, 3)
 
 
 def empty_operand(like: torch.Tensor, rows: int, hidden_size: int, pieces: int) -> Operand:

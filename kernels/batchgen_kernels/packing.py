@@ -14,6 +14,7 @@ one-byte scale is exact in 16 bits, so those scales go into the tile.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -34,14 +35,18 @@ def packed_weight(
     row_scales: torch.Tensor | None,
     order: torch.Tensor | None,
     pieces: int,
+    everywhere: Callable[[bool], bool] = bool,
 ) -> Weight:
-    """The arguments are a `Quantized`'s fields, with all experts' rows in one dimension."""
+    """The arguments are a `Quantized`'s fields, with all experts' rows in one dimension.
+
+    For `everywhere`, see `operands.exact_weight`.
+    """
     bits = 4 if kind.endswith("4") else 8
     inputs = codes.shape[1] * 8 // bits
-    if zeros is not None and (zeros == 2 ** (bits - 1)).all():
+    if zeros is not None and everywhere(bool((zeros == 2 ** (bits - 1)).all())):
         zeros = None
     if kind == "mxfp4" and scales is not None:
-        scales, row_scales = _relative_exponents(codes, scales)
+        scales, row_scales = _relative_exponents(codes, scales, everywhere)
 
     if scales is not None and scales.dtype == torch.uint8:
         terms, each = SUM_TILE, SUM_TILE // group_size
@@ -92,7 +97,7 @@ def _in_words(values: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def _relative_exponents(
-    codes: torch.Tensor, exponents: torch.Tensor
+    codes: torch.Tensor, exponents: torch.Tensor, everywhere: Callable[[bool], bool]
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """MXFP4's scales as the high bytes of float16 numbers, and a power of two for each row.
 
@@ -101,7 +106,7 @@ def _relative_exponents(
     is_used = (codes & 0x77).unflatten(1, (-1, 16)).amax(2) > 0
     top = (exponents * is_used).amax(1, keepdim=True).clamp_(min=_TOP_EXPONENT + 1)
     below = (top - exponents) * is_used
-    if below.max() > _EXPONENTS:
+    if not everywhere(bool(below.max() <= _EXPONENTS)):
         bits = (exponents.to(torch.int16) << 7).where(exponents > 0, 64)  # 2^-127 is subnormal.
         return bits.view(torch.bfloat16), None
     row_scales = ((top.int() - _TOP_EXPONENT) << 23).view(torch.float32)

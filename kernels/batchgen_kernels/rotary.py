@@ -85,22 +85,25 @@ def rotate_and_cache(
     values: torch.Tensor,
     slots: torch.Tensor | None,
     angles: tuple[torch.Tensor, torch.Tensor] | None,
-    norms: tuple[torch.Tensor | None, torch.Tensor | None, float, bool] | None,
+    norms: tuple[torch.Tensor | None, torch.Tensor | None, float, bool, int] | None,
 ) -> torch.Tensor:
     """Return the queries [tokens, heads, size].
 
     Args:
         slots: negative for padding. If None, `qkv` holds only queries, and nothing is cached.
-        norms: RMS weights for queries and keys, epsilon, and whether values are normalised too.
+        norms: RMS weights for queries and keys, epsilon, whether values are normalised too,
+            and the whole layer's group if one rank has only part of it. The order of a norm's sum
+            follows the tile, so the tile follows that group.
     """
     kv_heads, page, size, planes = layout_of(keys)
     heads = qkv.shape[1] // size - (0 if slots is None else 2 * kv_heads)
     group, pairs = heads // kv_heads, angles[0].shape[1] if angles else 0
-    rows, block_d = triton.next_power_of_2(group), triton.next_power_of_2(size)
+    *norm_arguments, whole_group = norms or (None, None, None, False, 0)
+    rows, block_d = triton.next_power_of_2(whole_group or group), triton.next_power_of_2(size)
     q = qkv.new_empty((len(qkv), heads, size))
     _rotate_and_cache[len(qkv), kv_heads](
         qkv, q, keys, values, slots, *(angles or (None, None)),
-        *(norms or (None, None, None, False)), kv_heads, group, size, pairs, page, planes,
+        *norm_arguments, kv_heads, group, size, pairs, page, planes,
         qkv.stride(0), rows, block_d,
         num_warps=min(8, max(1, rows * block_d // 1024)), **launch_options(qkv.device),
     )  # fmt: skip

@@ -159,7 +159,7 @@ def test_output_files(run, tmp_path):
         (["--top-p", "2"], "--top-p must be at most 1"),
         (["--max-num-seqs", "0"], "--max-num-seqs must be"),
         (["--stop", ""], "--stop must not be"),
-        (["--tensor-parallel-size", "2"], "--data-parallel-size"),
+        (["--tensor-parallel-size", "0"], "--tensor-parallel-size must be at least 1"),
         (["--chat-template-kwargs", "{"], "not JSON"),
         (["--prompt", "a"], "not both"),
         (["--device", "abacus"], "--device"),

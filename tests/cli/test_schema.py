@@ -58,7 +58,7 @@ def test_signatures_name_every_keyword():
     keywords = inspect.signature(LLM).parameters
     options = {field.name for field in dataclasses.fields(Options)} - {"defaults"}
     for_images = {"allowed_local_media_path", "allowed_media_domains", "pdf_dpi"}
-    assert keywords.keys() == options | for_images | {"tensor_parallel_size"}
+    assert keywords.keys() == options | for_images
     defaults = [keywords[name].default for name in ("dtype", "lora", "gpu_memory_utilization")]
     assert defaults == ["auto", None, 0.9]
     assert {"tools", "chat_template"} < inspect.signature(LLM.chat).parameters.keys()

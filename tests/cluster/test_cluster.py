@@ -360,6 +360,13 @@ def test_placement(count, device, nodes, expected):
             place_for(Workers(count), device, nodes)
 
 
+def test_a_workers_ranks_are_on_one_machine():
+    nodes = [Node(8, 3), Node(8, 3)]
+    assert place_for(Workers(2), "auto", nodes, ranks=2) == Place(cores=0, gpus=2)
+    with pytest.raises(BatchgenError, match=r"its own 2 GPUs on one machine .* has room for 2"):
+        place_for(Workers(3), "auto", nodes, ranks=2)
+
+
 def test_a_workers_options_hold_in_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "tuned").mkdir()

@@ -97,6 +97,26 @@ def test_two_workers_and_a_driver_with_no_torch(cli, checkpoint, tmp_path, host)
 
 @two_cores
 @pytest.mark.slow
+def test_two_workers_of_two_ranks_each(cli, checkpoint, tmp_path, host):
+    job = Sampled(cli, checkpoint(), tmp_path, 150)
+    add_lines(cli, job, ODD_LINES)
+    command = [*BATCHGEN, *job.flags, *TWO, "--tensor-parallel-size", 2, "-i", job.input]
+    child = host.python(*command, *SLOWLY)
+    job.wait_for(20, child)
+    followers = [one for worker in host.workers() for one in worker.children()]
+    assert len(followers) == 2
+    followers[0].kill()
+    status, err = ended(child)
+    assert status == 1 and "rank 1 of --tensor-parallel-size" in err, err
+    assert_soon_gone(host.processes)
+
+    status, err = ended(host.python(*command))
+    assert status == 3 and "Resuming" in err and job.out.read_bytes() == job.expected, err
+    assert_soon_gone(host.processes)
+
+
+@two_cores
+@pytest.mark.slow
 def test_a_worker_and_then_the_driver_are_killed(cli, checkpoint, tmp_path, host):
     job = Sampled(cli, checkpoint(), tmp_path, 600)
     command = [*BATCHGEN, *job.flags, *TWO, "-i", job.input]

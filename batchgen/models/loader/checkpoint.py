@@ -61,8 +61,23 @@ class StoredCheckpoint:
         if self.has(name) and not self.peek(name).float().any():
             del self._readers[name]
 
-    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A tensor on the device, in the type that it is stored in: floats, or else `dtype`."""
+    def skip(self, parent: str, children: Collection[str]) -> None:
+        """Leave the tensors of these modules to another rank."""
+        for name in [name for name in self._readers if name.startswith(parent + ".")]:
+            if name[len(parent) + 1 :].partition(".")[0] in children:
+                del self._readers[name]
+
+    def take(
+        self,
+        name: str,
+        *shape: int,
+        dtype: torch.dtype | None = None,
+        rows: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """A tensor on the device, in the type that it is stored in: floats, or else `dtype`.
+
+        With `rows`, only those are read.
+        """
         tensor = self.peek(name)
         del self._readers[name]
         if tensor.shape != shape:
@@ -71,6 +86,8 @@ class StoredCheckpoint:
             require_floats(name, tensor)
         elif tensor.dtype != dtype:
             raise BatchgenError(f"{name} is {tensor.dtype}: its quantisation format needs {dtype}")
+        if rows is not None:
+            return tensor.index_select(0, rows).to(self.device)
         return tensor.detach().to(self.device, copy=True)  # Keep nothing mapped from the file.
 
     def take_into(self, name: str, place: torch.Tensor) -> None:
@@ -101,11 +118,21 @@ class RandomCheckpoint:
     def has_other_shape(self, name: str, shape: Sequence[int]) -> bool:
         return False
 
-    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def skip(self, parent: str, children: Collection[str]) -> None:
+        """It keeps no account of its tensors."""
+
+    def take(
+        self,
+        name: str,
+        *shape: int,
+        dtype: torch.dtype | None = None,
+        rows: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         mean = float(len(shape) == 1 and name.endswith((".weight", "_scalar", "scale", ".D")))
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
-        return tensor.normal_(mean, 0.02, generator=generator)
+        tensor.normal_(mean, 0.02, generator=generator)
+        return tensor if rows is None else tensor[rows]
 
     def finish(self) -> None:
         """A random checkpoint has no unused tensors to report."""

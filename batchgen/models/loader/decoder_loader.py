@@ -8,7 +8,7 @@ import torch
 from batchgen.attention.backend import Heads
 from batchgen.attention.sparse_heads import SparseHeads
 from batchgen.models.base import LoadContext
-from batchgen.models.decoder import Decoder, PerLayerEmbeddings, Sublayer
+from batchgen.models.decoder import Decoder, PerLayerEmbeddings, Sublayer, Table
 from batchgen.models.layers import MLP, Attention, Block, PerLayerInput
 from batchgen.models.loader.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from batchgen.models.loader.files import ModelFiles
@@ -36,7 +36,12 @@ def load_decoder(
         if loading.dummy
         else StoredCheckpoint(files, names.bases, unused, device, ignored, not spec.generates)
     )
-    weights = Weights(spec, checkpoint, loading.ops, loading.lora, quantization)
+    split = None
+    if loading.group:
+        from batchgen.models.split import Split
+
+        split = Split(loading.group)
+    weights = Weights(spec, checkpoint, loading.ops, loading.lora, quantization, split)
     embedding, head = _embedding_and_head(weights)
     per_layer_embeddings = _per_layer_embeddings(weights) if spec.per_layer_input_size else None
     positions = project_in = project_out = None
@@ -97,23 +102,26 @@ def load_decoder(
     return decoder
 
 
-def _embedding_and_head(weights: Weights) -> tuple[torch.Tensor, Linear | None]:
+def _embedding_and_head(weights: Weights) -> tuple[Table, Linear | None]:
     """Tied embeddings may be stored under either name. If both are stored, both are used."""
     spec, matrices = weights.spec, weights.matrices
     head_name = next(filter(matrices.has, spec.names.heads), spec.names.heads[0])
     both = [weights.stored(spec.names.embeddings), head_name]
-    shape = (spec.vocab_size, spec.embedding_size)
+    tokens, width, split = spec.vocab_size, spec.embedding_size, weights.split
     if not spec.generates:
-        return weights.table(both[0], *shape), None
+        return weights.token_table(both[0], width), None
+    own = split.own(tokens) if split else None
     weight: Matrix
     if spec.tied and not all(map(matrices.has, both)):
-        weight = embedding = weights.table(weights.stored(both), *shape)
+        weight = embedding = weights.table(weights.stored(both), tokens, width, own)
     else:
-        embedding = weights.table(both[0], *shape)
-        weight = matrices.take(both[1], *shape)
-    head = weights.ops.linear(weight, None)
+        embedding = weights.table(both[0], tokens, width, own)
+        weight = matrices.take(both[1], tokens, width, own)
+    head = weights.ops.linear(weight, None, split.share(tokens) if split else None)
     if getattr(head, "weight", None) is not embedding:
         weights.nbytes += head.nbytes
+    if split:
+        return split.table(embedding, tokens), split.linear(weights.ops, head, None, tokens)
     return embedding, head
 
 
@@ -121,7 +129,7 @@ def _per_layer_embeddings(weights: Weights) -> PerLayerEmbeddings:
     spec = weights.spec
     together = len(spec.layers) * spec.per_layer_input_size
     return PerLayerEmbeddings(
-        weights.table("embed_tokens_per_layer", spec.vocab_size, together),
+        weights.token_table("embed_tokens_per_layer", together),
         weights.linear(PackedModules(["per_layer_model_projection"], [together], spec.hidden_size)),
         weights.norm("per_layer_projection_norm", spec.per_layer_input_size),
     )
@@ -192,32 +200,39 @@ class _LayerLoader:
             rows = torch.arange(sum(outputs), device="cpu")
             own, gates = rows[: outputs[0]].view(queries, 2, size).unbind(1)
             order = torch.cat([own.flatten(), rows[outputs[0] :], gates.flatten()])
+        runs = [(queries, size), *[(keys, size)] * 2 * writes]
+        runs += [(queries, size)] * spec.gated_attention
+        split = self._weights.split
+        own_queries = split.own(queries) if split else range(queries)
         if names.sinks:
             sinks = self._weights.vector(names.sinks.format(self._index), queries)
-            rule = replace(rule, sinks=sinks.float())
+            rule = replace(rule, sinks=(sinks[own_queries] if split else sinks).float())
 
         source = self._index if layer.reads is None else layer.reads
         writers = [other for other in spec.layers[:source] if other.heads and other.reads is None]
         return Attention(
-            qkv_proj=self._linear("qkv", parts, outputs, spec.hidden_size, order),
-            qk_norms=self._head_norms(size, writes),
+            qkv_proj=self._linear("qkv", parts, outputs, spec.hidden_size, order, runs),
+            qk_norms=self._head_norms(heads, writes),
             rope=layer.rope,
             rule=rule,
             cache_index=len(writers),
             writes_cache=writes,
-            gates=queries * size if spec.gated_attention else 0,
-            o_proj=self._linear("o_proj", [names.o_proj], [spec.hidden_size], queries * size),
+            gates=len(own_queries) * size if spec.gated_attention else 0,
+            o_proj=self._weights.out_proj(
+                names.o_proj.format(self._index), queries * size, "o_proj" in spec.biases
+            ),
         )
 
-    def _head_norms(self, size: int, writes: bool) -> HeadNorms | None:
+    def _head_norms(self, heads: Heads, writes: bool) -> HeadNorms | None:
         if not self._names.query_key_norms:
             return None
         query, key = self._names.query_key_norms
         return HeadNorms(
-            self._weights.norm(query.format(self._index), size).weight,
-            self._weights.norm(key.format(self._index), size).weight if writes else None,
+            self._weights.norm(query.format(self._index), heads.size).weight,
+            self._weights.norm(key.format(self._index), heads.size).weight if writes else None,
             self._spec.norm_eps,
             self._spec.norm_values,
+            heads.group if self._weights.split else 0,
         )
 
     def _feed_forward(self) -> Block | None:
@@ -253,6 +268,7 @@ class _LayerLoader:
         outputs: list[int],
         inputs: int,
         order: torch.Tensor | None = None,
+        runs: Sequence[tuple[int, int]] = (),
     ) -> Linear:
         parts = PackedModules([name.format(self._index) for name in names], outputs, inputs, order)
-        return self._weights.linear(parts, biased=kind in self._spec.biases)
+        return self._weights.linear(parts, biased=kind in self._spec.biases, runs=runs)

@@ -86,38 +86,51 @@ def _experts(weights: Weights, home: str, moe: MoESpec) -> Experts:
     fused = list(zip(names, shapes, strict=True))
     namings = (spec.names.expert_parts, _SPLIT_PARTS)
     parts = next((p for p in namings if weights.matrices.has(f"{home}.experts.0.{p[0]}")), None)
+    split = weights.split
+    own = split.own_experts(count) if split else None
 
     if parts:
-        gate_up = _one_by_one(weights, home, parts[:-1], shapes[0])
-        down = _one_by_one(weights, home, parts[-1:], shapes[1])
+        kept = list(range(count)) if own is None else own.tolist()
+        gate_up = _one_by_one(weights, home, parts[:-1], shapes[0], kept)
+        down = _one_by_one(weights, home, parts[-1:], shapes[1], kept)
+        if split:
+            weights.checkpoint.skip(f"{home}.experts", {str(i) for i in {*range(count)} - {*kept}})
     elif "mlp" in spec.biases:
-        gate_up, down = (_gpt_oss(weights, *pair) for pair in fused)
+        gate_up, down = (_gpt_oss(weights, *pair, own) for pair in fused)
         bias = None if gate_up.bias is None else _gates_first(gate_up.bias)
         gate_up = Stack(with_rows(gate_up.weight, _gates_first), bias)
     else:
-        gate_up, down = (_fused(weights, *pair) for pair in fused)
+        gate_up, down = (_fused(weights, *pair, own) for pair in fused)
 
-    experts = weights.ops.experts(gate_up, down, moe.routing, spec.activation)
+    share = split.share(count, own) if split else None
+    experts = weights.ops.experts(gate_up, down, moe.routing, spec.activation, share)
     weights.nbytes += experts.nbytes
     weights.movable += experts.tensors()
-    return experts
+    return split.experts(experts, moe.routing.chosen) if split else experts
 
 
-def _fused(weights: Weights, name: str, shape: tuple[int, int, int]) -> Stack:
+def _fused(
+    weights: Weights, name: str, shape: tuple[int, int, int], own: torch.Tensor | None
+) -> Stack:
     """All experts from one tensor. As in transformers, its shape tells if it is transposed."""
     may_be = weights.spec.names.experts_transposed
     transposed = may_be and weights.checkpoint.has_other_shape(name, shape)
-    return Stack(weights.matrices.take_experts(name, shape, transposed), None)
+    return Stack(weights.matrices.take_experts(name, shape, transposed, own), None)
 
 
 def _one_by_one(
-    weights: Weights, home: str, parts: tuple[str, ...], shape: tuple[int, int, int]
+    weights: Weights,
+    home: str,
+    parts: tuple[str, ...],
+    shape: tuple[int, int, int],
+    kept: list[int],
 ) -> Stack:
-    count, outputs, inputs = shape
+    """The first expert is read even if it is not `kept`, since all must have its format."""
+    _, outputs, inputs = shape
     rows = outputs // len(parts)
     experts: list[Matrix] = []
     biases: list[torch.Tensor] = []
-    for expert in range(count):
+    for expert in sorted({0, *kept}):
         name = f"{home}.experts.{expert}"
         if "mlp" in weights.spec.biases:
             biases += [weights.vector(f"{name}.{part}.bias", rows) for part in parts]
@@ -128,12 +141,17 @@ def _one_by_one(
                 f"{' and '.join(parts)}, and each expert's parts must share one g_idx"
             )
         experts.append(joined(own))
-    return Stack(stacked(experts), torch.cat(biases).view(count, outputs) if biases else None)
+    last = slice(-len(kept), None)
+    bias = torch.cat(biases).view(-1, outputs)[last] if biases else None
+    return Stack(stacked(experts[last]), bias)
 
 
-def _gpt_oss(weights: Weights, name: str, shape: tuple[int, int, int]) -> Stack:
-    weight = weights.matrices.take_experts(name, shape, transposed=True)
-    return Stack(weight, weights.vector(name + "_bias", *shape[:2]))
+def _gpt_oss(
+    weights: Weights, name: str, shape: tuple[int, int, int], own: torch.Tensor | None
+) -> Stack:
+    weight = weights.matrices.take_experts(name, shape, transposed=True, own=own)
+    bias = weights.vector(name + "_bias", *shape[:2])
+    return Stack(weight, bias if own is None else bias[own])
 
 
 def _gates_first(x: torch.Tensor) -> torch.Tensor:

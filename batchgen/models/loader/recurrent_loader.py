@@ -25,7 +25,8 @@ def load_recurrent(weights: Weights, index: int, shape: RecurrentShape) -> Recur
         eps=spec.norm_eps,
         time_step_limits=spec.time_step_limits,
     )._replace(sigmoid_gate=spec.sigmoid_recurrent_gate)
-    weights.nbytes += layer.nbytes
+    own = weights.ops.recurrent(weights.split.recurrent(layer) if weights.split else layer)
+    weights.nbytes += own.nbytes
 
     modules, biased = spec.names.recurrent_in, "recurrent" in spec.biases
     outputs = {
@@ -44,12 +45,13 @@ def load_recurrent(weights: Weights, index: int, shape: RecurrentShape) -> Recur
         _out_of_key_heads(shape) if "in_proj_qkvz" in modules else None,
     )
     out_proj = PackedModules([f"{home}.out_proj"], [spec.hidden_size], shape.values)
-    return Recurrent(
-        in_proj=weights.linear(in_proj, biased),
-        layer=weights.ops.recurrent(layer),
+    block = Recurrent(
+        in_proj=weights.linear(in_proj, biased, runs=shape.projected_runs),
+        layer=own,
         state_index=sum(earlier.recurrent is not None for earlier in spec.layers[:index]),
-        out_proj=weights.linear(out_proj, biased),
+        out_proj=weights.linear(out_proj, biased, runs=[(spec.hidden_size, 1)]),
     )
+    return weights.split.recurrent_block(block, layer, spec.hidden_size) if weights.split else block
 
 
 def _out_of_key_heads(shape: RecurrentShape) -> torch.Tensor:

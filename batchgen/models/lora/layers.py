@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from batchgen.models.lora.adapter import Adapter, Factors
-from batchgen.ops.interface import Linear, Ops
+from batchgen.ops.interface import Linear, Ops, Share
 from batchgen.protocol.errors import BatchgenError
 
 _RANK_UNIT = 16  # Matrix kernels are fastest on rows of aligned length.
@@ -81,11 +81,13 @@ class LoraManager:
         self._adapters, self._ops, self._device = adapters, ops, device
         self._examples = [next(iter(adapter.factors)) for adapter in adapters]
 
-    def wrap(self, layer: Linear, parts: PackedModules, bases: Sequence[str]) -> Linear:
+    def wrap(
+        self, layer: Linear, parts: PackedModules, bases: Sequence[str], share: Share | None = None
+    ) -> Linear:
         """`bases` are the prefixes that may stand before the parts' names."""
         if not (factors := self.factors(parts, bases)):
             return layer
-        down, up = self._ops.linear(factors.a, None), self._ops.linear(factors.b, None)
+        down, up = self._ops.linear(factors.a, None), self._ops.linear(factors.b, None, share)
         return self.add(layer, down, up, factors.owners)
 
     def factors(self, parts: PackedModules, bases: Sequence[str]) -> StackedFactors | None:

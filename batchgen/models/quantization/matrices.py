@@ -10,7 +10,7 @@ from batchgen.models.quantization import formats
 from batchgen.models.quantization.config import MXFP4, Quantization
 from batchgen.models.quantization.dummy import random_quantized
 from batchgen.models.spec import Names
-from batchgen.ops.quantized import Matrix, Quantized
+from batchgen.ops.quantized import Matrix, Quantized, with_rows
 from batchgen.protocol.errors import BatchgenError
 
 _NARROW = (  # Quantisers leave these out, like routers.
@@ -33,18 +33,34 @@ class Matrices:
         parts = ("weight", "qweight", "weight_packed")
         return any(self._checkpoint.has(f"{module}.{part}") for part in parts)
 
-    def take(self, module: str, outputs: int, inputs: int) -> Matrix:
-        """The module's bias, if it should have one, must be taken first."""
-        if (weight := self._quantized(module, outputs, inputs)) is not None:
-            return weight
-        if self._names.transposed and module not in self._names.heads:
-            return self._checkpoint.take(module + ".weight", inputs, outputs).T
-        return self._checkpoint.take(module + ".weight", outputs, inputs)
+    def take(
+        self, module: str, outputs: int, inputs: int, rows: torch.Tensor | None = None
+    ) -> Matrix:
+        """The module's bias, if it should have one, must be taken first.
 
-    def take_experts(self, name: str, shape: tuple[int, int, int], transposed: bool) -> Matrix:
-        """From one tensor. If `transposed`, floats are stored as [experts, inputs, outputs]."""
+        With `rows`, only those are kept. A packed or transposed matrix is read whole first.
+        """
+        weight: Matrix | None = self._quantized(module, outputs, inputs)
+        if weight is None and self._names.transposed and module not in self._names.heads:
+            weight = self._checkpoint.take(module + ".weight", inputs, outputs).T
+        if weight is None:
+            return self._checkpoint.take(module + ".weight", outputs, inputs, rows=rows)
+        return weight if rows is None else with_rows(weight, lambda x: x[rows])
+
+    def take_experts(
+        self,
+        name: str,
+        shape: tuple[int, int, int],
+        transposed: bool,
+        own: torch.Tensor | None = None,
+    ) -> Matrix:
+        """From one tensor. If `transposed`, floats are stored as [experts, inputs, outputs].
+
+        With `own`, only those experts are read.
+        """
         checkpoint = self._checkpoint
         experts, outputs, inputs = shape
+        read_own = partial(checkpoint.take, rows=own)
 
         def take(read: Callable[..., torch.Tensor], rows: int, columns: int) -> torch.Tensor:
             if transposed:
@@ -53,11 +69,11 @@ class Matrices:
 
         if isinstance(checkpoint, RandomCheckpoint):
             if (weight := self._random(checkpoint, name, shape)) is not None:
-                return weight
+                return weight if own is None else weight[own]
         elif checkpoint.has(name + "_blocks"):
             blocks = (experts, outputs, formats.group_count(name, MXFP4, inputs))
-            codes = checkpoint.take(name + "_blocks", *blocks, 16, dtype=torch.uint8)
-            exponents = checkpoint.take(name + "_scales", *blocks, dtype=torch.uint8)
+            codes = read_own(name + "_blocks", *blocks, 16, dtype=torch.uint8)
+            exponents = read_own(name + "_scales", *blocks, dtype=torch.uint8)
             return formats.mxfp4(name, codes.flatten(2), exponents)
         elif self._quantization and checkpoint.peek(name).dtype == formats.FP8:
             scheme = next((s for s in self._quantization.schemes if s.block_rows), None)
@@ -65,11 +81,11 @@ class Matrices:
                 raise BatchgenError(f"{name} fuses FP8 experts, which need scales in blocks")
             rows = -(-outputs // scheme.block_rows)
             groups = formats.group_count(name, scheme, inputs)
-            codes = take(partial(checkpoint.take, name, dtype=formats.FP8), outputs, inputs)
+            codes = take(partial(read_own, name, dtype=formats.FP8), outputs, inputs)
             read_scales = partial(formats.take_block_scales, checkpoint, name + "_scale_inv")
-            scales = take(read_scales, rows, groups)
+            scales = take(read_scales, rows, groups)[slice(None) if own is None else own]
             return formats.fp8(name, scheme, codes, scales, self._quantization.inverse_scales)
-        return take(partial(checkpoint.take, name), outputs, inputs)
+        return take(partial(read_own, name), outputs, inputs)
 
     def _quantized(self, module: str, outputs: int, inputs: int) -> Quantized | None:
         checkpoint, shape = self._checkpoint, (outputs, inputs)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from batchgen.ops.interface import Linear, Ops
+from batchgen.ops.interface import Linear, Ops, Share
 from batchgen.ops.quantized import Matrix, can_join, joined, stored, with_rows
 
 
@@ -25,7 +25,11 @@ class SideBySide(Linear):
 
 
 def fused_linear(
-    ops: Ops, weights: Sequence[Matrix], bias: torch.Tensor | None, order: torch.Tensor | None
+    ops: Ops,
+    weights: Sequence[Matrix],
+    bias: torch.Tensor | None,
+    order: torch.Tensor | None,
+    share: Share | None = None,
 ) -> Linear:
     """Join modules, sharing a matrix where formats allow. Output i is their output `order[i]`."""
     runs: list[list[Matrix]] = []
@@ -39,8 +43,9 @@ def fused_linear(
     if len(matrices) > 1:
         sizes = [matrix.shape[0] for matrix in matrices]
         biases = [None] * len(sizes) if bias is None else [x.clone() for x in bias.split(sizes)]
-        return SideBySide(ops, list(map(ops.linear, matrices, biases)), order)
+        layers = [ops.linear(*pair, share) for pair in zip(matrices, biases, strict=True)]
+        return SideBySide(ops, layers, order)
     if order is None:
-        return ops.linear(matrices[0], bias)
+        return ops.linear(matrices[0], bias, share)
     in_order = with_rows(matrices.pop(), lambda x: x[order])
-    return ops.linear(in_order, None if bias is None else bias[order])
+    return ops.linear(in_order, None if bias is None else bias[order], share)

@@ -1,0 +1,75 @@
+"""Followers for tests: in threads, which start at once, or in processes with Triton's interpreter.
+
+`python ranks.py` is such a process.
+"""
+
+import contextlib
+import os
+import socket
+import subprocess
+import threading
+from multiprocessing.connection import Connection
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from batchgen import BatchgenError
+from batchgen.engine import follower, leader
+
+
+class ThreadAsProcess:
+    """The follower's own code, and real gloo. Only the process is missing."""
+
+    pid = returncode = None
+
+    def __init__(self, command, **_):
+        rank, descriptor, rendezvous = command[-3:]
+        link = Connection(os.dup(int(descriptor)))
+        self._socket = socket.socket(fileno=os.dup(int(descriptor)))
+
+        def receive():
+            try:
+                return link.recv()
+            except (EOFError, OSError):
+                raise BatchgenError("the leader has gone") from None
+
+        arguments = int(rank), link, receive, rendezvous
+        self._thread = threading.Thread(target=follower.follow, args=arguments, daemon=True)
+        self._thread.start()
+
+    def kill(self):
+        with contextlib.suppress(OSError), self._socket:
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def wait(self):
+        self._thread.join(1)
+        return 0
+
+
+@contextlib.contextmanager
+def in_threads():
+    """The ranks share the environment and PyTorch's number of threads, so both are restored."""
+    stand_in = SimpleNamespace(Popen=ThreadAsProcess, DEVNULL=subprocess.DEVNULL)
+    threads, loopback = torch.get_num_threads(), {"GLOO_SOCKET_IFNAME": "lo"}
+    try:
+        with (
+            mock.patch.object(leader, "subprocess", stand_in),
+            mock.patch.dict(os.environ, loopback),
+        ):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def interpreted():
+    return mock.patch.object(leader, "_FOLLOWER", [__file__])
+
+
+if __name__ == "__main__":
+    import fast_interpreter
+    from harness import InterpretedGpu
+
+    fast_interpreter.install()
+    with mock.patch("batchgen.engine.config.platform_for", InterpretedGpu):
+        follower.main()
