@@ -109,11 +109,11 @@ class SparseBackend(Backend):
         table[leaders, 3] = np.diff(leaders, append=len(rows))
         pages = np.zeros(_power_of_four(len(batch.pages), 2**14), np.int32)
         pages[: len(batch.pages)] = batch.pages
-        is_sparse = np.zeros(tokens * bool(dense_counts.any()), bool)
-        is_sparse[rows[: len(is_sparse)]] = True
+        is_sparse = np.zeros(tokens, bool)
+        is_sparse[rows] = True
+        dense_first = np.argsort(is_sparse, kind="stable") if dense_counts.any() else rows[:0]
         room = _power_of_four(int(batch.lengths.max()) // self.heads.ratio, 2**10)
-        order = np.argsort(is_sparse, kind="stable")
-        return SparseWork(table, pages, order, np.zeros((0, room), np.int32))
+        return SparseWork(table, pages, dense_first, np.zeros((0, room), np.int32))
 
     def attend(
         self,

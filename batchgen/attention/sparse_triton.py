@@ -28,8 +28,8 @@ class TritonSparseBackend(SparseBackend):
         super().__init__(heads, dtype, device)
         gpu = launch.device_properties(device)
         sizes = heads.size, heads.index_heads, heads.index_size
-        self._tiles = sparse_attention.sparse_tiles(gpu, dtype.itemsize, *sizes)
-        self.tile_tokens = self._tiles.tokens
+        self.tiles = sparse_attention.sparse_tiles(gpu, dtype.itemsize, *sizes)
+        self.tile_tokens = self.tiles.tokens
 
     def index_shape(self) -> tuple[int, ...]:
         groups, size = super().index_shape()
@@ -53,8 +53,8 @@ class TritonSparseBackend(SparseBackend):
     ) -> None:
         ratio, room = self.heads.ratio, work.room.shape[1]
         chosen = sparse_attention.choose_groups(
-            *index, work.tokens, work.pages, room, self.heads.budget // ratio, ratio, self._tiles
+            *index, work.tokens, work.pages, room, self.heads.budget // ratio, ratio, self.tiles
         )
         sparse_attention.attend_groups(
-            out, q, keys, values, work.tokens, chosen, ratio, rule.scale, self._tiles
+            out, q, keys, values, work.tokens, chosen, ratio, rule.scale, self.tiles
         )

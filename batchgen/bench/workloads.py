@@ -35,7 +35,7 @@ def _qwen3(width: int, mlp_width: int, layers: int, heads: int, tied: bool) -> d
     }
 
 
-def _qwen3_5(family: str, architecture: str, **sizes: int) -> dict[str, Any]:
+def _qwen3_5(family: str, architecture: str, **sizes: Any) -> dict[str, Any]:
     """Wrapped as it is published, since vLLM knows no other form."""
     rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
     return {
@@ -73,6 +73,15 @@ SHAPES: dict[str, dict[str, Any]] = {  # These run with random weights.
         linear_num_value_heads=48,
     ),
     "qwen3.5-35b-a3b": _qwen3_5("qwen3_5_moe", "Qwen3_5Moe"),
+    # Not from a published config: Qwen3.5-35B-A3B's sizes, and transformers' defaults for the rest.
+    "qwen4-35b-a3b": _qwen3_5(
+        "qwen4_moe",
+        "Qwen4Moe",
+        num_experts=256,
+        num_experts_per_tok=8,
+        ple_layer_ids=[2],
+        output_gate_type="sigmoid",
+    ),
     "gemma-4-26b-a4b": {
         "model_type": "gemma4",
         "architectures": ["Gemma4ForConditionalGeneration"],
@@ -131,6 +140,7 @@ SHAPES |= {
     "qwen3-8b-fp8": _quantized("qwen3-8b", "fp8", **_FP8),
     "qwen3-8b-int4": _quantized("qwen3-8b", "gptq", **_GPTQ),
     "qwen3.5-35b-a3b-fp8": _quantized("qwen3.5-35b-a3b", "fp8", **_FP8),
+    "qwen4-35b-a3b-fp8": _quantized("qwen4-35b-a3b", "fp8", **_FP8),
     "glm-4.7-flash-fp8": _quantized("glm-4.7-flash", "fp8", **_FP8),
     "gpt-oss-20b-mxfp4": _quantized("gpt-oss-20b", "mxfp4"),
     "gpt-oss-120b-mxfp4": _quantized("gpt-oss-20b", "mxfp4")

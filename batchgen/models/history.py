@@ -48,6 +48,7 @@ class History:
         windows = states[:, : past * x.shape[1]].unflatten(1, (past, x.shape[1]))
         earlier = windows[self._sources].masked_fill_(self._is_new, 0)
         rows = torch.cat([x, earlier.flatten(0, 1)])
+        del earlier  # It is as large as the windows that are written next.
         windows.index_copy_(0, self._destinations, rows[kept])
         return rows[seen[:, ::step]]
 

@@ -44,27 +44,33 @@ class NgramEmbedding:
         """Add the last block's update to the streams, and then the embedding."""
         ops, history = context.ops, cast(History, context.history)
         token_states, conv_states = context.batch.states[self.state_index : self.state_index + 2]
-        tokens, count, hidden_size = streams.shape
 
         rows = self.table(self._rows(context.batch.tokens, history, token_states))
-        embedding = (rows.float() * self.table_scale).to(ops.dtype).view(tokens, -1)
+        embedding = (rows.float() * self.table_scale).to(ops.dtype).view(len(streams), -1)
+        taken = self._taken(ops, embedding, update, streams)
+
+        inputs = _normed(ops, taken, self.conv_norm)
+        taps = history.look_back(inputs, conv_states, self.spec.conv_reach, self.spec.longest)
+        convolved = _ordered_sum(taps.mul_(self.conv_weight)).flatten(1).to(ops.dtype)
+        activated = ops.activate(convolved, "silu", gated=False, to=None)
+        streams += taken + activated.view_as(streams)
+
+    def _taken(
+        self, ops: Ops, embedding: torch.Tensor, update: StreamUpdate | None, streams: torch.Tensor
+    ) -> torch.Tensor:
+        """A stream, once it has the update, takes the value as far as it agrees with its key."""
+        tokens, count, hidden_size = streams.shape
         projected = self.key_value_proj(ops.operand(embedding, to=self.key_value_proj))
         keys, value = projected.view(tokens, -1, hidden_size).split([count, 1], 1)
 
-        # A stream takes the value as far as it agrees with its key.
         queries = ops.add_to_streams(update, streams, self.query_norm, to=None)
         products = _normed(ops, keys, self.key_norm) * queries.float()
         agreement = _ordered_sum(products.view(-1, hidden_size)) * hidden_size**-0.5
         # PyTorch's square root is the same on every processor only after this second rounding.
         root = agreement.abs().clamp_(min=_MIN_AGREEMENT).double().sqrt_().float()
-        values = value.expand_as(streams).reshape(-1, hidden_size)
-        taken = ops.sigmoid_gate(values, root * agreement.sign(), to=None).view_as(streams)
-
-        inputs = _normed(ops, taken, self.conv_norm)
-        taps = history.look_back(inputs, conv_states, self.spec.conv_reach, self.spec.longest)
-        convolved = _ordered_sum(taps.mul_(self.conv_weight)).view(tokens, -1)
-        activated = ops.activate(convolved.to(ops.dtype), "silu", gated=False, to=None)
-        streams += taken + activated.view_as(streams)
+        values = value.expand_as(streams).reshape(-1, hidden_size).contiguous()
+        taken: torch.Tensor = ops.sigmoid_gate(values, root * agreement.sign(), to=None)
+        return taken.view_as(streams)
 
     def _rows(self, tokens: torch.Tensor, history: History, states: torch.Tensor) -> torch.Tensor:
         """Each token's rows of the table, end to end."""

@@ -206,8 +206,9 @@ class Spec:
             if layer.moe:
                 routing, inner = layer.moe.routing, layer.moe.intermediate_size
                 total += routing.experts + routing.chosen * (inner + self.hidden_size)
-            if layer.ngrams:  # It runs before the blocks, and may move a whole window for a token.
-                total = max(total, (layer.ngrams.conv_reach + 2) * self.residual_size)
+            if layer.ngrams:  # Before the blocks, a token may hold two windows and 8 more rows.
+                rows = 2 * layer.ngrams.conv_reach + 8
+                total = max(total, rows * self.residual_size // 4)
             return total
 
         return 16 * (max(map(widths, self.layers)) + len(self.layers) * self.per_layer_input_size)

@@ -36,7 +36,7 @@ class MappedTable:
     def __init__(self, table: torch.Tensor, device: torch.device) -> None:
         self._bytes, self._dtype = table.view(torch.uint8), table.dtype
         if device.type == "cuda":
-            runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+            runtime = torch.cuda.cudart()
             status = runtime.cudaHostRegister(table.data_ptr(), table.nbytes, _PORTABLE_AND_MAPPED)
             if int(status):
                 raise MemoryError(f"cudaHostRegister failed: {runtime.cudaGetErrorString(status)}")
@@ -57,4 +57,4 @@ class MappedTable:
 
 def _unregister(table: torch.Tensor, device: torch.device) -> None:
     torch.cuda.synchronize(device)  # A step may still be reading it.
-    torch.cuda.cudart().cudaHostUnregister(table.data_ptr())  # type: ignore[no-untyped-call]
+    torch.cuda.cudart().cudaHostUnregister(table.data_ptr())

@@ -271,7 +271,7 @@ def choose_groups(
         )  # fmt: skip
         _choose_groups[(len(own),)](
             scores, own, pages, into, room, kept, ratio, in_page, held, min(held, 4096),
-            num_warps=max(4, held // 1024), **options,
+            num_warps=min(16, max(4, held // 512)), **options,
         )  # fmt: skip
     return chosen
 

@@ -48,7 +48,7 @@ def _add_to_streams(
             x += update * tl.load(shares_ptr + row * STREAMS + index)
         streams += (x.to(streams_ptr.dtype.element_ty),)  # type: ignore[assignment]
         x = _normed(streams[index].to(tl.float32), weight_ptr + index * HIDDEN, eps, HIDDEN)
-        normed += (x,)  # type: ignore[assignment]
+        normed += (x,)
         largest = tl.maximum(largest, tl.abs(x))
 
     inverse = 1.0

@@ -60,7 +60,13 @@ def run(llm, prompts=PROMPTS, params=PARAMS):
     "where", ["cpu", pytest.param("cpu, a step ahead", marks=pytest.mark.slow), harness.ON_GPU]
 )
 @pytest.mark.parametrize(
-    ("target", "drafter"), [("qwen3", "qwen3"), ("gemma3", "gemma3"), ("qwen3.5", "mistral")]
+    ("target", "drafter"),
+    [
+        ("qwen3", "qwen3"),
+        ("gemma3", "gemma3"),
+        ("qwen3.5", "mistral"),
+        pytest.param("qwen4-moe", "mistral", marks=pytest.mark.slow),
+    ],
 )
 def test_a_draft_model_changes_no_byte(checkpoint, target, drafter, where):
     device = where.split(",")[0]

@@ -59,8 +59,9 @@ def model_of(llm):
     return engine_of(llm).runner.model
 
 
-def test_latent_attention(tmp_path):
-    folder = tiny.save("glm4-moe-lite", tmp_path, num_hidden_layers=3)
+@pytest.mark.parametrize("name", ["glm4-moe-lite", "qwen4-moe"])
+def test_latent_attention_and_residual_streams(tmp_path, name):
+    folder = tiny.save(name, tmp_path, num_hidden_layers=3)
     llm, card = on_card(folder, cpu_offload_gb=1)
     assert torch.equal(logits(llm), logits(on_card(folder)[0])) and card.copies > 0
 

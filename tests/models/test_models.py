@@ -58,7 +58,8 @@ def assert_close_in_16_bits(folder, name, dtype, **options):
     # Rounding can tip a near tie between two experts, and that token then differs by far more.
     has_experts = {"num_experts_per_tok", "top_k_experts"} & tiny.MODELS[name][2].keys()
     # A recurrent state hands that on to later tokens: transformers' own bfloat16 misses at 0.75.
-    share = 0.5 if name == "qwen3.5-moe" else 0.75 if has_experts else 1
+    # So it does where rounding tips an indexer's choice.
+    share = 0.5 if name in ("qwen3.5-moe", *tiny.SPARSE) else 0.75 if has_experts else 1
     assert found.quantile(share) < {"float16": 1e-2, "bfloat16": 5e-2}[dtype]
 
 

@@ -1,13 +1,16 @@
 """Qwen4: its checkpoints' layouts, and the states that its indexer and its n-grams keep."""
 
+import copy
 import functools
 import json
 import random
 import re
+import statistics
 from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import harness
@@ -15,6 +18,7 @@ import invariance
 import tiny
 import tiny_vision
 from batchgen import BatchgenError, SamplingParams
+from batchgen.bench.workloads import SHAPES
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.registry import read_model_config
 from harness import distance, engine_of, generate, generate_with_logits, random_prompts, start
@@ -240,3 +244,71 @@ def test_a_transformers_that_is_too_old(checkpoint, monkeypatch):
     monkeypatch.setattr("batchgen.models.registry.CONFIG_MAPPING", {})
     with pytest.raises(BatchgenError, match=r"qwen4_text, which transformers .* does not know"):
         start(checkpoint("qwen4"))
+
+
+@pytest.mark.parametrize("where", [SLOW_ON_CPU, harness.ON_GPU])
+def test_no_further_from_float64_than_transformers(tmp_path, where, record_property):
+    """With the usual budget. A near tie could part either from float64, so the median counts."""
+    sizes = dict(hidden_size=256, num_attention_heads=2, num_key_value_heads=1, indexer_budget=2048)
+    folder = tiny.save("qwen4-moe", tmp_path, max_position_embeddings=8192, **sizes)
+    params = SamplingParams(max_tokens=32, ignore_eos=True, temperature=2, seed=0)
+    [result], [ours] = generate_with_logits(start(folder, where), random_prompts([4000]), params)
+
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = load(folder, dtype=torch.float32, experts_implementation="eager").to(where)
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        theirs = harness.reference_logits(model, result)
+    with harness.OnlyFloat64(model.double()):
+        exact = harness.reference_logits(model, result)
+    errors = [statistics.median(map(distance, found, exact)) for found in (ours, theirs)]
+    record_property("ours and transformers", errors)
+    assert errors[0] <= errors[1] < 1e-5, errors
+
+
+def full_width(folder, shape, **changes):
+    """Four layers, with a small table."""
+    config = copy.deepcopy(SHAPES[shape])
+    sizes = dict(num_hidden_layers=4, vocab_size=20000, ngram_vocab_size_base=100_000)
+    config["text_config"] |= sizes | dict(eos_token_id=tiny.EOS) | changes
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [("qwen4-35b-a3b-fp8", {}), ("qwen4-35b-a3b", dict(dtype="bfloat16", deterministic=True))],
+    ids=["float32", "bfloat16"],
+)
+def test_the_same_bits_at_full_width(tmp_path, shape, options):
+    """The budget is lowered to suit the usual requests, and then long ones get the real one."""
+    options = options | dict(load_format="dummy")
+    folder = full_width(tmp_path, shape, indexer_budget=128)
+    assert invariance.broken_factors(folder, "cuda", **options) == []
+
+    folder, options = full_width(tmp_path, shape), options | dict(kv_cache_tokens=65536)
+    params = SamplingParams(max_tokens=40, ignore_eos=True)
+    pairs = [(prompt, params) for prompt in random_prompts([5, 2030, 2051, 9001, 20000])]
+    together, alone = (
+        invariance.run(start(folder, "cuda", **options | changes), pairs)
+        for changes in ({}, dict(max_num_seqs=1, max_num_batched_tokens=999, enforce_eager=True))
+    )
+    assert invariance.same(together, alone)
+
+
+@pytest.mark.gpu
+def test_the_table_takes_none_of_the_gpus_memory(checkpoint, tmp_path):
+    folder = tiny.copy(checkpoint("qwen4-moe"), tmp_path, ngram_vocab_size_base=2**24)  # 4 GiB
+    before = torch.cuda.memory_allocated()
+    llm = start(folder, "cuda", load_format="dummy")
+    assert torch.cuda.memory_allocated() - before < 2**30
+    [result] = generate(llm, random_prompts([40]), SamplingParams(max_tokens=40, ignore_eos=True))
+    assert result.error is None and engine_of(llm).runner.graphs.recorded
+
+
+def test_the_benchmarks_shape():
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(SHAPES["qwen4-35b-a3b"]))
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config.get_text_config())
+    table = model.model.layers[1].ple.ple_embedding.ngram_embedding.weight.numel()
+    assert [round(count / 1e9) for count in (model.num_parameters() - table, table)] == [35, 41]

@@ -43,8 +43,8 @@ def with_streams(decoder: Decoder, weights: Weights) -> StreamDecoder:
         for index, layer in enumerate(spec.layers)
         if layer.ngrams
     }
-    fields = vars(decoder) | dict(nbytes=weights.nbytes)
-    return StreamDecoder(**fields, ngrams=ngrams, final_connection=final_connection)
+    decoder.nbytes = weights.nbytes
+    return StreamDecoder(**vars(decoder), ngrams=ngrams, final_connection=final_connection)
 
 
 def load_connection(weights: Weights, home: str, is_final: bool = False) -> HyperConnection:
