@@ -329,7 +329,7 @@ class TorchExperts(Experts):
 
 def _in_best_groups(scores: torch.Tensor, groups: ExpertGroups) -> torch.Tensor:
     """Experts' scores, with -inf outside each row's best groups. Ties go to the earlier group."""
-    by_group = scores.unflatten(1, (groups.groups, -1))
+    by_group = scores.view(len(scores), groups.groups, -1)
     group_scores = by_group.topk(groups.ranked_by).values.cumsum(2)[..., -1]
     dropped = group_scores.argsort(dim=1, descending=True, stable=True)[:, groups.kept :]
     is_dropped = torch.zeros_like(group_scores, dtype=torch.bool).scatter_(1, dropped, True)

@@ -160,3 +160,33 @@ def test_a_kv_b_proj_in_act_order(tmp_path):
     source = tiny.save(GLM, tmp_path / "source", **sizes)
     modules = re.compile(r"(.*kv_b_proj)\.weight")
     assert worst_error(*quantize(source, tmp_path, "gptq-4-act-order", None, modules)) < 1e-5
+
+
+@pytest.mark.parametrize("scales", [1, 2], ids=["one for an expert", "one for a half"])
+def test_mistral_small_4_as_it_is_published(tmp_path, scales):
+    """Inside Mistral 3's wrapper, in FP8, with each layer's experts in one tensor."""
+    vision = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
+    config = transformers.Mistral3Config(
+        text_config=tiny.model("mistral4").config,
+        vision_config=vision | dict(model_type="pixtral"),
+        tie_word_embeddings=False,
+    )
+    whole = tiny.randomised(transformers.AutoModelForImageTextToText.from_config(config)).eval()
+    tensors = {name: x.clone() for name, x in whole.state_dict().items()}
+    for name, weight in whole.named_parameters():
+        if match := re.fullmatch(r"(.*language_model.*_proj(?:_with_mqa)?)(\.weight)?", name):
+            is_fused = weight.ndim == 3
+            parts = (len(weight), scales if "gate_up" in name else 1, 1) if is_fused else ()
+            rows = weight.data.view(*parts[:2], -1)
+            scale = rows.abs().amax(-1, keepdim=True) / 448
+            codes = (rows / scale).to(torch.float8_e4m3fn)
+            rows.copy_(codes.float() * scale)
+            tensors[name], tensors[name + "_scale_inv"] = codes.view_as(weight), scale.view(parts)
+            tensors[match[1] + "._"[is_fused] + "activation_scale"] = torch.ones(parts[:1])
+    config.quantization_config = dict(
+        quant_method="fp8", activation_scheme="static", weight_block_size=None
+    )
+    config.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert worst_error(tmp_path, whole) < 1e-5

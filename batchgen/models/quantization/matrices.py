@@ -7,7 +7,7 @@ import torch
 
 from batchgen.models.loader.checkpoint import Checkpoint, RandomCheckpoint
 from batchgen.models.quantization import formats
-from batchgen.models.quantization.config import MXFP4, Quantization
+from batchgen.models.quantization.config import MXFP4, Quantization, Scheme
 from batchgen.models.quantization.dummy import random_quantized
 from batchgen.models.spec import Names
 from batchgen.ops.quantized import Matrix, Quantized, with_rows
@@ -77,9 +77,10 @@ class Matrices:
             return formats.mxfp4(name, codes.flatten(2), exponents)
         elif self._quantization and checkpoint.peek(name).dtype == formats.FP8:
             scheme = next((s for s in self._quantization.schemes if s.block_rows), None)
-            if scheme is None or scheme.block_rows is None:
-                raise BatchgenError(f"{name} fuses FP8 experts, which need scales in blocks")
-            rows = -(-outputs // scheme.block_rows)
+            if scheme is None:  # An expert has one scale, or one for its gate and one for the rest.
+                halves = checkpoint.peek(name + "_scale_inv").numel() == 2 * experts
+                scheme = Scheme("fp8", block_rows=outputs // (1 + halves))
+            rows = -(-outputs // (scheme.block_rows or outputs))
             groups = formats.group_count(name, scheme, inputs)
             codes = take(partial(read_own, name, dtype=formats.FP8), outputs, inputs)
             read_scales = partial(formats.take_block_scales, checkpoint, name + "_scale_inv")
