@@ -66,6 +66,8 @@ def run(llm, prompts=PROMPTS, params=PARAMS):
         ("gemma3", "gemma3"),
         ("qwen3.5", "mistral"),
         pytest.param("qwen4-moe", "mistral", marks=pytest.mark.slow),
+        pytest.param("glm4-moe-lite", "mistral", marks=pytest.mark.slow),
+        pytest.param("glm4-moe-lite", "glm4-moe-lite", marks=pytest.mark.slow),
     ],
 )
 def test_a_draft_model_changes_no_byte(checkpoint, target, drafter, where):
