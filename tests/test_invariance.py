@@ -46,8 +46,17 @@ def test_recurrent_layers_and_shared_experts(checkpoint, name, where):
 
 
 @pytest.mark.parametrize(("dtype", "where"), cases([], ["bfloat16", "float16"]))
-def test_deterministic_16_bits(checkpoint, dtype, where):
-    assert broken_factors(checkpoint(), where, dtype=dtype, deterministic=True) == []
+def test_16_bits_on_our_own_attention(checkpoint, dtype, where):
+    backend = "triton" if where == "cuda" else "cpu"
+    assert broken_factors(checkpoint(), where, dtype=dtype, attention_backend=backend) == []
+
+
+@pytest.mark.parametrize("where", [harness.INTERPRETED])
+def test_16_bits_get_the_invariant_kernels_only_beside_our_attention(checkpoint, where):
+    def ops(**options):
+        return start(checkpoint(), where, dtype="bfloat16", **options)._llm_engine.config.ops
+
+    assert ops().batch_invariant and not ops(attention_backend="sdpa").batch_invariant
 
 
 @pytest.mark.parametrize(

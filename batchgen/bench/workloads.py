@@ -262,6 +262,8 @@ WORKLOADS = {
     "chat": Workload("qwen3-0.6b", 256, (100, 1024), (100, 1024)),
     "turns": Workload("qwen3-0.6b", 1000, (20, 100), (16, 128), turns=4),
     "large": Workload("qwen3-8b", 256, (100, 512), (32, 128)),
+    "write": Workload("qwen3-8b", 512, (300, 1500), (100, 400)),
+    "rubric": Workload("qwen3-8b", 512, (200, 900), (2, 2), prefixes=1, prefix_tokens=400),
     "decode": Workload("qwen3-8b", 4, (16, 16), (384, 384)),
     "pages": Workload(
         DOCLING, 500, None, (256, 768), page_question="Convert this page to docling."

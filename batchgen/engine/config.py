@@ -135,7 +135,9 @@ def decide(options: Options, rank_devices: tuple[torch.device, ...] | None = Non
     if wants_graphs and selector_config.triton_problem:
         log.debug("Graphs: off, since only our Triton kernels can be recorded")
 
-    invariant = options.deterministic or dtype == torch.float32
+    # Our linear kernel is a little slower than cuBLAS, so it runs only where it gives invariance.
+    can_be_invariant = choice.backend == "triton" and not model_config.uses_transformers
+    invariant = options.deterministic or dtype == torch.float32 or can_be_invariant
     ops = _ops(platform, dtype, invariant)
     plugin = None if choice.package else plugins.get(choice.backend)
     kind = (plugin and plugin.loaded) or backend_class(

@@ -338,6 +338,7 @@ def _portability_summary(config: EngineConfig) -> str:
 def _invariance_summary(config: EngineConfig) -> str:
     if config.batch_invariant:
         return "yes"
-    if config.ops.dtype == torch.float32 or config.model_config.uses_transformers:
+    was_tried = config.ops.dtype == torch.float32 or config.choice.backend == "triton"
+    if was_tried or config.model_config.uses_transformers:
         return f"no, {config.variance_reason}"
     return "no, that needs --dtype float32 or --deterministic"

@@ -18,7 +18,7 @@ import torch
 from batchgen.models.base import ForwardBatch, LoadContext
 from batchgen.models.decoder import Decoder
 from batchgen.models.loader.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
-from batchgen.models.loader.decoder_loader import _LayerLoader
+from batchgen.models.loader.decoder_loader import LayerLoader
 from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.models.loader.weights import Weights
 from batchgen.models.lora.layers import PackedModules
@@ -83,7 +83,7 @@ def load_prediction_head(
         fc=weights.linear(PackedModules(["mtp.fc"], [size], 2 * size)),
         embedding_norm=weights.norm("mtp.pre_fc_norm_embedding", size),
         hidden_norm=weights.norm("mtp.pre_fc_norm_hidden", size),
-        sublayers=_LayerLoader(weights, 0).sublayers(),
+        sublayers=LayerLoader(weights, 0).sublayers(),
         final_norm=weights.norm("mtp.norm", size, replaces=True),
         earlier_hidden=torch.zeros(
             max_tokens, size, dtype=loading.ops.dtype, device=loading.device

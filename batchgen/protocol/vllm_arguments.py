@@ -34,10 +34,10 @@ _REMEDIES = {
     "max_logprobs": "leave it out: `logprobs` may be up to 100",
     "logprobs_mode": "leave it out: logprobs are those of the raw distribution",
     "disable_log_stats use_tqdm_on_load": "set the level of the logger named batchgen",
-    "task runner convert pooler_config": "leave it out, since batchgen only generates and scores",
+    "task runner pooler_config": "use `convert` and `pooling`, or leave it to the model's files",
     "model_impl": "leave it out: transformers' code runs the models that our decoder does not",
-    "limit_mm_per_prompt mm_processor_kwargs allowed_local_media_path allowed_media_domains "
-    "chat_template_content_format": "leave it out, since prompts are only text",
+    "limit_mm_per_prompt": "leave it out: a prompt may have as many images as fit its context",
+    "chat_template_content_format": "leave it out, since the template's own form is used",
     "speculative_config": "use `draft_model`, `speculate` or SamplingParams(prediction=...)",
     "guided_decoding_backend structured_outputs_config": "leave it out, since there is one backend",
     # LLM's methods

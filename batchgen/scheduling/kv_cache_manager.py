@@ -167,6 +167,15 @@ class KVCacheManager:
         for table in self.tables:
             table.grow(slot, length)
 
+    def grow_all(self, slots: np.ndarray, lengths: np.ndarray) -> bool:
+        """Grow these slots if there are pages for them all, and otherwise none."""
+        missing = -(-lengths // self.page_size) - self.num_pages[slots]
+        if missing.sum() > min([table.pool.available for table in self.tables]):
+            return False
+        for table in self.tables:
+            table.add_pages(slots, missing)
+        return True
+
     def shrink(self, slots: np.ndarray, lengths: np.ndarray) -> None:
         for table in self.tables:
             table.shrink(slots, lengths)

@@ -60,11 +60,17 @@ class PageTable:
         self.pool.share(prefix[self._released[leader] :].tolist(), holders=len(slots))
         self._released[slots], self._shared[slots] = self._released[leader], self._shared[leader]
         self.published[slots] = count
-        self.num_pages[slots] = num_pages = -(-lengths // self.page_size)
-        self._widen(int(num_pages.max()))
+        self.num_pages[slots] = count
         self.block_table[slots, :count] = prefix
-        owner, index = ranges(num_pages - count)
-        self.block_table[slots[owner], count + index] = [self.pool.allocate() for _ in owner.data]
+        self.add_pages(slots, -(-lengths // self.page_size) - count)
+
+    def add_pages(self, slots: np.ndarray, counts: np.ndarray) -> None:
+        """Give each slot so many more. They must be available."""
+        owner, index = ranges(counts)
+        places = self.num_pages[slots][owner] + index
+        self.num_pages[slots] += counts
+        self._widen(int(self.num_pages[slots].max()))
+        self.block_table[slots[owner], places] = [self.pool.allocate() for _ in owner.data]
 
     def room(self, slot: int) -> int:
         """The length to which a slot can grow now."""

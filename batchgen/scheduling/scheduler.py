@@ -220,8 +220,10 @@ class Scheduler:
                 ends[index] = self._chunk_end(running.sequences[slots[index]], ends[index])
 
         kv_cache.slide(slots, starts)
-        for index in np.flatnonzero(ends > kv_cache.num_pages[slots] * kv_cache.page_size):
-            ends[index] = self._grow_or_preempt(int(slots[index]), int(ends[index]))
+        growing = np.flatnonzero(ends > kv_cache.num_pages[slots] * kv_cache.page_size)
+        if len(growing) and not kv_cache.grow_all(slots[growing], ends[growing]):
+            for index in growing:
+                ends[index] = self._grow_or_preempt(int(slots[index]), int(ends[index]))
         scheduled = (ends > starts) & running.is_occupied(slots)
         for index in np.flatnonzero(scheduled & (starts < running.prefill_lengths[slots])):
             kv_cache.publish(int(slots[index]), running.sequences[slots[index]], int(ends[index]))

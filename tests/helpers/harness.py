@@ -24,6 +24,12 @@ INTERPRETED = pytest.param(
     marks=pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels"),
 )
 
+# In 16 bits, another attention than ours brings the linear kernels with no batch invariance.
+LINEAR_KERNELS = [
+    pytest.param(dict(attention_backend="sdpa"), id="any order"),
+    pytest.param(dict(deterministic=True), id="invariant"),
+]
+
 
 class InterpretedGpu(CpuPlatform):
     """The GPU's kernels, padding and replay from fixed buffers, in Triton's interpreter."""

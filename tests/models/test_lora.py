@@ -168,13 +168,13 @@ def test_in_bfloat16(checkpoint, two):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dtype", "deterministic", "bound"),
-    [("float32", False, 1e-5), ("bfloat16", False, 5e-2), ("bfloat16", True, 5e-2)],
+    ("dtype", "backend", "bound"),
+    [("float32", "triton", 1e-5), ("bfloat16", "sdpa", 5e-2), ("bfloat16", "triton", 5e-2)],
 )
 @pytest.mark.parametrize(("name", "style"), [("qwen3", "narrow"), ("gpt2", "fused")])
-def test_on_a_gpu(checkpoint, adapter, name, style, dtype, deterministic, bound):
+def test_on_a_gpu(checkpoint, adapter, name, style, dtype, backend, bound):
     adapters = {"a": adapter("wide", name), "b": adapter(style, name)}
-    options = dict(dtype=dtype, deterministic=deterministic, max_num_batched_tokens=200)
+    options = dict(dtype=dtype, attention_backend=backend, max_num_batched_tokens=200)
     assert worst_error(checkpoint(name), adapters, "cuda", [2, 63, 300], 24, **options) < bound
 
 

@@ -127,10 +127,10 @@ def test_a_librarys_attention_in_graphs(checkpoint, monkeypatch, backend, name):
     assert record.called
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("kernels", harness.LINEAR_KERNELS)
 @pytest.mark.parametrize("where", ["cpu", harness.INTERPRETED, harness.ON_GPU])
-def test_in_bfloat16(checkpoint, where, deterministic):
-    options = dict(dtype="bfloat16", deterministic=deterministic)
+def test_in_bfloat16(checkpoint, where, kernels):
+    options = dict(dtype="bfloat16", **kernels)
     assert worst_error(checkpoint(), where, [9], 2, **options) < 5e-2
 
 

@@ -75,10 +75,10 @@ def test_the_same_bits_in_any_batch(square, tmp_path, name, where):
 
 
 @pytest.mark.parametrize("where", DEVICES)
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_in_bfloat16(checkpoint, tmp_path, where, deterministic):
+@pytest.mark.parametrize("kernels", harness.LINEAR_KERNELS)
+def test_in_bfloat16(checkpoint, tmp_path, where, kernels):
     folders = quantize(checkpoint(), tmp_path, "int4-zeros")
-    assert worst_error(folders, where, dtype="bfloat16", deterministic=deterministic) < 5e-2
+    assert worst_error(folders, where, dtype="bfloat16", **kernels) < 5e-2
 
 
 @pytest.mark.parametrize("where", [*DEVICES, SLOWLY_INTERPRETED])

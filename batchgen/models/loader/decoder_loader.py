@@ -58,7 +58,7 @@ def load_decoder(
     offloader = loading.offloader
     for index in range(len(spec.layers)):
         first, weights.movable = len(sublayers), []
-        sublayers += _LayerLoader(weights, index).sublayers()
+        sublayers += LayerLoader(weights, index).sublayers()
         own = range(first, len(sublayers))
         offloader.add(weights.movable, own, len(spec.layers), weights.nbytes)
         loading.on_layer(index + 1, len(spec.layers))
@@ -135,7 +135,7 @@ def _per_layer_embeddings(weights: Weights) -> PerLayerEmbeddings:
     )
 
 
-class _LayerLoader:
+class LayerLoader:
     def __init__(self, weights: Weights, index: int) -> None:
         self._weights, self._index = weights, index
         self._spec, self._names = weights.spec, weights.spec.names
