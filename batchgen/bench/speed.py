@@ -19,7 +19,8 @@ from batchgen.bench.engines import Batchgen, BenchmarkEngine, Generated
 from batchgen.bench.gpu_watch import GpuWatch
 from batchgen.bench.peers import check_peer, start_peer
 from batchgen.bench.process import in_new_process
-from batchgen.bench.workloads import SCHEMA, SHAPES, BenchRequest, Workload, roofline_seconds
+from batchgen.bench.roofline import BYTES_A_SECOND, roofline_seconds
+from batchgen.bench.workloads import SCHEMA, SHAPES, BenchRequest, Workload
 from batchgen.platforms.cuda import CudaPlatform
 from batchgen.protocol.errors import BatchgenError, UsageError
 from batchgen.protocol.options import Options
@@ -198,10 +199,12 @@ class _Timer:
         runs, workload, dtype = self._runs[job.name], job.workload, self._options.dtype
         best = {engine: min(found, key=lambda run: run.seconds) for engine, found in runs.items()}
         ours, floor = best[OURS], None
-        if workload and "H100 80GB HBM3" in self._device_name:
-            as_defined = (job.model, len(job.items)) == (workload.model, workload.requests)
-            if as_defined and job.model in SHAPES and workload.turns == 1:
-                floor = roofline_seconds(workload, job.items, dtype)
+        card = next((name for name in BYTES_A_SECOND if name in self._device_name), None)
+        if workload and card and job.model in SHAPES:
+            is_plain = workload.turns == 1 and "prompt_token_ids" in job.items[0].prompt
+            if is_plain and len(job.items) == workload.requests:
+                folder = options_for(job.model, self._options).model
+                floor = roofline_seconds(folder, workload, job.items, dtype, card)
         scale = job.file_requests and job.file_requests / (len(job.items) + len(ours.refused))
 
         def row(engine: str, run: TimedRun) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The benchmark's workloads, and the least time that each could take on an H100 SXM."""
+"""The benchmark's workloads, and the shapes of the models that run them with random weights."""
 
 import itertools
 import random
@@ -9,7 +9,6 @@ from batchgen.bench.pages import page_url, questions
 
 TEMPERATURE = 0.6
 _FIXED_LENGTH: dict[str, Any] = {"temperature": TEMPERATURE, "ignore_eos": True}
-_BYTES_A_SECOND, _FLOPS = 3.1e12, 800e12  # an H100's, on 16-bit operands
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL, EMBEDDED_TEXTS = "google-bert/bert-base-uncased", 100_000
 DOCLING = "ibm-granite/granite-docling-258M"
@@ -270,34 +269,3 @@ WORKLOADS = {
     ),
     "cpu": Workload(SMOLLM2, 16, (16, 256), (16, 128)),
 }
-
-
-def roofline_seconds(workload: Workload, items: list[BenchRequest], dtype: str) -> float:
-    """Linear layers, attention arithmetic and reading the cache, one after another.
-
-    In float32 a linear layer counts as two 16-bit products, and attention as three. A shared
-    prefix is computed once, and attending to it costs arithmetic only. So does attending to a
-    prompt in all but one of its `n` samples. This is for the workload's own shape, a dense Qwen3.
-    """
-    shape, prefix = SHAPES[workload.model], workload.prefix_tokens
-    layers, width = shape["num_hidden_layers"], shape["hidden_size"]
-    query_width = shape["num_attention_heads"] * shape["head_dim"]
-    key_width = shape["num_key_value_heads"] * shape["head_dim"]
-    layer_weights = width * (2 * (query_width + key_width) + 3 * shape["intermediate_size"])
-
-    tokens: float = workload.prefixes * prefix
-    pairs, keys_read, logits = tokens * prefix / 2, 0.0, 0
-    for item in items:
-        own, n = len(item.prompt["prompt_token_ids"]) - prefix, item.params.get("n", 1)
-        decoded = item.params["max_tokens"] - 1  # in each sample
-        tokens += own + n * decoded
-        pairs += own * own / 2 + (own + n * decoded) * prefix + (n - 1) * decoded * own
-        keys_read += decoded * (own + item.output_tokens / 2)
-        logits += item.output_tokens + (own - 1 if "prompt_logprobs" in item.params else 0)
-
-    linear = 2 * (tokens * layers * layer_weights + logits * width * shape["vocab_size"])
-    attention = 4 * pairs * layers * query_width
-    cache_elements = 2 * keys_read * layers * key_width
-    if dtype == "float32":
-        return float((2 * linear + 3 * attention) / _FLOPS + 4 * cache_elements / _BYTES_A_SECOND)
-    return float((linear + attention) / _FLOPS + 2 * cache_elements / _BYTES_A_SECOND)

@@ -7,7 +7,15 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
-from batchgen.bench.workloads import SHAPES, WORKLOADS, BenchRequest, roofline_seconds
+from batchgen.bench import roofline
+from batchgen.bench.speed import options_for
+from batchgen.bench.workloads import SHAPES, WORKLOADS, BenchRequest
+from batchgen.protocol.options import Options
+
+
+def roofline_seconds(workload, items, dtype):
+    folder = options_for(workload.model, Options(model="")).model
+    return roofline.roofline_seconds(folder, workload, items, dtype, "H100 80GB HBM3")
 
 
 @pytest.mark.parametrize(
@@ -23,6 +31,16 @@ def test_sizes_and_rooflines(name, tokens_out, float32, bfloat16):
     assert sum(item.output_tokens for item in items) == tokens_out
     for dtype, speed in (("float32", float32), ("bfloat16", bfloat16)):
         assert round(tokens_out / roofline_seconds(WORKLOADS[name], items, dtype)) == speed
+
+
+@pytest.mark.parametrize(
+    ("shape", "active"),  # the makers' round figures for the active parameters
+    [("qwen3.5-35b-a3b-fp8", 3e9), ("glm-4.7-flash", 3e9), ("gpt-oss-20b", 3.6e9)],
+)
+def test_a_roofline_counts_only_the_experts_that_a_token_takes(shape, active):
+    items = [BenchRequest({"prompt_token_ids": [0] * 200}, {"max_tokens": 1})]
+    seconds = roofline_seconds(WORKLOADS["large"]._replace(model=shape), items, "bfloat16")
+    assert seconds * 800e12 / 200 / 2 == pytest.approx(active, rel=0.2)
 
 
 def test_a_prompts_roofline_is_the_arithmetic_that_pytorch_counts():
