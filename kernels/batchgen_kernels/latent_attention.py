@@ -103,8 +103,10 @@ def _load_queries(step: _LatentStep, index: tl.tensor) -> _Queries:
         unit, inverse = half_scale(largest)
         cut: tl.tuple = ()
         for i in tl.static_range(CHUNKS + 1):
-            high, low = halves(loaded[i] * inverse[None, :])
-            cut += (tl.join(high, low).reshape(high.shape[0], 2 * ROWS),)
+            # Joining the halves themselves would not compile on Hopper, for a chunk of 16 x 16.
+            scaled = loaded[i] * inverse[None, :]
+            high, low = halves(tl.interleave(scaled, scaled))
+            cut += (tl.where(tl.arange(0, 2 * ROWS)[None, :] % 2 == 0, high, low),)
         q = _Queries(cut, scale * unit)
     else:
         q = _Queries(loaded, scale)

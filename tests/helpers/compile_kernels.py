@@ -55,11 +55,11 @@ def attention(heads, dtype, **features):
     backend.attend(q, *cache, Plan(tuple(map(torch.from_numpy, arrays))), Rule(1.0, **features))
 
 
-def latent_attention(queries, rank, dtype, counts=(1, 1, 1, 1, 12)):
-    backend = LatentTritonBackend(LatentHeads(queries, 1, rank + 64, rank), dtype, CPU)
+def latent_attention(queries, rank, dtype, counts=(1, 1, 1, 1, 12), rotary=64):
+    backend = LatentTritonBackend(LatentHeads(queries, 1, rank + rotary, rank), dtype, CPU)
     batch = Batch.of(counts, [600] * len(counts), [range(10)] * len(counts))
     arrays = backend.plan(batch, 16).arrays
-    q = torch.empty(16, queries, rank + 64, dtype=dtype)
+    q = torch.empty(16, queries, rank + rotary, dtype=dtype)
     cache = torch.empty(1, *backend.page_shape(), dtype=dtype)
     backend.attend(q, cache, cache, Plan(tuple(map(torch.from_numpy, arrays))), Rule(1.0))
 
@@ -201,6 +201,7 @@ def everything(thorough):
         for dtype in (torch.float32, torch.bfloat16):
             latent_attention(20, 512, dtype)
             latent_attention(16, 256, dtype, counts=[1])
+            latent_attention(3, 32, dtype, counts=[1], rotary=16)  # as in the tiny models
             for rows in (1, 1024):
                 latent_layer(torch.float32, dtype, rows)
         for dtype in (torch.float32, torch.float16):
