@@ -9,6 +9,7 @@ import os
 import pickle
 import queue
 import shutil
+import signal
 import sys
 import threading
 import traceback
@@ -113,6 +114,7 @@ def _listen(link: Connection, inbox: queue.SimpleQueue[bytes], rendezvous: str) 
 
 def main() -> None:
     rank, descriptor, rendezvous = sys.argv[1:]
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # End at once, as the leader will notice that.
     logging.getLogger("batchgen").setLevel(logging.ERROR)  # The leader gives the same warnings.
     link, inbox = Connection(int(descriptor)), queue.SimpleQueue[bytes]()
     # It is no daemon, so after an error the process stays until the leader has read the cause.

@@ -120,11 +120,8 @@ class Followers:
     def lead(self, runner: ModelRunner, limits: SchedulerConfig, *rest: Any) -> "LeaderCore":
         """Have the followers make their runners. The arguments are those of `EngineCore`."""
         graph_tokens = runner.graphs.max_tokens if runner.graphs else 0
-        self.send(
-            RunnerSizes(
-                limits.max_num_seqs, runner.kv_cache.nbytes, runner.model.nbytes, graph_tokens
-            )
-        )
+        nbytes = runner.kv_cache.nbytes, runner.model.nbytes
+        self.send(RunnerSizes(limits.max_num_seqs, *nbytes, graph_tokens))
         with runner.platform.active():
             self.group.barrier()
         runner.before_forward = cast(RankModel, runner.model).announce

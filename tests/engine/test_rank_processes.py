@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -29,7 +31,10 @@ def scratch(tmp_path, monkeypatch):
 
 
 def running_job(job, size):
-    child = program(*job.flags, "-i", job.input, "-tp", size, *SLOWLY)
+    child = program(
+        *(*job.flags, "-i", job.input, "-tp", size, *SLOWLY),
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell may ignore it.
+    )
     job.wait_for(3, child)
     followers = psutil.Process(child.pid).children()
     assert len(followers) == size - 1
@@ -74,15 +79,19 @@ def test_a_job_stopped_on_two_ranks_resumes_on_one(cli, checkpoint, tmp_path, sc
 
 
 @slow
-@pytest.mark.parametrize("size", [2, 4])
-def test_a_job_stops_when_a_rank_dies(cli, checkpoint, tmp_path, scratch, size):
+@pytest.mark.parametrize(("size", "number"), [(2, signal.SIGINT), (4, signal.SIGKILL)])
+def test_a_job_stops_when_a_rank_dies(
+    cli, checkpoint, tmp_path, scratch, record_property, size, number
+):
     job = Sampled(cli, checkpoint(), tmp_path, 60)
     child, followers = running_job(job, size)
-    followers[-1].kill()
+    followers[-1].send_signal(number)
+    began = time.monotonic()
     _, err = child.communicate(timeout=60)
+    record_property("seconds to stop", time.monotonic() - began)
     assert child.returncode == 1 and "Traceback" not in err, err
     assert f"Error: rank {size - 1} of --tensor-parallel-size, on cpu, has failed" in err
-    assert "signal 9" in err and "Run the same command to resume" in err
+    assert f"signal {number}" in err and "Run the same command to resume" in err
     assert_nothing_is_left(followers, scratch)
     job.flags += ["-tp", 2]
     job.assert_resumes()
@@ -115,6 +124,16 @@ def test_loopback_an_interrupt_and_a_death(checkpoint, monkeypatch):
     for _ in range(2):
         with pytest.raises(BatchgenError, match=r"rank 1 .* has failed: .* by signal 9"):
             generate(llm, ["ab"], PARAMS)
+
+
+@slow
+def test_a_rank_may_be_slower_than_the_time_to_connect(checkpoint, monkeypatch):
+    monkeypatch.setattr("batchgen.platforms.rank_group._CONNECT_TIMEOUT", timedelta(seconds=3))
+    llm = start(checkpoint(), tensor_parallel_size=2)
+    [process] = engine_of(llm).followers._processes
+    process.send_signal(signal.SIGSTOP)
+    threading.Timer(5, process.send_signal, [signal.SIGCONT]).start()
+    assert generate(llm, ["ab"], PARAMS)[0].outputs
 
 
 @slow

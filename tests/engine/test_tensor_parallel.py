@@ -1,7 +1,10 @@
 """Any number of ranks gives one rank's bytes. `test_rank_processes.py` has the processes' lives."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from unittest import mock
 
@@ -125,6 +128,32 @@ def square(tmp_path_factory):
 @pytest.mark.parametrize("name", [*COMPRESSED, *RECORDED])
 def test_every_quantised_format(square, tmp_path, name):
     assert_same_bytes(quantize(square, tmp_path, name)[0])
+
+
+@slow
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_quantised_experts_in_one_tensor(square, tmp_path, method):
+    config = dict(
+        quant_method=method, **dict(weight_block_size=[16, 32]) if method == "fp8" else {}
+    )
+    source = square if method == "fp8" else tiny.save("gpt-oss", tmp_path / "source")
+    folder = tiny.copy(source, tmp_path, quantization_config=config)
+    tensors, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if ".experts." in name and "bias" not in name]:
+        weight = tensors.pop(name)
+        if method == "mxfp4":  # It is stored as [experts, inputs, outputs].
+            blocks = len(weight), weight.shape[2], weight.shape[1] // 32
+            tensors[name + "_blocks"] = torch.randint(
+                256, (*blocks, 16), generator=generator
+            ).byte()
+            tensors[name + "_scales"] = torch.randint(120, 124, blocks, generator=generator).byte()
+    if method == "fp8":
+        for part, outputs in (("gate_up", 128), ("down", 64)):
+            name = f"model.layers.0.mlp.experts.{part}_proj"
+            tensors[name] = torch.randn(5, outputs, 64, generator=generator).to(torch.float8_e4m3fn)
+            tensors[name + "_scale_inv"] = torch.rand(5, outputs // 16, 2, generator=generator) / 5
+    save_file(tensors, folder / "model.safetensors")
+    assert_same_bytes(folder)
 
 
 def in_mixed_formats(source, folder):
@@ -358,7 +387,31 @@ def test_triton_kernels_in_the_interpreter(checkpoint, tmp_path, name):
     folder, options = kernel_case(name, checkpoint, tmp_path)
     with ranks.interpreted():
         one, two = (start(folder, "interpreted", tensor_parallel_size=n, **options) for n in (1, 2))
-    assert outcome(two, lengths=[3], max_tokens=2) == outcome(one, lengths=[3], max_tokens=2)
+        assert outcome(two, lengths=[3], max_tokens=2) == outcome(one, lengths=[3], max_tokens=2)
+
+
+REAL_HEADS = {
+    "qwen3": dict(hidden_size=2048, intermediate_size=2048, num_attention_heads=16, head_dim=128),
+    "qwen3.5-moe": dict(hidden_size=512, num_experts=32, moe_intermediate_size=512)
+    | dict(linear_num_value_heads=32, linear_key_head_dim=128, linear_value_head_dim=128),
+    "nemotron-h": dict(mamba_num_heads=64, mamba_head_dim=80, n_groups=4),
+    "deepseek-v2": dict(num_attention_heads=32, num_key_value_heads=32, kv_lora_rank=512)
+    | dict(qk_rope_head_dim=64, qk_nope_head_dim=128, v_head_dim=128),
+}
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", REAL_HEADS)
+def test_a_share_orders_its_sums_as_the_whole_does_on_hopper(checkpoint, tmp_path, name, dtype):
+    pytest.importorskip("triton")
+    folder = tiny.copy(checkpoint(name), tmp_path, **REAL_HEADS[name])
+    command = [sys.executable, harness.ROOT / "tests/helpers/share_launches.py", folder, dtype, "4"]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr[-3000:]
+    whole, share = json.loads(process.stdout)
+    assert share == whole and "sizePerThread" in str(whole) and "part_size" in str(whole)
 
 
 GPU_TYPES = [dict(dtype="float32"), dict(dtype="bfloat16", deterministic=True)]

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 
 from batchgen import BatchgenError
@@ -62,8 +63,23 @@ def in_threads():
         torch.set_num_threads(threads)
 
 
+@contextlib.contextmanager
 def interpreted():
-    return mock.patch.object(leader, "_FOLLOWER", [__file__])
+    """The interpreter multiplies with BLAS, whose bits for an output follow its place in the tile.
+
+    A tensor core's do not, and a share moves outputs to other places. So here sums run in order.
+    """
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def dot(builder, a, b, start, *_):
+        terms = a.data.astype(np.float32)[..., None] * b.data.astype(np.float32)[..., None, :, :]
+        return TensorHandle(terms.cumsum(-2)[..., -1, :] + start.data, start.dtype.scalar)
+
+    with (
+        mock.patch.object(InterpreterBuilder, "create_dot", dot),
+        mock.patch.object(leader, "_FOLLOWER", [__file__]),
+    ):
+        yield
 
 
 if __name__ == "__main__":
@@ -71,5 +87,5 @@ if __name__ == "__main__":
     from harness import InterpretedGpu
 
     fast_interpreter.install()
-    with mock.patch("batchgen.engine.config.platform_for", InterpretedGpu):
+    with interpreted(), mock.patch("batchgen.engine.config.platform_for", InterpretedGpu):
         follower.main()
