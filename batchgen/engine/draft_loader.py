@@ -50,7 +50,10 @@ def require_same_vocabulary(draft: EngineConfig, inputs: InputProcessor) -> None
     subject = f"--draft-model {draft.options.model} needs the model's vocabulary"
     if (size := draft.model_config.vocab_size) < inputs.vocabulary:
         raise BatchgenError(f"{subject}: it has {size:,} tokens, not {inputs.vocabulary:,}")
-    tokenizer = load_tokenizer(draft)
+    try:
+        tokenizer = load_tokenizer(draft)
+    except BatchgenError as error:
+        raise BatchgenError(f"{subject}, and has no tokenizer files that load") from error
     if not (tokenizer and inputs.tokenizer):  # Random weights may come with none.
         return
     own = {token: text for text, token in tokenizer.inner.get_vocab().items()}

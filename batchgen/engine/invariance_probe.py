@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from batchgen.attention.backend import Backend, Batch, Heads, Rule, plan_on
+from batchgen.attention.backend import Backend, Batch, Heads, Rule, SpecialHeads, plan_on
 from batchgen.attention.latent_backend import LatentBackend
 from batchgen.attention.sparse import Index, SparseBackend
 from batchgen.ops.interface import Experts, Linear, Norm, Ops, Routing, Share, Stack
@@ -22,8 +22,10 @@ from batchgen.platforms.base import Platform
 TESTED_CAPABILITIES = (90,)  # NVIDIA's Hopper
 
 
-def is_tested(platform: Platform) -> bool:
-    return platform.nvidia_capability in TESTED_CAPABILITIES
+def is_tested(platform: Platform, shapes: Sequence[Heads]) -> bool:
+    """Latent and sparse attention have run on no GPU, so they are checked on all."""
+    is_plain = not any(isinstance(heads, SpecialHeads) for heads in shapes)
+    return is_plain and platform.nvidia_capability in TESTED_CAPABILITIES
 
 
 class ProbedOps:

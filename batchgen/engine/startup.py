@@ -119,7 +119,8 @@ def _start_core(
 ) -> EngineCore | EncoderCore:
     options, platform, ops = config.options, config.platform, config.ops
     group = followers.group if followers else None
-    probes = config.batch_invariant and not (is_tested(platform) or config.runs_cpu_kernels)
+    is_trusted = config.runs_cpu_kernels or is_tested(platform, config.model_config.head_shapes)
+    probes = config.batch_invariant and not is_trusted
     with platform.active(), using_threads(thread_count()):
         loading_ops = cast(Ops, ProbedOps(ops)) if probes else ops
         offloader = Offloader(platform, int(options.cpu_offload_gb * 2**30))
