@@ -43,6 +43,14 @@ def test_the_golden_file_on_arm(cli, tmp_path):
         assert_golden(cli, "neon")
 
 
+@pytest.mark.slow
+@needs_kernels
+def test_the_golden_file_on_three_ranks(cli):
+    status, out, err = cli(*JOB, "--tensor-parallel-size", 3)
+    assert status == 0 and "Ranks: 3" in err, err
+    assert out.encode() == (GOLDEN / "results.jsonl").read_bytes()
+
+
 def digests(folders):
     """Of each model's logits, tokens and logprobs."""
     params = SamplingParams(max_tokens=4, temperature=1, top_p=0.9, logprobs=2, ignore_eos=True)

@@ -26,6 +26,7 @@ from batchgen.engine.startup import load_model, make_cache
 from batchgen.models.offload import Offloader
 from batchgen.models.vision.families import read_vision_family
 from batchgen.models.vision.tower import Tower
+from batchgen.platforms.cuda import make_current
 from batchgen.platforms.host_memory import exhausted
 from batchgen.platforms.rank_group import RankGroup
 from batchgen.protocol.errors import BatchgenError, brief
@@ -41,7 +42,7 @@ def follow(rank: int, link: Connection, receive: Callable[[], Any], rendezvous: 
         task: Assignment = receive()
         torch.set_num_threads(task.threads)
         if (device := task.devices[rank]).type == "cuda":
-            torch.cuda.set_device(device)
+            make_current(device)
         config = decide(replace(task.options, device=str(device)), task.devices)
         link.send("")
         with config.platform.active():

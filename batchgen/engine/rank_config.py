@@ -7,6 +7,7 @@ import torch
 from batchgen.models.base import ModelConfig
 from batchgen.models.split import rank_config, split_problem
 from batchgen.platforms.base import Platform
+from batchgen.platforms.cuda import gpu_names
 from batchgen.platforms.rank_group import uses_nccl
 from batchgen.protocol.errors import BatchgenError, UsageError, shown
 from batchgen.protocol.options import PREDICTION_HEAD, RANK_GPUS_VARIABLE, Options
@@ -50,16 +51,17 @@ def devices_for(options: Options, first: torch.device) -> tuple[torch.device, ..
                 f"{RANK_GPUS_VARIABLE} must give a GPU's number for each of {ranks} ranks, "
                 f"starting with {first.index}; not {shown(listed)}"
             )
-    if max(indices) >= (found := torch.cuda.device_count()):
+    every_name = gpu_names()
+    if max(indices) >= (found := len(every_name)):
         raise refusal(
             options, f"it needs GPUs {first.index} to {max(indices)}, and PyTorch sees {found}"
         )
     # What every rank computes for itself, such as the choice of experts, must have the same bits.
-    if len(names := {torch.cuda.get_device_name(index) for index in indices}) > 1:
+    if len(names := {every_name[index] for index in indices}) > 1:
         raise refusal(
             options, f"its GPUs must be alike, and they are {' and '.join(sorted(names))}"
         )
-    return tuple(torch.device("cuda", index) for index in indices)
+    return tuple(torch.device(first.type, index) for index in indices)
 
 
 def shares_a_gpu(devices: tuple[torch.device, ...]) -> bool:

@@ -32,6 +32,15 @@ def busy_percent(device: torch.device) -> int:
     return torch.cuda.utilization(device)
 
 
+def gpu_names() -> list[str]:
+    return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+
+
+def make_current(device: torch.device) -> None:
+    """For a whole process, so that it takes no memory on the first GPU."""
+    torch.cuda.set_device(device)
+
+
 class CudaPlatform(Platform):
     device_type = built_in_kind = "cuda"
     backends: tuple[str, ...] = ("flash", "triton", "sdpa")
