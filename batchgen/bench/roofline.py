@@ -74,8 +74,8 @@ def _attended(
     """The pairs of a query and a key that cost arithmetic, and the keys that cost reading."""
 
     def pairs_up_to(length: np.ndarray | int) -> np.ndarray:
-        near: np.ndarray = np.minimum(length, reach)
-        return near * (length - near / 2)
+        near = np.minimum(length, reach)
+        return np.asarray(near * (length - near / 2))
 
     prefix, most = workload.prefix_tokens, samples * np.maximum(decoded, 1) * reach
     in_prefixes = workload.prefixes * pairs_up_to(prefix)
@@ -102,6 +102,6 @@ def _count_weights(folder: str) -> _WeightCounts:
             experts, share = experts + weight.numel(), chosen / len(weight)
         elif weight.ndim == 2 and "embed" not in name:
             dense += weight.numel()
-    method = getattr(whole, "quantization_config", {}).get("quant_method")
+    method = getattr(whole, "quantization_config", {}).get("quant_method", "")
     head = config.vocab_size * config.hidden_size
     return _WeightCounts(dense, head, experts, share, _QUANTISED_BYTES.get(method, 2))
