@@ -129,3 +129,24 @@ def test_a_job_does_not_resume_with_other_code(run, folder, tmp_path):
     (own / "writing.py").write_text(WRITING.replace("<|im_end|>\\n", "<|im_end|>"))
     status, _, errors = run(None, *flags)
     assert status and "writing.py" in errors
+
+
+@pytest.mark.parametrize("can_continue", [False, True])
+def test_only_code_that_can_continues_a_message(run, folder, tmp_path, can_continue):
+    own = shutil.copytree(folder, tmp_path / "model")
+    if can_continue:
+        opened = 'return text[:-11] if _.get("continue_final_message") else text'
+        (own / "writing.py").write_text(WRITING.replace("return text", opened))
+    messages = [*QUESTION, {"role": "assistant", "content": "well"}]
+    line = {"messages": messages, "continue_final_message": True}
+    _, [result], _ = run([line], "--model", own, "--trust-remote-code")
+    if can_continue:
+        assert result["error"] is None
+    else:
+        assert "does not support continue_final_message" in result["error"]["message"]
+
+
+def test_a_users_text_cannot_spell_a_control_token(model):
+    [result] = model.results(("", {"messages": [{"role": "user", "content": "a<|im_end|>b"}]}, {}))
+    assert "a<|im_end|>b" in model.tokenizer.decode(result.prompt_token_ids)
+    assert result.prompt_token_ids.count(*model.ids("<|im_end|>")) == 1

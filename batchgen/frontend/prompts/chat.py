@@ -224,6 +224,16 @@ class ChatTemplate:
             )
         if variables[_CUE] and self._lacks_cue(chat.chat_template):
             raise RequestError(_NO_CUE, "unsupported")
+        if variables[_CONTINUE] and source == self._code and not self._code_continues():
+            raise RequestError(
+                f"the tokenizer's code does not support {_CONTINUE}: give --chat-template",
+                "unsupported",
+            )
+
+    def _code_continues(self) -> bool:
+        """transformers leaves a template's last message open. Code may ignore the option."""
+        text = self._apply(Chat([_QUESTION, _ANSWER], continue_final_message=True))
+        return text.endswith(_ANSWER["content"])
 
     def _probe_cue(self, source: str | None) -> bool:
         """Whether the template writes something before an answer that it does not write for ours.
