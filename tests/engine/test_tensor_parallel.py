@@ -307,6 +307,16 @@ def test_refusals(checkpoint, tmp_path, name, options, message):
         start(folder, tensor_parallel_size=options.pop("size", 2), **options)
 
 
+def test_the_host_must_hold_every_ranks_ngram_table(checkpoint, tmp_path):
+    """One table takes 13 MB."""
+    folder = tiny.copy(checkpoint("qwen4-moe"), tmp_path, ngram_vocab_size_base=100_000)
+    host = mock.Mock(room=lambda: 20_000_000)
+    with mock.patch("batchgen.models.loader.qwen4_loader.host_memory", host):
+        start(folder, load_format="dummy")
+        with pytest.raises(BatchgenError, match=r"n-gram table needs .* is free for each copy"):
+            in_threads(folder, 2, load_format="dummy")
+
+
 def test_what_batchgens_decoder_does_not_run_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(dict(model_type="bert")))
     with pytest.raises(BatchgenError, match="cannot be split, since it is an encoder"):

@@ -94,10 +94,12 @@ def with_indexer(
 def _ngram_embedding(weights: Weights, index: int, ngrams: NgramSpec) -> NgramEmbedding:
     spec, checkpoint, home = weights.spec, weights.checkpoint, f"layers.{index}.ple"
     width, device = spec.residual_size, checkpoint.device
+    room = _room_for_table(weights)
     if isinstance(checkpoint, RandomCheckpoint):
-        hashing, table, scale = _random_table(checkpoint, ngrams, weights.matrices.is_quantized)
+        is_quantized = weights.matrices.is_quantized
+        hashing, table, scale = _random_table(checkpoint, ngrams, is_quantized, room)
     else:
-        hashing, table, scale = _stored_table(checkpoint, f"{home}.ple_embedding", ngrams)
+        hashing, table, scale = _stored_table(checkpoint, f"{home}.ple_embedding", ngrams, room)
     log.info("N-gram table: %.2f GB, in host memory", table.nbytes / 1e9)
 
     multipliers, sizes, offsets = (numbers.to(device) for numbers in hashing)
@@ -120,8 +122,16 @@ def _ngram_embedding(weights: Weights, index: int, ngrams: NgramSpec) -> NgramEm
     )
 
 
+def _room_for_table(weights: Weights) -> int:
+    """Each rank makes a copy at the same time, so all look at the host's memory before any does."""
+    if not weights.split:
+        return host_memory.room()
+    group = weights.split.group
+    return group.minimum(host_memory.room()) // group.size
+
+
 def _stored_table(
-    checkpoint: StoredCheckpoint, home: str, ngrams: NgramSpec
+    checkpoint: StoredCheckpoint, home: str, ngrams: NgramSpec, room: int
 ) -> tuple[list[torch.Tensor], torch.Tensor, float]:
     """The multipliers, sizes and offsets of the hashes; the table; and its scale."""
     module = f"{home}.ngram_embedding"
@@ -134,7 +144,7 @@ def _stored_table(
         require_floats(names[0], checkpoint.peek(names[0]))
 
     lengths = [len(checkpoint.peek(name)) for name in names]
-    table = _empty_table(sum(lengths), ngrams, dtype)
+    table = _empty_table(sum(lengths), ngrams, dtype, room)
     for name, rows in zip(names, table.split(lengths), strict=True):
         checkpoint.take_into(name, rows)
 
@@ -152,10 +162,10 @@ def _stored_table(
 
 
 def _random_table(
-    checkpoint: RandomCheckpoint, ngrams: NgramSpec, is_quantized: bool
+    checkpoint: RandomCheckpoint, ngrams: NgramSpec, is_quantized: bool, room: int
 ) -> tuple[list[torch.Tensor], torch.Tensor, float]:
     dtype = FP8 if is_quantized else checkpoint.dtype
-    table = _empty_table(ngrams.all_heads * ngrams.head_rows, ngrams, dtype)
+    table = _empty_table(ngrams.all_heads * ngrams.head_rows, ngrams, dtype, room)
     drawn = checkpoint.take("ngram_embedding.weight", _RANDOM_ROWS, table.shape[1]).cpu().to(dtype)
     for rows in table.split(_RANDOM_ROWS):
         rows.copy_(drawn[: len(rows)])
@@ -165,12 +175,12 @@ def _random_table(
     return [multipliers, sizes, sizes.cumsum(0) - sizes], table, 1.0
 
 
-def _empty_table(rows: int, ngrams: NgramSpec, dtype: torch.dtype) -> torch.Tensor:
+def _empty_table(rows: int, ngrams: NgramSpec, dtype: torch.dtype, room: int) -> torch.Tensor:
     width = ngrams.size // ngrams.all_heads
-    if (needed := rows * width * dtype.itemsize) > (room := host_memory.room()):
+    if (needed := rows * width * dtype.itemsize) > room:
         raise BatchgenError(
             f"the n-gram table needs {needed / 1e9:,.1f} GB of the host's memory, and "
-            f"{room / 1e9:,.1f} GB is free"
+            f"{room / 1e9:,.1f} GB is free for each copy"
         )
     # NumPy asks for huge pages. A GPU locks whole pages, so the table shares none of its own.
     memory = np.empty(needed + 2 * mmap.PAGESIZE, np.uint8)
