@@ -127,9 +127,9 @@ def test_an_interrupted_job_does_not_wait_for_its_fetches(command, tmp_path):
         job = program(*command, *flags, "-o", "out.jsonl")
         silent.settimeout(300)
         with silent.accept()[0]:
-            job.send_signal(signal.SIGINT)
+            job.send_signal(signal.SIGTERM)
             job.communicate()
-        assert job.returncode == 128 + signal.SIGINT
+        assert job.returncode == 128 + signal.SIGTERM
         silent.setblocking(False)
         with pytest.raises(BlockingIOError):  # It made no second attempt.
             silent.accept()
