@@ -57,7 +57,9 @@ def table_records(
     names = _column_names([*map(unguarded, header.cells)] if is_output else header.cells, is_prompt)
     end = index + header.lines
     ends_in_lf = top[end - 1][1].endswith("\n") and not top[end - 1][1].endswith("\r\n")
-    for line, cells in _rows(itertools.chain(top[end:], lines), header, ends_in_lf, max_size):
+    # The top's lines are dropped as they are read, since the last of them may be huge.
+    below = (top.pop(end) for _ in range(len(top) - end))
+    for line, cells in _rows(itertools.chain(below, lines), header, ends_in_lf, max_size):
         if not any(map(str.strip, cells)):
             continue
         if cells == header.cells and len(cells) > 1:
