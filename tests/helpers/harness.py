@@ -47,7 +47,11 @@ def start(folder, where="cpu", **options):
         return LLM(folder, device=where, **options)
     pytest.importorskip("triton")
     platform = InterpretedGpu(torch.device("cpu"))
-    with mock.patch("batchgen.engine.config.platform_for", return_value=platform):
+    with (
+        mock.patch("batchgen.engine.config.platform_for", return_value=platform),
+        # The start-up check would try the interpreter's sums, which are not a GPU's.
+        mock.patch("batchgen.engine.startup.is_tested", return_value=True),
+    ):
         return LLM(folder, **options)
 
 
