@@ -115,7 +115,7 @@ def test_answers_are_judged(script, tmp_path):
     assert [{name: row[name] for name in questions} for row in verdicts] == questions.to_dict(
         "records"
     )
-    assert [unguarded(row["response_1"]) for row in verdicts] == answers["response"].tolist()
+    assert [unguarded(row["response"]) for row in verdicts] == answers["response"].tolist()
     for row in verdicts:
         chances = {one["text"]: one["probability"] for one in json.loads(row["choices"])}
         assert chances.keys() == {"Yes", "No"} and row["choice"] == max(chances, key=chances.get)
