@@ -94,7 +94,7 @@ def test_other_arguments_are_refused_with_what_to_use(checkpoint):
         (lambda: LLM("m", of_next_year=1), "of_next_year: it takes model, .*revision"),
         (lambda: SamplingParams(best_of=2), "SamplingParams does not have vLLM's best_of: use `n`"),
         (lambda: llm.generate("a", lora_request=None), r"SamplingParams\(lora=name\)"),
-        (lambda: llm.chat(CONVERSATION, mm_processor_kwargs={}), "only text"),
+        (lambda: llm.chat(CONVERSATION, mm_processor_kwargs={}), "give it to LLM"),
     ]:
         with pytest.raises(ValueError, match=remedy):
             call()

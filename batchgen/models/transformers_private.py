@@ -20,6 +20,7 @@ MEMBERS = {
     "render_jinja_template": "transformers.utils.chat_template_utils:render_jinja_template",
     "load_state_dict": "transformers.modeling_utils:load_state_dict",
     "convert_tekken": "transformers.integrations.mistral:convert_tekken_tokenizer",
+    "relative_imports": "transformers.dynamic_module_utils:get_relative_import_files",
     # These three are class methods. Call them with `call_private`.
     "from_config": "transformers:PreTrainedModel._from_config",
     "can_set_attention": "transformers:PreTrainedModel._can_set_attn_implementation",

@@ -36,6 +36,7 @@ _REMEDIES = {
     "disable_log_stats use_tqdm_on_load": "set the level of the logger named batchgen",
     "task runner pooler_config": "use `convert` and `pooling`, or leave it to the model's files",
     "model_impl": "leave it out: transformers' code runs the models that our decoder does not",
+    "mm_processor_kwargs": "give it to LLM, for all its requests",
     "limit_mm_per_prompt": "leave it out: a prompt may have as many images as fit its context",
     "chat_template_content_format": "leave it out, since the template's own form is used",
     "speculative_config": "use `draft_model`, `speculate` or SamplingParams(prediction=...)",

@@ -10,6 +10,8 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+from batchgen.models.transformers_private import private
+
 _REMOTE_PACKAGE = "transformers_modules"  # where transformers puts a checkpoint's code
 _FUNCTION = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
 _CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "f", "arguments": {"a": "b"}}}
@@ -24,10 +26,8 @@ def chat_code(tokenizer: Any) -> str | None:
     method = inspect.unwrap(type(tokenizer).apply_chat_template)
     if tokenizer.chat_template or not method.__module__.startswith(_REMOTE_PACKAGE):
         return None
-    from transformers.dynamic_module_utils import get_relative_import_files
-
     module = inspect.getfile(method)
-    paths = [module, *sorted(get_relative_import_files(module))]
+    paths = [module, *sorted(private("relative_imports")(module))]
     texts = [Path(path).read_text(encoding="utf-8") for path in paths]
     tools = [{"type": "function", "function": _FUNCTION}]
     with contextlib.suppress(Exception):  # Code that has no tools may refuse them in any way.
