@@ -152,6 +152,7 @@ _HOPPER_PACKED_16_BITS = (
     LinearTiles(16, 64, 4, 4, bulk_copy=True),
 )
 _HOPPER_PACKED_TALL = LinearTiles(256, 128, 8, 5, bulk_copy=True)
+_TALL_FITS = not triton.__version__.startswith("3.8.")  # That release needs more shared memory.
 # Under 16 rows, Triton swaps `wgmma` for `mma.sync`, and gives it the terms in another order.
 _HOPPER_PACKED_SHORT = LinearTiles(8, 64, 4, 4)
 
@@ -175,7 +176,7 @@ def packed_tiles(
     if hopper and pieces == 1 and not experts:
         if rows <= 512:  # Narrow tiles waste less of the last wave.
             choices = _HOPPER_PACKED_16_BITS
-        elif not zeros:  # With zeros, the tall tile is a fifth slower than the next.
+        elif _TALL_FITS and not zeros:  # With zeros, it is a fifth slower than the next.
             choices = (_HOPPER_PACKED_TALL, *choices)
     if hopper and not invariant:
         choices = (*choices, _HOPPER_PACKED_SHORT)
