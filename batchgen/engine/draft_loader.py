@@ -1,7 +1,6 @@
 """Load `--draft-model`, and give it a small cache of its own."""
 
 import logging
-import math
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -19,7 +18,7 @@ from batchgen.models.prediction_head import load_prediction_head
 from batchgen.platforms.host_memory import exhausted
 from batchgen.protocol.errors import BatchgenError
 from batchgen.runner.draft_model import DraftingRunner
-from batchgen.runner.graphs import Graphs
+from batchgen.runner.graphs import FLOAT32_SLOWNESS, Graphs
 from batchgen.runner.kv_cache import KVCache, LayerShape
 from batchgen.scheduling.config import SchedulerConfig
 from batchgen.scheduling.draft_policy import CPU_SPEED, GPU_SPEED, ModelSize
@@ -30,8 +29,7 @@ log = logging.getLogger("batchgen")
 # Of the memory that the weights leave. A head has one layer, and a whole model pays only while few
 # sequences run, so neither needs more.
 _CACHE_DIVISOR = 16
-_GPU_FLOAT32_ROW_FACTOR = 2.5  # see `ModelSize.row_factor`
-_QUANTISED_ROW_FACTOR = 3  # between that of 8 bits and that of 4
+_QUANTISED_ROW_FACTOR = 3  # `ModelSize.row_factor`, between that of 8 bits and that of 4
 
 
 class LoadedDraftModel(NamedTuple):
@@ -108,14 +106,13 @@ def attach(
 def _new_cache(config: EngineConfig, backends: list[Backend], weight_bytes: int) -> KVCache:
     """Every layer keeps all its pages, even one with a sliding window."""
     options, platform, page_size = config.options, config.platform, backends[0].page_size
-    numbers = sum(one.cache_parts * math.prod(one.page_shape()) for one in backends)
-    page_bytes = numbers * config.ops.dtype.itemsize
+    shapes = [LayerShape(0, backend) for backend in backends]
+    page_bytes = sum(shape.page_bytes(config.ops.dtype) for shape in shapes)
     if options.kv_cache_tokens:
         pages = -(-options.kv_cache_tokens // page_size)
     else:
         spare = platform.spare_bytes(options.gpu_memory_utilization, weight_bytes)
         pages = max(1, spare // _CACHE_DIVISOR // page_bytes)
-    shapes = [LayerShape(0, backend) for backend in backends]
     cache = KVCache(platform, config.ops, shapes, (), pages * page_bytes)
     cache.divide([pages])
     return cache
@@ -124,7 +121,7 @@ def _new_cache(config: EngineConfig, backends: list[Backend], weight_bytes: int)
 def _size(config: EngineConfig, model: Model) -> ModelSize:
     row_factor = _QUANTISED_ROW_FACTOR if config.model_config.quantization else 1.0
     if config.platform.built_in_kind == "cuda" and config.ops.dtype == torch.float32:
-        row_factor *= _GPU_FLOAT32_ROW_FACTOR
+        row_factor *= FLOAT32_SLOWNESS
     if not isinstance(model, Decoder):
         return ModelSize(len(config.model_config.caches), model.nbytes, row_factor=row_factor)
 

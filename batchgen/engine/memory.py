@@ -1,6 +1,5 @@
 """The memory plan: set aside what a step can need, and give the rest to the KV cache."""
 
-import math
 from dataclasses import replace
 from decimal import ROUND_UP, Context
 
@@ -37,9 +36,7 @@ def _empty_layout(config: EngineConfig) -> CacheLayout:
     shapes, windows = layer_shapes(config)
     page_bytes = [0] * len(windows)
     for shape in shapes:
-        numbers = shape.backend.cache_parts * math.prod(shape.backend.page_shape())
-        numbers += math.prod(shape.backend.index_shape() or [0])
-        page_bytes[shape.kind] += numbers * config.ops.dtype.itemsize
+        page_bytes[shape.kind] += shape.page_bytes(config.ops.dtype)
     if state_size := sum(config.model_config.state_sizes):
         page_bytes.append(4 * state_size)
     return CacheLayout(

@@ -15,13 +15,13 @@ _QUIET_STEPS = 16  # A job as short as this is over before a graph would pay.
 _PADDING_WORTH_A_GRAPH = 1e13
 # In the same unit, a step that runs for some 70 ms on an H100. A longer one hides its launches.
 _HIDES_ITS_LAUNCHES = 4e13
-_FLOAT32_SLOWNESS = 2.5  # of a large step, against 16 bits
+FLOAT32_SLOWNESS = 2.5  # of a large step, against 16 bits
 _LARGE_UNIT = 2048  # tokens: what a step above `GRAPH_TOKENS` is rounded up to
 
 
 def max_graph_tokens(step_tokens: int, weight_bytes: int, dtype: torch.dtype) -> int:
     """The largest step that gets a graph. A small model's full steps are short enough for one."""
-    slowness = _FLOAT32_SLOWNESS if dtype == torch.float32 else 1
+    slowness = FLOAT32_SLOWNESS if dtype == torch.float32 else 1
     is_short = step_tokens * weight_bytes * slowness < _HIDES_ITS_LAUNCHES
     return max(step_tokens, GRAPH_TOKENS) if is_short else GRAPH_TOKENS
 

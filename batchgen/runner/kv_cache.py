@@ -19,6 +19,11 @@ class LayerShape(NamedTuple):
     kind: int  # which of the layout's windows it has
     backend: Backend  # the one for its shape of heads, which also gives a page's shape
 
+    def page_bytes(self, dtype: torch.dtype) -> int:
+        """What `KVCache.divide` takes for each of this layer's pages."""
+        numbers = self.backend.cache_parts * math.prod(self.backend.page_shape())
+        return (numbers + math.prod(self.backend.index_shape() or [0])) * dtype.itemsize
+
 
 class KVCache:
     """One allocation, which `divide` cuts up.
