@@ -10,8 +10,9 @@ from batchgen import BatchgenError
 from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.bench.workloads import SHAPES
 from batchgen.engine import invariance_probe
+from batchgen.ops.torch_experts import TorchExperts
 from batchgen.ops.torch_linear import TiledLinear
-from batchgen.ops.torch_ops import TorchExperts, TorchOps
+from batchgen.ops.torch_ops import TorchOps
 from harness import start
 
 LINE = "Same bytes in any batch: "
