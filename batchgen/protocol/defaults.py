@@ -38,3 +38,4 @@ class Defaults:
     whole_generation_config: bool = True  # or only its lengths, sampling and repetition penalty
     hashes_processor_files: bool = True  # whether image settings are part of the model's identity
     hashes_tokenizer_code: bool = True  # likewise, for the code that --trust-remote-code runs
+    declared_fp8: bool = True  # whether --dtype auto computes in FP8 where a checkpoint says so

@@ -6,6 +6,7 @@ No other file touches the interpreter's internals, and compiled kernels never pa
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 
 
@@ -39,3 +40,21 @@ def make_minimum_skip_nan() -> None:
         return np.where((a < b) | np.isnan(b), a, b)
 
     InterpreterBuilder.create_minnumf = lambda builder, a, b: builder.binary_op(a, b, least)
+
+
+def round_to_fp8_as_a_gpu_does() -> None:
+    """To the nearest, with ties to even. Large numbers saturate, and NaN stays NaN."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    convert, fp8 = InterpreterBuilder.create_fp_to_fp, torch.float8_e4m3fn
+
+    def converted(builder: Any, x: Any, to: Any, rounding: Any) -> Any:
+        if to.scalar == tl.float8e4nv:
+            wide = torch.tensor(builder.cast_impl(x, tl.float32).data).clamp(-448, 448)
+            return TensorHandle(wide.to(fp8).view(torch.uint8).numpy(), to.scalar)
+        if x.dtype.scalar == tl.float8e4nv:
+            wide = torch.tensor(x.data).view(fp8).float()
+            return builder.cast_impl(TensorHandle(wide.numpy(), tl.float32), to)
+        return convert(builder, x, to, rounding)
+
+    InterpreterBuilder.create_fp_to_fp = converted

@@ -17,11 +17,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from batchgen_kernels.interpreter import make_comparisons_boolean, make_minimum_skip_nan
+from batchgen_kernels import interpreter
 
 if triton.knobs.runtime.interpret:
-    make_comparisons_boolean()
-    make_minimum_skip_nan()
+    interpreter.make_comparisons_boolean()
+    interpreter.make_minimum_skip_nan()
+    interpreter.round_to_fp8_as_a_gpu_does()
 
 SUM_TILE = 64  # terms of a linear layer's sum that the tensor cores add before float32 takes over
 

@@ -14,6 +14,7 @@ _DEFAULTS_OF_VERSION_1 = {
     "whole_generation_config": False,
     "hashes_processor_files": False,
     "hashes_tokenizer_code": False,
+    "declared_fp8": False,
 }
 # Without `top_level_fields`, these names are the user's data at the top level of a line.
 DATA_IN_VERSION_1 = frozenset(
