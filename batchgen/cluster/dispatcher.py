@@ -12,8 +12,8 @@ from batchgen.cluster.backlog import Backlog
 from batchgen.cluster.protocol import REPORT_SECONDS, Lost, Transport, WorkerReport
 from batchgen.cluster.worker_pool import WorkerPool
 from batchgen.engine.interface import Stats
-from batchgen.protocol.errors import BatchgenError
-from batchgen.protocol.request import Failure, Request, Result
+from batchgen.protocol.errors import BatchgenError, RequestError
+from batchgen.protocol.request import Request, Result, failure_of
 
 log = logging.getLogger("batchgen")
 
@@ -178,12 +178,9 @@ class Dispatcher:
             )
         self._backlog.put_back({number: self._unfinished[number] for number in to_retry})
         message = f"the request kills each worker that runs it, even alone: {cause}"
+        error = RequestError(message, "worker_died")
         for number in poison:
-            request = self._unfinished[number]
-            error = Failure(
-                code="worker_died", message=message, line=request.line, file=request.file
-            )
-            self._finish(number, Result(id=request.id, error=error))
+            self._finish(number, failure_of(self._unfinished[number], error))
 
 
 def _without_metadata(request: Request) -> Request:

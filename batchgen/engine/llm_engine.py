@@ -24,14 +24,15 @@ from batchgen.engine.interface import Stats
 from batchgen.engine.startup import make_input_processor, read_adapters, start_core
 from batchgen.engine.tower_loader import load_tower
 from batchgen.frontend.input_processor import PreparedRequest
-from batchgen.frontend.output_processor import OutputProcessor, failure_of
+from batchgen.frontend.output_processor import OutputProcessor
 from batchgen.frontend.pooling import PoolingOutputProcessor
 from batchgen.frontend.request_size import MAX_LOGPROBS, too_many_logprobs
 from batchgen.protocol.core import CoreOutput
 from batchgen.protocol.errors import RequestError
 from batchgen.protocol.options import Options
-from batchgen.protocol.request import LOGPROB_BYTES, WINDOW_BYTES, Request, Result
+from batchgen.protocol.request import Request, Result, failure_of
 from batchgen.protocol.sampling_params import SamplingParams
+from batchgen.protocol.sizes import LOGPROB_BYTES, WINDOW_BYTES
 
 _LOOKAHEAD_BATCHES = 16  # of waiting sequences, among which shared prefixes are found
 # Requests to take for each step, beyond those that replace what it has started: many while a batch

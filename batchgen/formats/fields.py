@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import re
 import typing
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from batchgen.protocol.sampling_params import FIELDS, NO_PARAMS, SamplingParams,
 # A leading zero or a comma could mean more than one thing, so neither is read as a number.
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 _TRUTHS = {"true": True, "false": False}
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def _holds_text(kind: Any) -> bool:
@@ -121,3 +123,16 @@ def checked_id(value: object) -> str | int | None:
     if value is not None and type(value) is not int:
         raise RequestError(f"id must be a string or an integer, not {shown(value)}")
     return value
+
+
+def checked_data(data: dict[str, Any]) -> dict[str, Any]:
+    """A line's own data, as its result can repeat it."""
+    if not data:
+        return data
+    try:
+        text = _to_json(data)
+    except TypeError:  # Parquet columns can hold bytes.
+        data = with_base64(data)
+        text = _to_json(data)
+    checked_text("the line's data", text)
+    return data

@@ -170,7 +170,7 @@ class InputProcessor:
         values, n = params.values, params.values["n"]
         encoded = self._encoder.for_generating(prompt, values["max_tokens"])
         tokens = encoded.tokens
-        plan = self._replies.plan(prompt, tokens, values, request.endpoint)
+        plan = self._replies.plan(prompt, tokens, values, request.api)
         sampling, scoring = params.settings(plan), _scoring_of(request, values)
         max_tokens = min(values["max_tokens"], self._encoder.context - len(tokens))
         echo = self._echo(prompt, encoded) if request.echo else None

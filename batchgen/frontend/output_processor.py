@@ -18,7 +18,6 @@ from batchgen.protocol.core import CoreOutput, CoreRequest, StopRule
 from batchgen.protocol.errors import RequestError
 from batchgen.protocol.logprobs import logprob_list, shortest
 from batchgen.protocol.request import (
-    Failure,
     FinishReason,
     Logprob,
     Output,
@@ -26,6 +25,7 @@ from batchgen.protocol.request import (
     Result,
     Score,
     Usage,
+    failure_of,
 )
 
 _NO_SPELLINGS: dict[int, str] = {}
@@ -184,11 +184,6 @@ class OutputProcessor:
     def _logprobs(self, table: _Table, top_in_table: int, top: int) -> list[Logprob]:
         spellings = map(self._spell, table.token_ids)
         return logprob_list(table.token_ids, spellings, table.logprobs, 1 + top_in_table, top)
-
-
-def failure_of(request: Request, error: RequestError) -> Result:
-    failure = Failure(code=error.code, message=str(error), line=request.line, file=request.file)
-    return Result(id=request.id, error=failure, metadata=request.metadata)
 
 
 def _with_numbers(requests: list[CoreRequest], outputs: list[CoreOutput]) -> Iterator[_Sequence]:

@@ -8,7 +8,6 @@ from typing import Any, cast
 import numpy as np
 
 from batchgen.frontend.input_processor import InputProcessor, PreparedPrompt, PreparedRequest
-from batchgen.frontend.output_processor import failure_of
 from batchgen.frontend.prompts.encoder import needs_tokenizer
 from batchgen.frontend.prompts.framed_text import FramedTextEncoder
 from batchgen.frontend.resolver import ResolvedParams
@@ -18,9 +17,9 @@ from batchgen.protocol.core import CoreOutput, CoreRequest, Task
 from batchgen.protocol.errors import RequestError
 from batchgen.protocol.logprobs import shortest_decimals
 from batchgen.protocol.options import Options
-from batchgen.protocol.pooling import EMBEDDINGS, RERANK, SCORE, PoolingSpec
+from batchgen.protocol.pooling import PoolingSpec
 from batchgen.protocol.prompt import Chat, Pair, Prompt, Several
-from batchgen.protocol.request import Request, Result, Usage
+from batchgen.protocol.request import Request, Result, Usage, failure_of
 from batchgen.protocol.sampling_params import NO_PARAMS, SamplingParams, given
 
 # Of the requests that are tokenised together. The tokenizer takes some 30 bytes for a character.
@@ -41,8 +40,6 @@ class PoolingInputProcessor(InputProcessor):
         self._spec = spec = cast(PoolingSpec, model.pooling)
         self._width = spec.width(model.hidden_size)
         self._texts = self.tokenizer and FramedTextEncoder(self.tokenizer, self._encoder, spec)
-        scoring = (SCORE, RERANK) if len(spec.labels) == 1 else ()
-        self._endpoints = (None, *(scoring if spec.labels else [EMBEDDINGS]))
 
     def require_chat(self) -> None:
         if not (self.tokenizer and self.tokenizer.chat.exists):  # It needs no cue for a reply.
@@ -63,7 +60,7 @@ class PoolingInputProcessor(InputProcessor):
             raise request.prompt
         if request.images:
             raise RequestError("the model can be given only text, not images", "unsupported")
-        if request.params is not NO_PARAMS or request.endpoint:
+        if request.params is not NO_PARAMS or request.api:
             self._check(request)
         if isinstance(params, RequestError):
             raise params
@@ -75,11 +72,13 @@ class PoolingInputProcessor(InputProcessor):
         return PreparedRequest(request, params, prompts, core_requests, tokens, 0)
 
     def _check(self, request: Request) -> None:
-        if request.endpoint not in self._endpoints:
-            served = " and ".join(filter(None, self._endpoints))
-            remedy = f"it serves {served}" if served else "give plain rows to `batchgen classify`"
+        labels = len(self._spec.labels)
+        gives = "embeddings" if not labels else "scores" if labels == 1 else "labels"
+        if request.api and request.api.gives != gives:
             raise RequestError(
-                f"the model cannot serve {request.endpoint}: {remedy}", "unsupported"
+                f"the model gives {gives}, so it cannot serve {request.api.name}: give plain rows "
+                f"to `batchgen {self._spec.command}`",
+                "unsupported",
             )
         if fields := given(request.params).keys() - {"lora"}:
             raise RequestError(
@@ -155,13 +154,13 @@ class PoolingOutputProcessor:
             cut = sum([prompt.encoded.cut for prompt in prepared.prompts])
             usage = Usage(prompt_tokens=prepared.tokens, completion_tokens=0, truncated_tokens=cut)
             result = Result(id=request.id, usage=usage, metadata=request.metadata)
-            if prepared.params.values["return_token_ids"] and not request.endpoint:
+            if prepared.params.values["return_token_ids"] and not request.api:
                 result.prompt_token_ids = prepared.prompts[0].encoded.tokens.tolist()
             if request.dimensions:
                 result.vectors = self._vectors(table[rows], request.dimensions)
             elif not spec.labels:
                 result.vectors = values[rows]
-            elif request.endpoint:
+            elif request.api:
                 result.scores = values[rows]
             elif len(spec.labels) == 1:
                 result.score = values[rows.start]

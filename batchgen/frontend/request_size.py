@@ -2,7 +2,7 @@
 
 from batchgen.protocol.core import CoreRequest
 from batchgen.protocol.errors import RequestError
-from batchgen.protocol.request import EXPECTED_OUTPUT_TOKENS
+from batchgen.protocol.sizes import EXPECTED_OUTPUT_TOKENS
 
 MAX_LOGPROBS = 2_000_000  # Each is a few hundred bytes while its line is written.
 MAX_PROMPT_COPIES = 2**26  # in tokens. Each sequence has its own list, though they share pages.

@@ -15,7 +15,6 @@ from batchgen.models.generation_config import ModelDefaults
 from batchgen.protocol.core import MAX_BAD_WORD_TOKENS, SamplingSettings, StopRule, Task
 from batchgen.protocol.errors import RequestError, shown
 from batchgen.protocol.options import UNNAMED, Options
-from batchgen.protocol.pooling import POOLING_ENDPOINTS
 from batchgen.protocol.prompt import Chat
 from batchgen.protocol.request import (
     RAW_MAX_TOKENS,
@@ -54,9 +53,7 @@ class ResolvedParams:
     task: Task
     adapter: int
     stop: StopRule
-    stop_reasons: dict[
-        int, str | int
-    ]  # for each token that ends an output, as the request named it
+    stop_reasons: dict[int, str | int]  # for each end token, as the request named it
     _settings: dict[object, SamplingSettings] = field(default_factory=dict)
 
     def settings(self, plan: ReplyPlan) -> SamplingSettings:
@@ -117,7 +114,7 @@ class ParamsResolver:
         by_value: dict[object, ResolvedParams | RequestError] = {}
         found = []
         for request in requests:
-            kind = request.endpoint, request.declined, isinstance(request.prompt, Chat)
+            kind = request.api, request.declined, isinstance(request.prompt, Chat)
             identity = id(request.params), kind
             if identity not in by_identity:
                 # The seed and the prediction are read from each request itself.
@@ -153,23 +150,23 @@ class ParamsResolver:
         return _DEFAULTS | values
 
     def _checked(self, values: dict[str, Any], request: Request) -> dict[str, Any]:
-        if request.endpoint in POOLING_ENDPOINTS and not self._pools:
+        if request.api and request.api.gives != "text" and not self._pools:
             raise RequestError(
-                f"{request.endpoint} needs a model that embeds or classifies, and this one "
+                f"{request.api.name} needs a model that embeds or classifies, and this one "
                 "generates. To embed with it, pass --convert embed.",
                 "unsupported",
             )
-        if request.endpoint and not self._tokenizer:
+        if request.api and not self._tokenizer:
             raise needs_tokenizer("an OpenAI result")
         if "score_choices" in values:
-            if request.endpoint:
+            if request.api:
                 raise RequestError("an OpenAI result has no place for --choice", "unsupported")
             refuse_clashes(values)
         if "score_continuation" in values or "score_choices" in values:
             values |= _DEFAULTS | {"max_tokens": 0, "return_token_ids": values["return_token_ids"]}
-        elif not values["max_tokens"] and not (request.endpoint or "prompt_logprobs" in values):
+        elif not values["max_tokens"] and not (request.api or "prompt_logprobs" in values):
             raise RequestError("max_tokens must be at least 1, unless prompt_logprobs is set")
-        if request.endpoint:  # OpenAI has no such field. An echoed prompt gets `logprobs`.
+        if request.api:  # OpenAI has no such field. An echoed prompt gets `logprobs`.
             values.pop("prompt_logprobs", None)
         if values["min_tokens"] > values["max_tokens"]:
             raise RequestError(

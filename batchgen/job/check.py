@@ -13,8 +13,9 @@ from batchgen.job.rows import Rows
 from batchgen.protocol.errors import BatchgenError, RequestError, UsageError
 from batchgen.protocol.options import Options
 from batchgen.protocol.prompt import Chat
-from batchgen.protocol.request import Request, request_bytes
+from batchgen.protocol.request import Request
 from batchgen.protocol.sampling_params import SamplingParams, given
+from batchgen.protocol.sizes import request_bytes
 
 if TYPE_CHECKING:
     from batchgen.frontend.input_processor import PreparedRequest

@@ -10,6 +10,15 @@ from batchgen.protocol.prompt import CHAT_OPTIONS
 from batchgen.protocol.sampling_params import FIELDS
 
 REQUEST_FIELDS = frozenset((*FIELDS, *CHAT_OPTIONS, "system"))
+# Other engines' options. Taking them for the user's data would ignore them silently.
+_REFUSED = frozenset(
+    """best_of do_sample early_stopping guided_choice guided_decoding
+    guided_grammar guided_json guided_regex length_penalty
+    logits_processors max_completion_tokens max_new_tokens min_new_tokens no_repeat_ngram_size
+    num_beams num_return_sequences sampling_params stop_sequences top_logprobs echo
+    truncate_prompt_tokens typical_p use_beam_search add_special_tokens chat_template""".split()  # noqa: SIM905
+)
+RESERVED_FIELDS = _REFUSED | REQUEST_FIELDS
 _SYSTEM_NAMES = ("system_prompt", "system_message", "system_instruction")
 # Other APIs' names for what a request can ask.
 _REMEDIES = {

@@ -132,7 +132,7 @@ class LineReader:
         if isinstance(value, str):
             value = {self._prompt_field: value}
         if not isinstance(value, dict):  # A broken OpenAI line still needs an id.
-            value = {"custom_id": request.id, "body": None} if request.endpoint else {}
+            value = {"custom_id": request.id, "body": None} if request.api else {}
         if request.images or isinstance(request.prompt, RequestError):
             value = hide_in_columns(value, self._rows)
         return InputLine(request, value, self._asked_by(request))

@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from batchgen.formats.disk import scratch_table
 from batchgen.formats.fields import (
     chat_options,
+    checked_data,
     checked_id,
     column,
     folded,
@@ -17,14 +17,15 @@ from batchgen.formats.fields import (
     sampling_params,
     structured,
 )
-from batchgen.formats.openai import requests as openai_requests
-from batchgen.formats.readers.arrow import with_base64
+from batchgen.formats.openai.endpoints import CHAT
+from batchgen.formats.openai.requests import is_batch_line
 from batchgen.formats.readers.documents import FileRow
 from batchgen.formats.readers.records import Record, Row
 from batchgen.formats.readers.source import Input
+from batchgen.job.batch_lines import BatchLineParser
 from batchgen.job.images import ImageReader, each_image, own_images
 from batchgen.job.near_misses import (
-    REQUEST_FIELDS,
+    RESERVED_FIELDS,
     advice_on_column,
     remedy_for,
     remedy_for_object,
@@ -33,7 +34,6 @@ from batchgen.job.prompt_builder import PromptBuilder
 from batchgen.job.resume.migrations import DATA_IN_VERSION_1
 from batchgen.job.rows import Rows
 from batchgen.job.template import Template
-from batchgen.protocol import constraints
 from batchgen.protocol.conversation import MEDIA_KEYS, has_images
 from batchgen.protocol.errors import RequestError, WarnOnce, shown
 from batchgen.protocol.images import IMAGE_FIELDS
@@ -45,21 +45,11 @@ from batchgen.protocol.prompt import (
     Prompt,
     checked_pair,
 )
-from batchgen.protocol.request import Request
+from batchgen.protocol.request import Api, Request
 from batchgen.protocol.sampling_params import NO_PARAMS, checked_text
 
-# Other engines' options. Taking them for the user's data would ignore them silently.
-_REFUSED = frozenset(
-    """best_of do_sample early_stopping guided_choice guided_decoding
-    guided_grammar guided_json guided_regex length_penalty
-    logits_processors max_completion_tokens max_new_tokens min_new_tokens no_repeat_ngram_size
-    num_beams num_return_sequences sampling_params stop_sequences top_logprobs echo
-    truncate_prompt_tokens typical_p use_beam_search add_special_tokens chat_template""".split()  # noqa: SIM905
-)
-_TOP_LEVEL = _REFUSED | REQUEST_FIELDS
 _AS_DATA = "If it is your own data, rename it or pass --prompt-field."
 _MAX_LAYOUTS = 16
-_to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class _Layout(NamedTuple):
@@ -88,13 +78,11 @@ class RequestParser:
         """`flagged` are the sampling fields that flags have set. `given` says where images lie."""
         self._given = given
         flagged = flagged or {}
-        self._flagged = set(flagged)
-        self._has_samples = flagged.get("n", 1) > 1
-        if self._flagged & set(constraints.FIELDS):
-            self._flagged |= set(constraints.FIELDS)
-        self._rows, self._options = rows, options
+        self._rows = rows
         self._takes_all_fields = not options or options.defaults.top_level_fields
-        self._top_level = _TOP_LEVEL if self._takes_all_fields else _TOP_LEVEL - DATA_IN_VERSION_1
+        self._top_level = RESERVED_FIELDS
+        if not self._takes_all_fields:
+            self._top_level -= DATA_IN_VERSION_1
         self._layouts: dict[object, _Layout] = {}
         self._position = 0
         self._ids = scratch_table("ids (id TEXT PRIMARY KEY, count INTEGER)")
@@ -105,7 +93,8 @@ class RequestParser:
         has_braces = any("{" in choice for choice in choices)
         self._choices = [Template(choice, "--choice") for choice in choices if has_braces]
         self._places = self._prompts.columns.union(*(choice.columns for choice in self._choices))
-        self._endpoint: str | None = None  # the last line's, for a line too broken to show its own
+        self._batch_lines = BatchLineParser(rows, options, flagged, self._prompts, self._places)
+        self._api: Api | None = None  # the last line's, for a line too broken to show its own
 
     def __call__(self, record: Record) -> Request:
         found: dict[str, Any] = {"params": NO_PARAMS}
@@ -119,15 +108,13 @@ class RequestParser:
                 found["prompt"], found["images"] = reader.attach(prompt, cells)
         except RequestError as error:
             found["prompt"] = error.detached()
-        if "endpoint" not in found:  # The line is broken, so go by its text or the line before.
-            found["endpoint"] = (
-                openai_requests.CHAT if '"custom_id"' in record.start else self._endpoint
-            )
-        self._endpoint = found["endpoint"]
+        if "api" not in found:  # The line is broken, so go by its text or the line before.
+            found["api"] = CHAT if '"custom_id"' in record.start else self._api
+        self._api = found["api"]
         if "id" in found:
             found["occurrence"] = self._count(found["id"])
         else:  # A placeholder. It is not counted, since another line may really have this id.
-            found["id"] = f"line-{record.line}" if found["endpoint"] else position
+            found["id"] = f"line-{record.line}" if found["api"] else position
         return Request(**found, line=record.line, size=record.size, file=record.file)
 
     def check_templates(self, record: Record) -> None:
@@ -145,10 +132,7 @@ class RequestParser:
             return 0
         self._warn("id", f"The id {shown(identity)} is repeated. Each such request runs.")
         self._ids.execute("UPDATE ids SET count = count + 1 WHERE id = ?", name)
-        occurrence: int = self._ids.execute("SELECT count FROM ids WHERE id = ?", name).fetchone()[
-            0
-        ]
-        return occurrence
+        return int(self._ids.execute("SELECT count FROM ids WHERE id = ?", name).fetchone()[0])
 
     def _parse(self, value: Any, position: int, found: dict[str, Any]) -> Sequence[Any]:
         """Fill `found` with a request's fields as they are read, so that a failure keeps them.
@@ -166,11 +150,11 @@ class RequestParser:
         is_plain = not (
             isinstance(value, Row) or rows.prompt_field or rows.has_template or rows.turns_field
         )
-        if is_plain and "custom_id" in value and ("body" in value or value.get("method") == "POST"):
-            self._parse_openai(value, found)
+        if is_plain and is_batch_line(value):
+            self._batch_lines.parse(value, found)
             return ()
 
-        found["endpoint"] = None
+        found["api"] = None
         layout = self._layout(value, is_plain)
         given = {name: value[key] for name, key in layout.prompts.items()}
         data = {key: value[key] for key in layout.data}
@@ -186,7 +170,7 @@ class RequestParser:
                 raise missing(f"{shown(rows.id_field)} for --id-field", value, "")
             found["id"] = position if identity is None else identity
         finally:
-            found["metadata"] = _checked_data(data)
+            found["metadata"] = checked_data(data)
         self._check_data(data, is_plain and self._takes_all_fields)
 
         own: dict[str, Any] = {}
@@ -226,7 +210,7 @@ class RequestParser:
 
     def _parse_for_program(self, row: dict[str, Any], position: int, found: dict[str, Any]) -> None:
         """Every column is data. The prompt has just the system message, if a flag gives one."""
-        found["endpoint"], found["metadata"] = None, row
+        found["api"], found["metadata"] = None, row
         id_field = self._rows.id_field
         identity = checked_id(row[key]) if (key := column(row, id_field or "id")) else None
         if id_field and identity is None:
@@ -299,30 +283,6 @@ class RequestParser:
             if filled != [choice.text for choice in self._choices]:
                 found["params"] = dataclasses.replace(params, score_choices=filled)
 
-    def _parse_openai(self, line: dict[str, Any], found: dict[str, Any]) -> None:
-        found["endpoint"] = openai_requests.endpoint_of(line)
-        identity = checked_id(line["custom_id"])
-        if identity is None:
-            raise RequestError("custom_id is empty")
-        found["id"] = identity
-        found["metadata"] = _checked_data(
-            {k: line[k] for k in line if k not in openai_requests.KEYS}
-        )
-        if self._rows.image_field:
-            raise RequestError("--image-field is not for Batch lines: put images in the messages")
-        fields, own = openai_requests.parse(line)
-        found |= fields
-        misplaced = _TOP_LEVEL | MEDIA_KEYS if self._takes_all_fields else MEDIA_KEYS
-        for name in misplaced & found["metadata"].keys() - self._places:
-            if line[name] not in (None, "", [], line["body"].get(name)):
-                raise RequestError(f"{name} is outside body, where it has no effect: move it there")
-        found["declined"] &= self._flagged  # Otherwise it changes nothing, and is not in the key.
-        if "n" in found["declined"] and self._has_samples and self._takes_all_fields:
-            raise RequestError(f"{found['endpoint']} has one output: leave out --n", "unsupported")
-        system = self._prompts.system(line)
-        found["prompt"] = self._rows.with_flags(found["prompt"], own, system, found["metadata"])
-        self._choose_model(line["body"].get("model"), found)
-
     def _check_data(self, data: dict[str, Any], is_plain: bool) -> None:
         """Fail a line if a field that would be kept as data seems meant for the model."""
         rows = self._rows
@@ -343,41 +303,6 @@ class RequestParser:
                 raise RequestError(f"{fault} {_AS_DATA}", "unsupported")
             if advice := advice_on_column(name):
                 self._warn(f"field {name}", f"The field {shown(name)} is kept as data. {advice}")
-
-    def _choose_model(self, named: object, found: dict[str, Any]) -> None:
-        """As in vLLM, a body's `model` may be an adapter's name."""
-        params = found["params"]
-        if not (named and self._options) or named == params.lora:
-            return
-        is_adapter = isinstance(named, str) and named in self._options.lora
-        if is_adapter and params.lora is None:
-            found["params"] = dataclasses.replace(params, lora=str(named))
-            found["repeated"] = found["repeated"] | {"model": named}
-        elif is_adapter:
-            raise RequestError(
-                f"model names the adapter {shown(named)}, but lora names {shown(params.lora)}"
-            )
-        elif str(named).rpartition("/")[2] != self._options.model.rstrip("/").rpartition("/")[2]:
-            adapters = ", ".join(shown(name) for name in self._options.lora if name)
-            if adapters and params.lora is None:
-                raise RequestError(
-                    f"the model {shown(named)} is neither {self._options.model} nor one of the "
-                    f"adapters, which are {adapters}",
-                    "unknown_adapter",
-                )
-            self._warn("model", f"A line names the model {shown(named)}, but --model chooses it.")
-
-
-def _checked_data(data: dict[str, Any]) -> dict[str, Any]:
-    if not data:
-        return data
-    try:
-        text = _to_json(data)
-    except TypeError:  # Parquet columns can hold bytes.
-        data = with_base64(data)
-        text = _to_json(data)
-    checked_text("the line's data", text)
-    return data
 
 
 def _check_own_system(system: object, prompt: Prompt) -> None:

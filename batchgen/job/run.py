@@ -291,7 +291,7 @@ class _JobRun:
         options, pooling = self._job.options, self._description.pooling
         if pooling and options.convert == "auto":
             self._source.make_repeatable()
-            if not any(request.endpoint for request in read_requests(self._job, self._source)):
+            if not any(request.api for request in read_requests(self._job, self._source)):
                 raise UsageError(
                     f"{options.model} is not a model for generating text: use `batchgen "
                     f"{pooling.command}`"
@@ -305,7 +305,7 @@ class _JobRun:
             return
         self._source.make_repeatable()
         requests = read_requests(self._job, self._source)
-        if not any(one.endpoint or one.params.temperature is not None for one in requests):
+        if not any(one.api or one.params.temperature is not None for one in requests):
             raise UsageError(
                 f"{flag_name(name)} has no effect without a temperature, since the default is "
                 "greedy: add --temperature, such as 0.7"

@@ -55,7 +55,7 @@ class InputHasher:
             data = _to_json([str(request.prompt), request.id, request.metadata]).encode()
         self._digest_v1.update(data)
         self._requests += 1
-        self._has_openai |= request.endpoint is not None
+        self._has_openai |= request.api is not None
         self._has_chat |= isinstance(request.prompt, Chat)
 
     def fingerprint(self, model: str, date: str | None) -> InputFingerprint:

@@ -10,15 +10,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 
 from batchgen.engine.interface import Engine
-from batchgen.protocol.request import (
-    WINDOW_BYTES,
-    Request,
-    Result,
-    expected_result_bytes,
-    request_bytes,
-    result_bytes,
-)
+from batchgen.protocol.request import Request, Result
 from batchgen.protocol.sampling_params import SamplingParams
+from batchgen.protocol.sizes import WINDOW_BYTES, expected_result_bytes, request_bytes, result_bytes
 
 _MAX_READING_SECONDS = 0.1  # between two polls, so that a slow source does not idle the device
 _MAX_BLOCK_BYTES = 2**21  # The consumer may copy a whole block as it encodes it.

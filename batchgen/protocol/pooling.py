@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 PoolingMode = Literal["mean", "cls", "last", "max", "mean_sqrt_len", "weighted_mean"]
-EMBEDDINGS, SCORE, RERANK = POOLING_ENDPOINTS = "/v1/embeddings", "/v1/score", "/v1/rerank"
 
 
 class DenseSpec(NamedTuple):

@@ -8,7 +8,6 @@ that declaration, in its order.
 
 import functools
 import math
-import sys
 from array import array
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import MISSING, dataclass, field, fields
@@ -21,7 +20,7 @@ from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import RequestError
 from batchgen.protocol.images import ImageInput
 from batchgen.protocol.options import HARMLESS
-from batchgen.protocol.prompt import Chat, Prompt, Several
+from batchgen.protocol.prompt import Chat, Prompt
 from batchgen.protocol.sampling_params import SamplingParams, given
 
 FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
@@ -55,6 +54,16 @@ class ProgramCall(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Api:
+    """What a request's result can hold, if it is written in the shape of another API."""
+
+    name: str  # for messages and journal keys
+    gives: Literal["text", "embeddings", "scores"] = "text"
+    splits_reasoning: bool | None = None  # None leaves that to the job.
+    defaults: SamplingParams | None = field(default=None, compare=False)  # below the model's own
+
+
+@dataclass(frozen=True)
 class Request:
     id: str | int
     prompt: Prompt | RequestError  # the error, if the request could not be read
@@ -63,8 +72,7 @@ class Request:
     metadata: dict[str, Any] = field(default_factory=dict)
     line: int | None = None
     size: int = 0  # of its text in the file
-    fallback: SamplingParams | None = None  # for what neither a flag nor the model sets
-    endpoint: str | None = None  # set if it is an OpenAI Batch request
+    api: Api | None = None  # set for a line of an OpenAI Batch file
     echo: bool = False  # whether its outputs begin with the prompt, as OpenAI's completions can
     declined: frozenset[str] = frozenset()  # fields that it turns off, whatever the flags say
     file: str | None = None  # set unless the input is one file, given by its own name
@@ -89,7 +97,7 @@ def merged_values(
 
     is_chat = isinstance(request.prompt, Chat)
     limit = (defaults.chat_max_tokens or UNLIMITED) if is_chat else RAW_MAX_TOKENS
-    fallback = given(request.fallback) if request.fallback else {}
+    fallback = given(request.api.defaults) if request.api and request.api.defaults else {}
     values = {"max_tokens": limit, **fallback, **model, **chosen}
     if "max_tokens" not in chosen:
         values["max_tokens"] = max(values["max_tokens"], values.get("min_tokens", 0))
@@ -256,6 +264,11 @@ class Result:
         return array("f", self.vectors[0]).tolist() if self.vectors else None
 
 
+def failure_of(request: Request, error: RequestError) -> Result:
+    failure = Failure(code=error.code, message=str(error), line=request.line, file=request.file)
+    return Result(id=request.id, error=failure, metadata=request.metadata)
+
+
 def json_object(part: Any) -> dict[str, Any]:
     """A result, or a part of one, as a dict. Fields that have their default value are left out.
 
@@ -286,84 +299,3 @@ def _written_fields(kind: Any) -> list[tuple[str, object]]:
         for one in fields(kind)
         if one.compare
     ]
-
-
-# About how much of the host's memory requests hold, so that reading can pause in time.
-WINDOW_BYTES = 2**27  # for each engine, from its oldest unfinished request on
-_IMAGE_WINDOWS = 4  # Requests with images may take this many, or scans would never fill a batch.
-LOGPROB_BYTES = 120
-# Outputs mostly end well before their limit. Counting the limit would leave a batch half empty.
-EXPECTED_OUTPUT_TOKENS = 32
-_INTEGER_BYTES = 32
-_CHARACTERS_PER_TOKEN = 4
-_REQUEST_BYTES = 2048  # the objects that every request and its result have
-_SMALL_LINE = 1024  # bytes. A shorter line is not worth measuring.
-
-
-def request_bytes(request: Request) -> int:
-    """Measures the parsed objects, which can take twenty times the bytes of their JSON."""
-    prompt, size = request.prompt, _REQUEST_BYTES + request.size
-    if request.metadata or request.drafts:
-        size += _bytes_of([request.metadata, request.drafts])
-    if request.images:
-        # The line's size counts twice, since its parsed text is not measured.
-        size += request.size + sum(image.held_bytes for image in request.images)
-        return size // _IMAGE_WINDOWS
-    if request.size >= _SMALL_LINE:
-        prompts = prompt.prompts if isinstance(prompt, Several) else [prompt]
-        asked = [*prompts, request.repeated, *vars(request.params).values()]
-        # Anything over 32 times the line's size came from a flag, and all requests share it.
-        return size + _bytes_of(asked, 32 * request.size)
-    if type(prompt) is tuple:
-        return size + _INTEGER_BYTES * len(prompt)
-    return size + (len(prompt) if isinstance(prompt, str) else 8 * request.size)
-
-
-def expected_result_bytes(request: Request, flags: SamplingParams) -> int:
-    """Only logprobs can be large, so they count before they are made."""
-    own = request.params
-    top = flags.logprobs if own.logprobs is None else own.logprobs
-    prompt_top = flags.prompt_logprobs if own.prompt_logprobs is None else own.prompt_logprobs
-    prompt_top = top if request.echo else prompt_top
-    count = 0 if prompt_top is None else (1 + prompt_top) * _estimated_tokens(request)
-    if top is not None:
-        length = min(own.max_tokens or flags.max_tokens or UNLIMITED, EXPECTED_OUTPUT_TOKENS)
-        count += (own.n or flags.n or 1) * length * (1 + top)
-    return LOGPROB_BYTES * count
-
-
-def _estimated_tokens(request: Request) -> int:
-    prompt = request.prompt
-    if type(prompt) is tuple:
-        return len(prompt)
-    return (len(prompt) if isinstance(prompt, str) else request.size) // _CHARACTERS_PER_TOKEN
-
-
-def result_bytes(result: Result) -> int:
-    size = LOGPROB_BYTES * (len(result.choices or ()) + _count_logprobs(result.prompt_logprobs))
-    for output in result.outputs:
-        size += LOGPROB_BYTES * _count_logprobs(output.logprobs)
-    if result.rows:
-        size += _bytes_of(result.rows)
-    return size + (8 * result.usage.completion_tokens if result.usage else 0)
-
-
-def _count_logprobs(entries: Sequence[Logprob | None] | None) -> int:
-    return len(entries) * (1 + len(entries[-1].top or ())) if entries and entries[-1] else 0
-
-
-def _bytes_of(values: list[Any], enough: float = math.inf) -> int:
-    total, pending = 0, [*filter(None, values)]
-    while pending and total < enough:
-        value = pending.pop()
-        total += sys.getsizeof(value)
-        if isinstance(value, dict):
-            total += sum(map(sys.getsizeof, value))
-            pending += value.values()
-        elif type(value) is tuple and value and type(value[0]) is int:  # token ids
-            total += _INTEGER_BYTES * len(value)
-        elif isinstance(value, list | tuple):
-            pending += value
-        elif isinstance(value, ToolCall):
-            pending.append(value.arguments)
-    return total

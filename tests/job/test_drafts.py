@@ -16,7 +16,8 @@ import tiny
 from batchgen import SamplingParams
 from batchgen.engine.core import EngineCore
 from batchgen.job.draft_file import DraftFile
-from batchgen.protocol.request import Draft, Request, request_bytes
+from batchgen.protocol.request import Draft, Request
+from batchgen.protocol.sizes import request_bytes
 from harness import generate, start
 from jobs import stopped_after
 from scripted import QUESTION, parts

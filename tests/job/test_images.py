@@ -21,7 +21,7 @@ from batchgen.job import images
 from batchgen.job.images import ImageReader
 from batchgen.job.resume.journal import key_of
 from batchgen.protocol.errors import BatchgenError, RequestError
-from batchgen.protocol.request import request_bytes
+from batchgen.protocol.sizes import request_bytes
 from input_files import requests_in
 from pictures import BLUE, GREEN, RED, colours, data_url, pdf, png, tiff
 

@@ -12,7 +12,7 @@ import pytest
 
 import tiny
 from batchgen.job.request_parser import RequestParser
-from batchgen.protocol.request import WINDOW_BYTES, request_bytes
+from batchgen.protocol.sizes import WINDOW_BYTES, request_bytes
 from harness import program
 from input_files import requests_in
 

@@ -191,7 +191,7 @@ def test_score_and_rerank_lines(job, models):
     best = sorted(zip(scores, documents, strict=True), reverse=True)[:2]
     assert [(one["relevance_score"], one["document"]["text"]) for one in ranked["results"]] == best
     [refused] = batch(job, "embed", "/v1/rerank", body)
-    assert "it serves /v1/embeddings" in refused["error"]["message"]
+    assert "the model gives embeddings" in refused["error"]["message"]
 
 
 @pytest.mark.slow

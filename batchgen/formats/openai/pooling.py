@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from msgspec import Meta, Struct
 
+from batchgen.formats.openai.endpoints import EMBEDDINGS, RERANK, SCORE
 from batchgen.formats.openai.parts import prompts_of
 from batchgen.formats.validation import validated
 from batchgen.formats.vectors import as_numbers
 from batchgen.protocol.errors import RequestError, shown
 from batchgen.protocol.logprobs import shortest_decimals
-from batchgen.protocol.pooling import EMBEDDINGS, RERANK, SCORE
 from batchgen.protocol.prompt import Several, pairs_of, prompt_of
-from batchgen.protocol.request import Request, Result, Usage
+from batchgen.protocol.request import Api, Request, Result, Usage
 from batchgen.protocol.sampling_params import MAX_SAMPLES
 from batchgen.protocol.schema import type_check
 
@@ -26,20 +26,21 @@ _positive = type_check(int, Meta(ge=1))
 _count = type_check(int, Meta(ge=0))
 
 
-def parse_body(url: str, body: dict[str, Any]) -> dict[str, Any]:
+def parse_body(api: Api, body: dict[str, Any]) -> dict[str, Any]:
     """Fields for a `Request`. Its `repeated` has what the result's shape depends on."""
     body = {name: value for name, value in body.items() if value is not None}
-    if unknown := body.keys() - _FIELDS[url]:
+    if unknown := body.keys() - _FIELDS[api]:
         remedy = ": pass --truncate" * ("truncate_prompt_tokens" in unknown)
-        raise RequestError(f"{url} has no option {shown(min(unknown))}{remedy}", "unsupported")
+        fault = f"{api.name} has no option {shown(min(unknown))}{remedy}"
+        raise RequestError(fault, "unsupported")
 
     def one_of(*names: str) -> Any:
         if len(given := body.keys() & names) != 1:
-            raise RequestError(f"the body of a {url} request needs {' or '.join(names)}")
+            raise RequestError(f"the body of a {api.name} request needs {' or '.join(names)}")
         return body[given.pop()]
 
     fields: dict[str, Any] = {"declined": frozenset(), "repeated": {}}
-    if url == EMBEDDINGS:
+    if api == EMBEDDINGS:
         given = one_of("input", "messages")
         prompts = prompts_of(given) if "input" in body else Several((prompt_of(body),))
         if "dimensions" in body:
@@ -47,7 +48,7 @@ def parse_body(url: str, body: dict[str, Any]) -> dict[str, Any]:
         if (form := body.get("encoding_format", "float")) not in ("float", "base64"):
             raise RequestError(f"encoding_format must be float or base64, not {shown(form)}")
         fields["repeated"] = {"base64": form == "base64"}
-    elif url == SCORE:
+    elif api == SCORE:
         prompts = Several((*pairs_of(one_of("text_1", "queries"), one_of("text_2", "documents")),))
     else:
         pairs = pairs_of([one_of("query")], one_of("documents"))
@@ -61,14 +62,14 @@ def parse_body(url: str, body: dict[str, Any]) -> dict[str, Any]:
 def pooled_body(request: Request, result: Result, usage: Usage) -> dict[str, Any]:
     asked, scores = request.repeated, result.scores or []
     counts = {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.prompt_tokens}
-    if request.endpoint == RERANK:
+    if request.api == RERANK:
         best = sorted(range(len(scores)), key=lambda index: -scores[index])
         ranked = [
             {"index": i, "document": {"text": asked["documents"][i]}, "relevance_score": scores[i]}
             for i in best[: asked["top_n"] or None]
         ]
         return {"results": ranked, "usage": counts}
-    kind = "score" if request.endpoint == SCORE else "embedding"
+    kind = "score" if request.api == SCORE else "embedding"
     values: list[Any] = [*scores] or [
         base64.b64encode(vector).decode() if asked["base64"] else as_numbers(vector)
         for vector in result.vectors or ()

@@ -4,24 +4,15 @@ from typing import Any
 
 from batchgen.formats.fields import chat_options, sampling_params, typed
 from batchgen.formats.openai import pooling, responses
+from batchgen.formats.openai.endpoints import BY_URL, CHAT, COMPLETIONS, RESPONSES
 from batchgen.formats.openai.parts import prompts_of
 from batchgen.protocol.errors import RequestError, shown
-from batchgen.protocol.pooling import POOLING_ENDPOINTS
 from batchgen.protocol.prompt import Prompt, prompt_of
-from batchgen.protocol.request import UNLIMITED
-from batchgen.protocol.sampling_params import SamplingParams
+from batchgen.protocol.request import Api
 
-CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 KEYS = ("custom_id", "method", "url", "body")
 
 _PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
-_URLS = (*_PROMPT_FIELDS, *POOLING_ENDPOINTS)
-_NO_LIMIT = SamplingParams(temperature=1, max_tokens=UNLIMITED)
-_DEFAULTS = {
-    CHAT: _NO_LIMIT,
-    COMPLETIONS: SamplingParams(temperature=1, max_tokens=16),
-    RESPONSES: _NO_LIMIT,
-}
 # These never change what is generated. The last four are vLLM's.
 _BOOKKEEPING = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
@@ -62,36 +53,38 @@ _REMEDIES = {
 }
 
 
-def endpoint_of(line: dict[str, Any]) -> str:
-    """Judged mostly by the body, so that a line with a wrong URL still gets an OpenAI result."""
+def is_batch_line(line: dict[str, Any]) -> bool:
+    return "custom_id" in line and ("body" in line or line.get("method") == "POST")
+
+
+def api_of(line: dict[str, Any]) -> Api:
+    """With no known URL it is judged by the body, so that the line still gets an OpenAI result."""
     body = line["body"] if isinstance(line.get("body"), dict) else {}
-    url = _url(line)
-    if url in POOLING_ENDPOINTS:
-        return url
-    if url == RESPONSES or (not url and "input" in body and "messages" not in body):
+    if api := BY_URL.get(_url(line)):
+        return api
+    if "input" in body and "messages" not in body:
         return RESPONSES
-    return COMPLETIONS if "prompt" in body else CHAT
+    return CHAT if body.get("prompt") is None else COMPLETIONS
 
 
 def parse(line: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns fields for a `Request`, and the chat options to apply to its prompt."""
-    endpoint = endpoint_of(line)
-    url = _url(line) or endpoint
-    if url not in _URLS:
-        known = f"one of {', '.join(_URLS)}"
+    api = api_of(line)
+    if _url(line) not in ("", api.name):
+        known = f"one of {', '.join(BY_URL)}"
         raise RequestError(f"the url {shown(line['url'])} is not {known}", "unsupported")
     if str(line.get("method") or "POST").upper() != "POST":
         raise RequestError(f"method must be POST, not {shown(line['method'])}")
     if not isinstance(line.get("body"), dict):
         raise RequestError(f"body must be an object, not {shown(line.get('body'))}")
     body = {name: value for name, value in line["body"].items() if name not in _BOOKKEEPING}
-    if url in POOLING_ENDPOINTS:
-        return pooling.parse_body(url, body), {}
-    if body.get(_PROMPT_FIELDS[url]) is None:
-        raise RequestError(f"the body of a {url} request needs {_PROMPT_FIELDS[url]}")
-    if url == RESPONSES:
+    if api.gives != "text":
+        return pooling.parse_body(api, body), {}
+    if body.get(_PROMPT_FIELDS[api]) is None:
+        raise RequestError(f"the body of a {api.name} request needs {_PROMPT_FIELDS[api]}")
+    if api == RESPONSES:
         body = responses.as_chat_body(body)
-    is_chat = url != COMPLETIONS
+    is_chat = api != COMPLETIONS
     given = body.pop("messages" if is_chat else "prompt")
 
     declined = {name for name, value in body.items() if value in _OFF.get(name, ())}
@@ -112,17 +105,16 @@ def parse(line: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     fields = {
         "prompt": prompt,
         "params": params,
-        "fallback": _DEFAULTS[endpoint],
         "echo": echo,
-        "declined": frozenset(declined | ({"n"} if url == RESPONSES else set())),
-        "repeated": responses.repeated(line["body"], params) if url == RESPONSES else {},
+        "declined": frozenset(declined | ({"n"} if api == RESPONSES else set())),
+        "repeated": responses.repeated(line["body"], params) if api == RESPONSES else {},
     }
     return fields, options
 
 
 def _url(line: dict[str, Any]) -> str:
     url = str(line.get("url") or "").rstrip("/")
-    return "/v1" + url if "/v1" + url in _URLS else url
+    return "/v1" + url if "/v1" + url in BY_URL else url
 
 
 def _refuse_unsupported(body: dict[str, Any]) -> None:

@@ -5,11 +5,10 @@ import hashlib
 import json
 from typing import Any
 
+from batchgen.formats.openai.endpoints import CHAT, RESPONSES
 from batchgen.formats.openai.parts import call_objects, finish_reason_of, logprob_entries
 from batchgen.formats.openai.pooling import pooled_body
-from batchgen.formats.openai.requests import CHAT, RESPONSES
 from batchgen.formats.openai.responses import response_body
-from batchgen.protocol.pooling import POOLING_ENDPOINTS
 from batchgen.protocol.request import Logprob, Output, Request, Result, Usage, json_object
 from batchgen.protocol.token_spelling import token_bytes
 
@@ -22,15 +21,15 @@ def result_object(request: Request, result: Result, model: str) -> dict[str, Any
         status = 400
         details = {"message": error["message"], "type": "invalid_request_error", "param": None}
         body: dict[str, Any] = {"error": details | {"code": error["code"]}}
-    elif request.endpoint in POOLING_ENDPOINTS:
+    elif request.api and request.api.gives != "text":
         status = 200
         body = {"id": f"pool-{tag}", "model": model} | pooled_body(request, result, result.usage)
-    elif request.endpoint == RESPONSES:
+    elif request.api == RESPONSES:
         status = 200
         body = {"id": f"resp_{tag}", "object": "response", "created_at": 0, "model": model}
         body |= response_body(request, result.outputs[0], result.usage, tag) | request.repeated
     else:
-        status, is_chat = 200, request.endpoint == CHAT
+        status, is_chat = 200, request.api == CHAT
         body = {
             "id": f"chatcmpl-{tag}" if is_chat else f"cmpl-{tag}",
             "object": "chat.completion" if is_chat else "text_completion",

@@ -28,7 +28,7 @@ def result_from(request: Request, outcome: dict[str, Any]) -> Result:
 
 def result_line(request: Request, result: Result, model: str, outcome: bytes = b"") -> bytes:
     """`outcome` is the JSON of `outcome_of(result)`, if the journal has had it encoded already."""
-    if request.endpoint:
+    if request.api:
         line = result_object(request, result, model)
         return json_line(line | {"metadata": result.metadata} if result.metadata else line)
     if result.vectors:

@@ -32,6 +32,7 @@ from batchgen.protocol.errors import RequestError, UsageError, brief
 from batchgen.protocol.grammar import GrammarSpec, Phase, ReasoningFormat, ReasoningRule
 from batchgen.protocol.options import Options, one_of
 from batchgen.protocol.prompt import Chat, Prompt
+from batchgen.protocol.request import Api
 
 _NO_CHAT = Chat([])
 
@@ -87,7 +88,7 @@ class ReplyPlanner:
             self._grammars.source(Shape(constraint))
 
     def plan(
-        self, prompt: Prompt, tokens: Sequence[int], values: dict[str, Any], endpoint: str | None
+        self, prompt: Prompt, tokens: Sequence[int], values: dict[str, Any], api: Api | None
     ) -> ReplyPlan:
         if not values["max_tokens"]:
             return _PLAIN
@@ -100,7 +101,7 @@ class ReplyPlanner:
         constraint = constraint_of(values)
         budget = self._budget(values, formats)
         phase = self._phase(chat, tokens, markers)
-        splits = self._splits(chat, endpoint, formats, phase)
+        splits = self._splits(chat, api, formats, phase)
         if not (splits or chat.tools or constraint or budget is not None):
             return _PLAIN
 
@@ -175,13 +176,13 @@ class ReplyPlanner:
         is_continued = chat is not _NO_CHAT and not is_cue  # Then its answer has begun.
         return Phase.ANSWER if phase is Phase.START and is_continued else phase
 
-    def _splits(self, chat: Chat, endpoint: str | None, formats: _Formats, phase: Phase) -> bool:
+    def _splits(self, chat: Chat, api: Api | None, formats: _Formats, phase: Phase) -> bool:
         """Whether the reasoning is taken out of the text."""
-        if endpoint == "/v1/completions":  # Its result has no place for reasoning.
+        if api and api.splits_reasoning is False:  # Its result has no place for reasoning.
             return False
         if self._reasoning_parser is not None:
             return self._reasoning_parser != "none"
-        if endpoint == "/v1/responses" or chat.tools:
+        if (api and api.splits_reasoning) or chat.tools:
             return True
         if formats.is_harmony and (chat is not _NO_CHAT or phase is Phase.START):
             return True

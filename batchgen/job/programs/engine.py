@@ -22,7 +22,7 @@ from batchgen.job.resume.journal import key_of
 from batchgen.protocol.errors import RequestError
 from batchgen.protocol.images import ImageInput
 from batchgen.protocol.prompt import Prompt
-from batchgen.protocol.request import Failure, ProgramCall, Request, Result, Usage
+from batchgen.protocol.request import ProgramCall, Request, Result, Usage, failure_of
 from batchgen.protocol.sampling_params import SamplingParams
 
 MAX_CALLS = 1000  # for each row
@@ -194,23 +194,17 @@ class ProgramEngine:
                 raise request.prompt
             result = await self._function(row)
         except RequestError as error:
-            result = _failed(request, error.code, str(error))
+            result = failure_of(request, error)
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:  # such as a cancellation. The row must get a result.
-            result = _failed(request, "program_error", f"the row was ended by {error!r}")
+            fault = f"the row was ended by {error!r}"
+            result = failure_of(request, RequestError(fault, "program_error"))
         row.has_ended = True
         for call in row.pending:  # It has not waited for these.
             self.drop(call)
         if row.calls > MAX_CALLS:  # even if the program caught that
-            message = (
-                f"the row made over {MAX_CALLS:,} calls: end its loop sooner, or split the row"
-            )
-            result = _failed(request, "program_error", message)
+            fault = f"the row made over {MAX_CALLS:,} calls: end its loop sooner, or split the row"
+            result = failure_of(request, RequestError(fault, "program_error"))
         if self._tasks.pop(number, None):
             self._finished[number] = dataclasses.replace(result, metadata=request.metadata)
-
-
-def _failed(request: Request, code: str, message: str) -> Result:
-    failure = Failure(code=code, message=message, line=request.line, file=request.file)
-    return Result(id=request.id, error=failure)

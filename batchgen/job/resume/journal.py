@@ -29,8 +29,8 @@ SYNC_SECONDS = 2
 _LOCK_TRIES = 10  # `is_locked` holds the lock for a moment, so one failure means nothing.
 _LOCK_RETRY_SECONDS = 0.02
 # A request's field that is in neither list joins the key when it differs from its default.
-_IN_EVERY_KEY = ("id", "occurrence", "prompt", "params", "endpoint", "echo", "declined")
-_NOT_IN_KEY = ("metadata", "line", "size", "fallback", "file", "repeated", "images")
+_IN_EVERY_KEY = ("id", "occurrence", "prompt", "params", "api", "echo", "declined")
+_NOT_IN_KEY = ("metadata", "line", "size", "file", "repeated", "images")
 _sorted_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
@@ -40,7 +40,7 @@ def key_of(request: Request) -> str:
     if not isinstance(request.prompt, RequestError):  # A release may reword an error.
         params = given(request.params)
         params.pop("prediction", None)  # Draft tokens change only the speed.
-        facts += _prompt_facts(request.prompt), params, request.endpoint
+        facts += _prompt_facts(request.prompt), params, request.api and request.api.name
         facts += ["echo"] * request.echo + sorted(request.declined)
         if request.images:
             facts.append({"images": [image.digest for image in request.images]})

@@ -23,6 +23,7 @@ from typing import IO, Any, NamedTuple
 
 from batchgen.engine.interface import Stats
 from batchgen.formats.disk import open_as_private_as, write_all
+from batchgen.formats.openai.endpoints import BY_URL
 from batchgen.formats.validation import validated
 from batchgen.formats.writers.flat import ArrowRow, Columns, as_dict
 from batchgen.formats.writers.formats import OutputFormat
@@ -55,14 +56,14 @@ class SeenRequest(NamedTuple):
     occurrence: int
     line: int | None
     file: str | None
-    openai: list[Any] | None  # the endpoint, and what its result repeats of the body and the chat
+    openai: list[Any] | None  # the API's name, and what the result repeats of the body and chat
     metadata: list[str]  # which of the columns are the user's data
     asked: Collection[str]
     columns: Columns
 
     def as_request(self) -> Request:
         """A request with just the fields that its result line repeats."""
-        endpoint, repeated, chat = self.openai or (None, {}, {})
+        url, repeated, chat = self.openai or ("", {}, {})
         columns = as_dict(self.columns)
         return Request(
             self.id,
@@ -71,7 +72,7 @@ class SeenRequest(NamedTuple):
             metadata={name: columns[name] for name in self.metadata},
             line=self.line,
             file=self.file,
-            endpoint=endpoint,
+            api=BY_URL.get(url),
             repeated=repeated,
         )
 
@@ -114,7 +115,7 @@ class ProgressWriter:
                 self._batch, data = columns.batch, self._encoder.encode(columns.batch)
                 self._add(b'{"arrow": %d}\n%b' % (len(data), data))
         chat = request.prompt.options if isinstance(request.prompt, Chat) else {}
-        openai = request.endpoint and [request.endpoint, request.repeated, chat]
+        openai = request.api and [request.api.name, request.repeated, chat]
         where = request.id, request.occurrence, request.line, request.file, openai
         self._add(json.dumps([key, *where, [*request.metadata], asked, cells]).encode() + b"\n")
 

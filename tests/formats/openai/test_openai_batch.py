@@ -101,3 +101,10 @@ def test_broken_lines_keep_the_format_and_take_no_ones_id(run):
     _, results, _ = run(['{"custom_id": "cut', {"custom_id": "b", "method": "POST"}, "x", good])
     assert [result["custom_id"] for result in results] == ["line-1", "b", "line-3", "0"]
     assert [result["response"]["status_code"] for result in results] == [400, 400, 400, 200]
+
+
+def test_a_null_field_of_another_endpoint_changes_nothing(run):
+    """A file that has been through a table has every line's keys in every body."""
+    _, plain, _ = run(lines({"messages": HELLO}))
+    assert validated(plain[0]).object == "chat.completion"
+    assert run(lines({"messages": HELLO, "prompt": None}))[:2] == (0, plain)

@@ -10,6 +10,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from batchgen.compare.outcomes import read_outcomes
+from batchgen.formats.openai.endpoints import BY_URL
 from batchgen.formats.writers.flat import Entry, as_dict
 from batchgen.formats.writers.formats import OutputWriter, format_for
 from batchgen.formats.writers.results import result_line
@@ -169,7 +170,7 @@ def test_a_csv_that_pandas_turned_into_parquet(run, cli, tmp_path):
 def test_a_reply_that_repeated_itself_is_cut_in_openais_terms(endpoint, kind):
     output = Output(text="a", finish_reason="repetition", token_ids=None)
     result = Result(id=0, outputs=[output], usage=Usage(prompt_tokens=1, completion_tokens=1))
-    line = result_line(Request(0, Chat([]), endpoint=endpoint), result, "model")
+    line = result_line(Request(0, Chat([]), api=BY_URL[endpoint]), result, "model")
     body = kind.model_validate(json.loads(line)["response"]["body"])
     assert (
         body.status == "incomplete"
