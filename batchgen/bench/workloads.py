@@ -72,6 +72,7 @@ SHAPES: dict[str, dict[str, Any]] = {  # These run with random weights.
         linear_num_value_heads=48,
     ),
     "qwen3.5-35b-a3b": _qwen3_5("qwen3_5_moe", "Qwen3_5Moe"),
+    "qwen3.5-35b-a3b-half": _qwen3_5("qwen3_5_moe", "Qwen3_5Moe", num_hidden_layers=20),
     # Not from a published config: Qwen3.5-35B-A3B's sizes, and transformers' defaults for the rest.
     "qwen4-35b-a3b": _qwen3_5(
         "qwen4_moe",

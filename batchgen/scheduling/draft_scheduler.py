@@ -9,7 +9,7 @@ For a sequence "abcde" of which it has computed "abc", two drafts take two passe
 
 A prediction head also takes, with each token, the target's hidden state for the token before. Only
 the latest step's are kept, so a head cannot lag: its first pass always has all that step's tokens.
-It never sees a prefix that came from the cache.
+It never sees a prefix that came from the cache, or the tokens up to a step in which it rested.
 """
 
 from array import array
@@ -63,7 +63,9 @@ class DraftScheduler:
         ]
         self._is_stateful[slots] = [request.sampling.is_stateful for request in requests]
         self._prompt_lengths[slots] = [len(request.prompt) for request in requests]
-        firsts = self._running.computed[slots] + 1 if self._config.is_head else 0
+        self._start_at(slots, self._running.computed[slots] + 1 if self._config.is_head else 0)
+
+    def _start_at(self, slots: np.ndarray, firsts: np.ndarray | int) -> None:
         self._firsts[slots] = self._computed[slots] = self._reaches[slots] = firsts
 
     def free(self, slots: np.ndarray) -> None:
@@ -185,8 +187,16 @@ class DraftScheduler:
         )
 
     def keeps_hidden(self, slots: np.ndarray, ends: np.ndarray, end_rows: np.ndarray) -> bool:
-        """Whether the next passes need this step's hidden states, which it notes the rows of."""
+        """Whether the next passes need this step's hidden states, which it notes the rows of.
+
+        A head rests while drafts would not pay, since keeping up with the model costs it a layer.
+        """
         if not self._config.is_head:
+            return False
+        running = len(self._running)
+        if not (self._running.num_drafts.any() or self.policy.choose(running, running).length):
+            self.table.free(slots)
+            self._start_at(slots, ends + 1)
             return False
         self._reaches[slots], self._hidden_rows[slots] = ends + 1, end_rows - ends
         return bool(self._is_wanted[slots].any())
