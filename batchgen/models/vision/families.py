@@ -6,6 +6,7 @@ which makes them four times smaller, and spares the host the arithmetic.
 
 import functools
 import importlib
+import itertools
 import math
 import sys
 from abc import ABC, abstractmethod
@@ -19,7 +20,6 @@ from PIL import Image
 
 from batchgen.models.families.common import Config
 from batchgen.models.loader.files import ModelFiles, read_json
-from batchgen.models.vision.resizing import pixels_of, resized
 from batchgen.protocol.errors import BatchgenError, UsageError, brief
 
 Grid = tuple[int, int]  # rows and columns: of tiles, or of tokens
@@ -81,34 +81,31 @@ class Idefics3(VisionFamily):
     def _configure(self, tower: Config) -> None:
         self.patches_per_token = self.config.scale_factor**2
         self._tile_tokens = (tower.image_size // tower.patch_size) ** 2 // self.patches_per_token
-        self._size = sys.modules[self.processor.__module__].get_resize_output_image_size
+        self._resized = sys.modules[self.processor.__module__].get_resize_output_image_size
         side = self.processor.size["longest_edge"]
         tiles = math.ceil(side / tower.image_size) ** 2 if self.processor.do_image_splitting else 0
         self.max_tokens = (tiles + 1) * self._tile_tokens
 
     def cut(self, image: Image.Image) -> tuple[np.ndarray, Grid]:
-        """The processor's steps, with a faster resize and fewer copies."""
+        """The processor's steps, but with no array between them: making one holds the GIL."""
         side, resample = self.config.vision_config.image_size, self.processor.resample
-        pixels = pixels_of(image)
         if self.processor.do_resize:
-            size = self._size(pixels.transpose(2, 0, 1), self.processor.size["longest_edge"])
-            pixels = resized(pixels, size[0], size[1], resample)
-        rows, columns = self._grid(pixels, side) if self.processor.do_image_splitting else (1, 1)
-        pixels = resized(pixels, rows * side, columns * side, resample)
+            shape = np.broadcast_to(0, (3, image.height, image.width))
+            height, width = self._resized(shape, self.processor.size["longest_edge"])
+            image = image.resize((width, height), resample)
+        rows, columns = self._grid(image, side) if self.processor.do_image_splitting else (1, 1)
+        image = image.resize((columns * side, rows * side), resample)
         if rows == columns == 1:
             rows = columns = 0
-        tiles = np.empty((rows * columns + 1, 3, side, side), np.uint8)
-        if rows:
-            squares = pixels.reshape(rows, side, columns, side, 4).transpose(0, 2, 4, 1, 3)
-            tiles[:-1].reshape(rows, columns, 3, side, side)[...] = squares[:, :, :3]
-        tiles[-1] = resized(pixels, side, side, resample).transpose(2, 0, 1)[:3]
-        return tiles, (rows, columns)
+        corners = itertools.product(range(0, rows * side, side), range(0, columns * side, side))
+        tiles = [image.crop((left, top, left + side, top + side)) for top, left in corners]
+        tiles.append(image.resize((side, side), resample))
+        return np.stack([*map(np.asarray, tiles)]).transpose(0, 3, 1, 2), (rows, columns)
 
     @staticmethod
-    def _grid(pixels: np.ndarray, side: int) -> Grid:
+    def _grid(image: Image.Image, side: int) -> Grid:
         """The long side is stretched to whole tiles, and then the short one."""
-        height, width, _ = pixels.shape
-        ratio, along = width / height, math.ceil(max(height, width) / side)
+        ratio, along = image.width / image.height, math.ceil(max(image.size) / side)
         if ratio >= 1:
             return math.ceil(int(along * side / ratio) / side), along
         return along, math.ceil(int(along * side * ratio) / side)
