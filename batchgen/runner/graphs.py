@@ -10,7 +10,6 @@ from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import InputBuffers
 
 _UNITS = ((8, 8), (64, 16), (256, 32), (512, 64), (2048, 128), (GRAPH_TOKENS, 256))
-_QUIET_STEPS = 16  # A job as short as this is over before a graph would pay.
 # Tokens of padding times bytes of weights. Running this much takes about as long as a recording.
 _PADDING_WORTH_A_GRAPH = 1e13
 # In the same unit, a step that runs for some 70 ms on an H100. A longer one hides its launches.
@@ -29,12 +28,12 @@ def max_graph_tokens(step_tokens: int, weight_bytes: int, dtype: torch.dtype) ->
 class Graphs:
     """A graph for each set of input shapes, recorded when it comes for the second time.
 
-    The first time runs normally, which compiles the kernels.
+    The first time runs normally, which loads the kernels. A recording costs the host little more
+    than such a run, so it pays from the third time on.
     """
 
     def __init__(self, platform: Platform, weight_bytes: int, max_tokens: int) -> None:
         self._platform, self.max_tokens = platform, max_tokens
-        self._steps = 0
         self._seen: set[Hashable] = set()
         self.recorded: dict[Hashable, tuple[InputBuffers, Callable[[], object]]] = {}
         self._retired: object = None  # Their pool of working memory would die with the last one.
@@ -77,9 +76,7 @@ class Graphs:
             replay()
             return
         buffers = InputBuffers(self._platform, arrays)
-        self._steps += 1
-        # A large step means that much work is waiting, so its graph will be used.
-        if shapes in self._seen and (self._steps > _QUIET_STEPS or size > GRAPH_TOKENS):
+        if shapes in self._seen:
             replay = self._platform.record(lambda: work(buffers.tensors))
             self.recorded[shapes] = buffers, replay
             self._sizes.add(size)

@@ -121,7 +121,7 @@ def plan_work(step: Sequences, group: int, tiles: AttentionTiles, tokens: int) -
         _padded(spans, slots),
         _padded(shared, _grown(len(shared), capacity)),
         _padded(members, slots),
-        _padded(merges, min(tokens, _grown(len(merges), 1024))),
+        _padded(merges, min(tokens, _grown(len(merges), capacity))),
     )
 
 
@@ -137,7 +137,7 @@ def with_pages(work: Work[np.ndarray], pages: np.ndarray) -> Work[np.ndarray] | 
 
 def _default_capacity(tokens: int) -> int:
     """How many sequences, of a few thousand keys each, the arrays hold before they must grow."""
-    return max(min(tokens, 1024), 128)
+    return max(min(tokens, 2048), 128)
 
 
 def _spans(

@@ -135,9 +135,8 @@ def test_every_family(checkpoint, tmp_path, name):
 
 
 @pytest.mark.parametrize("where", [harness.INTERPRETED])
-def test_on_the_gpu_path(tmp_path, where, monkeypatch):
+def test_on_the_gpu_path(tmp_path, where):
     """Two at a time, so that one graph is replayed with different adapters."""
-    monkeypatch.setattr("batchgen.runner.graphs._QUIET_STEPS", 0)
     model = tiny.save("qwen3", tmp_path / "model", num_hidden_layers=1)
     two = {
         name: save_adapter(model, tmp_path / name, **STYLES[name]) for name in ("wide", "narrow")
@@ -153,9 +152,8 @@ def test_on_the_gpu_path(tmp_path, where, monkeypatch):
         harness.ON_GPU,
     ],
 )
-def test_latent_attention(tmp_path, where, monkeypatch):
+def test_latent_attention(tmp_path, where):
     """Its kv_b_proj is cut up by head, and so is an adapter's change to it."""
-    monkeypatch.setattr("batchgen.runner.graphs._QUIET_STEPS", 0)
     model = tiny.save("deepseek-v3", tmp_path / "model", num_hidden_layers=1)
     targets = dict(a=["kv_b_proj"], b=["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"])
     two = {k: save_adapter(model, tmp_path / k, target_modules=v) for k, v in targets.items()}

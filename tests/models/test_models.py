@@ -114,13 +114,12 @@ def test_bfloat16_on_a_gpu(checkpoint, name):
     "name", sorted(tiny.MODELS.keys() - {"gemma4-wide", *tiny.LATENT, *tiny.SPARSE})
 )
 @pytest.mark.parametrize("backend", ["flash", "flashinfer"])
-def test_a_librarys_attention_in_graphs(checkpoint, monkeypatch, backend, name):
+def test_a_librarys_attention_in_graphs(checkpoint, backend, name):
     pytest.importorskip("flash_attn" if backend == "flash" else backend)
     if name == "gpt-oss" and not (backend == "flash" and installed_package("flash-attn-4")):
         with pytest.raises(BatchgenError, match="it has no attention sinks"):
             start(checkpoint(name), "cuda", dtype="float16", attention_backend=backend)
         return
-    monkeypatch.setattr("batchgen.runner.graphs._QUIET_STEPS", 0)
     spy = mock.patch.object(CudaPlatform, "record", autospec=True, side_effect=CudaPlatform.record)
     with spy as record:
         assert_close_in_16_bits(checkpoint(name), name, "float16", attention_backend=backend)

@@ -150,9 +150,8 @@ def test_no_draft_changes_a_byte(checkpoint, where):
 
 
 @pytest.mark.parametrize("where", [SLOWLY_INTERPRETED, harness.ON_GPU])
-def test_replayed_steps_beyond_the_budget(checkpoint, monkeypatch, where):
+def test_replayed_steps_beyond_the_budget(checkpoint, where):
     """One sequence is sparse throughout, and the other becomes so. Steps have padding."""
-    monkeypatch.setattr("batchgen.runner.graphs._QUIET_STEPS", 0)
     folder = checkpoint("qwen4-moe")
     llm = start(folder, where, max_num_batched_tokens=16)
     assert worst_error(llm, harness.reference_model(folder), random_prompts([21, 16]), 7) < 1e-5
