@@ -1,4 +1,4 @@
-"""What a prediction head gains, on a shape with random weights, if a given share of drafts is right.
+"""What a prediction head gains, on random weights, if a given share of its drafts is right.
 
     python scripts/bench_drafts.py write --model qwen3.5-35b-a3b-half --right 0.7 0
 
@@ -41,8 +41,8 @@ def replace_draws(runner, drafts):
 
 def started(model, dtype, **settings):
     gc.collect()
-    options = Options(model=model, dtype=dtype, generation_config="none", speculate=False)
-    return Batchgen(options_for(model, Options(**vars(options) | settings)))
+    settings |= dict(model=model, dtype=dtype, generation_config="none", speculate=False)
+    return Batchgen(options_for(model, Options(**settings)))
 
 
 def main():
@@ -54,6 +54,7 @@ def main():
     parser.add_argument("--right", type=float, nargs="+", default=[0.7], help="shares of drafts")
     given = parser.parse_args()
     items = WORKLOADS[given.workload].items()[: given.limit]
+    items = [item.with_params(seed=seed) for seed, item in enumerate(items)]  # for every run
     items = [item.with_params(seed=seed) for seed, item in enumerate(items)]  # for every run
 
     engine = started(given.model, given.dtype)

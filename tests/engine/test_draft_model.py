@@ -203,6 +203,20 @@ def test_a_prediction_head_changes_no_byte(checkpoint, tmp_path, where):
         assert found == expected and proposed > 60
 
 
+def test_a_prediction_head_rests_while_drafts_would_not_pay(checkpoint, tmp_path):
+    with_head(checkpoint("qwen3.5"), folder := tmp_path / "model")
+    expected, _, _ = run(start(folder, speculate=False))
+    llm = drafting(folder, draft_model="mtp")
+    core, rests = engine_of(llm), itertools.cycle([True] * 9 + [False] * 14)
+    policy, head = core.scheduler.drafts.model.policy, core.runner.drafter.model
+    with mock.patch.object(head, "forward", wraps=head.forward) as forward:
+        policy.choose = lambda *_: DraftChoice(0, 0)
+        assert run(llm)[0] == expected and not forward.called
+        policy.choose = lambda *_: DraftChoice(0 if next(rests) else 1, 0)
+        found, proposed, _ = run(llm)
+        assert found == expected and proposed > 20
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("where", [harness.INTERPRETED])
 def test_drafts_through_the_kernels_and_graphs(checkpoint, tmp_path, where):
