@@ -66,6 +66,8 @@ class Rule:
     soft_cap: float | None = None
     alibi: torch.Tensor | None = None  # float32 [heads]: slopes
     sinks: torch.Tensor | None = None  # float32 [heads]: logits that carry no value
+    # For an FP8 cache, float32 [key heads] for keys and for values. None is 1. It is internal.
+    cache_scales: tuple[torch.Tensor, torch.Tensor] | None = None
 
     @property
     def features(self) -> frozenset[str]:
@@ -150,6 +152,10 @@ class Backend(ABC):
     def page_shape(self) -> tuple[int, ...]:
         """The shape of one page of keys, or of values."""
         return self.heads.keys, self.page_size, self.heads.size
+
+    def page_dtype(self) -> torch.dtype:
+        """The type of such a page's elements. It is internal."""
+        return self.dtype
 
     def index_shape(self) -> tuple[int, ...] | None:
         """The shape of a page of an indexer's keys, if the layer has any. It is internal."""

@@ -59,7 +59,25 @@ class TritonBackend(Backend):
         rule: Rule,
     ) -> torch.Tensor:
         work, variant = Work(*plan.arrays), self.variant(rule)
-        return attention(q, keys, values, work, self._tiles, rule.scale, variant)
+        return attention(q, keys, values, work, self._tiles, rule.scale, variant, rule.cache_scales)
+
+
+class Fp8TritonBackend(TritonBackend):
+    """The same kernel over an FP8 cache. Its plain pages still lack `Rule.cache_scales`."""
+
+    def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(heads, dtype, device)
+        gpu = launch.device_properties(device)
+        self._tiles = launch.fp8_attention_tiles(gpu, heads.size, heads.group)
+
+    def page_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn
+
+    def convert_cache(self, cache: torch.Tensor) -> torch.Tensor:
+        return cache.to(self.page_dtype())
+
+    def plain_cache(self, pages: torch.Tensor) -> torch.Tensor:
+        return pages.to(self.dtype)
 
 
 class VariantBackend(TritonBackend):

@@ -45,6 +45,7 @@ _NEED_A_MODEL = (
 _ANYWHERE: dict[str, Any] = {
     "device": "cpu",
     "dtype": "auto",
+    "kv_cache_dtype": "auto",
     "attention_backend": "auto",
     "deterministic": False,
     "tensor_parallel_size": 1,

@@ -13,6 +13,7 @@ from batchgen.attention.flash_versions import flash_class
 from batchgen.attention.flashinfer_backend import FlashInferBackend
 from batchgen.attention.probe import backend_plugins, probe_backends
 from batchgen.attention.sdpa_backend import SdpaBackend
+from batchgen.engine.fp8_cache import uses_fp8_cache
 from batchgen.models.base import ModelConfig
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.loader.source import resolve_model
@@ -45,6 +46,7 @@ class EngineConfig:
     backends: dict[Heads, Backend]  # one for each shape of heads in the model
     attention_package: str | None  # the plugin that it came from
     uses_graphs: bool
+    fp8_cache: bool = False
     rank_devices: tuple[torch.device, ...] = ()  # one for each rank, if the model is split
     rank_spare_bytes: int | None = None  # the least memory that any rank has beside its weights
     draft: "EngineConfig | None" = None  # the draft model's, unless that is the prediction head
@@ -118,6 +120,8 @@ def decide(options: Options, rank_devices: tuple[torch.device, ...] | None = Non
     requested, plugins = options.attention_backend or "auto", backend_plugins()
     if model_config.is_encoder:
         requested = _encoder_backend(requested, platform)
+    if fp8_cache := uses_fp8_cache(options, model_config, platform, dtype):
+        requested = "triton"
     candidates = platform.backends if requested == "auto" else [requested]
     selector_config = probe_backends(
         platform, dtype, shapes, model_config.features, options.deterministic, plugins, candidates
@@ -125,6 +129,8 @@ def decide(options: Options, rank_devices: tuple[torch.device, ...] | None = Non
     choice = selector.choose(requested, selector_config)
     if model_config.is_encoder:
         choice = choice._replace(reason="bidirectional")
+    elif fp8_cache:
+        choice = choice._replace(reason="with an FP8 cache")
     wants_graphs = platform.has_graphs and not (options.enforce_eager or model_config.is_encoder)
     if options.cpu_offload_gb:
         if why := offload_problem(platform, model_config):
@@ -141,7 +147,7 @@ def decide(options: Options, rank_devices: tuple[torch.device, ...] | None = Non
     ops = _ops(platform, dtype, invariant)
     plugin = None if choice.package else plugins.get(choice.backend)
     kind = (plugin and plugin.loaded) or backend_class(
-        choice.backend, choice.assisted, choice.package
+        choice.backend, choice.assisted, choice.package, fp8_cache
     )
     backends = {}
     for heads in shapes:
@@ -165,6 +171,7 @@ def decide(options: Options, rank_devices: tuple[torch.device, ...] | None = Non
         backends=backends,
         attention_package=plugin.package if plugin else None,
         uses_graphs=wants_graphs and can_record and not selector_config.triton_problem,
+        fp8_cache=fp8_cache,
         rank_devices=rank_devices or (),
     )
     if rank_devices and plugin and choice.backend != FLASHINFER:  # It may tell heads by number.
@@ -229,16 +236,18 @@ def dtype_for(name: str, stored: torch.dtype, platform: Platform) -> torch.dtype
     return dtype
 
 
-def backend_class(name: str, assisted: bool = False, package: str | None = None) -> type[Backend]:
+def backend_class(
+    name: str, assisted: bool = False, package: str | None = None, fp8_cache: bool = False
+) -> type[Backend]:
     """`package` picks among the versions of FlashAttention."""
     if assisted:  # Triton is imported only where it is used.
         from batchgen.attention.assisted_backend import with_our_kernel
 
         return with_our_kernel(flash_class(package))
     if name == "triton":
-        from batchgen.attention.triton_backend import TritonBackend
+        from batchgen.attention.triton_backend import Fp8TritonBackend, TritonBackend
 
-        return TritonBackend
+        return Fp8TritonBackend if fp8_cache else TritonBackend
     if name == "flash":
         return flash_class(package)
     return {FLASHINFER: FlashInferBackend, "cpu": CpuBackend}.get(name, SdpaBackend)

@@ -107,7 +107,7 @@ def _new_cache(config: EngineConfig, backends: list[Backend], weight_bytes: int)
     """Every layer keeps all its pages, even one with a sliding window."""
     options, platform, page_size = config.options, config.platform, backends[0].page_size
     shapes = [LayerShape(0, backend) for backend in backends]
-    page_bytes = sum(shape.page_bytes(config.ops.dtype) for shape in shapes)
+    page_bytes = sum(shape.page_bytes() for shape in shapes)
     if options.kv_cache_tokens:
         pages = -(-options.kv_cache_tokens // page_size)
     else:

@@ -167,7 +167,8 @@ def _random_text(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Queries, and the caches of keys and of values that hold their text."""
     (queries, key_heads, size), device = backend.heads, backend.device
-    keys, values = torch.zeros(2, pages, *backend.page_shape(), dtype=ops.dtype, device=device)
+    shape = 2, pages, *backend.page_shape()
+    keys, values = torch.zeros(shape, dtype=backend.page_dtype(), device=device)
     qkv = noise(length, (queries + 2 * key_heads) * size, device=device, dtype=ops.dtype)
     slots = torch.arange(length, dtype=torch.int32, device=device)
     if not isinstance(backend, LatentBackend):

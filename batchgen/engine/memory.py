@@ -36,7 +36,7 @@ def _empty_layout(config: EngineConfig) -> CacheLayout:
     shapes, windows = layer_shapes(config)
     page_bytes = [0] * len(windows)
     for shape in shapes:
-        page_bytes[shape.kind] += shape.page_bytes(config.ops.dtype)
+        page_bytes[shape.kind] += shape.page_bytes()
     if state_size := sum(config.model_config.state_sizes):
         page_bytes.append(4 * state_size)
     return CacheLayout(

@@ -27,6 +27,7 @@ from batchgen.models.lora.adapter import Adapter, read_adapter, refuse_other_tem
 from batchgen.models.lora.layers import LoraManager
 from batchgen.models.offload import Offloader
 from batchgen.models.pooling.dense import load_dense
+from batchgen.models.quantization.config import CACHE
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import dtype_name
 from batchgen.platforms.cpu import thread_count, using_threads
@@ -225,7 +226,7 @@ def _log_model(config: EngineConfig) -> None:
     if (pooling := model.pooling) and not pooling.labels:
         log.info("Pooling: %s, %snormalised", pooling.mode, "" if pooling.normalize else "not ")
     if model.quantization:
-        log.info("Quantised: %s", model.quantization)
+        log.info("Quantised: %s", model.quantization.describe([CACHE] * config.fp8_cache))
     if options.load_format == "dummy":
         log.info("Weights: random, so the outputs mean nothing")
     if options.lora:
@@ -256,7 +257,7 @@ def load_model(
 
     model = place = None
     try:
-        loading = LoadContext(ops, device, dummy, lora, loaded, offloader, group)
+        loading = LoadContext(ops, device, dummy, lora, loaded, offloader, group, config.fp8_cache)
         model = config.model_config.load(loading)
     except (MemoryError, RuntimeError) as error:
         if not (place := exhausted(error, device)):

@@ -10,6 +10,7 @@ import torch
 from batchgen.attention.backend import Backend, Heads, Plan
 from batchgen.models.lora.layers import LoraManager
 from batchgen.models.offload import Offloader
+from batchgen.models.quantization.config import Quantization
 from batchgen.models.spec import Spec
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
@@ -90,6 +91,7 @@ class LoadContext(NamedTuple):
     on_layer: Callable[[int, int], None]  # called with (layers loaded, total layers)
     offloader: Offloader
     group: "RankGroup | None" = None  # the ranks among which to split the model
+    fp8_cache: bool = False  # whether to read the cache's scales
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +112,7 @@ class ModelConfig:
     features: frozenset[str]  # see `Rule.features`
     load: Callable[[LoadContext], Model]
     spec: Spec | None = None  # set if batchgen's decoder runs it
-    quantization: str | None = None  # a description for the log, if the weights are quantised
+    quantization: Quantization | None = None
     uses_transformers: bool = False  # whether transformers' code runs it, and not our decoder
     implementation: str = "batchgen's decoder"  # a description for the log
     image_problem: str | None = "batchgen runs only its text"  # None if it can take images

@@ -73,8 +73,8 @@ class Attention:
 
         qkv = self.qkv_proj(x)
         qkv, gate = qkv.tensor_split([qkv.shape[1] - self.gates], 1) if self.gates else (qkv, None)
-        written = slots if self.writes_cache else None
-        q = ops.rotate_and_cache(qkv, keys, values, written, angles, self.qk_norms)
+        written, scales = slots if self.writes_cache else None, self.rule.cache_scales
+        q = ops.rotate_and_cache(qkv, keys, values, written, angles, self.qk_norms, scales)
         if self.rope in context.query_scales:
             q *= context.query_scales[self.rope]
         attended = backend.attend(q, keys, values, plan, self.rule).flatten(1)

@@ -102,7 +102,7 @@ def read_model_config(
         features=spec.features,
         load=functools.partial(load_decoder, spec, files, quantization),
         spec=spec,
-        quantization=quantization.describe() if quantization else None,
+        quantization=quantization,
         image_problem=image_problem(stored),
     )
 

@@ -10,7 +10,7 @@ import functools
 import torch
 
 from batchgen.ops.cpu_linear import PanelLinear, WeightMemory
-from batchgen.ops.interface import Angles, HeadNorms, Linear, Norm, Share
+from batchgen.ops.interface import Angles, CacheScales, HeadNorms, Linear, Norm, Share
 from batchgen.ops.quantized import Matrix
 from batchgen.ops.recurrent import RecurrentLayer
 from batchgen.ops.torch_ops import TorchOps
@@ -107,6 +107,7 @@ class CpuOps(TorchOps):
         slots: torch.Tensor | None,
         angles: Angles | None,
         norms: HeadNorms | None,
+        cache_scales: CacheScales | None = None,
     ) -> torch.Tensor:
         pages, key_heads, page_size, size = keys.shape
         tokens = qkv.shape[0]

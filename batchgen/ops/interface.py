@@ -20,6 +20,7 @@ from batchgen.ops.quantized import Matrix
 from batchgen.ops.recurrent import RecurrentLayer
 
 Operand = Any  # A linear layer's input [rows, inputs], in the form that this layer wants.
+CacheScales = tuple[torch.Tensor, torch.Tensor]  # see `Rule.cache_scales`
 Angles = tuple[torch.Tensor, torch.Tensor]  # cosines and sines, float32 [tokens, turning pairs]
 HostTable = Callable[[torch.Tensor], torch.Tensor]  # from int64 [rows] to those rows, on the device
 QUERY_BLOCK = 64  # tokens: see `Packed`
@@ -262,6 +263,7 @@ class Ops(ABC):
         slots: torch.Tensor | None,
         angles: Angles | None,
         norms: HeadNorms | None,
+        cache_scales: CacheScales | None = None,
     ) -> torch.Tensor:
         """Normalise and rotate queries and keys, cache keys and values, and return the queries.
 
@@ -271,6 +273,8 @@ class Ops(ABC):
 
         With no `slots`, `qkv` holds only queries, and nothing is cached. It may be the first
         columns of a wider tensor.
+
+        Only `TritonOps` meets an FP8 cache. It divides by `cache_scales`, and saturates.
         """
 
     @abstractmethod

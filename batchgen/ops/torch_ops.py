@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 from batchgen.ops.interface import (
     Angles,
+    CacheScales,
     Experts,
     HeadNorms,
     HostTable,
@@ -152,6 +153,7 @@ class TorchOps(Ops):
         slots: torch.Tensor | None,
         angles: Angles | None,
         norms: HeadNorms | None,
+        cache_scales: CacheScales | None = None,
     ) -> torch.Tensor:
         _, kv_heads, page_size, head_size = keys.shape
         heads = qkv.float().view(len(qkv), -1, head_size)

@@ -9,6 +9,7 @@ from batchgen.ops import recurrent_triton
 from batchgen.ops.interface import (
     QUERY_BLOCK,
     Angles,
+    CacheScales,
     Experts,
     HeadNorms,
     HostTable,
@@ -237,8 +238,9 @@ class TritonOps(Ops):
         slots: torch.Tensor | None,
         angles: Angles | None,
         norms: HeadNorms | None,
+        cache_scales: CacheScales | None = None,
     ) -> torch.Tensor:
-        return rotary.rotate_and_cache(qkv, keys, values, slots, angles, norms)
+        return rotary.rotate_and_cache(qkv, keys, values, slots, angles, norms, cache_scales)
 
     def rotate_and_cache_latent(
         self,

@@ -134,6 +134,15 @@ class Options:
             "NAME",
         ),
     ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"],
+        Flag(
+            ENGINE,
+            "fp8 halves the KV cache, on a GPU. auto is the run's type, or under --dtype auto what "
+            "the checkpoint declares.",
+            "auto|fp8",
+        ),
+    ] = "auto"
     deterministic: Annotated[
         bool, Flag(ENGINE, "Require batch invariance: the same bytes in any batch.")
     ] = False

@@ -18,7 +18,7 @@ _REMEDIES = {
     "pipeline_parallel_size enable_expert_parallel distributed_executor_backend "
     "disable_custom_all_reduce": "leave it out: only `tensor_parallel_size` splits a model",
     "quantization": "leave it out, since the checkpoint's config says how it is quantised",
-    "kv_cache_dtype": "leave it out, since the cache always has the run's `dtype`",
+    "calculate_kv_scales": "leave it out: an FP8 cache has the checkpoint's scales, or else 1",
     "enable_lora max_loras max_lora_rank max_cpu_loras lora_dtype lora_request": (
         "use LLM(lora={name: path}), and SamplingParams(lora=name)"
     ),

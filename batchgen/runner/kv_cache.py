@@ -19,10 +19,11 @@ class LayerShape(NamedTuple):
     kind: int  # which of the layout's windows it has
     backend: Backend  # the one for its shape of heads, which also gives a page's shape
 
-    def page_bytes(self, dtype: torch.dtype) -> int:
+    def page_bytes(self) -> int:
         """What `KVCache.divide` takes for each of this layer's pages."""
         numbers = self.backend.cache_parts * math.prod(self.backend.page_shape())
-        return (numbers + math.prod(self.backend.index_shape() or [0])) * dtype.itemsize
+        index_bytes = math.prod(self.backend.index_shape() or [0]) * self.backend.dtype.itemsize
+        return numbers * self.backend.page_dtype().itemsize + index_bytes
 
 
 class KVCache:
@@ -70,7 +71,7 @@ class KVCache:
         self._stacks = {}
         for shape, count in Counter(self.shapes).items():
             layer = shape.backend.cache_parts, capacities[shape.kind], *shape.backend.page_shape()
-            self._stacks[shape] = take(self._ops.dtype, count, *layer)
+            self._stacks[shape] = take(shape.backend.page_dtype(), count, *layer)
         unused = {shape: iter(stack) for shape, stack in self._stacks.items()}
         self.layers = [next(unused[shape]) for shape in self.shapes]
         self.states = [take(torch.float32, capacities[-1], size) for size in self._state_sizes]

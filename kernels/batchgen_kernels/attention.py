@@ -22,6 +22,7 @@ import triton.language as tl
 
 from batchgen_kernels.arithmetic import dot, dot_halves, two_halves
 from batchgen_kernels.attention_work import Item, Work
+from batchgen_kernels.fp8_cache import even_and_odd, head_scale, is_fp8
 from batchgen_kernels.kv_cache import Cache, Layout, bulk_descriptors, layout_of, load_tokens
 from batchgen_kernels.launch import AttentionTiles, Launch, launch_options, pdl_wait
 from batchgen_kernels.softmax import (
@@ -81,7 +82,7 @@ class _Shape(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    q: Any  # the queries alone, or for float32 (high, low)
+    q: Any  # the queries alone, for FP8 (even, odd), or for float32 (high, low)
     scale: Any  # what their dot products are to be multiplied by
     position: Any
     head_arg: Any
@@ -118,6 +119,10 @@ def _load_rows(
             tl.debug_barrier()
             high, low = tl.load(at, live, 0.0), tl.load(at + DIM, live, 0.0)
         pieces = high, low
+    elif is_fp8(step.k.pointer.dtype):  # Its keys come as float16, whatever the model's type.
+        high, _, scale = two_halves(q.to(tl.float32))
+        scale *= step.scale * head_scale(step.k.scales, step.k.kv_head)
+        pieces, scale = even_and_odd(high), tl.maximum(scale, 2.0**-126)
     else:
         pieces, scale = (q,), tl.full(head.shape, step.scale, tl.float32)  # type: ignore[assignment]
     if step.variant.head_args_ptr is not None:
@@ -133,9 +138,20 @@ def _dot_products(
     k = load_tokens(step.k, page, start, end - start, step.shape.keys, step.shape.columns)
     if len(k) == 1:
         products = dot(rows.q[0], k[0].T)
+    elif len(k) == 2:
+        products = dot(rows.q[1], k[1].T, dot(rows.q[0], k[0].T))
     else:
         products = dot_halves(rows.q[0], rows.q[1], k[0].T, k[1].T) * k[2][None, :]
     return products
+
+
+@triton.jit
+def _new_span(step: _Step) -> State:
+    state = empty_state(step.shape.rows, step.shape.columns)
+    if is_fp8(step.v.pointer.dtype):
+        unit = state.unit * head_scale(step.v.scales, step.v.kv_head)
+        state = State(state.top, state.totals, state.weighted, unit)
+    return state  # type: ignore[no-any-return]
 
 
 @triton.jit
@@ -195,7 +211,7 @@ def _walk_block(step: _Step, rows: _Rows, row: tl.tensor, index: tl.tensor, bloc
     begin = _first_key(step, block)
     while begin < block.reach:
         size = tl.where(begin < step.shape.long_span, step.shape.span, step.shape.long_span)
-        end, span = (begin // size + 1) * size, empty_state(step.shape.rows, step.shape.columns)
+        end, span = (begin // size + 1) * size, _new_span(step)
         # The block's own keys go first, as if they were the tail before its first.
         first = tl.where(begin < block.end_key, block.first_tail - 1, block.first_tail)
         for tail in range(first, tl.where(end > block.end_key, block.end_tail, block.first_tail)):
@@ -230,7 +246,7 @@ def _run_item(
             out_ptr + ((token * HEADS + head)[:, None] * step.k.layout.size + column), out, live
         )
     else:
-        state = empty_state(step.shape.rows, step.shape.columns)
+        state = _new_span(step)
         if members_ptr is None:  # noqa: SIM102 (The first is decided when compiling.)
             if item.resumes:
                 state = load_state(states_ptr, slot * HEADS + head, step.shape.columns)
@@ -317,10 +333,15 @@ def attention(
     tiles: AttentionTiles,
     scale: float,
     variant: Variant,
+    cache_scales: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> torch.Tensor:
-    """Attend with contiguous queries `q`. Rows that `work` does not name are left unwritten."""
+    """Attend with contiguous queries `q`. Rows that `work` does not name are left unwritten.
+
+    `cache_scales` are those of an FP8 cache's keys and values, if they are not all 1.
+    """
     (tokens, heads, size), layout = q.shape, layout_of(keys)
-    group, block_d = heads // layout.kv_heads, max(16, triton.next_power_of_2(size))
+    narrowest = 32 if keys.element_size() == 1 else 16  # A product has at least 16 terms.
+    group, block_d = heads // layout.kv_heads, max(narrowest, triton.next_power_of_2(size))
     out, options = torch.empty_like(q), launch_options(q.device)
     states = q.new_empty((len(work.spans), heads, state_size(block_d)), dtype=torch.float32)
     offset = tl.int32 if max(2 * q.numel(), states.numel()) < 2**31 else tl.int64
@@ -329,9 +350,12 @@ def attention(
     scale *= 1.0 if variant.score else LOG2_E.value
 
     def run(shape: Launch, grid: tuple[int, int], *own: torch.Tensor | None) -> None:
-        k = v = (None, None)
+        k: tuple[Any, Any] = None, None
+        v = k
         if shape.bulk_copy:
             k, v = (bulk_descriptors(cache, tiles.keys, block_d) for cache in (keys, values))
+        if cache_scales:
+            k, v = (k[0], cache_scales[0]), (v[0], cache_scales[1])
         _attend[grid](
             q, keys, *k, values, *v, work.page_table, work.positions, *own, scale,
             variant.mask, variant.first_key, variant.mask_arg, variant.score, variant.score_arg,

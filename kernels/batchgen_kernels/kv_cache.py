@@ -10,6 +10,8 @@ attention kernel reads *planes* instead, which tensor cores multiply as they are
 
 A token's head is scaled by its own largest number (`two_halves`). So nothing can overflow, and
 what is cached does not depend on any other token.
+
+A plain cache may also be in FP8: see `fp8_cache`.
 """
 
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from batchgen_kernels.arithmetic import two_halves
+from batchgen_kernels.fp8_cache import is_fp8, widen
 
 PLANES_PAGE = 64
 
@@ -39,7 +42,7 @@ class Cache(NamedTuple):
 
     pointer: Any
     tiles: Any  # a descriptor for bulk copies, or None
-    scales: Any  # likewise
+    scales: Any  # likewise for planes; for FP8, a pointer to the heads' scales, or None
     kv_head: Any
     layout: Layout
 
@@ -90,6 +93,8 @@ def bulk_descriptors(
     if planes:
         scales = TensorDescriptor.from_tensor(pages, [1, keys])
         pages = pages[:, : page * size].view(torch.float16).unflatten(1, (2 * page, size))
+    elif cache.dtype == torch.float8_e4m3fn:
+        pages, block_d = pages.view(torch.int16), block_d // 2
     return create_ragged_descriptor(pages, [1, keys, block_d], 1), scales
 
 
@@ -98,26 +103,29 @@ def load_tokens(
     cache: Cache, page: tl.tensor, start: tl.tensor, count: tl.tensor, KEYS: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """A tile as tensor cores take it: itself alone, or for float32 (high, low, scale).
+    """A tile as tensor cores take it: itself, for FP8 (even, odd), for float32 (high, low, scale).
 
     It begins at position `start`, which lies in `page`. Tokens after the first `count` may never
     have been written, and come as zeros.
     """
     PAGE: tl.constexpr = cache.layout.page
-    DIM: tl.constexpr = cache.layout.size
     PLANES: tl.constexpr = cache.layout.planes
+    FP8: tl.constexpr = is_fp8(cache.pointer.dtype)  # If so, each column here is a word of two.
+    DIM: tl.constexpr = cache.layout.size // 2 if FP8 else cache.layout.size
+    COLUMNS: tl.constexpr = BLOCK_D // 2 if FP8 else BLOCK_D
     first = 0 if PAGE == KEYS else tl.multiple_of(start % PAGE, KEYS)
-    token, column = tl.arange(0, KEYS), tl.arange(0, BLOCK_D)[None, :]
+    token, column = tl.arange(0, KEYS), tl.arange(0, COLUMNS)[None, :]
     index = page * cache.layout.kv_heads + cache.kv_head
     if cache.tiles is not None:
         count = tl.minimum(tl.maximum(count, 0), KEYS)
-        high = load_ragged(cache.tiles, first, count, [index, 0, 0], 1).reshape(KEYS, BLOCK_D)
+        high = load_ragged(cache.tiles, first, count, [index, 0, 0], 1).reshape(KEYS, COLUMNS)
         if PLANES:
             low = load_ragged(cache.tiles, PAGE + first, count, [index, 0, 0], 1)
-            low = low.reshape(KEYS, BLOCK_D)
+            low = low.reshape(KEYS, COLUMNS)
             scale = cache.scales.load([index, PAGE * DIM + first]).reshape(KEYS)
     else:
-        page_ptr = head_of_page(cache.pointer, index, PAGE, DIM, PLANES)
+        cache_ptr = cache.pointer.to(tl.pointer_type(tl.int16)) if FP8 else cache.pointer
+        page_ptr = head_of_page(cache_ptr, index, PAGE, DIM, PLANES)
         at, live = token[:, None] * DIM + column, (token < count)[:, None] & (column < DIM)
         if PLANES:
             halves_ptr = page_ptr.to(tl.pointer_type(tl.float16)) + first * DIM
@@ -126,8 +134,10 @@ def load_tokens(
             scale = tl.load(page_ptr + PAGE * DIM + first + token)
         else:
             high = tl.load(page_ptr + first * DIM + at, live, 0.0)
-    if PLANES:  # noqa: SIM108 (The two tuples differ in length.)
+    if PLANES:
         tile = high, low, scale
+    elif FP8:
+        tile = widen(high, 0), widen(high, 1)  # type: ignore[assignment]
     else:
         tile = (high,)  # type: ignore[assignment]
     return tile
@@ -179,5 +189,6 @@ def _copy_pages(
 
 def copy_pages(caches: torch.Tensor, pairs: torch.Tensor) -> None:
     """In contiguous `caches`, [*, pages, numbers], copy from and to each pair of pages in turn."""
+    caches = caches.view(torch.uint8) if caches.element_size() == 1 else caches
     (layers, pages, size), block = caches.shape, 4096 // caches.element_size()
     _copy_pages[triton.cdiv(size, block), layers](caches, pairs, len(pairs), pages, size, block)

@@ -234,6 +234,10 @@ def attention_tiles(
     return AttentionTiles(512, 2048, keys, prefill, decode, shared, 48 * gpu.num_sms)
 
 
+def fp8_attention_tiles(gpu: DeviceProperties, head_size: int, group: int) -> AttentionTiles:
+    return attention_tiles(gpu, 2, head_size, group)
+
+
 def latent_tiles(gpu: DeviceProperties, element_bytes: int, heads: int) -> AttentionTiles:
     """These follow from the size of shared memory at keys of 576, and have not been timed.
 

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from batchgen_kernels.fp8_cache import codes, head_scale, is_fp8
 from batchgen_kernels.kv_cache import head_of_page, layout_of, store_tokens
 from batchgen_kernels.launch import launch_options, pdl_wait
 
@@ -43,6 +44,7 @@ def _prepare(
 @triton.jit
 def _rotate_and_cache(
     qkv_ptr: tl.tensor, q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor,
+    k_scales_ptr: tl.tensor, v_scales_ptr: tl.tensor,
     slots_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, q_norm_ptr: tl.tensor,
     k_norm_ptr: tl.tensor, eps: tl.tensor, NORM_VALUES: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
@@ -74,6 +76,9 @@ def _rotate_and_cache(
         index = slot // PAGE * KV_HEADS + kv_head
         k_ptr = head_of_page(k_ptr, index, PAGE, DIM, PLANES)
         v_ptr = head_of_page(v_ptr, index, PAGE, DIM, PLANES)
+        if is_fp8(k_ptr.dtype):
+            k = codes(k, head_scale(k_scales_ptr, kv_head))
+            v = codes(v, head_scale(v_scales_ptr, kv_head))
         store_tokens(k_ptr, place, k, wanted, PAGE, DIM, PLANES)
         store_tokens(v_ptr, place, v, wanted, PAGE, DIM, PLANES)
     tl.store(q_ptr + (token * HEADS + head) * DIM + column, q, live)
@@ -86,6 +91,7 @@ def rotate_and_cache(
     slots: torch.Tensor | None,
     angles: tuple[torch.Tensor, torch.Tensor] | None,
     norms: tuple[torch.Tensor | None, torch.Tensor | None, float, bool, int] | None,
+    cache_scales: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> torch.Tensor:
     """Return the queries [tokens, heads, size].
 
@@ -94,6 +100,7 @@ def rotate_and_cache(
         norms: RMS weights for queries and keys, epsilon, whether values are normalised too,
             and the whole layer's group if one rank has only part of it. The order of a norm's sum
             follows the tile, so the tile follows that group.
+        cache_scales: those of an FP8 cache's keys and values, if they are not all 1.
     """
     kv_heads, page, size, planes = layout_of(keys)
     heads = qkv.shape[1] // size - (0 if slots is None else 2 * kv_heads)
@@ -102,7 +109,7 @@ def rotate_and_cache(
     rows, block_d = triton.next_power_of_2(whole_group or group), triton.next_power_of_2(size)
     q = qkv.new_empty((len(qkv), heads, size))
     _rotate_and_cache[len(qkv), kv_heads](
-        qkv, q, keys, values, slots, *(angles or (None, None)),
+        qkv, q, keys, values, *(cache_scales or (None, None)), slots, *(angles or (None, None)),
         *norm_arguments, kv_heads, group, size, pairs, page, planes,
         qkv.stride(0), rows, block_d,
         num_warps=min(8, max(1, rows * block_d // 1024)), **launch_options(qkv.device),

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from batchgen_kernels.arithmetic import dot, dot_halves, half_scale, halves, ordered_sum
+from batchgen_kernels.fp8_cache import even_and_odd
 
 NOTHING = tl.constexpr(float("-inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -26,7 +27,7 @@ class State(NamedTuple):
     top: Any  # [rows]: the largest score so far
     totals: Any  # [rows, LANES]: the sum of the weights
     weighted: Any  # [rows, size]: the weighted sum of the values, divided by `unit`
-    unit: Any  # [rows]: a power of two
+    unit: Any  # [rows]: a power of two, or the scale of an FP8 cache's values
 
 
 @triton.jit
@@ -51,6 +52,10 @@ def add_tile(state: State, scores: tl.tensor, row_scale: tl.tensor, v: tl.tuple)
     if len(v) == 1:
         unit = state.unit
         weighted = dot(weights.to(v[0].dtype), v[0], state.weighted * decay[:, None])
+    elif len(v) == 2:
+        unit, narrow = state.unit, weights.to(tl.float16)
+        even, odd = even_and_odd(state.weighted * decay[:, None])
+        weighted = tl.interleave(dot(narrow, v[0], even), dot(narrow, v[1], odd))
     else:
         # Each value's scale moves to its weight. The row's unit follows the largest of those, so a
         # huge value costs the others digits only if it counts.

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -73,7 +74,8 @@ def attend(name, inputs, rule, unused_pages=0, shared_keys=(), slides=False):
     """
     q = torch.cat([q for q, _, _ in inputs])
     heads = Heads(q.shape[1], *inputs[0][1].shape[1:])
-    backend = backend_class(name, assisted=name == "assisted")(heads, q.dtype, q.device)
+    kind = backend_class(name.removesuffix("-fp8"), name == "assisted", fp8_cache="fp8" in name)
+    backend = kind(heads, q.dtype, q.device)
     page = backend.page_size
     needed = [math.ceil(len(k) / page) for _, k, _ in inputs]
     order = torch.randperm(sum(needed), generator=torch.Generator().manual_seed(0)) + unused_pages
@@ -241,6 +243,46 @@ def test_triton_16_bits(kernel_device, dtype, bound):
     assert error("triton", STEPS["mixed"], "window", Heads(4, 2, 64), kernel_device, dtype) < bound
 
 
+def with_cache_scales(rule, heads, device):
+    scales = torch.linspace(0.3, 1.7, 2 * heads.keys, device=device).view(2, -1)
+    return replace(rule, cache_scales=(scales[0].clone(), scales[1].clone()))
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype", "heads"),
+    [
+        ("causal", torch.bfloat16, (8, 2, 128)),
+        ("all", torch.float16, (6, 2, 80)),
+        slow_on_a_cpu("window", torch.bfloat16, (2, 1, 256)),
+        slow_on_a_cpu("causal", torch.float16, (2, 1, 16)),
+    ],
+    ids=str,
+)
+def test_an_fp8_cache(kernel_device, variant, dtype, heads):
+    """Against the numbers that the codes stand for, it is as exact as the model's type."""
+    heads, step = Heads(*heads), [(1, 530), (1, 5), (9, 70)]
+    step += LONG_STEPS["mixed"] * (kernel_device.type == "cuda")
+    rule = with_cache_scales(rule_for(variant, heads, kernel_device), heads, kernel_device)
+    inputs = sequences(step, heads, dtype, kernel_device)
+    if dtype == torch.bfloat16:  # Queries may lie outside float16's range.
+        inputs, rule = [(q * 1e6, k, v) for q, k, v in inputs], replace(rule, scale=1e-7)
+    found = attend("triton-fp8", inputs, rule).split([n for n, _ in step])
+    for out, (q, *pair) in zip(found, inputs, strict=True):
+        k, v = (
+            x.to(torch.float8_e4m3fn).double() * scale[:, None]
+            for x, scale in zip(pair, rule.cache_scales, strict=True)
+        )
+        assert distance(out, exact(q, k, v, rule)) < torch.finfo(dtype).eps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [(8, 2, 128), (2, 1, 256), (9, 3, 64)], ids=str)
+def test_the_bits_of_an_fp8_cache(heads):
+    assert_any_chunking_gives_the_same_bits(
+        "triton-fp8", "causal", Heads(*heads), "cuda", torch.bfloat16, 4400
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("variant", ["causal", "window", "soft_cap"])
@@ -263,6 +305,7 @@ def test_offsets_past_two_to_the_31():
 def assert_any_chunking_gives_the_same_bits(name, variant, heads, device, dtype, length):
     ((q, k, v),) = sequences([(length, length)], heads, dtype, device)
     rule = rule_for(variant, heads, device)
+    rule = with_cache_scales(rule, heads, device) if "fp8" in name else rule
     whole = attend(name, [(q, k, v)], rule)
     cuts = [(0, 1), (63, 64), (64, 65), (5, 12), (length - 40, length - 3), (length - 1, length)]
     pieces = attend(name, [(q[a:b], k[:b], v[:b]) for a, b in cuts], rule)

@@ -18,7 +18,7 @@ from batchgen.attention.latent_heads import LatentHeads
 from batchgen.attention.latent_triton import LatentTritonBackend
 from batchgen.attention.sparse import Index
 from batchgen.attention.sparse_heads import SparseHeads
-from batchgen.attention.triton_backend import TritonBackend
+from batchgen.attention.triton_backend import Fp8TritonBackend, TritonBackend
 from batchgen.models.quantization.config import MXFP4, NVFP4, Scheme
 from batchgen.models.quantization.dummy import random_quantized
 from batchgen.ops.interface import ExpertGroups, HeadNorms, Norm, Packed, Routing, Stack
@@ -46,13 +46,24 @@ def pretend(capability):
     return compiled
 
 
-def attention(heads, dtype, **features):
-    backend = TritonBackend(heads, dtype, CPU)
+def attention(heads, dtype, kind=TritonBackend, **features):
+    backend = kind(heads, dtype, CPU)
     arrays = backend.plan(Batch.of([1] * 4 + [12], [600] * 5, [range(10)] * 5), 16).arrays
     q = torch.empty(16, heads.queries, heads.size, dtype=dtype)
     page = backend.page_shape()
-    cache = torch.empty(2, 1, *page, dtype=dtype)
+    cache = torch.empty(2, 1, *page, dtype=backend.page_dtype())
     backend.attend(q, *cache, Plan(tuple(map(torch.from_numpy, arrays))), Rule(1.0, **features))
+
+
+def fp8_cache(heads, dtype):
+    if launch.device_properties(CPU).capability < 89:
+        return
+    scales = torch.ones(heads.keys), torch.ones(heads.keys)
+    attention(heads, dtype, Fp8TritonBackend, cache_scales=scales)
+    qkv = torch.empty(16, (heads.queries + 2 * heads.keys) * heads.size, dtype=dtype)
+    cache = torch.empty(2, 1, heads.keys, 64, heads.size, dtype=torch.float8_e4m3fn)
+    slots = torch.empty(16, dtype=torch.int32)
+    TritonOps(dtype, True).rotate_and_cache(qkv, *cache, slots, None, None, scales)
 
 
 def latent_attention(queries, rank, dtype, counts=(1, 1, 1, 1, 12), rotary=64):
@@ -191,7 +202,10 @@ def everything(thorough):
     latent_attention(20, 512, torch.float32, counts=[12])  # It fills Hopper's shared memory.
     sparse_attention(SparseHeads(4, 2, 64, 4, 64, 256, 4), torch.bfloat16, 1000)
     streams(torch.bfloat16, torch.float32, 256)
+    fp8_cache(Heads(32, 8, 128), torch.bfloat16)
     if thorough:
+        for size in (16, 80, 256, 512):
+            fp8_cache(Heads(8, 2, size), torch.float16)
         for dtype in (torch.float32, torch.bfloat16):
             sparse_attention(SparseHeads(16, 2, 256, 4, 256, 2048, 4), dtype, 64000)
             sparse_attention(SparseHeads(24, 4, 256, 16, 128, 2048, 4), dtype, 4000)

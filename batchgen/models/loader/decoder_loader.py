@@ -18,10 +18,11 @@ from batchgen.models.loader.qwen4_loader import load_connection, with_indexer, w
 from batchgen.models.loader.recurrent_loader import load_recurrent
 from batchgen.models.loader.weights import Weights
 from batchgen.models.lora.layers import PackedModules
-from batchgen.models.quantization.config import Quantization
+from batchgen.models.quantization.cache_scales import CACHE_TENSORS, take_cache_scales
+from batchgen.models.quantization.config import CACHE, Quantization
 from batchgen.models.quantization.formats import IGNORED_TENSORS
 from batchgen.models.spec import Spec
-from batchgen.ops.interface import HeadNorms, Linear
+from batchgen.ops.interface import CacheScales, HeadNorms, Linear
 from batchgen.ops.quantized import Matrix
 
 
@@ -30,6 +31,10 @@ def load_decoder(
 ) -> Decoder:
     names, device = spec.names, loading.device
     ignored = IGNORED_TENSORS if quantization else ()
+    # Scales that were made for another kind of cache, such as integers, are of no use.
+    is_foreign = quantization and CACHE in quantization.ignored and not quantization.fp8_cache
+    if reads_scales := loading.fp8_cache and not is_foreign:
+        ignored = tuple(end for end in ignored if end not in CACHE_TENSORS)
     unused = names.unused if spec.generates else (*names.unused, *names.heads, "score.")
     checkpoint: Checkpoint = (
         RandomCheckpoint(spec.stored_dtype, device)
@@ -54,11 +59,12 @@ def load_decoder(
         project_in = weights.linear(PackedModules([inward], [wide], narrow), tunable=False)
         project_out = weights.linear(PackedModules([outward], [narrow], wide), tunable=False)
 
+    cache_scales = _cache_scales(weights) if reads_scales else {}
     sublayers: list[Sublayer] = []
     offloader = loading.offloader
     for index in range(len(spec.layers)):
         first, weights.movable = len(sublayers), []
-        sublayers += LayerLoader(weights, index).sublayers()
+        sublayers += LayerLoader(weights, index, cache_scales.get(index)).sublayers()
         own = range(first, len(sublayers))
         offloader.add(weights.movable, own, len(spec.layers), weights.nbytes)
         loading.on_layer(index + 1, len(spec.layers))
@@ -135,9 +141,27 @@ def _per_layer_embeddings(weights: Weights) -> PerLayerEmbeddings:
     )
 
 
+def _cache_scales(weights: Weights) -> dict[int, CacheScales | None]:
+    """By layer, for this rank's key heads. A layer that reads another's cache has its scales."""
+    spec, checkpoint, split = weights.spec, weights.checkpoint, weights.split
+    found: dict[int, CacheScales | None] = {}
+    for index, layer in enumerate(spec.layers):
+        if layer.heads and isinstance(checkpoint, StoredCheckpoint):
+            module = spec.names.o_proj.format(index).rpartition(".")[0]
+            scales = take_cache_scales(checkpoint, module, layer.heads.keys)
+            if layer.reads is not None:
+                found[index] = found.get(layer.reads)
+            elif scales is not None:
+                own = scales[:, split.own(layer.heads.keys)] if split else scales
+                found[index] = own[0].clone(), own[1].clone()
+    return found
+
+
 class LayerLoader:
-    def __init__(self, weights: Weights, index: int) -> None:
-        self._weights, self._index = weights, index
+    def __init__(
+        self, weights: Weights, index: int, cache_scales: CacheScales | None = None
+    ) -> None:
+        self._weights, self._index, self._cache_scales = weights, index, cache_scales
         self._spec, self._names = weights.spec, weights.spec.names
         self._layer = weights.spec.layers[index]
 
@@ -183,7 +207,7 @@ class LayerLoader:
         spec, names, layer = self._spec, self._names, self._layer
         queries, keys, size = heads
         writes = layer.reads is None
-        rule = layer.rule
+        rule = replace(layer.rule, cache_scales=self._cache_scales)
         parts, outputs, order = names.qkv, [queries * size, keys * size, keys * size], None
         if layer.values_from_keys:
             parts = (parts[0], parts[1], parts[1])

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from batchgen.models.loader.files import ModelFiles, read_json
@@ -12,6 +12,7 @@ from batchgen.protocol.errors import BatchgenError, brief, shown
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 EVERY_LAYER = "Linear"  # as a target: all but the head and the routers
+CACHE = "the cache"  # in `Quantization.ignored`
 _EMBEDDINGS = ("Embedding", "embed_tokens", "embeddings")
 _GROUP_UNIT = 32  # The kernel multiplies at least this many codes before it applies a scale.
 _COMPRESSED_FORMATS = (
@@ -67,12 +68,14 @@ class Quantization(NamedTuple):
     zeros_less_one: bool = False  # as GPTQ's first format stores them
     awq_layout: bool = False  # whether `qweight` is packed as AWQ's, rather than as GPTQ's
     inverse_scales: bool = False  # whether FP8 codes are divided by their scales
+    fp8_cache: bool = False  # whether it declares one, with fixed scales
 
-    def describe(self) -> str:
+    def describe(self, honoured: Collection[str] = ()) -> str:
+        """`honoured` are those of `ignored` that this run does quantise."""
         text = f"{', '.join(map(str, self.schemes)) or 'no weights'} ({self.method})"
-        if self.ignored:
+        if ignored := [name for name in self.ignored if name not in honoured]:
             text += (
-                f". The checkpoint asks to quantise {' and '.join(self.ignored)} too: batchgen "
+                f". The checkpoint asks to quantise {' and '.join(ignored)} too: batchgen "
                 "does not, and so computes more exactly"
             )
         return text
@@ -113,7 +116,7 @@ def read_quantization(files: ModelFiles, config: Settings) -> Quantization | Non
         quantization = _METHODS[method](settings)
         require_known(settings, known_keys.BY_METHOD[method])
         _check_modules(quantization)
-        return quantization
+        return quantization._replace(fp8_cache=_declares_fp8_cache(settings))
     except BatchgenError as error:
         problem = str(error)
     except KeyError as error:
@@ -350,8 +353,22 @@ def _modelopt_scheme(algorithm: str, group_size: int | None) -> Scheme:
     return _fp8_blocks([group_size or 128] * 2) if algorithm == "FP8_PB_WO" else Scheme("fp8")
 
 
+def _declares_fp8_cache(settings: Settings) -> bool:
+    settings = settings | settings.get("quantization", {})  # hf_quant_config.json nests them.
+    keys = ("kv_cache_quant_algo", "kv_cache_scheme", "static_kv_dtype")
+    scheme = next(filter(None, map(settings.get, keys)), None)
+    if not isinstance(scheme, dict):
+        return str(scheme).lower() in ("fp8", "float8_e4m3fn", "static")
+    return (
+        (scheme.get("type"), scheme.get("num_bits", 8)) == ("float", 8)
+        and (scheme.get("strategy") or "tensor") in ("tensor", "attn_head")
+        and scheme.get("symmetric", True)
+        and not scheme.get("dynamic")
+    )
+
+
 def _ignored(activations: object, cache: object) -> list[str]:
-    return [name for name, asked in (("activations", activations), ("the cache", cache)) if asked]
+    return [name for name, asked in (("activations", activations), (CACHE, cache)) if asked]
 
 
 _METHODS: dict[str, Callable[[Settings], Quantization]] = {

@@ -29,6 +29,9 @@ def attend_within_images(
         own_pages = pages[cache_index][first_page : -(-end // page_size)]
         seen = torch.arange(first_page * page_size, end, device=q.device)
         k, v = backend.plain_cache(cache[:, own_pages]).transpose(1, 2).flatten(2, 3)[:, None]
+        if rule.cache_scales:
+            k_scale, v_scale = (scales[:, None, None] for scales in rule.cache_scales)
+            k, v = (k * k_scale).to(q.dtype), (v * v_scale).to(q.dtype)
 
         # Rows that came from the prefix cache are left as zeros, to keep the shapes.
         count = rows.stop - rows.start
