@@ -17,4 +17,4 @@ def unguarded(cell: str) -> str:
 
 def is_guarded(header: list[str]) -> bool:
     """Whether a table is one of batchgen's outputs. In any other, a ' is the user's own."""
-    return {"response", "finish_reason", "error"} <= {*header}
+    return "error" in header and ("completion_tokens" in header or "finish_reason" in header)

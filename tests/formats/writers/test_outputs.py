@@ -380,6 +380,13 @@ def test_a_flat_output_is_the_next_jobs_input(run, tmp_path, suffix):
     assert [last[1][name] for name in ("q", "Error_1", "response_2")] == ["'=c\nd", "x", "- yes"]
 
 
+@pytest.mark.parametrize("flags", [["--output-field", "a"], ["--choice", "a", "--choice", "b"]])
+def test_a_csv_with_no_response_column_gives_its_cells_back(run, tmp_path, flags):
+    assert run([{"prompt": "@ann hi"}], *flags, "-o", tmp_path / "one.csv")[0] == 0
+    assert "'@ann hi" in (tmp_path / "one.csv").read_text()
+    assert run(None, "--flat", name="one.csv")[1][0]["prompt"] == "@ann hi"
+
+
 def test_tables_go_to_stdout_but_only_text_to_a_terminal(cli, checkpoint):
     flags = ["--model", checkpoint(), "--device", "cpu", "--max-tokens", 1, "--prompt", "a"]
     assert cli("run", *flags, "--output-format", "csv")[1].startswith("prompt,response,")
