@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from batchgen.frontend.prompts.chat import read_chat_template
 from batchgen.protocol.errors import BatchgenError, UsageError, shown
-from batchgen.protocol.options import Options
+from batchgen.protocol.options import PREDICTION_HEAD, Options
 
 _DEVICES = ("auto", "cpu", "cuda", "rocm")
 
@@ -71,10 +71,12 @@ def options_at(place: Place, options: Options) -> Options:
         return os.path.abspath(name) if os.path.isdir(name) else name
 
     automatic = "cuda" if place.gpus else "cpu"
+    draft = options.draft_model
     return dataclasses.replace(
         options,
         model=absolute(options.model),
         tokenizer=options.tokenizer and absolute(options.tokenizer),
+        draft_model=absolute(draft) if draft and draft != PREDICTION_HEAD else draft,
         lora={name: absolute(path) for name, path in options.lora.items()},
         chat_template=options.chat_template and read_chat_template(options.chat_template),
         device=automatic if options.device == "auto" else options.device,

@@ -371,11 +371,12 @@ def test_a_workers_options_hold_in_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "tuned").mkdir()
     (tmp_path / "chat").write_text("{{ messages }}")
-    given = Options(model="hub/name", lora={"": "tuned"}, chat_template="chat")
+    given = Options(model="hub/name", lora={"": "tuned"}, chat_template="chat", draft_model="tuned")
     assert options_at(Place(4, 0, neighbours=2), given) == Options(
         model="hub/name",
         lora={"": str(tmp_path / "tuned")},
         chat_template="{{ messages }}",
+        draft_model=str(tmp_path / "tuned"),
         device="cpu",
         gpu_memory_utilization=0.45,
     )
