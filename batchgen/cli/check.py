@@ -49,6 +49,7 @@ _ANYWHERE: dict[str, Any] = {
     "attention_backend": "auto",
     "deterministic": False,
     "tensor_parallel_size": 1,
+    "cpu_offload_gb": 0,
 }
 
 

@@ -52,6 +52,7 @@ def test_check_takes_the_command_of_run(cli, checkpoint, tmp_path):
     flags = ["--model", checkpoint(), "--prompt", "a", "-o", tmp_path / "out.jsonl", "--seed", 5]
     flags += ["--device", "cuda", "--attention-backend", "flash", "--dtype", "bf16", "-dp", 8]
     flags += ["--summary", tmp_path / "summary", "--deterministic", "--shard", "1/2", "-tp", 8]
+    flags += ["--cpu-offload-gb", 4]
     status, _, err = cli("check", *flags)
     assert status == 0 and "Checked 1 request" in err and not list(tmp_path.iterdir())
     for wrong in (["--dtype", "int8"], ["--shard", "2/2"], ["--top-p", 2], ["-tp", 0]):
