@@ -6,18 +6,18 @@ from batchgen.cli.command import Parameters, flags_of, with_flags
 from batchgen.cli.run import run
 from batchgen.job.rows import Rows
 from batchgen.protocol.options import Options
-from batchgen.protocol.schema import POOLING
+from batchgen.protocol.schema import ENGINE, MODEL, POOLING, SCALING
 
-_FLAGS_OF_RUN = """input_file input_format encoding limit prompt prompt_field id_field template chat
-    system truncate chat_template chat_template_kwargs output_file output_format flat overwrite
-    summary model revision tokenizer dtype device load_format trust_remote_code lora
-    attention_backend deterministic max_model_len max_num_seqs max_num_batched_tokens
-    gpu_memory_utilization cpu_offload_gb kv_cache_tokens enforce_eager enable_prefix_caching shard
-    tensor_parallel_size data_parallel_size ray_address config quiet verbose""".split()  # noqa: SIM905
+_FLAGS_OF_RUN = """input_file input_format encoding limit prompt prompt_field id_field template
+    messages chat system truncate chat_template chat_template_kwargs output_file output_format flat
+    overwrite summary shard data_parallel_size ray_address config quiet verbose""".split()  # noqa: SIM905
+_ONLY_FOR_RUN = ("convert", "speculate", "draft_model")
 
 
 def _shared_flags() -> Parameters:
-    return {name: one for name, one in flags_of(run).items() if name in _FLAGS_OF_RUN}
+    """A new option of the model or the engine is among these, unless it is `_ONLY_FOR_RUN`."""
+    wanted = flags_of(Options, MODEL, ENGINE, SCALING).keys() - _ONLY_FOR_RUN | {*_FLAGS_OF_RUN}
+    return {name: one for name, one in flags_of(run).items() if name in wanted}
 
 
 @with_flags(_shared_flags(), flags_of(Options, POOLING))

@@ -143,6 +143,17 @@ def test_commands_take_only_their_own_flags_and_models(job, cli):
     assert status == 3 and out.count("prompt_too_long") == 2
 
 
+def test_a_conversation_from_columns(job, tmp_path):
+    template = ["--chat-template", "{% for m in messages %}{{ m.content }} {% endfor %}"]
+    turns = [{"role": "user", "content": "{q}"}, {"role": "assistant", "content": "{a}"}]
+    filled = [turn | {"content": text} for turn, text in zip(turns, ("ab", "c"), strict=True)]
+    (tmp_path / "cells.jsonl").write_text(json.dumps({"q": "ab", "a": "c"}))
+    (tmp_path / "whole.jsonl").write_text(json.dumps({"messages": filled}))
+    made = job("rerank", "-i", "cells.jsonl", "--messages", json.dumps(turns), *template)
+    given = job("rerank", "-i", "whole.jsonl", *template)
+    assert made[0] == 0 and json.loads(made[1])["score"] == json.loads(given[1])["score"]
+
+
 def test_a_cell_that_spells_a_control_token_stays_text(cli, models, tmp_path):
     (path := tmp_path / "in.csv").write_text("text\na [SEP] b\n")
     flags = ["--model", models["embed"], "--template", "x {text}", "--show-prompt", 2]
