@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import to_builtins
 
 from batchgen.compare.outcomes import Generation, Outcome, Token, Tokens, Whole
+from batchgen.formats.writers.tables import as_text
 
 Key = Whole | str | None
 _BEFORE, _AFTER = 30, 40  # characters of text to keep on each side of a divergence
@@ -139,8 +140,9 @@ def examine(a: Outcome, b: Outcome, tolerance: float) -> Findings:
     found.check("error", a.error, b.error)
     if a.error or b.error:
         return found
+    _columns(a.columns or {}, b.columns or {}, found)
     _prompts(a, b, found)
-    if found.differences:  # A different prompt explains every other difference.
+    if found.differences:  # A different row or prompt explains every other difference.
         return found
 
     _scores(a, b, found)
@@ -154,6 +156,14 @@ def examine(a: Outcome, b: Outcome, tolerance: float) -> Findings:
     if counts and not found.differences:
         found.check("completion_tokens", *counts)
     return found
+
+
+def _columns(a: dict[str, Any], b: dict[str, Any], found: Findings) -> None:
+    """A CSV has every cell as text, with nothing for a null."""
+    for name in a | b:
+        x, y = a.get(name), b.get(name)
+        if x != y and (as_text(x) or "") != (as_text(y) or ""):
+            found.check("columns", {name: x}, {name: y})
 
 
 def _prompts(a: Outcome, b: Outcome, found: Findings) -> None:
@@ -225,6 +235,10 @@ def _numbers(side: Outcome) -> tuple[str, np.ndarray]:
 def _generations(
     a: Generation, b: Generation, index: int, tolerance: float, found: Findings
 ) -> None:
+    earlier = [(side.turns or [])[:-1] for side in (a, b)]  # The last turn is the text.
+    if (turn := _first_difference(*earlier)) is not None:
+        found.check("turns", *(turns[: turn + 1] for turns in earlier), output=index)
+        return
     texts = found.both_have("text", a.text, b.text)
     ids = found.both_have("token_ids", a.token_ids, b.token_ids)
     steps = found.both_have("logprobs", a.logprobs, b.logprobs)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from batchgen.formats.validation import validated
-from batchgen.formats.writers.flat import Entry
+from batchgen.formats.writers.flat import COUNTS, Entry, as_dict
 from batchgen.job.earlier_output import earlier_output
 from batchgen.protocol.errors import BatchgenError, RequestError
 
@@ -50,6 +50,7 @@ class Generation(Struct):
     logprobs: Tokens | None = None
     token_ids: list[Whole] | None = None
     tool_calls: list[dict[str, Any]] | None = None
+    turns: list[str] | None = None
 
     def __post_init__(self) -> None:
         if self.text is None and self.token_ids is None:
@@ -91,6 +92,7 @@ class Outcome(Struct):
     scores: list[float] | None = None
     embedding: list[float] | None = None
     embeddings: list[list[float]] | None = None
+    columns: dict[str, Any] | None = None  # of a program's row, which has no other result
 
     def __post_init__(self) -> None:
         self.prompt_logprobs = _scored(self.prompt_logprobs)
@@ -117,5 +119,8 @@ def _outcome(entry: Entry) -> Outcome:
     error = entry.outcome["error"]
     if isinstance(error, dict):
         error = error.get("code") or error.get("type") or "unknown"
-    found = {"id": entry.id, "line": entry.line, "error": str(error) if error else None}
+    found: dict[str, Any] = {"id": entry.id, "line": entry.line}
+    found["error"] = str(error) if error else None
+    if {*entry.asked} - {"id"} == {"error", *COUNTS}:
+        found["columns"] = as_dict(entry.columns)
     return validated(Outcome, entry.outcome | found | {"usage": entry.outcome["usage"] or {}})

@@ -6,9 +6,12 @@ import os
 import random
 import subprocess
 import sys
+from dataclasses import fields
 
 import pytest
 
+from batchgen.compare.outcomes import Generation, Outcome
+from batchgen.protocol.request import Output, Result
 from harness import program
 
 WORDS = {"a": 1, "b": 2, "c": 3, "d": 4}
@@ -96,6 +99,7 @@ CALL = {"name": "f", "arguments": {"x": 1}}
 KINDS = [
     ("reasoning", result(output(FIRST, reasoning="hm")), result(output(FIRST, reasoning="ha"))),
     ("tool_calls", result(output(FIRST, tool_calls=[CALL])), result(output(FIRST))),
+    ("turns", result(output(FIRST, turns=["b", "a"])), result(output(FIRST, turns=["c", "a"]))),
     ("error", result("a"), failure("overflow")),
     ("error", failure("empty_prompt"), failure("overflow")),
     ("prompt_tokens", result("a"), result("b", usage={"prompt_tokens": 4, "completion_tokens": 2})),
@@ -135,6 +139,28 @@ KINDS = [
 def test_each_kind_of_difference(compare, kind, a, b):
     assert compare([a, b], [b, a])["kinds"] == {kind: 2}
     assert compare([a, b], [a, b])["different"] == 0
+
+
+def test_no_field_of_a_result_is_overlooked():
+    """A field that `compare` does not read would let two different runs pass as equal."""
+    written = {one.name for kind in (Result, Output) for one in fields(kind) if one.compare}
+    read = {*Outcome.__struct_fields__, *Generation.__struct_fields__}
+    # Files have `rows` as columns, and `vectors` as embeddings. A warning follows from the text.
+    assert written - read == {"metadata", "rows", "vectors", "warning"}
+
+
+def test_the_rows_of_two_programs(run, cli, tmp_path):
+    def output_of(verdict, name):
+        returned = {"verdict": verdict, "p": 0.5, "list": [1, "a"], "nothing": None}
+        (tmp_path / "steps.py").write_text(f"async def main(row, llm): return {returned}")
+        assert run([{"n": 1}], "--program", tmp_path / "steps.py", "-o", tmp_path / name)[0] == 0
+        return tmp_path / name
+
+    yes = output_of("yes", "yes.jsonl")
+    for suffix in ("csv", "parquet"):
+        assert cli("compare", yes, output_of("yes", f"yes.{suffix}"))[0] == 0
+        status, out, _ = cli("compare", yes, output_of("no", f"no.{suffix}"))
+        assert status == 1 and "{'verdict': 'yes'}" in out and "{'verdict': 'no'}" in out
 
 
 def test_the_same_failure_is_no_difference_but_is_counted(compare):
