@@ -194,7 +194,8 @@ class DraftScheduler:
         if not self._config.is_head:
             return False
         running = len(self._running)
-        if not (self._running.num_drafts.any() or self.policy.choose(running, running).length):
+        has_drafts = self._running.num_drafts[self._is_wanted].any()
+        if not (has_drafts or self.policy.choose(running, running).length):
             self.table.free(slots)
             self._start_at(slots, ends + 1)
             return False
