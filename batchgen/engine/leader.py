@@ -19,6 +19,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple, cast
@@ -108,9 +109,26 @@ class Followers:
             if failure := self._read(rank):
                 raise BatchgenError(failure)
         self._watcher.start()
-        with config.platform.active():
-            self.group = RankGroup(rendezvous, 0, config.rank_devices)
+        self.group = self._connect(rendezvous)
         log.debug("Followers: processes %s", [process.pid for process in self._processes])
+
+    def _connect(self, rendezvous: str) -> RankGroup:
+        """On a thread that can be left behind, since it would go on waiting for a dead rank."""
+        group: Future[RankGroup] = Future()
+
+        def connect() -> None:
+            try:
+                with self._config.platform.active():
+                    group.set_result(RankGroup(rendezvous, 0, self._config.rank_devices))
+            except Exception as error:
+                group.set_exception(error)
+
+        thread = threading.Thread(target=connect, daemon=True)
+        thread.start()
+        while thread.is_alive():
+            thread.join(_POLL_SECONDS)
+            self.check()
+        return group.result()
 
     def join(self, own: Model, weight_bytes: int) -> RankModel:
         """Wait until every rank has loaded its share. Returns the whole model."""

@@ -1,5 +1,6 @@
 """A draft model changes no byte, shares the target's noise, and is given up if it does not pay."""
 
+import itertools
 import shutil
 from collections import defaultdict
 from dataclasses import replace
@@ -15,7 +16,7 @@ import harness
 import tiny
 from batchgen import BatchgenError, SamplingParams
 from batchgen.runner.ngram_proposer import DraftCosts
-from batchgen.scheduling.draft_policy import ModelSize
+from batchgen.scheduling.draft_policy import DraftChoice, ModelSize
 from harness import assert_balanced, distance, engine_of, generate, random_prompts, start
 
 STYLES = [

@@ -144,6 +144,24 @@ def test_a_rank_that_cannot_start(checkpoint, monkeypatch):
 
 
 @slow
+def test_a_rank_that_dies_while_connecting(checkpoint, monkeypatch):
+    before, released = psutil.Process().children(), threading.Event()
+
+    def wait_as_nccl_does(*_):
+        [follower] = [child for child in psutil.Process().children() if child not in before]
+        follower.kill()
+        released.wait(120)
+        raise RuntimeError("rank 0 was still waiting")
+
+    monkeypatch.setattr("batchgen.engine.leader.RankGroup", wait_as_nccl_does)
+    waiting = set(threading.enumerate())
+    with pytest.raises(BatchgenError, match=r"rank 1 .* ended by signal 9"):
+        start(checkpoint(), tensor_parallel_size=2)
+    assert set(threading.enumerate()) - waiting  # It did not wait for the connection.
+    released.set()
+
+
+@slow
 def test_followers_end_with_their_engine(checkpoint):
     llm = start(checkpoint(), tensor_parallel_size=2, kv_cache_tokens=None)
     [process] = engine_of(llm).followers._processes
