@@ -18,7 +18,6 @@ from batchgen.frontend.images.processor import CutImage, ImageProcessor
 from batchgen.frontend.input_processor import PreparedRequest
 from batchgen.frontend.prompts.encoder import needs_tokenizer
 from batchgen.frontend.tokenizer import Tokenizer
-from batchgen.models.families.multimodal import TOWERS
 from batchgen.models.lora.adapter import Adapter
 from batchgen.models.vision.families import read_vision_family
 from batchgen.platforms import host_memory
@@ -160,10 +159,9 @@ class ImageQueue:
 
 def _require_text_only(adapter: Adapter) -> None:
     """Text never reaches a tower, so such an adapter is right for it. An image would not be."""
-    for module in adapter.factors:
-        if any(name in module for name in TOWERS):
-            raise RequestError(
-                f"the adapter {adapter.source} changes {module}, and a vision tower cannot take "
-                "adapters: merge it into the model with peft's merge_and_unload",
-                "unsupported",
-            )
+    if adapter.vision_tensor:
+        raise RequestError(
+            f"the adapter {adapter.source} has {adapter.vision_tensor}, and a vision tower cannot "
+            "take adapters: merge it into the model with peft's merge_and_unload",
+            "unsupported",
+        )

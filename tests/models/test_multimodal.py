@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tiny
+import tiny_vision
 from batchgen import LLM, BatchgenError, SamplingParams
 from batchgen.models.families.multimodal import WRAPPERS
 from harness import distance, generate_with_logits, random_prompts, reference_logits, start
@@ -121,3 +122,14 @@ def test_an_adapter_of_the_whole_model(tmp_path):
     tuned = peft.get_peft_model(whole, settings)
     tuned.save_pretrained(tmp_path / "adapter")
     assert_same_logits(tuned.merge_and_unload(), tmp_path / "base", lora=tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(("family", "tuned"), [("llava", "q_proj"), ("qwen2-vl", "qkv")])
+def test_an_image_never_runs_without_the_towers_part_of_an_adapter(tmp_path, family, tuned):
+    whole, _ = tiny_vision.save(family, tmp_path / "base")
+    settings = peft.LoraConfig(target_modules=[tuned, "down_proj"], init_lora_weights=False)
+    peft.get_peft_model(whole, settings).save_pretrained(tmp_path / "adapter")
+    llm = LLM(tmp_path / "base", device="cpu", lora=tmp_path / "adapter")
+    chats = [tiny_vision.chat("what"), tiny_vision.chat(tiny_vision.picture(0), "what")]
+    text, image = llm.chat(chats, SamplingParams(max_tokens=1), use_tqdm=False)
+    assert text.error is None and "a vision tower cannot take adapters" in image.error.message

@@ -40,7 +40,7 @@ _BASES = (
     "language_model.",
     "model.",
 )
-TOWERS = ("vision_tower.", "vision_model.", "visual.", "multi_modal_projector.", "connector.")
+_TOWERS = ("vision_tower.", "vision_model.", "visual.", "multi_modal_projector.", "connector.")
 
 
 def language_model(config: Config) -> Description:
@@ -48,5 +48,5 @@ def language_model(config: Config) -> Description:
         raise Unsupported(f"a language model of type {config.model_type} is not supported")
     described = _LANGUAGE_MODELS[config.model_type](config)
     transposed = config.model_type == "qwen3_vl_moe_text"
-    names = described["names"]._replace(bases=_BASES, unused=TOWERS, experts_transposed=transposed)
+    names = described["names"]._replace(bases=_BASES, unused=_TOWERS, experts_transposed=transposed)
     return described | dict(names=names)

@@ -57,10 +57,10 @@ _UNSUPPORTED = {
     "the output head": re.compile(r"(^|\.)(lm_head|embed_out)\."),
     "a mixture of experts": re.compile(r"\.(experts|router|gate)\."),
 }
-_OTHER_MODALITIES = re.compile(
-    r"(^|\.)((vision|audio)_tower|visual|embed_(vision|audio)|multi_modal_projector)\."
+_VISION = re.compile(
+    r"(^|\.)(vision_(tower|model|embedder)|visual|embed_vision|multi_modal_projector|connector)\."
 )
-
+_AUDIO = re.compile(r"(^|\.)(audio_tower|embed_audio)\.")
 
 _Rank = Annotated[int, msgspec.Meta(gt=0)]
 _Alpha = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
@@ -173,6 +173,7 @@ class Adapter:
     source: str
     config: LoraConfig
     factors: dict[str, Factors]  # by module
+    vision_tensor: str | None = None  # one of those that were skipped, so images cannot use it
 
 
 def adapter_files(source: str) -> ModelFiles:
@@ -192,7 +193,7 @@ def read_adapter(files: ModelFiles) -> Adapter:
     if not sides:
         raise BatchgenError(f"the adapter {source} has no tensors for a text model")
     factors = {module: _factors(module, pair, config, source) for module, pair in sides.items()}
-    return Adapter(source, config, factors)
+    return Adapter(source, config, factors, min(filter(_VISION.search, tensors), default=None))
 
 
 def refuse_other_template(adapter: ModelFiles, tokenizer: ModelFiles) -> None:
@@ -215,7 +216,7 @@ def _chat_template(files: ModelFiles) -> object:
 
 def _by_module(tensors: dict[str, torch.Tensor], source: str) -> dict[str, dict[str, torch.Tensor]]:
     """Each module's A and B."""
-    text = sorted(name for name in tensors if not _OTHER_MODALITIES.search(name))
+    text = sorted(name for name in tensors if not (_VISION.search(name) or _AUDIO.search(name)))
     if skipped := len(tensors) - len(text):
         log.info("Skipping %s vision or audio tensors of the adapter %s.", skipped, source)
     sides: dict[str, dict[str, torch.Tensor]] = {}
