@@ -35,29 +35,25 @@ class EncoderLayer(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Encoder:
+class EncoderStack:
+    """The layers, which a vision tower can have too."""
+
     ops: Ops
     heads: int
-    embed_tokens: torch.Tensor
-    embed_types: torch.Tensor | None
-    embed_positions: torch.Tensor | None
-    padding_token: int | None  # see `EncoderFamily`
-    frequencies: dict[Rope, torch.Tensor]  # on the device
     relative_bias: torch.Tensor | None  # see `Ops.attend_bidirectional`
     layers: list[EncoderLayer]
     final_norm: Norm
-    nbytes: int
 
-    def forward(self, batch: EncoderBatch) -> torch.Tensor:
-        """[tokens, hidden size]"""
-        ops, residual = self.ops, self._embed(batch)
-        angles = self._angles(batch.positions)
-        update = None
+    def run_layers(
+        self, residual: torch.Tensor, packed: Packed, angles: dict[Rope | None, Angles]
+    ) -> None:
+        """Replace the embeddings in `residual` with the final norm's output."""
+        ops, update = self.ops, None
         for layer in self.layers:
             x = ops.add_and_norm(update, residual, layer.input_norm, to=layer.qkv_proj)
             qkv = layer.qkv_proj(x).unflatten(1, (3, self.heads, -1))
             attended = ops.attend_bidirectional(
-                qkv, batch.packed, angles.get(layer.rope), layer.window, self.relative_bias
+                qkv, packed, angles.get(layer.rope), layer.window, self.relative_bias
             )
             # Steps have many rows, so `in_parts` would only add traffic.
             update = layer.o_proj(ops.operand(attended, to=layer.o_proj))[None]
@@ -67,7 +63,22 @@ class Encoder:
             x = ops.activate(mlp.gate_up_proj(x), mlp.activation, mlp.gated, to=mlp.down_proj)
             update = mlp.down_proj(x)[None]
         ops.add_and_norm(update, residual, self.final_norm, to=None)
-        return residual  # The final norm was applied in place.
+
+
+@dataclass(kw_only=True)
+class Encoder(EncoderStack):
+    embed_tokens: torch.Tensor
+    embed_types: torch.Tensor | None
+    embed_positions: torch.Tensor | None
+    padding_token: int | None  # see `EncoderFamily`
+    frequencies: dict[Rope, torch.Tensor]  # on the device
+    nbytes: int
+
+    def forward(self, batch: EncoderBatch) -> torch.Tensor:
+        """[tokens, hidden size]"""
+        hidden = self._embed(batch)
+        self.run_layers(hidden, batch.packed, self._angles(batch.positions))
+        return hidden
 
     def _embed(self, batch: EncoderBatch) -> torch.Tensor:
         hidden = self.embed_tokens.index_select(0, batch.tokens).to(self.ops.dtype)

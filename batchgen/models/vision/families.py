@@ -6,7 +6,6 @@ which makes them four times smaller, and spares the host the arithmetic.
 
 import functools
 import importlib
-import itertools
 import math
 import sys
 from abc import ABC, abstractmethod
@@ -20,6 +19,7 @@ from PIL import Image
 
 from batchgen.models.families.common import Config
 from batchgen.models.loader.files import ModelFiles, read_json
+from batchgen.models.vision.resizing import pixels_of, resized
 from batchgen.protocol.errors import BatchgenError, UsageError, brief
 
 Grid = tuple[int, int]  # rows and columns: of tiles, or of tokens
@@ -81,31 +81,34 @@ class Idefics3(VisionFamily):
     def _configure(self, tower: Config) -> None:
         self.patches_per_token = self.config.scale_factor**2
         self._tile_tokens = (tower.image_size // tower.patch_size) ** 2 // self.patches_per_token
-        self._resized = sys.modules[self.processor.__module__].get_resize_output_image_size
+        self._size = sys.modules[self.processor.__module__].get_resize_output_image_size
         side = self.processor.size["longest_edge"]
         tiles = math.ceil(side / tower.image_size) ** 2 if self.processor.do_image_splitting else 0
         self.max_tokens = (tiles + 1) * self._tile_tokens
 
     def cut(self, image: Image.Image) -> tuple[np.ndarray, Grid]:
-        """The processor's steps, but with no array between them: making one holds the GIL."""
+        """The processor's steps, with a faster resize and fewer copies."""
         side, resample = self.config.vision_config.image_size, self.processor.resample
+        pixels = pixels_of(image)
         if self.processor.do_resize:
-            shape = np.broadcast_to(0, (3, image.height, image.width))
-            height, width = self._resized(shape, self.processor.size["longest_edge"])
-            image = image.resize((width, height), resample)
-        rows, columns = self._grid(image, side) if self.processor.do_image_splitting else (1, 1)
-        image = image.resize((columns * side, rows * side), resample)
+            size = self._size(pixels.transpose(2, 0, 1), self.processor.size["longest_edge"])
+            pixels = resized(pixels, size[0], size[1], resample)
+        rows, columns = self._grid(pixels, side) if self.processor.do_image_splitting else (1, 1)
+        pixels = resized(pixels, rows * side, columns * side, resample)
         if rows == columns == 1:
             rows = columns = 0
-        corners = itertools.product(range(0, rows * side, side), range(0, columns * side, side))
-        tiles = [image.crop((left, top, left + side, top + side)) for top, left in corners]
-        tiles.append(image.resize((side, side), resample))
-        return np.stack([*map(np.asarray, tiles)]).transpose(0, 3, 1, 2), (rows, columns)
+        tiles = np.empty((rows * columns + 1, 3, side, side), np.uint8)
+        if rows:
+            squares = pixels.reshape(rows, side, columns, side, 4).transpose(0, 2, 4, 1, 3)
+            tiles[:-1].reshape(rows, columns, 3, side, side)[...] = squares[:, :, :3]
+        tiles[-1] = resized(pixels, side, side, resample).transpose(2, 0, 1)[:3]
+        return tiles, (rows, columns)
 
     @staticmethod
-    def _grid(image: Image.Image, side: int) -> Grid:
+    def _grid(pixels: np.ndarray, side: int) -> Grid:
         """The long side is stretched to whole tiles, and then the short one."""
-        ratio, along = image.width / image.height, math.ceil(max(image.size) / side)
+        height, width, _ = pixels.shape
+        ratio, along = width / height, math.ceil(max(height, width) / side)
         if ratio >= 1:
             return math.ceil(int(along * side / ratio) / side), along
         return along, math.ceil(int(along * side * ratio) / side)
@@ -117,12 +120,7 @@ class Idefics3(VisionFamily):
         return "\n".join(filter(None, ["".join(lines), f"{edge}<global-img>{tile}{edge}"]))
 
     def encode(self, model: Any, pixels: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
-        # `get_image_features` would wait for the device to look for padding, and there is none.
-        tower = model.vision_model
-        patches = [side // tower.patch_size for side in pixels.shape[2:]]
-        x = tower.embeddings(pixels, pixels.new_ones((len(pixels), *patches), dtype=torch.bool))
-        x = tower.encoder(inputs_embeds=x).last_hidden_state
-        return [model.connector(tower.post_layernorm(x))]
+        return [model.connector(model.vision_model(pixels))]  # That is a `TileEncoder`.
 
 
 class Llava(VisionFamily):

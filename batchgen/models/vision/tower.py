@@ -2,7 +2,8 @@
 
 The modules are transformers', with batchgen's linear layers and activations in place of PyTorch's.
 So float32 is exact on tensor cores, and no bit depends on the number of threads. One image runs at
-a time, so none depends on its neighbours either.
+a time, so none depends on its neighbours either. Idefics3's tower is replaced whole: see
+`tile_encoder.py`.
 """
 
 from typing import Any
@@ -15,6 +16,7 @@ from torch.nn.attention import sdpa_kernel
 from batchgen.models.loader.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from batchgen.models.vision.families import Grid, VisionFamily
 from batchgen.models.vision.image_attention import SDPA_KERNELS
+from batchgen.models.vision.tile_encoder import TILE_ENCODERS, TileEncoder
 from batchgen.ops.interface import Ops
 
 _ACTIVATIONS = {  # by the name of the module's class
@@ -102,9 +104,17 @@ class Tower:
             levels = self.family.encode(self._model, torch.stack(channels, 1), grid)
         return torch.stack([level.flatten(0, -2) for level in levels]).to(self._ops.dtype)
 
+    def empty_features(self, tokens: int) -> torch.Tensor:
+        width = self.family.config.text_config.hidden_size
+        return self._values.new_empty((self.family.levels, tokens, width))
+
     def _load(self, module: nn.Module, path: str, checkpoint: Checkpoint) -> nn.Module:
         """Returns the module with its weights, or what replaces it."""
         ops, kind = self._ops, type(module).__name__
+        if kind in TILE_ENCODERS:
+            encoder = TileEncoder(self.family.config.vision_config, ops, checkpoint, path)
+            self.nbytes += encoder.nbytes
+            return encoder
         own = {
             name: checkpoint.take(_stored_name(path + name, checkpoint), *empty.shape)
             for name, empty in module.named_parameters(recurse=False)

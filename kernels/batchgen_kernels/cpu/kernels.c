@@ -37,6 +37,7 @@ enum { MIN_PARALLEL_ELEMENTS = 8192 };
 #include "rowwise.h"
 
 #include "recurrent.h"
+#include "resample.h"
 #include "sampling.h"
 
 /* A digest of the source files, so that a stale build is never called. */

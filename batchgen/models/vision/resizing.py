@@ -1,0 +1,114 @@
+"""Resize an image to Pillow's very bytes, several times faster, and without holding the GIL.
+
+Pillow resizes one axis and then the other, each as a weighted sum in fixed point. Integer sums
+are the same in any order, so the CPU kernels can use vectors. Where they are not compiled, and for
+unusual filters and shapes, Pillow does the work.
+
+Pixels are uint8 [height, width, 4], as Pillow holds them. The fourth byte means nothing.
+"""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image
+
+from batchgen.platforms.cpu import cpu_kernels
+from batchgen_kernels.cpu.library import Library
+
+_WEIGHT_BITS = 22  # as in resample.h
+_MAX_TALLNESS = 64  # Releases of Pillow differ in how they treat a much taller image.
+
+
+def _triangle(x: np.ndarray) -> np.ndarray:
+    return np.asarray(1 - x)
+
+
+def _cubic(x: np.ndarray) -> np.ndarray:
+    """Keys's, with a = -0.5."""
+    return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5)
+
+
+def _lanczos(x: np.ndarray) -> np.ndarray:
+    return np.asarray(np.sinc(x) * np.sinc(x / 3))
+
+
+# Each filter's reach, and its weight at a distance within that.
+_FILTERS: dict[int, tuple[int, Callable[[np.ndarray], np.ndarray]]] = {
+    Image.Resampling.BILINEAR: (1, _triangle),
+    Image.Resampling.BICUBIC: (2, _cubic),
+    Image.Resampling.LANCZOS: (3, _lanczos),
+}
+
+
+def pixels_of(image: Image.Image) -> np.ndarray:
+    """`np.asarray` would hold the GIL while it copies."""
+    pixels = np.empty((image.height, image.width, 4), np.uint8)
+    view = _as_image(pixels)
+    view.readonly = False  # Otherwise Pillow pastes into a copy.
+    view.paste(image)
+    return pixels
+
+
+def _as_image(pixels: np.ndarray) -> Image.Image:
+    return Image.frombuffer("RGBX", pixels.shape[1::-1], pixels, "raw", "RGBX", 0, 1)
+
+
+def resized(pixels: np.ndarray, height: int, width: int, resample: int) -> np.ndarray:
+    """Thread-safe. The result may be `pixels` itself."""
+    pixels, kernels = np.ascontiguousarray(pixels, np.uint8), _kernels()
+    is_usual = resample in _FILTERS and len(pixels) <= _MAX_TALLNESS * pixels.shape[1]
+    if not (kernels and is_usual):
+        return pixels_of(_as_image(pixels).resize((width, height), resample))
+    passes = [(1, width, "resize_width"), (0, height, "resize_height")]
+    if len(pixels) - height > 2 * max(0, pixels.shape[1] - width) and _may_take_height_first():
+        passes.reverse()
+    for axis, size, kernel in passes:
+        old_height, old_width, _ = pixels.shape
+        if size != pixels.shape[axis]:
+            firsts, weights = _weights(pixels.shape[axis], size, resample)
+            out = np.empty((old_height, size, 4) if axis else (size, old_width, 4), np.uint8)
+            kernels.call(
+                kernel,
+                *(out.ctypes.data, pixels.ctypes.data, old_height, old_width, size),
+                *(firsts.ctypes.data, weights.ctypes.data, weights.shape[1]),
+            )
+            pixels = out
+    return pixels
+
+
+@functools.cache
+def _may_take_height_first() -> bool:
+    """Newer releases of Pillow do so if an image loses over twice as many rows as columns.
+
+    Each pass rounds to bytes, so the order shows in the result.
+    """
+    noise = Image.frombytes("RGB", (16, 32), np.random.default_rng(0).bytes(16 * 32 * 3))
+    return noise.resize((15, 8)) != noise.resize((15, 32)).resize((15, 8))
+
+
+@functools.cache
+def _kernels() -> Library | None:
+    try:
+        return cpu_kernels()
+    except OSError:
+        return None
+
+
+@functools.lru_cache(maxsize=32)
+def _weights(old: int, new: int, resample: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each new line: the first old line that it reads, and the weights from there on."""
+    reach, weight_at = _FILTERS[resample]
+    stretch = max(old / new, 1)  # To shrink an image, the filter is widened.
+    centres = (np.arange(new)[:, None] + 0.5) * (old / new)
+    starts = (centres - reach * stretch + 0.5).astype(np.int32).clip(min=0)
+    ends = (centres + reach * stretch + 0.5).astype(np.int32).clip(max=old)
+
+    taps = int((ends - starts).max())
+    firsts = starts.clip(max=old - taps)
+    lines = firsts + np.arange(taps)
+    distances = np.abs((lines - centres + 0.5) * (1 / stretch))
+    is_read = (starts <= lines) & (lines < ends) & (distances < reach)
+    weights = np.where(is_read, weight_at(distances), 0)
+    weights /= weights.cumsum(1)[:, -1:]  # summed from left to right
+    return firsts, (weights * 2**_WEIGHT_BITS + np.copysign(0.5, weights)).astype(np.int32)
