@@ -23,15 +23,14 @@ import torch
 from batchgen.engine.config import EngineConfig, decide
 from batchgen.engine.leader import Assignment, NewCache, RunnerSizes, least_spare_bytes
 from batchgen.engine.startup import load_model, make_cache
+from batchgen.engine.tower_loader import make_image_encoder
 from batchgen.models.offload import Offloader
 from batchgen.models.vision.families import read_vision_family
-from batchgen.models.vision.tower import Tower
 from batchgen.platforms.cuda import make_current
 from batchgen.platforms.host_memory import exhausted
 from batchgen.platforms.rank_group import RankGroup
 from batchgen.protocol.errors import BatchgenError, brief
 from batchgen.runner.graphs import Graphs
-from batchgen.runner.image_encoder import ImageEncoder
 from batchgen.runner.ranks import FollowerRunner, RankModel
 
 
@@ -89,16 +88,10 @@ def _start(
 
 def _replace_cache(config: EngineConfig, runner: FollowerRunner, message: NewCache) -> None:
     """As `load_tower` has done on the leader. Each rank has the whole tower."""
-    options, platform = config.options, config.platform
-    if runner.graphs:
-        runner.graphs.forget()
-    runner.kv_cache.allocate(0)
-    if message.slots_with_images:
-        family = read_vision_family(config.files, dict(options.mm_processor_kwargs or {}))
-        dummy = options.load_format == "dummy"
-        tower = Tower(family, config.ops, platform.device, dummy, config.context)
-        kinds = [shape.kind for shape in runner.kv_cache.shapes]
-        runner.images = ImageEncoder(platform, tower, message.slots_with_images, kinds)
+    runner.release_cache()
+    if message.image_sizes:
+        family = read_vision_family(config.files, dict(config.options.mm_processor_kwargs or {}))
+        runner.images = make_image_encoder(config, runner, family, *message.image_sizes)
     runner.kv_cache.allocate(message.cache_bytes)
 
 

@@ -69,7 +69,7 @@ class NewCache(NamedTuple):
     """The leader has tried to load a vision tower, which empties the cache."""
 
     cache_bytes: int
-    slots_with_images: int  # all of them, or 0 if the tower could not be loaded
+    image_sizes: tuple[int, int] | None  # a step's sequences and tokens, if the tower was loaded
 
 
 class Followers:
@@ -226,9 +226,10 @@ class LeaderCore(EngineCore):
     followers: Followers
 
     def announce_cache(self) -> None:
-        slots = self.config.max_num_seqs if self.runner.images else 0
+        sizes = self.config.max_num_seqs, self.config.max_num_batched_tokens
+        message = NewCache(self.runner.kv_cache.nbytes, sizes if self.runner.images else None)
         with _interrupts_deferred(), self.followers.guarded():
-            self.followers.send(NewCache(self.runner.kv_cache.nbytes, slots))
+            self.followers.send(message)
 
     def step(self) -> list[CoreOutput]:
         with _interrupts_deferred(), self.followers.guarded():

@@ -17,6 +17,7 @@ from batchgen.models.vision.tower import Tower
 from batchgen.platforms.host_memory import exhausted
 from batchgen.protocol.errors import BatchgenError
 from batchgen.runner.image_encoder import ImageEncoder
+from batchgen.runner.model_runner import ModelRunner
 
 if TYPE_CHECKING:
     from batchgen.engine.leader import LeaderCore
@@ -37,15 +38,12 @@ def load_tower(config: EngineConfig, core: EngineCore, family: VisionFamily) -> 
             "--max-num-batched-tokens to at least that"
         )
     with platform.active():
-        if runner.graphs:
-            runner.graphs.forget()
         try:
-            runner.kv_cache.allocate(0)
-            dummy = config.options.load_format == "dummy"
-            tower = Tower(family, config.ops, platform.device, dummy, config.context)
-            core.config = replace(limits, **_cache_beside(tower, config, core))
-            kinds = [shape.kind for shape in runner.kv_cache.shapes]
-            runner.images = ImageEncoder(platform, tower, limits.max_num_seqs, kinds)
+            runner.release_cache()
+            sizes = limits.max_num_seqs, limits.max_num_batched_tokens
+            images = make_image_encoder(config, runner, family, *sizes)
+            core.config = replace(limits, **_cache_beside(images.tower, config, core))
+            runner.images = images
         except (MemoryError, RuntimeError) as error:
             if not (place := exhausted(error, platform.device)):
                 raise
@@ -57,8 +55,18 @@ def load_tower(config: EngineConfig, core: EngineCore, family: VisionFamily) -> 
             core.reset()
             if config.rank_devices:
                 cast("LeaderCore", core).announce_cache()
-    tokens = f"{core.config.cache.tokens:,}"
-    log.debug("Vision tower: %.2f GB; the KV cache holds %s tokens", tower.nbytes / 1e9, tokens)
+    size, tokens = images.tower.nbytes / 1e9, f"{core.config.cache.tokens:,}"
+    log.debug("Vision tower: %.2f GB; the KV cache holds %s tokens", size, tokens)
+
+
+def make_image_encoder(
+    config: EngineConfig, runner: ModelRunner, family: VisionFamily, slots: int, step_tokens: int
+) -> ImageEncoder:
+    """Load the tower, on any rank. The runner's cache must have been released."""
+    dummy = config.options.load_format == "dummy"
+    tower = Tower(family, config.ops, config.platform.device, dummy, config.context)
+    kinds = [shape.kind for shape in runner.kv_cache.shapes]
+    return ImageEncoder(config.platform, tower, slots, step_tokens, kinds)
 
 
 def _cache_beside(tower: Tower, config: EngineConfig, core: EngineCore) -> dict[str, Any]:
@@ -67,8 +75,8 @@ def _cache_beside(tower: Tower, config: EngineConfig, core: EngineCore) -> dict[
     options = replace(
         config.options, max_num_batched_tokens=tokens, max_num_seqs=core.config.max_num_seqs
     )
-    # A step holds its images' features twice: in pieces, and joined.
-    working = tower.working_bytes + tower.cache_bytes + 2 * tokens * tower.token_bytes
+    # A step's features are in a buffer, and in a copy with and without a graph.
+    working = tower.working_bytes + tower.cache_bytes + 3 * tokens * tower.token_bytes
     weights = model.nbytes - model.offloader.saved_bytes + config.draft_bytes + tower.nbytes
     whole = tower.family.max_tokens if tower.family.bidirectional else 0
     with_tower = replace(config, options=options, tower_bytes=working, whole_image_tokens=whole)

@@ -33,11 +33,29 @@ class _ImageChunk(NamedTuple):
     chunk: int  # its place among the step's chunks
 
 
+class StepImages(NamedTuple):
+    """A step's tokens that stand for parts of images. The encoder holds their features."""
+
+    rows: np.ndarray  # among the step's tokens
+    positions: np.ndarray | None  # with M-RoPE, [rows, 3]
+    spans: list[ImageSpan]
+
+    def arrays(self, size: int) -> list[np.ndarray]:
+        """For `ImageEncoder.rows_in`. The last row is repeated up to `size`, to suit a graph."""
+        index = np.arange(size).clip(max=len(self.rows) - 1)
+        places = np.stack([self.rows[index], index])
+        return [places] if self.positions is None else [places, self.positions[index]]
+
+
 class ImageEncoder:
-    def __init__(self, platform: Platform, tower: Tower, slots: int, kinds: list[int]) -> None:
+    def __init__(
+        self, platform: Platform, tower: Tower, slots: int, step_tokens: int, kinds: list[int]
+    ) -> None:
         """`kinds` has the kind of attention of each layer's cache."""
         self._platform, self.tower, self._kinds = platform, tower, kinds
+        self._buffer = tower.empty_features(step_tokens)  # Graphs read a fixed address.
         self._axes = tower.family.rope_axes
+        self._axes_gpu = torch.tensor(self._axes or [], dtype=torch.int64, device=platform.device)
         self._images: list[tuple[PromptImage, ...]] = [()] * slots
         self._ends = np.zeros(slots, np.int64)  # of each slot's last image
         self._lags = np.zeros(slots, np.int64)  # of the positions after that, behind their places
@@ -72,8 +90,9 @@ class ImageEncoder:
             start, end, row = chunks[index].tolist()
             yield _ImageChunk(self._images[step.slots[index]], start, end, row, index)
 
-    def rows_of(self, step: SchedulerOutput) -> ImageRows | None:
-        rows, features, axes, spans = [], [], [], []
+    def encode(self, step: SchedulerOutput) -> StepImages | None:
+        """Put the step's features in the buffer, if it has any."""
+        rows, axes, spans, filled = [], [], [], 0
         bidirectional = self.tower.family.bidirectional
         for images, start, end, row, chunk in self._chunks(step):
             lag = 0
@@ -81,8 +100,9 @@ class ImageEncoder:
                 first, last = np.searchsorted(image.places, [start, end]).tolist()
                 if first < last:
                     rows.append(image.places[first:last] + (row - start))
-                    # A copy, so that the cache can drop the whole before this step ends.
-                    features.append(self._features_of(image)[:, first:last].clone())
+                    features = self._features_of(image)[:, first:last]
+                    self._buffer[:, filled : filled + last - first] = features
+                    filled += last - first
                     if self._axes:
                         axes.append(_offsets(image, first, last) + image.places[0] - lag)
                     if bidirectional:
@@ -90,12 +110,14 @@ class ImageEncoder:
                 lag += self._lag(image)
         if not rows:
             return None
-        [rows_gpu] = to_device(self._platform, np.concatenate(rows))
-        positions_gpu = None
-        if self._axes:
-            [positions_gpu] = to_device(self._platform, np.concatenate(axes)[:, self._axes])
-        joined = torch.cat(features, 1)
-        return ImageRows(rows_gpu, joined, positions_gpu, spans, bidirectional == "windowed")
+        return StepImages(np.concatenate(rows), np.concatenate(axes) if axes else None, spans)
+
+    def rows_in(self, tensors: list[torch.Tensor], spans: list[ImageSpan]) -> ImageRows:
+        """From the device's copies of `StepImages.arrays`."""
+        (rows, index), *axes = tensors
+        positions = axes[0].index_select(1, self._axes_gpu) if axes else None
+        only_windowed = self.tower.family.bidirectional == "windowed"
+        return ImageRows(rows, self._buffer.index_select(1, index), positions, spans, only_windowed)
 
     def _span(
         self, step: SchedulerOutput, chunk: int, image: PromptImage, rows: np.ndarray

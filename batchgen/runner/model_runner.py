@@ -118,6 +118,12 @@ class ModelRunner:
             return drawn[0], logprobs
         return torch.cat([self._last_tokens[:0], *drawn]), logprobs
 
+    def release_cache(self) -> None:
+        """Free the KV cache, until it is allocated again with another size."""
+        if self.graphs:
+            self.graphs.forget()
+        self.kv_cache.allocate(0)
+
     def _prepare_cache(self, step: SchedulerOutput) -> None:
         if step.capacities != self.kv_cache.capacities:
             if self.graphs:
@@ -142,8 +148,9 @@ class ModelRunner:
             self.before_forward(step, rows)
         splits = self.graphs is not None and 0 < step.num_drafts.sum() <= _MAX_SPLIT_DRAFTS
         batches = [_attention_batch(step, table, splits) for table in step.tables]
-        images = self.images.rows_of(step) if self.images else None
-        graph_size = None if images else self._graph_size(batches[0], len(step.token_ids))
+        images = self.images.encode(step) if self.images else None
+        spans = images.spans if images else []  # PyTorch attends within these, in any shape.
+        graph_size = None if spans else self._graph_size(batches[0], len(step.token_ids))
         size = graph_size or len(step.token_ids)
         plans = self._plans(batches, step.table_of, size)
         plan_arrays = {id(array): array for plan in plans.values() for array in plan.arrays}
@@ -152,10 +159,12 @@ class ModelRunner:
             self._token_arrays(step, size),
             _recurrent_chunks(step, chunk_rows),
             *plan_arrays.values(),
+            *(images.arrays(graph_size or len(images.rows)) if images else ()),
         ]
 
         def forward(tensors: list[torch.Tensor], rows: torch.Tensor | None = None) -> torch.Tensor:
-            (token_ids, positions, adapters, *slot_mappings), chunks, *plan_tensors = tensors
+            (token_ids, positions, adapters, *slot_mappings), chunks, *others = tensors
+            plan_tensors, image_tensors = others[: len(plan_arrays)], others[len(plan_arrays) :]
             slots = (~token_ids).clamp_(min=0)  # ~x is -1 - x.
             latest = self._last_tokens.index_select(0, slots)
             # A failed draw is -1. It runs as token 0, and its sequence ends a step later.
@@ -172,7 +181,10 @@ class ModelRunner:
                 caches.append(PagedCache(layer, slot_mappings[table], backend, plan))
             inputs = (token_ids, positions, adapters, caches)
             states, index_keys = self.kv_cache.states, self.kv_cache.index_keys
-            batch = ForwardBatch(*inputs, states, chunks, images, index_keys)
+            images_gpu = (
+                self.images.rows_in(image_tensors, spans) if self.images and images else None
+            )
+            batch = ForwardBatch(*inputs, states, chunks, images_gpu, index_keys)
             return self.model.forward(batch, rows)
 
         if not (self.graphs and graph_size):

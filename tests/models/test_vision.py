@@ -13,11 +13,13 @@ from PIL import Image
 
 import tiny_vision
 from batchgen import BatchgenError, SamplingParams
+from batchgen.attention.cpu_backend import CpuBackend
 from batchgen.bench.pages import page
 from batchgen.engine import images as image_queue
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.vision.families import VISION_FAMILIES, read_vision_family
 from batchgen.models.vision.tower import Tower
+from batchgen.runner.graphs import Graphs
 from harness import INTERPRETED, ON_GPU, assert_balanced, distance, engine_of, generate, start
 from tiny_vision import MODELS, chat, picture, reference_logits
 
@@ -90,6 +92,22 @@ def test_several_images_and_chunks_that_end_inside_them(saved, name, where):
 def test_the_gpu_kernels(saved, name, where):
     folder, whole, processor = saved(name)
     assert_like_transformers(start(folder, where), whole, processor, [(picture(4, 24, 16),)])
+
+
+@pytest.mark.parametrize("where", ["cpu", ON_GPU])
+@pytest.mark.parametrize("name", ["idefics3", "qwen3-vl"])
+def test_steps_with_images_replay_a_graph(saved, name, where, monkeypatch):
+    monkeypatch.setattr("batchgen.runner.graphs._QUIET_STEPS", 0)
+    folder, params = saved(name)[0], SamplingParams(max_tokens=1, logprobs=5)
+    all_parts = [("a" * (seed % 3), picture(seed)) for seed in range(8)]
+    llm = start(folder, where, max_num_seqs=1, enable_prefix_caching=False)
+    eager, runner = start(folder, where, enforce_eager=True), engine_of(llm).runner
+    if where == "cpu":  # It then pads a step, and repeats the first call on refilled buffers.
+        monkeypatch.setattr(CpuBackend, "can_replay", lambda *_: True)
+        runner.graphs = Graphs(runner.platform, 1, 256)
+        runner._hidden = torch.empty(256, runner._hidden.shape[1])
+    assert outputs_of(llm, all_parts, params) == outputs_of(eager, all_parts, params)
+    assert runner.graphs.recorded  # Every step had an image.
 
 
 @pytest.mark.parametrize("where", ["cpu", ON_GPU])
