@@ -186,7 +186,11 @@ def _add_tile(
         for i in tl.static_range(len(state.weighted)):
             product = dot(tile[i].T, high, dot(tile[i].T, low))
             weighted += (tl.fma(state.weighted[i], (old_unit * inverse)[None, :], product),)
-    for _ in tl.static_range(3):  # Neighbours are added, since they lie in one warp.
+    # Keys a run apart lie in one thread, and neighbours in one warp, so they are added in turn.
+    KEYS: tl.constexpr = scores.shape[0]
+    ROWS: tl.constexpr = scores.shape[1]
+    weights = tl.sum(weights.reshape(KEYS // (2 * _RUN), 2, _RUN, ROWS), 1).reshape(KEYS // 2, ROWS)
+    for _ in tl.static_range(2):
         if weights.shape[0] > LANES:
             weights = tl.sum(weights.reshape(weights.shape[0] // 2, 2, weights.shape[1]), 1)
     return State(top, tl.fma(state.totals, decay[:, None], weights.T), weighted, unit)

@@ -244,7 +244,7 @@ def latent_tiles(gpu: DeviceProperties, element_bytes: int, heads: int) -> Atten
     On Hopper it holds two tiles of 64 lines, beside the queries of 64 rows, or of 32 in float32.
     """
     hopper, lines_to_a_key = gpu.capability == 90, element_bytes // 2
-    decode = Launch(32 if hopper and heads > 16 else 16, 4 * lines_to_a_key, 2)
+    decode = Launch(32, 8, 2) if hopper and heads > 16 else Launch(16, 4 * lines_to_a_key, 2)
     prefill = Launch(64 // lines_to_a_key, 8, 2) if hopper else decode
     keys = (64 if hopper else 32) // lines_to_a_key
     return AttentionTiles(512, 2048, keys, prefill, decode, prefill, 48 * gpu.num_sms)

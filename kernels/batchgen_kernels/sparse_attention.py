@@ -21,7 +21,7 @@ import triton.language as tl
 
 from batchgen_kernels.arithmetic import dot, dot_halves, two_halves
 from batchgen_kernels.kv_cache import head_of_page, layout_of, store_tokens
-from batchgen_kernels.launch import DeviceProperties, launch_options, pdl_wait
+from batchgen_kernels.launch import DeviceProperties, Launch, launch_options, pdl_wait
 from batchgen_kernels.softmax import LOG2_E, NOTHING, add_tile, empty_state, result
 
 _MAX_SCORES = 2**25  # that are held at once. A step with more goes in rounds of tokens.
@@ -33,8 +33,9 @@ _FIELDS = tl.constexpr(4)  # of a sparse token: see `SparseWork.tokens`
 class SparseTiles(NamedTuple):
     tokens: int  # that are scored together
     groups: int  # that are scored at a time
-    keys: int  # that are attended to at a time
     stages: int
+    keys: int  # that are attended to at a time
+    attend: Launch
 
 
 def sparse_tiles(
@@ -47,7 +48,8 @@ def sparse_tiles(
         return min(max(room // (element_bytes * triton.next_power_of_2(size)), 16), 64)
 
     tokens = max(1, rows(index_size) // triton.next_power_of_2(index_heads))
-    return SparseTiles(tokens, rows(index_size), rows(head_size), 3 if gpu.capability == 90 else 2)
+    stages = 3 if gpu.capability == 90 else 2
+    return SparseTiles(tokens, rows(index_size), stages, rows(head_size), Launch(16, 4, stages))
 
 
 @triton.jit
@@ -73,14 +75,15 @@ def _gather(
 ) -> tl.tuple:  # fmt: skip
     """`load_tokens` for rows that each have their own page. Those not `live` come as zeros."""
     column = tl.arange(0, BLOCK_D)[None, :]
-    wanted, start = live[:, None] & (column < DIM), index.to(tl.int64) * PAGE
+    wanted = live[:, None] & (column < DIM)
     if PLANES:
+        start = index.to(tl.int64) * PAGE
         halves_ptr = cache_ptr.to(tl.pointer_type(tl.float16))
         at = halves_ptr + (start * (2 * DIM + 2) + place * DIM)[:, None] + column
         scale = tl.load(cache_ptr + start * (DIM + 1) + PAGE * DIM + place, live, 0.0)
         tile = tl.load(at, wanted, 0.0), tl.load(at + PAGE * DIM, wanted, 0.0), scale
     else:
-        at = cache_ptr + ((start + place) * DIM)[:, None] + column
+        at = cache_ptr + ((index * PAGE + place).to(tl.uint32).to(tl.int64) * DIM)[:, None] + column
         tile = (tl.load(at, wanted, 0.0),)  # type: ignore[assignment]
     return tile
 
@@ -219,20 +222,23 @@ def _attend_groups(
     else:
         row_scale = tl.full((ROWS,), scale, tl.float32)
 
-    state, ahead = empty_state(ROWS, BLOCK_D), tl.arange(0, KEYS)
-    next_group = tl.load(chosen_ptr + ahead // RATIO, ahead < end, 0)  # See `_score_groups`.
+    # Addresses are much of this loop's work. So they are unsigned, which makes `//` a bare shift,
+    # and the last key stands in for those after it, which spares the loads their masks.
+    state, last = empty_state(ROWS, BLOCK_D), (end - 1).to(tl.uint32)
+    ahead, every = tl.arange(0, KEYS).to(tl.uint32), tl.full((KEYS,), True, tl.int1)
+    next_group = tl.load(chosen_ptr + tl.minimum(ahead, last) // RATIO)  # See `_score_groups`.
     for start in tl.range(0, end, KEYS, num_stages=STAGES):
-        key = start + tl.arange(0, KEYS)
-        slot = next_group * RATIO + key % RATIO
-        next_group = tl.load(chosen_ptr + (key + KEYS) // RATIO, key + KEYS < end, 0)
+        key = start + ahead
+        slot = next_group.to(tl.uint32) * RATIO + tl.minimum(key, last) % RATIO
+        next_group = tl.load(chosen_ptr + tl.minimum(key + KEYS, last) // RATIO)
         index, place = slot // PAGE * KV_HEADS + kv_head, slot % PAGE
-        k = _gather(k_ptr, index, place, key < end, PAGE, DIM, PLANES, BLOCK_D)
-        v = _gather(v_ptr, index, place, key < end, PAGE, DIM, PLANES, BLOCK_D)
+        k = _gather(k_ptr, index, place, every, PAGE, DIM, PLANES, BLOCK_D)
+        v = _gather(v_ptr, index, place, every, PAGE, DIM, PLANES, BLOCK_D)
         if PLANES:  # noqa: SIM108 (It is decided when compiling.)
             scores = dot_halves(q, q_low, k[0].T, k[1].T) * k[2][None, :]
         else:
             scores = dot(q, k[0].T)
-        state = add_tile(state, tl.where((key < end)[None, :], scores, NOTHING), row_scale, v)
+        state = add_tile(state, tl.where((key <= last)[None, :], scores, NOTHING), row_scale, v)
     tl.store(out_ptr + at, result(state, None, member), live)
 
 
@@ -293,6 +299,6 @@ def attend_groups(
     rows, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, layout.size))
     _attend_groups[len(tokens), layout.kv_heads](
         q, keys, values, tokens, chosen, out, scale * LOG2_E.value, *layout, group,
-        chosen.shape[1] - 1, ratio, rows, block_d, tiles.keys, tiles.stages,
-        num_warps=4, **launch_options(q.device),
+        chosen.shape[1] - 1, ratio, rows, block_d, tiles.keys, tiles.attend.stages,
+        num_warps=tiles.attend.warps, **launch_options(q.device),
     )  # fmt: skip
