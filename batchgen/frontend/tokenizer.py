@@ -1,11 +1,10 @@
 """A transformers tokenizer, with the few operations that generation needs."""
 
-import contextlib
 import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,17 +71,25 @@ class Tokenizer:
     def prefetch(self, prompts: list[str | Chat]) -> None:
         """Encode these on all cores, for `prefetched`. One that fails is left for later."""
         self._prefetched = {}
-        for kind in (str, Chat):
-            texts = []
-            for prompt in prompts:
-                with contextlib.suppress(RequestError):
-                    text = self.text(prompt) if isinstance(prompt, kind) else ""
-                    if 0 < len(text) < HUGE_TEXT and BREAK not in text:
-                        texts.append((prompt, text))
-            if texts:
-                encoded = self.encode_all([text for _, text in texts], kind is str)
-                for (prompt, text), tokens in zip(texts, encoded, strict=True):
-                    self._prefetched[id(prompt)] = prompt, text, self._unclosed(tokens, kind is str)
+        raw = [prompt for prompt in prompts if isinstance(prompt, str)]
+        self._prefetch(raw, map(self._control.escape_cells, raw), add_special_tokens=True)
+        chats = [prompt for prompt in prompts if isinstance(prompt, Chat)]
+        rendered = self.chat.render_all([*map(self._control.escape_chat, chats)])
+        self._prefetch(chats, map(with_breaks, rendered), add_special_tokens=False)
+
+    def _prefetch(
+        self, prompts: Sequence[str | Chat], texts: Iterable[str], add_special_tokens: bool
+    ) -> None:
+        usual = [
+            (prompt, text)
+            for prompt, text in zip(prompts, texts, strict=True)
+            if 0 < len(text) < HUGE_TEXT and BREAK not in text
+        ]
+        if not usual:
+            return
+        encoded = self.encode_all([text for _, text in usual], add_special_tokens)
+        for (prompt, text), tokens in zip(usual, encoded, strict=True):
+            self._prefetched[id(prompt)] = prompt, text, self._unclosed(tokens, add_special_tokens)
 
     def encode_all(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False}
@@ -255,6 +262,8 @@ class Tokenizer:
 
 
 def _after(before: str, whole: str) -> str:
+    if whole.startswith(before):
+        return whole[len(before) :]
     return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
 
 

@@ -124,6 +124,31 @@ def test_every_template_gives_the_clean_forms_ids_or_a_named_error(name):
             assert tokenizer.encode_bare(text) == ids
 
 
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if "_v" not in name][::8])
+def test_conversations_rendered_together_get_their_own_texts(name):
+    chats = [
+        chat_of([said("user", f"line {index}")], add_generation_prompt=index % 3 > 0)
+        for index in range(9)
+    ]
+    expected = [reference(name, chat.messages, **chat.options) for chat in chats]
+    tokenizer = tokenizer_of(name)
+    assert tokenizer.chat.render_all(chats) == expected
+    with mock.patch.object(tokenizer.chat, "_text", wraps=tokenizer.chat._text) as calls:
+        assert tokenizer.chat.render_all(chats) == expected
+    assert calls.call_count == 2
+
+
+def test_a_conversation_that_fails_among_others_gets_no_text():
+    source = (
+        "{% for m in messages %}{{ raise_exception('no') if m.content == 'bad' }}"
+        "{{ m.content if m.content != 'lost' }}{% endfor %}"
+    )
+    render_all = tokenizer_of(source).chat.render_all
+    chats = {text: chat_of([said("user", text)]) for text in ("one", "two", "lost", "bad")}
+    assert render_all([chats["one"], chats["lost"], chats["two"]]) == ["one", "", "two"]
+    assert render_all([chats["two"], chats["bad"]])[1] == ""
+
+
 def test_no_real_template_is_said_to_lack_a_cue():
     assert len(TEMPLATES) > 100
     for name in TEMPLATES:

@@ -3,15 +3,17 @@
 A template is judged by what it renders, and a conversation that does not all reach the text fails.
 """
 
+import contextlib
 import datetime
 import functools
 import re
 import string
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from batchgen.frontend.prompts.chat_code import apply_jinja, chat_code
+from batchgen.frontend.prompts.chat_code import apply_jinja, chat_code, takes_batches
 from batchgen.frontend.prompts.chat_forms import (
     as_parts,
     first_missing,
@@ -93,6 +95,7 @@ class ChatTemplate:
         self._answers_after_assistant = defaults.answer_after_assistant
         self._clock = _fixed_clock(datetime.date.fromisoformat(defaults.date))
         self._sound_shapes: set[object] = set()
+        self._takes_batches = takes_batches(tokenizer)
         self._takes_parts = functools.lru_cache(maxsize=16)(self._probe_parts)
         self._lacks_cue = functools.lru_cache(maxsize=16)(self._probe_cue)
 
@@ -112,6 +115,23 @@ class ChatTemplate:
         if shape and form == chat and len(self._sound_shapes) < _MAX_SHAPES:
             self._sound_shapes.add(shape)
         return text
+
+    def render_all(self, chats: list[Chat]) -> list[str]:
+        """Those of one checked shape take one call of transformers. "" is left for `render`."""
+        texts, by_shape = [""] * len(chats), defaultdict(list)
+        for index, chat in enumerate(chats):
+            if self._takes_batches and (shape := _shape(chat)) in self._sound_shapes:
+                by_shape[shape].append(index)
+                continue
+            with contextlib.suppress(RequestError):
+                texts[index] = self.render(chat)
+        for indices in by_shape.values():
+            with contextlib.suppress(RequestError):
+                rendered = self._apply_all([chats[index] for index in indices])
+                for index, text in zip(indices, rendered, strict=True):
+                    if _holds_in_order(text, chats[index].messages):
+                        texts[index] = checked_text("the conversation", text)
+        return texts
 
     def source(self, chat: Chat) -> str:
         """The template's text. A model may have another one for conversations with tools."""
@@ -172,22 +192,31 @@ class ChatTemplate:
 
     def _apply(self, chat: Chat) -> str:
         source = self.source(chat)
-        messages = as_parts(chat.messages) if self._takes_parts(source) else chat.messages
-        if _reads_only_thinking_parts(source):
-            messages = with_thinking_parts(messages)
-        return self._text(messages, self._variables(chat), source)
+        text: str = self._text(self._messages(chat, source), self._variables(chat), source)
+        return text
 
-    def _text(self, messages: list[Message], variables: dict[str, Any], source: str) -> str:
+    def _apply_all(self, chats: list[Chat]) -> list[str]:
+        """They must have the same options."""
+        source = self.source(chats[0])
+        conversations = [self._messages(chat, source) for chat in chats]
+        texts: list[str] = self._text(conversations, self._variables(chats[0]), source)
+        return texts
+
+    def _messages(self, chat: Chat, source: str) -> list[Message]:
+        messages = as_parts(chat.messages) if self._takes_parts(source) else chat.messages
+        return with_thinking_parts(messages) if _reads_only_thinking_parts(source) else messages
+
+    def _text(self, messages: list[Any], variables: dict[str, Any], source: str) -> Any:
+        """Of one conversation, or a list of texts for a list of them."""
         apply = self._tokenizer.apply_chat_template
         if source != self._code:
             jinja = self._clock + source if "strftime_now" in source else source
             variables = variables | {"chat_template": jinja}
             apply = functools.partial(apply_jinja, self._tokenizer) if self._code else apply
         try:
-            text: str = apply(messages, tokenize=False, **variables)
+            return apply(messages, tokenize=False, **variables)
         except Exception as error:  # A template can raise anything.
             raise _TemplateFailed(error) from None
-        return text
 
     def _probe_parts(self, source: str) -> bool:
         def shows(messages: list[Message]) -> bool:

@@ -35,6 +35,13 @@ def chat_code(tokenizer: Any) -> str | None:
     return "\n".join(texts)
 
 
+def takes_batches(tokenizer: Any) -> bool:
+    """Whether it has transformers' own `apply_chat_template`, which takes many conversations."""
+    from transformers import PreTrainedTokenizerBase
+
+    return type(tokenizer).apply_chat_template is PreTrainedTokenizerBase.apply_chat_template
+
+
 def apply_jinja(tokenizer: Any, messages: list[Any], **arguments: Any) -> Any:
     """transformers' own `apply_chat_template`. The checkpoint's may ignore a template."""
     from transformers import PreTrainedTokenizerBase
