@@ -5,6 +5,7 @@ answers each with one `CoreOutput`. Neither holds text, a tokenizer or a functio
 """
 
 import enum
+import functools
 from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,10 +55,16 @@ class SamplingSettings:
     grammar: GrammarSpec | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each drawn one
 
-    @property
+    @functools.cached_property
     def is_stateful(self) -> bool:
         """Whether each draw depends on the draws before it."""
         return self.grammar is not None or self.penalties != NO_PENALTIES or bool(self.bad_words)
+
+    @functools.cached_property
+    def changes_logits(self) -> bool:
+        """Whether the sampler writes to the logits before it draws."""
+        is_steered = self.logit_bias or self.allowed_token_ids or self.min_tokens
+        return self.is_stateful or bool(is_steered)
 
 
 class Scoring(NamedTuple):

@@ -53,10 +53,12 @@ class LogprobsProcessor:
         self._platform, self._ops, self._model = platform, ops, model
         self.max_rows = max(slots, MIN_LOGIT_ROWS)  # of logits at a time
         self._tops = np.full(slots, _NOT_ASKED)
+        self._changes_logits = np.zeros(slots, bool)
 
     def fill_slots(self, slots: np.ndarray, requests: list[CoreRequest]) -> None:
         tops = (request.sampling.logprobs for request in requests)
         self._tops[slots] = [_NOT_ASKED if top is None else top for top in tops]
+        self._changes_logits[slots] = [request.sampling.changes_logits for request in requests]
 
     def on_prompts(
         self, hidden: torch.Tensor, spans: list[ScoredSpan]
@@ -85,13 +87,14 @@ class LogprobsProcessor:
     def on_outputs(
         self, logits: torch.Tensor, rows: SampledRows
     ) -> Callable[[torch.Tensor], Callable[[], DrawLogprobs]] | None:
-        """Set aside the logits that the sampler is about to change. The result takes its draws."""
+        """Set aside any logits that the sampler is about to change. The result takes its draws."""
         asking = np.flatnonzero(self._tops[rows.slots] != _NOT_ASKED)
         if not len(asking):
             return None
         tops = self._tops[rows.slots[asking]]
         (asking_gpu,) = to_device(self._platform, asking)
-        raw = logits.index_select(0, asking_gpu)
+        needs_copy = len(asking) < len(logits) or self._changes_logits[rows.slots].any()
+        raw = logits.index_select(0, asking_gpu) if needs_copy else logits
 
         def report(drawn: torch.Tensor) -> Callable[[], DrawLogprobs]:
             tokens = drawn.index_select(0, asking_gpu).clamp_(min=0)

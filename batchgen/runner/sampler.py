@@ -2,7 +2,8 @@
 
 The order is: bias; the penalties; bad words; the mask of `allowed_token_ids` or of a grammar; then,
 in `Ops.sample`, temperature, min-p, top-k and top-p. A sequence's settings are put in its slot when
-it is admitted, and a step gathers those of its rows.
+it is admitted, and a step gathers those of its rows. Logprobs come from the raw logits, so any
+setting that writes to them must show in `SamplingSettings.changes_logits`.
 
 Draft tokens give a sequence several rows. Noise depends only on a row's position, so most can be
 drawn at once. Penalties, bad words and grammars follow each token, so their rows take turns. They

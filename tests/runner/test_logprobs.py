@@ -62,6 +62,20 @@ def test_against_transformers(checkpoint, where):
     assert_match(harness.reference_model(checkpoint()), results)
 
 
+def test_no_single_setting_shows_in_the_logprobs(checkpoint):
+    llm, prompt = start(checkpoint()), [*range(5, 100)]
+
+    def top(**settings):
+        params = SamplingParams(logprobs=100, max_tokens=1, **settings)
+        return generate(llm, [prompt], params)[0].outputs[0].logprobs[0].top
+
+    raw = top()
+    best = raw[0].token_id
+    assert top(logit_bias={best: -9}) == top(allowed_token_ids=[9]) == raw
+    assert top(min_tokens=1, stop_token_ids=[best]) == top(repetition_penalty=2) == raw
+    assert top(temperature=0.5, top_k=3, top_p=0.5, min_p=0.1) == raw
+
+
 def requests(vocabulary=280):
     shared = random_prompts([200], 1, vocabulary)[0]
     tails = random_prompts([1, 2, 30, 56, 57, 120], 2, vocabulary)
