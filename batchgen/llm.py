@@ -199,6 +199,7 @@ class LLM:
         self, prompts: Iterable[PromptLike], sampling_params: SamplingParams | None = None
     ) -> Generator[Result, None, None]:
         """Yield results in order, reading `prompts` only as far ahead as the engine needs."""
+        check_params(sampling_params)
         params = copy.copy(sampling_params)  # The caller may change its own meanwhile.
         return self._run(
             (self._request(prompt, params) for prompt in _each_prompt(prompts)), width=1
@@ -247,7 +248,6 @@ class LLM:
             self._lock.release()
 
     def _request(self, prompt: object, params: SamplingParams | None) -> Request:
-        check_params(params)
         checked: Prompt | RequestError
         try:
             checked, images = self._image_reader.from_python(prompt)

@@ -283,7 +283,7 @@ def test_a_new_option_counts_unless_harmless(cli, stored, monkeypatch, value, ma
 
 
 def test_a_new_field_of_a_request_joins_its_key_when_set():
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass
     class Later(Request):
         novelty: int = 0
 

@@ -35,8 +35,8 @@ from batchgen.protocol.sampling_params import SamplingParams
 from batchgen.protocol.sizes import LOGPROB_BYTES, WINDOW_BYTES
 
 _LOOKAHEAD_BATCHES = 16  # of waiting sequences, among which shared prefixes are found
-# Requests to take for each step, beyond those that replace what it has started: many while a batch
-# could start, and otherwise few enough to prepare while the device is busy.
+# Requests to take for each step, beyond those that replace what it has started: many if it has
+# emptied the queue, and otherwise few enough to prepare while the device is busy.
 _BLOCK, _TRICKLE = 256, 16
 
 
@@ -112,7 +112,9 @@ class LLMEngine:
         if self._blocks or self._is_full():
             return 0
         batch, waiting = self.core.config.max_num_seqs, self.num_waiting
-        wanted = self._last_started + (_BLOCK if waiting < batch else _TRICKLE)
+        wanted = self._last_started + (_TRICKLE if waiting else _BLOCK)
+        if waiting < batch:
+            wanted = max(wanted, _BLOCK)
         return min(wanted, _LOOKAHEAD_BATCHES * batch - waiting)
 
     def _is_full(self) -> bool:

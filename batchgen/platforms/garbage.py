@@ -5,6 +5,7 @@ import gc
 from collections.abc import Iterator
 
 _MANY_OBJECTS = 100_000
+_WORTH_MOVING = 5000  # objects. Even so few can hold millions of tokens, which a scan would visit.
 
 
 @contextlib.contextmanager
@@ -33,6 +34,6 @@ def making_lasting_objects() -> Iterator[None]:
     with rare_collections(10 * _MANY_OBJECTS):
         yield
         # Python 3.12 freezes a few hundred objects itself. More mean the caller froze its own.
-        if gc.get_count()[0] > _MANY_OBJECTS and gc.get_freeze_count() < 1000:
+        if gc.get_count()[0] > _WORTH_MOVING and gc.get_freeze_count() < 1000:
             gc.freeze()
             gc.unfreeze()

@@ -63,8 +63,10 @@ class Api:
     defaults: SamplingParams | None = field(default=None, compare=False)  # below the model's own
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, weakref_slot=True)
 class Request:
+    """Never changed once made. It is not frozen, since that makes it five times as slow to make."""
+
     id: str | int
     prompt: Prompt | RequestError  # the error, if the request could not be read
     params: SamplingParams = field(default_factory=SamplingParams)

@@ -12,6 +12,7 @@ A model may have three kinds of layer, and a prefix counts only if every kind ca
 """
 
 import functools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -124,27 +125,30 @@ class KVCacheManager:
         if self.states:
             self.states.start(slot, hit.pages[-1], hit.branches)
 
-    def follower_start(
-        self, sequence: Sequence, leader: Sequence, hit: PrefixHit, previous: Sequence
-    ) -> int | None:
-        """How much of the leader's cached prefix a sequence can start from, with no look-up.
+    def followers(
+        self, leader: Sequence, hit: PrefixHit, waiting: Iterable[Sequence]
+    ) -> Iterator[tuple[Sequence, int]]:
+        """The first of `waiting`, each with how much of the leader's cached prefix it starts from.
 
-        It is None if a look-up might find clearly more: in the cache, or in `previous`, the
-        sequence that starts just before it.
+        They end where a look-up might find clearly more: in the cache, or in the sequence before.
         """
-        count, hashes, tokens = hit.full_pages, sequence.block_hashes, sequence.tokens
-        if sequence.salt != leader.salt or sequence.reusable < hit.tokens:
-            return None
-        if hashes[count - 1 : count] != leader.block_hashes[count - 1 : count]:
-            return None
-        if len(hashes) > count and self.pools[0].knows(hashes[count]):
-            return None
-        near = slice(count * self.page_size, hit.tokens + self._min_copy)
-        own = tokens[near].tobytes()
-        common = near.start + common_tokens(own, leader.tokens[near].tobytes())
-        if abs(common - hit.tokens) >= self._min_copy or own == previous.tokens[near].tobytes():
-            return None
-        return min(common, hit.tokens)
+        count, cached, min_copy = hit.full_pages, hit.tokens, self._min_copy
+        salt, last_shared = leader.salt, leader.block_hashes[count - 1 : count]
+        near = slice(count * self.page_size, cached + min_copy)
+        previous = leaders = leader.tokens[near].tobytes()
+        for sequence in waiting:
+            hashes, own = sequence.block_hashes, sequence.tokens[near].tobytes()
+            if sequence.salt != salt or sequence.reusable < cached:
+                return
+            if hashes[count - 1 : count] != last_shared:
+                return
+            if len(hashes) > count and self.pools[0].knows(hashes[count]):
+                return
+            common = near.start + common_tokens(own, leaders)
+            if abs(common - cached) >= min_copy or own == previous:
+                return
+            yield sequence, min(common, cached)
+            previous = own
 
     def start_followers(
         self, leader: int, hit: PrefixHit, slots: np.ndarray, sequences: list[Sequence]

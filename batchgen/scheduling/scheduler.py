@@ -314,19 +314,17 @@ class Scheduler:
         Most lines of a job are one instruction and a text of their own, so most start this way.
         """
         kv_cache, running = self.kv_cache, self.running
-        previous = leader = running.sequences[leader_slot]
+        leader = running.sequences[leader_slot]
         slots, followers, pages, spare = [], [], 0, min(step.spare)
-        for sequence in itertools.islice(self.waiting.planned(), step.free_slots):
-            start, end = (
-                kv_cache.follower_start(sequence, leader, hit, previous),
-                len(sequence.tokens),
-            )
+        waiting = itertools.islice(self.waiting.planned(), step.free_slots)
+        for sequence, start in kv_cache.followers(leader, hit, waiting):
+            end = len(sequence.tokens)
             wanted = -(-self._grown(sequence) // kv_cache.page_size) - hit.full_pages
-            if start is None or end - start > step.budget or pages + wanted > spare:
+            if end - start > step.budget or pages + wanted > spare:
                 break
             slots.append(running.take_slot(sequence, self.horizon))
             step.add(slots[-1], start, end)
-            followers.append(previous := sequence)
+            followers.append(sequence)
             pages += wanted
         if not followers:
             return

@@ -190,7 +190,7 @@ def test_steps_shrink_to_leave_room_for_a_cache(checkpoint, monkeypatch):
 
 @pytest.mark.parametrize("has_frozen", [False, True])
 def test_many_results_skip_the_young_generations(checkpoint, monkeypatch, has_frozen):
-    monkeypatch.setattr("batchgen.platforms.garbage._MANY_OBJECTS", 500)
+    monkeypatch.setattr("batchgen.platforms.garbage._WORTH_MOVING", 500)
     llm = start(checkpoint())
     gc.collect()  # Start the count of new objects at zero.
     if has_frozen:
