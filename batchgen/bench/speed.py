@@ -124,6 +124,7 @@ class _Timer:
 
     def __init__(self, jobs: list[TimedJob], options: Options, fills_cache: bool) -> None:
         self.jobs, self._options, self._fills_cache = jobs, options, fills_cache
+        self._asked_dtype = options.dtype
         self._device_name, self._batch_invariant = "", False
         self._runs: dict[str, dict[str, list[TimedRun]]] = {job.name: {} for job in jobs}
         self._errors: dict[str, _KernelErrors] = {}
@@ -178,7 +179,11 @@ class _Timer:
         return run
 
     def _process(self, engine: str, jobs: list[list[BenchRequest]]) -> Iterator[TimedRun]:
-        task = engine, self._options, jobs, engine not in self._errors, time.monotonic()
+        # Given the type that `auto` stood for, batchgen would leave out a checkpoint's FP8.
+        options = self._options
+        if engine in (OURS, DRAFTED):
+            options = dataclasses.replace(options, dtype=self._asked_dtype)
+        task = engine, options, jobs, engine not in self._errors, time.monotonic()
         for message in in_new_process(engine, _run_jobs, *task):
             if isinstance(message, _Setting):
                 dtype, device, self._device_name, self._batch_invariant = message
