@@ -13,7 +13,7 @@ from batchgen.attention.flash_versions import flash_class
 from batchgen.attention.flashinfer_backend import FlashInferBackend
 from batchgen.attention.probe import backend_plugins, probe_backends
 from batchgen.attention.sdpa_backend import SdpaBackend
-from batchgen.engine.fp8_cache import uses_fp8_cache
+from batchgen.engine.fp8 import uses_fp8_activations, uses_fp8_cache
 from batchgen.models.base import ModelConfig
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.loader.source import resolve_model
@@ -144,7 +144,8 @@ def decide(options: Options, rank_devices: tuple[torch.device, ...] | None = Non
     # Our linear kernel is a little slower than cuBLAS, so it runs only where it gives invariance.
     can_be_invariant = choice.backend == "triton" and not model_config.uses_transformers
     invariant = options.deterministic or dtype == torch.float32 or can_be_invariant
-    ops = _ops(platform, dtype, invariant)
+    fp8_activations = uses_fp8_activations(options, model_config, platform, dtype)
+    ops = _ops(platform, dtype, invariant, fp8_activations)
     plugin = None if choice.package else plugins.get(choice.backend)
     kind = (plugin and plugin.loaded) or backend_class(
         choice.backend, choice.assisted, choice.package, fp8_cache
@@ -253,11 +254,11 @@ def backend_class(
     return {FLASHINFER: FlashInferBackend, "cpu": CpuBackend}.get(name, SdpaBackend)
 
 
-def _ops(platform: Platform, dtype: torch.dtype, invariant: bool) -> Ops:
+def _ops(platform: Platform, dtype: torch.dtype, invariant: bool, fp8_activations: bool) -> Ops:
     if not platform.triton_problem():
         from batchgen.ops.triton_ops import TritonOps
 
-        return TritonOps(dtype, invariant)
+        return TritonOps(dtype, invariant, fp8_activations)
     if not platform.cpu_kernels_problem():
         return CpuOps(dtype)
     return TorchOps(dtype, platform.device, invariant)

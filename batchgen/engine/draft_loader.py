@@ -119,7 +119,8 @@ def _new_cache(config: EngineConfig, backends: list[Backend], weight_bytes: int)
 
 
 def _size(config: EngineConfig, model: Model) -> ModelSize:
-    row_factor = _QUANTISED_ROW_FACTOR if config.model_config.quantization else 1.0
+    is_expanded = config.model_config.quantization and not config.ops.fp8_activations
+    row_factor = _QUANTISED_ROW_FACTOR if is_expanded else 1.0
     if config.platform.built_in_kind == "cuda" and config.ops.dtype == torch.float32:
         row_factor *= FLOAT32_SLOWNESS
     if not isinstance(model, Decoder):

@@ -27,7 +27,7 @@ from batchgen.models.lora.adapter import Adapter, read_adapter, refuse_other_tem
 from batchgen.models.lora.layers import LoraManager
 from batchgen.models.offload import Offloader
 from batchgen.models.pooling.dense import load_dense
-from batchgen.models.quantization.config import CACHE
+from batchgen.models.quantization.config import ACTIVATIONS, CACHE
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import dtype_name
 from batchgen.platforms.cpu import thread_count, using_threads
@@ -226,7 +226,14 @@ def _log_model(config: EngineConfig) -> None:
     if (pooling := model.pooling) and not pooling.labels:
         log.info("Pooling: %s, %snormalised", pooling.mode, "" if pooling.normalize else "not ")
     if model.quantization:
-        log.info("Quantised: %s", model.quantization.describe([CACHE] * config.fp8_cache))
+        honoured = [ACTIVATIONS] * config.ops.fp8_activations + [CACHE] * config.fp8_cache
+        log.info("Quantised: %s", model.quantization.describe(honoured))
+    if config.ops.fp8_activations:
+        log.info(
+            "Activations: FP8 in FP8 layers, with each token's own scales. For exact products, "
+            "pass --dtype %s",
+            dtype,
+        )
     if options.load_format == "dummy":
         log.info("Weights: random, so the outputs mean nothing")
     if options.lora:

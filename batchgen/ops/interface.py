@@ -7,7 +7,8 @@ An MLP, from the update of the block before it to its own update:
     update = down_proj.in_parts(x)
 
 `to` names the layer that comes next, so that a kernel can write its output straight in that layer's
-form, an `Operand`. In float32 on a GPU, that is each number cut into 16-bit pieces.
+form, an `Operand`. In float32 on a GPU, that is each number cut into 16-bit pieces. With FP8
+activations, it is FP8 codes and their scales.
 """
 
 from abc import ABC, abstractmethod
@@ -136,11 +137,13 @@ class Ops(ABC):
         dtype: the type of activations and of the cache.
         variance_reason: why a row's bits may depend on its batch.
         same_on_any_processor: whether its own arithmetic fixes every bit of its results.
+        fp8_activations: whether a layer with FP8 weights quantises its input to FP8 too.
     """
 
     dtype: torch.dtype
     variance_reason: str | None
     same_on_any_processor = False
+    fp8_activations = False
 
     @property
     def batch_invariant(self) -> bool:

@@ -4,7 +4,7 @@ import torch
 
 from batchgen.ops.recurrent import RecurrentLayer
 from batchgen_kernels import recurrent_inputs, recurrent_norm, recurrent_scan, recurrent_tiled
-from batchgen_kernels.operands import Operand
+from batchgen_kernels.operands import Operand, Pieces
 
 
 def recur(
@@ -12,7 +12,7 @@ def recur(
     layer: RecurrentLayer,
     states: torch.Tensor,
     chunks: torch.Tensor,
-    pieces: int,
+    pieces: Pieces,
     invariant: bool,
 ) -> Operand:
     """Unless `invariant`, long chunks of bfloat16 go to the tensor cores."""

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from batchgen.ops import recurrent_triton
+from batchgen.ops.checked_cublas import CheckedCublas
 from batchgen.ops.interface import (
     QUERY_BLOCK,
     Angles,
@@ -28,6 +29,7 @@ from batchgen.ops.torch_linear import LibraryLinear
 from batchgen_kernels import (
     bidirectional,
     experts,
+    fp8,
     head_linear,
     kv_cache,
     launch,
@@ -44,11 +46,19 @@ from batchgen_kernels.host_table import MappedTable
 
 
 class TritonLinear(Linear):
-    def __init__(self, weight: operands.Weight, bias: torch.Tensor | None, invariant: bool) -> None:
-        self.weight, self.bias, self._invariant = weight, bias, invariant
+    def __init__(
+        self,
+        weight: operands.Weight,
+        bias: torch.Tensor | None,
+        invariant: bool,
+        cublas: CheckedCublas,
+    ) -> None:
+        self.weight, self.bias, self._invariant, self._cublas = weight, bias, invariant, cublas
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors())
 
     def __call__(self, x: operands.Operand) -> torch.Tensor:
+        if (out := self._cublas.linear(x, self.weight, self.bias)) is not None:
+            return out
         return linear.linear(x, self.weight, self.bias, invariant=self._invariant)[0]
 
     def in_parts(self, x: operands.Operand) -> torch.Tensor:
@@ -59,6 +69,8 @@ class TritonLinear(Linear):
             parts = launch.decoding_segments(rows, outputs, inputs, weight.packing.terms)
         else:
             parts = launch.segments(outputs, inputs) if pieces > 1 else 1
+        if parts == 1:
+            return self(x)[None]
         return linear.linear(x, weight, self.bias, parts, self._invariant)
 
     def tensors(self) -> list[torch.Tensor]:
@@ -113,25 +125,35 @@ class TritonExperts(Experts):
         return out
 
 
-def _cut(x: torch.Tensor, pieces: int) -> operands.Operand:
+def _cut(x: torch.Tensor, pieces: operands.Pieces) -> operands.Operand:
     if pieces == 1:
-        return operands.Operand(x[None], None)
+        return operands.Operand(x[None], None, x.dtype)
     return rowwise.activate(x, "identity", False, pieces)
 
 
-def _pieces(layer: Linear | None) -> int:
+def _pieces(layer: Linear | None) -> operands.Pieces:
     return layer.weight.pieces if isinstance(layer, TritonLinear) else 1
 
 
+def _16_bit_pieces(layer: Linear | None) -> int:
+    """For a kernel that cannot write FP8. `_for` then quantises what it wrote."""
+    pieces = _pieces(layer)
+    return 1 if isinstance(pieces, str) else pieces
+
+
 def _for(layer: Linear | None, operand: operands.Operand) -> Operand:
-    return operand if isinstance(layer, TritonLinear) else operand.pieces[0]
+    if not isinstance(layer, TritonLinear):
+        return operand.pieces[0]
+    is_unquantised = isinstance(layer.weight.pieces, str) and operand.scale is None
+    return _cut(operand.pieces[0], layer.weight.pieces) if is_unquantised else operand
 
 
 class TritonOps(Ops):
-    def __init__(self, dtype: torch.dtype, invariant: bool) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: torch.dtype, invariant: bool, fp8_activations: bool = False) -> None:
+        self.dtype, self.fp8_activations = dtype, fp8_activations
         self.variance_reason = None if invariant else "cuBLAS's results depend on the batch"
         self._has_packed_weights = False
+        self._cublas = CheckedCublas()
 
     def describe(self) -> str:
         if self.dtype == torch.float32:
@@ -145,7 +167,7 @@ class TritonOps(Ops):
     ) -> Linear:
         if not self.batch_invariant and not isinstance(weight, Quantized):
             return LibraryLinear(weight.to(self.dtype), bias)
-        return TritonLinear(self._held(weight, share), bias, invariant=self.batch_invariant)
+        return TritonLinear(self._held(weight, share), bias, self.batch_invariant, self._cublas)
 
     def head_linear(self, weight: torch.Tensor, share: Share | None = None) -> Linear:
         return TritonHeadLinear(self._held(weight.flatten(0, 1).contiguous(), share), len(weight))
@@ -158,10 +180,7 @@ class TritonOps(Ops):
         activation: str,
         share: Share | None = None,
     ) -> Experts:
-        layers = [
-            (self._held(with_rows(weight, lambda x: x.flatten(0, 1)), share), bias)
-            for weight, bias in (gate_up, down)
-        ]
+        layers = [(self._held(weight, share), bias) for weight, bias in (gate_up, down)]
         gated = gate_up.weight.shape[1] != down.weight.shape[2]
         return TritonExperts(layers, routing, activation, gated, self.batch_invariant, share)
 
@@ -172,8 +191,12 @@ class TritonOps(Ops):
         return held._replace(whole_outputs=held.outputs * share.whole // share.held)
 
     def _in_form(self, weight: Matrix, everywhere: Callable[[bool], bool]) -> operands.Weight:
+        """Experts' weights have a dimension in front, and come to lie one after another."""
+        self._has_packed_weights |= isinstance(weight, Quantized)
+        if self.fp8_activations and isinstance(weight, Quantized) and weight.kind == "fp8":
+            return fp8.fp8_weight(weight.codes, weight.scales, weight.row_scales)
+        weight = with_rows(weight, lambda x: x.flatten(0, -2))
         if isinstance(weight, Quantized):
-            self._has_packed_weights = True
             pieces = 2 if self.dtype == torch.float32 else 1
             return packing.packed_weight(**vars(weight), pieces=pieces, everywhere=everywhere)
         if self.dtype == torch.float32:
@@ -212,13 +235,15 @@ class TritonOps(Ops):
         norm: Norm,
         to: Linear | None,
     ) -> Operand:
-        weight, eps = norm.weight, norm.eps
-        return _for(to, stream_kernels.add_to_streams(update, streams, weight, eps, _pieces(to)))
+        weight, eps, pieces = norm.weight, norm.eps, _16_bit_pieces(to)
+        return _for(to, stream_kernels.add_to_streams(update, streams, weight, eps, pieces))
 
     def split_gates(
         self, parts: torch.Tensor, rank: int, shares: int, to: Linear | None
     ) -> tuple[Operand, torch.Tensor]:
-        narrow, own = stream_kernels.split_gates(parts, rank, shares, self.dtype, _pieces(to))
+        narrow, own = stream_kernels.split_gates(
+            parts, rank, shares, self.dtype, _16_bit_pieces(to)
+        )
         return _for(to, narrow), own
 
     def mix_streams(

@@ -81,8 +81,8 @@ class Options:
         _dtype,
         Flag(
             MODEL,
-            "float32, float16, bfloat16, or auto: the checkpoint's type on a GPU, and float32 on "
-            "a CPU.",
+            "float32, float16, bfloat16, or auto: on a GPU the checkpoint's type, with any FP8 "
+            "that it declares, and on a CPU float32.",
             "TYPE",
         ),
     ] = "auto"

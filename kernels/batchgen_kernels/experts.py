@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from batchgen_kernels.fp8 import fp8_product
 from batchgen_kernels.launch import launch_options, pdl_wait
 from batchgen_kernels.linear import bulk_weights, product, tiles_for
 from batchgen_kernels.operands import Operand, Weight
@@ -98,6 +99,7 @@ def _grouped_linear(
     N: tl.constexpr, K: tl.constexpr, BULK: tl.constexpr, RAGGED: tl.constexpr,
     PDL: tl.constexpr, scales_ptr: tl.tensor = None, zeros_ptr: tl.tensor = None,
     KIND: tl.constexpr = None, GROUP: tl.constexpr = 0, STAGES: tl.constexpr = None,
+    BLOCKS: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """Each list is cut into tiles of `M` pairs. The launch has room for the most there can be."""
     pdl_wait(PDL)
@@ -114,10 +116,16 @@ def _grouped_linear(
         own = expert * outputs + tl.minimum(column, outputs - 1)
         n = expert * outputs + first_column if BULK else own
 
-        total = product(
-            x_ptr, row, rows, w, n, 0, inputs, inputs, PIECES, M, N, K, RAGGED,
-            scales_ptr, zeros_ptr, own, EXPERTS * outputs, KIND, GROUP, STAGES,
-        )  # fmt: skip
+        if KIND == "fp8 by fp8":
+            total = fp8_product(
+                x_ptr, row, row, rows, x_scale_ptr, w, n, own, scales_ptr, inputs, RAGGED, BLOCKS,
+                STAGES,
+            )  # fmt: skip
+        else:
+            total = product(
+                x_ptr, row, rows, w, n, 0, inputs, inputs, PIECES, M, N, K, RAGGED,
+                scales_ptr, zeros_ptr, own, EXPERTS * outputs, KIND, GROUP, STAGES,
+            )  # fmt: skip
         if w_scale_ptr is not None:
             total *= tl.load(w_scale_ptr + own)[:, None]
         if PIECES == 2:
@@ -156,7 +164,7 @@ def _in_order(x: Operand, order: torch.Tensor, routes: Routes) -> Operand:
         x.pieces, order, routes.lists, routes.lengths, out, rows, tokens, pairs, inputs,
         triton.next_power_of_2(inputs), num_warps=8, **launch_options(out.device),
     )  # fmt: skip
-    return Operand(out, None if x.scale is None else x.scale.repeat(pairs // rows))
+    return Operand(out, None if x.scale is None else x.scale.repeat(pairs // rows), x.dtype)
 
 
 def route(
@@ -208,16 +216,15 @@ def grouped_linear(
     tiles, terms, arguments = tiles_for(
         weight, long_list, outputs, all_experts, invariant, experts=True
     )
-    dtype = x.pieces.dtype if pieces == 1 else torch.float32
-    out = torch.empty((pairs + spare_rows, outputs), dtype=dtype, device=device)
+    out = torch.empty((pairs + spare_rows, outputs), dtype=x.dtype, device=device)
     if weight.whole_outputs:
         out.zero_()
 
-    bulk = tiles.bulk_copy and inputs % 8 == 0
-    right = bulk_weights(weight, tiles) if bulk else weight.values
+    bulk = tiles.bulk_copy and x.is_aligned
+    right = bulk_weights(weight, tiles, terms) if bulk else weight.values
     grid = (triton.cdiv(outputs, tiles.columns), pairs // tiles.rows + min(experts, pairs))
     _grouped_linear[grid](
-        *x, right, weight.scale, bias, routes.lists, routes.lengths,
+        x.pieces, x.scale, right, weight.scale, bias, routes.lists, routes.lengths,
         routes.shares if apply_shares else None, out, rows, tokens, outputs, inputs,
         experts, triton.next_power_of_2(experts), pieces, tiles.rows, tiles.columns, terms,
         bulk, inputs % terms != 0, **arguments,

@@ -44,10 +44,9 @@ def head_linear(x: Operand, weight: Weight, heads: int) -> torch.Tensor:
     # Like experts' layers, these are many small products whose rows are gathered.
     all_heads = weight.whole_outputs // outputs or heads
     tiles, terms, arguments = tiles_for(weight, tokens, outputs, all_heads, True, experts=True)
-    dtype = x.pieces.dtype if pieces == 1 else torch.float32
-    out = x.pieces.new_empty((tokens, heads * outputs), dtype=dtype)
+    out = x.pieces.new_empty((tokens, heads * outputs), dtype=x.dtype)
     _head_linear[triton.cdiv(outputs, tiles.columns), heads, triton.cdiv(tokens, tiles.rows)](
-        *x, weight.values, weight.scale, out, tokens, outputs, inputs, heads, pieces, tiles.rows,
-        tiles.columns, terms, inputs % terms != 0, **arguments,
+        x.pieces, x.scale, weight.values, weight.scale, out, tokens, outputs, inputs, heads, pieces,
+        tiles.rows, tiles.columns, terms, inputs % terms != 0, **arguments,
     )  # fmt: skip
     return out

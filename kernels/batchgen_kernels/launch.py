@@ -187,6 +187,24 @@ def packed_tiles(
     return _fitted(tiles, room, 2 * terms * pieces * tiles.rows + weight_bytes)
 
 
+_HOPPER_FP8 = (
+    LinearTiles(128, 128, 8, 4, bulk_copy=True),
+    LinearTiles(64, 128, 4, 4, bulk_copy=True),
+    LinearTiles(64, 64, 4, 6, bulk_copy=True),
+    LinearTiles(32, 64, 4, 8, bulk_copy=True),
+    LinearTiles(16, 64, 4, 8, bulk_copy=True),
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def fp8_tiles(
+    gpu: DeviceProperties, rows: int, outputs: int, parts: int, experts: bool
+) -> LinearTiles:
+    """For FP8 weights times FP8 activations."""
+    choices = _HOPPER_FP8 if gpu.capability == 90 else _PORTABLE_LINEAR
+    return _filling(choices, gpu, rows, outputs, parts)
+
+
 def decoding_segments(rows: int, outputs: int, inputs: int, terms: int) -> int:
     """`segments` for a quantised layer whose bits may depend on the batch."""
     parts = 1 if outputs > 8192 or rows > 256 else 2 if rows > 64 else 4

@@ -27,24 +27,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from batchgen_kernels import launch
 from batchgen_kernels.arithmetic import dot, dot_pieces, three_bfloats
 from batchgen_kernels.expansion import beside, expanded, group_scales
+from batchgen_kernels.fp8 import fp8_product
 from batchgen_kernels.launch import SUM_TILE, LinearTiles, launch_options, pdl_wait
-from batchgen_kernels.operands import Operand, Weight
+from batchgen_kernels.operands import FP8_GROUP, Operand, Weight, load_tile
 
 _ROWS_AT_ONCE = tl.constexpr(128)
-
-
-@triton.jit
-def _tile(
-    source: tl.tensor, rows: tl.tensor, k: tl.tensor, inputs: tl.tensor, K: tl.constexpr,
-    RAGGED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`K` columns of a matrix. `rows` is a vector, or for a bulk copy only the first row."""
-    if len(rows.shape) == 0:
-        tile = source.load([rows, k])
-    else:
-        at = source + (rows.to(tl.int64)[:, None] * inputs + tl.arange(0, K)[None, :]) + k
-        tile = tl.load(at, k + tl.arange(0, K)[None, :] < inputs, 0.0) if RAGGED else tl.load(at)
-    return tile
 
 
 @triton.jit
@@ -73,16 +60,16 @@ def product(
     for step in tl.range(0, terms, K, num_stages=STAGES):  # With STAGES, scales load ahead too.
         k = start + step
         if KIND is None:
-            weights = _tile(w, n, k, inputs, K, RAGGED)
+            weights = load_tile(w, n, k, inputs, K, RAGGED)
         else:
-            words = _tile(w, k // K * height + n, 0, WORDS, WORDS, False)
-        high = _tile(x, m, k, inputs, K, RAGGED).T
+            words = load_tile(w, k // K * height + n, 0, WORDS, WORDS, False)
+        high = load_tile(x, m, k, inputs, K, RAGGED).T
         if HALVES:
-            second_half = _tile(x, m + M // 2, k, inputs, K, RAGGED).T
+            second_half = load_tile(x, m + M // 2, k, inputs, K, RAGGED).T
         if PIECES > 1:
-            middle = _tile(x, rows + m, k, inputs, K, RAGGED).T
+            middle = load_tile(x, rows + m, k, inputs, K, RAGGED).T
         if PIECES > 2:
-            low = _tile(x, 2 * rows + m, k, inputs, K, RAGGED).T
+            low = load_tile(x, 2 * rows + m, k, inputs, K, RAGGED).T
         if KIND is not None:
             weights = expanded(
                 words, scales_ptr, zeros_ptr, own, height, k, KIND, GROUP, K, high.dtype
@@ -117,6 +104,7 @@ def _linear(
     N: tl.constexpr, K: tl.constexpr, BULK: tl.constexpr, RAGGED: tl.constexpr,
     PDL: tl.constexpr, scales_ptr: tl.tensor = None, zeros_ptr: tl.tensor = None,
     KIND: tl.constexpr = None, GROUP: tl.constexpr = 0, STAGES: tl.constexpr = None,
+    BLOCKS: tl.constexpr = False,
 ) -> None:  # fmt: skip
     # Programs go down bands of 8 row tiles, so that those running together share data in L2.
     band_size = 8 * tl.cdiv(outputs, N)
@@ -130,10 +118,17 @@ def _linear(
         m, n = tl.minimum(row, rows - 1), tl.minimum(column, outputs - 1)
     pdl_wait(PDL)
 
-    total = product(
-        x, m, rows, w, n, part * part_size, part_size, inputs, PIECES, M, N, K, RAGGED,
-        scales_ptr, zeros_ptr, tl.minimum(column, outputs - 1), outputs, KIND, GROUP, STAGES,
-    )  # fmt: skip
+    own = tl.minimum(column, outputs - 1)
+    if KIND == "fp8 by fp8":
+        total = fp8_product(
+            x, m, tl.minimum(row, rows - 1), rows, x_scale_ptr, w, n, own, scales_ptr, inputs,
+            RAGGED, BLOCKS, STAGES,
+        )  # fmt: skip
+    else:
+        total = product(
+            x, m, rows, w, n, part * part_size, part_size, inputs, PIECES, M, N, K, RAGGED,
+            scales_ptr, zeros_ptr, own, outputs, KIND, GROUP, STAGES,
+        )  # fmt: skip
     row, column = row[None, :], column[:, None]
     if w_scale_ptr is not None:
         total *= tl.load(w_scale_ptr + column, column < outputs)
@@ -149,9 +144,16 @@ def tiles_for(
     weight: Weight, rows: int, outputs: int, parts: int, invariant: bool, experts: bool = False
 ) -> tuple[LinearTiles, int, dict[str, Any]]:
     """The tiles, the terms in each, and the kernel's arguments that go with them."""
-    values, _, pieces, packing, _ = weight
+    values, pieces, packing = weight.values, weight.pieces, weight.packing
     gpu = launch.device_properties(values.device)
-    if packing is None:
+    arguments: dict[str, Any]
+    if isinstance(pieces, str):
+        tiles, terms = launch.fp8_tiles(gpu, rows, outputs, parts, experts), FP8_GROUP.value
+        arguments = dict(
+            scales_ptr=weight.group_scales, KIND="fp8 by fp8", STAGES=tiles.stages,
+            BLOCKS=weight.has_blocks,
+        )  # fmt: skip
+    elif packing is None:
         tiles = launch.linear_tiles(gpu, rows, outputs, parts, pieces, values.itemsize, experts)
         terms, arguments = SUM_TILE, {}
     else:
@@ -167,8 +169,8 @@ def tiles_for(
     return tiles, terms, arguments | launch_options(values.device)
 
 
-def bulk_weights(weight: Weight, tiles: LinearTiles) -> TensorDescriptor:
-    width = weight.values.shape[1] if weight.packing else SUM_TILE
+def bulk_weights(weight: Weight, tiles: LinearTiles, terms: int) -> TensorDescriptor:
+    width = weight.values.shape[1] if weight.packing else terms
     return TensorDescriptor.from_tensor(weight.values, [tiles.columns, width])
 
 
@@ -184,16 +186,16 @@ def linear(
     tiles, terms, arguments = tiles_for(
         weight, rows, weight.whole_outputs or outputs, parts, invariant
     )
-    dtype = x.pieces.dtype if pieces == parts == 1 else torch.float32
+    dtype = x.dtype if parts == 1 else torch.float32
     out = torch.empty((parts, rows, outputs), dtype=dtype, device=device)
 
     left, right = x.pieces.view(-1, inputs), weight.values
     if weight.packing and weight.packing.order is not None:
         left = left.index_select(1, weight.packing.order)
-    bulk = tiles.bulk_copy and inputs % 8 == 0  # Bulk copies need rows aligned to 16 bytes.
+    bulk = tiles.bulk_copy and x.is_aligned
     if bulk:
         left = TensorDescriptor.from_tensor(left, [min(tiles.rows, _ROWS_AT_ONCE.value), terms])
-        right = bulk_weights(weight, tiles)
+        right = bulk_weights(weight, tiles, terms)
     _linear[triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.columns), parts](
         left, x.scale, right, weight.scale, bias, out, rows, outputs, inputs, inputs // parts,
         pieces, tiles.rows, tiles.columns, terms, bulk, inputs % terms != 0, **arguments,

@@ -11,6 +11,8 @@ A float32 input is cut into pieces to suit its layer's weights:
 No weight is ever rounded. Three bfloat16 pieces hold an input exactly. Two float16 pieces hold it
 to one part in 2^23, or to 2^-39 of the row's largest element if that is more. Scales are powers
 of two, so they round nothing. In a 16-bit model, the input is its own single piece.
+
+With FP8 activations, FP8 weights stay as they are, and the input is one piece of FP8: see `fp8`.
 """
 
 from collections.abc import Callable
@@ -21,6 +23,10 @@ import triton
 import triton.language as tl
 
 from batchgen_kernels.arithmetic import three_bfloats
+
+Pieces = int | str  # How many 16-bit pieces an input comes in, or else one of these two.
+FP8_BY_GROUP, FP8_BY_ROW = tl.constexpr("fp8 by group"), tl.constexpr("fp8 by row")
+FP8_GROUP = tl.constexpr(128)  # terms
 
 
 class Packing(NamedTuple):
@@ -38,9 +44,15 @@ class Packing(NamedTuple):
 class Weight(NamedTuple):
     values: torch.Tensor  # [outputs, inputs], or words of codes
     scale: torch.Tensor | None  # float32 [outputs]; the weights are values * scale
-    pieces: int  # how many pieces the input must come in
+    pieces: Pieces  # what the input must come in
     packing: Packing | None = None
     whole_outputs: int = 0  # if these are one rank's share: the layer's, which decide the tiles
+    group_scales: torch.Tensor | None = None  # of FP8 `values`: float32 [blocks or outputs, groups]
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether rows of FP8 `values` share their scales."""
+        return self.group_scales is not None and len(self.group_scales) < len(self.values)
 
     @property
     def outputs(self) -> int:
@@ -48,13 +60,21 @@ class Weight(NamedTuple):
 
     def tensors(self) -> list[torch.Tensor]:
         """All that grows with the number of weights."""
-        by_group = (self.packing.scales, self.packing.zeros) if self.packing else ()
+        by_group = (
+            [self.packing.scales, self.packing.zeros] if self.packing else [self.group_scales]
+        )
         return [self.values, *(tensor for tensor in by_group if tensor is not None)]
 
 
 class Operand(NamedTuple):
     pieces: torch.Tensor  # [pieces, rows, hidden_size], largest first
-    scale: torch.Tensor | None  # float32 [rows]; the input is the pieces' sum * scale
+    scale: torch.Tensor | None  # float32 [rows] or [groups, rows], which multiplies the pieces' sum
+    dtype: torch.dtype  # of the numbers that it stands for
+
+    @property
+    def is_aligned(self) -> bool:
+        """Bulk copies need rows aligned to 16 bytes."""
+        return self.pieces.shape[2] * self.pieces.itemsize % 16 == 0
 
 
 def exact_weight(weight: torch.Tensor, everywhere: Callable[[bool], bool] = bool) -> Weight:
@@ -81,18 +101,56 @@ def exact_weight(weight: torch.Tensor, everywhere: Callable[[bool], bool] = bool
     return Weight(narrow if exact else weight.float(), None, 3)
 
 
-def empty_operand(like: torch.Tensor, rows: int, hidden_size: int, pieces: int) -> Operand:
+def empty_operand(like: torch.Tensor, rows: int, hidden_size: int, pieces: Pieces) -> Operand:
+    if isinstance(pieces, str):
+        groups = -(-hidden_size // FP8_GROUP.value) if pieces == FP8_BY_GROUP.value else 1
+        codes = like.new_empty((1, rows, hidden_size), dtype=torch.float8_e4m3fn)
+        return Operand(codes, like.new_empty((groups, rows), dtype=torch.float32), like.dtype)
     dtype = {1: like.dtype, 2: torch.float16, 3: torch.bfloat16}[pieces]
     scale = like.new_empty(rows, dtype=torch.float32) if pieces == 2 else None
-    return Operand(like.new_empty((pieces, rows, hidden_size), dtype=dtype), scale)
+    return Operand(
+        like.new_empty((pieces, rows, hidden_size), dtype=dtype),
+        scale,
+        like.dtype if pieces == 1 else torch.float32,
+    )
+
+
+@triton.jit
+def load_tile(
+    source: tl.tensor, rows: tl.tensor, k: tl.tensor, inputs: tl.tensor, K: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`K` columns of a matrix. `rows` is a vector, or for a bulk copy only the first row."""
+    if len(rows.shape) == 0:
+        tile = source.load([rows, k])
+    else:
+        at = source + (rows.to(tl.int64)[:, None] * inputs + tl.arange(0, K)[None, :]) + k
+        tile = tl.load(at, k + tl.arange(0, K)[None, :] < inputs, 0.0) if RAGGED else tl.load(at)
+    return tile
+
+
+@triton.jit
+def _as_fp8(
+    x: tl.tensor, scale_ptr: tl.tensor, HIDDEN: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    """Store a scale for each group, which makes its largest element 448, FP8's largest number."""
+    groups = tl.reshape(x, (x.shape[0] // GROUP, GROUP))
+    largest, group = tl.maximum(tl.max(tl.abs(groups), 1), 1e-10), tl.arange(0, groups.shape[0])
+    at = scale_ptr + group * tl.num_programs(0) + tl.program_id(0)
+    tl.store(at, largest * (1 / 448), group * GROUP < HIDDEN)
+    return tl.reshape(groups * tl.div_rn(448.0, largest)[:, None], x.shape).to(tl.float8e4nv)
 
 
 @triton.jit
 def store_operand(
     x: tl.tensor, pieces_ptr: tl.tensor, scale_ptr: tl.tensor, HIDDEN: tl.constexpr,
-    PIECES: tl.constexpr,
+    PIECES: tl.constexpr, TYPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store the row `x` (float32, zero past `HIDDEN`). The launch has one program for each row."""
+    """Store the row `x` (float32, zero past `HIDDEN`). The launch has one program for each row.
+
+    `TYPE` is the model's. FP8 is made from a row of that type, so that it gets the same codes when
+    it is stored on the way, as it is between ranks or beside a LoRA adapter.
+    """
     row, column = tl.program_id(0), tl.arange(0, x.shape[0])
     at = pieces_ptr + row.to(tl.int64) * HIDDEN + column
     plane = tl.num_programs(0).to(tl.int64) * HIDDEN
@@ -105,7 +163,11 @@ def store_operand(
         x *= ((127 + 14 + 127 - exponent) << 23).to(tl.float32, bitcast=True)
         high = x.to(tl.float16)
         pieces = (high, x - high.to(tl.float32))  # type: ignore[assignment]
-    else:
+    elif PIECES == 3:
         pieces = three_bfloats(x)
-    for index in tl.static_range(PIECES):
+    else:
+        BY_GROUP: tl.constexpr = PIECES == FP8_BY_GROUP and HIDDEN > FP8_GROUP
+        GROUP: tl.constexpr = FP8_GROUP if BY_GROUP else x.shape[0]
+        pieces = (_as_fp8(x.to(TYPE).to(tl.float32), scale_ptr, HIDDEN, GROUP),)
+    for index in tl.static_range(len(pieces)):
         tl.store(at + index * plane, pieces[index], column < HIDDEN)

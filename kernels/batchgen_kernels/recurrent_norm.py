@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from batchgen_kernels.launch import launch_options, pdl_wait
-from batchgen_kernels.operands import Operand, empty_operand, store_operand
+from batchgen_kernels.operands import Operand, Pieces, empty_operand, store_operand
 from batchgen_kernels.recurrent_inputs import silu
 
 
@@ -47,9 +47,8 @@ def _gated_norm(
             squares = tl.sum(tl.where(member, x * x, 0.0))
             x = tl.where(member, x * _inverse_root(squares, eps, GROUP), x)
     x *= tl.load(weight_ptr + column, column < HIDDEN, 0.0)
-    store_operand(
-        x.to(tl.float32) if GATE_FIRST else x * gate, pieces_ptr, scale_ptr, HIDDEN, PIECES
-    )
+    x = x.to(tl.float32) if GATE_FIRST else x * gate
+    store_operand(x, pieces_ptr, scale_ptr, HIDDEN, PIECES, gate_ptr.dtype.element_ty)
 
 
 def gated_norm(
@@ -59,14 +58,15 @@ def gated_norm(
     eps: float,
     group: int,
     gate_first: bool,
-    pieces: int,
+    pieces: Pieces,
     sigmoid: bool = False,
 ) -> Operand:
     """An RMS norm of each `group` of columns, times the gate's SiLU or sigmoid before or after."""
     rows, hidden_size = x.shape
     out, block = empty_operand(gate, rows, hidden_size, pieces), triton.next_power_of_2(hidden_size)
     _gated_norm[(rows,)](
-        x, gate, weight, eps, *out, gate.stride(0), group, gate_first, hidden_size, block, pieces,
-        SIGMOID=sigmoid, num_warps=min(16, max(1, block // 512)), **launch_options(x.device),
+        x, gate, weight, eps, out.pieces, out.scale, gate.stride(0), group, gate_first,
+        hidden_size, block, pieces, SIGMOID=sigmoid, num_warps=min(16, max(1, block // 512)),
+        **launch_options(x.device),
     )  # fmt: skip
     return out

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from batchgen_kernels.arithmetic import tanh
 from batchgen_kernels.launch import launch_options, pdl_wait
-from batchgen_kernels.operands import Operand, empty_operand, store_operand
+from batchgen_kernels.operands import Operand, Pieces, empty_operand, store_operand
 
 # Weight, bias, epsilon, whether it is a layer norm, and whether its output becomes the residual.
 Norm = tuple[torch.Tensor | None, torch.Tensor | None, float, bool, bool]
@@ -64,7 +64,7 @@ def _add_and_norm(
 
     x = _normalise(residual.to(tl.float32), weight_ptr, bias_ptr, eps, CENTRE, HIDDEN)
     tl.store(residual_ptr + row * HIDDEN + column, x if REPLACE else residual, column < HIDDEN)
-    store_operand(x, pieces_ptr, scale_ptr, HIDDEN, PIECES)
+    store_operand(x, pieces_ptr, scale_ptr, HIDDEN, PIECES, residual.dtype)
 
 
 @triton.jit
@@ -96,7 +96,7 @@ def _activate(
         if FUNCTION == "clamped_swiglu":
             up = tl.where(up > 7.0, 7.0, tl.where(up < -7.0, -7.0, up)) + 1.0
         x *= up
-    store_operand(x, pieces_ptr, scale_ptr, HIDDEN, PIECES)
+    store_operand(x, pieces_ptr, scale_ptr, HIDDEN, PIECES, x_ptr.dtype.element_ty)
 
 
 @triton.jit
@@ -110,16 +110,16 @@ def _sigmoid_gate(
     gate_ptr += row * GATE_STRIDE
     gate = tl.load(gate_ptr).to(tl.float32) if ONE_GATE else _load(gate_ptr, HIDDEN, BLOCK)
     x = _load(x_ptr + row * HIDDEN, HIDDEN, BLOCK) / (1.0 + tl.exp(-gate))
-    store_operand(x, pieces_ptr, scale_ptr, HIDDEN, PIECES)
+    store_operand(x, pieces_ptr, scale_ptr, HIDDEN, PIECES, x_ptr.dtype.element_ty)
 
 
 def _launch(
-    kernel: triton.JITFunction, like: torch.Tensor, hidden_size: int, pieces: int, *args: object
+    kernel: triton.JITFunction, like: torch.Tensor, hidden_size: int, pieces: Pieces, *args: object
 ) -> Operand:
     out = empty_operand(like, len(like), hidden_size, pieces)
     block = triton.next_power_of_2(hidden_size)
     kernel[(len(like),)](
-        *args, *out, hidden_size, block, pieces,
+        *args, out.pieces, out.scale, hidden_size, block, pieces,
         num_warps=min(16, max(1, block // 256)), **launch_options(like.device),
     )  # fmt: skip
     return out
@@ -131,7 +131,7 @@ def add_and_norm(
     update_norm: Norm | None,
     factor: float | None,
     norm: Norm | None,
-    pieces: int,
+    pieces: Pieces,
 ) -> Operand:
     """`residual = (residual + update_norm(update)) * factor`, in place. Returns `norm(residual)`.
 
@@ -142,12 +142,12 @@ def add_and_norm(
     return _launch(_add_and_norm, residual, residual.shape[1], pieces, *args)
 
 
-def activate(x: torch.Tensor, function: str, gated: bool, pieces: int) -> Operand:
+def activate(x: torch.Tensor, function: str, gated: bool, pieces: Pieces) -> Operand:
     """`function(x)`, or when gated `function(left half) * right half`."""
     return _launch(_activate, x, x.shape[1] // (1 + gated), pieces, x, function, gated)
 
 
-def sigmoid_gate(x: torch.Tensor, gate: torch.Tensor, pieces: int) -> Operand:
+def sigmoid_gate(x: torch.Tensor, gate: torch.Tensor, pieces: Pieces) -> Operand:
     """`x * sigmoid(gate)`. `gate` has one column or all, and may be a slice of a wider tensor."""
     args = (x.contiguous(), gate, gate.stride(0), gate.shape[1] == 1)
     return _launch(_sigmoid_gate, x, x.shape[1], pieces, *args)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from batchgen_kernels.arithmetic import half_scale, halves, three_bfloats
 from batchgen_kernels.launch import launch_options, pdl_wait
-from batchgen_kernels.operands import Operand, empty_operand, store_operand
+from batchgen_kernels.operands import Operand, Pieces, empty_operand, store_operand
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def _split_gates(
         is_share = (column >= RANK) & (column < RANK + SHARES)
         tl.store(shares_ptr + row * SHARES + (column - RANK), tl.div_rn(2.0, divisor), is_share)
     narrow = tl.where(column < RANK, tl.div_rn(x, divisor), 0.0)
-    store_operand(narrow, pieces_ptr, scale_ptr, RANK, PIECES)
+    store_operand(narrow, pieces_ptr, scale_ptr, RANK, PIECES, None)
 
 
 @triton.jit
@@ -103,16 +103,16 @@ def _mix_streams(
         x = _load_stream(streams_ptr + start, HIDDEN, BLOCK)
         gate = _load_stream(gates_ptr + start, HIDDEN, BLOCK)
         mixed += _normed(x, weight_ptr + index * HIDDEN, eps, HIDDEN) / (1.0 + tl.exp(-gate))
-    store_operand(mixed, pieces_ptr, scale_ptr, HIDDEN, PIECES)
+    store_operand(mixed, pieces_ptr, scale_ptr, HIDDEN, PIECES, streams_ptr.dtype.element_ty)
 
 
 def _launch(
-    kernel: triton.JITFunction, out: Operand, size: int, width: int, *args: object
+    kernel: triton.JITFunction, out: Operand, pieces: Pieces, size: int, width: int, *args: object
 ) -> Operand:
     """A program takes `width` columns at a time, and `size` of them make a part of `out`."""
-    (pieces, rows, _), block = out.pieces.shape, triton.next_power_of_2(width)
+    rows, block = out.pieces.shape[1], triton.next_power_of_2(width)
     kernel[(rows,)](
-        *args, *out, size, block, pieces,
+        *args, out.pieces, out.scale, size, block, pieces,
         num_warps=min(16, max(1, block // 256)), **launch_options(out.pieces.device),
     )  # fmt: skip
     return out
@@ -130,7 +130,7 @@ def add_to_streams(
     parts, shares = update or (None, None)
     args = (parts, shares, streams, weight, eps, 0 if parts is None else len(parts), count)
     out = empty_operand(streams, rows, count * size, pieces)
-    return _launch(_add_to_streams, out, size, size, *args)
+    return _launch(_add_to_streams, out, pieces, size, size, *args)
 
 
 def split_gates(
@@ -141,13 +141,17 @@ def split_gates(
     shares = parts.new_empty((rows, count), dtype=torch.float32)
     out = empty_operand(parts.new_empty(0, dtype=dtype), rows, rank, pieces)
     args = (parts, shares if count else None, len(parts), width, count)
-    return _launch(_split_gates, out, rank, width, *args), shares
+    return _launch(_split_gates, out, pieces, rank, width, *args), shares
 
 
 def mix_streams(
-    streams: torch.Tensor, gates: torch.Tensor, weight: torch.Tensor | None, eps: float, pieces: int
+    streams: torch.Tensor,
+    gates: torch.Tensor,
+    weight: torch.Tensor | None,
+    eps: float,
+    pieces: Pieces,
 ) -> Operand:
     """The sum of the streams' norms, each times the sigmoid of its gates."""
     rows, count, size = streams.shape
     out = empty_operand(streams, rows, size, pieces)
-    return _launch(_mix_streams, out, size, size, streams, gates, weight, eps, count)
+    return _launch(_mix_streams, out, pieces, size, size, streams, gates, weight, eps, count)

@@ -151,6 +151,14 @@ def quantized_experts(scheme, dtype, rows):
     mixture(torch.empty(rows, 512, dtype=dtype), torch.empty(rows, 8, dtype=dtype))
 
 
+def fp8_activations(scheme, rows, inputs=512):
+    ops, x = TritonOps(torch.bfloat16, True, True), torch.empty(rows, inputs, dtype=torch.bfloat16)
+    linear = ops.linear(random_quantized("w", scheme, (4096, inputs), torch.float32, CPU), None)
+    linear(ops.add_and_norm(x[None], x, Norm(x[0], None, 1e-6, False), to=linear))
+    stack = Stack(random_quantized("w", scheme, (8, inputs, inputs), torch.float32, CPU), None)
+    ops.experts(stack, stack, Routing(8, 2, True), "relu2")(x, x.new_empty(rows, 8))
+
+
 def recurrent(shape, dtype, **changes):
     per_head, per_channel = torch.ones(shape.value_heads), torch.ones(shape.channels)
     layer = RecurrentLayer.of(
@@ -184,6 +192,12 @@ def everything(thorough):
     quantized_layer(with_zeros, torch.bfloat16, 1)
     quantized_layer(Scheme("int4", 128), torch.bfloat16, 2048)  # Hopper's tile of 256 rows
     quantized_experts(MXFP4, torch.float32, 1024)
+    if launch.device_properties(CPU).capability >= 89:
+        fp8_activations(blocks, 2048)
+        for rows in (1, 40, 200) if thorough else ():
+            fp8_activations(blocks, rows)
+            fp8_activations(Scheme("fp8"), rows, inputs=72)
+            fp8_activations(Scheme("fp8", 128, 48), 10 * rows, inputs=704)
     params, noise = torch.empty(4, 4), torch.empty(4, 2, dtype=torch.int64)
     ops, logits = TritonOps(torch.float32, True), torch.zeros(4, 5000)
     ops.copy_pages(torch.empty(2, 3, 4160), noise)

@@ -51,7 +51,7 @@ def settings_of(config: "EngineConfig", flags: SamplingParams, rows: Rows) -> di
 
     options, dtype = config.options, dtype_name(config.ops.dtype)
     resolved = {  # These are stored even at their default, or in another form than was given.
-        "dtype": dtype,
+        "dtype": f"auto ({dtype} with FP8 activations)" if config.ops.fp8_activations else dtype,
         "kv_cache_dtype": "fp8" if config.fp8_cache else None,
         "load_format": options.load_format,
         "deterministic": (options.deterministic and dtype != "float32") or None,

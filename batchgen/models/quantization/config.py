@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from batchgen.models.loader.files import ModelFiles, read_json
 from batchgen.models.quantization import known_keys
+from batchgen.models.quantization.activations import declares_fp8_activations
 from batchgen.models.quantization.known_keys import require_known
 from batchgen.protocol.errors import BatchgenError, brief, shown
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 EVERY_LAYER = "Linear"  # as a target: all but the head and the routers
-CACHE = "the cache"  # in `Quantization.ignored`
+ACTIVATIONS, CACHE = "activations", "the cache"  # in `Quantization.ignored`
 _EMBEDDINGS = ("Embedding", "embed_tokens", "embeddings")
 _GROUP_UNIT = 32  # The kernel multiplies at least this many codes before it applies a scale.
 _COMPRESSED_FORMATS = (
@@ -69,6 +70,7 @@ class Quantization(NamedTuple):
     awq_layout: bool = False  # whether `qweight` is packed as AWQ's, rather than as GPTQ's
     inverse_scales: bool = False  # whether FP8 codes are divided by their scales
     fp8_cache: bool = False  # whether it declares one, with fixed scales
+    fp8_activations: bool = False  # whether it declares them for its FP8 layers
 
     def describe(self, honoured: Collection[str] = ()) -> str:
         """`honoured` are those of `ignored` that this run does quantise."""
@@ -116,7 +118,11 @@ def read_quantization(files: ModelFiles, config: Settings) -> Quantization | Non
         quantization = _METHODS[method](settings)
         require_known(settings, known_keys.BY_METHOD[method])
         _check_modules(quantization)
-        return quantization._replace(fp8_cache=_declares_fp8_cache(settings))
+        fp8_groups = [scheme.group_size for scheme in quantization.schemes if scheme.kind == "fp8"]
+        return quantization._replace(
+            fp8_cache=_declares_fp8_cache(settings),
+            fp8_activations=declares_fp8_activations(method, settings, fp8_groups),
+        )
     except BatchgenError as error:
         problem = str(error)
     except KeyError as error:
@@ -368,7 +374,7 @@ def _declares_fp8_cache(settings: Settings) -> bool:
 
 
 def _ignored(activations: object, cache: object) -> list[str]:
-    return [name for name, asked in (("activations", activations), (CACHE, cache)) if asked]
+    return [name for name, asked in ((ACTIVATIONS, activations), (CACHE, cache)) if asked]
 
 
 _METHODS: dict[str, Callable[[Settings], Quantization]] = {

@@ -41,7 +41,10 @@ def random_quantized(
     if not scheme.symmetric:
         middle = 2 ** (BITS[kind] - 1)
         weight = replace(weight, zeros=draw(middle - 1, middle + 1, groups))
-    return with_scales(weight, (draw(64, 192, groups).float() * (scale / 128)).to(dtype))
+    scales = draw(64, 192, groups).float() * (scale / 128)
+    if each := scheme.block_rows:
+        scales = scales[..., ::each, :].repeat_interleave(each, -2)[..., : rows[-1], :]
+    return with_scales(weight, scales.to(dtype))
 
 
 def _centred_bytes(kind: str) -> torch.Tensor:

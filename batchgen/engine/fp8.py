@@ -1,4 +1,4 @@
-"""Whether a run keeps its keys and values in FP8."""
+"""Whether a run has FP8 activations, and whether it keeps its keys and values in FP8."""
 
 import torch
 
@@ -11,6 +11,15 @@ from batchgen.protocol.options import Options
 _LEAST_CAPABILITY = 89  # Ada is the first GPU that converts to and from FP8.
 
 
+def uses_fp8_activations(
+    options: Options, model: ModelConfig, platform: Platform, dtype: torch.dtype
+) -> bool:
+    is_declared = model.quantization is not None and model.quantization.fp8_activations
+    is_possible = platform.nvidia_capability >= _LEAST_CAPABILITY and dtype != torch.float32
+    follows = _follows_checkpoint(options)
+    return is_declared and follows and is_possible and not platform.triton_problem()
+
+
 def uses_fp8_cache(
     options: Options, model: ModelConfig, platform: Platform, dtype: torch.dtype
 ) -> bool:
@@ -20,8 +29,12 @@ def uses_fp8_cache(
             raise BatchgenError(f"--kv-cache-dtype fp8 cannot be used: {why}")
         return True
     is_declared = model.quantization is not None and model.quantization.fp8_cache
-    follows = options.dtype == "auto" and options.defaults.declared_fp8
+    follows = _follows_checkpoint(options)
     return is_declared and follows and not _obstacle(options, model, platform, dtype)
+
+
+def _follows_checkpoint(options: Options) -> bool:
+    return options.dtype == "auto" and options.defaults.declared_fp8
 
 
 def _obstacle(
