@@ -1,1 +1,1 @@
-"""Internal: one attention contract, our backends and plugins', and the choice among them."""
+"""One attention contract, our backends and plugins', and the choice among them."""

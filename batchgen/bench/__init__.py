@@ -1,1 +1,1 @@
-"""Internal: the benchmark."""
+"""The benchmark."""

@@ -1,1 +1,1 @@
-"""Internal: the command line. torch is imported only when a command needs it."""
+"""The command line. torch is imported only when a command needs it."""

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from batchgen.cli.command import flag
 from batchgen.cli.display import reported
-from batchgen.cli.flags import flag
 from batchgen.protocol.errors import BatchgenError, UsageError, brief
 
 _DIFFERENT, _ERROR = 1, 2

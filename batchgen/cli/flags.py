@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from batchgen.cli.command import flag as flag
+from batchgen.cli.command import flag
 from batchgen.cli.config import load_config
 from batchgen.formats.readers.source import FORMATS, Input
 from batchgen.job.convert import Url
@@ -25,6 +25,7 @@ _ESCAPE_IN_PROSE = re.compile(
     r"\\n(?!(abla|atural|e|earrow|eg|eq|ew(command|line|page)|exists|geq|i|leq|mid|o(indent|number|t"
     r"|tin)|parallel|subseteq|u|warrow)(?![a-zA-Z]))"
 )
+_SWITCH_DEFAULTS = {"skip_special_tokens": True}  # All others are off.
 _SHORT_TEXTS = ("stop", "score_choices")  # In these, a doubled backslash writes an escape as text.
 
 Quiet = Annotated[bool, flag("Show only warnings and errors.", "--quiet", "-q", section=GENERAL)]
@@ -193,18 +194,16 @@ def sampling_from(
 ) -> SamplingParams:
     given = _given(SamplingParams, values)
     # A switch at its default is unset, so that it stays out of the job's stored settings.
-    given = {k: v for k, v in given.items() if v is not (k == "skip_special_tokens")}
+    given = {k: v for k, v in given.items() if v is not _SWITCH_DEFAULTS.get(k, False)}
     for name in given.keys() & _SHORT_TEXTS:
         given[name] = [re.sub(r"\\(\\[nrt])", r"\1", text) for text in given[name]]
 
     formats = [flag_name(name) for name in constraints.FIELDS if name in given]
     if json_schema is not None:
         formats.append("--json-schema")
+        text = _text_or_file("json_schema", json_schema)
         with as_flag_errors():
-            schema = constraints.schema_text(
-                "json_schema", _text_or_file("json_schema", json_schema)
-            )
-        given["structured_outputs"] = {"json": schema}
+            given["structured_outputs"] = {"json": constraints.schema_text("json_schema", text)}
     if len(formats) > 1:
         raise UsageError(f"give only one of {' and '.join(formats)}")
 

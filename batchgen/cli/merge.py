@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from batchgen.cli import flags
+from batchgen.cli.command import flag
 from batchgen.cli.display import SOME_LINES_FAILED, counted, displayed, reported
-from batchgen.cli.flags import flag, target_from
+from batchgen.cli.flags import target_from
 from batchgen.formats.writers.derived import ColumnFlags
 from batchgen.job.merge import merge_shards
 from batchgen.protocol.schema import OUTPUT

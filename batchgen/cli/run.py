@@ -91,16 +91,12 @@ def job_from(
     rows, sampling = rows_from(**values), sampling_from(**values)
     layout = layout_for(ColumnFlags(output_field, expand_json), given(sampling), rows.id_field)
     if rows.has_calls:
-        refused: dict[str, object] = {
-            "--draft-file": draft_file,
-            "--choice": sampling.score_choices,
-        }
+        calls_flag = "--program" if rows.program else "--turns-field"
+        refused: dict[str, Any] = {"--draft-file": draft_file, "--choice": sampling.score_choices}
         if rows.program:
             refused |= {"--output-field": output_field, "--expand-json": expand_json}
         for name in filter(refused.get, refused):
-            raise UsageError(
-                f"give {'--program' if rows.program else '--turns-field'} or {name}, not both"
-            )
+            raise UsageError(f"give {calls_flag} or {name}, not both")
     return Job(
         input=input_from(prompt=prompt, **values),
         rows=rows,

@@ -11,8 +11,9 @@ from typing import Annotated
 import typer
 
 from batchgen.cli import flags
+from batchgen.cli.command import flag
 from batchgen.cli.display import counted, displayed, reported
-from batchgen.cli.flags import flag, target_from
+from batchgen.cli.flags import target_from
 from batchgen.formats.writers.derived import ColumnFlags
 from batchgen.job.status import JobView, Status
 from batchgen.protocol.errors import UsageError

@@ -1,1 +1,1 @@
-"""Internal: one job on several engines. Only `ray_transport` and `ray_head` know of Ray."""
+"""One job on several engines. Only `ray_transport` and `ray_head` know of Ray."""

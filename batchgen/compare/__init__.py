@@ -1,1 +1,1 @@
-"""Internal: where two files of results differ. It needs no model and no torch."""
+"""Where two files of results differ. It needs no model and no torch."""

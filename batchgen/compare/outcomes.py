@@ -23,7 +23,6 @@ class Token(Struct, gc=False):
     token: str | None = None
     token_id: Whole | None = None  # OpenAI's formats have none.
     top: "list[Token] | None" = None
-    top_logprobs: "list[Token] | None" = None  # OpenAI's name for `top`
 
     def __post_init__(self) -> None:
         if self.logprob is not None or self.top != []:
@@ -32,7 +31,7 @@ class Token(Struct, gc=False):
             self.logprob = float(self.logprob)
         if self.token is None and self.token_id is None:
             raise ValueError("a logprob has neither token nor token_id")
-        self.top = sorted(self.top or self.top_logprobs or (), key=lambda token: -token.logprob)
+        self.top = sorted(self.top or (), key=lambda token: -token.logprob)
 
 
 Tokens = list[Token | None]

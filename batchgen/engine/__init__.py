@@ -1,1 +1,1 @@
-"""Internal: requests in, results out."""
+"""Requests in, results out."""

@@ -45,7 +45,7 @@ def column(fields: Mapping[str, Any], name: str) -> str | None:
     return next((key for key in fields if folded(key) == wanted), None)
 
 
-def missing(wanted: str, fields: Mapping[str, Any], remedy: str) -> RequestError:
+def missing(wanted: str, fields: Mapping[str, Any], remedy: str = "") -> RequestError:
     found = ", ".join(map(shown, list(fields)[:20])) or "none"
     return RequestError(
         f"the line has no {wanted}. It has these fields: {found}. {remedy}".rstrip()

@@ -1,6 +1,5 @@
 """The input and output processors of a model that embeds or classifies."""
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
@@ -15,7 +14,7 @@ from batchgen.frontend.tokenizer import Tokenizer
 from batchgen.models.base import ModelConfig
 from batchgen.protocol.core import CoreOutput, CoreRequest, Task
 from batchgen.protocol.errors import RequestError
-from batchgen.protocol.logprobs import shortest_decimals
+from batchgen.protocol.logprobs import shortest_decimals, softmax
 from batchgen.protocol.options import Options
 from batchgen.protocol.pooling import PoolingSpec
 from batchgen.protocol.prompt import Chat, Pair, Prompt, Several
@@ -183,18 +182,11 @@ class PoolingOutputProcessor:
         labels = logits.shape[1]
         if labels == 1:
             return shortest_decimals(logits[:, 0])
-        convert = _sigmoids if self._spec.is_multi_label else _softmax
+        convert = _sigmoids if self._spec.is_multi_label else softmax
         probabilities = np.array([*map(convert, logits.tolist())], np.float32)
         decimals = np.array(shortest_decimals(probabilities.ravel()))
         return cast(list[Any], decimals.reshape(-1, labels).tolist())
 
 
-def _softmax(logits: list[float]) -> list[float]:
-    top = max(logits)
-    weights = [math.exp(logit - top) for logit in logits]
-    total = math.fsum(weights)
-    return [weight / total for weight in weights]
-
-
 def _sigmoids(logits: list[float]) -> list[float]:
-    return [_softmax([logit, 0])[0] for logit in logits]
+    return [softmax([logit, 0])[0] for logit in logits]

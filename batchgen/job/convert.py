@@ -57,14 +57,14 @@ def destination(
             yield writer
         return
     with (
-        contextlib.closing(AtomicFile(path, source=source)) as draft,
-        contextlib.closing(OutputWriter(form, draft.write, path.resolve().parent)) as writer,
+        contextlib.closing(AtomicFile(path, source=source)) as file,
+        contextlib.closing(OutputWriter(form, file.write, path.resolve().parent)) as writer,
     ):
         yield writer
         writer.finish()
-        if os.path.exists(path) and not overwrite and digest_of(path) != draft.digest.hexdigest():
+        if os.path.exists(path) and not overwrite and digest_of(path) != file.digest.hexdigest():
             raise BatchgenError(f"{path} exists: move it, or pass --overwrite to replace it")
-        draft.publish()
+        file.publish()
 
 
 def _upload(path: Path, url: Url, overwrite: bool) -> None:

@@ -6,7 +6,6 @@ Drafts change only the speed, so a fault in the file never stops a job. The firs
 import contextlib
 import dataclasses
 import json
-import logging
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,11 +15,9 @@ from typing import Any
 from batchgen.formats.validation import validated
 from batchgen.job.earlier_output import ById, EarlierOutput, earlier_output
 from batchgen.job.shards import WHOLE_INPUT
-from batchgen.protocol.errors import BatchgenError, RequestError
+from batchgen.protocol.errors import BatchgenError, RequestError, WarnOnce
 from batchgen.protocol.request import Draft, Output, Request, Result, ToolCall
 from batchgen.protocol.sampling_params import checked_text
-
-log = logging.getLogger("batchgen")
 
 _PREFIX_LENGTH = 8  # characters that a draft must share with the new output to count as useful
 
@@ -64,7 +61,8 @@ class DraftFile:
     def __init__(self, path: Path, id_field: str | None, cleanup: contextlib.ExitStack) -> None:
         self._path = path
         self.shard = WHOLE_INPUT
-        self._has_warned = self._was_needed = self._had_draft = self._had_useful_draft = False
+        self._warn_once = WarnOnce()
+        self._was_needed = self._had_draft = self._had_useful_draft = False
         self._drafts: ById[tuple[Draft, ...]] | None = None
         try:
             earlier = cleanup.enter_context(earlier_output(str(path), id_field))
@@ -111,9 +109,7 @@ class DraftFile:
             self._warn(str(error))
 
     def _warn(self, fault: str) -> None:
-        if not self._has_warned:
-            log.warning("--draft-file: %s. The results are not affected.", fault)
-        self._has_warned = True
+        self._warn_once("any", f"--draft-file: {fault}. The results are not affected.")
 
 
 def _begin_alike(draft: Draft, output: Output) -> bool:

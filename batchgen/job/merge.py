@@ -55,16 +55,11 @@ def merge_shards(
     paths = [path for path in paths if path.suffix not in WORKING_SUFFIXES] or paths
     beside = {path for files in map(JobFiles, paths) for path in (files.journal, files.manifest)}
     target = output or Path("/dev/stdout")
-    for path in (*paths, *beside):
-        if (
-            isinstance(target, Path)
-            and path.is_file()
-            and target.exists()
-            and path.samefile(target)
-        ):
-            raise BatchgenError(
-                f"{target} is also named as a shard, or belongs to one: write somewhere else"
-            )
+    exists = isinstance(target, Path) and target.exists()
+    if exists and any(path.is_file() and path.samefile(str(target)) for path in (*paths, *beside)):
+        raise BatchgenError(
+            f"{target} is also named as a shard, or belongs to one: write somewhere else"
+        )
 
     parts = [_read_part(path) for path in paths if path.resolve() not in beside]
     parts.sort(key=lambda part: part.shard.index)

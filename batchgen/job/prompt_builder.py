@@ -44,7 +44,7 @@ class PromptBuilder:
         """`given` are those of a line's `fields` that can hold a prompt."""
         if name := self._rows.turns_field:
             if name not in given:
-                raise missing(f"{shown(name)} for --turns-field", fields, "")
+                raise missing(f"{shown(name)} for --turns-field", fields)
             return _questions(name, given[name])
         if self._messages:
             return self._messages.fill(fields, has_images=bool(self._rows.image_field))
@@ -53,7 +53,7 @@ class PromptBuilder:
             if self._rows.has_fixed_template and type(fields) is not FileRow:
                 self._rows.require_varied_prompts()
             elif not (text.cells or self._rows.image_field or getattr(fields, "image", None)):
-                raise missing("column that --template names", fields, "")
+                raise missing("column that --template names", fields)
             return prompt_of({"prompt": text})
         path = self._rows.prompt_field
         if len(given) == 1 and not path and type(fields) is dict:  # the usual line of JSON

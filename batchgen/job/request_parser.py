@@ -165,10 +165,7 @@ class RequestParser:
             if rows.image_field or value[key] not in (None, "", [], {}):
                 data.pop(key, None)
         try:
-            identity = checked_id(value[layout.id]) if layout.id else None
-            if rows.id_field and identity is None:
-                raise missing(f"{shown(rows.id_field)} for --id-field", value, "")
-            found["id"] = position if identity is None else identity
+            found["id"] = self._id_of(value, layout.id, position)
         finally:
             found["metadata"] = checked_data(data)
         self._check_data(data, is_plain and self._takes_all_fields)
@@ -191,18 +188,26 @@ class RequestParser:
         found["prompt"] = rows.with_flags(prompt, own, system, found["metadata"])
         if rows.pair_field:
             if not (second := column(value, rows.pair_field)):
-                raise missing(f"{shown(rows.pair_field)} for --pair-field", value, "")
+                raise missing(f"{shown(rows.pair_field)} for --pair-field", value)
+            if not isinstance(prompt, str):
+                raise RequestError("--pair-field pairs two plain texts, and this prompt is not one")
             found["prompt"] = checked_pair(found["prompt"], value[second])
         if self._choices:
             self._fill_choices(value, found)
         return cells
+
+    def _id_of(self, line: dict[str, Any], key: str | None, position: int) -> str | int:
+        identity = checked_id(line[key]) if key else None
+        if identity is None and self._rows.id_field:
+            raise missing(f"{shown(self._rows.id_field)} for --id-field", line)
+        return position if identity is None else identity
 
     def _image_cells(self, line: dict[str, Any], layout: _Layout) -> list[Any]:
         rows, cells = self._rows, {name: line[key] for name, key in layout.images.items()}
         if not rows.image_field:
             return own_images(cells)
         if absent := [name for name in rows.image_field if name not in cells]:
-            raise missing(f"{shown(absent[0])} for --image-field", line, "")
+            raise missing(f"{shown(absent[0])} for --image-field", line)
         images = list(each_image([*cells.values()]))
         if not images and rows.has_fixed_template:
             raise RequestError(f"the line has no image in {rows.image_field[0]}", "invalid_image")
@@ -211,11 +216,7 @@ class RequestParser:
     def _parse_for_program(self, row: dict[str, Any], position: int, found: dict[str, Any]) -> None:
         """Every column is data. The prompt has just the system message, if a flag gives one."""
         found["api"], found["metadata"] = None, row
-        id_field = self._rows.id_field
-        identity = checked_id(row[key]) if (key := column(row, id_field or "id")) else None
-        if id_field and identity is None:
-            raise missing(f"{shown(id_field)} for --id-field", row, "")
-        found["id"] = position if identity is None else identity
+        found["id"] = self._id_of(row, column(row, self._rows.id_field or "id"), position)
         if type(row) is FileRow:
             if row.error:
                 raise row.error
@@ -273,7 +274,7 @@ class RequestParser:
             self._has_tools_column = True
             top_level["tools"] = line[layout.tools]
         elif self._rows.tools_field and not self._has_tools_column:  # Later lines may omit it.
-            raise missing(f"{shown(self._rows.tools_field)} for --tools-field", line, "")
+            raise missing(f"{shown(self._rows.tools_field)} for --tools-field", line)
         return chat_options(top_level, nested or {})
 
     def _fill_choices(self, fields: dict[str, Any], found: dict[str, Any]) -> None:

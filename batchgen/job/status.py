@@ -71,10 +71,9 @@ class JobView:
             return Status(self._is_running, True, done, totals.failed, done, seconds_left=0)
         if counts := self._progress.counts:
             done, failed = counts.done, counts.failed
+            # These were stored after the counts were.
             for _, _, entry in read_entries(self._journal, counts.journal_bytes):
-                if (
-                    "outcome" in entry and not self._has_calls
-                ):  # It was stored after the counts were.
+                if "outcome" in entry and not self._has_calls:
                     done += 1
                     failed += bool(entry["outcome"]["error"])
             left = counts.seconds_left if self._is_running else None
@@ -106,7 +105,7 @@ class JobView:
         is_flat |= "--program" in self._settings
         layout = self._manifest.layout(columns) if self._manifest else TableLayout(columns)
         form = format_for(named(path), name, flat or is_flat, layout=layout)
-        with destination(path, form, overwrite, JobFiles(self._output).journal) as writer:
+        with destination(path, form, overwrite, self._files.journal) as writer:
             if stored and self._finished:
                 shard = shard_from(self._settings.get("--shard", "0/1"))
                 convert([(stored, shard)], self._settings.get("--id-field"), writer)

@@ -75,7 +75,7 @@ class Template:
             raise missing(f"value for {wanted}", row, _AS_TEXT)
         value = value_at(row, place, wanted)
         if value is None:
-            raise missing(f"value for {wanted}", row, "")
+            raise missing(f"value for {wanted}", row)
         return value if isinstance(value, str) else json.dumps(as_data(value), ensure_ascii=False)
 
     def _refuse_near_misses(self, row: Mapping[str, Any], named: set[str]) -> None:

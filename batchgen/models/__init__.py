@@ -1,1 +1,1 @@
-"""Internal: one decoder, a description of each family, and reading checkpoints."""
+"""One decoder, a description of each family, and reading checkpoints."""

@@ -56,10 +56,8 @@ class SparseAttention:
     def __call__(self, x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
         ops, own = context.ops, self.attention
         (keys, values), slots, backend, plan = context.batch.caches[own.cache_index]
-        index_keys, backend = (
-            context.batch.index_keys[own.cache_index],
-            cast(SparseBackend, backend),
-        )
+        backend = cast(SparseBackend, backend)
+        index_keys = context.batch.index_keys[own.cache_index]
         angles = context.angles[own.rope]
         for_qkv, for_indexer = ops.operands(x, to=[own.qkv_proj, self.indexer.qk_proj])
 

@@ -81,11 +81,8 @@ def rank_config(model: ModelConfig, spec: Spec, ranks: int) -> ModelConfig:
     )
     shapes = (_recurrent_shape(layer.recurrent, ranks) for layer in spec.layers if layer.recurrent)
     own = [shape.state_size for shape in shapes]
-    state_sizes = (
-        *own,
-        *model.state_sizes[len(own) :],
-    )  # Qwen4's windows come last, and are whole.
-    return replace(model, caches=tuple(caches), state_sizes=state_sizes, is_split=True)
+    windows = model.state_sizes[len(own) :]  # Qwen4's come last, and are whole.
+    return replace(model, caches=tuple(caches), state_sizes=(*own, *windows), is_split=True)
 
 
 def _recurrent_shape(whole: RecurrentShape, ranks: int) -> RecurrentShape:

@@ -1,1 +1,1 @@
-"""Internal: everything in a forward pass but attention, behind one interface."""
+"""Everything in a forward pass but attention, behind one interface."""

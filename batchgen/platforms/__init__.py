@@ -1,1 +1,1 @@
-"""Internal: the device abstraction. No other package calls a device's own API."""
+"""The device abstraction. No other package calls a device's own API."""

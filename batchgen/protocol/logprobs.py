@@ -1,5 +1,6 @@
 """From the device's float32 logprobs to the `Logprob` lists of a result."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -45,3 +46,10 @@ def shortest_decimals(numbers: np.ndarray) -> list[float]:
     found[is_tiny] = [*map(float, numbers[is_tiny].astype(bytes).tolist())]
     values: list[float] = found.tolist()
     return values
+
+
+def softmax(logits: list[float]) -> list[float]:
+    top = max(logits)
+    weights = [math.exp(logit - top) for logit in logits]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]

@@ -1,1 +1,1 @@
-"""Internal: one step on the device, from a scheduled batch to its sampled tokens."""
+"""One step on the device, from a scheduled batch to its sampled tokens."""

@@ -1,1 +1,1 @@
-"""Internal: which tokens run in each step, and in which pages. Nothing here imports torch."""
+"""Which tokens run in each step, and in which pages. Nothing here imports torch."""

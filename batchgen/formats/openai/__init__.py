@@ -1,1 +1,1 @@
-"""Internal: OpenAI's Batch format, in and out."""
+"""OpenAI's Batch format, in and out."""

@@ -146,10 +146,8 @@ def outcome_from_openai(line: dict[str, Any]) -> dict[str, Any]:
         return {"outputs": [], "usage": None, "error": details | {"code": code}}
     if "data" in body or "results" in body:
         return pooled_outcome(body)
-    is_response = body.get("object") == "response"
-    outputs, usage = (
-        validated(_Response, body) if is_response else validated(_Completion, body)
-    ).plain()
+    kind: Any = _Response if body.get("object") == "response" else _Completion
+    outputs, usage = validated(kind, body).plain()
     return {"outputs": outputs, "usage": usage, "error": None}
 
 

@@ -13,14 +13,11 @@ from batchgen.protocol.token_spelling import token_bytes
 def prompts_of(given: Any) -> Several:
     """Text, token ids, or a list of either."""
     is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
-    return Several(
-        tuple(
-            prompt_of(
-                {"prompt_token_ids": typed(one)} if isinstance(one, list) else {"prompt": one}
-            )
-            for one in (given if is_many else [given])
-        )
+    fields = (
+        {"prompt_token_ids": typed(one)} if isinstance(one, list) else {"prompt": one}
+        for one in (given if is_many else [given])
     )
+    return Several(tuple(map(prompt_of, fields)))
 
 
 def finish_reason_of(output: Output) -> str:

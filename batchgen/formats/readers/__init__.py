@@ -1,1 +1,1 @@
-"""Internal: reads input files into records, one for each request."""
+"""Reads input files into records, one for each request."""

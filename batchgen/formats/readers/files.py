@@ -49,14 +49,16 @@ def reading(name: str) -> Iterator[None]:
 
 
 class InputFile:
-    """Attributes:
-    name: for messages and errors. Its extension gives the format.
-    repeatable: whether it can be opened more than once.
-    status: of a regular local file, as it was when the job began.
-    is_listed: whether it was found in a folder or by a glob.
-    is_output: whether a manifest beside it shows that batchgen wrote it.
-    root: the folder in which it was listed. For a glob, the part before any wildcard.
-    partition: the columns that folders such as `lang=en/` give to its rows.
+    """One file of the input, which can be opened for each pass.
+
+    Attributes:
+        name: for messages and errors. Its extension gives the format.
+        repeatable: whether it can be opened more than once.
+        status: of a regular local file, as it was when the job began.
+        is_listed: whether it was found in a folder or by a glob.
+        is_output: whether a manifest beside it shows that batchgen wrote it.
+        root: the folder in which it was listed. For a glob, the part before any wildcard.
+        partition: the columns that folders such as `lang=en/` give to its rows.
     """
 
     def __init__(self, name: str, opener: Callable[[], Any], is_stream: bool = False) -> None:

@@ -37,15 +37,11 @@ class Record(NamedTuple):
         return cls(line, lambda: value, size)
 
     @classmethod
-    def broken(cls, line: int, message: str, code: str) -> "Record":
+    def too_large(cls, line: int) -> "Record":
         def fail() -> NoReturn:
-            raise RequestError(message, code)
+            raise RequestError(f"the request {TOO_LARGE}", "line_too_long")
 
         return cls(line, fail)
-
-    @classmethod
-    def too_large(cls, line: int) -> "Record":
-        return cls.broken(line, f"the request {TOO_LARGE}", "line_too_long")
 
 
 class Row(dict[str, Any]):

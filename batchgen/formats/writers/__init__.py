@@ -1,1 +1,1 @@
-"""Internal: from results to the bytes of an output, and a job's summary."""
+"""From results to the bytes of an output, and back."""

@@ -109,12 +109,10 @@ class _SchemaTypes:
                 self._by_reference[reference] = TEXT  # No Arrow type recurses.
                 self._by_reference[reference] = self._kind(self._target(reference))
             return self._by_reference[reference]
-        if isinstance(
-            values := [schema["const"]] if "const" in schema else schema.get("enum"), list
-        ):
-            return _common(
-                [_KIND_BY_PYTHON_TYPE.get(type(v), TEXT) for v in values if v is not None]
-            )
+        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(values, list):
+            types = (type(value) for value in values if value is not None)
+            return _common([_KIND_BY_PYTHON_TYPE.get(kind, TEXT) for kind in types])
         name = schema.get("type")
         options = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
         if isinstance(name, list):

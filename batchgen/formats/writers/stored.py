@@ -38,9 +38,8 @@ _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"')
 _CSV = re.compile(
     rb',"?finish_reason"?,"?error"?[,\r\n]|,"?prompt_tokens"?,"?completion_tokens"?[,\r\n]'
 )
-_OTHER_TABLE = re.compile(
-    rb"(?i)[^{\r\n]*(finish.?reason|completion.?tokens)"
-)  # as a spreadsheet may save ours
+# Our header, as a spreadsheet may have saved it again.
+_OTHER_TABLE = re.compile(rb"(?i)[^{\r\n]*(finish.?reason|completion.?tokens)")
 _JSON_CELLS = {name for name, column in RESULT_COLUMNS.items() if not column.is_text}
 _NOT_A_RESULT = "not a result, since it has no outputs: give a file that `batchgen run` wrote"
 
@@ -52,9 +51,7 @@ class _FlatRow(NamedTuple):
 
 
 class StoredOutput:
-    """Attributes:
-    format: None if the file is empty, which could be flat or nested JSON Lines.
-    """
+    """Its `format` is None if the file is empty, which could be flat or nested JSON Lines."""
 
     def __init__(
         self, file: io.BufferedReader, name: str, categories: dict[str, Any] | None = None
@@ -183,12 +180,8 @@ class StoredOutput:
                 for batch in table.iter_batches(256, [group], use_threads=False):
                     shared = arrow.sharing_categories(batch.select(range(start)), self._categories)
                     inputs = arrow.rows_of(shared)
-                    results = (
-                        batch.select(range(start, start + len(keys)))
-                        .rename_columns(keys)
-                        .to_pylist()
-                    )
-                    for columns, cells in zip(inputs, results, strict=True):
+                    results = batch.select(range(start, start + len(keys))).rename_columns(keys)
+                    for columns, cells in zip(inputs, results.to_pylist(), strict=True):
                         self._line += 1
                         yield _FlatRow(self._line, columns, _as_in_json(cells))
         except pyarrow.ArrowException as error:

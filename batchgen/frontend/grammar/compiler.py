@@ -143,12 +143,8 @@ class Matcher:
         call: llguidance.LLMatcher | None,
     ) -> None:
         """`no_ends` is the mask for reasoning that an answer must follow."""
-        self._vocabulary, self._no_ends, self._answer, self._call = (
-            vocabulary,
-            no_ends,
-            answer,
-            call,
-        )
+        self._vocabulary, self._no_ends = vocabulary, no_ends
+        self._answer, self._call = answer, call
         self.parser, self.tracker = start and start.deep_copy(), tracker
         self.mask_words = mask_words(vocabulary)
         self.problem: str | None = None

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from batchgen.frontend.prompts.choice_tokens import Tokens
 from batchgen.protocol.core import CoreRequest, Scoring, Task
+from batchgen.protocol.logprobs import softmax
 from batchgen.protocol.request import ScoredChoice
 
 
@@ -74,10 +75,7 @@ def branch_requests(prompt: "array[int]", adapter: int, tree: ChoiceTree) -> lis
 def scored_choices(tree: ChoiceTree, logprobs: list[float]) -> list[ScoredChoice]:
     """`logprobs` are those of all the branches' candidates, in order."""
     totals = [math.fsum(logprobs[place] for place in places) for places in tree.terms]
-    best = max(totals)
-    weights = [math.exp(total - best) for total in totals]
-    whole = math.fsum(weights)
     return [
-        ScoredChoice(text=text, logprob=total, probability=weight / whole)
-        for text, total, weight in zip(tree.texts, totals, weights, strict=True)
+        ScoredChoice(text=text, logprob=total, probability=share)
+        for text, total, share in zip(tree.texts, totals, softmax(totals), strict=True)
     ]

@@ -39,7 +39,7 @@ class ReplyParser(NamedTuple):
         phase: where the prompt leaves the reasoning.
         splits: whether the reasoning is taken out of the text.
         calls: None if nothing is to be read as a call.
-        response_template: the model's own, for a format that `reply_formats` does not list.
+        response_template: the model's own, for a format that `formats.py` does not list.
     """
 
     tokenizer: Tokenizer

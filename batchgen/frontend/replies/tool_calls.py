@@ -1,4 +1,4 @@
-"""Read the tool calls in a reply's text, in a format from `reply_formats`.
+"""Read the tool calls in a reply's text, in a format from `formats.py`.
 
 A pattern finds where a call starts, and its arguments are then read to their own end. So a value
 may hold the tag that closes a call, and text may follow a call.

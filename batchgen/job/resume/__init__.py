@@ -1,1 +1,1 @@
-"""Internal: what lets a job go on after a crash, and never mixes two jobs' results."""
+"""What lets a job go on after a crash, and never mixes two jobs' results."""

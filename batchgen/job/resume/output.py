@@ -26,9 +26,11 @@ _WITH_FIXED_LIMIT = {"--truncate", "--program", "--turns-field"}
 
 
 class ResumableOutput:
-    """Attributes:
-    earlier: the manifest that the last run left.
-    resumes: whether the journal's results are to be reused.
+    """Holds the job's lock until it is closed.
+
+    Attributes:
+        earlier: the manifest that the last run left.
+        resumes: whether the journal's results are to be reused.
     """
 
     _manifest: Manifest  # this run's, from `decide` on
@@ -126,12 +128,8 @@ class ResumableOutput:
         """Whether each stored result that was not cut is also what this run's limit gives."""
         settings = self._manifest.settings
         old, new = earlier.settings.get("--max-tokens"), settings.get("--max-tokens")
-        if (
-            new is None
-            or self._overwrite
-            or self.journal.is_empty
-            or settings.keys() & _WITH_FIXED_LIMIT
-        ):
+        has_results = not (self._overwrite or self.journal.is_empty)
+        if new is None or not has_results or settings.keys() & _WITH_FIXED_LIMIT:
             return False
         if old is not None:
             return bool(new > old)

@@ -1,1 +1,1 @@
-"""Internal: from a transformers config to a `Spec`, with one short function for each family."""
+"""From a transformers config to a `Spec`, with one short function for each family."""

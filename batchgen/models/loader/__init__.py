@@ -1,1 +1,1 @@
-"""Internal: from a folder or a name on the hub to a decoder with its weights on the device."""
+"""From a folder or a name on the hub to a decoder with its weights on the device."""

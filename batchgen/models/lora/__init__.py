@@ -1,1 +1,1 @@
-"""Internal: reading PEFT adapters, and applying any mix of them in one step."""
+"""Reading PEFT adapters, and applying any mix of them in one step."""

@@ -1,1 +1,1 @@
-"""Internal: models that our decoder lacks, run by transformers' code with our attention."""
+"""Models that our decoder lacks, run by transformers' code with our attention."""

@@ -28,10 +28,7 @@ _SETTINGS = {
     ("add_cross_attention", True): "it attends to an encoder",
     ("alibi", True): "it adds ALiBi outside transformers' attention interface",
     ("attn_temperature_tuning", True): "it scales a query by its index in the batch",
-    (
-        "recurrent_kv_cache_mode",
-        "last_loop",
-    ): "its repeated layers overwrite each other's cached keys",
+    ("recurrent_kv_cache_mode", "last_loop"): "its repeated layers overwrite each other's keys",
 }
 
 _PROBING = "batchgen_probe"
