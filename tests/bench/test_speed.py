@@ -55,6 +55,21 @@ def bench(cli, checkpoint, tmp_path, processes):
     return call
 
 
+def test_batchgen_keeps_the_automatic_type_and_peers_get_its_result(bench, monkeypatch):
+    """A named type would turn a checkpoint's FP8 activations off."""
+    given, here = [], speed.in_new_process
+
+    def spy(name, work, *arguments):
+        given.append((name, arguments[1].dtype))
+        return here(name, work, *arguments)
+
+    monkeypatch.setattr(speed, "in_new_process", spy)
+    sizes = ["--requests", 1, "--prompt-tokens", "2:3", "--output-tokens", "1:2"]
+    [report, _] = bench("label", "reason", *sizes, "--peer", "transformers", "--json")
+    assert given == [("batchgen", "auto")] * 2 + [("transformers", "float32")] * 2
+    assert report["dtype"] == "float32"
+
+
 def test_each_kind_of_workload_beside_transformers(bench, processes):
     names = ["label", "reason", "score", "long"]
     sizes = ["--requests", 2, "--prompt-tokens", "5:9", "--output-tokens", "2:3", "--seed", 7]
