@@ -140,18 +140,19 @@ class _JobRun:
                 output.remove_progress()
                 return
 
-        todays_defaults = job.options.defaults
-        manifest = self._new_manifest(output)
-        # Taken right after the model's files were hashed, since they may change later.
-        signature = identity.quick_signature(job, self._source, self._description.references)
-        if self._program:  # Its modules, files and tools may have changed, so it always runs.
-            signature = None
+        if not output.journal.is_empty:
+            self._source.make_repeatable()
+        self._total = count_requests(job, self._source)
+        if earlier := output.earlier:
+            manifest, signature = self._identify(earlier.defaults, earlier.file_digests)
+        else:
+            manifest, signature = self._identify(job.options.defaults, file_digests={})
         output.decide(manifest)
         survey = self._survey_calls if job.rows.has_calls else self._survey
         needs_weights = survey(output) if output.resumes else self._total != 0
-        if manifest.defaults != todays_defaults and not output.keeps_defaults():
-            manifest.defaults = todays_defaults
-            self._prepare(todays_defaults, manifest.file_digests)
+        if manifest.defaults != job.options.defaults and not output.keeps_defaults():
+            manifest, signature = self._identify(job.options.defaults, manifest.file_digests)
+            output.start_afresh(manifest)
         if manifest.earlier_environments:
             self.summary.settings["earlier_environments"] = manifest.earlier_environments
         if needs_weights:
@@ -169,9 +170,8 @@ class _JobRun:
             try:
                 engine = self._executor.engine
                 if job.rows.has_calls:
-                    engine = CallRecorder(
-                        engine, journal, self._start_late if output.resumes else None
-                    )
+                    start = self._start_late if output.resumes else None
+                    engine = CallRecorder(engine, journal, start)
                 engine = stack.enter_context(self._engine_for_rows(engine))
                 recorder = Recorder(engine, journal, progress, stores=not job.rows.has_calls)
                 whole_input = self._generate(recorder, writer)
@@ -201,22 +201,23 @@ class _JobRun:
                 )
                 raise
 
-    def _new_manifest(self, output: ResumableOutput) -> Manifest:
-        """Count the input and describe the model, under the defaults of any earlier run."""
-        if not output.journal.is_empty:
-            self._source.make_repeatable()
-        self._total = count_requests(self._job, self._source)
-        if earlier := output.earlier:
-            self._prepare(earlier.defaults, earlier.file_digests)
-        else:
-            self._prepare(self._job.options.defaults, file_digests={})
-        return Manifest(
-            settings=self._description.model | self._description.settings,
-            defaults=self._job.options.defaults,
-            environment=self._description.environment,
-            file_digests=self._description.file_digests,
+    def _identify(
+        self, defaults: Defaults, file_digests: dict[str, str]
+    ) -> tuple[Manifest, str | None]:
+        """Prepare to run under these defaults. Returns the job's manifest and its signature."""
+        self._prepare(defaults, file_digests)
+        found = self._description
+        manifest = Manifest(
+            settings=found.model | found.settings,
+            defaults=defaults,
+            environment=found.environment,
+            file_digests=found.file_digests,
             columns=self._job.output_format.layout.flags,
         )
+        if self._program:  # Its modules, files and tools may have changed, so it always runs.
+            return manifest, None
+        # Taken right after the model's files were hashed, since they may change later.
+        return manifest, identity.quick_signature(self._job, self._source, found.references)
 
     def _survey(self, output: ResumableOutput) -> bool:
         """Match the input against the journal. Returns whether any request needs the model."""

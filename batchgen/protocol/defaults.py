@@ -36,6 +36,7 @@ class Defaults:
     ends_loops: bool = True  # in outputs that have no `max_tokens`
     needs_temperature: bool = True  # whether `n` or `top_p` without one is an error
     whole_generation_config: bool = True  # or only its lengths, sampling and repetition penalty
-    hashes_processor_files: bool = True  # whether image settings are part of the model's identity
+    # Whether image settings, and a few rarer files, are part of the model's identity.
+    hashes_processor_files: bool = True
     hashes_tokenizer_code: bool = True  # likewise, for the code that --trust-remote-code runs
     declared_fp8: bool = True  # whether --dtype auto computes in FP8 where a checkpoint says so

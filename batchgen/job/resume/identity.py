@@ -140,11 +140,14 @@ def quick_signature(job: Job, source: Source, watched: list[str]) -> str | None:
 
 def _sources(options: Options) -> dict[str, tuple[str, list[Path] | None]]:
     """For the model, another tokenizer and each adapter: its name, and a folder's files in use."""
-    has_code = options.trust_remote_code and options.defaults.hashes_tokenizer_code
-    tokenizer = [*_TOKENIZER, "*.py"] if has_code else [*_TOKENIZER]
-    patterns = ["config.json", "generation_config.json", *(() if options.tokenizer else tokenizer)]
+    patterns, tokenizer = ["config.json", "generation_config.json"], [*_TOKENIZER]
     if options.defaults.hashes_processor_files:
-        patterns += ["preprocessor_config.json", "processor_config.json"]
+        patterns += ["preprocessor_config.json", "processor_config.json", "hf_quant_config.json"]
+        tokenizer += ["tekken.json", "additional_chat_templates/*"]
+    if options.trust_remote_code and options.defaults.hashes_tokenizer_code:
+        tokenizer.append("*.py")
+    if not options.tokenizer:
+        patterns += tokenizer
     if options.load_format != "dummy":
         has_safetensors = any(Path(options.model).glob("model*.safetensors*"))
         patterns.append("*.safetensors*" if has_safetensors else "pytorch_model*.bin*")

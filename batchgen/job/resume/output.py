@@ -182,6 +182,10 @@ class ResumableOutput:
         is_same_job = self.earlier is not None and self.earlier.settings == settings
         return self.resumes or (is_same_job and "--shard" in settings and not self._overwrite)
 
+    def start_afresh(self, manifest: Manifest) -> None:
+        """Unless it `keeps_defaults`, a job gets today's. They can change its settings too."""
+        self._manifest = manifest
+
     @contextlib.contextmanager
     def begin(self, form: OutputFormat) -> Iterator[OutputWriter]:
         """Save the manifest, and yield the writer of a file that `finish` publishes."""

@@ -225,13 +225,32 @@ def test_a_private_job_has_private_exports_and_summaries(job, out, cli):
     assert [path.stat().st_mode & 0o777 for path in (export, summary)] == [0o600] * 2
 
 
-def test_a_change_of_image_settings_is_a_change_of_model(job, checkpoint, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["preprocessor_config.json", "tekken.json", "additional_chat_templates/tool_use.jinja"]
+)
+def test_a_change_of_a_rarer_file_is_a_change_of_model(job, checkpoint, tmp_path, name):
     model = shutil.copytree(checkpoint(), tmp_path / "model")
-    (model / "preprocessor_config.json").write_text('{"size": 1}')
+    (model / name).parent.mkdir(exist_ok=True)
+    (model / name).write_text('{"size": 1}')
     assert job(LINES[:2], "--model", model)[0] == 0
-    (model / "preprocessor_config.json").write_text('{"size": 22}')
+    (model / name).write_text('{"size": 22}')
     status, _, err = job(LINES, "--model", model)
-    assert status == 1 and "preprocessor_config.json" in err
+    assert status == 1 and f"--model differs in {Path(name).name}" in err
+
+
+def test_an_older_job_that_starts_afresh_can_be_resumed(job, out, checkpoint, tmp_path):
+    """Its defaults decide which files identify the model, and starting afresh changes them."""
+    model = shutil.copytree(checkpoint(), tmp_path / "model")
+    (model / "preprocessor_config.json").write_text("{}")
+    job(LINES, "--model", model)
+    path = Path(f"{out}.manifest")
+    manifest = json.loads(path.read_text())
+    manifest["defaults"]["hashes_processor_files"] = False
+    del manifest["settings"]["--model"]["preprocessor_config.json"]
+    path.write_text(json.dumps(manifest))
+    assert len(job(None, "--model", model, "--overwrite", stop_after=3)[1]) == 3
+    status, ran, err = job(None, "--model", model)
+    assert (status, len(ran)) == (0, 5), err
 
 
 def test_a_job_keeps_the_date_on_which_it_began(job, run, out, monkeypatch):
