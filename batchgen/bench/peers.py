@@ -68,6 +68,7 @@ class Vllm(BenchmarkEngine):
             revision=options.revision,
             trust_remote_code=options.trust_remote_code,
             dtype=options.dtype,
+            kv_cache_dtype=options.kv_cache_dtype,
             seed=options.seed % 2**32,
             load_format=options.load_format,
             skip_tokenizer_init=not tokenizes,

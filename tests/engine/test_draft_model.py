@@ -260,3 +260,15 @@ def test_an_unfit_draft_model_is_refused_by_name(checkpoint, tmp_path):
     file.write_text(file.read_text().replace("<0x41>", "<other>"))
     assert transformers.AutoTokenizer.from_pretrained(other).get_vocab()["<other>"] == 68
     assert "its token 68 is '<other>', not '<0x41>'" in refusal("qwen3", other)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", [harness.INTERPRETED])
+def test_drafts_beside_an_fp8_cache(checkpoint, tmp_path, where):
+    with_head(checkpoint("qwen3.5"), folder := tmp_path / "model")
+    params = SamplingParams(max_tokens=16, ignore_eos=True)
+    options = dict(dtype="float16", kv_cache_dtype="fp8")
+    [[expected]], _, _ = run(start(folder, where, speculate=False, **options), [[4, 5, 6]], params)
+    llm = drafting(folder, where, True, draft_model="mtp", **options)
+    [[found]], proposed, _ = run(llm, [[4, 5, 6]], params)
+    assert found.token_ids == expected.token_ids and proposed

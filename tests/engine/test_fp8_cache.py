@@ -10,7 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import harness
+import ranks
 import tiny
+import tiny_vision
 from batchgen import BatchgenError, SamplingParams
 from batchgen.bench.workloads import SHAPES
 from batchgen.engine.config import decide
@@ -92,6 +94,44 @@ def test_a_model_with_its_checkpoints_scales(checkpoint, tmp_path, where):
     assert distance(logits, harness.reference_logits(reference, result)) > 0.2
     reference.set_attn_implementation("through_fp8")
     assert distance(logits, harness.reference_logits(reference, result)) < 0.01
+
+
+def calibrated(source, folder, key_heads):
+    """Each head of each layer that writes a cache gets its own scales, which clip nothing."""
+    tensors, generator = {}, torch.Generator().manual_seed(0)
+    for name in load_file(source / "model.safetensors"):
+        if name.endswith("self_attn.k_proj.weight") and "vision" not in name:
+            for of in "kv":
+                scales = 0.02 + 0.2 * torch.rand(key_heads, generator=generator)
+                tensors[name.replace("k_proj.weight", f"{of}_scale")] = scales
+    assert tensors
+    return declaring(source, folder, tensors=tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it is for the interpreter")
+@pytest.mark.parametrize("case", ["shared layers", "images", "two ranks"])
+def test_every_reader_of_the_cache_has_its_scales(checkpoint, tmp_path, case):
+    """Any other scale would move the logits far."""
+    [prompt], options = random_prompts([30]), {}
+    if case == "images":
+        tiny_vision.save("gemma3", source := tmp_path / "source")
+        prompt = tiny_vision.chat(tiny_vision.picture(4, 24, 16))
+    else:
+        source = checkpoint("gemma4" if case == "shared layers" else "qwen3")
+    if case == "two ranks":
+        options = dict(tensor_parallel_size=2)
+    folder = calibrated(source, tmp_path, key_heads=1 if case == "images" else 2)
+
+    def logits(**options):
+        with mock.patch("batchgen.engine.startup._warm_up"):
+            llm = start(folder, "interpreted", dtype="float16", **options)
+        return generate_with_logits(llm, [prompt], SamplingParams(max_tokens=1))[1][0]
+
+    with ranks.interpreted():
+        found = logits(kv_cache_dtype="fp8", **options)
+        assert 0 < distance(found, logits()) < 0.1
+        assert not options or torch.equal(found, logits(kv_cache_dtype="fp8"))
 
 
 @pytest.mark.parametrize(
