@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from batchgen_kernels.arithmetic import dot, half_scale, halves
 from batchgen_kernels.attention import load_item, merge_spans
@@ -51,6 +52,8 @@ class _LatentStep(NamedTuple):
     absorbed_ptr: Any
     rotary_ptr: Any
     cache_ptr: Any
+    latent_tiles: Any  # a descriptor for bulk copies, or None
+    rotary_tiles: Any
     table_ptr: Any
     positions_ptr: Any
     items_ptr: Any
@@ -142,6 +145,19 @@ def _load_tile(
 
 
 @triton.jit
+def _copy_tile(
+    step: _LatentStep, page: tl.tensor, start: tl.tensor, count: tl.tensor
+) -> tuple[tl.tuple, tl.tensor]:
+    """`_load_tile` by bulk copies, for 16 bits and a latent of one chunk."""
+    KEYS: tl.constexpr = step.shape.keys
+    first, count = start % step.shape.page, tl.minimum(tl.maximum(count, 0), KEYS)
+    latent = load_ragged(step.latent_tiles, first, count, [page, 0, 0], 1)
+    rotary = load_ragged(step.rotary_tiles, first, count, [page, 0, step.shape.chunk], 1)
+    chunks = latent.reshape(KEYS, step.shape.chunk), rotary.reshape(KEYS, step.shape.rotary)
+    return chunks, tl.full((KEYS,), 1.0, tl.float32)
+
+
+@triton.jit
 def _dot_products(tile: tl.tuple, key_scale: tl.tensor, q: _Queries) -> tl.tensor:
     """[keys, rows]. They still lack `q.scale`."""
     KEYS: tl.constexpr = key_scale.shape[0]
@@ -215,7 +231,10 @@ def _add_keys(
     next_page = _page(step, item, begin)
     for start in tl.range(begin, end, KEYS, num_stages=step.shape.stages):
         page, next_page = next_page, _page(step, item, start + KEYS)
-        tile, key_scale = _load_tile(step, page, start, end - start)
+        if step.latent_tiles is None:
+            tile, key_scale = _load_tile(step, page, start, end - start)
+        else:
+            tile, key_scale = _copy_tile(step, page, start, end - start)
         # This always holds. But Triton starts the next tile's copy before a branch, and would
         # otherwise start it only after this tile's work, with no other program to fill the wait.
         if start <= last:
@@ -322,7 +341,8 @@ def _run_item(
 
 @triton.jit
 def _attend_latent(
-    absorbed_ptr: tl.tensor, rotary_ptr: tl.tensor, cache_ptr: tl.tensor, table_ptr: tl.tensor,
+    absorbed_ptr: tl.tensor, rotary_ptr: tl.tensor, cache_ptr: tl.tensor,
+    latent_tiles: tl.tensor, rotary_tiles: tl.tensor, table_ptr: tl.tensor,
     positions_ptr: tl.tensor, count_ptr: tl.tensor, items_ptr: tl.tensor, members_ptr: tl.tensor,
     states_ptr: tl.tensor, out_ptr: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
     GROUP: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, ROTARY: tl.constexpr,
@@ -337,8 +357,8 @@ def _attend_latent(
         # In a variable, Triton would turn these records' constants into tensors.
         _run_item(
             _LatentStep(
-                absorbed_ptr, rotary_ptr, cache_ptr, table_ptr, positions_ptr, items_ptr, scale,
-                tl.program_id(0) * GROUP,
+                absorbed_ptr, rotary_ptr, cache_ptr, latent_tiles, rotary_tiles, table_ptr,
+                positions_ptr, items_ptr, scale, tl.program_id(0) * GROUP,
                 _LatentShape(
                     HEADS, GROUP, CHUNK, CHUNKS, ROTARY, BLOCK_D, PAGE, PLANES, SPAN, LONG_SPAN,
                     KEYS, ROWS, STAGES,
@@ -369,12 +389,16 @@ def latent_attention(
     states = out.new_empty((len(work.spans), heads, state_size(block_d)), dtype=torch.float32)
 
     def run(shape: Launch, programs: int, *own: torch.Tensor | None) -> None:
+        descriptors = [None, None]
+        if shape.bulk_copy and chunk == rank and not layout.planes:
+            blocks = ([1, tiles.keys, size] for size in (rank, rotary.shape[2]))
+            descriptors = [create_ragged_descriptor(cache[:, 0], block, 1) for block in blocks]
         # An item's groups of heads run together, so that they find each other's keys in L2.
         _attend_latent[heads // group, min(programs, tiles.decode_programs)](
-            absorbed, rotary, cache, work.page_table, work.positions, *own, scale * LOG2_E.value,
-            heads, group, chunk, rank // chunk, rotary.shape[2], block_d, layout.page,
-            layout.planes, tiles.span, tiles.long_span, tiles.keys, shape.rows, shape.stages,
-            num_warps=shape.warps, **launch_options(out.device),
+            absorbed, rotary, cache, *descriptors, work.page_table, work.positions, *own,
+            scale * LOG2_E.value, heads, group, chunk, rank // chunk, rotary.shape[2], block_d,
+            layout.page, layout.planes, tiles.span, tiles.long_span, tiles.keys, shape.rows,
+            shape.stages, num_warps=shape.warps, **launch_options(out.device),
         )  # fmt: skip
 
     if len(work.blocks):
