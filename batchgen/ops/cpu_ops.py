@@ -2,7 +2,8 @@
 
 Each method checks its tensors and calls the kernel of its name in `kernels/batchgen_kernels/cpu/`.
 What is inherited from `TorchOps` only moves, compares, adds, multiplies or divides numbers in a
-fixed order, which PyTorch does alike everywhere. The exception is an encoder's attention.
+fixed order, which PyTorch does alike everywhere. The exception is an encoder's attention with
+angles, a window or a bias.
 """
 
 import functools
@@ -10,7 +11,7 @@ import functools
 import torch
 
 from batchgen.ops.cpu_linear import PanelLinear, WeightMemory
-from batchgen.ops.interface import Angles, CacheScales, HeadNorms, Linear, Norm, Share
+from batchgen.ops.interface import Angles, CacheScales, HeadNorms, Linear, Norm, Packed, Share
 from batchgen.ops.quantized import Matrix
 from batchgen.ops.recurrent import RecurrentLayer
 from batchgen.ops.torch_ops import TorchOps
@@ -23,6 +24,7 @@ _FUNCTIONS = (  # in the order of rowwise.h
 )
 _NO_NORM, _RMS_NORM, _LAYER_NORM = range(3)
 _MAX_WIDTH = 2**17  # of a row that a kernel holds on its stack
+_MAX_HEAD_SIZE = 1024  # likewise, for a panel of queries
 
 
 class CpuOps(TorchOps):
@@ -136,6 +138,26 @@ class CpuOps(TorchOps):
             *(self._weight(query_weight, size), self._weight(key_weight, size), float(eps)),
         )
         return q
+
+    def attend_bidirectional(
+        self,
+        qkv: torch.Tensor,
+        packed: Packed,
+        angles: Angles | None,
+        window: int | None,
+        bias: torch.Tensor | None,
+    ) -> torch.Tensor:
+        if not (angles is None and window is None and bias is None):
+            return super().attend_bidirectional(qkv, packed, angles, window, bias)
+        tokens, _, heads, size = qkv.shape
+        check_sizes("heads of a size", [size], _MAX_HEAD_SIZE)
+        out = qkv.new_empty((tokens, heads * size), dtype=torch.float32)
+        self._library.call(
+            "attend_bidirectional",
+            *(out, floats(qkv, tokens, 3, heads, size), tokens, heads, size),
+            *(checked(packed.blocks, torch.int32, len(packed.blocks), 3), len(packed.blocks)),
+        )
+        return out.to(self.dtype)
 
     def recur(
         self,

@@ -13,6 +13,7 @@ activations, it is FP8 codes and their scales.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,16 @@ class Packed(NamedTuple):
     # int32 [*, 3], with a row for every `QUERY_BLOCK` tokens of a sequence: that sequence's first
     # token and its length, and the block's first position in it.
     blocks: torch.Tensor
+
+    @classmethod
+    def of(cls, lengths: list[int], device: torch.device) -> "Packed":
+        """This waits for the device."""
+        blocks = [
+            (end - length, length, row)
+            for length, end in zip(lengths, accumulate(lengths), strict=True)
+            for row in range(0, length, QUERY_BLOCK)
+        ]
+        return cls(lengths, torch.tensor(blocks, dtype=torch.int32, device=device))
 
 
 class Norm(NamedTuple):

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from batchgen.models.vision import resizing
+from remote_kernels import local_isas, on_arm, sanitised
 
 
 def assert_like_pillow(old, new, resample, seed=0):
@@ -30,6 +31,13 @@ def test_any_sizes(resample):
 )
 def test_the_sizes_of_a_page(old, new):
     assert_like_pillow(old, new, Image.Resampling.LANCZOS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["sanitised", "arm"])
+def test_under_address_sanitizer_and_on_arm(where, tmp_path):
+    with sanitised(tmp_path, local_isas()[-1]) if where == "sanitised" else on_arm(tmp_path):
+        test_any_sizes(Image.Resampling.LANCZOS)
 
 
 def test_without_the_kernels(monkeypatch):

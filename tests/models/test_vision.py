@@ -3,6 +3,7 @@
 import functools
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -97,7 +98,6 @@ def test_the_gpu_kernels(saved, name, where):
 @pytest.mark.parametrize("where", ["cpu", ON_GPU])
 @pytest.mark.parametrize("name", ["idefics3", "qwen3-vl"])
 def test_steps_with_images_replay_a_graph(saved, name, where, monkeypatch):
-    monkeypatch.setattr("batchgen.runner.graphs._QUIET_STEPS", 0)
     folder, params = saved(name)[0], SamplingParams(max_tokens=1, logprobs=5)
     all_parts = [("a" * (seed % 3), picture(seed)) for seed in range(8)]
     llm = start(folder, where, max_num_seqs=1, enable_prefix_caching=False)
@@ -344,21 +344,38 @@ def test_an_adapter_of_the_tower_refuses_images(saved, tmp_path):
     ],
 )
 def test_greedy_tokens_on_real_weights(name, question, where):
-    """Ten pages and ten pictures. To save time, only the last has more than one tile."""
-    images = [page(seed, 420, 540) for seed in range(10)]
-    images += [picture(seed, 400, 300) for seed in range(9)] + [picture(9, 900, 300)]
+    """Ten pages and ten pictures. To save time on a CPU, only the last has several tiles there."""
+    pages = [page(seed, 420, 540) for seed in range(10)]
+    pictures = [picture(seed, 400, 300) for seed in range(9)]
+    wide = [picture(9, 900, 300)]
+    runs = [({}, [pages, pictures, wide])]
+    if where == "cpu":
+        runs = [({"do_image_splitting": False}, [pages, pictures])]
+        runs += [({"size": {"longest_edge": 1024}}, [wide])]
     whole = tiny_vision.Whole.from_pretrained(name, dtype=torch.float32).to(where)
     processor = transformers.AutoProcessor.from_pretrained(name, backend="pil")
     text = processor.apply_chat_template(chat(A, question), add_generation_prompt=True)
-    for own, settings in (
-        (images[:-1], {"do_image_splitting": False}),
-        (images[-1:], {"size": {"longest_edge": 1024}}),
-    ):
-        llm = start(name, where, mm_processor_kwargs=settings)
-        results = generate(llm, [chat(one, question) for one in own], SamplingParams(max_tokens=16))
-        for image, result in zip(own, results, strict=True):
-            inputs = processor(text=text, images=[image], return_tensors="pt", **settings)
-            with torch.backends.cudnn.flags(allow_tf32=False):
-                [tokens] = whole.generate(**inputs.to(where), max_new_tokens=16, do_sample=False)
-            assert result.prompt_token_ids + result.outputs[0].token_ids == tokens.tolist()
-        assert len({result.outputs[0].text for result in results}) > len(own) // 4
+
+    def reference(batch, settings):
+        """Images of one size need no padding."""
+        prepare = functools.partial(processor, text=text, return_tensors="pt", **settings)
+        first = prepare(images=batch[:1])  # It sets the tokenizer up, which is not thread-safe.
+        with ThreadPoolExecutor() as pool:
+            each = [first, *pool.map(lambda one: prepare(images=[one]), batch[1:])]
+        inputs = {key: torch.cat([one[key].to(where) for one in each]) for key in first}
+        with torch.backends.cudnn.flags(allow_tf32=False):
+            return whole.generate(**inputs, max_new_tokens=16, do_sample=False).tolist()
+
+    texts = set()
+    for settings, batches in runs:
+        llm = start(name, where, mm_processor_kwargs=settings, kv_cache_tokens=2**15)
+        prompts = [chat(one, question) for batch in batches for one in batch]
+        results = generate(llm, prompts, SamplingParams(max_tokens=16))
+        expected = [tokens for batch in batches for tokens in reference(batch, settings)]
+        for result, tokens in zip(results, expected, strict=True):
+            [output] = result.outputs
+            found = result.prompt_token_ids + output.token_ids
+            assert found == tokens[: len(found)]
+            assert set(tokens[len(found) :]) <= {whole.generation_config.pad_token_id}
+            texts.add(output.text)
+    assert len(texts) > 4

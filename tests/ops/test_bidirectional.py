@@ -3,20 +3,11 @@
 import pytest
 import torch
 
-from batchgen.ops.interface import QUERY_BLOCK, Packed
+from batchgen.ops.interface import Packed
 from batchgen.ops.invariance import noise
 from batchgen.ops.torch_ops import TorchOps
 
 LENGTHS = [3, 150, 64]
-
-
-def packed(lengths, device):
-    blocks = [
-        (sum(lengths[:index]), length, row)
-        for index, length in enumerate(lengths)
-        for row in range(0, length, QUERY_BLOCK)
-    ]
-    return Packed(lengths, torch.tensor(blocks, dtype=torch.int32, device=device))
 
 
 def exact(qkv, angles, window, bias):
@@ -59,7 +50,7 @@ def test_attention(library, dtype, size, rotates, window, biased, kernel_device)
     def attend(rows, lengths):
         turns = (angles[rows].cos(), angles[rows].sin()) if rotates else None
         own = qkv[rows].clone()
-        return ops.attend_bidirectional(own, packed(lengths, device), turns, window, bias)
+        return ops.attend_bidirectional(own, Packed.of(lengths, device), turns, window, bias)
 
     found = attend(slice(None), LENGTHS)
     parts = zip(qkv.split(LENGTHS), angles.split(LENGTHS), strict=True)

@@ -16,7 +16,7 @@ from batchgen.attention.sdpa_backend import SdpaBackend
 from batchgen.models.quantization.config import MXFP4, NVFP4, Scheme
 from batchgen.models.quantization.dummy import random_quantized
 from batchgen.ops.cpu_ops import CpuOps
-from batchgen.ops.interface import HeadNorms, Norm
+from batchgen.ops.interface import HeadNorms, Norm, Packed
 from batchgen.ops.recurrent import RecurrentLayer, RecurrentShape
 from batchgen.ops.torch_ops import TorchOps
 from batchgen.platforms.cpu import ISA_VARIABLE, using_threads
@@ -139,7 +139,15 @@ def sampler(ops, rng):
         yield ops.sample(logits, params, noise, True)
 
 
+def bidirectional(ops, rng):
+    lengths = [3, 150, 1, 64]
+    for heads, size in [(3, 7), (2, 64), (1, 72)]:
+        qkv = normal(ops, sum(lengths), 3, heads, size)
+        yield ops.attend_bidirectional(qkv, Packed.of(lengths, CPU), None, None, None)
+
+
 ARITHMETIC = [linear, activations, functions, norms, rotary, attention, recurrent, normalisers]
+ARITHMETIC += [bidirectional]
 
 
 def wide(ops):
@@ -275,6 +283,7 @@ def test_wrong_tensors_and_indices_never_reach_memory():
         lambda: attend(2, [1]),
         lambda: attend(65, [0]),
         lambda: attend(1, [0]),
+        lambda: ops.attend_bidirectional(x.view(2, 3, 1, 8), Packed.of([3], CPU), None, None, None),
     ]:
         with pytest.raises(IndexError):
             outside()

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from PIL import Image
 
 from batchgen.platforms.cpu import cpu_kernels
@@ -56,6 +57,8 @@ def _as_image(pixels: np.ndarray) -> Image.Image:
 
 def resized(pixels: np.ndarray, height: int, width: int, resample: int) -> np.ndarray:
     """Thread-safe. The result may be `pixels` itself."""
+    if pixels.shape[2:] != (4,) or min(height, width, pixels.size) < 1:
+        raise ValueError(f"cannot resize pixels of shape {pixels.shape} to {width} x {height}")
     pixels, kernels = np.ascontiguousarray(pixels, np.uint8), _kernels()
     is_usual = resample in _FILTERS and len(pixels) <= _MAX_TALLNESS * pixels.shape[1]
     if not (kernels and is_usual):
@@ -68,11 +71,9 @@ def resized(pixels: np.ndarray, height: int, width: int, resample: int) -> np.nd
         if size != pixels.shape[axis]:
             firsts, weights = _weights(pixels.shape[axis], size, resample)
             out = np.empty((old_height, size, 4) if axis else (size, old_width, 4), np.uint8)
-            kernels.call(
-                kernel,
-                *(out.ctypes.data, pixels.ctypes.data, old_height, old_width, size),
-                *(firsts.ctypes.data, weights.ctypes.data, weights.shape[1]),
-            )
+            tensors = torch.from_numpy(out), torch.from_numpy(pixels)
+            sizes = old_height, old_width, size
+            kernels.call(kernel, *tensors, *sizes, firsts, weights, weights.shape[1])
             pixels = out
     return pixels
 
@@ -87,7 +88,6 @@ def _may_take_height_first() -> bool:
     return noise.resize((15, 8)) != noise.resize((15, 32)).resize((15, 8))
 
 
-@functools.cache
 def _kernels() -> Library | None:
     try:
         return cpu_kernels()
@@ -96,7 +96,7 @@ def _kernels() -> Library | None:
 
 
 @functools.lru_cache(maxsize=32)
-def _weights(old: int, new: int, resample: int) -> tuple[np.ndarray, np.ndarray]:
+def _weights(old: int, new: int, resample: int) -> tuple[torch.Tensor, torch.Tensor]:
     """For each new line: the first old line that it reads, and the weights from there on."""
     reach, weight_at = _FILTERS[resample]
     stretch = max(old / new, 1)  # To shrink an image, the filter is widened.
@@ -111,4 +111,5 @@ def _weights(old: int, new: int, resample: int) -> tuple[np.ndarray, np.ndarray]
     is_read = (starts <= lines) & (lines < ends) & (distances < reach)
     weights = np.where(is_read, weight_at(distances), 0)
     weights /= weights.cumsum(1)[:, -1:]  # summed from left to right
-    return firsts, (weights * 2**_WEIGHT_BITS + np.copysign(0.5, weights)).astype(np.int32)
+    rounded = (weights * 2**_WEIGHT_BITS + np.copysign(0.5, weights)).astype(np.int32)
+    return torch.from_numpy(firsts), torch.from_numpy(rounded)

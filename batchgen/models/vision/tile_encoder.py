@@ -6,7 +6,6 @@ transformers' module takes longer to launch than to run. A tile attends only to 
 
 import functools
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -14,7 +13,7 @@ from batchgen.models.encoder import EncoderLayer, EncoderStack
 from batchgen.models.families.common import Config, activation
 from batchgen.models.layers import MLP
 from batchgen.models.loader.checkpoint import Checkpoint
-from batchgen.ops.interface import QUERY_BLOCK, Linear, Norm, Ops, Packed
+from batchgen.ops.interface import Linear, Norm, Ops, Packed
 
 TILE_ENCODERS = ("Idefics3VisionTransformer", "SmolVLMVisionTransformer")  # what it replaces
 
@@ -35,11 +34,17 @@ class TileEncoder(nn.Module):
             layers=layers,
             final_norm=self._norm("post_layernorm")._replace(replaces=True),
         )
-        self._packed = functools.cache(functools.partial(_packed, self._side**2, checkpoint.device))
+        device = checkpoint.device
+        self._packed = functools.cache(lambda tiles: Packed.of([self._side**2] * tiles, device))
         del self._checkpoint
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         """From [tiles, 3, pixels, pixels] to [tiles, patches, width]."""
+        if pixels.is_cpu:  # Larger temporaries would miss the cache, and be mapped anew each time.
+            return torch.cat([*map(self._encode, pixels.split(1))])
+        return self._encode(pixels)
+
+    def _encode(self, pixels: torch.Tensor) -> torch.Tensor:
         tiles, patch = len(pixels), self._config.patch_size
         patches = pixels.unfold(2, patch, patch).unfold(3, patch, patch).permute(0, 2, 3, 1, 4, 5)
         rows = patches.reshape(tiles * self._side**2, -1).contiguous()
@@ -84,12 +89,3 @@ class TileEncoder(nn.Module):
         tensor = self._checkpoint.take(self._path + name, *shape).to(self._ops.dtype)
         self.nbytes += tensor.nbytes
         return tensor
-
-
-def _packed(patches: int, device: torch.device, tiles: int) -> Packed:
-    blocks = [
-        (tile * patches, patches, first)
-        for tile in range(tiles)
-        for first in range(0, patches, QUERY_BLOCK)
-    ]
-    return Packed([patches] * tiles, torch.from_numpy(np.array(blocks, np.int32)).to(device))

@@ -33,6 +33,7 @@ enum { MIN_PARALLEL_ELEMENTS = 8192 };
 #include "tile.h"
 
 #include "attention.h"
+#include "bidirectional.h"
 #include "linear.h"
 #include "rowwise.h"
 
