@@ -1,12 +1,15 @@
 """Finds and loads a model's tokenizer."""
 
 import json
+from pathlib import Path
+from typing import Any
 
 from batchgen.engine.config import EngineConfig
 from batchgen.frontend.prompts.chat import read_chat_template
-from batchgen.frontend.tokenizer import Tokenizer, load_pretrained, load_tekken
+from batchgen.frontend.tokenizer import Tokenizer
 from batchgen.models.loader.files import ModelFiles, read_json
-from batchgen.protocol.errors import BatchgenError
+from batchgen.models.transformers_private import private
+from batchgen.protocol.errors import BatchgenError, brief
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
@@ -46,3 +49,37 @@ def _has_code(files: ModelFiles) -> bool:
     path = files.glance("tokenizer_config.json")
     classes = read_json(path).get("auto_map") if path else None
     return bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
+
+
+def load_pretrained(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer  # This takes seconds, and token ids do without it.
+
+    try:
+        # Mistral's own format would be chosen whenever mistral-common happens to be installed.
+        inner = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code, mistral_format=False
+        )
+    except Exception as error:  # transformers passes on the errors of many libraries.
+        raise BatchgenError(f"cannot load the tokenizer of {name}: {brief(error)}") from None
+    if len(inner) <= len(inner.added_tokens_decoder) + 1:  # transformers makes up an empty one.
+        raise BatchgenError(f"{name} has no tokenizer files: name others with --tokenizer")
+    return inner
+
+
+def load_tekken(name: str, path: Path) -> Any:
+    """Mistral's own format. `AutoTokenizer` would read it too, but with no BOS and no EOS.
+
+    The chat template is the one beside `path`, or else mistral-common's if that is installed.
+    """
+    convert = private("convert_tekken")
+    try:
+        inner = convert(str(path))
+    except ImportError:
+        raise BatchgenError(
+            f"tekken.json of {name} does not list its special tokens: "
+            "pip install 'batchgen[mistral]', or name another tokenizer with --tokenizer"
+        ) from None
+    except Exception as error:  # It takes the file's structure on trust.
+        raise BatchgenError(f"cannot load tekken.json of {name}: {brief(error)}") from None
+    inner.add_bos_token = True
+    return inner

@@ -5,7 +5,6 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchgen.frontend.prompts.chat import ChatTemplate
@@ -13,7 +12,7 @@ from batchgen.frontend.prompts.control_tokens import BREAK, ControlTokens, with_
 from batchgen.models.transformers_private import private
 from batchgen.protocol.conversation import has_images
 from batchgen.protocol.defaults import Defaults
-from batchgen.protocol.errors import BatchgenError, RequestError, brief
+from batchgen.protocol.errors import RequestError
 from batchgen.protocol.prompt import Chat
 from batchgen.protocol.token_spelling import token_bytes, token_text
 
@@ -265,40 +264,6 @@ def _after(before: str, whole: str) -> str:
     if whole.startswith(before):
         return whole[len(before) :]
     return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
-
-
-def load_pretrained(name: str, revision: str | None, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer  # This takes seconds, and token ids do without it.
-
-    try:
-        # Mistral's own format would be chosen whenever mistral-common happens to be installed.
-        inner = AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=trust_remote_code, mistral_format=False
-        )
-    except Exception as error:  # transformers passes on the errors of many libraries.
-        raise BatchgenError(f"cannot load the tokenizer of {name}: {brief(error)}") from None
-    if len(inner) <= len(inner.added_tokens_decoder) + 1:  # transformers makes up an empty one.
-        raise BatchgenError(f"{name} has no tokenizer files: name others with --tokenizer")
-    return inner
-
-
-def load_tekken(name: str, path: Path) -> Any:
-    """Mistral's own format. `AutoTokenizer` would read it too, but with no BOS and no EOS.
-
-    The chat template is the one beside `path`, or else mistral-common's if that is installed.
-    """
-    convert = private("convert_tekken")
-    try:
-        inner = convert(str(path))
-    except ImportError:
-        raise BatchgenError(
-            f"tekken.json of {name} does not list its special tokens: "
-            "pip install 'batchgen[mistral]', or name another tokenizer with --tokenizer"
-        ) from None
-    except Exception as error:  # It takes the file's structure on trust.
-        raise BatchgenError(f"cannot load tekken.json of {name}: {brief(error)}") from None
-    inner.add_bos_token = True
-    return inner
 
 
 @functools.cache

@@ -14,7 +14,8 @@ from transformers.utils import is_mistral_common_available
 
 from batchgen import SamplingParams
 from batchgen.bench.workloads import WORKLOADS
-from batchgen.frontend.tokenizer import Tokenizer, load_tekken
+from batchgen.engine.tokenizer_loader import load_tekken
+from batchgen.frontend.tokenizer import Tokenizer
 from batchgen.protocol.errors import BatchgenError
 from harness import generate, start
 

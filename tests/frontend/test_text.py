@@ -8,8 +8,9 @@ import pytest
 
 import tiny
 from batchgen import SamplingParams
+from batchgen.engine.tokenizer_loader import load_pretrained
 from batchgen.frontend.replies.stops import StopFilter
-from batchgen.frontend.tokenizer import Tokenizer, load_pretrained
+from batchgen.frontend.tokenizer import Tokenizer
 from batchgen.protocol.core import StopRule
 from harness import engine_of, generate, start
 
