@@ -63,9 +63,7 @@ class NgramProposer:
         self._sizes = np.zeros(slots, np.int64)  # of its next proposal
         self._backoffs = np.zeros(slots, np.int64)
         self._next_tries = np.zeros(slots, np.int64)  # the length at which to propose again
-        self._shifts = np.zeros(
-            slots, np.int64
-        )  # from its output to the same place in its prediction
+        self._shifts = np.zeros(slots, np.int64)  # from a place in its output to its prediction's
         self._searches = 0  # what is left of the allowance
         self._ngram = float(_MIN_NGRAM)  # It rises when repeats mislead.
         # Of the latest step:
