@@ -18,7 +18,7 @@ import torch
 
 Array = TypeVar("Array")
 
-GRAPH_TOKENS = 4096  # Larger steps run long enough to hide their launches, and get no CUDA graph.
+GRAPH_TOKENS = 4096  # A larger step gets a CUDA graph only with a small model and our kernel.
 FEATURES = frozenset({"window", "soft_cap", "alibi", "sinks"})  # the optional fields of a `Rule`
 
 

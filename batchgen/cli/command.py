@@ -130,7 +130,7 @@ def _help_entry(option: Any) -> tuple[str, str]:
     meaning = option.help
     if option.required:
         meaning += " Required."
-    elif option.default not in (None, "") and (option.secondary_opts or not option.is_flag):
+    elif option.default not in (None, "", ()) and (option.secondary_opts or not option.is_flag):
         default = option.default
         meaning += f" Default: {('on' if default else 'off') if option.is_flag else default}."
     return names if option.is_flag else f"{names} {option.metavar}", meaning

@@ -31,6 +31,7 @@ def parsed(tmp_path):
 def test_help_has_every_flag_and_no_python_types(cli, name):
     status, out, _ = cli(name, "--help")
     assert status == 0 and not re.search(r"<(str|int|float|path|list)|\[x>|list\[|None", out)
+    assert not re.search(r"Default:\s+[(\[]", out)
     for one in COMMANDS[name].params:
         assert one.param_type_name == "argument" or one.hidden or one.opts[0] in out
 
