@@ -31,7 +31,8 @@ def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
 
     def processor_template() -> str | None:
         """transformers' processors read this file, and its tokenizers do not."""
-        path = files.find("chat_template.json")
+        is_superseded = files.glance("chat_template.jinja")  # Few models have both.
+        path = (files.glance if is_superseded else files.find)("chat_template.json")
         try:
             return str(json.loads(path.read_bytes())["chat_template"]) if path else None
         except (ValueError, KeyError, TypeError):
