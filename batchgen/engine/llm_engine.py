@@ -112,10 +112,11 @@ class LLMEngine:
         if self._blocks or self._is_full():
             return 0
         batch, waiting = self.core.config.max_num_seqs, self.num_waiting
+        spare = _LOOKAHEAD_BATCHES * batch - waiting
+        if self.config.platform.device.type == "cpu":  # No step runs meanwhile, so read in bulk.
+            return min(self._last_started + _BLOCK, spare) if spare >= min(_BLOCK, batch) else 0
         wanted = self._last_started + (_TRICKLE if waiting else _BLOCK)
-        if waiting < batch:
-            wanted = max(wanted, _BLOCK)
-        return min(wanted, _LOOKAHEAD_BATCHES * batch - waiting)
+        return min(max(wanted, _BLOCK) if waiting < batch else wanted, spare)
 
     def _is_full(self) -> bool:
         if self._images.is_in_use and self._images_are_full():

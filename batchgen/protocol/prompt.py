@@ -38,6 +38,8 @@ class Chat(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
+        if self.count(None) == len(self) - 1:  # as for most lines
+            return {}
         pairs = zip(self._fields[1:], self[1:], strict=True)
         return {name: value for name, value in pairs if value is not None}
 

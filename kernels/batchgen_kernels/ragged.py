@@ -5,5 +5,5 @@ import numpy as np
 
 def ranges(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """[2, 0, 3] -> owners [0, 0, 2, 2, 2] and indices [0, 1, 0, 1, 2]."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+    owner = np.arange(len(counts)).repeat(counts)
+    return owner, np.arange(len(owner)) - (counts.cumsum() - counts)[owner]

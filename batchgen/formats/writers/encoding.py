@@ -24,8 +24,9 @@ def json_bytes(value: object) -> bytes:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=msgspec.to_builtins)
         data = text.encode(errors="replace")
     else:
-        data = _respelt(data, _EXPONENT, lambda exponent: b"e%+03d" % int(exponent[1:]))
-        data = _respelt(data, _SMALL, lambda number: b"%r" % float(number))
+        if not isinstance(value, str):  # Every line's id comes here, and holds no float.
+            data = _respelt(data, _EXPONENT, lambda exponent: b"e%+03d" % int(exponent[1:]))
+            data = _respelt(data, _SMALL, lambda number: b"%r" % float(number))
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS.items():
             if raw[-1] in data:  # One byte is found far faster than several.

@@ -32,6 +32,8 @@ class ControlTokens:
 
     def escape_chat(self, chat: Chat) -> Chat:
         """Escape all but the assistant's messages. Pass the rendered result to `with_breaks`."""
+        if not chat.options and all(map(self._is_clean, chat.messages)):
+            return chat
         messages = [
             self._escape_all(m) if m["role"] != "assistant" else self._escape_reply(m)
             for m in chat.messages
@@ -41,6 +43,12 @@ class ControlTokens:
             variables = variables | {"documents": self._escape_all(variables["documents"])}
         tools = self._escape_all(chat.tools)
         return chat._replace(messages=messages, tools=tools, chat_template_kwargs=variables)
+
+    def _is_clean(self, message: dict[str, Any]) -> bool:
+        """Whether it has only a role and a text, and neither spells a control token."""
+        content, search = message["content"], self._pattern.search
+        is_plain = len(message) == 2 and isinstance(content, str)
+        return is_plain and not (search(content) or search(message["role"]))
 
     def _escape_reply(self, message: dict[str, Any]) -> dict[str, Any]:
         """An assistant's message keeps its markup, except in cells that `--messages` put in it."""

@@ -21,6 +21,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
+import msgspec
+
 from batchgen.engine.interface import Stats
 from batchgen.formats.disk import open_as_private_as, write_all
 from batchgen.formats.openai.endpoints import BY_URL
@@ -117,7 +119,7 @@ class ProgressWriter:
         chat = request.prompt.options if isinstance(request.prompt, Chat) else {}
         openai = request.api and [request.api.name, request.repeated, chat]
         where = request.id, request.occurrence, request.line, request.file, openai
-        self._add(json.dumps([key, *where, [*request.metadata], asked, cells]).encode() + b"\n")
+        self._add(_any_json([key, *where, [*request.metadata], asked, cells]) + b"\n")
 
     def add_failure(self, request: Request, outcome: bytes) -> None:
         self._add(b'{"failed": %b, "outcome": %b}\n' % (place_of(request).encode(), outcome))
@@ -217,3 +219,11 @@ class ProgressReader:
                 if len(item) < size:
                     return
             yield item
+
+
+def _any_json(value: object) -> bytes:
+    """Only `status` reads this file, so its spelling is free, and the fastest is taken."""
+    try:
+        return msgspec.json.encode(value)
+    except (UnicodeEncodeError, TypeError):  # a lone surrogate, or None as a key
+        return json.dumps(value).encode()
