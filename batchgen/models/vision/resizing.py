@@ -27,7 +27,8 @@ def _triangle(x: np.ndarray) -> np.ndarray:
 
 def _cubic(x: np.ndarray) -> np.ndarray:
     """Keys's, with a = -0.5."""
-    return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5)
+    near, far = (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5
+    return np.asarray(np.where(x < 1, near, far))
 
 
 def _lanczos(x: np.ndarray) -> np.ndarray:

@@ -49,7 +49,7 @@ class TileEncoder(nn.Module):
         patches = pixels.unfold(2, patch, patch).unfold(3, patch, patch).permute(0, 2, 3, 1, 4, 5)
         rows = patches.reshape(tiles * self._side**2, -1).contiguous()
         hidden = self._embed_patches(self._ops.operand(rows, to=self._embed_patches))
-        by_tile = hidden.unflatten(0, (tiles, -1))
+        by_tile: torch.Tensor = hidden.unflatten(0, (tiles, -1))
         by_tile += self._positions
         self._stack.run_layers(hidden, self._packed(tiles), angles={})
         return by_tile
