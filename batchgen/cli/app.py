@@ -46,6 +46,7 @@ def _root(
 
 def main() -> None:
     prepare_streams()
+    gc.freeze()  # This restarts the collector's counts, or a full collection would soon be due.
     try:
         with rare_collections():  # Importing torch and transformers makes a million objects.
             app(prog_name="batchgen")
