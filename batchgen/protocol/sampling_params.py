@@ -295,4 +295,6 @@ def refuse_clashes(values: Mapping[str, Any]) -> None:
 
 
 def given(params: SamplingParams) -> dict[str, Any]:
+    if params is NO_PARAMS:
+        return {}
     return {name: value for name, value in vars(params).items() if value is not None}

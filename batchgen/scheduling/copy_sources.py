@@ -45,14 +45,17 @@ class CopySources:
             if not children:
                 del self._children[parent]
 
-    def closest(self, parent: bytes, tokens: bytes) -> tuple[int, tuple[int, ...]]:
-        """How many of `tokens` the best source after `parent` begins with, and its pages."""
+    def closest(self, parent: bytes, tokens: bytes, least: int) -> tuple[int, tuple[int, ...]]:
+        """How many of `tokens` the best source after `parent` begins with, and its pages.
+
+        A source that has fewer than `least` of them does not count.
+        """
         children = self._children.get(parent, [])
         place = bisect.bisect(children, (tokens,))
         most, best = 0, _NO_PAGES
         for other, pages, _ in children[max(0, place - 1) : place + 1]:
-            if _begin_alike(tokens, other, most + 1):
-                most, best = common_tokens(tokens, other), pages
+            if _begin_alike(tokens, other, most + 1 if most else least):
+                most, best = _common_tokens(tokens, other), pages
         return most, best
 
     def is_coming(self, parent: bytes, tokens: bytes, count: int) -> bool:
@@ -64,7 +67,7 @@ def _begin_alike(one: bytes, other: bytes, count: int) -> bool:
     return len(one) >= 4 * count and other.startswith(one[: 4 * count])
 
 
-def common_tokens(one: bytes, other: bytes) -> int:
+def _common_tokens(one: bytes, other: bytes) -> int:
     """The length of the common prefix of two runs of int32 tokens."""
     size = min(len(one), len(other))
     difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])

@@ -18,11 +18,13 @@ from typing import NamedTuple
 import numpy as np
 
 from batchgen.scheduling.cache_layout import CacheLayout
-from batchgen.scheduling.copy_sources import CopySources, common_tokens
+from batchgen.scheduling.copy_sources import CopySources
 from batchgen.scheduling.page_pool import PagePool
 from batchgen.scheduling.page_table import PageTable
 from batchgen.scheduling.sequence import Sequence
 from batchgen.scheduling.state_table import StateTable
+
+_MAX_OFFERS = 128  # pages to copy from, of a block of sequences. Each costs the host some time.
 
 
 class PrefixHit(NamedTuple):
@@ -75,11 +77,9 @@ class KVCacheManager:
             pages.append(self.states.pool.find(hashes[:count][-1:]))
             return PrefixHit(count * size, count, pages, (), False, branches)
 
-        start, parent = count * size, hashes[count - 1] if count else sequence.salt
+        start, parent = count * size, _parent(sequence, count)
         rest = sequence.tokens[start : min(start + size, reusable)].tobytes()
-        common, sources = self._sources.closest(parent, rest)
-        if common < self._min_copy:
-            common, sources = 0, ()
+        common, sources = self._sources.closest(parent, rest, self._min_copy)
         longer = self._sources.is_coming(parent, rest, common + self._min_copy)
         return PrefixHit(start + common, count, pages, sources, longer, {})
 
@@ -127,40 +127,56 @@ class KVCacheManager:
 
     def followers(
         self, leader: Sequence, hit: PrefixHit, waiting: Iterable[Sequence]
-    ) -> Iterator[tuple[Sequence, int]]:
-        """The first of `waiting`, each with how much of the leader's cached prefix it starts from.
+    ) -> Iterator[tuple[Sequence, int, tuple[int, ...]]]:
+        """The first of `waiting`, as long as they would find the leader's full pages and no more.
 
-        They end where a look-up might find clearly more: in the cache, or in the sequence before.
+        Each comes with its `PrefixHit.tokens` and `sources`. They also end at one that has clearly
+        more in common with the sequence before it, since that is worth waiting a step for.
         """
-        count, cached, min_copy = hit.full_pages, hit.tokens, self._min_copy
-        salt, last_shared = leader.salt, leader.block_hashes[count - 1 : count]
-        near = slice(count * self.page_size, cached + min_copy)
-        previous = leaders = leader.tokens[near].tobytes()
+        count, size, min_copy = hit.full_pages, self.page_size, self._min_copy
+        start, last_shared = count * size, leader.block_hashes[count - 1 : count]
+        parent, previous = _parent(leader, count), leader.tokens
         for sequence in waiting:
-            hashes, own = sequence.block_hashes, sequence.tokens[near].tobytes()
-            if sequence.salt != salt or sequence.reusable < cached:
+            hashes, tokens, reusable = sequence.block_hashes, sequence.tokens, sequence.reusable
+            if sequence.salt != leader.salt or reusable < start:
                 return
             if hashes[count - 1 : count] != last_shared:
                 return
             if len(hashes) > count and self.pools[0].knows(hashes[count]):
                 return
-            common = near.start + common_tokens(own, leaders)
-            if abs(common - cached) >= min_copy or own == previous:
+            rest = tokens[start : min(start + size, reusable)].tobytes()
+            common, sources = self._sources.closest(parent, rest, min_copy)
+            near = slice(start, start + common + min_copy)
+            if tokens[near] == previous[near]:
                 return
-            yield sequence, min(common, cached)
-            previous = own
+            yield sequence, start + common, sources
+            previous = tokens
+
+    def allocate(self) -> list[int]:
+        """A page in each table. A follower takes its first at once, so no later one copies it."""
+        return [pool.allocate() for pool in self.pools]
 
     def start_followers(
-        self, leader: int, hit: PrefixHit, slots: np.ndarray, sequences: list[Sequence]
+        self,
+        leader: int,
+        count: int,
+        slots: np.ndarray,
+        sequences: list[Sequence],
+        first_pages: list[list[int]],
     ) -> None:
-        """Give them the leader's shared pages, and their own for all their tokens."""
+        """Give them the leader's first `count` pages, and their own for all their tokens."""
         lengths = np.array([len(sequence.tokens) for sequence in sequences])
         hashes = [sequence.block_hashes for sequence in sequences[:-1]]
-        for table in self.tables:
-            table.start_like(leader, slots, hit.full_pages, lengths)
+        for table, firsts in zip(self.tables, np.array(first_pages).T, strict=True):
+            table.start_like(leader, slots, count, firsts, lengths)
             if hashes:
                 table.publish_all(slots[:-1], hashes)
-        # Only the last is offered for copying: the next to start may be its sibling.
+        parent, own = _parent(sequences[0], count), slice(count * self.page_size, None)
+        offered = slice(-_MAX_OFFERS, -1)
+        for sequence, pages in zip(sequences[offered], first_pages[offered], strict=True):
+            tokens = sequence.tokens[own][: self.page_size]
+            self._sources.offer(parent, tokens.tobytes(), tuple(pages))
+        # All the last one's pages are offered: the next to start may be its sibling.
         self.publish(int(slots[-1]), sequences[-1], int(lengths[-1]))
 
     def room(self, slot: int) -> int:
@@ -202,7 +218,7 @@ class KVCacheManager:
         rows = [table.block_table[slot, first:count].tolist() for table in self.tables]
         for index, pages in enumerate(zip(*rows, strict=True), first):
             tokens = sequence.tokens[index * size : min((index + 1) * size, end)].tobytes()
-            self._sources.offer(hashes[index - 1] if index else sequence.salt, tokens, pages)
+            self._sources.offer(_parent(sequence, index), tokens, pages)
 
     def end_step(self, slots: np.ndarray, ends: np.ndarray) -> np.ndarray | None:
         """What the step writes becomes findable. Returns its chunks' states, if there are any."""
@@ -221,3 +237,8 @@ class KVCacheManager:
         if self.states:
             for slot in slots.tolist():
                 self.states.free(slot)
+
+
+def _parent(sequence: Sequence, page: int) -> bytes:
+    """What stands for the tokens before one of its pages."""
+    return sequence.block_hashes[page - 1] if page else sequence.salt

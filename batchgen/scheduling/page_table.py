@@ -54,15 +54,18 @@ class PageTable:
             pages = pages[:1] * (count - len(pages)) + pages
         self._append(slot, 0, pages)
 
-    def start_like(self, leader: int, slots: np.ndarray, count: int, lengths: np.ndarray) -> None:
-        """Give slots the first `count` pages of one just started, and their own up to `lengths`."""
+    def start_like(
+        self, leader: int, slots: np.ndarray, count: int, firsts: np.ndarray, lengths: np.ndarray
+    ) -> None:
+        """Give slots `count` pages of one just started, then `firsts`, and more up to `lengths`."""
         prefix = self.block_table[leader, :count]
         self.pool.share(prefix[self._released[leader] :].tolist(), holders=len(slots))
         self._released[slots], self._shared[slots] = self._released[leader], self._shared[leader]
         self.published[slots] = count
-        self.num_pages[slots] = count
+        self.num_pages[slots] = count + 1
         self.block_table[slots, :count] = prefix
-        self.add_pages(slots, -(-lengths // self.page_size) - count)
+        self.block_table[slots, count] = firsts
+        self.add_pages(slots, -(-lengths // self.page_size) - count - 1)
 
     def add_pages(self, slots: np.ndarray, counts: np.ndarray) -> None:
         """Give each slot so many more. They must be available."""

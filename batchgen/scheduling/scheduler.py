@@ -309,30 +309,30 @@ class Scheduler:
         return slot
 
     def _admit_followers(self, leader_slot: int, hit: PrefixHit, step: _Admissions) -> None:
-        """Start, as one block, the next sequences that have the leader's prefix and no more.
+        """Start, as one block, the next sequences that share the leader's full pages and no more.
 
         Most lines of a job are one instruction and a text of their own, so most start this way.
         """
-        kv_cache, running = self.kv_cache, self.running
+        kv_cache, running, shared = self.kv_cache, self.running, hit.full_pages
         leader = running.sequences[leader_slot]
-        slots, followers, pages, spare = [], [], 0, min(step.spare)
+        slots, followers, first_pages, pages, spare = [], [], [], 0, min(step.spare)
         waiting = itertools.islice(self.waiting.planned(), step.free_slots)
-        for sequence, start in kv_cache.followers(leader, hit, waiting):
+        for sequence, start, sources in kv_cache.followers(leader, hit, waiting):
             end = len(sequence.tokens)
-            wanted = -(-self._grown(sequence) // kv_cache.page_size) - hit.full_pages
+            wanted = -(-self._grown(sequence) // kv_cache.page_size) - shared
             if end - start > step.budget or pages + wanted > spare:
                 break
             slots.append(running.take_slot(sequence, self.horizon))
             step.add(slots[-1], start, end)
             followers.append(sequence)
+            first_pages.append(kv_cache.allocate())
+            for table, source in enumerate(sources):
+                step.copies[table].append((source, first_pages[-1][table]))
             pages += wanted
-        if not followers:
-            return
-        self.waiting.drop(len(followers))
-        step.spare = [count - pages for count in step.spare]
-        kv_cache.start_followers(leader_slot, hit, np.array(slots), followers)
-        for copies, table, source in zip(step.copies, kv_cache.tables, hit.sources, strict=False):
-            copies += ((source, page) for page in table.block_table[slots, hit.full_pages].tolist())
+        if followers:
+            self.waiting.drop(len(followers))
+            step.spare = [count - pages for count in step.spare]
+            kv_cache.start_followers(leader_slot, shared, np.array(slots), followers, first_pages)
 
     def _grown(self, sequence: Sequence) -> int:
         """The length to leave room for."""

@@ -307,6 +307,14 @@ def test_an_instruction_and_a_prompt_are_computed_once_whatever_the_page_size(pa
     assert computed <= 170 + 50 * (40 + 3) + 150 * (page_size == 16)  # Each needs its own logits.
 
 
+def test_lines_that_start_together_each_copy_their_own_instruction():
+    rng = random.Random(0)
+    prompts = [[7] * 8 + [rng.randrange(9)] * 6 + [100 + line] * 10 for line in range(2000)]
+    scheduler = scheduler_of(layout_of(999 * 64, 64), 256, 1024)
+    drain(scheduler, [sequence_of(prompt, 25) for prompt in prompts])
+    assert scheduler.cached_tokens >= 14 * (2000 - 256)  # The first batch has nothing to copy.
+
+
 def most_at_once(layout, lengths, sequences=1024):
     """For each length of prompt in one job, how many of that length ever decode together."""
     scheduler = scheduler_of(layout, sequences, 8192)
