@@ -12,7 +12,7 @@ static const struct {
     KERNEL(pack),     KERNEL(linear),       KERNEL(attend),
     KERNEL(activate), KERNEL(add_and_norm), KERNEL(rotate_and_cache),
     KERNEL(recur),    KERNEL(normalisers),  KERNEL(sample),
-    KERNEL(attend_bidirectional), KERNEL(resize_height), KERNEL(resize_width),
+    KERNEL(attend_bidirectional), KERNEL(resize_height), KERNEL(resize_width), KERNEL(cut_tiles),
 };
 enum { INTEGER, REAL, ARRAY };
 

@@ -19,7 +19,7 @@ from PIL import Image
 
 from batchgen.models.families.common import Config
 from batchgen.models.loader.files import ModelFiles, read_json
-from batchgen.models.vision.resizing import pixels_of, resized
+from batchgen.models.vision.resizing import cut_tiles, pixels_of, resized
 from batchgen.protocol.errors import BatchgenError, UsageError, brief
 
 Grid = tuple[int, int]  # rows and columns: of tiles, or of tokens
@@ -44,6 +44,7 @@ class VisionFamily(ABC):
         patches_per_token: how many of the tower's patches make one feature.
         levels: the features of a token: its embedding, and one for each DeepStack layer.
         rope_axes: with M-RoPE, the axis that turns each rotary pair: time, height or width.
+        can_replay: whether one graph of `encode` serves all images whose pixels have its shape.
     """
 
     filler = 0
@@ -52,6 +53,7 @@ class VisionFamily(ABC):
     patches_per_token = 1
     levels = 1
     rope_axes: list[int] | None = None
+    can_replay = False
 
     def __init__(self, files: ModelFiles, config: Config, processor: Any) -> None:
         self.files, self.config, self.processor = files, config, processor
@@ -78,6 +80,8 @@ class VisionFamily(ABC):
 class Idefics3(VisionFamily):
     """Square tiles, and then the whole image as one more. A grid of (0, 0) has only that one."""
 
+    can_replay = True
+
     def _configure(self, tower: Config) -> None:
         self.patches_per_token = self.config.scale_factor**2
         self._tile_tokens = (tower.image_size // tower.patch_size) ** 2 // self.patches_per_token
@@ -99,9 +103,8 @@ class Idefics3(VisionFamily):
             rows = columns = 0
         tiles = np.empty((rows * columns + 1, 3, side, side), np.uint8)
         if rows:
-            squares = pixels.reshape(rows, side, columns, side, 4).transpose(0, 2, 4, 1, 3)
-            tiles[:-1].reshape(rows, columns, 3, side, side)[...] = squares[:, :, :3]
-        tiles[-1] = resized(pixels, side, side, resample).transpose(2, 0, 1)[:3]
+            cut_tiles(pixels, tiles[:-1])
+        cut_tiles(resized(pixels, side, side, resample), tiles[-1:])
         return tiles, (rows, columns)
 
     @staticmethod

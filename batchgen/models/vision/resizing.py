@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from batchgen.platforms.cpu import cpu_kernels
-from batchgen_kernels.cpu.library import Library
+from batchgen_kernels.cpu.library import Library, checked
 
 _WEIGHT_BITS = 22  # as in resample.h
 _MAX_TALLNESS = 64  # Releases of Pillow differ in how they treat a much taller image.
@@ -44,11 +44,10 @@ _FILTERS: dict[int, tuple[int, Callable[[np.ndarray], np.ndarray]]] = {
 
 
 def pixels_of(image: Image.Image) -> np.ndarray:
-    """`np.asarray` would hold the GIL while it copies."""
+    """Of an RGB image. `np.asarray` would hold the GIL while it copies."""
     pixels = np.empty((image.height, image.width, 4), np.uint8)
-    view = _as_image(pixels)
-    view.readonly = False  # Otherwise Pillow pastes into a copy.
-    view.paste(image)
+    image.load()
+    _as_image(pixels).im.paste(image.im, (0, 0, *image.size))  # `Image.paste` would make copies.
     return pixels
 
 
@@ -77,6 +76,19 @@ def resized(pixels: np.ndarray, height: int, width: int, resample: int) -> np.nd
             kernels.call(kernel, *tensors, *sizes, firsts, weights, weights.shape[1])
             pixels = out
     return pixels
+
+
+def cut_tiles(pixels: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out`, [tiles, 3, side, side], with the image's squares, row after row."""
+    side = out.shape[-1]
+    rows, columns = len(pixels) // side, pixels.shape[1] // side
+    if kernels := _kernels():
+        into = checked(torch.from_numpy(out), torch.uint8, rows * columns, 3, side, side)
+        image = checked(torch.from_numpy(pixels), torch.uint8, rows * side, columns * side, 4)
+        kernels.call("cut_tiles", into, image, rows, columns, side)
+    else:
+        squares = pixels.reshape(rows, side, columns, side, 4).transpose(0, 2, 4, 1, 3)
+        out[...] = squares[:, :, :3].reshape(out.shape)
 
 
 @functools.cache
