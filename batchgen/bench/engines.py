@@ -109,10 +109,12 @@ def in_rounds(
 class Batchgen(BenchmarkEngine):
     """It generates through the public `LLM`."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, has_images: bool = False) -> None:
         arguments = inspect.signature(LLM).parameters
         self._llm = LLM(**{k: v for k, v in vars(options).items() if k in arguments})
         self._config = self._llm._llm_engine.config
+        if has_images and not self._config.model_config.image_problem:
+            self._llm._llm_engine.load_tower()  # It counts as loading, as it does for the peers.
         self.version, self.device = f"batchgen {__version__}", self._config.platform.device
         self.dtype = dtype_name(self._config.ops.dtype)
         self.device_name = self._config.platform.describe()

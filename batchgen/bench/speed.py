@@ -253,7 +253,11 @@ def _run_jobs(
 ) -> Iterator[_Setting | TimedRun | _KernelErrors]:
     """This is the new process."""
     every = [item for items in jobs for item in items]
-    engine = Batchgen(options) if name in (OURS, DRAFTED) else start_peer(name, options, every)
+    engine: BenchmarkEngine
+    if name in (OURS, DRAFTED):
+        engine = Batchgen(options, has_images=any(item.has_images for item in every))
+    else:
+        engine = start_peer(name, options, every)
     load_seconds, dtype = time.monotonic() - started, options.dtype
     if isinstance(engine, Batchgen):
         dtype = engine.dtype

@@ -40,7 +40,8 @@ class ImageQueue:
         self, config: EngineConfig, tokenizer: Tokenizer | None, adapters: list[Adapter]
     ) -> None:
         self._config, self._tokenizer, self._adapters = config, tokenizer, adapters
-        self._threads = min(_MAX_THREADS, cpu_quota() or os.cpu_count() or 1)
+        cores = cpu_quota() or os.cpu_count() or 1
+        self._threads = min(_MAX_THREADS, max(1, cores - 1))  # One core launches the steps.
         self._pool = ThreadPoolExecutor(self._threads, "batchgen-images")
         self._fetches = threading.Semaphore(_MAX_FETCHES)
         self._max_bytes = min(_MAX_PIXEL_BYTES, host_memory.room() // _HOST_DIVISOR)
@@ -93,9 +94,8 @@ class ImageQueue:
         threading.Thread(target=fetch_and_cut, name="batchgen-fetch", daemon=True).start()
         return cut
 
-    @property
-    def is_in_use(self) -> bool:
-        return bool(self._digests)
+    def __len__(self) -> int:
+        return len(self._digests)
 
     def is_full(self, batch: int) -> bool:
         """`batch` is how many sequences can run at once."""

@@ -38,6 +38,7 @@ _LOOKAHEAD_BATCHES = 16  # of waiting sequences, among which shared prefixes are
 # Requests to take for each step, beyond those that replace what it has started: many if it has
 # emptied the queue, and otherwise few enough to prepare while the device is busy.
 _BLOCK, _TRICKLE = 256, 16
+_IMAGE_TRICKLE = 2  # Reading one request with an image takes about as long as a decoding step.
 
 
 @dataclass(slots=True, eq=False)
@@ -85,6 +86,11 @@ class LLMEngine:
         self._has_core = True
         return core
 
+    def load_tower(self) -> None:
+        """A job's first image does this. No sequence may be running."""
+        core = cast(EngineCore, self.core)  # No encoder takes images.
+        load_tower(self.config, core, self._images.processor.family)
+
     def reset(self) -> None:
         """Drop every request, and empty the prefix cache."""
         if self._has_core:
@@ -115,11 +121,13 @@ class LLMEngine:
         spare = _LOOKAHEAD_BATCHES * batch - waiting
         if self.config.platform.device.type == "cpu":  # No step runs meanwhile, so read in bulk.
             return min(self._last_started + _BLOCK, spare) if spare >= min(_BLOCK, batch) else 0
+        if self.num_running and 2 * len(self._images) > len(self._entries):
+            return min(self._last_started + _IMAGE_TRICKLE, spare)
         wanted = self._last_started + (_TRICKLE if waiting else _BLOCK)
         return min(max(wanted, _BLOCK) if waiting < batch else wanted, spare)
 
     def _is_full(self) -> bool:
-        if self._images.is_in_use and self._images_are_full():
+        if self._images and self._images_are_full():
             return True
         if not self._has_core:
             return False
@@ -189,11 +197,10 @@ class LLMEngine:
     def _start_with_images(self) -> dict[int, Result]:
         """Likewise, for the requests whose images are ready."""
         is_idle, failures = not (self.num_running or self.num_waiting), {}
-        core = cast(EngineCore, self.core)  # No encoder takes images.
-        if not core.runner.images:
+        if not cast(EngineCore, self.core).runner.images:
             if not is_idle:
                 return {}
-            load_tower(self.config, core, self._images.processor.family)
+            self.load_tower()
         for number, prepared in self._images.take_ready(waits=is_idle):
             if error := self._start(entry := self._entries[number], prepared):
                 failures[number] = failure_of(entry.request, error)

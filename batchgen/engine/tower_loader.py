@@ -18,6 +18,7 @@ from batchgen.platforms.host_memory import exhausted
 from batchgen.protocol.errors import BatchgenError
 from batchgen.runner.image_encoder import ImageEncoder
 from batchgen.runner.model_runner import ModelRunner
+from batchgen.runner.tower_runner import TowerRunner
 
 if TYPE_CHECKING:
     from batchgen.engine.leader import LeaderCore
@@ -66,7 +67,8 @@ def make_image_encoder(
     dummy = config.options.load_format == "dummy"
     tower = Tower(family, config.ops, config.platform.device, dummy, config.context)
     kinds = [shape.kind for shape in runner.kv_cache.shapes]
-    return ImageEncoder(config.platform, tower, slots, step_tokens, kinds)
+    tower_runner = TowerRunner(config.platform, tower, uses_graphs=runner.graphs is not None)
+    return ImageEncoder(tower_runner, slots, step_tokens, kinds)
 
 
 def _cache_beside(tower: Tower, config: EngineConfig, core: EngineCore) -> dict[str, Any]:
@@ -77,6 +79,8 @@ def _cache_beside(tower: Tower, config: EngineConfig, core: EngineCore) -> dict[
     )
     # A step's features are in a buffer, and in a copy with and without a graph.
     working = tower.working_bytes + tower.cache_bytes + 3 * tokens * tower.token_bytes
+    if core.runner.graphs and tower.family.can_replay:  # Graphs have working memory of their own.
+        working += tower.working_bytes
     weights = model.nbytes - model.offloader.saved_bytes + config.draft_bytes + tower.nbytes
     whole = tower.family.max_tokens if tower.family.bidirectional else 0
     with_tower = replace(config, options=options, tower_bytes=working, whole_image_tokens=whole)

@@ -15,10 +15,9 @@ import numpy as np
 import torch
 
 from batchgen.models.base import ImageRows, ImageSpan
-from batchgen.models.vision.tower import Tower
-from batchgen.platforms.base import Platform
 from batchgen.protocol.core import CoreRequest, PromptImage
 from batchgen.runner.input_buffers import to_device
+from batchgen.runner.tower_runner import TowerRunner
 from batchgen.scheduling.image_ids import FIRST_IMAGE_ID
 from batchgen.scheduling.output import SchedulerOutput
 
@@ -49,10 +48,12 @@ class StepImages(NamedTuple):
 
 class ImageEncoder:
     def __init__(
-        self, platform: Platform, tower: Tower, slots: int, step_tokens: int, kinds: list[int]
+        self, tower_runner: TowerRunner, slots: int, step_tokens: int, kinds: list[int]
     ) -> None:
         """`kinds` has the kind of attention of each layer's cache."""
-        self._platform, self.tower, self._kinds = platform, tower, kinds
+        platform, tower = tower_runner.platform, tower_runner.tower
+        self._tower_runner, self._kinds = tower_runner, kinds
+        self._platform, self.tower = platform, tower
         self._buffer = tower.empty_features(step_tokens)  # Graphs read a fixed address.
         self._axes = tower.family.rope_axes
         self._axes_gpu = torch.tensor(self._axes or [], dtype=torch.int64, device=platform.device)
@@ -134,11 +135,7 @@ class ImageEncoder:
             held = sum(features.nbytes for features in cache.values())
             while cache and (held > room or len(cache) >= _MAX_CACHED_IMAGES):
                 held -= cache.popitem(last=False)[1].nbytes
-            pixels = torch.empty(
-                image.pixels.shape, dtype=torch.uint8, device=self._platform.device
-            )
-            self._platform.upload(image.pixels, pixels)
-            cache[image.digest] = self.tower(pixels, image.grid)
+            cache[image.digest] = self._tower_runner.run(image)
         cache.move_to_end(image.digest)
         return cache[image.digest]
 

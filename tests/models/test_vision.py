@@ -108,6 +108,7 @@ def test_steps_with_images_replay_a_graph(saved, name, where, monkeypatch):
         runner._hidden = torch.empty(256, runner._hidden.shape[1])
     assert outputs_of(llm, all_parts, params) == outputs_of(eager, all_parts, params)
     assert runner.graphs.recorded  # Every step had an image.
+    assert len(runner.images._tower_runner.graphs) == (name == "idefics3")
 
 
 @pytest.mark.parametrize("where", ["cpu", ON_GPU])
@@ -256,6 +257,29 @@ def test_pixels_in_memory_are_bounded(saved, monkeypatch):
     assert len(held) == 30
     assert max(held) <= 2 + image_queue._IMAGES_PER_THREAD
     assert (queue._cuts, queue._bytes) == ({}, 0)
+
+
+def test_on_a_gpu_images_are_read_only_as_fast_as_steps_hide_it(saved, monkeypatch):
+    llm = start(saved("llava")[0])
+    engine, rooms = llm._llm_engine, []
+    poll = engine.poll
+
+    def polled():
+        results = poll()
+        with monkeypatch.context() as patch:
+            patch.setattr(engine.config.platform, "device", torch.device("cuda"))
+            if engine.num_running:
+                rooms.append(engine.room())
+        return results
+
+    engine.poll = polled
+    outputs_of(llm, [(A,), (B,)])
+    assert max(rooms) <= 4
+    rooms.clear()
+    outputs_of(
+        llm, [(A,), ("text",), ("more text",)], SamplingParams(max_tokens=6, ignore_eos=True)
+    )
+    assert max(rooms) > 100
 
 
 def test_a_bad_request_fails_alone(saved):
