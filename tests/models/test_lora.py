@@ -86,7 +86,8 @@ def worst_error(model, adapters, where="cpu", lengths=(1, 70), outputs=3, **opti
     prompts = random_prompts([length for length in lengths for _ in names])
     params = [SamplingParams(max_tokens=outputs, ignore_eos=True, lora=name) for name in names]
     results, logits = generate_with_logits(llm, prompts, params * len(lengths))
-    assert where == "cpu" or engine_of(llm).runner.graphs.recorded
+    has_graphs = where != "cpu" and options.get("attention_backend") != "sdpa"
+    assert not has_graphs or engine_of(llm).runner.graphs.recorded
 
     plain, errors = harness.reference_model(model), []
     for index, name in enumerate(names):
