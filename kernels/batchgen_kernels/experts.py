@@ -17,7 +17,7 @@ import triton.language as tl
 from batchgen_kernels.fp8 import fp8_product
 from batchgen_kernels.launch import launch_options, pdl_wait
 from batchgen_kernels.linear import bulk_weights, product, tiles_for
-from batchgen_kernels.operands import Operand, Weight
+from batchgen_kernels.operands import FP8_BY_ROW, Operand, Weight
 
 LEAST = tl.constexpr(-3e38)
 
@@ -128,7 +128,7 @@ def _grouped_linear(
             )  # fmt: skip
         if w_scale_ptr is not None:
             total *= tl.load(w_scale_ptr + own)[:, None]
-        if PIECES == 2:
+        if PIECES == 2 or PIECES == FP8_BY_ROW:
             total *= tl.load(x_scale_ptr + row)[None, :]
         if bias_ptr is not None:
             total += tl.load(bias_ptr + own).to(tl.float32)[:, None]
@@ -209,7 +209,7 @@ def grouped_linear(
     """
     if weight.packing and weight.packing.order is not None:
         x = _in_order(x, weight.packing.order, routes)
-    (pieces, rows, inputs), (experts, tokens) = x.pieces.shape, routes.lists.shape
+    (_, rows, inputs), (experts, tokens) = x.pieces.shape, routes.lists.shape
     pairs, outputs, device = len(routes.shares), weight.outputs // experts, x.pieces.device
     all_experts = weight.whole_outputs // outputs or experts
     long_list = min(tokens, 3 * pairs // (2 * all_experts))
@@ -226,7 +226,7 @@ def grouped_linear(
     _grouped_linear[grid](
         x.pieces, x.scale, right, weight.scale, bias, routes.lists, routes.lengths,
         routes.shares if apply_shares else None, out, rows, tokens, outputs, inputs,
-        experts, triton.next_power_of_2(experts), pieces, tiles.rows, tiles.columns, terms,
+        experts, triton.next_power_of_2(experts), weight.pieces, tiles.rows, tiles.columns, terms,
         bulk, inputs % terms != 0, **arguments,
     )  # fmt: skip
     return out

@@ -12,7 +12,14 @@ import triton
 import triton.language as tl
 
 from batchgen_kernels.arithmetic import INTERPRETED
-from batchgen_kernels.operands import FP8_BY_GROUP, FP8_BY_ROW, FP8_GROUP, Weight, load_tile
+from batchgen_kernels.operands import (
+    FP8_BY_GROUP,
+    FP8_BY_ROW,
+    FP8_GROUP,
+    Weight,
+    fp8_room,
+    load_tile,
+)
 
 BLOCK_ROWS = tl.constexpr(128)  # rows of weights that usually share a group's scale
 
@@ -55,7 +62,7 @@ def fp8_product(
 ) -> tl.tensor:  # fmt: skip
     """[N, M]: rows `n` of the weights times rows `m` of the input, as `linear.product` gives it.
 
-    `own` and `row` are those rows as vectors. The weights' row scales are left to the caller.
+    `own` and `row` are those rows as vectors. Scales by row are left to the caller.
     """
     M: tl.constexpr = row.shape[0]
     N: tl.constexpr = own.shape[0]
@@ -68,7 +75,7 @@ def fp8_product(
     for group in tl.range(groups, num_stages=STAGES):
         scales = 1.0
         if scales_ptr is not None:
-            scales = tl.load(x_scales_ptr + group * rows + row)
+            scales = tl.load(x_scales_ptr + group * fp8_room(rows) + row)
             if BLOCKS:
                 scales *= tl.load(scales_ptr + block * groups + group)
             scales = scales[:, None] if TALL else scales[None, :]
@@ -78,6 +85,4 @@ def fp8_product(
         tokens = load_tile(x, m, group * FP8_GROUP, inputs, FP8_GROUP, RAGGED)
         weights = load_tile(w, n, group * FP8_GROUP, inputs, FP8_GROUP, RAGGED)
         total = tl.fma(_dot(tokens, weights) if TALL else _dot(weights, tokens), scales, total)
-    if TALL:
-        total = total.T
-    return total * tl.load(x_scales_ptr + row)[None, :] if scales_ptr is None else total
+    return total.T if TALL else total

@@ -187,22 +187,38 @@ def packed_tiles(
     return _fitted(tiles, room, 2 * terms * pieces * tiles.rows + weight_bytes)
 
 
-_HOPPER_FP8 = (
-    LinearTiles(128, 128, 8, 4, bulk_copy=True),
-    LinearTiles(64, 128, 4, 4, bulk_copy=True),
-    LinearTiles(64, 64, 4, 6, bulk_copy=True),
-    LinearTiles(32, 64, 4, 8, bulk_copy=True),
-    LinearTiles(16, 64, 4, 8, bulk_copy=True),
+# A program scales each group's sum while its tensor cores idle, so several must share an SM.
+FP8_REGISTERS = 168  # for each thread, so that three programs fit
+_HOPPER_FP8_EXPERTS = (
+    LinearTiles(64, 128, 4, 3, bulk_copy=True),
+    LinearTiles(32, 128, 4, 3, bulk_copy=True),
+    LinearTiles(16, 128, 4, 4, bulk_copy=True),
 )
+# Each with the programs for each SM that it needs. With fewer programs, more stages fit.
+_HOPPER_FP8 = (
+    (LinearTiles(64, 128, 4, 3, bulk_copy=True), 2),
+    (LinearTiles(64, 128, 4, 4, bulk_copy=True), 0.7),
+    (LinearTiles(64, 64, 4, 6, bulk_copy=True), 0),
+)
+_HOPPER_FP8_SHORT = LinearTiles(16, 64, 4, 10, bulk_copy=True)
 
 
 @functools.lru_cache(maxsize=4096)
 def fp8_tiles(
     gpu: DeviceProperties, rows: int, outputs: int, parts: int, experts: bool
 ) -> LinearTiles:
-    """For FP8 weights times FP8 activations."""
-    choices = _HOPPER_FP8 if gpu.capability == 90 else _PORTABLE_LINEAR
-    return _filling(choices, gpu, rows, outputs, parts)
+    """For FP8 weights times FP8 activations. These were measured on an H200."""
+    if gpu.capability != 90:
+        return _filling(_PORTABLE_LINEAR, gpu, rows, outputs, parts)
+    if experts:
+        return _filling(_HOPPER_FP8_EXPERTS, gpu, rows, outputs, parts)
+    if rows <= _HOPPER_FP8_SHORT.rows:
+        return _HOPPER_FP8_SHORT
+    return next(
+        tiles
+        for tiles, each in _HOPPER_FP8
+        if triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.columns) > each * gpu.num_sms
+    )
 
 
 def decoding_segments(rows: int, outputs: int, inputs: int, terms: int) -> int:

@@ -29,7 +29,7 @@ from batchgen_kernels.arithmetic import dot, dot_pieces, three_bfloats
 from batchgen_kernels.expansion import beside, expanded, group_scales
 from batchgen_kernels.fp8 import fp8_product
 from batchgen_kernels.launch import SUM_TILE, LinearTiles, launch_options, pdl_wait
-from batchgen_kernels.operands import FP8_GROUP, Operand, Weight, load_tile
+from batchgen_kernels.operands import FP8_BY_ROW, FP8_GROUP, Operand, Weight, load_tile
 
 _ROWS_AT_ONCE = tl.constexpr(128)
 
@@ -132,7 +132,7 @@ def _linear(
     row, column = row[None, :], column[:, None]
     if w_scale_ptr is not None:
         total *= tl.load(w_scale_ptr + column, column < outputs)
-    if PIECES == 2:
+    if PIECES == 2 or PIECES == FP8_BY_ROW:
         total *= tl.load(x_scale_ptr + row, row < rows)
     if bias_ptr is not None:
         total += tl.load(bias_ptr + column, (column < outputs) & (part == 0), 0.0).to(tl.float32)
@@ -153,6 +153,8 @@ def tiles_for(
             scales_ptr=weight.group_scales, KIND="fp8 by fp8", STAGES=tiles.stages,
             BLOCKS=weight.has_blocks,
         )  # fmt: skip
+        if weight.has_blocks or weight.group_scales is None:  # Other scales need more registers.
+            arguments["maxnreg"] = launch.FP8_REGISTERS
     elif packing is None:
         tiles = launch.linear_tiles(gpu, rows, outputs, parts, pieces, values.itemsize, experts)
         terms, arguments = SUM_TILE, {}
@@ -181,7 +183,7 @@ def linear(
 
     Unless `invariant`, a row's last bits may depend on the number of rows.
     """
-    pieces, rows, inputs = x.pieces.shape
+    _, rows, inputs = x.pieces.shape
     outputs, device = weight.outputs, x.pieces.device
     tiles, terms, arguments = tiles_for(
         weight, rows, weight.whole_outputs or outputs, parts, invariant
@@ -198,6 +200,6 @@ def linear(
         right = bulk_weights(weight, tiles, terms)
     _linear[triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.columns), parts](
         left, x.scale, right, weight.scale, bias, out, rows, outputs, inputs, inputs // parts,
-        pieces, tiles.rows, tiles.columns, terms, bulk, inputs % terms != 0, **arguments,
+        weight.pieces, tiles.rows, tiles.columns, terms, bulk, inputs % terms != 0, **arguments,
     )  # fmt: skip
     return out

@@ -27,6 +27,7 @@ from batchgen_kernels.arithmetic import three_bfloats
 Pieces = int | str  # How many 16-bit pieces an input comes in, or else one of these two.
 FP8_BY_GROUP, FP8_BY_ROW = tl.constexpr("fp8 by group"), tl.constexpr("fp8 by row")
 FP8_GROUP = tl.constexpr(128)  # terms
+FP8_ROW_UNIT = tl.constexpr(128)  # An FP8 input has room for a multiple of this many rows.
 
 
 class Packing(NamedTuple):
@@ -68,7 +69,7 @@ class Weight(NamedTuple):
 
 class Operand(NamedTuple):
     pieces: torch.Tensor  # [pieces, rows, hidden_size], largest first
-    scale: torch.Tensor | None  # float32 [rows] or [groups, rows], which multiplies the pieces' sum
+    scale: torch.Tensor | None  # float32 [rows] or [groups, room], which multiplies the pieces' sum
     dtype: torch.dtype  # of the numbers that it stands for
 
     @property
@@ -104,8 +105,9 @@ def exact_weight(weight: torch.Tensor, everywhere: Callable[[bool], bool] = bool
 def empty_operand(like: torch.Tensor, rows: int, hidden_size: int, pieces: Pieces) -> Operand:
     if isinstance(pieces, str):
         groups = -(-hidden_size // FP8_GROUP.value) if pieces == FP8_BY_GROUP.value else 1
-        codes = like.new_empty((1, rows, hidden_size), dtype=torch.float8_e4m3fn)
-        return Operand(codes, like.new_empty((groups, rows), dtype=torch.float32), like.dtype)
+        room = rows + -rows % FP8_ROW_UNIT.value  # so that cuBLAS meets few numbers of rows
+        codes = like.new_empty((1, room, hidden_size), dtype=torch.float8_e4m3fn)[:, :rows]
+        return Operand(codes, like.new_empty((groups, room), dtype=torch.float32), like.dtype)
     dtype = {1: like.dtype, 2: torch.float16, 3: torch.bfloat16}[pieces]
     scale = like.new_empty(rows, dtype=torch.float32) if pieces == 2 else None
     return Operand(
@@ -130,13 +132,18 @@ def load_tile(
 
 
 @triton.jit
+def fp8_room(rows: tl.tensor) -> tl.tensor:
+    return tl.cdiv(rows, FP8_ROW_UNIT) * FP8_ROW_UNIT
+
+
+@triton.jit
 def _as_fp8(
     x: tl.tensor, scale_ptr: tl.tensor, HIDDEN: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tensor:
     """Store a scale for each group, which makes its largest element 448, FP8's largest number."""
     groups = tl.reshape(x, (x.shape[0] // GROUP, GROUP))
     largest, group = tl.maximum(tl.max(tl.abs(groups), 1), 1e-10), tl.arange(0, groups.shape[0])
-    at = scale_ptr + group * tl.num_programs(0) + tl.program_id(0)
+    at = scale_ptr + group * fp8_room(tl.num_programs(0)) + tl.program_id(0)
     tl.store(at, largest * (1 / 448), group * GROUP < HIDDEN)
     return tl.reshape(groups * tl.div_rn(448.0, largest)[:, None], x.shape).to(tl.float8e4nv)
 

@@ -43,11 +43,6 @@ def compressed(*pairs):
     return dict(quant_method="compressed-tensors", format="float-quantized", config_groups=groups)
 
 
-@pytest.fixture(autouse=True)
-def a_gpus_types(monkeypatch):
-    monkeypatch.setattr(InterpretedGpu, "natural_dtype", lambda self, stored: stored)
-
-
 def decided(folder, capability=90, **options):
     pytest.importorskip("triton")
     platform = InterpretedGpu(torch.device("cpu"))

@@ -40,6 +40,9 @@ class InterpretedGpu(CpuPlatform):
     def triton_problem(self):
         return None
 
+    def natural_dtype(self, stored):
+        return stored
+
 
 def start(folder, where="cpu", **options):
     options = dict(dtype="float32", kv_cache_tokens=8192, max_num_seqs=64) | options

@@ -49,8 +49,9 @@ def rounded(x, scheme):
 
 
 def same_operands(a, b):
+    rows = a.pieces.shape[1]
     codes = a.pieces.view(torch.uint8), b.pieces.view(torch.uint8)
-    return torch.equal(*codes) and torch.equal(a.scale, b.scale)
+    return torch.equal(*codes) and torch.equal(a.scale[:, :rows], b.scale[:, :rows])
 
 
 def check_layer(scheme, dtype, rows, outputs, inputs, device):
@@ -78,7 +79,7 @@ def test_hoppers_tiles(kernel_device, monkeypatch):
 
     if kernel_device.type == "cuda":
         pytest.skip("a GPU chooses its own tiles")
-    for tiles in launch._HOPPER_FP8:
+    for tiles in (*launch._HOPPER_FP8_EXPERTS, launch._HOPPER_FP8[-1][0]):
         monkeypatch.setattr(launch, "fp8_tiles", lambda *_, tiles=tiles: tiles)
         check_layer("blocks", torch.float16, tiles.rows + 2, 200, 272, kernel_device)
 
@@ -165,15 +166,17 @@ def test_a_wide_layers_error(scheme, record_property):
 @pytest.mark.parametrize("scheme", [*SCHEMES, None])
 @pytest.mark.parametrize(("outputs", "inputs"), [(4096, 12288), (6144, 4096)])
 def test_every_tile_and_cublas_give_the_same_bits(scheme, outputs, inputs):
+    from batchgen_kernels import linear
+
     ops, x = fp8_ops(torch.bfloat16), normal(8192, inputs, device="cuda", dtype=torch.bfloat16)
     if scheme:
         layer = ops.linear(made(scheme, outputs, inputs, device="cuda"), None)
     else:
         layer = ops.linear(normal(outputs, inputs, device="cuda"), None)
-    whole = layer(ops.operand(x, to=layer))
-    for rows in (1, 17, 33, 65, 129, 256, 300, 512, 640, 1024, 2048, 8191):
+    whole = linear.linear(ops.operand(x, to=layer), layer.weight, None)[0]
+    for rows in (1, 17, 65, 128, 129, 256, 300, 512, 1024, 8191, 8192):
         assert torch.equal(layer(ops.operand(x[-rows:].clone(), to=layer)), whole[-rows:]), rows
-    if scheme in ("blocks", None) and torch.cuda.get_device_capability()[0] == 9:
+    if scheme != "broken blocks" and torch.cuda.get_device_capability()[0] == 9:
         assert any(ops._cublas.agrees.values())
 
 
