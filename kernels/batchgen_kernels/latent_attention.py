@@ -22,6 +22,7 @@ import triton
 import triton.language as tl
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
+from batchgen_kernels import launch
 from batchgen_kernels.arithmetic import dot, half_scale, halves
 from batchgen_kernels.attention import load_item, merge_spans
 from batchgen_kernels.attention_work import Item, Work
@@ -78,6 +79,7 @@ class _LatentShape(NamedTuple):
     keys: Any
     rows: Any
     stages: Any
+    copies_early: Any  # see `_add_keys`
 
 
 class _Queries(NamedTuple):
@@ -237,7 +239,7 @@ def _add_keys(
             tile, key_scale = _copy_tile(step, page, start, end - start)
         # This always holds. But Triton starts the next tile's copy before a branch, and would
         # otherwise start it only after this tile's work, with no other program to fill the wait.
-        if start <= last:
+        if not step.shape.copies_early or start <= last:
             scores = _dot_products(tile, key_scale, q)
             if start >= seen_by_all:
                 key = start + tl.arange(0, KEYS)
@@ -288,23 +290,27 @@ def _store_state(step: _LatentStep, place: State, state: State, live: tl.tensor)
 
 
 @triton.jit
-def _walk_block(
+def _walk_span(
     step: _LatentStep, q: _Queries, position: tl.tensor, row: tl.tensor, index: tl.tensor,
-    block: Item,
-) -> State:  # fmt: skip
-    """The state of a block's rows over all their spans."""
-    done, begin = _empty(step), block.first_key
-    while begin < block.reach:
-        size = tl.where(begin < step.shape.long_span, step.shape.span, step.shape.long_span)
-        end, span = begin + size, _empty(step)
-        # The block's own keys go first, as if they were the tail before its first.
-        first = tl.where(begin < block.end_key, block.first_tail - 1, block.first_tail)
-        for tail in range(first, tl.where(end > block.end_key, block.end_tail, block.first_tail)):
-            item = load_item(step.items_ptr, tl.where(tail < block.first_tail, index, tail))
-            own = tl.where((row >= item.first_row) & (row < item.end_row), position, -1)
-            span = _add_keys(span, step, q, own, item, begin, end)
-        done, begin = _merge(done, span), end
-    return done  # type: ignore[no-any-return]
+    block: Item, begin: tl.tensor,
+) -> tuple[State, tl.tensor]:  # fmt: skip
+    """The state of a block's rows over the span at `begin`, and where that span ends."""
+    end = begin + tl.where(begin < step.shape.long_span, step.shape.span, step.shape.long_span)
+    span = _empty(step)
+    # The block's own keys go first, as if they were the tail before its first.
+    first = tl.where(begin < block.end_key, block.first_tail - 1, block.first_tail)
+    for tail in range(first, tl.where(end > block.end_key, block.end_tail, block.first_tail)):
+        item = load_item(step.items_ptr, tl.where(tail < block.first_tail, index, tail))
+        own = tl.where((row >= item.first_row) & (row < item.end_row), position, -1)
+        span = _add_keys(span, step, q, own, item, begin, end)
+    return span, end
+
+
+@triton.jit
+def _store_result(step: _LatentStep, rows_ptr: tl.tensor, state: State, live: tl.tensor) -> None:
+    at = rows_ptr[:, None] + tl.arange(0, step.shape.chunk)
+    for i in tl.static_range(step.shape.chunks):
+        tl.store(at + i * step.shape.chunk, result(_chunk(state, i), None, None), live[:, None])
 
 
 @triton.jit
@@ -324,10 +330,17 @@ def _run_item(
     q, position = _load_queries(step, among_all), tl.load(step.positions_ptr + token)
 
     if out_ptr is not None:
-        state = _walk_block(step, q, position, row, index, item)
-        at = out_ptr + among_all[:, None] * (step.shape.chunks * CHUNK) + tl.arange(0, CHUNK)
-        for i in tl.static_range(step.shape.chunks):
-            tl.store(at + i * CHUNK, result(_chunk(state, i), None, head), real[:, None])
+        rows_ptr = out_ptr + among_all * (step.shape.chunks * CHUNK)
+        done, begin = _empty(step), item.first_key
+        # Two states do not fit in registers. A block of one span has a path that spills neither.
+        if item.reach <= step.shape.span:
+            span, _ = _walk_span(step, q, position, row, index, item, begin)
+            _store_result(step, rows_ptr, _merge(done, span), real)
+        else:
+            while begin < item.reach:
+                span, begin = _walk_span(step, q, position, row, index, item, begin)
+                done = _merge(done, span)
+            _store_result(step, rows_ptr, done, real)
     else:
         stored = slot.to(tl.int64) * step.shape.heads + head
         state = _empty(step)
@@ -348,7 +361,7 @@ def _attend_latent(
     GROUP: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, ROTARY: tl.constexpr,
     BLOCK_D: tl.constexpr, PAGE: tl.constexpr, PLANES: tl.constexpr, SPAN: tl.constexpr,
     LONG_SPAN: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
-    PDL: tl.constexpr,
+    COPIES_EARLY: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Run work items for one group of heads. The pointers say which kind, as in `_attend`."""
     pdl_wait(PDL)
@@ -361,7 +374,7 @@ def _attend_latent(
                 positions_ptr, items_ptr, scale, tl.program_id(0) * GROUP,
                 _LatentShape(
                     HEADS, GROUP, CHUNK, CHUNKS, ROTARY, BLOCK_D, PAGE, PLANES, SPAN, LONG_SPAN,
-                    KEYS, ROWS, STAGES,
+                    KEYS, ROWS, STAGES, COPIES_EARLY,
                 ),
             ),
             index, members_ptr, states_ptr, out_ptr,
@@ -385,12 +398,15 @@ def latent_attention(
     (tokens, heads, rank), layout = absorbed.shape, layout_of(cache)
     chunk = math.gcd(rank, _FLOAT32_CHUNK if layout.planes else MAX_RANK)
     group, block_d = head_group(heads, tiles), triton.next_power_of_2(rank)
+    # Triton keeps a tile in two buffers only if both products are Hopper's, which take 64 lines.
+    # With one buffer, an early copy would overwrite the tile while it is read.
+    copies_early = launch.device_properties(cache.device).capability == 90 and chunk >= 64
     out = torch.empty_like(absorbed)
     states = out.new_empty((len(work.spans), heads, state_size(block_d)), dtype=torch.float32)
 
     def run(shape: Launch, programs: int, *own: torch.Tensor | None) -> None:
         descriptors = [None, None]
-        if shape.bulk_copy and chunk == rank and not layout.planes:
+        if shape.bulk_copy and chunk == rank >= 64 and not layout.planes:
             blocks = ([1, tiles.keys, size] for size in (rank, rotary.shape[2]))
             descriptors = [create_ragged_descriptor(cache[:, 0], block, 1) for block in blocks]
         # An item's groups of heads run together, so that they find each other's keys in L2.
@@ -398,7 +414,8 @@ def latent_attention(
             absorbed, rotary, cache, *descriptors, work.page_table, work.positions, *own,
             scale * LOG2_E.value, heads, group, chunk, rank // chunk, rotary.shape[2], block_d,
             layout.page, layout.planes, tiles.span, tiles.long_span, tiles.keys, shape.rows,
-            shape.stages, num_warps=shape.warps, **launch_options(out.device),
+            shape.stages, copies_early, num_warps=shape.warps, maxnreg=shape.registers,
+            **launch_options(out.device),
         )  # fmt: skip
 
     if len(work.blocks):

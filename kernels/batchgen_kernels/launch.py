@@ -75,6 +75,7 @@ class Launch(NamedTuple):
     warps: int
     stages: int  # tiles of keys in flight
     bulk_copy: bool = False
+    registers: int | None = None  # the most for a thread, so that more programs share an SM
 
 
 class AttentionTiles(NamedTuple):
@@ -258,27 +259,37 @@ def attention_tiles(
         prefill = shared._replace(bulk_copy=bulk)
         if head_size <= 64 and decode.rows == 16:
             decode = decode._replace(warps=2 if float32 else 1)
+        elif not float32:
+            decode = decode._replace(stages=3)
     else:
         keys = min(max((32768 if hopper else 16384) // head_bytes, 16), 64)
         warps, stages = 8 if head_size > 256 else 4, 2 if hopper or head_bytes <= 1024 else 1
         prefill = shared = Launch(min(32768 // head_bytes, 64), warps, stages)
         decode = decode._replace(warps=warps, stages=stages)
-        if hopper and float32 and head_size == 256:
+        if hopper and head_size == 256:
             prefill = Launch(64, 4, 2, bulk_copy=True)
     return AttentionTiles(512, 2048, keys, prefill, decode, shared, 48 * gpu.num_sms)
 
 
 def fp8_attention_tiles(gpu: DeviceProperties, head_size: int, group: int) -> AttentionTiles:
-    return attention_tiles(gpu, 2, head_size, group)
+    """A tile has half the bytes, so decoding keeps more in flight, and spends less on barriers."""
+    tiles = attention_tiles(gpu, 2, head_size, group)
+    if gpu.capability != 90:
+        return tiles
+    decode = tiles.decode._replace(stages=3)
+    if head_size <= 128 and decode.rows == 16:
+        decode = decode._replace(warps=1, bulk_copy=head_size > 64 and head_size % 16 == 0)
+    return tiles._replace(decode=decode)
 
 
 def latent_tiles(gpu: DeviceProperties, element_bytes: int, heads: int) -> AttentionTiles:
-    """These follow from the size of shared memory at keys of 576, and have not been timed.
+    """These follow from the size of shared memory at keys of 576.
 
     On Hopper it holds two tiles of 64 lines, beside the queries of 64 rows, or of 32 in float32.
     """
     hopper, lines_to_a_key = gpu.capability == 90, element_bytes // 2
     decode = Launch(32, 8, 2) if hopper and heads > 16 else Launch(16, 4 * lines_to_a_key, 2)
-    prefill = Launch(64 // lines_to_a_key, 8, 2) if hopper else decode
+    decode = decode._replace(bulk_copy=hopper)
+    prefill = Launch(64 // lines_to_a_key, 8, 2, bulk_copy=True) if hopper else decode
     keys = (64 if hopper else 32) // lines_to_a_key
     return AttentionTiles(512, 2048, keys, prefill, decode, prefill, 48 * gpu.num_sms)

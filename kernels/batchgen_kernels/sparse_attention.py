@@ -41,15 +41,15 @@ class SparseTiles(NamedTuple):
 def sparse_tiles(
     gpu: DeviceProperties, element_bytes: int, head_size: int, index_heads: int, index_size: int
 ) -> SparseTiles:
-    """A tile of keys or of queries takes 32 KiB on Hopper, and 16 KiB on other GPUs."""
+    """Attention waits for gathered keys. Its tiles are small, so that programs share an SM."""
+    hopper = gpu.capability == 90
 
-    def rows(size: int) -> int:
-        room = 2**15 if gpu.capability == 90 else 2**14
-        return min(max(room // (element_bytes * triton.next_power_of_2(size)), 16), 64)
+    def rows(size: int, kib: int) -> int:
+        return min(max(kib * 1024 // (element_bytes * triton.next_power_of_2(size)), 16), 64)
 
-    tokens = max(1, rows(index_size) // triton.next_power_of_2(index_heads))
-    stages = 3 if gpu.capability == 90 else 2
-    return SparseTiles(tokens, rows(index_size), stages, rows(head_size), Launch(16, 4, stages))
+    groups, stages = rows(index_size, 32 if hopper else 16), 3 if hopper else 2
+    tokens = max(1, groups // triton.next_power_of_2(index_heads))
+    return SparseTiles(tokens, groups, stages, rows(head_size, 16), Launch(16, 2, stages))
 
 
 @triton.jit
@@ -297,8 +297,9 @@ def attend_groups(
     layout = layout_of(keys)
     group = q.shape[1] // layout.kv_heads
     rows, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, layout.size))
+    warps = tiles.attend.warps * (1 if rows <= tiles.attend.rows else 2)
     _attend_groups[len(tokens), layout.kv_heads](
         q, keys, values, tokens, chosen, out, scale * LOG2_E.value, *layout, group,
         chosen.shape[1] - 1, ratio, rows, block_d, tiles.keys, tiles.attend.stages,
-        num_warps=tiles.attend.warps, **launch_options(q.device),
+        num_warps=warps, **launch_options(q.device),
     )  # fmt: skip
