@@ -24,7 +24,9 @@ from batchgen.scheduling.page_table import PageTable
 from batchgen.scheduling.sequence import Sequence
 from batchgen.scheduling.state_table import StateTable
 
-_MAX_OFFERS = 128  # pages to copy from, of a block of sequences. Each costs the host some time.
+# In a block of sequences, so many search for a page to copy, and so many offer their own. More do
+# only if their prefixes differ, since each costs the host some time.
+_SAMPLE, _MAX_OFFERS = 16, 128
 
 
 class PrefixHit(NamedTuple):
@@ -136,6 +138,7 @@ class KVCacheManager:
         count, size, min_copy = hit.full_pages, self.page_size, self._min_copy
         start, last_shared = count * size, leader.block_hashes[count - 1 : count]
         parent, previous = _parent(leader, count), leader.tokens
+        common, sources, copied, alike = hit.tokens - start, hit.sources, b"", 0
         for sequence in waiting:
             hashes, tokens, reusable = sequence.block_hashes, sequence.tokens, sequence.reusable
             if sequence.salt != leader.salt or reusable < start:
@@ -145,7 +148,10 @@ class KVCacheManager:
             if len(hashes) > count and self.pools[0].knows(hashes[count]):
                 return
             rest = tokens[start : min(start + size, reusable)].tobytes()
-            common, sources = self._sources.closest(parent, rest, min_copy)
+            if alike < _SAMPLE or not rest.startswith(copied):
+                found, sources = self._sources.closest(parent, rest, min_copy)
+                alike = alike + 1 if found == common else 0
+                common, copied = found, rest[: 4 * found]
             near = slice(start, start + common + min_copy)
             if tokens[near] == previous[near]:
                 return
@@ -162,6 +168,7 @@ class KVCacheManager:
         count: int,
         slots: np.ndarray,
         sequences: list[Sequence],
+        starts: np.ndarray,
         first_pages: list[list[int]],
     ) -> None:
         """Give them the leader's first `count` pages, and their own for all their tokens."""
@@ -172,7 +179,7 @@ class KVCacheManager:
             if hashes:
                 table.publish_all(slots[:-1], hashes)
         parent, own = _parent(sequences[0], count), slice(count * self.page_size, None)
-        offered = slice(-_MAX_OFFERS, -1)
+        offered = slice(-_MAX_OFFERS if starts.min() < starts.max() else -_SAMPLE, -1)
         for sequence, pages in zip(sequences[offered], first_pages[offered], strict=True):
             tokens = sequence.tokens[own][: self.page_size]
             self._sources.offer(parent, tokens.tobytes(), tuple(pages))

@@ -315,15 +315,14 @@ class Scheduler:
         """
         kv_cache, running, shared = self.kv_cache, self.running, hit.full_pages
         leader = running.sequences[leader_slot]
-        slots, followers, first_pages, pages, spare = [], [], [], 0, min(step.spare)
+        followers, first_pages, pages, spare = [], [], 0, min(step.spare)
         waiting = itertools.islice(self.waiting.planned(), step.free_slots)
         for sequence, start, sources in kv_cache.followers(leader, hit, waiting):
             end = len(sequence.tokens)
             wanted = -(-self._grown(sequence) // kv_cache.page_size) - shared
             if end - start > step.budget or pages + wanted > spare:
                 break
-            slots.append(running.take_slot(sequence, self.horizon))
-            step.add(slots[-1], start, end)
+            step.add(running.take_slot(sequence, self.horizon), start, end)
             followers.append(sequence)
             first_pages.append(kv_cache.allocate())
             for table, source in enumerate(sources):
@@ -332,7 +331,8 @@ class Scheduler:
         if followers:
             self.waiting.drop(len(followers))
             step.spare = [count - pages for count in step.spare]
-            kv_cache.start_followers(leader_slot, shared, np.array(slots), followers, first_pages)
+            slots, starts, _ = np.array(step.chunks[-len(followers) :]).T
+            kv_cache.start_followers(leader_slot, shared, slots, followers, starts, first_pages)
 
     def _grown(self, sequence: Sequence) -> int:
         """The length to leave room for."""
