@@ -122,6 +122,7 @@ class Backend(ABC):
     features: frozenset[str] = frozenset()
     invariant = False
     runs_our_kernel = False
+    pads_with_zeros = False  # internal: whether rows of zeros may be added to any array of a plan
 
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         self.heads, self.dtype, self.device = heads, dtype, device

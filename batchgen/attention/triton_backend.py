@@ -15,6 +15,7 @@ from batchgen_kernels.variants import Variant
 class TritonBackend(Backend):
     features = FEATURES
     runs_our_kernel = True
+    pads_with_zeros = True
 
     def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(heads, dtype, device)

@@ -97,7 +97,9 @@ def load_draft_model(config: EngineConfig, target: Model, weight_bytes: int) -> 
 def attach(
     draft: LoadedDraftModel, runner: DraftingRunner, limits: SchedulerConfig
 ) -> SchedulerConfig:
-    graphs = Graphs(runner.platform, draft.model.nbytes, GRAPH_TOKENS) if runner.graphs else None
+    graphs = None
+    if runner.graphs:
+        graphs = Graphs(runner.platform, draft.model.nbytes, runner.dtype, GRAPH_TOKENS)
     sizes = draft.model_config.hidden_size, draft.model_config.vocab_size
     runner.set_draft_model(draft.model, *sizes, draft.cache, graphs)
     return replace(limits, draft_model=draft.config, cache=replace(limits.cache, states_each=2))

@@ -74,13 +74,14 @@ def _start(
     if spare := least_spare_bytes(config, own.nbytes, group):
         platform.limit_memory(spare, 0)
     sizes: RunnerSizes = receive()
+    graphs = Graphs(platform, sizes.weight_bytes, config.ops.dtype, sizes.graph_tokens)
     runner = FollowerRunner(
         platform,
         RankModel(own, group, send=lambda message: None),
         config.model_config.hidden_size,
         make_cache(config, sizes.cache_bytes),
         sizes.slots,
-        Graphs(platform, sizes.weight_bytes, sizes.graph_tokens) if sizes.graph_tokens else None,
+        graphs if sizes.graph_tokens else None,
     )
     group.barrier()
     return runner

@@ -160,7 +160,7 @@ def _start_core(
             LogprobsProcessor(platform, ops, model, limits.max_num_seqs),
             kv_cache,
             limits.max_num_seqs,
-            Graphs(platform, model.nbytes, graph_tokens) if config.uses_graphs else None,
+            Graphs(platform, model.nbytes, ops.dtype, graph_tokens) if config.uses_graphs else None,
         )
         if pooler and isinstance(runner, PoolingRunner):
             runner.set_pooler(pooler)

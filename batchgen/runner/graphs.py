@@ -1,6 +1,7 @@
 """Replay steps as CUDA graphs, where their kernels take about as long to launch as to run."""
 
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,19 +11,27 @@ from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import InputBuffers
 
 _UNITS = ((8, 8), (64, 16), (256, 32), (512, 64), (2048, 128), (GRAPH_TOKENS, 256))
-# Tokens of padding times bytes of weights. Running this much takes about as long as a recording.
-_PADDING_WORTH_A_GRAPH = 1e13
+# Tokens of padding times bytes of weights, in 16 bits. Running this much takes about as long as the
+# two steps that make a graph, which wait for their launches.
+_PADDING_WORTH_A_GRAPH = 4e13
+_EMPTY_LAUNCHES_WORTH_A_GRAPH = 128  # steps in a graph that has kernels with no work
 # In the same unit, a step that runs for some 70 ms on an H100. A longer one hides its launches.
 _HIDES_ITS_LAUNCHES = 4e13
 FLOAT32_SLOWNESS = 2.5  # of a large step, against 16 bits
 _LARGE_UNIT = 2048  # tokens: what a step above `GRAPH_TOKENS` is rounded up to
 
+_Shapes = tuple[tuple[int, ...], ...]
+_Graph = tuple[InputBuffers, Callable[[], object]]
+
 
 def max_graph_tokens(step_tokens: int, weight_bytes: int, dtype: torch.dtype) -> int:
     """The largest step that gets a graph. A small model's full steps are short enough for one."""
-    slowness = FLOAT32_SLOWNESS if dtype == torch.float32 else 1
-    is_short = step_tokens * weight_bytes * slowness < _HIDES_ITS_LAUNCHES
+    is_short = step_tokens * _token_cost(weight_bytes, dtype) < _HIDES_ITS_LAUNCHES
     return max(step_tokens, GRAPH_TOKENS) if is_short else GRAPH_TOKENS
+
+
+def _token_cost(weight_bytes: int, dtype: torch.dtype) -> float:
+    return max(weight_bytes, 1) * (FLOAT32_SLOWNESS if dtype == torch.float32 else 1)
 
 
 class Graphs:
@@ -32,13 +41,17 @@ class Graphs:
     than such a run, so it pays from the third time on.
     """
 
-    def __init__(self, platform: Platform, weight_bytes: int, max_tokens: int) -> None:
+    def __init__(
+        self, platform: Platform, weight_bytes: int, dtype: torch.dtype, max_tokens: int
+    ) -> None:
         self._platform, self.max_tokens = platform, max_tokens
-        self._seen: set[Hashable] = set()
-        self.recorded: dict[Hashable, tuple[InputBuffers, Callable[[], object]]] = {}
+        self._seen: set[_Shapes] = set()
+        self.recorded: dict[_Shapes, _Graph] = {}
         self._retired: object = None  # Their pool of working memory would die with the last one.
-        self._sizes: set[int] = set()  # in tokens, of the recorded graphs
-        self._padding, self._max_padding = 0, _PADDING_WORTH_A_GRAPH / max(weight_bytes, 1)
+        self._sizes: set[int] = set()  # in tokens, of the graphs that may be borrowed
+        self._padding = 0
+        self._max_padding = _PADDING_WORTH_A_GRAPH / _token_cost(weight_bytes, dtype)
+        self._borrowings = Counter[_Shapes]()  # of a graph with longer arrays, by a step's shapes
 
     def forget(self) -> None:
         """The tensors that the graphs refer to have moved."""
@@ -63,15 +76,26 @@ class Graphs:
         own = -(-tokens // unit) * unit
         borrowed = min((size for size in self._sizes if own <= size <= GRAPH_TOKENS), default=own)
         self._padding += borrowed - own
-        return borrowed if self._padding <= self._max_padding else own
+        if self._padding <= self._max_padding:
+            return borrowed
+        self._sizes.add(own)  # The next step borrows this size, and so records it.
+        self._padding = 0
+        return own
 
     def run(
-        self, work: Callable[[list[torch.Tensor]], object], arrays: list[np.ndarray], size: int
+        self,
+        work: Callable[[list[torch.Tensor]], object],
+        arrays: list[np.ndarray],
+        size: int,
+        may_pad: bool = False,
     ) -> None:
-        """Call `work` on device copies of `arrays`. It must leave its result in a fixed place."""
+        """Call `work` on device copies of `arrays`. It must leave its result in a fixed place.
+
+        If it `may_pad`, rows of zeros at the end of an array make no difference to `work`.
+        """
         shapes = tuple(array.shape for array in arrays)
-        if shapes in self.recorded:
-            buffers, replay = self.recorded[shapes]
+        if graph := self.recorded.get(shapes) or (may_pad and self._borrow(shapes)):
+            buffers, replay = graph
             buffers.refill(arrays)
             replay()
             return
@@ -85,3 +109,17 @@ class Graphs:
         else:
             work(buffers.tensors)
             self._seen.add(shapes)
+
+    def _borrow(self, shapes: _Shapes) -> _Graph | None:
+        """A graph whose arrays are long enough, such as one with prefill for a step with none."""
+        if self._borrowings[shapes] >= _EMPTY_LAUNCHES_WORTH_A_GRAPH:
+            return None
+        for others, graph in self.recorded.items():
+            if len(others) == len(shapes) and all(map(_fits, shapes, others)):
+                self._borrowings[shapes] += 1
+                return graph
+        return None
+
+
+def _fits(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    return shape[1:] == other[1:] and shape[0] <= other[0]

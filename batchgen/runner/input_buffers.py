@@ -14,7 +14,7 @@ _DTYPES: dict[np.dtype, torch.dtype] = {
 
 
 class InputBuffers:
-    """Device copies of `arrays`, which `refill` can overwrite with others of the same shapes."""
+    """Device copies of `arrays`, which `refill` can overwrite with others that are no longer."""
 
     def __init__(self, platform: Platform, arrays: Sequence[np.ndarray]) -> None:
         self._platform = platform
@@ -33,7 +33,10 @@ class InputBuffers:
     def refill(self, arrays: Sequence[np.ndarray]) -> None:
         host = np.empty(self._size, np.uint8)
         for place, array in zip(self._places, arrays, strict=True):
-            host[place] = array.ravel().view(np.uint8)
+            end = place.start + array.nbytes
+            host[place.start : end] = array.ravel().view(np.uint8)
+            if end < place.stop:
+                host[end : place.stop] = 0
         self._platform.upload(host, self._buffer)
 
 

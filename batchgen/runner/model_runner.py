@@ -189,7 +189,9 @@ class ModelRunner:
 
         if not (self.graphs and graph_size):
             return forward(to_device(self.platform, *arrays), rows)
-        self.graphs.run(lambda tensors: self._hidden[:size].copy_(forward(tensors)), arrays, size)
+        hidden = self._hidden[:size]
+        may_pad = not images and all(backend.pads_with_zeros for backend in self._backends)
+        self.graphs.run(lambda tensors: hidden.copy_(forward(tensors)), arrays, size, may_pad)
         return self._hidden.index_select(0, rows)
 
     def _graph_size(self, batch: Batch, tokens: int) -> int | None:

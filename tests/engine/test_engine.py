@@ -26,6 +26,22 @@ def test_a_prompt_of_exactly_one_page_twice(checkpoint, where):
     assert first == second and len(first[0]) == 10
 
 
+@pytest.mark.parametrize("where", [harness.INTERPRETED, harness.ON_GPU])
+@pytest.mark.parametrize("name", ["qwen3", pytest.param("deepseek-v3", marks=pytest.mark.slow)])
+def test_a_graph_of_mixed_steps_also_serves_prefill_and_decoding_alone(tmp_path, name, where):
+    folder = tiny.save(name, tmp_path, num_hidden_layers=1)
+    llm = start(folder, where, max_num_seqs=2, max_num_batched_tokens=8, speculate=False)
+    graphs, prompts = engine_of(llm).runner.graphs, random_prompts([2, 19, 3])
+    graphs._seen.clear()  # The warm-up has had a step of each kind alone.
+    reference = harness.reference_model(folder)
+    params = SamplingParams(max_tokens=3, ignore_eos=True)
+    for jobs in (prompts[:2], prompts[2:]):
+        results, logits = harness.generate_with_logits(llm, jobs, params)
+        wanted = [harness.reference_logits(reference, result) for result in results]
+        assert harness.distance(torch.cat(logits), torch.cat(wanted)) < 1e-5
+    assert len(graphs.recorded) == 1 and len(graphs._borrowings) == 2
+
+
 @EVERYWHERE
 def test_a_pool_full_of_nan_with_a_window_and_a_cached_prefix(checkpoint, tmp_path, where):
     folder = tiny.copy(checkpoint("mistral"), tmp_path, sliding_window=8)

@@ -104,7 +104,7 @@ def test_steps_with_images_replay_a_graph(saved, name, where, monkeypatch):
     eager, runner = start(folder, where, enforce_eager=True), engine_of(llm).runner
     if where == "cpu":  # It then pads a step, and repeats the first call on refilled buffers.
         monkeypatch.setattr(CpuBackend, "can_replay", lambda *_: True)
-        runner.graphs = Graphs(runner.platform, 1, 256)
+        runner.graphs = Graphs(runner.platform, 1, runner.dtype, 256)
         runner._hidden = torch.empty(256, runner._hidden.shape[1])
     assert outputs_of(llm, all_parts, params) == outputs_of(eager, all_parts, params)
     assert runner.graphs.recorded  # Every step had an image.

@@ -12,8 +12,12 @@ class Recording(CpuPlatform):
         return work
 
 
-def sizes_run(weight_bytes, steps):
-    graphs, sizes = Graphs(Recording(torch.device("cpu")), weight_bytes, 16384), []
+def graphs_of(weight_bytes, dtype=torch.bfloat16):
+    return Graphs(Recording(torch.device("cpu")), weight_bytes, dtype, 16384)
+
+
+def sizes_run(weight_bytes, steps, dtype=torch.bfloat16):
+    graphs, sizes = graphs_of(weight_bytes, dtype), []
     for tokens in steps:
         size = graphs.padded_size(tokens)
         graphs.run(lambda tensors: sizes.append(len(tensors[0])), [np.zeros(size, np.int32)], size)
@@ -22,12 +26,28 @@ def sizes_run(weight_bytes, steps):
 
 def test_a_small_model_borrows_graphs_and_a_large_one_records_its_own():
     steps = [2000] * 20 + list(range(2000, 0, -8))
-    small, small_graphs = sizes_run(270e6, steps)
-    large, large_graphs = sizes_run(16e9, steps)
+    small, small_graphs = sizes_run(1.2e9, steps)
+    large, large_graphs = sizes_run(64e9, steps)
     for sizes in (small, large):
         assert all(size >= tokens for size, tokens in zip(sizes, steps, strict=True))
     assert 1 < small_graphs <= 4 < 10 < large_graphs
     assert sum(large) < 1.1 * sum(steps)
+    assert sum(sizes_run(1.2e9, steps, torch.float32)[0]) < sum(small)
+
+
+def test_a_step_with_shorter_arrays_borrows_a_graph_until_that_has_cost_enough():
+    graphs, seen = graphs_of(1e9), []
+
+    def run(items, may_pad=True):
+        arrays = [np.zeros((1, 8), np.int32), np.array(items, np.int32)]
+        graphs.run(lambda tensors: seen.append(tensors[1].tolist()), arrays, 8, may_pad)
+        return seen[-1]
+
+    assert run([1, 2, 3]) == run([1, 2, 3]) == [1, 2, 3]
+    assert run([4]) == [4, 0, 0] and run([]) == [0, 0, 0]
+    assert run([5, 6], may_pad=False) == [5, 6] and run([7] * 4) == [7] * 4
+    assert len(graphs.recorded) == 1
+    assert [run([4]) for _ in range(200)][-1] == [4] and len(graphs.recorded) == 2
 
 
 def test_a_few_sequences_get_the_smallest_tile_of_quantised_layers():
