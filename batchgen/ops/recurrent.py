@@ -21,6 +21,7 @@ from typing import Literal, NamedTuple
 import torch
 
 _GROUP_NUMBERS = 2**19  # of the matrices that advance together, so that they stay in a CPU's cache
+MAX_PENDING_UPDATES = 3  # that a GPU's state holds beside its matrices: see `recurrent_scan`
 
 
 class Columns(NamedTuple):
@@ -110,9 +111,24 @@ class RecurrentShape(NamedTuple):
         return self.values * self.key_size
 
     @property
+    def pending_start(self) -> int:
+        """After those comes room for the pending updates, and last a count for each value."""
+        return _whole_lines(self.window_start + (self.conv_width - 1) * self.channels)
+
+    @property
+    def update_size(self) -> int:
+        return _whole_lines(self.values + self.keys + self.value_heads)
+
+    @property
     def state_size(self) -> int:
-        """The float32 numbers in a sequence's state, rounded up to whole 128-byte lines."""
-        return math.ceil((self.window_start + (self.conv_width - 1) * self.channels) / 32) * 32
+        """The float32 numbers in a sequence's state."""
+        updates = MAX_PENDING_UPDATES * self.update_size
+        return self.pending_start + updates + _whole_lines(self.values)
+
+
+def _whole_lines(numbers: int) -> int:
+    """Round float32 numbers up to lines of 128 bytes."""
+    return math.ceil(numbers / 32) * 32
 
 
 class WholeRecurrent(NamedTuple):

@@ -2,7 +2,7 @@
 
 import torch
 
-from batchgen.ops.recurrent import RecurrentLayer
+from batchgen.ops.recurrent import MAX_PENDING_UPDATES, RecurrentLayer, RecurrentShape
 from batchgen_kernels import recurrent_inputs, recurrent_norm, recurrent_scan, recurrent_tiled
 from batchgen_kernels.operands import Operand, Pieces
 
@@ -41,10 +41,17 @@ def recur(
     tensors = recurrent_scan.Tensors(*shape.split(mixed), gates, layer.skip, states, chunks, out)
     if tiled:
         recurrent_tiled.scan_tiles(tensors, shape.delta)
-    recurrent_scan.scan(tensors, shape.delta, recurrent_tiled.MIN_TOKENS if tiled else 2**31 - 1)
+    limit = recurrent_tiled.MIN_TOKENS if tiled else None
+    recurrent_scan.scan(tensors, _pending(states, shape), shape.delta, limit)
     gate, weight = x[:, at.gate :], layer.norm_weight
     if whole := layer.whole:  # The order of the norm's sums follows the width of its row.
         out, gate = whole.gather(out), whole.gather(gate[:, : shape.values])
         weight = whole.norm_weight
     norm = weight, layer.eps, shape.norm_size
     return recurrent_norm.gated_norm(out, gate, *norm, not shape.delta, pieces, layer.sigmoid_gate)
+
+
+def _pending(states: torch.Tensor, shape: RecurrentShape) -> recurrent_scan.Pending:
+    end = shape.pending_start + MAX_PENDING_UPDATES * shape.update_size
+    updates = states[:, shape.pending_start : end].unflatten(1, (MAX_PENDING_UPDATES, -1))
+    return recurrent_scan.Pending(states[:, end:], updates)

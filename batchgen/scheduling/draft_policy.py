@@ -26,10 +26,11 @@ class DeviceSpeed(NamedTuple):
     layer_seconds: float  # the least that a layer takes
     wait_seconds: float  # that the device idles, when the host must read a step's tokens at once
     sequence_seconds: float  # of the host, for each sequence with drafts
+    state_passes: float  # how often a token with no drafts reads or writes its recurrent state
 
 
-CPU_SPEED = DeviceSpeed(30e9, 8, 1e-4, 0, 2e-5)
-GPU_SPEED = DeviceSpeed(3e12, 256, 5e-5, 1.5e-3, 1e-5)
+CPU_SPEED = DeviceSpeed(30e9, 8, 1e-4, 0, 2e-5, 2)
+GPU_SPEED = DeviceSpeed(3e12, 256, 5e-5, 3e-3, 1e-5, 1.25)
 
 
 class ModelSize(NamedTuple):
@@ -49,7 +50,7 @@ class ModelSize(NamedTuple):
     def step_seconds(self, speed: DeviceSpeed, sequences: int, rows: float) -> float:
         experts_in_use: float = 1 - (1 - self.expert_share) ** rows
         moved = self.dense_bytes + experts_in_use * self.expert_bytes
-        moved += 2 * sequences * self.state_bytes
+        moved += sequences * self.state_bytes * (2 if rows > sequences else speed.state_passes)
         fixed = self.layers * speed.layer_seconds + moved / speed.bytes_per_second
         return fixed + rows * self.row_seconds(speed)
 

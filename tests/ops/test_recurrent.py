@@ -185,6 +185,21 @@ def test_bits_do_not_depend_on_chunks_or_batch(implementation, shape, dtype):
 
 
 @each(SMALL)
+def test_decoding_writes_the_matrices_only_now_and_then(kernel_device, shape):
+    case, recur = Case(shape, kernel_device), kernels()
+    x, states = case.inputs(10), case.states(2)
+    found, changes = [*case.step(recur, states, [(x[:1], -1, 0)])], []
+    for token in x[1:7].split(1):
+        before = states[0, : shape.window_start].clone()
+        found += case.step(recur, states, [(token, 0, 0)])
+        changes.append(not torch.equal(states[0, : shape.window_start], before))
+    assert changes == [False, False, False, True, False, False]
+    found += case.step(recur, states, [(x[7:9], 0, 1)])  # with two updates pending
+    found += case.step(recur, states, [(x[9:], 1, 1)])
+    assert torch.equal(torch.cat(found), case.whole(recur, x))
+
+
+@each(SMALL)
 def test_chunks_share_a_source_and_leave_it_alone(implementation, shape):
     recur, device = implementation
     case = Case(shape, device)
