@@ -119,6 +119,8 @@ _HOPPER_LINEAR_16_BITS = (
     LinearTiles(32, 64, 4, 12, bulk_copy=True),
     LinearTiles(16, 64, 4, 6),
 )
+# An expert's sums are short, so two programs share an SM: one works while the other starts or ends.
+_HOPPER_EXPERTS_16_BITS = (LinearTiles(128, 128, 4, 3, bulk_copy=True), *_HOPPER_LINEAR[1:])
 _PORTABLE_LINEAR = (LinearTiles(64, 128, 8, 3), LinearTiles(16, 64, 4, 4))
 
 
@@ -133,7 +135,8 @@ def linear_tiles(
     experts: bool = False,
 ) -> LinearTiles:
     hopper = gpu.capability == 90
-    measured = _HOPPER_LINEAR if pieces > 1 or experts else _HOPPER_LINEAR_16_BITS
+    of_one_piece = _HOPPER_EXPERTS_16_BITS if experts else _HOPPER_LINEAR_16_BITS
+    measured = _HOPPER_LINEAR if pieces > 1 else of_one_piece
     tiles = _filling(measured if hopper else _PORTABLE_LINEAR, gpu, rows, outputs, parts)
     stage_bytes = SUM_TILE * (2 * pieces * tiles.rows + weight_bytes * tiles.columns)
     return _fitted(tiles, (220 if hopper else 96) * 1024, stage_bytes)

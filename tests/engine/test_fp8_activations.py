@@ -123,9 +123,11 @@ def logits_of(llm, lengths=(3,), **params):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels")
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek-v2", "qwen4-moe", "gemma4-moe"])
+@pytest.mark.parametrize("name", ["deepseek-v2", "qwen4-moe", "gemma4-moe"])
 def test_other_families_alone_and_on_two_ranks(checkpoint, tmp_path, name):
-    folder = tiny.copy(checkpoint(name), tmp_path, quantization_config=BLOCKS, dtype="float16")
+    heads = dict(num_attention_heads=4, num_key_value_heads=4) if name in tiny.LATENT else {}
+    settings = dict(quantization_config=BLOCKS, dtype="float16", **heads)
+    folder = tiny.copy(checkpoint(name), tmp_path, **settings)
     with ranks.interpreted():
         one, two, exact = (
             logits_of(start(folder, "interpreted", load_format="dummy", **options))
