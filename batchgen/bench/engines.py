@@ -119,6 +119,7 @@ class Batchgen(BenchmarkEngine):
         self.dtype = dtype_name(self._config.ops.dtype)
         self.device_name = self._config.platform.describe()
         self.batch_invariant = self._config.batch_invariant
+        self.fp8_activations = self._config.ops.fp8_activations
         self._used = False
 
     def prepare(self, items: list[BenchRequest]) -> Generate:

@@ -37,7 +37,12 @@ class _WeightCounts(NamedTuple):
 
 
 def roofline_seconds(
-    folder: str, workload: Workload, items: list[BenchRequest], dtype: str, card: str
+    folder: str,
+    workload: Workload,
+    items: list[BenchRequest],
+    dtype: str,
+    card: str,
+    fp8_activations: bool = False,
 ) -> float:
     """`folder` has the model's config, and `card` is a key of `BYTES_A_SECOND`."""
     model, weights = read_model_config(ModelFiles(folder)), _count_weights(folder)
@@ -50,6 +55,8 @@ def roofline_seconds(
     tokens = workload.prefixes * workload.prefix_tokens + (own + samples * decoded).sum()
     logits = (samples * (decoded + 1) + is_scored * (own - 1)).sum()
     active = weights.dense + weights.expert_share * weights.experts
+    if fp8_activations:  # FP8 tensor cores have twice the rate. The head stays in 16 bits.
+        active /= 2
     linear = 2 * (float(tokens) * active + float(logits) * weights.head)
 
     attention = cache_numbers = 0.0

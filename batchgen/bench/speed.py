@@ -61,6 +61,7 @@ class _Setting(NamedTuple):
     device: str
     device_name: str
     batch_invariant: bool
+    fp8_activations: bool
 
 
 class _KernelErrors(NamedTuple):
@@ -125,7 +126,7 @@ class _Timer:
     def __init__(self, jobs: list[TimedJob], options: Options, fills_cache: bool) -> None:
         self.jobs, self._options, self._fills_cache = jobs, options, fills_cache
         self._asked_dtype = options.dtype
-        self._device_name, self._batch_invariant = "", False
+        self._device_name, self._batch_invariant, self._fp8 = "", False, False
         self._runs: dict[str, dict[str, list[TimedRun]]] = {job.name: {} for job in jobs}
         self._errors: dict[str, _KernelErrors] = {}
 
@@ -186,7 +187,7 @@ class _Timer:
         task = engine, options, jobs, engine not in self._errors, time.monotonic()
         for message in in_new_process(engine, _run_jobs, *task):
             if isinstance(message, _Setting):
-                dtype, device, self._device_name, self._batch_invariant = message
+                dtype, device, self._device_name, self._batch_invariant, self._fp8 = message
                 self._options = dataclasses.replace(self._options, dtype=dtype, device=device)
             elif isinstance(message, _KernelErrors):
                 self._errors[engine] = message
@@ -209,7 +210,7 @@ class _Timer:
             is_plain = workload.turns == 1 and "prompt_token_ids" in job.items[0].prompt
             if is_plain and len(job.items) == workload.requests:
                 folder = options_for(job.model, self._options).model
-                floor = roofline_seconds(folder, workload, job.items, dtype, card)
+                floor = roofline_seconds(folder, workload, job.items, dtype, card, self._fp8)
         scale = job.file_requests and job.file_requests / (len(job.items) + len(ours.refused))
 
         def row(engine: str, run: TimedRun) -> dict[str, Any]:
@@ -236,6 +237,7 @@ class _Timer:
             "model": job.model,
             "schema": _has_schema(job.items[0]),
             "dtype": dtype,
+            "fp8_activations": self._fp8,
             "device": self._device_name,
             "torch": torch.__version__,
             "speculate": self._options.speculate,
@@ -261,7 +263,8 @@ def _run_jobs(
     load_seconds, dtype = time.monotonic() - started, options.dtype
     if isinstance(engine, Batchgen):
         dtype = engine.dtype
-        yield _Setting(dtype, str(engine.device), engine.device_name, engine.batch_invariant)
+        device = str(engine.device), engine.device_name
+        yield _Setting(dtype, *device, engine.batch_invariant, engine.fp8_activations)
     for items in jobs:
         yield time_run(engine, items, load_seconds)
     if with_errors and dtype == "float32":
