@@ -124,7 +124,7 @@ class LLMEngine:
         if self.num_running and 2 * len(self._images) > len(self._entries):
             return min(self._last_started + _IMAGE_TRICKLE, spare)
         wanted = self._last_started + (_TRICKLE if waiting else _BLOCK)
-        return min(max(wanted, _BLOCK) if waiting < batch else wanted, spare)
+        return min(max(wanted, _BLOCK // 2) if waiting < batch else wanted, spare)
 
     def _is_full(self) -> bool:
         if self._images and self._images_are_full():

@@ -128,7 +128,7 @@ class LineReader:
             value = record.read()
             return value
 
-        request = self._parser(record._replace(read=read))
+        request = self._parser(Record(record.line, read, *record[2:]))
         if isinstance(value, str):
             value = {self._prompt_field: value}
         if not isinstance(value, dict):  # A broken OpenAI line still needs an id.

@@ -65,7 +65,10 @@ class Platform:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Shield the engine from the caller's torch state, and restore that state afterwards."""
-        with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+        kind = self.device.type
+        is_casting = torch.is_autocast_enabled(kind)  # Asking is far faster than turning it off.
+        uncast = torch.autocast(kind, enabled=False) if is_casting else contextlib.nullcontext()
+        with torch.inference_mode(), uncast:
             yield
 
     def upload(self, host: np.ndarray, into: torch.Tensor) -> None:

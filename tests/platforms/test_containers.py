@@ -120,7 +120,6 @@ def test_the_allocator_is_limited_only_while_the_engine_works(monkeypatch):
     monkeypatch.setattr(
         torch.cuda, "set_per_process_memory_fraction", lambda share, _: fractions.append(share)
     )
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     platform = CudaPlatform(torch.device("cuda:0"))
     monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
     platform.limit_memory(spare=70, step_bytes=10)

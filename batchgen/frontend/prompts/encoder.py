@@ -1,6 +1,5 @@
 """From a request's prompt to tokens that fit the context."""
 
-import contextlib
 from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
@@ -211,10 +210,12 @@ class PromptEncoder(NamedTuple):
 
 
 def checked_ids(name: str, tokens: Sequence[int], size: int) -> "array[int]":
-    with contextlib.suppress(OverflowError):
+    try:
         ids = array("I", tokens)  # It refuses a negative id, and fills faster than a signed array.
         if not ids or ids[np.frombuffer(ids, np.uint32).argmax()] < size:
             return array("i", ids.tobytes())
+    except OverflowError:
+        pass
     wrong = next(token for token in tokens if not 0 <= token < size)
     message = f"{name} has token id {wrong}, and ids run from 0 to {size - 1}"
     raise RequestError(message, "invalid_token_id")
