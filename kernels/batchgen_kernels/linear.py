@@ -15,6 +15,8 @@ Quantised weights. A tile of codes is expanded to 16-bit numbers, exactly, as it
 that would round them multiplies the tile's float32 sum instead. See `packing`. Expanding costs the
 same for any number of rows, so the largest tiles have 256. They are multiplied in halves, since the
 registers do not hold a whole tile's sum beside its total.
+
+FP8 activations. These have a product of their own, in `fp8`.
 """
 
 from typing import Any
