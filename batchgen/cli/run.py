@@ -97,10 +97,14 @@ def job_from(
             refused |= {"--output-field": output_field, "--expand-json": expand_json}
         for name in filter(refused.get, refused):
             raise UsageError(f"give {calls_flag} or {name}, not both")
+    source, options = input_from(prompt=prompt, **values), options_from(**values)
+    if options.convert in ("embed", "classify") and (output_field or expand_json):
+        name = "--output-field" if output_field else "--expand-json"
+        raise UsageError(f"{name} is for generated text, and --convert {options.convert} has none")
     return Job(
-        input=input_from(prompt=prompt, **values),
+        input=source,
         rows=rows,
-        options=options_from(**values),
+        options=options,
         flags=sampling,
         output=output,
         output_format=format_for(output, output_format, flat or bool(rows.program), layout=layout),

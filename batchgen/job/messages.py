@@ -44,7 +44,7 @@ class MessagesTemplate:
 
 def conversation_from(text: str) -> Chat:
     """`text` is a list of messages, or an object with only `messages`, in JSON or YAML."""
-    found = _parsed(text)
+    found = parsed_messages(text)
     messages = found["messages"] if isinstance(found, dict) and [*found] == ["messages"] else found
     if not isinstance(messages, list):
         raise UsageError("--messages must be a list of messages. For a file, write @ and its name.")
@@ -60,7 +60,7 @@ def conversation_from(text: str) -> Chat:
         raise UsageError(f"in --messages, {error}") from None
 
 
-def _parsed(text: str) -> Any:
+def parsed_messages(text: str) -> Any:
     import yaml
 
     with contextlib.suppress(ValueError, RecursionError):  # YAML refuses JSON's tabs.

@@ -195,8 +195,9 @@ class _JobRun:
                 if isinstance(error, InputChanged):
                     output.note_changed_input()
                 log.warning(
-                    "%s finished results are kept in %s. Run the same command to resume.",
+                    "%s finished %s kept in %s. Run the same command to resume.",
                     f"{journal.entries:,}",
+                    "result is" if journal.entries == 1 else "results are",
                     journal.path,
                 )
                 raise

@@ -1,10 +1,12 @@
-"""Hides the secrets of images' URLs in the input columns that a job repeats in its files."""
+"""Hides the secrets of images' URLs in the columns and settings that a job's files repeat."""
 
 import contextlib
+import hashlib
 import json
 import re
 from typing import Any
 
+from batchgen.job.messages import parsed_messages
 from batchgen.job.rows import Rows
 from batchgen.protocol.conversation import IMAGE_PARTS
 from batchgen.protocol.images import HIDDEN, is_web_url, without_secrets
@@ -28,6 +30,14 @@ def hide_in_batch(batch: Any, rows: Rows) -> Any:
                 if hidden != cells:
                     batch = batch.set_column(number, field, pyarrow.array(hidden, field.type))
     return batch
+
+
+def hide_in_messages(text: str) -> str:
+    """`--messages`, or only its digest if it has a secret. A resumed job can compare either."""
+    messages = parsed_messages(text)
+    if _hidden(messages, is_image=False) == messages:
+        return text
+    return f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
 
 
 def _hidden_cell(name: str, cell: Any, rows: Rows) -> Any:

@@ -172,7 +172,9 @@ class SamplingParams:
         int | None, _COUNT, Flag(SAMPLING, "Generate at least this many tokens before stopping.")
     ] = None
     temperature: Annotated[
-        float | None, Meta(ge=0, le=1e6), Flag(SAMPLING, "0, the default, is greedy.", "T")
+        float | None,
+        Meta(ge=0, le=1e6),
+        Flag(SAMPLING, "0 is greedy, and the default unless the model sets another.", "T"),
     ] = None
     top_p: Annotated[
         float | None,

@@ -150,7 +150,7 @@ def test_a_signal_ends_every_process_and_one_engine_resumes(
     job.wait_for(10, child)
     (os.killpg if number == signal.SIGINT else os.kill)(child.pid, number)  # as Ctrl-C does
     status, err = ended(child)
-    assert status == 128 + number and "finished results are kept" in err
+    assert status == 128 + number and "Run the same command to resume" in err
     assert_soon_gone(host.processes)
     job.assert_resumes()
 

@@ -118,6 +118,20 @@ def test_a_failed_fetch_is_retried_and_no_secret_is_kept(cli, command, tmp_path,
     assert (tmp_path / "out.csv").read_text().count("test/a.png?<hidden>") == 3
 
 
+def test_no_secret_of_a_fixed_conversation_is_kept(cli, command, tmp_path, monkeypatch):
+    def job(secret):
+        image = {"type": "image_url", "image_url": {"url": f"http://public.test/a.png?{secret}"}}
+        chat = [{"role": "user", "content": [image, {"type": "text", "text": "{question}"}]}]
+        return cli(*command, "-i", "in.csv", "--messages", json.dumps(chat), "-o", "out.jsonl")
+
+    (tmp_path / "in.csv").write_text("question\nwhat\n")
+    with serving(monkeypatch):
+        assert job("SECRET")[0] == job("SECRET")[0] == 0
+        status, _, err = job("SECRET2")
+    assert status == 1 and "--messages" in err and "SECRET" not in err
+    assert not any(b"SECRET" in path.read_bytes() for path in tmp_path.glob("*out.*"))
+
+
 @pytest.mark.slow
 def test_an_interrupted_job_does_not_wait_for_its_fetches(command, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:

@@ -205,6 +205,11 @@ def test_score_and_rerank_lines(job, models):
     assert "the model gives embeddings" in refused["error"]["message"]
 
 
+def test_a_flag_for_generated_text_is_refused(run):
+    status, _, err = run([{"prompt": "a"}], "--convert", "embed", "--output-field", "vector")
+    assert status == 2 and "--output-field is for generated text" in err
+
+
 @pytest.mark.slow
 def test_a_killed_job_resumes_to_the_same_bytes(job, models, tmp_path):
     pq.write_table(pa.table({"text": texts(1500)}), "in.parquet")

@@ -16,6 +16,7 @@ from batchgen.formats.readers.source import Source
 from batchgen.frontend.prompts.chat import read_chat_template
 from batchgen.job.config import Job
 from batchgen.job.rows import Rows
+from batchgen.job.url_secrets import hide_in_messages
 from batchgen.platforms import entry_points
 from batchgen.platforms.machine import cpu_name
 from batchgen.protocol.options import (
@@ -62,6 +63,7 @@ def settings_of(config: "EngineConfig", flags: SamplingParams, rows: Rows) -> di
     }
     others = non_defaults(options, but=(*_KNOWN_BY_EFFECT, *resolved))
     values = resolved | others | given(flags) | non_defaults(rows)
+    values["messages"] = rows.messages and hide_in_messages(rows.messages)
     named = {flag_name(name): value for name, value in values.items() if value is not None}
     settings: dict[str, Any] = json.loads(json.dumps(named))
     return settings
