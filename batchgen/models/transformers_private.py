@@ -18,6 +18,7 @@ from batchgen.protocol.errors import BatchgenError
 MEMBERS = {
     "bytes_to_unicode": "transformers.convert_slow_tokenizer:bytes_to_unicode",
     "render_jinja_template": "transformers.utils.chat_template_utils:render_jinja_template",
+    "compile_jinja_template": "transformers.utils.chat_template_utils:_compile_jinja_template",
     "load_state_dict": "transformers.modeling_utils:load_state_dict",
     "convert_tekken": "transformers.integrations.mistral:convert_tekken_tokenizer",
     "relative_imports": "transformers.dynamic_module_utils:get_relative_import_files",

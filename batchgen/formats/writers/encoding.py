@@ -19,12 +19,13 @@ _SMALL = re.compile(rb"(0\.0000(?<!\d0\.0000)\d+)")  # 0.00001 for 1e-05
 
 def json_bytes(value: object) -> bytes:
     try:
-        data = msgspec.json.format(msgspec.json.encode(value), indent=0)
+        data = msgspec.json.encode(value)
     except (UnicodeEncodeError, TypeError):  # msgspec refuses lone surrogates, and None as a key.
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=msgspec.to_builtins)
         data = text.encode(errors="replace")
     else:
-        if not isinstance(value, str):  # Every line's id comes here, and holds no float.
+        if not isinstance(value, str):  # Every line's id comes here, and needs none of this.
+            data = msgspec.json.format(data, indent=0)
             data = _respelt(data, _EXPONENT, lambda exponent: b"e%+03d" % int(exponent[1:]))
             data = _respelt(data, _SMALL, lambda number: b"%r" % float(number))
     if not data.isascii():

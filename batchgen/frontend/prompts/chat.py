@@ -198,6 +198,7 @@ class ChatTemplate:
     def _apply_all(self, chats: list[Chat]) -> list[str]:
         """They must have the same options."""
         source = self.source(chats[0])
+        _flatten_globals(self._with_clock(source))
         conversations = [self._messages(chat, source) for chat in chats]
         texts: list[str] = self._text(conversations, self._variables(chats[0]), source)
         return texts
@@ -210,13 +211,15 @@ class ChatTemplate:
         """Of one conversation, or a list of texts for a list of them."""
         apply = self._tokenizer.apply_chat_template
         if source != self._code:
-            jinja = self._clock + source if "strftime_now" in source else source
-            variables = variables | {"chat_template": jinja}
+            variables = variables | {"chat_template": self._with_clock(source)}
             apply = functools.partial(apply_jinja, self._tokenizer) if self._code else apply
         try:
             return apply(messages, tokenize=False, **variables)
         except Exception as error:  # A template can raise anything.
             raise _TemplateFailed(error) from None
+
+    def _with_clock(self, source: str) -> str:
+        return self._clock + source if "strftime_now" in source else source
 
     def _probe_parts(self, source: str) -> bool:
         def shows(messages: list[Message]) -> bool:
@@ -307,6 +310,13 @@ def _takes_effort(source: str, effort: str, sets_switch: bool) -> bool:
 @functools.lru_cache(maxsize=16)
 def _reads_only_thinking_parts(source: str) -> bool:
     return "reasoning_content" not in source and bool(_THINKING_PART.search(source))
+
+
+def _flatten_globals(source: str) -> None:
+    """Jinja copies them from a `ChainMap` at each rendering, which takes a third of its time."""
+    with contextlib.suppress(BatchgenError):  # Only speed depends on this member of transformers.
+        template = private("compile_jinja_template")(source)
+        template.globals = dict(template.globals)
 
 
 def _fixed_clock(date: datetime.date) -> str:
