@@ -6,12 +6,14 @@ tried once, on noise. Another order would round some of the trial's many outputs
 """
 
 import logging
+from collections import Counter
 from collections.abc import Hashable
 from typing import cast
 
 import torch
 import torch.nn.functional as F
 
+from batchgen.platforms.cuda import is_recording
 from batchgen_kernels import linear, rowwise
 from batchgen_kernels.operands import FP8_BY_ROW, Operand, Weight
 
@@ -21,20 +23,25 @@ _ROW_UNIT = 32  # Graphs' sizes are multiples. Other sizes seldom come twice.
 # Up to these sizes, our kernel is as fast, or the layer would not repay its trial.
 _FEW_ROWS = 128
 _FEW_PRODUCTS = 2**32
+# A trial waits for the device. A layer's shape comes this often in one step, but the head's only
+# while the batch keeps its size.
+TRIED_AT_CALL = 4
 
 
 class CheckedCublas:
     def __init__(self) -> None:
         self.agrees: dict[Hashable, bool] = {}  # for each shape that has been tried
+        self._calls = Counter[Hashable]()
 
     def linear(self, x: Operand, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor | None:
         """[rows, outputs] with the bits of `linear.linear`, or None if that must run."""
         if not _is_worth_trying(x, weight):
             return None
         shape = _room(x), weight.values.shape, weight.pieces, bias is None
-        # A trial waits for the device, which a graph cannot. But a step runs before it is recorded.
-        if shape not in self.agrees and not torch.cuda.is_current_stream_capturing():
-            self.agrees[shape] = _gives_our_bits(x, weight, bias)
+        if shape not in self.agrees and not is_recording():  # A step runs before it is recorded.
+            self._calls[shape] += 1
+            if self._calls[shape] >= TRIED_AT_CALL:
+                self.agrees[shape] = _gives_our_bits(x, weight, bias)
         return _cublas(x, weight, bias) if self.agrees.get(shape) else None
 
 

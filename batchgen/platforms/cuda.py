@@ -32,6 +32,11 @@ def busy_percent(device: torch.device) -> int:
     return torch.cuda.utilization(device)
 
 
+def is_recording() -> bool:
+    """Whether kernels now go into a graph, where nothing may wait for them."""
+    return torch.cuda.is_current_stream_capturing()
+
+
 def gpu_names() -> list[str]:
     return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
 

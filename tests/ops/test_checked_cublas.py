@@ -24,9 +24,10 @@ def library(kernel_device, monkeypatch):
         out[-1, -1] += len(out) == 2 * ROWS
         return out
 
+    monkeypatch.setattr(checked_cublas, "TRIED_AT_CALL", 2)
     monkeypatch.setattr(checked_cublas, "_cublas", multiply)
     monkeypatch.setattr(checked_cublas, "_is_worth_trying", lambda *_: True)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.is_recording)
+    monkeypatch.setattr(checked_cublas, "is_recording", lambda: state.is_recording)
     return state
 
 
@@ -39,8 +40,11 @@ def runner(weight):
 
 
 @pytest.mark.parametrize(("rows", "calls"), [(ROWS, 3), (2 * ROWS, 1), (3 * ROWS, 1)])
-def test_a_shape_is_tried_once_and_never_in_a_graph(kernel_device, library, rows, calls):
+def test_a_shape_is_tried_once_if_it_recurs_and_never_in_a_graph(
+    kernel_device, library, rows, calls
+):
     run = runner(torch.eye(16, device=kernel_device))
+    assert run(rows).eq(1).all() and not library.calls
     library.is_recording = True
     assert run(rows).eq(1).all() and not library.calls
     library.is_recording = False
@@ -49,5 +53,6 @@ def test_a_shape_is_tried_once_and_never_in_a_graph(kernel_device, library, rows
 
 
 def test_weights_of_zeros_prove_nothing(kernel_device, library):
-    runner(torch.zeros(16, 16, device=kernel_device))(ROWS)
+    run = runner(torch.zeros(16, 16, device=kernel_device))
+    assert not run(ROWS).any() and not run(ROWS).any()
     assert library.calls == [ROWS]

@@ -165,9 +165,10 @@ def test_a_wide_layers_error(scheme, record_property):
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", [*SCHEMES, None])
 @pytest.mark.parametrize(("outputs", "inputs"), [(4096, 12288), (6144, 4096)])
-def test_every_tile_and_cublas_give_the_same_bits(scheme, outputs, inputs):
+def test_every_tile_and_cublas_give_the_same_bits(scheme, outputs, inputs, monkeypatch):
     from batchgen_kernels import linear
 
+    monkeypatch.setattr("batchgen.ops.checked_cublas.TRIED_AT_CALL", 1)
     ops, x = fp8_ops(torch.bfloat16), normal(8192, inputs, device="cuda", dtype=torch.bfloat16)
     if scheme:
         layer = ops.linear(made(scheme, outputs, inputs, device="cuda"), None)
