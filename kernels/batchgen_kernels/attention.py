@@ -361,7 +361,7 @@ def attention(
             variant.mask, variant.first_key, variant.mask_arg, variant.score, variant.score_arg,
             variant.head_args, variant.sinks, *layout, group, block_d, tiles.span, tiles.long_span,
             tiles.keys, shape.rows, shape.stages, offset,
-            num_warps=shape.warps, maxnreg=shape.registers, **options,
+            num_warps=shape.warps, **options,
         )  # fmt: skip
 
     if len(work.blocks):

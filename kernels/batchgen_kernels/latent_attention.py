@@ -414,8 +414,7 @@ def latent_attention(
             absorbed, rotary, cache, *descriptors, work.page_table, work.positions, *own,
             scale * LOG2_E.value, heads, group, chunk, rank // chunk, rotary.shape[2], block_d,
             layout.page, layout.planes, tiles.span, tiles.long_span, tiles.keys, shape.rows,
-            shape.stages, copies_early, num_warps=shape.warps, maxnreg=shape.registers,
-            **launch_options(out.device),
+            shape.stages, copies_early, num_warps=shape.warps, **launch_options(out.device),
         )  # fmt: skip
 
     if len(work.blocks):

@@ -75,7 +75,6 @@ class Launch(NamedTuple):
     warps: int
     stages: int  # tiles of keys in flight
     bulk_copy: bool = False
-    registers: int | None = None  # the most for a thread, so that more programs share an SM
 
 
 class AttentionTiles(NamedTuple):
