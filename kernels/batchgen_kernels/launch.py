@@ -118,8 +118,15 @@ _HOPPER_LINEAR_16_BITS = (
     LinearTiles(32, 64, 4, 12, bulk_copy=True),
     LinearTiles(16, 64, 4, 6),
 )
-# An expert's sums are short, so two programs share an SM: one works while the other starts or ends.
-_HOPPER_EXPERTS_16_BITS = (LinearTiles(128, 128, 4, 3, bulk_copy=True), *_HOPPER_LINEAR[1:])
+# An expert's rows are gathered, and its sums are short. Wide tiles do that least often. (An H200.)
+_HOPPER_EXPERTS_16_BITS = (
+    LinearTiles(128, 256, 8, 4, bulk_copy=True),
+    LinearTiles(128, 128, 4, 3, bulk_copy=True),
+    LinearTiles(64, 128, 4, 3, bulk_copy=True),
+    LinearTiles(32, 128, 4, 3, bulk_copy=True),
+    LinearTiles(32, 64, 4, 6),
+    LinearTiles(16, 64, 4, 6),
+)
 _PORTABLE_LINEAR = (LinearTiles(64, 128, 8, 3), LinearTiles(16, 64, 4, 4))
 
 
