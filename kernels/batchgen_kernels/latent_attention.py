@@ -80,6 +80,7 @@ class _LatentShape(NamedTuple):
     rows: Any
     stages: Any
     copies_early: Any  # see `_add_keys`
+    one_span: Any  # whether this launch takes the blocks of one span, or the others
 
 
 class _Queries(NamedTuple):
@@ -307,10 +308,19 @@ def _walk_span(
 
 
 @triton.jit
-def _store_result(step: _LatentStep, rows_ptr: tl.tensor, state: State, live: tl.tensor) -> None:
-    at = rows_ptr[:, None] + tl.arange(0, step.shape.chunk)
-    for i in tl.static_range(step.shape.chunks):
-        tl.store(at + i * step.shape.chunk, result(_chunk(state, i), None, None), live[:, None])
+def _walk_block(
+    step: _LatentStep, q: _Queries, position: tl.tensor, row: tl.tensor, index: tl.tensor,
+    block: Item,
+) -> State:  # fmt: skip
+    """The state of a block's rows over all their spans."""
+    done, begin = _empty(step), block.first_key
+    if step.shape.one_span:
+        done = _merge(done, _walk_span(step, q, position, row, index, block, begin)[0])
+    else:
+        while begin < block.reach:
+            span, begin = _walk_span(step, q, position, row, index, block, begin)
+            done = _merge(done, span)
+    return done  # type: ignore[no-any-return]
 
 
 @triton.jit
@@ -330,17 +340,10 @@ def _run_item(
     q, position = _load_queries(step, among_all), tl.load(step.positions_ptr + token)
 
     if out_ptr is not None:
-        rows_ptr = out_ptr + among_all * (step.shape.chunks * CHUNK)
-        done, begin = _empty(step), item.first_key
-        # Two states do not fit in registers. A block of one span has a path that spills neither.
-        if item.reach <= step.shape.span:
-            span, _ = _walk_span(step, q, position, row, index, item, begin)
-            _store_result(step, rows_ptr, _merge(done, span), real)
-        else:
-            while begin < item.reach:
-                span, begin = _walk_span(step, q, position, row, index, item, begin)
-                done = _merge(done, span)
-            _store_result(step, rows_ptr, done, real)
+        state = _walk_block(step, q, position, row, index, item)
+        at = out_ptr + among_all[:, None] * (step.shape.chunks * CHUNK) + tl.arange(0, CHUNK)
+        for i in tl.static_range(step.shape.chunks):
+            tl.store(at + i * CHUNK, result(_chunk(state, i), None, head), real[:, None])
     else:
         stored = slot.to(tl.int64) * step.shape.heads + head
         state = _empty(step)
@@ -361,24 +364,25 @@ def _attend_latent(
     GROUP: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, ROTARY: tl.constexpr,
     BLOCK_D: tl.constexpr, PAGE: tl.constexpr, PLANES: tl.constexpr, SPAN: tl.constexpr,
     LONG_SPAN: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
-    COPIES_EARLY: tl.constexpr, PDL: tl.constexpr,
+    COPIES_EARLY: tl.constexpr, ONE_SPAN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Run work items for one group of heads. The pointers say which kind, as in `_attend`."""
     pdl_wait(PDL)
     # The count is read from memory so that one CUDA graph serves steps with different work.
     for index in range(tl.program_id(1), tl.load(count_ptr), tl.num_programs(1)):
-        # In a variable, Triton would turn these records' constants into tensors.
-        _run_item(
-            _LatentStep(
-                absorbed_ptr, rotary_ptr, cache_ptr, latent_tiles, rotary_tiles, table_ptr,
-                positions_ptr, items_ptr, scale, tl.program_id(0) * GROUP,
-                _LatentShape(
-                    HEADS, GROUP, CHUNK, CHUNKS, ROTARY, BLOCK_D, PAGE, PLANES, SPAN, LONG_SPAN,
-                    KEYS, ROWS, STAGES, COPIES_EARLY,
+        if out_ptr is None or (load_item(items_ptr, index).reach <= SPAN) == ONE_SPAN:
+            # In a variable, Triton would turn these records' constants into tensors.
+            _run_item(
+                _LatentStep(
+                    absorbed_ptr, rotary_ptr, cache_ptr, latent_tiles, rotary_tiles, table_ptr,
+                    positions_ptr, items_ptr, scale, tl.program_id(0) * GROUP,
+                    _LatentShape(
+                        HEADS, GROUP, CHUNK, CHUNKS, ROTARY, BLOCK_D, PAGE, PLANES, SPAN, LONG_SPAN,
+                        KEYS, ROWS, STAGES, COPIES_EARLY, ONE_SPAN,
+                    ),
                 ),
-            ),
-            index, members_ptr, states_ptr, out_ptr,
-        )  # fmt: skip
+                index, members_ptr, states_ptr, out_ptr,
+            )  # fmt: skip
 
 
 def head_group(heads: int, tiles: AttentionTiles) -> int:
@@ -404,7 +408,7 @@ def latent_attention(
     out = torch.empty_like(absorbed)
     states = out.new_empty((len(work.spans), heads, state_size(block_d)), dtype=torch.float32)
 
-    def run(shape: Launch, programs: int, *own: torch.Tensor | None) -> None:
+    def run(shape: Launch, programs: int, *own: torch.Tensor | None, short: bool = False) -> None:
         descriptors = [None, None]
         if shape.bulk_copy and chunk == rank >= 64 and not layout.planes:
             blocks = ([1, tiles.keys, size] for size in (rank, rotary.shape[2]))
@@ -414,16 +418,19 @@ def latent_attention(
             absorbed, rotary, cache, *descriptors, work.page_table, work.positions, *own,
             scale * LOG2_E.value, heads, group, chunk, rank // chunk, rotary.shape[2], block_d,
             layout.page, layout.planes, tiles.span, tiles.long_span, tiles.keys, shape.rows,
-            shape.stages, copies_early, num_warps=shape.warps, **launch_options(out.device),
+            shape.stages, copies_early, short, num_warps=shape.warps, **launch_options(out.device),
         )  # fmt: skip
 
     if len(work.blocks):
         programs = triton.cdiv(tokens * group, tiles.prefill.rows) + 32
-        run(tiles.prefill, programs, work.block_count, work.blocks, None, None, out)
+        # Two states do not fit in registers. Blocks of one span get a kernel that spills neither.
+        for short in (False, True):
+            own = work.block_count, work.blocks, None, None, out
+            run(tiles.prefill, programs, *own, short=short)
     if len(work.spans):
         if len(work.shared):
-            own = work.shared_count, work.shared, work.members, states, None
-            run(tiles.shared, len(work.shared), *own)
+            items = work.shared_count, work.shared, work.members
+            run(tiles.shared, len(work.shared), *items, states, None)
         run(tiles.decode, len(work.spans), work.span_count, work.spans, None, states, None)
         merge_spans(states, out, work.merges, None, block_d)
     return out
