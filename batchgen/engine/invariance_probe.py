@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from batchgen.attention.backend import Backend, Batch, Heads, Rule, SpecialHeads, plan_on
+from batchgen.attention.backend import Backend, Batch, Heads, Rule, plan_on
 from batchgen.attention.latent_backend import LatentBackend
-from batchgen.attention.sparse import Index, SparseBackend
+from batchgen.attention.sparse import Index, SparseBackend, SparseShape
 from batchgen.ops.interface import Experts, Linear, Norm, Ops, Routing, Share, Stack
 from batchgen.ops.invariance import batch_sizes, noise, same_bits, variation
 from batchgen.ops.quantized import Matrix, stored
@@ -23,9 +23,9 @@ TESTED_CAPABILITIES = (90,)  # NVIDIA's Hopper
 
 
 def is_tested(platform: Platform, shapes: Sequence[Heads]) -> bool:
-    """Latent and sparse attention have run on no GPU, so they are checked on all."""
-    is_plain = not any(isinstance(heads, SpecialHeads) for heads in shapes)
-    return is_plain and platform.nvidia_capability in TESTED_CAPABILITIES
+    """No GPU has been tested with sparse attention in a model of full width, so all are checked."""
+    is_sparse = any(isinstance(heads, SparseShape) for heads in shapes)
+    return not is_sparse and platform.nvidia_capability in TESTED_CAPABILITIES
 
 
 class ProbedOps:

@@ -283,7 +283,8 @@ def test_the_same_bits_at_full_width(tmp_path, shape, options):
     """The budget is lowered to suit the usual requests, and then long ones get the real one."""
     options = options | dict(load_format="dummy")
     folder = full_width(tmp_path, shape, indexer_budget=128)
-    assert invariance.broken_factors(folder, "cuda", **options) == []
+    # A state is as large as 3,000 tokens. With less room, every batch would be pre-empted.
+    assert invariance.broken_factors(folder, "cuda", kv_cache_tokens=2**18, **options) == []
 
     folder, options = full_width(tmp_path, shape), options | dict(kv_cache_tokens=65536)
     params = SamplingParams(max_tokens=40, ignore_eos=True)
