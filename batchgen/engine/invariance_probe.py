@@ -107,7 +107,7 @@ def _recurs_alike(ops: Ops, layer: RecurrentLayer) -> bool:
     states = torch.zeros(3, layer.shape.state_size, dtype=torch.float32, device=device)
 
     def run(rows: torch.Tensor, *chunks: tuple[int, int, int, int]) -> torch.Tensor:
-        table = torch.tensor(chunks, dtype=torch.int32, device=device)
+        table = torch.tensor([(*chunk, 0, 0) for chunk in chunks], dtype=torch.int32, device=device)
         out: torch.Tensor = ops.recur(rows.clone(), layer, states, table, to=None)
         return out
 

@@ -52,9 +52,11 @@ class ImageRows(NamedTuple):
 class ForwardBatch(NamedTuple):
     """One step's inputs, on the device. The first three are int32 [tokens].
 
-    `chunks` is for recurrent layers: int32 [*, 4]. A row has a chunk's first token in the step, its
+    `chunks` is for recurrent layers: int32 [*, 6]. A row has a chunk's first token in the step, its
     number of tokens, the state that it starts from (-1 for a sequence's start), and the state that
-    it ends in. The two may be one. Rows of no tokens are padding.
+    it ends in. The two may be one. Then come how many of its last tokens are drafts that may be
+    undone, and how many rejected drafts to undo before it. Neither is above
+    `Ops.max_undone_drafts`. Rows of no tokens are padding.
     """
 
     tokens: torch.Tensor

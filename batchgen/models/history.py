@@ -25,7 +25,7 @@ class History:
     def __init__(self, chunks: torch.Tensor, tokens: int) -> None:
         # A padding row becomes a copy of the first, and so writes the same numbers a second time.
         chunks = torch.where(chunks[:, 1:2] > 0, chunks, chunks[:1]).long()
-        firsts, counts, sources, self._destinations = chunks.T.contiguous()
+        firsts, counts, sources, self._destinations = chunks.T[:4].contiguous()
         self._sources, self._is_new = sources.clamp(min=0), sources[:, None, None] < 0
         self._lasts = firsts + counts - 1
 

@@ -177,7 +177,7 @@ class CpuOps(TorchOps):
             "recur",
             *(out, states.new_empty((tokens, shape.channels))),
             *(floats(x, tokens, shape.projected), tokens, states, *states.shape),
-            *(checked(chunks.int().contiguous(), torch.int32, len(chunks), 4), len(chunks)),
+            *(checked(chunks[:, :4].int().contiguous(), torch.int32, len(chunks), 4), len(chunks)),
             *(shape.delta, *shape[1:]),
             floats(layer.conv_weight, shape.conv_width, shape.channels),
             floats(layer.conv_bias, shape.channels),

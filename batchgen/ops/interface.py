@@ -149,6 +149,7 @@ class Ops(ABC):
         variance_reason: why a row's bits may depend on its batch.
         same_on_any_processor: whether its own arithmetic fixes every bit of its results.
         fp8_activations: whether a layer with FP8 weights quantises its input to FP8 too.
+        max_undone_drafts: how many of a chunk's last tokens `recur` can take back in the next.
     """
 
     dtype: torch.dtype
@@ -159,6 +160,10 @@ class Ops(ABC):
     @property
     def batch_invariant(self) -> bool:
         return self.variance_reason is None
+
+    @property
+    def max_undone_drafts(self) -> int:
+        return 0
 
     @abstractmethod
     def describe(self) -> str:

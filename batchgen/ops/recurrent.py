@@ -204,7 +204,7 @@ def recur(
     """
     shape, at = layer.shape, layer.shape.columns
     longest_first = sorted(
-        (_Chunk(*row) for row in chunks.tolist() if row[1]), key=lambda chunk: -chunk.tokens
+        (_Chunk(*row[:4]) for row in chunks.tolist() if row[1]), key=lambda chunk: -chunk.tokens
     )
     for chunk in longest_first:  # From here on, every chunk works in place.
         if chunk.source < 0:

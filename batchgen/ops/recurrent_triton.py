@@ -17,6 +17,7 @@ def recur(
 ) -> Operand:
     """Unless `invariant`, long chunks of bfloat16 go to the tensor cores."""
     shape, at = layer.shape, layer.shape.columns
+    chunks = chunks[:, :4].contiguous()
     tiled = not invariant and x.dtype == torch.bfloat16
     gate_inputs = recurrent_inputs.GateInputs(
         x[:, at.time_step :],

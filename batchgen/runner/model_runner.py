@@ -255,8 +255,8 @@ def _attention_batch(step: SchedulerOutput, table: BlockTable, splits: bool) -> 
 def _recurrent_chunks(step: SchedulerOutput, rows: int) -> np.ndarray:
     """`ForwardBatch.chunks`. The longest go first, so that a launch ends on its shortest work."""
     if step.states is None:
-        return np.zeros((0, 4), np.int32)
-    counts, chunks = step.ends - step.starts, np.zeros((rows, 4), np.int32)
+        return np.zeros((0, 6), np.int32)
+    counts, chunks = step.ends - step.starts, np.zeros((rows, 6), np.int32)
     own = np.column_stack([np.cumsum(counts) - counts, counts, step.states])
     chunks[: len(own)] = own[np.argsort(-counts, kind="stable")]
     return chunks

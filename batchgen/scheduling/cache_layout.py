@@ -33,6 +33,7 @@ class CacheLayout:
     idle_bytes: int  # see `PagePool`'s `idle_limit`
     whole_image_tokens: int = 0  # If no chunk may end inside an image: the most that one has.
     states_each: int = 1  # that a running sequence wants: one more if most steps have drafts
+    max_undone_drafts: int = 0  # A state can take back so many, so they need no second state.
 
     @property
     def has_states(self) -> bool:

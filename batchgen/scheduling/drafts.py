@@ -67,7 +67,7 @@ class Drafts:
     def reserve(self, kv_cache: KVCacheManager, slots: np.ndarray, tokens: int) -> StepDrafts:
         """Set `num_drafts` for some of the slots that draw in a step of so many `tokens`."""
         running, budget = self._running, self._max_tokens - tokens
-        if kv_cache.states:  # A miss undoes the whole chunk, so it must be short.
+        if kv_cache.states:  # A miss may undo the whole chunk, so it must be short.
             slots = slots[(running.lengths - running.computed)[slots] <= 1 + MAX_REPLAYED_TOKENS]
         passes = []
         if self.model:
@@ -94,7 +94,8 @@ class Drafts:
         counts = np.minimum(wanted, running.limits[slots] - 1 - lengths)
         counts[np.cumsum(counts) > budget] = 0
         if kv_cache.states:
-            counts[np.cumsum(counts > 0) > kv_cache.states.pool.available] = 0
+            needs_spare = counts > kv_cache.states.max_undone
+            counts[needs_spare & (np.cumsum(needs_spare) > kv_cache.states.pool.available)] = 0
         needs_page = lengths + counts > kv_cache.num_pages[slots] * kv_cache.page_size
         for index in np.flatnonzero(needs_page).tolist():
             slot, length = int(slots[index]), int(lengths[index])
@@ -102,7 +103,7 @@ class Drafts:
             kv_cache.grow(slot, length + int(counts[index]))
         running.num_drafts[slots], self._is_from_model[slots] = counts, counts > 0
         if kv_cache.states:
-            kv_cache.states.begin_drafts(slots[counts > 0])
+            kv_cache.states.begin_drafts(slots, counts)
         return int(counts.sum())
 
     def _from_text(
@@ -124,7 +125,7 @@ class Drafts:
                 budget -= len(drafts)
                 kv_cache.grow(slot, length + len(drafts))
                 if kv_cache.states:
-                    kv_cache.states.begin_drafts(np.array([slot]))
+                    kv_cache.states.begin_drafts(np.array([slot]), np.array([len(drafts)]))
         return found
 
     def roll_back(self, kv_cache: KVCacheManager, slots: np.ndarray) -> np.ndarray:
@@ -137,9 +138,9 @@ class Drafts:
         running.lengths[slots] = running.host_lengths[slots] = lengths
         running.num_drafts[slots] = 0
         kv_cache.shrink(slots, lengths)
-        if kv_cache.states:  # After a miss, the state is still the one from before the chunk.
-            kv_cache.states.end_drafts(slots, all_accepted=~missed)
-            running.computed[slots[missed]] = self._chunk_starts[slots[missed]]
+        if kv_cache.states:
+            behind = kv_cache.states.end_drafts(slots, rejected=proposed - accepted)
+            running.computed[behind] = self._chunk_starts[behind]
 
         from_model = self._is_from_model[slots]
         self._is_from_model[slots] = False

@@ -59,7 +59,9 @@ class KVCacheManager:
             PageTable(self.pools[kind], self.page_size, layout.windows[kind], slots)
             for kind in sorted(set(self.table_of))
         ]
-        self.states = StateTable(self.pools[-1], slots) if layout.has_states else None
+        self.states: StateTable | None = None
+        if layout.has_states:
+            self.states = StateTable(self.pools[-1], slots, layout.max_undone_drafts)
         self.num_pages = self.tables[0].num_pages  # the same in every table
         self._sources = CopySources(len(self.tables))
         for kind, table in enumerate(self.tables):

@@ -71,7 +71,7 @@ class SchedulerOutput(NamedTuple):
     ends: np.ndarray
     completes: np.ndarray  # whether it reaches the end of its sequence
     num_drafts: np.ndarray  # how many of its last tokens are draft tokens
-    states: np.ndarray | None  # [chunks, 2]: the recurrent states that it reads and writes
+    states: np.ndarray | None  # [chunks, 4]: see `StateTable.advance`
 
     # All chunks' tokens, end to end. A negative one is a `device_token`.
     token_ids: np.ndarray

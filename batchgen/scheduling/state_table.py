@@ -1,6 +1,6 @@
 """Which recurrent states each running sequence has.
 
-A state sums up all the tokens before it, and cannot be taken back to an earlier one. So a prefix
+A state sums up all the tokens before it, and cannot be taken back to any earlier one. So a prefix
 can be shared only if a state was kept at its very end: a *checkpoint*. The request queue marks
 where prompts branch. The first sequence to reach one ends a chunk there, and the others wait.
 
@@ -14,6 +14,9 @@ A chunk reads one state and writes one, so nothing is ever copied:
 
 After a miss the sequence still has the state from before that chunk. Its next chunk begins with the
 tokens since then, and may end in drafts again.
+
+A GPU's states keep their last few updates apart, and can *undo* them. So few drafts need no spare,
+and nothing is computed twice: the next chunk says how many of them were rejected.
 """
 
 import numpy as np
@@ -31,11 +34,13 @@ class StateTable:
         next_branch: [slots], the length at which each sequence is next to keep a checkpoint.
     """
 
-    def __init__(self, pool: PagePool, slots: int) -> None:
-        self.pool = pool
+    def __init__(self, pool: PagePool, slots: int, max_undone: int) -> None:
+        self.pool, self.max_undone = pool, max_undone
         self.next_branch = np.full(slots, _NEVER)
         # The state that has its computed tokens, the one that it may write, and one for drafts.
         self._current, self._own, self._spare = np.full((3, slots), NO_STATE)
+        # Its drafts in flight that can be undone, and the rejected ones that its state still has.
+        self._undoable, self._rejected = np.zeros((2, slots), np.int64)
         self._checkpoints: list[list[int]] = [[] for _ in range(slots)]
         self._branches: dict[int, dict[int, bytes]] = {}  # by slot and length: hashes, in order
         self._promised: set[bytes] = set()  # all of those
@@ -61,31 +66,42 @@ class StateTable:
         self._promised.update(branches.values())
         self._head_for(slot, branches)
 
-    def begin_drafts(self, slots: np.ndarray) -> None:
-        """A state must be available for each."""
-        self._spare[slots] = [self.pool.allocate() for _ in range(len(slots))]
+    def begin_drafts(self, slots: np.ndarray, counts: np.ndarray) -> None:
+        """A state must be available for each that has more than `max_undone`."""
+        needs_spare = counts > self.max_undone
+        self._undoable[slots] = np.where(needs_spare, 0, counts)
+        self._spare[slots[needs_spare]] = [self.pool.allocate() for _ in range(needs_spare.sum())]
 
-    def end_drafts(self, slots: np.ndarray, all_accepted: np.ndarray) -> None:
-        kept = slots[all_accepted]
+    def end_drafts(self, slots: np.ndarray, rejected: np.ndarray) -> np.ndarray:
+        """Returns the slots whose state is still the one from before their chunk."""
+        has_spare = self._spare[slots] != NO_STATE
+        is_behind = has_spare & (rejected > 0)
+        kept = slots[has_spare & ~is_behind]
         self._own[kept], self._spare[kept] = self._spare[kept], self._own[kept]
         self._current[kept] = self._own[kept]
-        self.pool.free(self._spare[slots].tolist())
-        self._spare[slots] = NO_STATE
+        self._rejected[slots[~is_behind]] = rejected[~is_behind]
+        self.pool.free(self._spare[slots[has_spare]].tolist())
+        self._spare[slots], self._undoable[slots] = NO_STATE, 0
+        behind: np.ndarray = slots[is_behind]
+        return behind
 
     def advance(self, slots: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """[chunks, 2]: the states that a step's chunks read and write."""
+        """For each of a step's chunks, the last four columns of `ForwardBatch.chunks`."""
         reads, writes, spares = self._current[slots], self._own[slots], self._spare[slots]
         for index in np.flatnonzero(ends == self.next_branch[slots]):
             writes[index] = self._keep_checkpoint(int(slots[index]))
-        has_drafts = spares != NO_STATE
-        self._current[slots] = np.where(has_drafts, reads, writes)
-        return np.stack([reads, np.where(has_drafts, spares, writes)], 1)
+        has_spare, rejected = spares != NO_STATE, self._rejected[slots]
+        self._current[slots] = np.where(has_spare, reads, writes)
+        self._rejected[slots[~has_spare]] = 0
+        writes = np.where(has_spare, spares, writes)
+        return np.stack([reads, writes, self._undoable[slots], rejected], 1)
 
     def free(self, slot: int) -> None:
         self.pool.free(self.pages_of(slot))
         self._promised.difference_update(self._branches.get(slot, {}).values())
         self._head_for(slot, {})
         self._spare[slot] = NO_STATE
+        self._undoable[slot] = self._rejected[slot] = 0
 
     def _keep_checkpoint(self, slot: int) -> int:
         """Returns the state to write: a new checkpoint, or its own if there is no room."""

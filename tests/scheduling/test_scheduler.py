@@ -62,7 +62,7 @@ class Device:
 
     def __init__(self, layout, slots, draft_model):
         self.layout, self.capacities, self.divisions = layout, None, 0
-        self.known, self.texts, self.tables = {}, {}, set()
+        self.known, self.texts, self.tables, self.undone = {}, {}, set(), 0
         self.slots, self.draft_model, self.draft_keys = slots, draft_model, {}
         self.hidden, self.drafted = [], 0  # Like a key, a hidden state is the text up to it.
 
@@ -97,7 +97,7 @@ class Device:
     def run(self, step):
         """Like the runner, it sees only the step. Returns slots with their drafts and draws."""
         if self.capacities != step.capacities:
-            self.capacities, self.states = step.capacities, {-1: []}
+            self.capacities, self.states = step.capacities, {-1: ([], 0)}
             self.pages = [defaultdict(dict) for _ in self.layout.windows]
             self.divisions += 1
             assert self.layout.bytes_of(np.array(step.capacities)) <= self.layout.nbytes
@@ -143,11 +143,16 @@ class Device:
                 assert key == text[: p + 1] or p <= start - window
 
     def recur(self, states, chunks):
-        for index, (_, write) in enumerate(states):  # Chunks run in any order.
-            assert not any(write in other for other in states[:index] + states[index + 1 :])
-        for (read, write), (_, start, text, _) in zip(states, chunks, strict=True):
-            assert self.states[read] == text[:start]
-            self.states[write] = text
+        for index, (_, write, *_) in enumerate(states):  # Chunks run in any order.
+            assert not any(write in other[:2] for other in states[:index] + states[index + 1 :])
+        for (read, write, drafts, rejected), (_, start, text, _) in zip(
+            states, chunks, strict=True
+        ):
+            before, undoable = self.states[read]
+            assert before[: len(before) - rejected] == text[:start]
+            assert rejected <= undoable and drafts <= self.layout.max_undone_drafts
+            self.states[write] = text, drafts
+            self.undone += rejected
 
 
 def random_draft(rng, output):
@@ -170,6 +175,7 @@ def simulate(seed):
     windows = rng.choice([(None,), (rng.randint(1, 12),), (None, rng.randint(1, 12)), (None, 3, 9)])
     page_bytes = tuple(rng.randint(1, 6) for _ in range(len(windows) + (rng.random() < 0.5)))
     layout = layout_of(pages * page_size, page_size, windows, page_bytes, rng.choice([0, 9, 999]))
+    layout = replace(layout, max_undone_drafts=seed % 2 * 3)
     overlapped, longest = rng.random() < 0.7, layout.longest(70)
     repeats, draft_model = rng.random() < 0.5, random_draft_model(random.Random(seed + 1))
     scheduler = scheduler_of(layout, most_sequences, most_tokens, repeats, overlapped, draft_model)
@@ -244,7 +250,7 @@ def simulate(seed):
             break
     assert [list(sequence.tokens) for sequence in expected] == list(expected.values())
     assert all(pool.available == pool.capacity for pool in scheduler.kv_cache.pools)
-    seen.update(preempted=scheduler.preemptions, hit=scheduler.cached_tokens)
+    seen.update(preempted=scheduler.preemptions, hit=scheduler.cached_tokens, undone=device.undone)
     seen.update(divided=device.divisions - 1, separate=max(device.tables) > 1)
     if draft_model:
         assert scheduler.drafts.model.table.pool.available == draft_model.pages
@@ -261,6 +267,7 @@ def test_no_leaked_page_or_state_lost_request_or_stall(seeds, monkeypatch):
     for kind in ("full", "window", "recurrent"):
         for event in ("preempted", "hit", "right", "wrong"):
             assert seen[kind, event] > seeds // 50, (kind, event)
+    assert seen["recurrent", "undone"] > seeds // 50
     assert min(seen["full", "followed"], seen["window", "followed"]) > seeds // 50
     for kind in ("window", "recurrent"):
         for event in ("divided", "separate", "together", "head", "draft model"):
