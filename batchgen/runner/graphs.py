@@ -11,9 +11,9 @@ from batchgen.platforms.base import Platform
 from batchgen.runner.input_buffers import InputBuffers
 
 _UNITS = ((8, 8), (64, 16), (256, 32), (512, 64), (2048, 128), (GRAPH_TOKENS, 256))
-# Tokens of padding times bytes of weights, in 16 bits. Running this much takes about as long as the
-# two steps that make a graph, which wait for their launches.
-_PADDING_WORTH_A_GRAPH = 4e13
+# Tokens of padding times the bytes of weights that each takes, in 16 bits. Running this much takes
+# about as long as the two steps that make a graph, which wait for their launches.
+_PADDING_WORTH_A_GRAPH = 8e13
 _EMPTY_LAUNCHES_WORTH_A_GRAPH = 128  # steps in a graph that has kernels with no work
 # In the same unit, a step that runs for some 70 ms on an H100. A longer one hides its launches.
 _HIDES_ITS_LAUNCHES = 4e13
@@ -42,7 +42,7 @@ class Graphs:
     """
 
     def __init__(
-        self, platform: Platform, weight_bytes: int, dtype: torch.dtype, max_tokens: int
+        self, platform: Platform, active_bytes: int, dtype: torch.dtype, max_tokens: int
     ) -> None:
         self._platform, self.max_tokens = platform, max_tokens
         self._seen: set[_Shapes] = set()
@@ -50,7 +50,7 @@ class Graphs:
         self._retired: object = None  # Their pool of working memory would die with the last one.
         self._sizes: set[int] = set()  # in tokens, of the graphs that may be borrowed
         self._padding = 0
-        self._max_padding = _PADDING_WORTH_A_GRAPH / _token_cost(weight_bytes, dtype)
+        self._max_padding = _PADDING_WORTH_A_GRAPH / _token_cost(active_bytes, dtype)
         self._borrowings = Counter[_Shapes]()  # of a graph with longer arrays, by a step's shapes
 
     def forget(self) -> None:
@@ -71,10 +71,11 @@ class Graphs:
         until the padding has cost as much as recording another would.
         """
         if tokens > GRAPH_TOKENS:
-            return min(-(-tokens // _LARGE_UNIT) * _LARGE_UNIT, self.max_tokens)
-        unit = next(unit for most, unit in _UNITS if tokens <= most)
-        own = -(-tokens // unit) * unit
-        borrowed = min((size for size in self._sizes if own <= size <= GRAPH_TOKENS), default=own)
+            unit, largest = _LARGE_UNIT, self.max_tokens
+        else:
+            unit, largest = next(unit for most, unit in _UNITS if tokens <= most), GRAPH_TOKENS
+        own = min(-(-tokens // unit) * unit, largest)
+        borrowed = min((size for size in self._sizes if own <= size <= largest), default=own)
         self._padding += borrowed - own
         if self._padding <= self._max_padding:
             return borrowed

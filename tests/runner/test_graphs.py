@@ -27,7 +27,7 @@ def sizes_run(weight_bytes, steps, dtype=torch.bfloat16):
 def test_a_small_model_borrows_graphs_and_a_large_one_records_its_own():
     steps = [2000] * 20 + list(range(2000, 0, -8))
     small, small_graphs = sizes_run(1.2e9, steps)
-    large, large_graphs = sizes_run(64e9, steps)
+    large, large_graphs = sizes_run(140e9, steps)
     for sizes in (small, large):
         assert all(size >= tokens for size, tokens in zip(sizes, steps, strict=True))
     assert 1 < small_graphs <= 4 < 10 < large_graphs
@@ -58,3 +58,8 @@ def test_only_a_small_model_records_large_steps_and_small_steps_do_not_borrow_th
     models = (1.2e9, torch.bfloat16), (1.2e9, torch.float32), (16e9, torch.bfloat16)
     assert [max_graph_tokens(16384, *model) for model in models] == [16384, 4096, 4096]
     assert sizes_run(1.2e9, [16384, 15000, 16000, 40]) == ([16384, 16384, 16384, 48], 1)
+
+
+def test_a_large_step_borrows_a_larger_graph_unless_it_keeps_coming():
+    sizes, graphs = sizes_run(1.2e9, [16384] * 2 + [5000] * 20)
+    assert sizes[2] == 16384 and sizes[-1] == 6144 and graphs == 2
