@@ -15,6 +15,9 @@ from batchgen.protocol.sampling_params import SamplingParams
 from batchgen.protocol.sizes import WINDOW_BYTES, expected_result_bytes, request_bytes, result_bytes
 
 _MAX_READING_SECONDS = 0.1  # between two polls, so that a slow source does not idle the device
+# Of the input's lines, between two polls. Results that come together are encoded together, and the
+# window does not count those copies.
+_MAX_READING_BYTES = 2**22
 _MAX_BLOCK_BYTES = 2**21  # The consumer may copy a whole block as it encodes it.
 
 Finished = list[tuple[Request, Result]]
@@ -34,6 +37,7 @@ class Window:
         self._engine = engine
         self._flags = flags
         self._spare_bytes = width * WINDOW_BYTES
+        self._max_reading_bytes = width * _MAX_READING_BYTES
         self._slots: dict[int, _WindowSlot] = {}  # by position
         self._oldest = 0
 
@@ -53,7 +57,7 @@ class Window:
         """Submit as many requests as there is room for. Returns whether there may be more."""
         room, deadline = self._engine.room(), time.monotonic() + _MAX_READING_SECONDS
         block: dict[int, Request] = {}
-        has_more = True
+        has_more, bytes_read = True, 0
         while len(block) < room and self._spare_bytes > 0:
             try:
                 request = next(source)
@@ -67,7 +71,8 @@ class Window:
             slot = self._slots[position] = _WindowSlot(request, request_bytes(request), expected)
             self._spare_bytes -= slot.request_bytes + expected
             block[position] = request
-            if time.monotonic() > deadline:
+            bytes_read += request.size
+            if bytes_read >= self._max_reading_bytes or time.monotonic() > deadline:
                 break
         if block:
             self._engine.submit(block)

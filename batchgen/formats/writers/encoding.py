@@ -13,8 +13,9 @@ import msgspec
 _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 # Where msgspec and Python spell a float differently. Each pattern starts with a literal, which
 # `re` finds quickly.
-_EXPONENT = re.compile(rb"(e(?:-\d(?!\d)|\d\d+))")  # 1e-7 for 1e-07, and 1e16 for 1e+16
-_SMALL = re.compile(rb"(0\.0000(?<!\d0\.0000)\d+)")  # 0.00001 for 1e-05
+_EXPONENT = re.compile(rb"e(?:-\d(?!\d)|\d\d+)")  # 1e-7 for 1e-07, and 1e16 for 1e+16
+_SMALL = re.compile(rb"0\.0000(?<!\d0\.0000)\d+")  # 0.00001 for 1e-05
+_REST_OF_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+"')
 
 
 def json_bytes(value: object) -> bytes:
@@ -41,13 +42,16 @@ def json_line(value: object) -> bytes:
 
 def _respelt(data: bytes, pattern: re.Pattern[bytes], spell: Callable[[bytes], bytes]) -> bytes:
     """Replaces the matches that are outside strings, where an even number of quotes precede."""
-    pieces = pattern.split(data)  # Every second piece is a match.
-    quotes = 0
-    for index in range(1, len(pieces), 2):
-        before = pieces[index - 1]
+    pieces: list[bytes] = []
+    copied = searched = 0  # Neither place is inside a string.
+    while found := pattern.search(data, searched):
+        start, end = found.span()
+        before = data[searched:start]
         if b"\\" in before:
             before = before.replace(b"\\\\", b"").replace(b'\\"', b"")
-        quotes += before.count(b'"')
-        if quotes % 2 == 0:
-            pieces[index] = spell(pieces[index])
-    return b"".join(pieces)
+        if before.count(b'"') % 2:  # A hash or base64 may have thousands of matches.
+            searched = _REST_OF_STRING.match(data, end).end()  # type: ignore[union-attr]
+        else:
+            pieces += data[copied:start], spell(found[0])
+            copied = searched = end
+    return b"".join([*pieces, data[copied:]]) if pieces else data
