@@ -1,5 +1,6 @@
 """What differs between two results of one request: their texts, tokens and logprobs."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,10 @@ import numpy as np
 from msgspec import to_builtins
 
 from batchgen.compare.outcomes import Generation, Outcome, Token, Tokens, Whole
+from batchgen.formats.readers.jsons import parse_json
+from batchgen.formats.writers.stored import TextRow
 from batchgen.formats.writers.tables import as_text
+from batchgen.protocol.errors import RequestError
 
 Key = Whole | str | None
 _BEFORE, _AFTER = 30, 40  # characters of text to keep on each side of a divergence
@@ -19,7 +23,7 @@ class Gap:
     """How far two logprobs of one token are apart. If one is None, `size` is a lower bound."""
 
     size: float
-    of: str  # output, prompt, score, choice, label or embedding
+    of: str  # output, prompt, score, choice, label, embedding or column
     output: int | None
     position: int | None
     token: Key
@@ -140,7 +144,7 @@ def examine(a: Outcome, b: Outcome, tolerance: float) -> Findings:
     found.check("error", a.error, b.error)
     if a.error or b.error:
         return found
-    _columns(a.columns or {}, b.columns or {}, found)
+    _columns(a.columns or {}, b.columns or {}, tolerance, found)
     _prompts(a, b, found)
     if found.differences:  # A different row or prompt explains every other difference.
         return found
@@ -158,12 +162,43 @@ def examine(a: Outcome, b: Outcome, tolerance: float) -> Findings:
     return found
 
 
-def _columns(a: dict[str, Any], b: dict[str, Any], found: Findings) -> None:
+def _columns(a: dict[str, Any], b: dict[str, Any], tolerance: float, found: Findings) -> None:
     """A CSV has every cell as text, with nothing for a null."""
     for name in a | b:
         x, y = a.get(name), b.get(name)
-        if x != y and (as_text(x) or "") != (as_text(y) or ""):
-            found.check("columns", {name: x}, {name: y})
+        if x == y or (as_text(x) or "") == (as_text(y) or ""):
+            continue
+        pairs = list(_unequal_parts(_decoded(x, a), _decoded(y, b)))
+        if pairs and all(map(_are_floats, pairs)):
+            in_a, in_b = max(pairs, key=lambda pair: abs(pair[0] - pair[1]))
+            found.gaps.append(gap := Gap(abs(in_a - in_b), "column", None, None, name, in_a, in_b))
+            if gap.size <= tolerance:
+                continue
+        found.check("columns", {name: x}, {name: y})
+
+
+def _decoded(cell: Any, row: dict[str, Any]) -> Any:
+    """A CSV holds numbers, lists and objects as JSON."""
+    if isinstance(row, TextRow) and cell:
+        with contextlib.suppress(RequestError):
+            return parse_json(cell)
+    return cell
+
+
+def _unequal_parts(a: Any, b: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
+        for key in a:
+            yield from _unequal_parts(a[key], b[key])
+    elif isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+        for pair in zip(a, b, strict=True):
+            yield from _unequal_parts(*pair)
+    elif a != b:
+        yield a, b
+
+
+def _are_floats(pair: tuple[Any, Any]) -> bool:
+    """Integers are counts or ids, which no rounding changes."""
+    return type(pair[0]) is float and type(pair[1]) is float
 
 
 def _prompts(a: Outcome, b: Outcome, found: Findings) -> None:

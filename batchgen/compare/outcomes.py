@@ -120,6 +120,7 @@ def _outcome(entry: Entry) -> Outcome:
         error = error.get("code") or error.get("type") or "unknown"
     found: dict[str, Any] = {"id": entry.id, "line": entry.line}
     found["error"] = str(error) if error else None
+    outcome = validated(Outcome, entry.outcome | found | {"usage": entry.outcome["usage"] or {}})
     if {*entry.asked} - {"id"} == {"error", *COUNTS}:
-        found["columns"] = as_dict(entry.columns)
-    return validated(Outcome, entry.outcome | found | {"usage": entry.outcome["usage"] or {}})
+        outcome.columns = as_dict(entry.columns)  # Validation would lose the row's class.
+    return outcome

@@ -53,7 +53,7 @@ def report_lines(comparison: Comparison) -> Iterator[str]:
     if comparison.largest_gap:
         identity, gap = comparison.largest_gap
         where = f"{_gap(gap)} of id {shown(identity)}" if gap.size else "0"
-        measure = "gap" if gap.of in ("embedding", "label") else "logprob gap"
+        measure = "gap" if gap.of in ("embedding", "label", "column") else "logprob gap"
         yield f"Largest {measure}: {where}. The tolerance is {comparison.tolerance:g}."
     elif comparison.kinds["output"] or comparison.tolerance:
         yield "No logprobs were compared. To tell a near tie from a bug, run with --logprobs 2."
@@ -101,7 +101,7 @@ def _choice(side: str, own: TokenChoice, other: TokenChoice) -> str:
 
 def _gap(gap: Gap) -> str:
     size = ("at least " if gap.a is None or gap.b is None else "") + f"{gap.size:.3g}"
-    if gap.of in ("choice", "label"):
+    if gap.of in ("choice", "label", "column"):
         return f"{size}, for the {gap.of} {_token(gap.token)}"
     if gap.of in ("embedding", "score") and gap.position is not None:
         return f"{size}, at place {gap.position} of the {gap.of}s"

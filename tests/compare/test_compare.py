@@ -163,6 +163,27 @@ def test_the_rows_of_two_programs(run, cli, tmp_path):
         assert status == 1 and "{'verdict': 'yes'}" in out and "{'verdict': 'no'}" in out
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_the_tolerance_applies_to_a_programs_floats(run, cli, tmp_path, suffix):
+    def output_of(name, **changes):
+        returned = {"p": 0.5, "top": [{"text": "a", "p": 0.25}], "count": 1, "text": "1"} | changes
+        (tmp_path / "steps.py").write_text(f"async def main(row, llm): return {returned}")
+        out = tmp_path / f"{name}.{suffix}"
+        assert run([{"n": 1}], "--program", tmp_path / "steps.py", "-o", out)[0] == 0
+        return out
+
+    first, moved = output_of("first"), output_of("moved", p=0.5625, top=[{"text": "a", "p": 0.375}])
+    status, out, _ = cli("compare", first, moved, "--tolerance", 0.125)
+    assert status == 0 and 'Largest gap: 0.125, for the column "top"' in out
+    status, out, _ = cli("compare", first, moved, "--tolerance", 0.1)
+    assert status == 1 and "1: a column of the program's row differs" in out
+    other = output_of("other", top=[{"text": "b", "p": 0.375}], count=2, text="1.0")
+    (difference,) = json.loads(cli("compare", first, other, "--tolerance", 9, "--json")[1])[
+        "differences"
+    ]
+    assert difference["other_differences"] == 2
+
+
 def test_the_same_failure_is_no_difference_but_is_counted(compare):
     report = compare([failure("overflow")], [failure("overflow", line=9, message="other")])
     assert (report["different"], report["failed_in_both"]) == (0, 1)

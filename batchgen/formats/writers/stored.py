@@ -44,6 +44,10 @@ _JSON_CELLS = {name for name, column in RESULT_COLUMNS.items() if not column.is_
 _NOT_A_RESULT = "not a result, since it has no outputs: give a file that `batchgen run` wrote"
 
 
+class TextRow(Row):
+    """The columns of a CSV, whose cells have lost their types."""
+
+
 class _FlatRow(NamedTuple):
     line: int
     columns: Columns
@@ -164,7 +168,7 @@ class StoredOutput:
                 results = _as_in_json({name: cell or None for name, cell in cells[start:]})
                 if results.get("finish_reason"):  # An empty cell is then an empty text.
                     results["response"] = results["response"] or ""
-                yield _FlatRow(self._line, Row(cells[:start]), results)
+                yield _FlatRow(self._line, TextRow(cells[:start]), results)
             self._line = table.line_num + 1
 
     def _parquet_rows(self) -> Iterator[_FlatRow]:
