@@ -5,10 +5,8 @@ Each engine first embeds a sample, which compiles its kernels and finds its best
 
 import dataclasses
 import functools
-import gzip
 import importlib.metadata
 import importlib.util
-import json
 import math
 import random
 import re
@@ -19,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from batchgen import __version__
-from batchgen.bench.pages import GSM8K
+from batchgen.bench.engines import llm_for
+from batchgen.bench.pages import questions
 from batchgen.bench.process import in_new_process
 from batchgen.engine.config import decide
-from batchgen.llm import LLM
 from batchgen.platforms.base import dtype_name
 from batchgen.protocol.errors import BatchgenError, UsageError
 from batchgen.protocol.options import Options, flag_name, non_defaults
@@ -37,15 +35,14 @@ _BATCH_SIZES = {"cpu": (8, 32), "cuda": (64, 256, 1024)}
 
 def mixed_texts(count: int, seed: int) -> list[str]:
     """Distinct texts of GSM8K's sentences. Most have two or three, and a few have twenty."""
-    lines = gzip.decompress(GSM8K.read_bytes()).splitlines()
-    sentences = [s for line in lines for s in re.split(r"(?<=[.?]) +", json.loads(line)["prompt"])]
+    sentences = [one for question in questions() for one in re.split(r"(?<=[.?]) +", question)]
     rng = random.Random(seed)
     sizes = [min(math.ceil(rng.lognormvariate(0.8, 0.8)), _MAX_SENTENCES) for _ in range(count)]
     return [" ".join([f"{i}.", *rng.choices(sentences, k=size)]) for i, size in enumerate(sizes)]
 
 
 def _batchgen(options: Options) -> dict[str, Embed]:
-    llm = LLM(**{name: value for name, value in vars(options).items() if name != "defaults"})
+    llm = llm_for(options)
 
     def embed(texts: list[str]) -> np.ndarray:
         results = llm.embed(texts, use_tqdm=False)

@@ -1,5 +1,6 @@
 """What an engine must offer to be measured, and batchgen as such an engine."""
 
+import dataclasses
 import inspect
 import math
 import operator
@@ -106,12 +107,30 @@ def in_rounds(
     return generate
 
 
+class ResolvedOptions(NamedTuple):
+    """What batchgen made of `auto`."""
+
+    dtype: str
+    device: str
+    device_name: str
+    batch_invariant: bool
+    fp8_activations: bool
+    fp8_cache: bool
+
+    def for_peers(self, options: Options) -> Options:
+        return dataclasses.replace(options, dtype=self.dtype, device=self.device)
+
+
+def llm_for(options: Options) -> LLM:
+    arguments = inspect.signature(LLM).parameters
+    return LLM(**{name: value for name, value in vars(options).items() if name in arguments})
+
+
 class Batchgen(BenchmarkEngine):
     """It generates through the public `LLM`."""
 
     def __init__(self, options: Options, has_images: bool = False) -> None:
-        arguments = inspect.signature(LLM).parameters
-        self._llm = LLM(**{k: v for k, v in vars(options).items() if k in arguments})
+        self._llm = llm_for(options)
         self._config = self._llm._llm_engine.config
         if has_images and not self._config.model_config.image_problem:
             self._llm._llm_engine.load_tower()  # It counts as loading, as it does for the peers.
@@ -119,8 +138,12 @@ class Batchgen(BenchmarkEngine):
         self.dtype = dtype_name(self._config.ops.dtype)
         self.device_name = self._config.platform.describe()
         self.batch_invariant = self._config.batch_invariant
-        self.fp8_activations = self._config.ops.fp8_activations
         self._used = False
+
+    @property
+    def resolved(self) -> ResolvedOptions:
+        device, fp8 = str(self.device), (self._config.ops.fp8_activations, self._config.fp8_cache)
+        return ResolvedOptions(self.dtype, device, self.device_name, self.batch_invariant, *fp8)
 
     def prepare(self, items: list[BenchRequest]) -> Generate:
         if self._used:

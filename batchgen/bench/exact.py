@@ -6,7 +6,6 @@ the engine chose as float64 does. A gap of 1e-5 is a near tie that rounding may 
 and one of 1e-1 is a real error.
 """
 
-import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from batchgen.bench.engines import Batchgen, BenchmarkEngine, Generated
+from batchgen.bench.engines import Batchgen, BenchmarkEngine, Generated, ResolvedOptions
 from batchgen.bench.peers import check_peer, load_tokenizer, start_peer
 from batchgen.bench.process import in_new_process
 from batchgen.bench.workloads import BenchRequest
@@ -46,7 +45,8 @@ def check_exactness(
         check_peer(peer, items)
 
     log.info("Answering in batchgen, twice")
-    [(ours, options, device_name)] = in_new_process("batchgen", _in_batchgen, options, items)
+    [(ours, resolved)] = in_new_process("batchgen", _in_batchgen, options, items)
+    options = resolved.for_peers(options)
     runs = {"batchgen": ours}
     # Peers get the same token ids, so that only the arithmetic can differ.
     items = [
@@ -67,7 +67,7 @@ def check_exactness(
         "workload": "exact",
         "model": options.model,
         "dtype": options.dtype,
-        "device": device_name,
+        "device": resolved.device_name,
         "torch": torch.__version__,
         "requests": len(items),
         "engines": [{"engine": name} | _verdict(run, reference) for name, run in runs.items()],
@@ -76,10 +76,9 @@ def check_exactness(
 
 def _in_batchgen(
     options: Options, items: list[BenchRequest]
-) -> Iterator[tuple[_Runs, Options, str]]:
+) -> Iterator[tuple[_Runs, ResolvedOptions]]:
     engine = Batchgen(options)
-    used = dataclasses.replace(options, dtype=engine.dtype, device=str(engine.device))
-    yield _twice(engine, items), used, engine.device_name
+    yield _twice(engine, items), engine.resolved
 
 
 def _in_peer(peer: str, options: Options, items: list[BenchRequest]) -> Iterator[_Runs]:

@@ -43,6 +43,7 @@ def roofline_seconds(
     dtype: str,
     card: str,
     fp8_activations: bool = False,
+    fp8_cache: bool = False,
 ) -> float:
     """`folder` has the model's config, and `card` is a key of `BYTES_A_SECOND`."""
     model, weights = read_model_config(ModelFiles(folder)), _count_weights(folder)
@@ -73,7 +74,7 @@ def roofline_seconds(
     if dtype == "float32":
         flops, moved = 2 * linear + 3 * attention, moved + 4 * cache_numbers
     else:
-        flops, moved = linear + attention, moved + 2 * cache_numbers
+        flops, moved = linear + attention, moved + (1 if fp8_cache else 2) * cache_numbers
     return float(flops / _FLOPS + moved / BYTES_A_SECOND[card])
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from huggingface_hub import cached_assets_path
 
-from batchgen.bench.engines import Batchgen, BenchmarkEngine, Generated
+from batchgen.bench.engines import Batchgen, BenchmarkEngine, Generated, ResolvedOptions
 from batchgen.bench.gpu_watch import GpuWatch
 from batchgen.bench.peers import check_peer, start_peer
 from batchgen.bench.process import in_new_process
@@ -52,16 +52,6 @@ class TimedRun(NamedTuple):
     refused: set[int]  # the items that the engine would not run
     is_complete: bool  # whether it made every token and logprob that was asked for
     outputs: list[list[list[int]]]  # for each item that ran, its samples
-
-
-class _Setting(NamedTuple):
-    """What batchgen made of `auto`. Peers are given the same."""
-
-    dtype: str
-    device: str
-    device_name: str
-    batch_invariant: bool
-    fp8_activations: bool
 
 
 class _KernelErrors(NamedTuple):
@@ -123,10 +113,10 @@ def with_drafts(items: list[BenchRequest], outputs: list[list[list[int]]]) -> li
 class _Timer:
     """Times the jobs of one model, in batchgen first."""
 
+    _resolved: ResolvedOptions  # from batchgen's first run on
+
     def __init__(self, jobs: list[TimedJob], options: Options, fills_cache: bool) -> None:
         self.jobs, self._options, self._fills_cache = jobs, options, fills_cache
-        self._asked_dtype = options.dtype
-        self._device_name, self._batch_invariant, self._fp8 = "", False, False
         self._runs: dict[str, dict[str, list[TimedRun]]] = {job.name: {} for job in jobs}
         self._errors: dict[str, _KernelErrors] = {}
 
@@ -138,7 +128,7 @@ class _Timer:
         for job in jobs:
             runs = [self._time(engine, job) for _ in range(repeats)]
             self._runs[job.name][engine] = runs
-            if engine == DRAFTED and self._batch_invariant and self._changed(job, runs):
+            if engine == DRAFTED and self._resolved.batch_invariant and self._changed(job, runs):
                 raise BatchgenError(f"drafts changed the outputs of {job.name}: please report this")
         if engine == OURS:
             self.jobs = list(map(self._without_refused, self.jobs))
@@ -181,14 +171,12 @@ class _Timer:
 
     def _process(self, engine: str, jobs: list[list[BenchRequest]]) -> Iterator[TimedRun]:
         # Given the type that `auto` stood for, batchgen would leave out a checkpoint's FP8.
-        options = self._options
-        if engine in (OURS, DRAFTED):
-            options = dataclasses.replace(options, dtype=self._asked_dtype)
+        is_ours = engine in (OURS, DRAFTED)
+        options = self._options if is_ours else self._resolved.for_peers(self._options)
         task = engine, options, jobs, engine not in self._errors, time.monotonic()
         for message in in_new_process(engine, _run_jobs, *task):
-            if isinstance(message, _Setting):
-                dtype, device, self._device_name, self._batch_invariant, self._fp8 = message
-                self._options = dataclasses.replace(self._options, dtype=dtype, device=device)
+            if isinstance(message, ResolvedOptions):
+                self._resolved = message
             elif isinstance(message, _KernelErrors):
                 self._errors[engine] = message
             else:
@@ -201,16 +189,23 @@ class _Timer:
             raise BatchgenError("no request ran, so there is nothing to time")
         return job._replace(items=[x for i, x in enumerate(job.items) if i not in refused])
 
+    def _roofline_seconds(self, job: TimedJob) -> float | None:
+        """It is known for a whole workload of token ids, on one of `SHAPES` and a measured card."""
+        workload, resolved = job.workload, self._resolved
+        card = next((name for name in BYTES_A_SECOND if name in resolved.device_name), None)
+        if not (workload and card and job.model in SHAPES and len(job.items) == workload.requests):
+            return None
+        if workload.turns > 1 or "prompt_token_ids" not in job.items[0].prompt:
+            return None
+        fp8 = resolved.fp8_activations, resolved.fp8_cache
+        return roofline_seconds(
+            self._options.model, workload, job.items, resolved.dtype, card, *fp8
+        )
+
     def report(self, job: TimedJob) -> dict[str, Any]:
-        runs, workload, dtype = self._runs[job.name], job.workload, self._options.dtype
+        runs = self._runs[job.name]
         best = {engine: min(found, key=lambda run: run.seconds) for engine, found in runs.items()}
-        ours, floor = best[OURS], None
-        card = next((name for name in BYTES_A_SECOND if name in self._device_name), None)
-        if workload and card and job.model in SHAPES:
-            is_plain = workload.turns == 1 and "prompt_token_ids" in job.items[0].prompt
-            if is_plain and len(job.items) == workload.requests:
-                folder = options_for(job.model, self._options).model
-                floor = roofline_seconds(folder, workload, job.items, dtype, card, self._fp8)
+        ours, floor = best[OURS], self._roofline_seconds(job)
         scale = job.file_requests and job.file_requests / (len(job.items) + len(ours.refused))
 
         def row(engine: str, run: TimedRun) -> dict[str, Any]:
@@ -236,9 +231,10 @@ class _Timer:
             "workload": job.name,
             "model": job.model,
             "schema": _has_schema(job.items[0]),
-            "dtype": dtype,
-            "fp8_activations": self._fp8,
-            "device": self._device_name,
+            "dtype": self._resolved.dtype,
+            "fp8_activations": self._resolved.fp8_activations,
+            "fp8_cache": self._resolved.fp8_cache,
+            "device": self._resolved.device_name,
             "torch": torch.__version__,
             "speculate": self._options.speculate,
             "seed": self._options.seed,
@@ -252,7 +248,7 @@ class _Timer:
 
 def _run_jobs(
     name: str, options: Options, jobs: list[list[BenchRequest]], with_errors: bool, started: float
-) -> Iterator[_Setting | TimedRun | _KernelErrors]:
+) -> Iterator[ResolvedOptions | TimedRun | _KernelErrors]:
     """This is the new process."""
     every = [item for items in jobs for item in items]
     engine: BenchmarkEngine
@@ -262,9 +258,8 @@ def _run_jobs(
         engine = start_peer(name, options, every)
     load_seconds, dtype = time.monotonic() - started, options.dtype
     if isinstance(engine, Batchgen):
-        dtype = engine.dtype
-        device = str(engine.device), engine.device_name
-        yield _Setting(dtype, *device, engine.batch_invariant, engine.fp8_activations)
+        dtype = engine.resolved.dtype
+        yield engine.resolved
     for items in jobs:
         yield time_run(engine, items, load_seconds)
     if with_errors and dtype == "float32":

@@ -38,6 +38,11 @@ def read_items(
         for request in map(RequestParser(rows, options, given(flags), file), source.records()):
             if request.images:
                 raise BatchgenError(f"{file.name} has images, and only a file of text can be timed")
+            if isinstance(request.prompt, Chat) and request.prompt.options:
+                raise BatchgenError(
+                    f"line {request.line} has {min(request.prompt.options)}, and only a "
+                    "conversation's messages can be timed: use `batchgen run --limit`"
+                )
             if isinstance(request.prompt, RequestError):
                 unread, first = unread + 1, first or f"Line {request.line}: {request.prompt}"
                 continue

@@ -147,6 +147,13 @@ def test_a_sample_of_a_file(bench, processes, tmp_path):
     assert "5 requests of 40" in (table := bench(*flags)) and "| Whole file |" in table
 
 
+def test_a_line_is_not_timed_without_its_tools(bench, tmp_path):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    line = {"messages": [{"role": "user", "content": "ab"}], "tools": tools}
+    (tmp_path / "in.jsonl").write_text(json.dumps(line))
+    assert "line 1 has tools" in bench("-i", tmp_path / "in.jsonl")
+
+
 def test_a_peer_is_spared_the_lines_that_fail(bench, processes, tmp_path):
     (tmp_path / "in.txt").write_text("ab\n" + "a b " * 50 + "\ncd\n")
     flags = ["-i", tmp_path / "in.txt", "--max-model-len", 32, "--max-tokens", 2]

@@ -13,9 +13,9 @@ from batchgen.bench.workloads import SHAPES, WORKLOADS, BenchRequest
 from batchgen.protocol.options import Options
 
 
-def roofline_seconds(workload, items, dtype):
+def roofline_seconds(workload, items, dtype, **fp8):
     folder = options_for(workload.model, Options(model="")).model
-    return roofline.roofline_seconds(folder, workload, items, dtype, "H100 80GB HBM3")
+    return roofline.roofline_seconds(folder, workload, items, dtype, "H100 80GB HBM3", **fp8)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,16 @@ def test_a_roofline_counts_only_the_experts_that_a_token_takes(shape, active):
     items = [BenchRequest({"prompt_token_ids": [0] * 200}, {"max_tokens": 1})]
     seconds = roofline_seconds(WORKLOADS["large"]._replace(model=shape), items, "bfloat16")
     assert seconds * 800e12 / 200 / 2 == pytest.approx(active, rel=0.2)
+
+
+def test_an_fp8_cache_halves_the_time_to_read_it():
+    items = [BenchRequest({"prompt_token_ids": [0] * 1000}, {"max_tokens": 2})]
+    wide, narrow = (
+        roofline_seconds(WORKLOADS["chat"], items, "bfloat16", fp8_cache=is_fp8)
+        for is_fp8 in (False, True)
+    )
+    numbers = 1001 * 28 * 2 * 8 * 128  # keys and values in each of Qwen3-0.6B's layers
+    assert wide - narrow == pytest.approx(numbers / 3.1e12)
 
 
 def test_a_prompts_roofline_is_the_arithmetic_that_pytorch_counts():
