@@ -24,20 +24,22 @@ def backends(
         from batchgen.attention import selector
         from batchgen.attention.backend import Heads
         from batchgen.attention.probe import backend_plugins, probe_backends
-        from batchgen.engine.config import dtype_for
+        from batchgen.engine.config import dtype_for, encoder_backend
         from batchgen.models.loader.files import ModelFiles
-        from batchgen.models.registry import read_model_config
+        from batchgen.models.pooling.config import read_any_config
         from batchgen.platforms.registry import platform_for, platform_plugins
 
         platform = platform_for(options.device)
         shapes, features, stored = [Heads(8, 8, 128)], frozenset[str](), torch.bfloat16
         if model:
-            model_config = read_model_config(ModelFiles(model, options.revision))
-            shapes, features, stored = (
-                model_config.head_shapes,
-                model_config.features,
-                model_config.stored_dtype,
-            )
+            model_config = read_any_config(ModelFiles(model, options.revision), options)
+            if model_config.is_encoder:
+                only = encoder_backend(options.attention_backend or "auto", platform)
+                print(f"An encoder has only one backend on {platform.describe()}.")
+                print(f"Chosen: {only} (bidirectional)")
+                return
+            shapes, features = model_config.head_shapes, model_config.features
+            stored = model_config.stored_dtype
         compute = dtype_for(options.dtype, stored, platform)
         plugins = backend_plugins()
         names = list(dict.fromkeys([*BACKENDS, *platform.backends, *plugins]))

@@ -119,7 +119,7 @@ def decide(options: Options, rank_devices: tuple[torch.device, ...] | None = Non
     shapes = model_config.head_shapes
     requested, plugins = options.attention_backend or "auto", backend_plugins()
     if model_config.is_encoder:
-        requested = _encoder_backend(requested, platform)
+        requested = encoder_backend(requested, platform)
     if fp8_cache := uses_fp8_cache(options, model_config, platform, dtype):
         requested = "triton"
     candidates = platform.backends if requested == "auto" else [requested]
@@ -211,7 +211,7 @@ def _decide_draft(config: EngineConfig, name: str) -> EngineConfig | None:
     return draft
 
 
-def _encoder_backend(requested: str, platform: Platform) -> str:
+def encoder_backend(requested: str, platform: Platform) -> str:
     """An encoder's attention is one of the `Ops`, so it follows from the device."""
     own = "sdpa" if platform.triton_problem() else "triton"
     if requested not in ("auto", own):

@@ -8,14 +8,14 @@ from batchgen.platforms.base import Platform
 from batchgen.protocol.errors import BatchgenError
 from batchgen.protocol.options import Options
 
-_LEAST_CAPABILITY = 89  # Ada is the first GPU that converts to and from FP8.
+_MIN_CAPABILITY = 89  # Ada is the first GPU that converts to and from FP8.
 
 
 def uses_fp8_activations(
     options: Options, model: ModelConfig, platform: Platform, dtype: torch.dtype
 ) -> bool:
     is_declared = model.quantization is not None and model.quantization.fp8_activations
-    is_possible = platform.nvidia_capability >= _LEAST_CAPABILITY and dtype != torch.float32
+    is_possible = platform.nvidia_capability >= _MIN_CAPABILITY and dtype != torch.float32
     follows = _follows_checkpoint(options)
     return is_declared and follows and is_possible and not platform.triton_problem()
 
@@ -46,8 +46,8 @@ def _obstacle(
     obstacles = [
         (model.is_encoder, "an encoder has no cache"),
         (
-            platform.nvidia_capability < _LEAST_CAPABILITY,
-            f"it needs an NVIDIA GPU from Ada (sm_{_LEAST_CAPABILITY}) on, not {platform.name()}",
+            platform.nvidia_capability < _MIN_CAPABILITY,
+            f"it needs an NVIDIA GPU from Ada (sm_{_MIN_CAPABILITY}) on, not {platform.name()}",
         ),
         (dtype == torch.float32, "float32 would not be exact. Use --dtype bfloat16 or float16"),
         (special is not None, f"{special} has no FP8 cache"),
