@@ -297,8 +297,9 @@ class RequestParser:
                 fault = f"the line has {name}, but the model can be given only text and images."
                 fault += f" To send it, pass --image-field {name}." * ("image" in folded(name))
                 raise RequestError(f"{fault} {_AS_DATA}", "unsupported")
-            if name in IMAGE_FIELDS and not self._rows.image_field:
-                self._warn(name, f"{name} is kept as data. To send it, pass --image-field.")
+            if name in IMAGE_FIELDS and not rows.image_field:
+                how = "use --program" if rows.turns_field else "pass --image-field"
+                self._warn(name, f"{name} is kept as data. To send it, {how}.")
             if is_plain and (remedy := remedy_for(name) or remedy_for_object(name, value)):
                 fault = f"{shown(name)} is not a request field: {remedy}"
                 raise RequestError(f"{fault} {_AS_DATA}", "unsupported")

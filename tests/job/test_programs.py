@@ -240,6 +240,11 @@ def test_check_reads_the_rows_and_calls_nothing(job, cli):
     assert status == 3 and out.startswith("line 2: invalid_json") and out.count("\n") == 1
 
 
+def test_an_image_beside_turns_gets_advice_that_can_be_followed(run):
+    status, _, err = run([{"turns": ["ab"], "image": "cat.png"}], "--turns-field", "turns")
+    assert status == 0 and "image is kept as data. To send it, use --program." in err
+
+
 def test_turns_are_answered_as_separate_conversations_would_be(run, cli, checkpoint, tmp_path):
     flags = ["--system", "Be brief.", "--turns-field", "turns"]
     lines = [{"turns": ["ab", "cd", "ef"], "topic": "x"}, {"turns": "ab"}, {"turns": ["x" * 2000]}]
