@@ -29,6 +29,7 @@ from batchgen.platforms.garbage import making_lasting_objects, rare_collections
 from batchgen.protocol.errors import BatchgenError, RequestError, UsageError
 from batchgen.protocol.images import PDF_DPI, checked_hosts
 from batchgen.protocol.options import Options
+from batchgen.protocol.pooling import activity
 from batchgen.protocol.prompt import (
     Chat,
     Prompt,
@@ -128,7 +129,8 @@ class LLM:
         return self._all(requests, len(listed), use_tqdm)
 
     def _all(self, requests: Iterable[Request], total: int, use_tqdm: TqdmLike) -> list[Result]:
-        progress = _progress(use_tqdm, total, self._llm_engine.stats)
+        title = activity(self._llm_engine.config.model_config.pooling)
+        progress = _progress(use_tqdm, title, total, self._llm_engine.stats)
         with self._alone(), making_lasting_objects(), progress as on_poll:
             return list(self._run(requests, _UNBOUNDED, on_poll))
 
@@ -225,7 +227,8 @@ class LLM:
             caller = self._shared.open()
             stack.callback(setattr, caller, "is_closed", True)
             engine = stack.enter_context(contextlib.closing(ProgramEngine(caller, program)))
-            on_poll = stack.enter_context(_progress(use_tqdm, len(requests), engine.stats))
+            progress = _progress(use_tqdm, "Generating", len(requests), engine.stats)
+            on_poll = stack.enter_context(progress)
             stack.enter_context(rare_collections())
             blocks = Window(engine, self._flags, _UNBOUNDED).run(requests, on_poll)
             finished = itertools.chain.from_iterable(blocks)
@@ -287,14 +290,14 @@ def _failure(request: Request, result: Result) -> Result:
 
 @contextlib.contextmanager
 def _progress(
-    use_tqdm: bool | Callable[..., Any], total: int, stats: Stats
+    use_tqdm: bool | Callable[..., Any], title: str, total: int, stats: Stats
 ) -> Iterator[Callable[[], None]]:
     """Yields what to call after each poll."""
     if not use_tqdm:
         yield lambda: None
         return
     make_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, miniters=0)
-    with contextlib.closing(make_bar(total=total, desc="Generating")) as bar:
+    with contextlib.closing(make_bar(total=total, desc=title)) as bar:
         yield _ProgressBar(bar, stats).update
 
 

@@ -30,11 +30,11 @@ from standins import TimedEngine
 
 
 class Stopwatch(Display):
-    def begin(self, total, resumed):
+    def begin(self, activity, total, resumed):
         self.processor_began = time.process_time()
 
-    def generating(self, stats):
-        super().generating(stats)
+    def advance(self, stats):
+        super().advance(stats)
         self.processor_seconds = time.process_time() - self.processor_began
 
 

@@ -52,6 +52,7 @@ class Display(logging.Handler):
         super().__init__()
         self._clock = clock
         self._began = self._reported = clock()
+        self._activity = ""
         self._total: int | None = None
         self._resumed, self._drawn = Stats(), -math.inf
         self._shares_terminal = bars and sys.stdout.isatty()
@@ -84,15 +85,15 @@ class Display(logging.Handler):
     def loading(self, done: int, total: int, unit: str = "layers") -> None:
         self._show("Loading", done, total, f"{done}/{total} {unit}")
 
-    def begin(self, total: int | None, resumed: Stats | None = None) -> None:
+    def begin(self, activity: str, total: int | None, resumed: Stats | None = None) -> None:
         self._began = self._reported = self._clock()
-        self._total, self._resumed = total, resumed or Stats()
+        self._activity, self._total, self._resumed = activity, total, resumed or Stats()
         self._drawn = -math.inf
         self._bars.remove_task(self._task)
-        self._task = self._bars.add_task("Generating", total=total, status="")
-        self.generating(Stats())
+        self._task = self._bars.add_task(activity, total=total, status="")
+        self.advance(Stats())
 
-    def generating(self, stats: Stats) -> None:
+    def advance(self, stats: Stats) -> None:
         if self._clock() - self._drawn < _DRAW_SECONDS:  # This is called after every step.
             return
         self._drawn, total = self._clock(), self._total
@@ -102,7 +103,7 @@ class Display(logging.Handler):
         left = seconds_left(total, self._resumed.done, stats, self._elapsed())
         if left is not None:
             status += f", {datetime.timedelta(seconds=left)} left"
-        self._show("Generating", done, total, status)
+        self._show(self._activity, done, total, status)
 
     def finish(self, summary: Summary) -> None:
         self.stop()

@@ -89,7 +89,6 @@ def job_from(
     workers = Workers(data_parallel_size, ray_address)
     output = path_from(output_file)
     rows, sampling = rows_from(**values), sampling_from(**values)
-    layout = layout_for(ColumnFlags(output_field, expand_json), given(sampling), rows.id_field)
     if rows.has_calls:
         calls_flag = "--program" if rows.program else "--turns-field"
         refused: dict[str, Any] = {"--draft-file": draft_file, "--choice": sampling.score_choices}
@@ -98,9 +97,9 @@ def job_from(
         for name in filter(refused.get, refused):
             raise UsageError(f"give {calls_flag} or {name}, not both")
     source, options = input_from(prompt=prompt, **values), options_from(**values)
-    if options.convert in ("embed", "classify") and (output_field or expand_json):
-        name = "--output-field" if output_field else "--expand-json"
-        raise UsageError(f"{name} is for generated text, and --convert {options.convert} has none")
+    labels = () if options.convert in ("embed", "classify") else None  # until the model is read
+    columns = ColumnFlags(output_field, expand_json)
+    layout = layout_for(columns, given(sampling), rows.id_field, labels)
     return Job(
         input=source,
         rows=rows,

@@ -32,10 +32,10 @@ class Job:
 class ProgressCallback(Protocol):
     def loading(self, done: int, total: int, unit: str = "layers") -> None: ...
 
-    def begin(self, total: int | None, resumed: Stats) -> None:
-        """Generation starts. `total` includes the requests that earlier runs have finished."""
+    def begin(self, activity: str, total: int | None, resumed: Stats) -> None:
+        """Requests start. `total` includes the requests that earlier runs have finished."""
 
-    def generating(self, stats: Stats) -> None:
+    def advance(self, stats: Stats) -> None:
         """Called after every step, with the stats of this run alone."""
 
     def before_output(self) -> None:

@@ -74,9 +74,9 @@ class LineReader:
         self.hasher = InputHasher() if job.shard else None
 
         self._flags = vars(job.options) | vars(job.rows) | given(job.flags)
-        self._flags["pooled_columns"] = model.pooling and model.pooling.columns
+        self._layout = job.output_format.layout
         self._last_fields: dict[str, Any] = {}
-        self._last_asked = asked_by(self._flags)
+        self._last_asked = asked_by(self._flags, self._layout)
 
         self.has_images = False  # whether any line so far has
         self._rows = job.rows
@@ -144,7 +144,7 @@ class LineReader:
             fields |= request.prompt.options
         if fields != self._last_fields:
             self._last_fields = fields
-            self._last_asked = asked_by(self._flags | fields)
+            self._last_asked = asked_by(self._flags | fields, self._layout)
         return self._last_asked
 
     def _without_other_shards(self, row: ArrowRow) -> ArrowRow:

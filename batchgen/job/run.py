@@ -43,6 +43,7 @@ from batchgen.platforms.garbage import rare_collections
 from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import BatchgenError, UsageError
 from batchgen.protocol.options import flag_name
+from batchgen.protocol.pooling import activity
 from batchgen.protocol.request import Request, Result, needs_temperature
 from batchgen.protocol.sampling_params import given
 
@@ -115,12 +116,12 @@ class _JobRun:
 
     def to_stream(self) -> None:
         """Nothing is stored, so nothing can be resumed."""
-        job = self._job
-        if job.shard:
+        if self._job.shard:
             log.info("Only a shard that is written to a file can be given to `batchgen merge`.")
+        self._total = count_requests(self._job, self._source)
+        self._prepare(self._job.options.defaults, file_digests=None)
+        job = self._job
         with stream_writer(job.output, job.output_format, self._progress.before_output) as writer:
-            self._total = count_requests(job, self._source)
-            self._prepare(job.options.defaults, file_digests=None)
             if self._total != 0:
                 self.summary.settings |= self._executor.start()
             with self._engine_for_rows(self._executor.engine) as engine:
@@ -214,6 +215,7 @@ class _JobRun:
             environment=found.environment,
             file_digests=found.file_digests,
             columns=self._job.output_format.layout.flags,
+            labels=self._job.output_format.layout.labels,
         )
         if self._program:  # Its modules, files and tools may have changed, so it always runs.
             return manifest, None
@@ -278,6 +280,10 @@ class _JobRun:
         if self._program:  # It may be edited or moved, since each call is known by its content.
             found.settings["--program"] = True
         self._require_command()
+        if found.pooling:
+            layout = dataclasses.replace(job.output_format.layout, labels=found.pooling.labels)
+            form = dataclasses.replace(job.output_format, layout=layout)
+            self._job = dataclasses.replace(job, output_format=form)
         if job.shard:
             found.settings["--shard"] = str(job.shard)
         self.summary.settings = {
@@ -332,11 +338,11 @@ class _JobRun:
                 yield line.request
 
         def on_poll() -> None:
-            self._progress.generating(engine.stats)
+            self._progress.advance(engine.stats)
             source.require_unchanged(every_file=False)
 
         summary.stats = engine.stats
-        self._progress.begin(self._total, self._resumed)
+        self._progress.begin(activity(self._description.pooling), self._total, self._resumed)
         began = time.perf_counter()
         window = Window(engine, job.flags, width=job.workers.count if job.workers else 1)
         rows = self._program_output = ProgramOutput(writer, job.shard) if self._program else None

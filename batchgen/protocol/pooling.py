@@ -44,13 +44,6 @@ class PoolingSpec:
     def command(self) -> str:
         return "classify" if self.labels else "embed"
 
-    @property
-    def columns(self) -> tuple[str, ...]:
-        """Of a table of its results."""
-        if not self.labels:
-            return ("embedding",)
-        return ("score",) if len(self.labels) == 1 else ("label", "probs")
-
     def width(self, hidden_size: int) -> int:
         return self.dense[-1].outputs if self.dense else hidden_size
 
@@ -58,3 +51,10 @@ class PoolingSpec:
         """The positions to pool, of `length` tokens. The first `skipped` do not count."""
         first = length - 1 if self.mode == "last" else min(skipped, length - 1)
         return first, first + 1 if self.mode == "cls" else length
+
+
+def activity(pooling: PoolingSpec | None) -> str:
+    """What a progress bar calls a model's work."""
+    if pooling is None:
+        return "Generating"
+    return "Classifying" if pooling.labels else "Embedding"

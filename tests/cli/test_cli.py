@@ -189,11 +189,9 @@ def test_a_log_gets_a_plain_line_every_30_seconds(capfd):
     now = [0]
     with displayed():
         display = Display(bars=False, clock=lambda: now[0])
-        display.begin(100)
+        display.begin("Generating", 100)
         for now[0] in range(1, 70):
-            display.generating(
-                Stats(done=now[0], prompt_tokens=5 * now[0], output_tokens=9 * now[0])
-            )
+            display.advance(Stats(done=now[0], prompt_tokens=5 * now[0], output_tokens=9 * now[0]))
     assert capfd.readouterr().err.splitlines() == [
         "Generating: 30/100, 0 failed, 5 in + 9 out tok/s, 0:01:10 left",
         "Generating: 60/100, 0 failed, 5 in + 9 out tok/s, 0:00:40 left",

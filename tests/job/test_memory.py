@@ -12,9 +12,13 @@ import pytest
 
 import tiny
 from batchgen.job.request_parser import RequestParser
+from batchgen.job.window import Window
+from batchgen.protocol.request import Request
+from batchgen.protocol.sampling_params import SamplingParams
 from batchgen.protocol.sizes import WINDOW_BYTES, request_bytes
 from harness import program
 from input_files import requests_in
+from stub_jobs import Echo
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -205,3 +209,11 @@ def test_ten_times_the_input_takes_little_more_memory(tmp_path, kind, what):
     growth = (measure(10) - measure(1)) / MIB
     print(f"{kind} {what}: {growth:+.0f} MiB")
     assert growth < (128 if (kind, what) == ("parquet", "columns") else 48)
+
+
+def test_long_lines_are_read_a_few_at_a_time_however_fast_they_come():
+    engine, blocks = Echo(), []
+    engine.submit = lambda block: (blocks.append(len(block)), Echo.submit(engine, block))
+    requests = [Request(number, "a", size=MIB) for number in range(40)]
+    assert sum(map(len, Window(engine, SamplingParams()).run(requests))) == 40
+    assert max(blocks) <= 4

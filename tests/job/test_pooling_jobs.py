@@ -205,9 +205,43 @@ def test_score_and_rerank_lines(job, models):
     assert "the model gives embeddings" in refused["error"]["message"]
 
 
-def test_a_flag_for_generated_text_is_refused(run):
-    status, _, err = run([{"prompt": "a"}], "--convert", "embed", "--output-field", "vector")
-    assert status == 2 and "--output-field is for generated text" in err
+def test_a_flag_for_generated_text_is_refused(run, job, cli, tmp_path):
+    line = {"custom_id": "a", "url": "/v1/embeddings", "body": {"input": "ab"}}
+    (tmp_path / "batch.jsonl").write_text(json.dumps(line))
+    job("embed", "-o", "part.jsonl", "--shard", "0/1")
+    renamed = ("--output-field", "text")
+    for status, _, err in (
+        run([{"prompt": "a"}], "--convert", "embed", *renamed),
+        run([{"prompt": "a"}], "--choice", "a", "--choice", "b", *renamed),
+        job("embed", "-i", "batch.jsonl", *renamed, command="run"),
+        cli("merge", "part.jsonl", *renamed),
+        cli("status", "part.jsonl", "--export", "-", *renamed),
+    ):
+        assert status == 2 and "--output-field is for generated text" in err
+
+
+@pytest.mark.parametrize("model", ["label", "rerank"])
+def test_a_shard_whose_rows_all_fail_has_the_usual_columns(model, job, cli):
+    for index in range(2):  # The first has only the row that is too long.
+        job(model, "--limit", 2, "--shard", f"{index}/2", "-o", f"{index}.parquet")
+    job(model, "--limit", 1, "-o", "nested.jsonl")
+    cli("status", "nested.jsonl", "--export", "exported.parquet")
+    failed, good, exported = map(pq.read_schema, ("0.parquet", "1.parquet", "exported.parquet"))
+    assert failed == good and good.field("p_keep" if model == "label" else "score").type == "double"
+    results = good.names.index("error")
+    assert [*exported][exported.names.index("error") :] == [*good][results:]
+
+
+def test_progress_names_the_work(job, models, monkeypatch, capfd):
+    monkeypatch.setattr("batchgen.cli.display.LOG_SECONDS", 0)
+    assert "Embedding: 0/13" in job("embed")[2] and "Classifying: 0/13" in job("label")[2]
+    LLM(models["embed"], device="cpu").embed("ab")
+    assert "Embedding: " in capfd.readouterr().err
+
+
+def test_an_encoder_has_one_backend(cli, models):
+    status, out, _ = cli("backends", "--device", "cpu", "--model", models["label"])
+    assert status == 0 and out.endswith("Chosen: sdpa (bidirectional)\n")
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ They repeat what other columns hold, so a reader skips them and a writer compute
 import contextlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -40,21 +40,39 @@ class ColumnFlags:
 
 @dataclass(frozen=True)
 class TableLayout:
-    """What a job's flags say about the columns of its flat rows."""
+    """What a job's flags and model say about the columns of its flat rows."""
 
     flags: ColumnFlags = ColumnFlags()
     id_field: str | None = None
     choices: tuple[str, ...] = ()
     properties: dict[str, Kind] = field(default_factory=dict, hash=False)
+    # A classifier's. An embedding model has none, and for a model that generates this is None.
+    labels: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.flags and (self.choices or self.labels is not None):
+            name = "--expand-json" if self.flags.output_field is None else "--output-field"
+            job = "--choice" if self.choices else "a job that embeds or classifies"
+            raise UsageError(f"{name} is for generated text, and {job} has none")
+
+    @property
+    def pooled_columns(self) -> tuple[str, ...]:
+        """Those that stand in place of generated text."""
+        if self.labels is None:
+            return ()
+        if not self.labels:
+            return ("embedding",)
+        return ("score",) if len(self.labels) == 1 else ("label", "probs")
 
     @property
     def derived(self) -> dict[str, Kind]:
-        return {f"p_{choice}": "float" for choice in self.choices} | self.properties
+        names = self.labels if self.labels and len(self.labels) > 1 else self.choices
+        return {f"p_{name}": "float" for name in names} | self.properties
 
     def derived_cells(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """`row` has the other result columns. A column that is left out is null."""
         if probs := row.get("probs"):
-            return {f"p_{label}": probs.get(label) for label in self.choices}
+            return {f"p_{label}": probs.get(label) for label in self.labels or ()}
         if scored := row.get("choices"):
             labels = [one["text"] for one in scored]
             if len(labels) == len(self.choices) and any("{" in text for text in self.choices):
@@ -70,20 +88,23 @@ class TableLayout:
 
 
 def layout_for(
-    flags: ColumnFlags, sampling: Mapping[str, Any], id_field: str | None
+    flags: ColumnFlags,
+    sampling: Mapping[str, Any],
+    id_field: str | None,
+    labels: tuple[str, ...] | None,
 ) -> TableLayout:
     """`sampling` has the sampling fields that the job's flags set."""
-    properties = {}
-    if flags.expand_json:
-        constraint = constraint_of(sampling)
-        root = json.loads(constraint.text) if constraint and constraint.kind == "json" else {}
-        properties = _SchemaTypes(root).properties(root)
-        if not properties:
-            raise UsageError(
-                "--expand-json takes its columns from the job's --json-schema, which must be an "
-                "object with properties"
-            )
-    return TableLayout(flags, id_field, tuple(sampling.get("score_choices", ())), properties)
+    layout = TableLayout(flags, id_field, tuple(sampling.get("score_choices", ())), labels=labels)
+    if not flags.expand_json:
+        return layout
+    constraint = constraint_of(sampling)
+    root = json.loads(constraint.text) if constraint and constraint.kind == "json" else {}
+    if not (properties := _SchemaTypes(root).properties(root)):
+        raise UsageError(
+            "--expand-json takes its columns from the job's --json-schema, which must be an "
+            "object with properties"
+        )
+    return replace(layout, properties=properties)
 
 
 class _SchemaTypes:

@@ -101,7 +101,7 @@ def as_dict(columns: Columns) -> dict[str, Any]:
         return {}
 
 
-def asked_by(options: Mapping[str, Any]) -> list[str]:
+def asked_by(options: Mapping[str, Any], layout: TableLayout) -> list[str]:
     """The columns that these flags and sampling fields ask for."""
     if options.get("program"):
         return [*COUNTS]
@@ -114,7 +114,7 @@ def asked_by(options: Mapping[str, Any]) -> list[str]:
     }
     asked = [name for name, column in RESULT_COLUMNS.items() if is_on.intersection(column.asked_by)]
     if not is_on & _INSTEAD_OF_GENERATING:
-        asked += options.get("pooled_columns") or GENERATED
+        asked += layout.pooled_columns or GENERATED
     return [*asked, *COUNTS] + ["output_index"] * (options.get("n", 1) > 1)
 
 
@@ -130,7 +130,9 @@ def result_names(entry: Entry, layout: TableLayout) -> set[str]:
     names = {*entry.asked, *entry.outcome, *itertools.chain.from_iterable(outputs)}
     if "response" not in entry.asked and "completion_tokens" not in entry.asked:
         # Its options are not known, as in a nested result.
-        names.update(COUNTS, GENERATED if entry.outcome["error"] and not layout.choices else ())
+        names.update(COUNTS)
+        if entry.outcome["error"] and not layout.choices:
+            names.update(layout.pooled_columns or GENERATED)
     if outputs:
         names.update(GENERATED)
     if len(outputs) > 1:

@@ -9,7 +9,7 @@ import importlib.util
 import sys
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -120,12 +120,6 @@ class OutputWriter:
     def write(self, entry: Entry) -> None:
         if "vectors" in entry.outcome or "embedding" in entry.outcome:
             entry.outcome = with_embedding(entry.outcome, keeps_bytes=self.format.name == "parquet")
-        elif "probs" in entry.outcome and not self.format.layout.choices:
-            # A classifier's labels are not among the flags, so the first result gives them.
-            layout = replace(self.format.layout, choices=tuple(entry.outcome["probs"]))
-            self.format = replace(self.format, layout=layout)
-            if self._table:
-                self._table.layout = layout
         if self._table:
             self._table.write(entry)
         elif self.format.flat:

@@ -70,7 +70,6 @@ class ParquetWriter(TableWriter):
         self._bytes = 0
         self._replaced: set[str] = set()  # the Arrow columns that a program has set in all its rows
         self._vector_bytes: set[int] = set()  # the sizes that embeddings have had
-        self._has_plain_scores = False  # a classifier's
 
     def _add_values(self, columns: dict[str, Any]) -> None:
         super()._add_values(columns)
@@ -105,7 +104,6 @@ class ParquetWriter(TableWriter):
         for row in results:
             if vector := row.pop("embedding", b""):
                 self._vector_bytes.add(len(vector))
-            self._has_plain_scores |= type(row.get("score")) is float
             self._sources.append(source)
             self._cells.append((cells := json_bytes(row), vector))
             self._bytes += len(cells) + len(vector)
@@ -163,7 +161,7 @@ class ParquetWriter(TableWriter):
         if key == "embedding":
             sizes = self._vector_bytes
             return pa.list_(pa.float32(), min(sizes) // 4 if len(sizes) == 1 else -1)
-        if key == "score" and self._has_plain_scores:
+        if key == "score" and self.layout.labels:  # a classifier's
             return pa.float64()
         return _arrow_type(RESULT_COLUMNS.get(key, ResultColumn()).kind)
 

@@ -97,8 +97,8 @@ class TableWriter(abc.ABC):
         return columns | {OTHER_COLUMNS: as_text(others)}
 
     def _header(self) -> tuple[list[str], dict[str, str]]:
-        results = self._results or asked_by({"score_choices": self.layout.choices})  # with no rows
-        return header(self._inputs, results, self.layout)
+        with_no_rows = asked_by({"score_choices": self.layout.choices}, self.layout)
+        return header(self._inputs, self._results or with_no_rows, self.layout)
 
     def _put(self, item: object) -> None:
         with writing(self._spool_name):

@@ -63,6 +63,7 @@ class Manifest:
     finished: Completion | None = None
     input_changed: bool = False  # whether a run was stopped because its input was rewritten
     columns: ColumnFlags = field(default_factory=ColumnFlags)  # of the latest run
+    labels: tuple[str, ...] | None = None  # see `TableLayout`
 
     def layout(self, flags: ColumnFlags) -> TableLayout:
         """For a merge or an export, whose `flags` override the job's."""
@@ -70,7 +71,8 @@ class Manifest:
             raise UsageError("--output-field and --expand-json are not for a --program's output")
         stored = {name: self.settings.get(flag_name(name)) for name in FIELDS}
         sampling = {name: value for name, value in stored.items() if value is not None}
-        return layout_for(flags.over(self.columns), sampling, self.settings.get("--id-field"))
+        id_field = self.settings.get("--id-field")
+        return layout_for(flags.over(self.columns), sampling, id_field, self.labels)
 
     def save(self, files: JobFiles) -> None:
         content = {"batchgen_manifest": FORMAT_VERSION, **dataclasses.asdict(self)}

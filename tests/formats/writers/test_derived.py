@@ -111,7 +111,7 @@ def test_the_types_of_a_pydantic_model():
         parent: "Person | None"
 
     sampling = {"structured_outputs": {"json": json.dumps(Person.model_json_schema())}}
-    layout, file = layout_for(ColumnFlags(expand_json=True), sampling, None), io.BytesIO()
+    layout, file = layout_for(ColumnFlags(expand_json=True), sampling, None, None), io.BytesIO()
     person = dict(
         age=3.0, height=2, colour="red", places=[{"city": "a"}], either=1, parent={"a": 1}
     )
