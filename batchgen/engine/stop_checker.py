@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from batchgen.frontend.replies.stops import StopFilter
+from batchgen.frontend.replies.stops import UNKNOWN_TOKEN, StopFilter
 from batchgen.protocol.core import CoreRequest, StopRule
 from batchgen.protocol.request import FinishReason
 
@@ -26,11 +26,13 @@ class StopChecker:
         self._filters = np.full(slots, None, object)
         self._filter_ids = np.zeros(slots, np.int64)
         self._next_loop_check = np.zeros(slots, np.int64)  # at this length
+        self._latest_tokens = np.zeros(slots, np.int32)
 
     def fill_slots(self, slots: np.ndarray, requests: list[CoreRequest]) -> None:
         filters = [self._filter_for(request.sampling.stop) for request in requests]
         self._filters[slots] = filters
         self._filter_ids[slots] = [*map(id, filters)]
+        self._latest_tokens[slots] = UNKNOWN_TOKEN
         self._next_loop_check[slots] = [
             len(request.prompt) + max(LOOP_TOKENS, request.sampling.min_tokens)
             if request.sampling.stop.ends_loops
@@ -41,12 +43,16 @@ class StopChecker:
     def may_end(self, slots: np.ndarray, tokens: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Which draws `finish_reason` must see, besides those at their limits."""
         doubtful: np.ndarray = lengths >= self._next_loop_check[slots]
+        previous = self._latest_tokens[slots]
+        follows = np.flatnonzero(slots[1:] == slots[:-1])  # Draft tokens give a slot several draws.
+        previous[follows + 1] = tokens[follows]
+        self._latest_tokens[slots] = tokens  # The last of each slot's stays.
         filter_ids = self._filter_ids[slots]
         order = filter_ids.argsort(kind="stable")  # Most jobs have one filter for all their lines.
         edges = np.flatnonzero(np.diff(filter_ids[order])) + 1
         for start, end in itertools.pairwise([0, *edges.tolist(), len(order)]):
             rows = order[start:end]
-            doubtful[rows] |= self._filters[slots[rows[0]]].may_stop(tokens[rows])
+            doubtful[rows] |= self._filters[slots[rows[0]]].may_stop(tokens[rows], previous[rows])
         return doubtful
 
     def finish_reason(

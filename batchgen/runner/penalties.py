@@ -83,7 +83,7 @@ class Penalties:
         """Put on the device the slots that have been given a sequence since the last draw."""
         fills, self._to_upload = list(self._to_upload.values()), {}
         slots = np.array([fill.slot for fill in fills])
-        histories = [dict.fromkeys(f.request.prompt, 0) | Counter(f.output) for f in fills]
+        histories = [*map(_history, fills)]
         self._sizes[slots] = sizes = np.array([*map(len, histories)])
         self._penalties[slots] = [fill.request.sampling.penalties for fill in fills]
         if not self._histories.shape[1]:
@@ -102,3 +102,9 @@ class Penalties:
             counts = np.concatenate([np.fromiter(h.values(), np.int32) for h in histories])
             self._counts.index_fill_(0, new, 0)
             (self._counts[slot, token],) = to_device(self._platform, counts)
+
+
+def _history(fill: SlotContents) -> dict[int, int]:
+    """Each token of a sequence, and how often it is in the output."""
+    history = dict.fromkeys(fill.request.prompt, 0)
+    return history | Counter(fill.output) if fill.output else history

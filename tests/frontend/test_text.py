@@ -9,7 +9,7 @@ import pytest
 import tiny
 from batchgen import SamplingParams
 from batchgen.engine.tokenizer_loader import load_pretrained
-from batchgen.frontend.replies.stops import StopFilter
+from batchgen.frontend.replies.stops import UNKNOWN_TOKEN, StopFilter
 from batchgen.frontend.tokenizer import Tokenizer
 from batchgen.protocol.core import StopRule
 from harness import engine_of, generate, start
@@ -107,10 +107,18 @@ def test_screening_for_stop_strings_misses_none(name):
         screen = StopFilter(ours, StopRule(strings=(stop,)))
         strings, passes = (
             screen.for_output(len(prompt), 0),
-            screen.may_stop(np.array(tokens)),
+            screen.may_stop(np.array(tokens), np.array([UNKNOWN_TOKEN, *tokens[:-1]])),
         )
         found = (end for end in ends if passes[end - 1] and strings.completed_by_last(tokens[:end]))
         assert next(found, None) == next(end for end in ends if stop in texts[end]), (stop, tokens)
+
+
+def test_screening_for_stop_strings_looks_at_the_token_before():
+    ours = Tokenizer(TOKENIZER)
+    a, b, c = TOKENIZER.convert_tokens_to_ids(["a", "b", "c"])
+    screen = StopFilter(ours, StopRule(strings=("ab",)))
+    previous = np.array([a, c, UNKNOWN_TOKEN, ours.end_token])
+    assert screen.may_stop(np.full(4, b), previous).tolist() == [True, False, True, True]
 
 
 def test_allowed_token_ids(llm):

@@ -1,8 +1,9 @@
 """Stop strings. They are found in the text, since tokens can cut them anywhere.
 
 Decoding is slow, so it comes last. For the stop string "END", `StopFilter` lets through only tokens
-such as "D", "ND." and " END". `StopStrings` then joins the last few tokens' bytes, and decodes the
-output only if "END" is among them. Both ignore spaces, which decoders add and drop by context.
+such as " END", "ND." after "E", and "D" after "N". `StopStrings` then joins the last few tokens'
+bytes, and decodes the output only if "END" is among them. Both ignore spaces, which decoders add
+and drop by context.
 
 Special tokens do not show in the text. A stop string that holds one is looked for in another view
 of the output, where they do.
@@ -11,7 +12,7 @@ of the output, where they do.
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from batchgen.frontend.tokenizer import Piece, Tokenizer
 from batchgen.protocol.core import StopRule
 
 _UNKNOWN, _CANNOT_STOP, _MAY_STOP = range(3)
+UNKNOWN_TOKEN = -1
 
 
 class _View(NamedTuple):
@@ -69,6 +71,7 @@ class StopFilter:
         # The tokens that some view shows, though decoding leaves them out.
         self.apart = silent if with_special or not skip_special_tokens else frozenset()
         self._ends = np.fromiter(end_tokens, np.int32)
+        self._may_stop_after = functools.lru_cache(maxsize=8192)(self._pair_may_stop)
 
     def for_output(
         self, prompt_length: int, min_tokens: int, include_stop: bool = False
@@ -77,22 +80,30 @@ class StopFilter:
             raise needs_tokenizer("stop")
         return StopStrings(self._tokenizer, self, prompt_length, min_tokens, include_stop)
 
-    def may_stop(self, tokens: np.ndarray) -> np.ndarray:
+    def may_stop(self, tokens: np.ndarray, previous: np.ndarray) -> np.ndarray:
+        """`previous` has the token before each, or `UNKNOWN_TOKEN`."""
         if not (self._tokenizer and self.strings):
             is_end: np.ndarray = (tokens[:, None] == self._ends).any(1)
             return is_end
         for token in set(tokens[self._verdicts[tokens] == _UNKNOWN].tolist()):
-            may = token in self.end_tokens or self._may_complete(self._tokenizer.unspaced(token))
+            may = self._pair_may_stop(UNKNOWN_TOKEN, token)
             self._verdicts[token] = _MAY_STOP if may else _CANNOT_STOP
         passes: np.ndarray = self._verdicts[tokens] == _MAY_STOP
+        rows = np.flatnonzero(passes)
+        passes[rows] = [*map(self._may_stop_after, previous[rows].tolist(), tokens[rows].tolist())]
         return passes
+
+    def _pair_may_stop(self, previous: int, token: int) -> bool:
+        unspaced = cast(Tokenizer, self._tokenizer).unspaced
+        lead = b"" if previous == UNKNOWN_TOKEN or previous in self.hidden else unspaced(previous)
+        return token in self.end_tokens or self._may_complete(lead + unspaced(token))
 
     @functools.cached_property
     def _verdicts(self) -> np.ndarray:
         return np.zeros(self._tokenizer.size if self._tokenizer else 0, np.int8)
 
     def _may_complete(self, piece: bytes) -> bool:
-        """Whether a token can complete a stop string. Any token can bring a final space."""
+        """Whether a stop string can end in these bytes. Any token can bring a final space."""
         return any(
             string.endswith(" ")
             or needle in piece
