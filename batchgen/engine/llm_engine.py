@@ -13,8 +13,9 @@ The device runs a step while the host prepares the next block and finishes the l
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Set
-from dataclasses import dataclass, field
 from typing import cast
+
+from msgspec import Struct, field
 
 from batchgen.engine.config import decide
 from batchgen.engine.core import EngineCore
@@ -41,8 +42,7 @@ _BLOCK, _TRICKLE = 256, 16
 _IMAGE_TRICKLE = 2  # Reading one request with an image takes about as long as a decoding step.
 
 
-@dataclass(slots=True, eq=False)
-class _Entry:
+class _Entry(Struct, eq=False):
     """An unfinished request."""
 
     number: int

@@ -30,7 +30,7 @@ class StopChecker:
 
     def fill_slots(self, slots: np.ndarray, requests: list[CoreRequest]) -> None:
         filters = [self._filter_for(request.sampling.stop) for request in requests]
-        self._filters[slots] = filters
+        self._filters[slots] = np.fromiter(filters, object)
         self._filter_ids[slots] = [*map(id, filters)]
         self._latest_tokens[slots] = UNKNOWN_TOKEN
         self._next_loop_check[slots] = [

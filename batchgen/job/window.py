@@ -5,9 +5,11 @@ one end while there is room, results arrive anywhere, and finished requests leav
 The engine knows each request by its position in the stream, counted from 0.
 """
 
+import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from batchgen.engine.interface import Engine
 from batchgen.protocol.request import Request, Result
@@ -23,11 +25,10 @@ _MAX_BLOCK_BYTES = 2**21  # The consumer may copy a whole block as it encodes it
 Finished = list[tuple[Request, Result]]
 
 
-@dataclass(slots=True)
-class _WindowSlot:
+class _WindowSlot(Struct):
     request: Request
-    request_bytes: int
-    result_bytes: int  # an estimate, until the result has come
+    request_bytes: int = 0
+    result_bytes: int = 0  # an estimate, until the result has come
     result: Result | None = None
 
 
@@ -37,6 +38,7 @@ class Window:
         self._engine = engine
         self._flags = flags
         self._spare_bytes = width * WINDOW_BYTES
+        self._is_bounded = width < math.inf  # If not, nothing is measured.
         self._max_reading_bytes = width * _MAX_READING_BYTES
         self._slots: dict[int, _WindowSlot] = {}  # by position
         self._oldest = 0
@@ -67,9 +69,11 @@ class Window:
             if request is None:
                 break
             position = self._oldest + len(self._slots)
-            expected = expected_result_bytes(request, self._flags)
-            slot = self._slots[position] = _WindowSlot(request, request_bytes(request), expected)
-            self._spare_bytes -= slot.request_bytes + expected
+            slot = self._slots[position] = _WindowSlot(request)
+            if self._is_bounded:
+                slot.request_bytes = request_bytes(request)
+                slot.result_bytes = expected_result_bytes(request, self._flags)
+                self._spare_bytes -= slot.request_bytes + slot.result_bytes
             block[position] = request
             bytes_read += request.size
             if bytes_read >= self._max_reading_bytes or time.monotonic() > deadline:
@@ -80,10 +84,11 @@ class Window:
 
     def _fill(self, results: dict[int, Result]) -> None:
         for position, result in results.items():
-            slot, size = self._slots[position], result_bytes(result)
-            self._spare_bytes += slot.result_bytes - size
+            slot = self._slots[position]
             slot.result = result
-            slot.result_bytes = size
+            if self._is_bounded:
+                expected, slot.result_bytes = slot.result_bytes, result_bytes(result)
+                self._spare_bytes += expected - slot.result_bytes
 
     def _take_finished(self) -> Finished:
         block, size = [], 0

@@ -70,7 +70,7 @@ class NgramProposer:
         self._running, self._break_even, self._searches_repeats = 1, 0.0, False
 
     def fill_slots(self, slots: np.ndarray, requests: list[CoreRequest]) -> None:
-        self._requests[slots] = requests
+        self._requests[slots] = np.fromiter(requests, object)
         self._has_prediction[slots] = has_prediction = [bool(one.draft) for one in requests]
         self._sizes[slots] = np.where(has_prediction, _FIRST_SIZE_FROM_A_PREDICTION, _MIN_SIZE)
         self._backoffs[slots] = self._next_tries[slots] = self._shifts[slots] = 0
