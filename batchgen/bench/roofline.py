@@ -3,7 +3,7 @@
 In float32 a linear layer counts as two 16-bit products, and attention as three. A shared prefix is
 computed once, and attending to it costs arithmetic only. So does attending to a prompt in all but
 one of its `n` samples. Each decoding step reads the experts that its tokens choose at random, and
-reads their recurrent states, which every fourth step writes. An indexer's scoring is left out.
+reads their recurrent matrices, which only some steps write. An indexer's scoring is left out.
 """
 
 import math
@@ -20,7 +20,7 @@ from batchgen.attention.sparse import SparseShape
 from batchgen.bench.workloads import BenchRequest, Workload
 from batchgen.models.loader.files import ModelFiles
 from batchgen.models.registry import read_model_config
-from batchgen.ops.recurrent import MAX_PENDING_UPDATES
+from batchgen.ops.recurrent import MAX_PENDING_UPDATES, TILE_TOKENS
 
 _FLOPS = 800e12  # of both cards, on 16-bit operands
 # What a kernel reaches: 92% of the published rate.
@@ -69,7 +69,12 @@ def roofline_seconds(
 
     running = (samples * (np.arange(decoded.max())[:, None] < decoded)).sum(1)  # in each step
     experts_read = (1 - (1 - weights.expert_share) ** running).sum() * weights.experts
-    state_bytes = 4 * sum(model.state_sizes) * (1 + 1 / (1 + MAX_PENDING_UPDATES))
+    layer_specs = model.spec.layers if model.spec else ()
+    matrices = sum(layer.recurrent.window_start for layer in layer_specs if layer.recurrent)
+    if dtype == "float32":
+        state_bytes = matrices * (4 + 4 / (1 + MAX_PENDING_UPDATES))
+    else:  # Only a tile's last token reads all 4 bytes, and it writes them.
+        state_bytes = matrices * (2 + (2 + 4) / TILE_TOKENS)
     moved = experts_read * weights.bytes_each + state_bytes * running.sum()
     if dtype == "float32":
         flops, moved = 2 * linear + 3 * attention, moved + 4 * cache_numbers

@@ -11,7 +11,7 @@ Before that, q, k and v pass through a short causal convolution. After it comes 
 Mamba 2 calls q, k, v and the strength C, B, x and dt.
 
 Tokens are taken one at a time, in prompts too. So a token's bits do not depend on where its
-sequence was cut into chunks.
+sequence was cut into chunks. On a GPU, bfloat16 has a quicker way: see `recurrent_tiled`.
 """
 
 import math
@@ -22,6 +22,7 @@ import torch
 
 _GROUP_NUMBERS = 2**19  # of the matrices that advance together, so that they stay in a CPU's cache
 MAX_PENDING_UPDATES = 3  # that a GPU's state holds beside its matrices: see `recurrent_scan`
+TILE_TOKENS = 16  # that a GPU takes together in bfloat16: see `recurrent_tiled`
 
 
 class Columns(NamedTuple):
@@ -107,26 +108,42 @@ class RecurrentShape(NamedTuple):
 
     @property
     def window_start(self) -> int:
-        """A state is the heads' matrices, and then the convolution's last inputs, oldest first."""
+        """A state is the heads' matrices, and then the convolution's last inputs."""
         return self.values * self.key_size
 
     @property
+    def window_rows(self) -> int:
+        """On a GPU, those include the inputs that rejected drafts would bring back into reach."""
+        return self.conv_width - 1 + MAX_PENDING_UPDATES
+
+    @property
     def pending_start(self) -> int:
-        """After those comes room for the pending updates, and last a count for each value."""
-        return _whole_lines(self.window_start + (self.conv_width - 1) * self.channels)
+        """Last comes what a GPU's matrices still lack, as either updates or tokens."""
+        return _whole_lines(self.window_start + self.window_rows * self.channels)
 
     @property
     def update_size(self) -> int:
         return _whole_lines(self.values + self.keys + self.value_heads)
 
     @property
+    def pending_updates(self) -> list[int]:
+        """The sizes of `recurrent_scan.PendingUpdates`' fields."""
+        return [_whole_lines(self.values), (2 * MAX_PENDING_UPDATES + 1) * self.update_size]
+
+    @property
+    def pending_tokens(self) -> list[int]:
+        """The sizes of `recurrent_tiled.PendingTokens`' fields."""
+        places = TILE_TOKENS - 1 + MAX_PENDING_UPDATES
+        by_place = 4 * self.value_heads, self.keys / 2, self.values / 2
+        return [_whole_lines(1), *(_whole_lines(places * size) for size in by_place)]
+
+    @property
     def state_size(self) -> int:
         """The float32 numbers in a sequence's state."""
-        updates = MAX_PENDING_UPDATES * self.update_size
-        return self.pending_start + updates + _whole_lines(self.values)
+        return self.pending_start + max(sum(self.pending_updates), sum(self.pending_tokens))
 
 
-def _whole_lines(numbers: int) -> int:
+def _whole_lines(numbers: float) -> int:
     """Round float32 numbers up to lines of 128 bytes."""
     return math.ceil(numbers / 32) * 32
 

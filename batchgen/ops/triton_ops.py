@@ -296,8 +296,7 @@ class TritonOps(Ops):
         chunks: torch.Tensor,
         to: Linear | None,
     ) -> Operand:
-        invariant = self.batch_invariant
-        return _for(to, recurrent_triton.recur(x, layer, states, chunks, _pieces(to), invariant))
+        return _for(to, recurrent_triton.recur(x, layer, states, chunks, _pieces(to)))
 
     def copy_pages(self, caches: torch.Tensor, pairs: torch.Tensor) -> None:
         kv_cache.copy_pages(caches, pairs)

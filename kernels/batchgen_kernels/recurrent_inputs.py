@@ -8,6 +8,9 @@ There are two kinds of program, which run the same loop:
 - One for each `_RUN` rows of the step takes the other tokens, whose windows lie in the step itself.
   When every sequence is decoding there are none, and it stops at once.
 
+A state has its latest inputs first. After a chunk with drafts it has as many more, and the next
+chunk passes over those that were rejected.
+
 The channels are seen as rows of one key's size: the heads of q and k, and then v, cut alike.
 """
 
@@ -32,6 +35,16 @@ class GateInputs(NamedTuple):
     dt_bias: torch.Tensor
     min_step: float
     max_step: float
+
+
+@triton.jit
+def read_chunk(chunks_ptr: tl.tensor, index: tl.tensor, live: tl.tensor = True) -> tl.tuple:
+    """Its first token, tokens, source state or -1, destination, drafts, and rejected drafts."""
+    at = chunks_ptr + 6 * index
+    first, count = tl.load(at, live, 0).to(tl.int64), tl.load(at + 1, live, 0)
+    source, destination = tl.load(at + 2, live, -1), tl.load(at + 3, live, 0)
+    drafts, rejected = tl.load(at + 4, live, 0), tl.load(at + 5, live, 0)
+    return first, count, source.to(tl.int64), destination.to(tl.int64), drafts, rejected
 
 
 @triton.jit
@@ -72,16 +85,16 @@ def _store_gates(
 
 @triton.jit
 def _inner_tokens(
-    chunks_ptr: tl.tensor, chunks: tl.tensor, start: tl.tensor, PAST: tl.constexpr,
+    chunks_ptr: tl.tensor, chunks: tl.tensor, start: tl.tensor, OPENING: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A bit for each of `RUN` tokens from `start` that has its whole window in its own chunk."""
+    """A bit for each of `RUN` tokens from `start` that is past its chunk's `OPENING`."""
     bits = tl.zeros((256,), tl.int32)
     for base in range(0, chunks, 256):
         chunk = base + tl.arange(0, 256)
-        first = tl.load(chunks_ptr + 4 * chunk, chunk < chunks, 0) - start
-        count = tl.load(chunks_ptr + 4 * chunk + 1, chunk < chunks, 0)
-        low = tl.minimum(tl.maximum(first + PAST, 0), RUN)
+        first = tl.load(chunks_ptr + 6 * chunk, chunk < chunks, 0) - start
+        count = tl.load(chunks_ptr + 6 * chunk + 1, chunk < chunks, 0)
+        low = tl.minimum(tl.maximum(first + OPENING, 0), RUN)
         high = tl.minimum(tl.maximum(first + count, low), RUN)
         bits += (1 << high) - (1 << low)
     return tl.sum(bits)
@@ -95,7 +108,7 @@ def _convolve(
     gates_ptr: tl.tensor, chunks: tl.tensor, tokens: tl.tensor, STATE: tl.constexpr,
     PROJECTED: tl.constexpr, CHANNELS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr,
     UNIT_HEADS: tl.constexpr, PAST: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr,
-    PDL: tl.constexpr,
+    MAX_DRAFTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     # Not `pdl_wait`: if the scan started up early, its few long programs would crowd onto the first
     # SMs to fall idle, and take twice as long.
@@ -108,33 +121,32 @@ def _convolve(
     channel = row * KEY + column
     inside = (column < KEY) & (channel < CHANNELS)
 
+    OPENING: tl.constexpr = max(PAST, 1 + MAX_DRAFTS)
     opens_chunk = program < chunks
-    chunk_ptr = chunks_ptr + 4 * program
+    first, end, source, destination, drafts, rejected = read_chunk(chunks_ptr, program, opens_chunk)
     if opens_chunk:
-        first, count = tl.load(chunk_ptr), tl.minimum(tl.load(chunk_ptr + 1), PAST)
+        count = tl.minimum(end, OPENING)
         wanted = (1 << count) - 1
     else:
-        first = (program - chunks) * RUN
-        count = tl.minimum(tokens - first, RUN)
-        wanted = _inner_tokens(chunks_ptr, chunks, first, PAST, RUN)
+        start = (program - chunks) * RUN
+        first, count = start.to(tl.int64), tl.minimum(tokens - start, RUN)
+        wanted = _inner_tokens(chunks_ptr, chunks, start, OPENING, RUN)
         if block == 0:
             _store_gates(
                 step_ptr, strength_ptr, a_log_ptr, dt_bias_ptr, min_step, max_step, gates_ptr,
-                first.to(tl.int64) + tl.arange(0, RUN), tokens, PROJECTED, HEADS,
+                first + tl.arange(0, RUN), tokens, PROJECTED, HEADS,
             )  # fmt: skip
     if wanted == 0:
         return
 
-    x_ptr += first.to(tl.int64) * PROJECTED
-    mixed_ptr += first.to(tl.int64) * CHANNELS
-    source = tl.load(chunk_ptr + 2, opens_chunk, -1).to(tl.int64)
+    x_ptr += first * PROJECTED
+    mixed_ptr += first * CHANNELS
+    kept_ptr = windows_ptr + source * STATE + rejected * CHANNELS
     window, weights = (), ()
-    for tap in tl.static_range(PAST):
-        kept_ptr = windows_ptr + source * STATE + tap * CHANNELS
-        kept = tl.load(kept_ptr + channel, inside & (source >= 0), 0.0)
-        in_step = inside & ~opens_chunk & (first + tap >= PAST)
-        near = tl.load(x_ptr + (tap - PAST) * PROJECTED + channel, in_step, 0.0).to(tl.float32)
-        window += (tl.where(opens_chunk, kept, near),)  # type: ignore[assignment]
+    for back in tl.static_range(PAST, 0, -1):
+        at = tl.where(opens_chunk, kept_ptr + (back - 1) * CHANNELS, x_ptr - back * PROJECTED)
+        exists = tl.where(opens_chunk, source >= 0, first >= back)
+        window += (tl.load(at + channel, inside & exists, 0.0).to(tl.float32),)  # type: ignore[assignment]
     for tap in tl.static_range(PAST + 1):
         weights += (tl.load(weight_ptr + tap * CHANNELS + channel, inside, 0.0),)  # type: ignore[assignment]
     bias = tl.zeros(channel.shape, tl.float32)
@@ -155,13 +167,16 @@ def _convolve(
         tl.store(mixed_ptr + token * CHANNELS + channel, y, inside & ((wanted >> token) & 1 != 0))
 
     if opens_chunk:
-        end, destination = tl.load(chunk_ptr + 1).to(tl.int64), tl.load(chunk_ptr + 3).to(tl.int64)
+        latest = ()
+        for back in tl.static_range(PAST + MAX_DRAFTS):
+            last = end.to(tl.int64) - 1 - back
+            at = tl.where(last >= 0, x_ptr + last * PROJECTED, kept_ptr - (last + 1) * CHANNELS)
+            exists = (back < PAST + drafts) & ((last >= 0) | (source >= 0))
+            latest += (tl.load(at + channel, inside & exists, 0.0),)  # type: ignore[assignment]
         tl.debug_barrier()  # In a small tile, several threads have read each number.
-        for tap in tl.static_range(PAST):
-            last_ptr = x_ptr + (end - PAST + tap) * PROJECTED
-            last = tl.load(last_ptr + channel, inside & (end > PAST), 0.0).to(tl.float32)
-            at = windows_ptr + destination * STATE + tap * CHANNELS + channel
-            tl.store(at, tl.where(end > PAST, last, window[tap]), inside)
+        for back in tl.static_range(PAST + MAX_DRAFTS):
+            at = windows_ptr + destination * STATE + back * CHANNELS
+            tl.store(at + channel, latest[back], inside & (back < PAST + drafts))
 
 
 def convolve(
@@ -177,16 +192,17 @@ def convolve(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """q, k and v as [tokens, channels] of `dtype`, and the gates. Advances the states' `windows`.
 
+    Those are [states, rows, channels] of `x`'s type, with a row for each draft that there may be.
     The first `unit_heads` heads of `key_size` channels are scaled to length one. The gates are
     float32 [tokens, value heads, 4]: decay - 1, the strength, log2(decay), and a gap.
     """
     (tokens, channels), heads = x.shape, len(gate_inputs.a_log)
     mixed, gates = x.new_empty(x.shape, dtype=dtype), weight.new_empty(tokens, heads, 4)
     rows = max(1, _CHANNELS // triton.next_power_of_2(key_size))
-    blocks = triton.cdiv(channels, rows * key_size)
+    blocks, past = triton.cdiv(channels, rows * key_size), len(weight) - 1
     _convolve[((len(chunks) + triton.cdiv(tokens, _RUN)) * blocks,)](
         x, weight, bias, windows, chunks, mixed, *gate_inputs, gates, len(chunks), tokens,
-        windows.stride(0), x.stride(0), channels, heads, key_size, unit_heads, len(weight) - 1,
-        _RUN, rows, num_warps=4, **launch_options(x.device),
+        windows.stride(0), x.stride(0), channels, heads, key_size, unit_heads, past, _RUN, rows,
+        windows.shape[1] - past, num_warps=4, **launch_options(x.device),
     )  # fmt: skip
     return mixed, gates

@@ -14,7 +14,8 @@ multiply-adds inside each thread.
 
 Decoding is bound by reading and writing S. So a decoded token stores only its update, which is a
 hundredth of the size, and leaves it *pending*. Each chunk first applies the pending updates again,
-with the same instructions, and S is written when there is no room for another.
+with the same instructions, and S is written when there is no room for another. Drafts always
+stay pending, so that the next chunk can leave out those that were rejected.
 """
 
 from typing import NamedTuple
@@ -25,6 +26,7 @@ import triton.language as tl
 
 from batchgen_kernels.arithmetic import ordered_sum
 from batchgen_kernels.launch import launch_options, pdl_wait
+from batchgen_kernels.recurrent_inputs import read_chunk
 
 _SLICE = 32  # keys. This decides the order of the sums.
 _ROWS, _WARPS, _STAGES = 32, 2, 4  # These only change the speed, and were measured on an H100.
@@ -37,7 +39,7 @@ class Tensors(NamedTuple):
     gates: torch.Tensor  # see `recurrent_inputs.convolve`
     skip: torch.Tensor | None  # float32 [value heads]; skip * v is added to the output
     states: torch.Tensor  # float32 [states, *]; a row starts with the heads' matrices
-    chunks: torch.Tensor  # int32 [*, 4]: first token, tokens, source state or -1, destination
+    chunks: torch.Tensor  # int32 [*, 6]: see `read_chunk`
     out: torch.Tensor  # [tokens, values]
 
     def sizes(self) -> tuple[int, ...]:
@@ -110,17 +112,16 @@ def _take_token(
 def _scan(
     q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, gates_ptr: tl.tensor,
     skip_ptr: tl.tensor, states_ptr: tl.tensor, chunks_ptr: tl.tensor, out_ptr: tl.tensor,
-    counts_ptr: tl.tensor, updates_ptr: tl.tensor, STATE: tl.constexpr, CHANNELS: tl.constexpr,
+    ends_ptr: tl.tensor, updates_ptr: tl.tensor, STATE: tl.constexpr, CHANNELS: tl.constexpr,
     KEY_HEADS: tl.constexpr, KEY: tl.constexpr, HEADS: tl.constexpr, VALUE: tl.constexpr,
-    DELTA: tl.constexpr, LIMIT: tl.constexpr, MAX_PENDING: tl.constexpr, UPDATE: tl.constexpr,
-    SLICE: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+    DELTA: tl.constexpr, HALF: tl.constexpr, UPDATE: tl.constexpr, SLICE: tl.constexpr,
+    ROWS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     BLOCKS: tl.constexpr = triton.cdiv(VALUE, ROWS)
-    chunk_ptr = chunks_ptr + 4 * tl.program_id(1)
-    first, count = tl.load(chunk_ptr).to(tl.int64), tl.load(chunk_ptr + 1)
-    source, destination = tl.load(chunk_ptr + 2).to(tl.int64), tl.load(chunk_ptr + 3).to(tl.int64)
-    if (count == 0) | (count >= LIMIT):
+    index = tl.num_programs(1) - 1 - tl.program_id(1)  # Prompts come last, and take the longest.
+    first, count, source, destination, drafts, rejected = read_chunk(chunks_ptr, index)
+    if count == 0:
         return
 
     head = tl.program_id(0) // BLOCKS
@@ -138,53 +139,59 @@ def _scan(
         skip_ptr += head
 
     # An update is what was written to each value, then k, and then each head's change.
-    k_at, change_at, pending = HEADS * VALUE + key, HEADS * VALUE + KEY_HEADS * KEY + head, 0
-    if MAX_PENDING:
-        own_count_ptr = counts_ptr + source * STATE + head * VALUE + first_row
-        pending = tl.load(own_count_ptr, source >= 0, 0.0).to(tl.int32)
-        for turn in range(pending):
-            old_ptr = updates_ptr + source * STATE + turn * UPDATE
-            k, change = _slices(old_ptr + k_at, True, KEY, SLICE), tl.load(old_ptr + change_at)
-            matrix = _updated(matrix, k, tl.load(old_ptr + value, inside, 0.0), change, DELTA)
+    k_at, change_at = HEADS * VALUE + key, HEADS * VALUE + KEY_HEADS * KEY + head
+    end = tl.load(ends_ptr + source * STATE + head * VALUE + first_row, source >= 0, 0) - rejected
+    begin = end // HALF * HALF
+    for place in range(begin, end):
+        old_ptr = updates_ptr + source * STATE + place * UPDATE
+        k, change = _slices(old_ptr + k_at, True, KEY, SLICE), tl.load(old_ptr + change_at)
+        matrix = _updated(matrix, k, tl.load(old_ptr + value, inside, 0.0), change, DELTA)
 
-    defers = (count == 1) & (source == destination) & (pending < MAX_PENDING)
-    if MAX_PENDING and defers:  # Programs that share k or the change all store the same numbers.
-        _, written = _take_token(
-            matrix, q_ptr, k_ptr, v_ptr, gates_ptr, skip_ptr, out_ptr, inside, KEY, DELTA, SLICE
-        )
-        new_ptr = updates_ptr + destination * STATE + pending * UPDATE
-        column = tl.arange(0, triton.next_power_of_2(KEY))
-        tl.store(new_ptr + value, written, inside)
-        tl.store(new_ptr + k_at + column, tl.load(k_ptr + column, column < KEY), column < KEY)
-        tl.store(new_ptr + change_at, tl.load(gates_ptr))
-    else:
-        for token in tl.range(0, count.to(tl.int64), num_stages=STAGES):
+    deferred = count
+    if (source != destination) | (end + count >= begin + HALF):
+        deferred, end = drafts, HALF - begin
+        for token in tl.range(0, (count - drafts).to(tl.int64), num_stages=STAGES):
             at = token * CHANNELS
             matrix = _take_token(
                 matrix, q_ptr + at, k_ptr + at, v_ptr + at, gates_ptr + token * (HEADS * 4),
                 skip_ptr, out_ptr + token * (HEADS * VALUE), inside, KEY, DELTA, SLICE,
             )[0]  # fmt: skip
-        for index in tl.static_range(len(matrix)):
-            columns = index * SLICE + tl.arange(0, SLICE)[None, :]
+        for part in tl.static_range(len(matrix)):
+            columns = part * SLICE + tl.arange(0, SLICE)[None, :]
             slice_ptr = states_ptr + destination * STATE + value * KEY + columns
-            tl.store(slice_ptr, matrix[index], inside & (columns < KEY))
-    if MAX_PENDING:
-        tl.debug_barrier()  # Every thread has read the count.
-        tl.store(counts_ptr + destination * STATE + value, tl.where(defers, pending + 1, 0), inside)
+            tl.store(slice_ptr, matrix[part], inside & (columns < KEY))
+
+    column = tl.arange(0, triton.next_power_of_2(KEY))
+    for token in range((count - deferred).to(tl.int64), count):
+        at, gate_ptr = token * CHANNELS, gates_ptr + token * (HEADS * 4)
+        whole_k, change = tl.load(k_ptr + at + column, column < KEY), tl.load(gate_ptr)
+        matrix, written = _take_token(
+            matrix, q_ptr + at, k_ptr + at, v_ptr + at, gate_ptr, skip_ptr,
+            out_ptr + token * (HEADS * VALUE), inside, KEY, DELTA, SLICE,
+        )  # fmt: skip
+        new_ptr = updates_ptr + destination * STATE + end * UPDATE
+        tl.store(new_ptr + value, written, inside)
+        tl.store(new_ptr + k_at + column, whole_k, column < KEY)  # Others store the same numbers.
+        tl.store(new_ptr + change_at, change)
+        end += 1
+    tl.debug_barrier()  # Every thread has read the old end.
+    tl.store(ends_ptr + destination * STATE + value, end, inside)
 
 
-class Pending(NamedTuple):
-    """Parts of `Tensors.states`."""
+class PendingUpdates(NamedTuple):
+    """Parts of `Tensors.states`.
 
-    counts: torch.Tensor  # [states, values]: how many updates each row of the matrices lacks
-    updates: torch.Tensor  # [states, the most that may be pending, *]
+    The places for updates come in two halves, of which the first ends in a gap. Writing S moves a
+    state to the other half, since a slower program may still be reading the one that it was in.
+    """
+
+    ends: torch.Tensor  # int32 [states, values]: the place after the last update that a row lacks
+    updates: torch.Tensor  # [states, places, *]
 
 
-def scan(tensors: Tensors, pending: Pending, delta: bool, limit: int | None) -> None:
-    """With a `limit`, only shorter chunks run. The other kernel knows of no pending updates."""
-    (_, heads, value_size), (_, max_pending, update_size) = tensors.v.shape, pending.updates.shape
+def scan(tensors: Tensors, pending: PendingUpdates, delta: bool) -> None:
+    (_, heads, value_size), (_, places, update_size) = tensors.v.shape, pending.updates.shape
     _scan[heads * triton.cdiv(value_size, _ROWS), len(tensors.chunks)](
-        *tensors, *pending, *tensors.sizes(), delta, limit or 2**31 - 1,
-        0 if limit else max_pending, update_size, _SLICE, _ROWS, _STAGES, num_warps=_WARPS,
-        **launch_options(tensors.out.device),
+        *tensors, *pending, *tensors.sizes(), delta, (places + 1) // 2, update_size, _SLICE, _ROWS,
+        _STAGES, num_warps=_WARPS, **launch_options(tensors.out.device),
     )  # fmt: skip

@@ -1,7 +1,7 @@
 """The recurrence of `recurrent_scan.py`, a tile of tokens at a time, on tensor cores.
 
-Its rounding depends on where the tiles fall, so it serves only bfloat16 without batch
-invariance. It is the chunkwise form of "Gated Delta Networks" (Yang, Kautz and Hatamizadeh, 2024).
+It serves bfloat16, and is the chunkwise form of "Gated Delta Networks" (Yang, Kautz and
+Hatamizadeh, 2024).
 
 Let the columns of Q, K and V be a tile's tokens, and S the matrix before them. Let d[i] be the
 decay from the tile's start through token i, and D[j, i] that from token j to token i >= j. If U
@@ -15,21 +15,37 @@ before it already say about its key, which makes a triangular system:
 
     U @ (I + above_diagonal(K.T @ K * D * strength)) = (V - (S @ K) * d) * strength
 
-One program takes some rows of one head's S through a whole chunk, so nothing but the output is
-written to memory on the way.
+The same bits in any batch. Rounding depends on where the tiles fall, so they are counted from the
+sequence's start, wherever its chunks end. A state holds S as it was after a whole tile, and the
+tokens since then, which are *pending*. A chunk takes those again before its own. No token's result
+depends on a later one, so it is the same in an unfinished tile. Drafts always stay pending, so that
+the next chunk can leave out those that were rejected.
+
+Reading half of S. Outputs need S only in bfloat16. So a state keeps the upper 16 bits of its
+numbers apart from the lower, and a decoded token that does not finish a tile reads only the upper.
 """
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 
 from batchgen_kernels.arithmetic import INTERPRETED, dot
 from batchgen_kernels.launch import launch_options, pdl_wait
+from batchgen_kernels.recurrent_inputs import read_chunk
 from batchgen_kernels.recurrent_scan import Tensors
 
-MIN_TOKENS = 16  # A shorter chunk is quicker a token at a time.
-# Measured on an H100. Tiles of 64 tokens spill registers, and are slower on short chunks.
-_TILE, _ROWS, _WARPS, _STAGES = 32, 64, 4, 2
-_LANES = 32  # at most
+_ROWS, _WARPS, _STAGES, _REGISTERS = 64, 4, 2, 168
+
+
+class PendingTokens(NamedTuple):
+    """Parts of `Tensors.states`."""
+
+    counts: torch.Tensor  # int32 [states]
+    gates: torch.Tensor  # float32 [states, places * value heads * 4]
+    k: torch.Tensor  # bfloat16 [states, places * keys]
+    v: torch.Tensor  # bfloat16 [states, places * values]
 
 
 @triton.jit
@@ -63,96 +79,229 @@ def _inverse(above: tl.tensor) -> tl.tensor:
     return inverse
 
 
-@triton.jit(do_not_specialize=["chunks"])
-def _scan_tiles(
-    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, gates_ptr: tl.tensor,
-    skip_ptr: tl.tensor, states_ptr: tl.tensor, chunks_ptr: tl.tensor, out_ptr: tl.tensor,
-    chunks: tl.tensor, STATE: tl.constexpr, CHANNELS: tl.constexpr, KEY_HEADS: tl.constexpr,
-    KEY: tl.constexpr, HEADS: tl.constexpr, VALUE: tl.constexpr, DELTA: tl.constexpr,
-    LEAST: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    pdl_wait(PDL)
-    BLOCKS: tl.constexpr = triton.cdiv(VALUE, ROWS)
-    head = tl.program_id(0) // BLOCKS
-    row = tl.program_id(0) % BLOCKS * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, max(16, triton.next_power_of_2(KEY)))[None, :]
-    value, key = head * VALUE + row, head // (HEADS // KEY_HEADS) * KEY + column
-    real_row, real_column = (row < VALUE) | (VALUE % ROWS == 0), column < KEY
-    offset = tl.arange(0, TILE)
-
-    # The long chunks are dealt in turn to a few lanes of programs. A program for every chunk would
-    # cost a decoding step thousands of large programs that find nothing to do.
-    chunk, turn = _long_chunk(chunks_ptr, chunks, tl.program_id(1), LEAST), tl.program_id(1)
-    while chunk < chunks:
-        chunk_ptr = chunks_ptr + 4 * chunk
-        first, count = tl.load(chunk_ptr).to(tl.int64), tl.load(chunk_ptr + 1)
-        source = tl.load(chunk_ptr + 2).to(tl.int64)
-        inside = real_row & real_column
-        matrix = tl.load(
-            states_ptr + source * STATE + (value * KEY + column), inside & (source >= 0), 0.0
-        )
-
-        for start in tl.range(0, count, TILE, num_stages=STAGES):
-            real, token = start + offset < count, first + start
-            at = offset[:, None] * CHANNELS + key
-            k = tl.load(k_ptr + token * CHANNELS + at, real[:, None] & real_column, 0.0)
-            q = tl.load(q_ptr + token * CHANNELS + at, real[:, None] & real_column, 0.0)
-            at = offset[None, :] * CHANNELS + value
-            v = tl.load(v_ptr + token * CHANNELS + at, real[None, :] & real_row, 0.0)
-            gate_ptr = gates_ptr + (token * HEADS + head) * 4 + offset * (HEADS * 4)
-            strength = tl.load(gate_ptr + 1, real, 0.0)[None, :]
-            log_decays = tl.load(gate_ptr + 2, real, 0.0)
-            log_so_far, log_whole = tl.cumsum(log_decays), tl.sum(log_decays)
-            so_far = tl.exp2(log_so_far)[None, :]
-            between = tl.exp2(log_so_far[None, :] - log_so_far[:, None])
-            between = tl.where(offset[:, None] <= offset[None, :], between, 0.0)
-
-            scores = (dot(k, tl.trans(q)) * between).to(tl.bfloat16)
-            if DELTA:
-                inverse = _inverse(dot(k, tl.trans(k)) * between * strength)
-                inverse = (inverse.to(tl.float32) * strength.T).to(tl.bfloat16)
-            rounded = matrix.to(tl.bfloat16)
-            if DELTA:
-                news = tl.fma(dot(rounded, tl.trans(k)), -so_far, v.to(tl.float32))
-                written = dot(news.to(tl.bfloat16), inverse)
-            else:
-                written = v * strength
-            out = dot(written.to(tl.bfloat16), scores, dot(rounded, tl.trans(q)) * so_far)
-            if DELTA:
-                out *= KEY**-0.5
-            if skip_ptr is not None:
-                out += v * tl.load(skip_ptr + head)
-            at = offset[None, :] * (HEADS * VALUE) + value
-            tl.store(out_ptr + token * (HEADS * VALUE) + at, out, real[None, :] & real_row)
-            lasting = written * tl.exp2(log_whole - log_so_far)[None, :]
-            matrix = dot(lasting.to(tl.bfloat16), k, matrix * tl.exp2(log_whole))
-
-        destination = tl.load(chunk_ptr + 3).to(tl.int64)
-        tl.store(states_ptr + destination * STATE + (value * KEY + column), matrix, inside)
-        turn += tl.num_programs(1)
-        chunk = _long_chunk(chunks_ptr, chunks, turn, LEAST)
+@triton.jit
+def _upper_half(matrix: tl.tensor) -> tl.tensor:
+    """The nearest bfloat16. With the lower 16 bits as a signed number, nothing is lost."""
+    bits = (matrix.to(tl.int32, bitcast=True) + 0x8000) >> 16
+    return bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
 
 
 @triton.jit
-def _long_chunk(
-    chunks_ptr: tl.tensor, chunks: tl.tensor, rank: tl.tensor, LEAST: tl.constexpr
+def _load_matrix(upper_ptr: tl.tensor, live: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    upper = tl.load(upper_ptr, live, 0.0).to(tl.int16, bitcast=True)
+    lower = tl.load(upper_ptr + SIZE, live, 0.0).to(tl.int16, bitcast=True)
+    return ((upper.to(tl.int32) << 16) + lower).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _store_matrix(
+    upper_ptr: tl.tensor, matrix: tl.tensor, live: tl.tensor, SIZE: tl.constexpr
+) -> None:  # fmt: skip
+    lower = matrix.to(tl.int32, bitcast=True).to(tl.int16)
+    tl.store(upper_ptr, _upper_half(matrix), live)
+    tl.store(upper_ptr + SIZE, lower.to(tl.bfloat16, bitcast=True), live)
+
+
+@triton.jit
+def _rows_at(rows: tl.tuple, place: tl.tensor, pending: tl.tensor) -> tl.tensor:
+    """A pointer for each place. `rows` has place 0 and a stride, in the state and in the step."""
+    old_ptr, old_stride, new_ptr, new_stride = rows
+    wide = tl.cast(place, tl.int64)
+    return tl.where(place < pending, old_ptr + wide * old_stride, new_ptr + wide * new_stride)
+
+
+@triton.jit
+def _relate(
+    inputs: tl.tuple, place: tl.tensor, pending: tl.tensor, end: tl.tensor, KEY: tl.constexpr,
+    DELTA: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """All that follows from a tile's tokens alone, and so is the same for every row of S."""
+    queries, keys, _, gates = inputs
+    place = tl.minimum(place, end - 1)  # What fills the rest of a tile changes no result.
+    column = tl.arange(0, max(16, triton.next_power_of_2(KEY)))[None, :]
+    q_ptr = queries[0] + tl.maximum(place, pending).to(tl.int64) * queries[1]
+    q = tl.load(q_ptr[:, None] + column, column < KEY, 0.0)
+    k = tl.load(_rows_at(keys, place, pending)[:, None] + column, column < KEY, 0.0)
+    gate_ptr = _rows_at(gates, place, pending)
+    strength, log_so_far = tl.load(gate_ptr + 1), tl.cumsum(tl.load(gate_ptr + 2))
+
+    offset = tl.arange(0, place.shape[0])
+    between = tl.exp2(log_so_far[None, :] - log_so_far[:, None])
+    between = tl.where(offset[:, None] <= offset[None, :], between, 0.0)
+    scores = (dot(k, q.T) * between).to(tl.bfloat16)
+    weights = strength[None, :]  # from what is new in the tokens to what they write
+    if DELTA:
+        inverse = _inverse(dot(k, k.T) * between * weights)
+        weights = (inverse.to(tl.float32) * strength[:, None]).to(tl.bfloat16)
+    return q, k, log_so_far, scores, weights
+
+
+@triton.jit
+def _take_tile(
+    rounded: tl.tensor, top: tl.tensor, real_row: tl.tensor, tile: tl.tuple, inputs: tl.tuple,
+    place: tl.tensor, pending: tl.tensor, end: tl.tensor, skip_ptr: tl.tensor, out_ptr: tl.tensor,
+    KEY: tl.constexpr, VALUES: tl.constexpr, DELTA: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Store the new tokens' outputs for the rows of S from `top`. Returns U."""
+    q, k, log_so_far, scores, weights = tile
+    row, so_far = top + tl.arange(0, rounded.shape[0])[:, None], tl.exp2(log_so_far)[None, :]
+    v_ptr = _rows_at(inputs[2], tl.minimum(place, end - 1), pending)
+    v = tl.load(v_ptr[None, :] + row, real_row, 0.0).to(tl.float32)
+    if DELTA:
+        written = dot(tl.fma(dot(rounded, k.T), -so_far, v).to(tl.bfloat16), weights)
+    else:
+        written = v * weights
+    out = dot(written.to(tl.bfloat16), scores, dot(rounded, q.T) * so_far)
+    if DELTA:
+        out *= KEY**-0.5
+    if skip_ptr is not None:
+        out += v * tl.load(skip_ptr)
+    is_new = ((place >= pending) & (place < end))[None, :]
+    tl.store(out_ptr + place.to(tl.int64)[None, :] * VALUES + row, out, real_row & is_new)
+    return written
+
+
+@triton.jit
+def _after_tile(matrix: tl.tensor, tile: tl.tuple, written: tl.tensor) -> tl.tensor:
+    _, k, log_so_far, _, _ = tile
+    log_whole = tl.sum(tl.where(tl.arange(0, k.shape[0]) == k.shape[0] - 1, log_so_far, 0.0))
+    lasting = written * tl.exp2(log_whole - log_so_far)[None, :]
+    return dot(lasting.to(tl.bfloat16), k, matrix * tl.exp2(log_whole))
+
+
+@triton.jit
+def _places(chunk: tl.tuple, old_count_ptr: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """Where the chunk starts, where it ends, and where its last whole tile without drafts ends.
+
+    Places count from the first pending token.
+    """
+    _, count, source, _, drafts, rejected = chunk
+    pending = tl.load(old_count_ptr, source >= 0, 0) - rejected
+    return pending, pending + count, (pending + count - drafts) // TILE * TILE
+
+
+@triton.jit
+def _scan_tiles(
+    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, gates_ptr: tl.tensor,
+    skip_ptr: tl.tensor, states_ptr: tl.tensor, chunks_ptr: tl.tensor, out_ptr: tl.tensor,
+    counts_ptr: tl.tensor, old_gates_ptr: tl.tensor, old_k_ptr: tl.tensor, old_v_ptr: tl.tensor,
+    STATE: tl.constexpr, CHANNELS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY: tl.constexpr,
+    HEADS: tl.constexpr, VALUE: tl.constexpr, span: tl.tensor, DELTA: tl.constexpr,
+    TILE: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes `span` rows of one head's S through a chunk, `ROWS` at a time."""
+    pdl_wait(PDL)
+    VALUES: tl.constexpr = HEADS * VALUE
+    index = tl.num_programs(1) - 1 - tl.program_id(1)  # Prompts come last, and take the longest.
+    chunk = read_chunk(chunks_ptr, index)
+    first, count, source, destination, _drafts, _rejected = chunk
+    if count == 0:
+        return
+    pending, end, settled = _places(chunk, counts_ptr + source * STATE, TILE)
+    writes = (settled > 0) | (source != destination)
+
+    head, first_row = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * span
+    key, value = head // (HEADS // KEY_HEADS) * KEY, head * VALUE
+    old, origin = source * STATE, first - pending
+    gates_ptr += (origin * HEADS + head) * 4
+    inputs = (
+        (q_ptr + origin * CHANNELS + key, CHANNELS),
+        (old_k_ptr + 2 * old + key, KEY_HEADS * KEY, k_ptr + origin * CHANNELS + key, CHANNELS),
+        (old_v_ptr + 2 * old + value, VALUES, v_ptr + origin * CHANNELS + value, CHANNELS),
+        (old_gates_ptr + old + 4 * head, 4 * HEADS, gates_ptr, 4 * HEADS),
+    )
+    out_ptr += origin * VALUES + value
+    if skip_ptr is not None:
+        skip_ptr += head
+    upper_ptr = states_ptr.to(tl.pointer_type(tl.bfloat16)) + value * KEY
+    from_ptr, to_ptr = upper_ptr + 2 * old, upper_ptr + 2 * destination * STATE
+    row, offset = tl.arange(0, ROWS)[:, None], tl.arange(0, TILE)
+    column = tl.arange(0, max(16, triton.next_power_of_2(KEY)))[None, :]
+    at = row * KEY + column
+
+    if (end <= TILE) & ~writes:
+        tile = _relate(inputs, offset, pending, end, KEY, DELTA)
+        for top in tl.range(first_row, first_row + span, ROWS, num_stages=STAGES):
+            real_row = (top + row < VALUE) | (VALUE % ROWS == 0)
+            rounded = tl.load(from_ptr + top * KEY + at, real_row & (column < KEY), 0.0)
+            _take_tile(
+                rounded, top, real_row, tile, inputs, offset, pending, end, skip_ptr, out_ptr, KEY,
+                VALUES, DELTA,
+            )  # fmt: skip
+        return
+
+    # Addresses that were worked out ahead of these loops would crowd S out of the registers.
+    for top in tl.range(first_row, first_row + span, ROWS, num_stages=1, disable_licm=True):
+        real_row = (top + row < VALUE) | (VALUE % ROWS == 0)
+        inside = real_row & (column < KEY)
+        matrix = _load_matrix(from_ptr + top * KEY + at, inside & (source >= 0), VALUES * KEY)
+        for is_tail in tl.range(2, num_stages=1, disable_licm=True):
+            stop = tl.where(is_tail == 1, end, settled)
+            for start in tl.range(is_tail * settled, stop, TILE, num_stages=STAGES):
+                tile = _relate(inputs, start + offset, pending, end, KEY, DELTA)
+                written = _take_tile(
+                    _upper_half(matrix), top, real_row, tile, inputs, start + offset, pending, end,
+                    skip_ptr, out_ptr, KEY, VALUES, DELTA,
+                )  # fmt: skip
+                matrix = _after_tile(matrix, tile, written)
+            if writes & (is_tail == 0):
+                _store_matrix(to_ptr + top * KEY + at, matrix, inside, VALUES * KEY)
+
+
+@triton.jit
+def _load_row(
+    rows: tl.tuple, place: tl.tensor, pending: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """The long chunk that has `rank` long ones before it, or a number past the last chunk."""
-    found, seen = 0, 0
-    for base in range(0, chunks, 512):
-        chunk = base + tl.arange(0, 512)
-        long = (tl.load(chunks_ptr + 4 * chunk + 1, chunk < chunks, 0) >= LEAST).to(tl.int32)
-        found += tl.sum((seen + tl.cumsum(long) <= rank).to(tl.int32))
-        seen += tl.sum(long)
-    return found
+    column = tl.arange(0, triton.next_power_of_2(WIDTH))
+    return tl.load(_rows_at(rows, place, pending) + column, column < WIDTH)
 
 
-def scan_tiles(tensors: Tensors, delta: bool) -> None:
-    """Run the chunks of `MIN_TOKENS` or more."""
-    (tokens, heads, value_size), chunks = tensors.v.shape, len(tensors.chunks)
-    lanes = min(chunks, triton.cdiv(tokens, 128), _LANES)
-    _scan_tiles[heads * triton.cdiv(value_size, _ROWS), lanes](
-        *tensors, chunks, *tensors.sizes(), delta, MIN_TOKENS, _TILE, _ROWS, _STAGES,
-        num_warps=_WARPS, **launch_options(tensors.out.device),
+@triton.jit
+def _store_row(ptr: tl.tensor, place: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> None:
+    column = tl.arange(0, row.shape[0])
+    tl.store(ptr + place * WIDTH + column, row, column < WIDTH)
+
+
+@triton.jit
+def _keep_pending(
+    k_ptr: tl.tensor, v_ptr: tl.tensor, gates_ptr: tl.tensor, chunks_ptr: tl.tensor,
+    counts_ptr: tl.tensor, old_gates_ptr: tl.tensor, old_k_ptr: tl.tensor, old_v_ptr: tl.tensor,
+    STATE: tl.constexpr, CHANNELS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
+    GATES: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Replace the pending tokens. The scan cannot, since several of its programs read each."""
+    pdl_wait(PDL)
+    chunk = read_chunk(chunks_ptr, tl.program_id(0))
+    first, count, source, destination, _drafts, _rejected = chunk
+    if count == 0:
+        return
+    pending, end, settled = _places(chunk, counts_ptr + source * STATE, TILE)
+    old, new, origin = source * STATE, destination * STATE, first - pending
+    keys = old_k_ptr + 2 * old, KEYS, k_ptr + origin * CHANNELS, CHANNELS
+    values = old_v_ptr + 2 * old, VALUES, v_ptr + origin * CHANNELS, CHANNELS
+    gates = old_gates_ptr + old, GATES, gates_ptr + origin * GATES, GATES
+    for place in range(tl.where((settled == 0) & (source == destination), pending, settled), end):
+        k, v = _load_row(keys, place, pending, KEYS), _load_row(values, place, pending, VALUES)
+        gate = _load_row(gates, place, pending, GATES)
+        _store_row(old_k_ptr + 2 * new, place - settled, k, KEYS)
+        _store_row(old_v_ptr + 2 * new, place - settled, v, VALUES)
+        _store_row(old_gates_ptr + new, place - settled, gate, GATES)
+    tl.debug_barrier()  # Every thread has read the count.
+    tl.store(counts_ptr + new, end - settled)
+
+
+def scan_tiles(tensors: Tensors, pending: PendingTokens, tile: int, delta: bool) -> None:
+    (tokens, heads, value_size), chunks = tensors.v.shape, tensors.chunks
+    sizes, options = tensors.sizes(), launch_options(chunks.device)
+    blocks = triton.cdiv(value_size, _ROWS)
+    # Many short chunks fill the chip with a program for each head, which relates its tokens once.
+    together = blocks if len(chunks) >= 32 and tokens <= 4 * len(chunks) else 1
+    _scan_tiles[heads * blocks // together, len(chunks)](
+        *tensors, *pending, *sizes, together * _ROWS, delta, tile, _ROWS, _STAGES,
+        num_warps=_WARPS, maxnreg=_REGISTERS, **options,
+    )  # fmt: skip
+    widths = (x.shape[1:].numel() for x in (tensors.k, tensors.v, tensors.gates))
+    _keep_pending[(len(chunks),)](
+        tensors.k, tensors.v, tensors.gates, chunks, *pending, *sizes[:2], *widths, tile,
+        num_warps=8, **options,
     )  # fmt: skip

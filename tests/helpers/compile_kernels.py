@@ -169,7 +169,7 @@ def recurrent(shape, dtype, **changes):
     x, states = torch.empty(32, shape.projected, dtype=dtype), torch.empty(1, shape.state_size)
     ops = TritonOps(dtype, invariant=dtype == torch.float32)
     out_proj = ops.linear(torch.ones(16, shape.values), None)
-    ops.recur(x, layer, states, torch.zeros(4, 4, dtype=torch.int32), out_proj)
+    ops.recur(x, layer, states, torch.zeros(4, 6, dtype=torch.int32), out_proj)
 
 
 def shared_expert(rows):

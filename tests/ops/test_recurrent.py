@@ -107,15 +107,15 @@ class Case:
             return copy.deepcopy(self.module).double()(x.double()[None])[0]
 
     def step(self, recur, states, work):
-        """Run (inputs, source, destination) chunks among padding, and return their outputs."""
+        """Outputs of chunks among padding: (inputs, source, destination[, drafts, rejected])."""
         padding = torch.full_like(work[0][0][:1], torch.nan)
-        rows, first = [[0, 0, 0, 0]], 0
-        for x, source, destination in work:
-            rows.append([first, len(x), source, destination])
+        rows, first = [[0] * 6], 0
+        for x, *fields in work:
+            rows.append([first, len(x), *fields, 0, 0][:6])
             first += len(x)
-        x = torch.cat([x for x, _, _ in work] + [padding])
+        x = torch.cat([x for x, *_ in work] + [padding])
         out = recur(x, self.layer, states, torch.tensor(rows, dtype=torch.int32, device=x.device))
-        return out[:-1].split([len(x) for x, _, _ in work])
+        return out[:-1].split([len(x) for x, *_ in work])
 
     def whole(self, recur, x):
         return self.step(recur, self.states(1), [(x, -1, 0)])[0]
@@ -140,16 +140,39 @@ class Case:
             left = {i: x for i, x in left.items() if len(x)}
         return [torch.cat(parts) for parts in outputs]
 
+    def with_drafts(self, recur, sequences, sizes):
+        """Chunks end in up to three drafts, of which some last ones are noise and are rejected."""
+        rng, states = random.Random(0), self.states(2 * len(sequences))
+        left, slots, rejected = dict(enumerate(sequences)), {}, {}
+        outputs = [[] for _ in sequences]
+        while left:
+            work, kept = [], {}
+            for i, x in left.items():
+                right, wrong = x[: rng.choice(sizes)], self.inputs(rng.randrange(4), x.dtype)
+                drafts = len(wrong) + rng.randrange(min(len(right), 4 - len(wrong)))
+                source = slots.get(i, -1)
+                slots[i] = (
+                    source if source >= 0 and rng.random() < 0.7 else 2 * i + rng.randrange(2)
+                )
+                work.append(
+                    (torch.cat([right, wrong]), source, slots[i], drafts, rejected.get(i, 0))
+                )
+                kept[i], rejected[i] = len(right), len(wrong)
+            for i, out in zip(kept, self.step(recur, states, work), strict=True):
+                outputs[i].append(out[: kept[i]])
+            left = {i: x[kept[i] :] for i, x in left.items() if len(x) > kept[i]}
+        return [torch.cat(parts) for parts in outputs]
+
 
 def error(found, exact):
     return float((found.double() - exact).norm() / exact.norm())
 
 
-def kernels(invariant=True, pieces=1):
+def kernels(pieces=1):
     from batchgen.ops import recurrent_triton
 
     def recur(x, layer, states, chunks):
-        out = recurrent_triton.recur(x, layer, states, chunks, pieces, invariant)
+        out = recurrent_triton.recur(x, layer, states, chunks, pieces)
         if pieces == 1:
             return out.pieces[0]
         return out.pieces.double().sum(0) * (1 if out.scale is None else out.scale[:, None])
@@ -197,6 +220,15 @@ def test_decoding_writes_the_matrices_only_now_and_then(kernel_device, shape):
     found += case.step(recur, states, [(x[7:9], 0, 1)])  # with two updates pending
     found += case.step(recur, states, [(x[9:], 1, 1)])
     assert torch.equal(torch.cat(found), case.whole(recur, x))
+
+
+@each([SMALL[0], slow(SMALL[1])])
+@pytest.mark.parametrize("dtype, tokens", [(torch.float32, 10), (torch.bfloat16, 20)], ids=str)
+def test_rejected_drafts_leave_no_trace(kernel_device, shape, dtype, tokens):
+    case = Case(shape, kernel_device)
+    x = case.inputs(tokens, dtype)
+    (found,) = case.with_drafts(kernels(), [x], [1, 1, 2, tokens // 4])
+    assert torch.equal(found, case.whole(kernels(), x))
 
 
 @each(SMALL)
@@ -251,15 +283,21 @@ def test_the_output_comes_in_pieces(kernel_device, shape, pieces):
 
 
 @each(SMALL)
-def test_tensor_cores_take_long_chunks_of_bfloat16(kernel_device, shape):
-    case = Case(shape, kernel_device)
+def test_bfloat16_goes_in_tiles_wherever_its_chunks_end(kernel_device, shape):
+    case, recur = Case(shape, kernel_device), kernels()
     x, states = case.inputs(35, torch.bfloat16), case.states(2)
-    exact, recur = case.exact(x), kernels(invariant=False)
-    first = case.step(recur, states, [(x[:1], -1, 1), (x[:16], -1, 0)])
-    second = case.step(recur, states, [(x[16:17], 0, 0), (x[1:], 1, 1)])
-    wanted = [exact[:1], exact[:16], exact[16:17], exact[1:]]
-    for found, rows in zip(first + second, wanted, strict=True):
-        assert error(found, rows) < 0.02  # The interpreter rounds bfloat16 towards zero.
+    whole = case.whole(recur, x)
+    assert error(whole, case.exact(x)) < 0.02  # The interpreter rounds bfloat16 towards zero.
+
+    found, changes = [*case.step(recur, states, [(x[:14], -1, 0)])], []
+    for token in x[14:17].split(1):
+        before = states[0, : shape.window_start].view(torch.int32).clone()
+        found += case.step(recur, states, [(token, 0, 0)])
+        changes.append(not torch.equal(states[0, : shape.window_start].view(torch.int32), before))
+    assert changes == [False, True, False]
+    found += case.step(recur, states, [(x[17:19], 0, 1)])
+    found += case.step(recur, states, [(x[19:], 1, 1)])
+    assert torch.equal(torch.cat(found), whole)
 
 
 @pytest.mark.gpu
@@ -276,21 +314,21 @@ def test_published_shapes_in_crowded_steps(shape, dtype):
     sequences = [case.inputs(300 if i < 20 else 5, dtype) for i in range(600)]
     alone = torch.cat([case.whole(kernels(), x) for x in sequences])
     assert torch.equal(torch.cat(case.in_pieces(kernels(), sequences, sizes)), alone)
-    unpromised = torch.cat(case.in_pieces(kernels(invariant=False), sequences, sizes))
-    assert error(unpromised, alone.double()) < 0.01
+    assert torch.equal(torch.cat(case.with_drafts(kernels(), sequences, sizes)), alone)
+    assert error(alone[:300], case.exact(sequences[0])) < 0.01
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("invariant", [True, False])
-def test_a_graph_replays_with_other_chunks(invariant):
-    case, recur = Case(PUBLISHED[0], "cuda"), kernels(invariant)
-    x, states = case.inputs(64, torch.bfloat16), case.states(2)
-    chunks = torch.zeros(3, 4, dtype=torch.int32, device="cuda")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_graph_replays_with_other_chunks(dtype):
+    case, recur = Case(PUBLISHED[0], "cuda"), kernels()
+    x, states = case.inputs(64, dtype), case.states(2)
+    chunks = torch.zeros(3, 6, dtype=torch.int32, device="cuda")
     recur(x, case.layer, states, chunks)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = recur(x, case.layer, states, chunks)
-    chunks[:2] = torch.tensor([[0, 1, -1, 1], [1, 50, -1, 0]])
+    chunks[:2, :4] = torch.tensor([[0, 1, -1, 1], [1, 50, -1, 0]])
     graph.replay()
     assert torch.equal(out[:51], recur(x, case.layer, case.states(2), chunks)[:51])
 
