@@ -16,27 +16,30 @@ from batchgen.bench.speed import options_for, shortened, time_run
 from batchgen.bench.workloads import SHAPES, WORKLOADS
 from batchgen.protocol.options import Options
 from batchgen.runner.input_buffers import to_device
+from batchgen.scheduling.draft_policy import MAX_DRAFT_LENGTH
 
 
-def scripted_drafts(items, outputs, right):
-    """The drafts by prompt. A prompt is known by its last tokens, which are random."""
-    generator, drafts = np.random.default_rng(0), {}
-    for item, [tokens] in zip(items, outputs, strict=True):
-        is_wrong = generator.random(len(tokens)) >= right
-        drafts[tuple(item.prompt["prompt_token_ids"][-4:])] = np.array(tokens) ^ is_wrong
-    return drafts
+def replace_draws(runner, items, outputs, right):
+    """A prompt is known by its last tokens, which are random."""
+    numbers = {tuple(item.prompt["prompt_token_ids"][-4:]): n for n, item in enumerate(items)}
+    longest = max(len(tokens) for [tokens] in outputs)
+    script = np.zeros((len(items), longest + 2 * MAX_DRAFT_LENGTH + 2), np.int32)
+    for row, [tokens] in zip(script, outputs, strict=True):
+        row[: len(tokens)] = tokens
+    script ^= np.random.default_rng(0).random(script.shape) >= right
+    sampler, [script_gpu] = runner.sampler, to_device(runner.platform, script)
+    number_of = np.zeros(len(runner._requests), np.int64)  # by slot
 
+    def fill_slots(slots, fills):
+        type(sampler).fill_slots(sampler, slots, fills)
+        number_of[slots] = [numbers[tuple(fill.request.prompt[-4:])] for fill in fills]
 
-def replace_draws(runner, drafts):
-    sampler = runner.sampler
+    def draw_drafts(logits, rows, further):
+        type(sampler).draw_drafts(sampler, logits, rows, further)
+        places = number_of[rows.slots] * script.shape[1] + rows.positions
+        return script_gpu.take(to_device(runner.platform, places)[0] + further)
 
-    def draw_drafts(logits, rows):
-        type(sampler).draw_drafts(sampler, logits, rows)
-        places = zip(rows.requests, rows.positions.tolist(), strict=True)
-        tokens = [drafts[tuple(request.prompt[-4:])][position] for request, position in places]
-        return to_device(runner.platform, np.array(tokens, np.int32))[0]
-
-    sampler.draw_drafts = draw_drafts
+    sampler.fill_slots, sampler.draw_drafts = fill_slots, draw_drafts
 
 
 def started(model, dtype, **settings):
@@ -55,7 +58,6 @@ def main():
     given = parser.parse_args()
     items = WORKLOADS[given.workload].items()[: given.limit]
     items = [item.with_params(seed=seed) for seed, item in enumerate(items)]  # for every run
-    items = [item.with_params(seed=seed) for seed, item in enumerate(items)]  # for every run
 
     engine = started(given.model, given.dtype)
     engine.prepare(shortened(items))()
@@ -65,10 +67,10 @@ def main():
     engine = None  # The next one needs its memory.
     engine = started(given.model, given.dtype, draft_model="mtp")
     core = engine._llm._core
-    replace_draws(core.runner, scripted_drafts(items, plain.outputs, 0.7))
+    replace_draws(core.runner, items, plain.outputs, 0.7)
     engine.prepare(shortened(items))()
     for right in given.right:
-        replace_draws(core.runner, scripted_drafts(items, plain.outputs, right))
+        replace_draws(core.runner, items, plain.outputs, right)
         proposed, accepted = core.stats.draft_tokens, core.stats.accepted_draft_tokens
         run = time_run(engine, items, 0)
         print(

@@ -157,19 +157,21 @@ class EngineCore:
 
     def step(self) -> list[CoreOutput]:
         """Advance, and return the outputs of what has ended. If this raises, call `reset`."""
-        before, self._in_flight = self._in_flight, self._launch()
-        outputs = self._collect(before) if before else []
-        latest = self._in_flight
-        has_drafts = latest and latest.step.draws.draft_tokens is not None
-        # A CPU has done the step already. With a draft model, most sequences would skip the next.
-        if (
-            latest
-            and has_drafts
-            and (self.config.draft_model or not self._draft_costs.skips_a_step)
-        ):
-            self._in_flight = None
-            outputs += self._collect(latest)
-        return outputs
+        before = self._in_flight
+        if before and self._must_wait_for(before.step):
+            outputs = self._collect(before)
+            self._in_flight = self._launch()
+            return outputs
+        self._in_flight = self._launch()
+        return self._collect(before) if before else []
+
+    def _must_wait_for(self, step: SchedulerOutput) -> bool:
+        """A sequence with draft tokens in flight has no known length, and would skip the next step.
+
+        With a draft model most sequences would, and a CPU has done the step already.
+        """
+        may_skip = self._draft_costs.skips_a_step and not self.config.draft_model
+        return step.draws.draft_tokens is not None and not may_skip
 
     def _launch(self) -> _StepInFlight | None:
         scheduler, running = self.scheduler, self.scheduler.running

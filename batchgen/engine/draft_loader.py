@@ -95,14 +95,25 @@ def load_draft_model(config: EngineConfig, target: Model, weight_bytes: int) -> 
 
 
 def attach(
-    draft: LoadedDraftModel, runner: DraftingRunner, limits: SchedulerConfig
+    draft: LoadedDraftModel, runner: DraftingRunner, limits: SchedulerConfig, config: EngineConfig
 ) -> SchedulerConfig:
     graphs = None
     if runner.graphs:
         graphs = Graphs(runner.platform, draft.model.nbytes, runner.dtype, GRAPH_TOKENS)
     sizes = draft.model_config.hidden_size, draft.model_config.vocab_size
     runner.set_draft_model(draft.model, *sizes, draft.cache, graphs)
-    return replace(limits, draft_model=draft.config, cache=replace(limits.cache, states_each=2))
+    undone = _max_undone_drafts(config)
+    target_size = draft.config.target_size._replace(max_undone_drafts=undone)
+    cache = replace(limits.cache, states_each=1 if undone else 2, max_undone_drafts=undone)
+    return replace(limits, draft_model=draft.config._replace(target_size=target_size), cache=cache)
+
+
+def _max_undone_drafts(config: EngineConfig) -> int:
+    """Only recurrent layers can undo drafts. Qwen4's states also hold windows of other blocks."""
+    spec = config.model_config.spec
+    layers = sum(bool(layer.recurrent) for layer in spec.layers) if spec else 0
+    is_all_recurrent = 0 < layers == len(config.model_config.state_sizes)
+    return config.ops.max_undone_drafts if is_all_recurrent else 0
 
 
 def _new_cache(config: EngineConfig, backends: list[Backend], weight_bytes: int) -> KVCache:

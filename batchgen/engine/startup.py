@@ -165,7 +165,7 @@ def _start_core(
         if pooler and isinstance(runner, PoolingRunner):
             runner.set_pooler(pooler)
         if draft and isinstance(runner, DraftingRunner):
-            limits = draft_loader.attach(draft, runner, limits)
+            limits = draft_loader.attach(draft, runner, limits, config)
 
     engine = (followers.lead if followers else EngineCore)(
         runner, limits, stats, inputs.stop_filter

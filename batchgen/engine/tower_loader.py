@@ -87,5 +87,8 @@ def _cache_beside(tower: Tower, config: EngineConfig, core: EngineCore) -> dict[
     if config.rank_spare_bytes is not None:  # Every rank loads the tower.
         with_tower.rank_spare_bytes = config.rank_spare_bytes - tower.nbytes
     plan = plan_memory(with_tower, weights, model.offloader)
-    cache = replace(plan.cache, states_each=core.config.cache.states_each)
+    old = core.config.cache
+    cache = replace(
+        plan.cache, states_each=old.states_each, max_undone_drafts=old.max_undone_drafts
+    )
     return dict(cache=cache, longest=plan.longest)

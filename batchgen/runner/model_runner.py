@@ -90,8 +90,7 @@ class ModelRunner:
             places = np.arange(len(positions))
             rows = SampledRows(draws.slots, self._requests[draws.slots], positions, places)
             tokens_gpu, logprobs = self._sample(to_sample, rows)
-            # After draft tokens the host feeds the next token, so any of that slot's draws will do.
-            self._last_tokens.index_copy_(0, slots_gpu, tokens_gpu)
+            self._keep_draws(slots_gpu, tokens_gpu)
             tokens = to_host(self.platform, tokens_gpu)
         grammar_errors = self.sampler.take_grammar_errors()
         return lambda: RunnerOutput(
@@ -100,6 +99,10 @@ class ModelRunner:
             prompt_logprobs=prompt_logprobs() if prompt_logprobs else None,
             grammar_errors=grammar_errors,
         )
+
+    def _keep_draws(self, slots_gpu: torch.Tensor, tokens_gpu: torch.Tensor) -> None:
+        """After draft tokens the host feeds the next token, so any of that slot's draws will do."""
+        self._last_tokens.index_copy_(0, slots_gpu, tokens_gpu)
 
     def _sample(
         self, hidden: torch.Tensor, rows: SampledRows

@@ -91,13 +91,16 @@ class Sampler:
             drawn[own_gpu] = self._draw_together(logits[own_gpu], rows.select(own))
         return drawn
 
-    def draw_drafts(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
+    def draw_drafts(
+        self, logits: torch.Tensor, rows: SampledRows, further: torch.Tensor | None
+    ) -> torch.Tensor:
         """Draw from a draft model's logits, with the noise that the target will have there.
 
-        It follows no token, so it leaves out penalties, bad words and grammars.
+        It follows no token, so it leaves out penalties, bad words and grammars. Where only the
+        device knows a row's position, it lies `further` on than `rows` says.
         """
         self._add_biases(logits, rows)
-        return self._sample(self._allowed_logits(logits, rows), rows).clamp_(min=0)
+        return self._sample(self._allowed_logits(logits, rows), rows, further).clamp_(min=0)
 
     def _draw_together(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
         self._add_biases(logits, rows)
@@ -117,11 +120,15 @@ class Sampler:
             self._ops.mask(real, *to_device(self._platform, restricted.astype(np.int32), masks))
         return real
 
-    def _sample(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
+    def _sample(
+        self, logits: torch.Tensor, rows: SampledRows, further: torch.Tensor | None = None
+    ) -> torch.Tensor:
         params = self._params[rows.slots]
         noise = np.stack([self._seeds[rows.slots], rows.positions], 1)
         filtered = bool((params[:, 1:] != _GREEDY[1:]).any())
         params_gpu, noise_gpu = to_device(self._platform, params, noise)
+        if further is not None:
+            noise_gpu[:, 1] += further
         return self._ops.sample(logits, params_gpu, noise_gpu, filtered)
 
     def _add_biases(self, logits: torch.Tensor, rows: SampledRows) -> None:

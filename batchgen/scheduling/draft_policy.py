@@ -30,7 +30,7 @@ class DeviceSpeed(NamedTuple):
 
 
 CPU_SPEED = DeviceSpeed(30e9, 8, 1e-4, 0, 2e-5, 2)
-GPU_SPEED = DeviceSpeed(3e12, 256, 5e-5, 3e-3, 1e-5, 1.25)
+GPU_SPEED = DeviceSpeed(3e12, 256, 5e-5, 3e-3, 2e-6, 1.25)
 
 
 class ModelSize(NamedTuple):
@@ -41,6 +41,7 @@ class ModelSize(NamedTuple):
     expert_bytes: int = 0
     expert_share: float = 0  # of the experts, that one token takes
     state_bytes: int = 0  # of one sequence's recurrent states
+    max_undone_drafts: int = 0  # that those states can take back, with no tokens computed again
     row_factor: float = 1  # A row's arithmetic for each byte, against 16-bit weights.
 
     def row_seconds(self, speed: DeviceSpeed) -> float:
@@ -89,7 +90,7 @@ class DraftPolicy:
         """For a step in which `drafting` of the `decoding` sequences can have drafts."""
         plain = self._target.step_seconds(self._speed, decoding, decoding) / decoding
         best, length = plain / _MIN_SPEED_UP, 0
-        for candidate in range(1, MAX_DRAFT_LENGTH + 1):
+        for candidate in range(1, (self._target.max_undone_drafts or MAX_DRAFT_LENGTH) + 1):
             seconds = self._seconds_per_token(decoding, drafting, candidate)
             if seconds < best:
                 best, length = seconds, candidate
@@ -100,7 +101,8 @@ class DraftPolicy:
         speed, chance = self._speed, self.acceptance
         gained: float = sum(chance**turn for turn in range(1, length + 1))
         replayed = 0.0
-        if self._target.state_bytes:  # The tokens of all steps since the last with no miss.
+        if self._target.state_bytes and not self._target.max_undone_drafts:
+            # These are the tokens of all steps since the last with no miss.
             all_right = chance**length
             replayed = (1 + gained) / all_right - (1 + length)
             if replayed > MAX_REPLAYED_TOKENS / 2:

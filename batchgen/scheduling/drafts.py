@@ -5,7 +5,7 @@ tokens are still to be drawn on the device.
 """
 
 from array import array
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from batchgen.protocol.core import CoreRequest
 from batchgen.scheduling.draft_policy import MAX_REPLAYED_TOKENS
 from batchgen.scheduling.draft_scheduler import DraftScheduler
 from batchgen.scheduling.kv_cache_manager import KVCacheManager
-from batchgen.scheduling.output import DraftPass, device_token
+from batchgen.scheduling.output import SchedulerOutput, device_token
 from batchgen.scheduling.sequence import PersistentBatch
 from batchgen_kernels.ragged import ranges
 
@@ -34,11 +34,6 @@ class Proposer(Protocol):
 
     def observe(self, slot: int, length: int, proposed: int, accepted: int) -> None:
         """Draft tokens have been checked, and have left their sequence at `length`."""
-
-
-class StepDrafts(NamedTuple):
-    tokens: np.ndarray  # of all the step's chunks, end to end
-    passes: list[DraftPass]  # which draw those that are on the device
 
 
 class Drafts:
@@ -64,26 +59,36 @@ class Drafts:
         if self.model:
             self.model.free(slots)
 
-    def reserve(self, kv_cache: KVCacheManager, slots: np.ndarray, tokens: int) -> StepDrafts:
-        """Set `num_drafts` for some of the slots that draw in a step of so many `tokens`."""
+    def reserve(self, kv_cache: KVCacheManager, slots: np.ndarray, tokens: int) -> np.ndarray:
+        """Set `num_drafts` for some of the slots that draw in a step of so many `tokens`.
+
+        Returns all their draft tokens, end to end.
+        """
         running, budget = self._running, self._max_tokens - tokens
         if kv_cache.states:  # A miss may undo the whole chunk, so it must be short.
             slots = slots[(running.lengths - running.computed)[slots] <= 1 + MAX_REPLAYED_TOKENS]
-        passes = []
+        from_model = 0
         if self.model:
-            budget -= self._reserve_for_model(kv_cache, slots, self.model.choose(slots), budget)
-            passes = self.model.schedule(running.num_drafts)
+            self.model.policy.begin_step()
+            from_model = self._reserve_for_model(kv_cache, slots, self.model.choose(slots), budget)
+            budget -= from_model
         found = self._from_text(kv_cache, slots, budget) if budget else {}
-        if not (found or passes):
-            return StepDrafts(np.zeros(0, np.int32), passes)
+        if not (found or from_model):
+            return np.zeros(0, np.int32)
 
         slots = slots[running.num_drafts[slots] > 0]
         self._chunk_starts[slots] = running.computed[slots]
         owner, turn = ranges(running.num_drafts[slots])
         drafts = device_token(slots[owner], 1 + turn, self._slots)
-        texts = (found[slot] for slot in slots.tolist() if slot in found)
+        texts = map(found.__getitem__, slots[~self._is_from_model[slots]].tolist())
         drafts[~self._is_from_model[slots[owner]]] = np.frombuffer(b"".join(texts), np.int32)
-        return StepDrafts(drafts, passes)
+        return drafts
+
+    def add_passes(self, step: SchedulerOutput) -> SchedulerOutput:
+        """The step, with the runs of the draft model, if there is one."""
+        if not self.model:
+            return step
+        return self.model.add_passes(step, self._running.num_drafts * self._is_from_model)
 
     def _reserve_for_model(
         self, kv_cache: KVCacheManager, slots: np.ndarray, wanted: np.ndarray, budget: int
@@ -96,11 +101,10 @@ class Drafts:
         if kv_cache.states:
             needs_spare = counts > kv_cache.states.max_undone
             counts[needs_spare & (np.cumsum(needs_spare) > kv_cache.states.pool.available)] = 0
-        needs_page = lengths + counts > kv_cache.num_pages[slots] * kv_cache.page_size
-        for index in np.flatnonzero(needs_page).tolist():
-            slot, length = int(slots[index]), int(lengths[index])
-            counts[index] = min(counts[index], kv_cache.room(slot) - length)
-            kv_cache.grow(slot, length + int(counts[index]))
+        room = kv_cache.num_pages[slots] * kv_cache.page_size - lengths
+        short = np.flatnonzero(counts > room)
+        if len(short) and not kv_cache.grow_all(slots[short], (lengths + counts)[short]):
+            counts[short] = room[short]
         running.num_drafts[slots], self._is_from_model[slots] = counts, counts > 0
         if kv_cache.states:
             kv_cache.states.begin_drafts(slots, counts)
@@ -141,15 +145,15 @@ class Drafts:
         if kv_cache.states:
             behind = kv_cache.states.end_drafts(slots, rejected=proposed - accepted)
             running.computed[behind] = self._chunk_starts[behind]
+            for slot in behind.tolist():  # Its next chunk is read from the sequence's tokens.
+                running.sync(slot)
 
         from_model = self._is_from_model[slots]
         self._is_from_model[slots] = False
         for outcome in np.stack([slots, lengths, proposed, accepted], 1)[~from_model].tolist():
             self._proposer.observe(*outcome)
-        if self.model:
-            self.model.roll_back(slots)
-            if from_model.any():
-                hits, misses = accepted[from_model].sum(), missed[from_model].sum()
-                self.model.policy.observe(int(hits), int(misses))
+        if self.model and from_model.any():
+            hits, misses = accepted[from_model].sum(), missed[from_model].sum()
+            self.model.policy.observe(int(hits), int(misses))
         missed_slots: np.ndarray = slots[missed]
         return missed_slots

@@ -55,13 +55,14 @@ class ScoredSpan(NamedTuple):
     candidates: tuple[tuple[int, ...], ...]  # for each position, more tokens to report; or empty
 
 
-class DraftPass(NamedTuple):
-    """One run of a draft model. Pass i draws the drafts of turn i + 1."""
+class HeadPasses(NamedTuple):
+    """A prediction head's runs after a step. Their draws are placed as if it accepted no draft."""
 
-    step: "SchedulerOutput"  # in the draft model's own pages and positions
-    # For a prediction head, each token's input: a row of the target's last step, or in a later
-    # pass one of the draws of the pass before.
-    hidden_rows: np.ndarray | None
+    first: "SchedulerOutput"  # over the step's own rows. A token of -1 - i is the step's draw i.
+    hidden_rows: np.ndarray  # for each of those, the step's row whose hidden state it takes
+    first_draws: np.ndarray  # for each sequence that gets drafts, its first draw in the step
+    later: Sequence["SchedulerOutput"]  # They are all alike. Row i has the token -1 - i.
+    later_draws: np.ndarray  # for each of their rows, the step's draw that it has at first
 
 
 class SchedulerOutput(NamedTuple):
@@ -83,5 +84,5 @@ class SchedulerOutput(NamedTuple):
     table_of: list[int]  # for each kind of attention, which of `tables` it uses
     capacities: list[int]  # the pages of each pool. If they change, the cache is divided anew.
 
-    draft_passes: Sequence[DraftPass] = ()  # to run first
-    keeps_hidden: bool = False  # whether the next step's passes read this one's hidden states
+    draft_passes: Sequence["SchedulerOutput"] = ()  # to run first. Each draws one turn's drafts.
+    head_passes: HeadPasses | None = None  # to run afterwards

@@ -22,8 +22,9 @@ import numpy as np
 
 from batchgen.protocol.core import Scoring
 from batchgen.scheduling.cache_layout import CacheLayout
-from batchgen.scheduling.draft_scheduler import DraftModelConfig, DraftScheduler
+from batchgen.scheduling.draft_scheduler import DraftModelConfig, DraftModelScheduler
 from batchgen.scheduling.drafts import Drafts, Proposer
+from batchgen.scheduling.head_scheduler import HeadScheduler
 from batchgen.scheduling.image_ids import outside_images
 from batchgen.scheduling.kv_cache_manager import KVCacheManager, PrefixHit
 from batchgen.scheduling.output import (
@@ -78,7 +79,8 @@ class Scheduler:
         self.kv_cache = self._new_cache(layout.divide())
         self.waiting = RequestQueue(layout.page_size, marks_branches=layout.has_states)
         self.running = PersistentBatch(self._max_sequences)
-        passes = DraftScheduler(draft_model, self.running, max_tokens) if draft_model else None
+        drafter = HeadScheduler if draft_model and draft_model.is_head else DraftModelScheduler
+        passes = drafter(draft_model, self.running, max_tokens) if draft_model else None
         self.drafts = Drafts(self.running, max_tokens, proposer, passes)
         self.preemptions = 0
         self.cached_tokens = 0
@@ -134,7 +136,7 @@ class Scheduler:
         if not len(slots):
             return None
 
-        step = self._describe(slots, ends, copies)
+        step = self.drafts.add_passes(self._describe(slots, ends, copies))
         running.computed[slots] = step.ends
         running.lengths[slots] += step.completes
         return step
@@ -147,7 +149,7 @@ class Scheduler:
         starts = running.computed[slots]
         completes = ends == running.lengths[slots]
         samples = completes & running.generates[slots]
-        drafts, passes = self.drafts.reserve(kv_cache, slots[samples], int((ends - starts).sum()))
+        drafts = self.drafts.reserve(kv_cache, slots[samples], int((ends - starts).sum()))
         num_drafts = running.num_drafts[slots]
         token_ids, end_rows, spans = self._token_ids(slots, starts, ends, num_drafts)
         ends = ends + num_drafts
@@ -162,7 +164,7 @@ class Scheduler:
         fills = [
             SlotContents(s.slot, s.request, s.output) for s in self._to_fill if s.slot is not None
         ]
-        self._to_fill, model = [], self.drafts.model
+        self._to_fill = []
         return SchedulerOutput(
             slots=slots,
             starts=starts,
@@ -180,8 +182,6 @@ class Scheduler:
             ],
             table_of=kv_cache.table_of,
             capacities=kv_cache.capacities.tolist(),
-            draft_passes=passes,
-            keeps_hidden=bool(model and model.keeps_hidden(slots, ends, end_rows)),
         )
 
     def _token_ids(
@@ -193,6 +193,9 @@ class Scheduler:
         end_rows = np.cumsum(counts)
         token_ids = np.repeat(-1 - slots, counts).astype(np.int32)
         is_from_host = starts < running.host_lengths[slots]
+        if (follows_drafts := is_from_host & running.is_buffered(slots, starts)).any():
+            token_ids[(end_rows - counts)[follows_drafts]] = running.latest(slots[follows_drafts])
+            is_from_host &= ~follows_drafts
         chunks = np.stack([slots, starts, ends, end_rows - counts], 1)[is_from_host]
         rows = token_ids.data  # Slices are copied into a memoryview faster than into an array.
         for slot, start, end, row in chunks.tolist():

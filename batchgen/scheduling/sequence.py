@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from batchgen.protocol.core import CoreRequest, Task
+from batchgen_kernels.ragged import ranges
 
 _BUFFERED_TOKENS = 256  # sampled tokens that wait in a slot before they join their sequence
 # A chat prompt ends in a cue, such as "<think>", that the template may leave out of the next turn.
@@ -134,10 +135,23 @@ class PersistentBatch:
 
     def receive_runs(self, slots: np.ndarray, counts: np.ndarray, tokens: np.ndarray) -> None:
         """Append to each slot so many of the int32 `tokens`, in turn."""
-        data, ends = tokens.tobytes(), 4 * np.cumsum(counts)
-        for slot, start, end in np.stack([slots, ends - 4 * counts, ends], 1).tolist():
-            self.sync(slot).tokens.frombytes(data[start:end])
+        owner, turn = ranges(counts)
+        fits = self._buffered[slots] + counts < _BUFFERED_TOKENS
+        places = self._buffered[slots][owner] + turn
+        self._buffer[slots[owner][fits[owner]], places[fits[owner]]] = tokens[fits[owner]]
+        self._buffered[slots[fits]] += counts[fits]
+        ends = np.cumsum(counts)
+        for slot, start, end in np.stack([slots, ends - counts, ends], 1)[~fits].tolist():
+            self.sync(slot).tokens.frombytes(tokens[start:end].tobytes())
         self.received[slots] += counts
+
+    def is_buffered(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Whether these tokens have yet to join their sequences."""
+        return np.asarray(positions >= self.received[slots] - self._buffered[slots])
+
+    def latest(self, slots: np.ndarray) -> np.ndarray:
+        """The last token that each has received, which must be buffered."""
+        return np.asarray(self._buffer[slots, self._buffered[slots] - 1])
 
     def sync(self, slot: int) -> Sequence:
         """A slot's sequence, with its `tokens` brought up to date."""

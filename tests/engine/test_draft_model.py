@@ -170,10 +170,11 @@ def test_a_prediction_head_has_the_logits_of_transformers(checkpoint, tmp_path, 
     runner, passes = engine_of(llm).runner, defaultdict(list)  # by step
     draw = runner.sampler.draw_drafts
 
-    def spy(logits, rows):
-        own = logits[0].cpu().clone()
-        drawn = draw(logits, rows)
-        passes[launch.call_count].append((int(rows.positions[0]), own, int(drawn[0])))
+    def spy(logits, rows, further):
+        own, position = logits[0].cpu().clone(), int(rows.positions[0]) + int(further[0])
+        drawn = draw(logits, rows, further)
+        if position < 16:  # Drafts for the step after the last are never used.
+            passes[launch.call_count].append((position, own, int(drawn[0])))
         return drawn
 
     [prompt] = random_prompts([70])  # It takes three chunks.

@@ -1,5 +1,6 @@
 """The scheduler, driven as the engine drives it, against a simulated cache."""
 
+import operator
 import random
 import subprocess
 import sys
@@ -64,35 +65,53 @@ class Device:
         self.layout, self.capacities, self.divisions = layout, None, 0
         self.known, self.texts, self.tables, self.undone = {}, {}, set(), 0
         self.slots, self.draft_model, self.draft_keys = slots, draft_model, {}
-        self.hidden, self.drafted = [], 0  # Like a key, a hidden state is the text up to it.
+        self.drafted_after, self.drafted = {}, 0
 
     def resolved(self, token_ids):
         return [self.known[~token] if token < 0 else token for token in token_ids.tolist()]
 
-    def propose(self, work, turn, hidden):
+    def propose(self, step, turn, tokens, hidden=None, rows=None, further=0):
         """One pass of the draft model, which is right for three texts in four."""
-        step, size, texts, row = work.step, self.draft_model.page_size, [], 0
-        tokens = self.resolved(step.token_ids)
+        size, texts, seen = self.draft_model.page_size, [], []
         for start, end, pages in zip(step.starts, step.ends, step.tables[0].pages, strict=True):
             places = [(pages[p // size], p % size) for p in range(end)]
             for p in range(start, end):
-                before = self.draft_keys[places[p - 1]] if p else []
-                if self.draft_model.is_head:
-                    before = hidden[work.hidden_rows[row]]
-                texts.append([*before, tokens[row]])
+                if hidden:
+                    before = hidden[len(texts)]
+                else:
+                    before = self.draft_keys[places[p - 1]] if p else []
+                texts.append([*before, tokens[len(texts)]])
                 self.draft_keys[places[p]] = texts[-1]
-                row += 1
-            text = texts[-1]
-            assert all(
-                self.draft_keys[at] == text[: len(text) - end + p + 1]
-                for p, at in enumerate(places)
-            )
-        for slot, row, length in zip(*step.draws[:3], strict=True):
-            assert len(texts[row]) == length - 1
-            is_wrong = zlib.crc32(bytes(texts[row]), 1) % 4 == 0
-            self.known[turn * self.slots + slot] = next_token(texts[row]) + is_wrong
+                seen.append(places[: p + 1])
+        rows = step.draws.rows if rows is None else rows
+        lengths = step.draws.lengths + further
+        for slot, row, length in zip(step.draws.slots, rows, lengths, strict=True):
+            text, keys = texts[row], [self.draft_keys[at] for at in reversed(seen[row])]
+            assert len(text) == length - 1
+            assert keys == [text[: len(text) - back] for back in range(len(keys))]
+            is_wrong = zlib.crc32(bytes(text), 1) % 4 == 0
+            self.known[turn * self.slots + slot] = next_token(text) + is_wrong
+            self.drafted_after[turn * self.slots + slot] = text
             self.drafted += 1
-        return [texts[row] for row in step.draws.rows]
+        return [texts[row] for row in rows]
+
+    def run_head(self, step, hidden, draws):
+        passes, drawn = step.head_passes, [token for *_, own in draws for token in own]
+        first, right = passes.first, {}
+        for slot, proposed, own in draws:
+            right[slot] = [*map(operator.eq, proposed, own), False].index(False)
+        accepted = np.array([right[slot] for slot in first.draws.slots], int)
+        assert (step.draws.slots[passes.first_draws] == first.draws.slots).all()
+        tokens = [drawn[~token] if token < 0 else token for token in first.token_ids.tolist()]
+        inputs = [hidden[row] for row in passes.hidden_rows]
+        texts = self.propose(first, 1, tokens, inputs, first.draws.rows + accepted, accepted)
+        tokens = [drawn[draw] for draw in passes.later_draws]
+        inputs = [hidden[row] for row in step.draws.rows[passes.later_draws]]
+        for done, later in enumerate(passes.later, 1):
+            rows = later.draws.rows + accepted + done - 1
+            for slot, row, text in zip(later.draws.slots, rows, texts, strict=True):
+                tokens[row], inputs[row] = self.known[done * self.slots + slot], text
+            texts = self.propose(later, done + 1, tokens, inputs, rows, accepted + done)
 
     def run(self, step):
         """Like the runner, it sees only the step. Returns slots with their drafts and draws."""
@@ -103,17 +122,16 @@ class Device:
             assert self.layout.bytes_of(np.array(step.capacities)) <= self.layout.nbytes
         for fill in step.fills:
             self.texts[fill.slot] = [*fill.request.prompt, *fill.output]
-        hidden, drafted_after = self.hidden, {}
         for turn, work in enumerate(step.draft_passes, 1):
-            hidden = self.propose(work, turn, hidden)
-            drafted_after |= dict(zip(work.step.draws.slots, hidden, strict=True))
-        fed, chunks, self.hidden = self.resolved(step.token_ids), [], []
+            self.propose(work, turn, self.resolved(work.token_ids))
+        fed, chunks, hidden = self.resolved(step.token_ids), [], []
         for slot, start, end, drafts in zip(*step[:3], step.num_drafts, strict=True):
             own, fed = fed[: end - start], fed[end - start :]
             text = self.texts[slot] = self.texts[slot][:start] + own
             assert start < end == len(text)
-            assert drafted_after.get(slot, text[:-1]) == text[:-1]
-            self.hidden += [text[: p + 1] for p in range(start, end) if step.keeps_hidden]
+            for p in range(start, end):  # Like a key, a hidden state is the text up to it.
+                assert self.drafted_after.get(~step.token_ids[len(hidden)], text[:p]) == text[:p]
+                hidden.append(text[: p + 1])
             chunks.append((slot, start, text, text[end - drafts :]))
         for kind, table in enumerate(step.table_of):
             self.attend(kind, step.tables[table].pages, step.tables[table].copies, chunks)
@@ -127,6 +145,8 @@ class Device:
                 drawn = [next_token(text[: length - 1]) for length in lengths]
                 self.known[slot] = drawn[0]
                 draws.append((slot, proposed, drawn))
+        if step.head_passes:
+            self.run_head(step, hidden, draws)
         return draws
 
     def attend(self, kind, table, copies, chunks):
