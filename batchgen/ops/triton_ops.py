@@ -24,7 +24,7 @@ from batchgen.ops.interface import (
     Stack,
 )
 from batchgen.ops.quantized import Matrix, Quantized, with_rows
-from batchgen.ops.recurrent import RecurrentLayer
+from batchgen.ops.recurrent import MAX_PENDING_UPDATES, RecurrentLayer
 from batchgen.ops.torch_linear import LibraryLinear
 from batchgen_kernels import (
     bidirectional,
@@ -287,6 +287,10 @@ class TritonOps(Ops):
         bias: torch.Tensor | None,
     ) -> torch.Tensor:
         return bidirectional.attention(qkv, packed.blocks, QUERY_BLOCK, angles, window, bias)
+
+    @property
+    def max_undone_drafts(self) -> int:
+        return MAX_PENDING_UPDATES
 
     def recur(
         self,
