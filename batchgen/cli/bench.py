@@ -255,7 +255,8 @@ def _embed(context: typer.Context, peers: list[str]) -> dict[str, Any]:
         "model": values["model"] or EMBEDDING_MODEL,
         "truncate": values["truncate"] or "right",
     }
-    count = values["limit"] or values["requests"] or EMBEDDED_TEXTS
+    count = values["requests"] or EMBEDDED_TEXTS
+    count = min(count, values["limit"] or count)
 
     from batchgen.bench.embeddings import time_embedding
 

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchgen import LLM
+from batchgen.bench import embeddings
 from harness import ON_GPU
 from hosts import Host, NoNamespace
 from jobs import stopped_after
@@ -237,6 +238,14 @@ def test_progress_names_the_work(job, models, monkeypatch, capfd):
     assert "Embedding: 0/13" in job("embed")[2] and "Classifying: 0/13" in job("label")[2]
     LLM(models["embed"], device="cpu").embed("ab")
     assert "Embedding: " in capfd.readouterr().err
+
+
+def test_the_benchmarks_limit_never_adds_texts(cli, models, monkeypatch):
+    monkeypatch.setattr(embeddings, "in_new_process", lambda name, work, *given: work(*given))
+    flags = ["--model", models["embed"], "--device", "cpu", "--repeats", 1, "--json"]
+    for limit, count in ((2, 2), (9, 3)):
+        out = cli("bench", "embed", *flags, "--requests", 3, "--limit", limit)[1]
+        assert json.loads(out)["requests"] == count
 
 
 def test_an_encoder_has_one_backend(cli, models):
