@@ -8,6 +8,7 @@ from typing import Any
 
 from batchgen.bench.workloads import BenchRequest
 from batchgen.formats.readers.source import Input, Source
+from batchgen.frontend.resolver import merged_values
 from batchgen.job.request_parser import RequestParser
 from batchgen.job.rows import Rows
 from batchgen.models.generation_config import model_defaults, read_generation_config
@@ -16,7 +17,7 @@ from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import BatchgenError, RequestError
 from batchgen.protocol.options import Options
 from batchgen.protocol.prompt import Chat, Prompt, Several
-from batchgen.protocol.request import Request, merged_values
+from batchgen.protocol.request import Request
 from batchgen.protocol.sampling_params import SamplingParams, given
 
 log = logging.getLogger("batchgen")

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from batchgen.cli.command import flag
 from batchgen.cli.config import load_config
 from batchgen.formats.readers.source import FORMATS, Input
+from batchgen.formats.writers.formats import OUTPUT_FORMATS
 from batchgen.job.convert import Url
 from batchgen.job.rows import Rows
 from batchgen.protocol import constraints
@@ -49,7 +50,7 @@ OutputFile = Annotated[
 OutputFormat = Annotated[
     str | None,
     flag(
-        "jsonl, parquet or csv. Default: by extension, where .gz and .zst compress.",
+        f"{', '.join(OUTPUT_FORMATS)}. Default: by extension, where .gz and .zst compress.",
         metavar="NAME",
         section=OUTPUT,
     ),

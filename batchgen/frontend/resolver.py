@@ -5,6 +5,7 @@ default. Requests that ask for the same share one `ResolvedParams`, which is mad
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,22 +13,24 @@ from batchgen.frontend.prompts.encoder import checked_ids, needs_tokenizer
 from batchgen.frontend.replies.planner import ReplyPlan
 from batchgen.frontend.tokenizer import Tokenizer
 from batchgen.models.generation_config import ModelDefaults
+from batchgen.protocol import constraints
 from batchgen.protocol.core import MAX_BAD_WORD_TOKENS, SamplingSettings, StopRule, Task
+from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import RequestError, shown
 from batchgen.protocol.options import UNNAMED, Options
 from batchgen.protocol.prompt import Chat
-from batchgen.protocol.request import (
-    RAW_MAX_TOKENS,
-    UNLIMITED,
-    Request,
-    merged_values,
+from batchgen.protocol.request import UNLIMITED, Request
+from batchgen.protocol.sampling_params import (
+    SamplingParams,
+    given,
     needs_temperature,
+    refuse_clashes,
 )
-from batchgen.protocol.sampling_params import SamplingParams, given, refuse_clashes
 
+_RAW_MAX_TOKENS = 256  # the default for a prompt that is not a conversation
 _DEFAULTS = given(
     SamplingParams(
-        max_tokens=RAW_MAX_TOKENS,
+        max_tokens=_RAW_MAX_TOKENS,
         min_tokens=0,
         temperature=0,
         top_p=1,
@@ -45,6 +48,26 @@ _DEFAULTS = given(
     )
 )
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+
+
+def merged_values(
+    request: Request, flags: Mapping[str, Any], model: Mapping[str, Any], defaults: Defaults
+) -> dict[str, Any]:
+    """The sampling values that the request, the flags or the model set, and `max_tokens`."""
+    own, declined = given(request.params), request.declined
+    if (own.keys() | declined) & set(constraints.FIELDS):  # Either field overrides both flags.
+        declined |= set(constraints.FIELDS)
+    if "score_continuation" in own:
+        declined |= {"score_choices"}
+    chosen = {name: value for name, value in flags.items() if name not in declined} | own
+
+    is_chat = isinstance(request.prompt, Chat)
+    limit = (defaults.chat_max_tokens or UNLIMITED) if is_chat else _RAW_MAX_TOKENS
+    fallback = given(request.api.defaults) if request.api and request.api.defaults else {}
+    values = {"max_tokens": limit, **fallback, **model, **chosen}
+    if "max_tokens" not in chosen:
+        values["max_tokens"] = max(values["max_tokens"], values.get("min_tokens", 0))
+    return values
 
 
 @dataclass(kw_only=True, eq=False)

@@ -44,8 +44,8 @@ from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import BatchgenError, UsageError
 from batchgen.protocol.options import flag_name
 from batchgen.protocol.pooling import activity
-from batchgen.protocol.request import Request, Result, needs_temperature
-from batchgen.protocol.sampling_params import given
+from batchgen.protocol.request import Request, Result
+from batchgen.protocol.sampling_params import given, needs_temperature
 
 log = logging.getLogger("batchgen")
 

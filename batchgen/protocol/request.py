@@ -9,32 +9,21 @@ that declaration, in its order.
 import functools
 import math
 from array import array
-from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
+from collections.abc import ItemsView, Iterator, KeysView, Sequence, ValuesView
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from batchgen.protocol import constraints
-from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import RequestError
 from batchgen.protocol.images import ImageInput
 from batchgen.protocol.options import HARMLESS
-from batchgen.protocol.prompt import Chat, Prompt
-from batchgen.protocol.sampling_params import SamplingParams, given
+from batchgen.protocol.prompt import Prompt
+from batchgen.protocol.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
 ReplyWarning = Literal["unfinished_reasoning", "unparsed_tool_call"]
-RAW_MAX_TOKENS = 256  # the default for a prompt that is not a conversation
 UNLIMITED = 2**62  # as `max_tokens`: the model, the context or a loop ends the output
-
-
-def needs_temperature(values: Mapping[str, Any]) -> str | None:
-    """A field of `values` that asks for sampling, if none of them is a temperature."""
-    if values.keys() & {"temperature", "score_choices", "score_continuation"}:
-        return None
-    greedy = {"n": (1,), "top_p": (0, 1), "top_k": (-1, 0, 1), "min_p": (0, 1)}
-    return next((k for k in greedy if k in values and values[k] not in greedy[k]), None)
 
 
 class Draft(NamedTuple):
@@ -84,26 +73,6 @@ class Request:
     call: ProgramCall | None = None
     drafts: tuple[Draft, ...] = field(default=(), metadata=HARMLESS)  # an earlier run's outputs
     images: tuple[ImageInput, ...] = ()  # in the order of the prompt's placeholders
-
-
-def merged_values(
-    request: Request, flags: Mapping[str, Any], model: Mapping[str, Any], defaults: Defaults
-) -> dict[str, Any]:
-    """The sampling values that the request, the flags or the model set, and `max_tokens`."""
-    own, declined = given(request.params), request.declined
-    if (own.keys() | declined) & set(constraints.FIELDS):  # Either field overrides both flags.
-        declined |= set(constraints.FIELDS)
-    if "score_continuation" in own:
-        declined |= {"score_choices"}
-    chosen = {name: value for name, value in flags.items() if name not in declined} | own
-
-    is_chat = isinstance(request.prompt, Chat)
-    limit = (defaults.chat_max_tokens or UNLIMITED) if is_chat else RAW_MAX_TOKENS
-    fallback = given(request.api.defaults) if request.api and request.api.defaults else {}
-    values = {"max_tokens": limit, **fallback, **model, **chosen}
-    if "max_tokens" not in chosen:
-        values["max_tokens"] = max(values["max_tokens"], values.get("min_tokens", 0))
-    return values
 
 
 def _optional(*options: str) -> Any:

@@ -296,6 +296,14 @@ def refuse_clashes(values: Mapping[str, Any]) -> None:
             raise RequestError(f"score_choices cannot be combined with {name}")
 
 
+def needs_temperature(values: Mapping[str, Any]) -> str | None:
+    """A field of `values` that asks for sampling, if none of them is a temperature."""
+    if values.keys() & {"temperature", "score_choices", "score_continuation"}:
+        return None
+    greedy = {"n": (1,), "top_p": (0, 1), "top_k": (-1, 0, 1), "min_p": (0, 1)}
+    return next((k for k in greedy if k in values and values[k] not in greedy[k]), None)
+
+
 def given(params: SamplingParams) -> dict[str, Any]:
     if params is NO_PARAMS:
         return {}

@@ -24,7 +24,7 @@ from batchgen.protocol.errors import BatchgenError, UsageError
 from batchgen.protocol.options import one_of
 
 _TITLES = {"jsonl": "JSONL", "parquet": "Parquet", "csv": "CSV"}
-FORMATS = tuple(_TITLES)
+OUTPUT_FORMATS = tuple(_TITLES)
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv"}
 _BY_SUFFIX |= {".parquet": "parquet", ".pq": "parquet"}
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
@@ -78,7 +78,7 @@ def format_for(
             f"batchgen writes no {suffix} files: give {path} a name that ends in .jsonl, .csv, "
             ".parquet, .jsonl.gz or .jsonl.zst, or choose its content with --output-format"
         )
-    name = one_of("--output-format", name or _BY_SUFFIX.get(suffix, usual.name), FORMATS)
+    name = one_of("--output-format", name or _BY_SUFFIX.get(suffix, usual.name), OUTPUT_FORMATS)
     if name == "parquet" and compression:
         raise UsageError(f"Parquet is already compressed: leave {file.suffix} off the name {path}")
     taken = {"", *RESULT_COLUMNS, (layout.id_field or "custom_id").casefold()} - {"response"}
