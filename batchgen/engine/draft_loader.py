@@ -12,7 +12,6 @@ from batchgen.engine.tokenizer_loader import load_tokenizer
 from batchgen.frontend.input_processor import InputProcessor
 from batchgen.models.base import LoadContext, Model, ModelConfig
 from batchgen.models.decoder import Decoder
-from batchgen.models.layers import LatentMoE, MLPAndMoE, MoE
 from batchgen.models.offload import Offloader
 from batchgen.models.prediction_head import load_prediction_head
 from batchgen.platforms.host_memory import exhausted
@@ -99,7 +98,7 @@ def attach(
 ) -> SchedulerConfig:
     graphs = None
     if runner.graphs:
-        graphs = Graphs(runner.platform, draft.model.nbytes, runner.dtype, GRAPH_TOKENS)
+        graphs = Graphs(runner.platform, draft.model.active_bytes, runner.dtype, GRAPH_TOKENS)
     sizes = draft.model_config.hidden_size, draft.model_config.vocab_size
     runner.set_draft_model(draft.model, *sizes, draft.cache, graphs)
     undone = _max_undone_drafts(config)
@@ -139,14 +138,11 @@ def _size(config: EngineConfig, model: Model) -> ModelSize:
     if not isinstance(model, Decoder):
         return ModelSize(len(config.model_config.caches), model.nbytes, row_factor=row_factor)
 
-    blocks = [sublayer.block for sublayer in model.sublayers]
-    experts = sum(b.experts.nbytes for b in blocks if isinstance(b, MoE | LatentMoE | MLPAndMoE))
-    routing = next((layer.moe.routing for layer in model.spec.layers if layer.moe), None)
     return ModelSize(
         layers=len(model.spec.layers),
-        dense_bytes=model.nbytes - experts,
-        expert_bytes=experts,
-        expert_share=routing.chosen / routing.experts if routing else 0,
+        dense_bytes=model.nbytes - model.expert_bytes,
+        expert_bytes=model.expert_bytes,
+        expert_share=model.expert_share,
         state_bytes=4 * sum(model.spec.state_sizes),
         row_factor=row_factor,
     )

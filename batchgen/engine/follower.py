@@ -74,14 +74,16 @@ def _start(
     if spare := least_spare_bytes(config, own.nbytes, group):
         platform.limit_memory(spare, 0)
     sizes: RunnerSizes = receive()
-    graphs = Graphs(platform, sizes.weight_bytes, config.ops.dtype, sizes.graph_tokens)
+    graphs = None
+    if sizes.graph_tokens:
+        graphs = Graphs(platform, sizes.active_bytes, config.ops.dtype, sizes.graph_tokens)
     runner = FollowerRunner(
         platform,
         RankModel(own, group, send=lambda message: None),
         config.model_config.hidden_size,
         make_cache(config, sizes.cache_bytes),
         sizes.slots,
-        graphs if sizes.graph_tokens else None,
+        graphs,
     )
     group.barrier()
     return runner

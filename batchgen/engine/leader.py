@@ -61,7 +61,7 @@ class RunnerSizes(NamedTuple):
 
     slots: int
     cache_bytes: int
-    weight_bytes: int  # the leader's, which decide how graphs are padded
+    active_bytes: int  # the leader's, which decide how graphs are padded
     graph_tokens: int  # 0 is no graphs
 
 
@@ -138,7 +138,7 @@ class Followers:
     def lead(self, runner: ModelRunner, limits: SchedulerConfig, *rest: Any) -> "LeaderCore":
         """Have the followers make their runners. The arguments are those of `EngineCore`."""
         graph_tokens = runner.graphs.max_tokens if runner.graphs else 0
-        nbytes = runner.kv_cache.nbytes, runner.model.nbytes
+        nbytes = runner.kv_cache.nbytes, runner.model.active_bytes
         self.send(RunnerSizes(limits.max_num_seqs, *nbytes, graph_tokens))
         with runner.platform.active():
             self.group.barrier()

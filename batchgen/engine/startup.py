@@ -151,7 +151,10 @@ def _start_core(
         sampler = Sampler(
             platform, ops, inputs.grammars, inputs.vocabulary, limits.max_num_seqs, config.context
         )
-        graph_tokens = max_graph_tokens(limits.max_num_batched_tokens, model.nbytes, ops.dtype)
+        graphs = None
+        if config.uses_graphs:
+            graph_tokens = max_graph_tokens(limits.max_num_batched_tokens, model.nbytes, ops.dtype)
+            graphs = Graphs(platform, model.active_bytes, ops.dtype, graph_tokens)
         runner = (PoolingRunner if pooler else DraftingRunner if draft else ModelRunner)(
             platform,
             model,
@@ -160,7 +163,7 @@ def _start_core(
             LogprobsProcessor(platform, ops, model, limits.max_num_seqs),
             kv_cache,
             limits.max_num_seqs,
-            Graphs(platform, model.nbytes, ops.dtype, graph_tokens) if config.uses_graphs else None,
+            graphs,
         )
         if pooler and isinstance(runner, PoolingRunner):
             runner.set_pooler(pooler)

@@ -72,13 +72,18 @@ class ForwardBatch(NamedTuple):
 class Model(ABC):
     nbytes: int
 
+    @property
+    def active_bytes(self) -> int:
+        """Of the weights that one token takes. That leaves out the experts it does not choose."""
+        return self.nbytes
+
     @abstractmethod
     def forward(self, batch: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
         """Run all layers, and return [tokens, hidden size], or only those `rows`."""
 
     @abstractmethod
     def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """float32 [rows, vocabulary], from rows of `hidden`."""
+        """[rows, vocabulary], from rows of `hidden`: in float32, or in the model's type."""
 
     def replay_problem(self, platform: Platform, context: int) -> str | None:
         """Why a step must not be recorded as a graph, if it must not."""

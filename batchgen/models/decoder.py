@@ -22,7 +22,15 @@ import torch
 
 from batchgen.models.base import ForwardBatch, ImageRows, Model
 from batchgen.models.latent_attention import LatentAttention
-from batchgen.models.layers import Attention, Block, ForwardContext, Recurrent
+from batchgen.models.layers import (
+    Attention,
+    Block,
+    ForwardContext,
+    LatentMoE,
+    MLPAndMoE,
+    MoE,
+    Recurrent,
+)
 from batchgen.models.lora.layers import LoraManager
 from batchgen.models.offload import Offloader
 from batchgen.models.spec import Rope, Spec
@@ -81,6 +89,21 @@ class Decoder(Model):
     lora: LoraManager | None
     offloader: Offloader
     nbytes: int
+
+    @property
+    def expert_bytes(self) -> int:
+        blocks = (sublayer.block for sublayer in self.sublayers)
+        return sum(b.experts.nbytes for b in blocks if isinstance(b, MoE | LatentMoE | MLPAndMoE))
+
+    @property
+    def expert_share(self) -> float:
+        """Of the experts, that one token takes."""
+        routing = next((layer.moe.routing for layer in self.spec.layers if layer.moe), None)
+        return routing.chosen / routing.experts if routing else 0
+
+    @property
+    def active_bytes(self) -> int:
+        return self.nbytes - round((1 - self.expert_share) * self.expert_bytes)
 
     def forward(self, batch: ForwardBatch, rows: torch.Tensor | None = None) -> torch.Tensor:
         if self.lora:

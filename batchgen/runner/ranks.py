@@ -45,6 +45,10 @@ class RankModel(Model):
     def __getattr__(self, name: str) -> Any:
         return getattr(self.own, name)
 
+    @property
+    def active_bytes(self) -> int:
+        return self.own.active_bytes
+
     def announce(self, step: SchedulerOutput, rows: torch.Tensor) -> None:
         """The runner calls this before each forward pass, even one that replays a graph."""
         fills = [*map(_for_follower, step.fills)]

@@ -1,10 +1,13 @@
 """When a graph is recorded. Whether it computes the right thing is for the GPU tests."""
 
 import numpy as np
+import pytest
 import torch
+import transformers
 
 from batchgen.platforms.cpu import CpuPlatform
 from batchgen.runner.graphs import Graphs, max_graph_tokens
+from harness import INTERPRETED, ON_GPU, engine_of, start
 
 
 class Recording(CpuPlatform):
@@ -63,3 +66,13 @@ def test_only_a_small_model_records_large_steps_and_small_steps_do_not_borrow_th
 def test_a_large_step_borrows_a_larger_graph_unless_it_keeps_coming():
     sizes, graphs = sizes_run(1.2e9, [16384] * 2 + [5000] * 20)
     assert sizes[2] == 16384 and sizes[-1] == 6144 and graphs == 2
+
+
+@pytest.mark.parametrize("where", [INTERPRETED, ON_GPU])
+def test_padding_is_costed_by_the_experts_that_a_token_takes(checkpoint, where):
+    llm = start(checkpoint("qwen3-moe"), where, dtype="bfloat16", enforce_eager=True)
+    model = engine_of(llm).runner.model
+    config = transformers.AutoConfig.from_pretrained(checkpoint("qwen3-moe"))
+    unused = 2 * (config.num_experts - config.num_experts_per_tok)  # in its two layers of experts
+    weights = unused * 3 * config.hidden_size * config.moe_intermediate_size
+    assert model.nbytes - model.active_bytes == 2 * weights
