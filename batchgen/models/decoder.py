@@ -139,11 +139,11 @@ class Decoder(Model):
 
     def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         hidden = self._project(self.project_out, hidden)
-        logits = self._project(self.lm_head, hidden).float()
+        logits = self._project(self.lm_head, hidden)
         if self.spec.logit_divisor != 1:
-            logits /= self.spec.logit_divisor
+            logits = logits.float().div_(self.spec.logit_divisor)
         if cap := self.spec.logit_cap:
-            logits = self.ops.elementwise(logits.div_(cap), "tanh").mul_(cap)
+            logits = self.ops.elementwise(logits.float().div_(cap), "tanh").mul_(cap)
         return logits
 
     def _add_and_norm(

@@ -202,7 +202,7 @@ class CpuOps(TorchOps):
         tokens = logits.new_empty(rows, dtype=torch.int32)
         self._library.call(
             "sample",
-            *(tokens, checked(logits.contiguous(), torch.float32, rows, size), rows, size),
+            *(tokens, checked(logits.float().contiguous(), torch.float32, rows, size), rows, size),
             checked(params.contiguous(), torch.float32, rows, 4),
             checked(noise.contiguous(), torch.int64, rows, 2),
         )

@@ -350,7 +350,7 @@ class Ops(ABC):
     def logprobs(
         self, logits: torch.Tensor, own: torch.Tensor, count: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """A table of logprobs, and the rows' normalisers.
+        """A table of logprobs, and the rows' normalisers. `logits` may have any type.
 
         The table is int32 [rows, 1 + count, 2]: tokens, each with the bits of its logprob. A row's
         `own` token is followed by its top `count` tokens. Ties go to the lower token id.
@@ -369,7 +369,7 @@ class Ops(ABC):
         """Draw int32 [rows] tokens, with -1 for a row whose logits have overflowed.
 
         Args:
-            logits: float32 [rows, vocabulary].
+            logits: [rows, vocabulary], in float32 if `filtered`, and otherwise in any type.
             params: float32 [rows, 4]: temperature, log of min-p, top-k (0 is off), top-p.
             noise: int64 [rows, 2]: seed and position.
             filtered: whether any row uses min-p, top-k or top-p.

@@ -234,7 +234,7 @@ class TorchOps(Ops):
     def logprobs(
         self, logits: torch.Tensor, own: torch.Tensor, count: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        tokens = own[:, None].int()
+        logits, tokens = logits.float(), own[:, None].int()
         if count:
             likeliest = np.stack([_top_k(row, count) for row in logits.cpu().numpy()])
             tokens = torch.cat([tokens, torch.from_numpy(likeliest).to(tokens)], 1)
@@ -260,7 +260,7 @@ class TorchOps(Ops):
     def sample(
         self, logits: torch.Tensor, params: torch.Tensor, noise: torch.Tensor, filtered: bool
     ) -> torch.Tensor:
-        rows = zip(logits.cpu().numpy(), params.cpu().numpy(), noise.tolist(), strict=True)
+        rows = zip(logits.cpu().float().numpy(), params.cpu().numpy(), noise.tolist(), strict=True)
         tokens = [_draw(row, row_params, *row_noise) for row, row_params, row_noise in rows]
         return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 

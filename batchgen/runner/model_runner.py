@@ -137,7 +137,7 @@ class ModelRunner:
 
     def _fill_slots(self, fills: list[SlotContents]) -> None:
         slots, requests = np.array([f.slot for f in fills]), [f.request for f in fills]
-        self._requests[slots] = requests
+        self._requests[slots] = np.fromiter(requests, object)
         self._adapters[slots] = [request.adapter for request in requests]
         self._prompt_lengths[slots] = [len(request.prompt) for request in requests]
         self.sampler.fill_slots(slots, fills)

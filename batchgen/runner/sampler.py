@@ -49,6 +49,7 @@ class Sampler:
         self._params = np.zeros((slots, 4), np.float32)  # as `Ops.sample` takes them
         self._seeds, self._min_tokens = np.zeros((2, slots), np.int64)
         self._is_biased, self._is_restricted, self._is_stateful = np.zeros((3, slots), bool)
+        self._needs_float32 = np.zeros(slots, bool)
         self._allowed = np.full(slots, None, object)  # a mask of `allowed_token_ids`
         self._bias_tokens, self._biases, self._end_tokens = np.full((3, slots), None, object)
 
@@ -60,7 +61,10 @@ class Sampler:
         self._is_biased[slots] = [bool(sampling.logit_bias) for sampling in settings]
         self._is_restricted[slots] = [bool(sampling.allowed_token_ids) for sampling in settings]
         self._is_stateful[slots] = [sampling.is_stateful for sampling in settings]
-        for slot, sampling in zip(slots.tolist(), settings, strict=True):
+        changes_logits = np.array([sampling.changes_logits for sampling in settings])
+        self._needs_float32[slots] = changes_logits | _are_filtered(self._params[slots])
+        for index in np.flatnonzero(changes_logits).tolist():
+            slot, sampling = fills[index].slot, settings[index]
             if sampling.allowed_token_ids:
                 self._allowed[slot] = bitmask(sampling.allowed_token_ids, self._vocabulary)
             if sampling.logit_bias:
@@ -79,7 +83,7 @@ class Sampler:
         return errors
 
     def draw(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
-        """int32 [rows]: a token for each row, or -1 if it has overflowed. `logits` are changed."""
+        """int32 [rows]: a token for each row, or -1 if it has overflowed. `logits` may change."""
         follows = (rows.slots[1:] == rows.slots[:-1]) & self._is_stateful[rows.slots[1:]]
         if not follows.any():
             return self._draw_together(logits, rows)
@@ -99,10 +103,12 @@ class Sampler:
         It follows no token, so it leaves out penalties, bad words and grammars. Where only the
         device knows a row's position, it lies `further` on than `rows` says.
         """
+        logits = self._widened(logits, rows)
         self._add_biases(logits, rows)
         return self._sample(self._allowed_logits(logits, rows), rows, further).clamp_(min=0)
 
     def _draw_together(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
+        logits = self._widened(logits, rows)
         self._add_biases(logits, rows)
         count_drawn = self._penalties.apply(logits, rows.slots)
         remember_drawn = self._bad_words.apply(logits, rows.slots)
@@ -112,6 +118,10 @@ class Sampler:
         for update_state in filter(None, (follow_drawn, count_drawn, remember_drawn)):
             update_state(drawn)
         return drawn
+
+    def _widened(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
+        """A plain draw only compares logits, so it reads 16-bit ones as they are."""
+        return logits.float() if self._needs_float32[rows.slots].any() else logits
 
     def _allowed_logits(self, logits: torch.Tensor, rows: SampledRows) -> torch.Tensor:
         real = logits[:, : self._vocabulary]  # Models pad their embeddings past the last token.
@@ -125,7 +135,7 @@ class Sampler:
     ) -> torch.Tensor:
         params = self._params[rows.slots]
         noise = np.stack([self._seeds[rows.slots], rows.positions], 1)
-        filtered = bool((params[:, 1:] != _GREEDY[1:]).any())
+        filtered = bool(_are_filtered(params).any())
         params_gpu, noise_gpu = to_device(self._platform, params, noise)
         if further is not None:
             noise_gpu[:, 1] += further
@@ -148,6 +158,11 @@ def _places(rows: np.ndarray, tokens: np.ndarray, width: int) -> np.ndarray:
     """Where some tokens of each row lie among all the logits."""
     places: np.ndarray = np.concatenate(tokens) + np.repeat(rows * width, [*map(len, tokens)])
     return places
+
+
+def _are_filtered(params: np.ndarray) -> np.ndarray:
+    """Which rows use min-p, top-k or top-p."""
+    return np.asarray((params[:, 1:] != _GREEDY[1:]).any(1))
 
 
 def _params(sampling: SamplingSettings) -> tuple[float, float, float, float]:

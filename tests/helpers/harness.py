@@ -76,7 +76,7 @@ def generate_with_logits(llm, prompts, params):
     draw = sampler.draw
 
     def spy(logits, rows):
-        for index, row in enumerate(logits.cpu().clone()):
+        for index, row in enumerate(logits.to("cpu", torch.float32, copy=True)):
             seen.setdefault(tuple(rows.requests[index].prompt), {})[rows.positions[index]] = row
         return draw(logits, rows)
 

@@ -88,6 +88,17 @@ def test_16_bit_logits_draw_what_their_float32_copy_draws(kernel_device):
     assert torch.equal(drawn, HOST.sample(logits.float(), *rest, True))
 
 
+@pytest.mark.parametrize("where", ["cpu", harness.ON_GPU])
+def test_in_16_bits_a_plain_draw_is_the_same_beside_rows_that_need_float32(checkpoint, where):
+    llm = start(checkpoint(), where, dtype="bfloat16", deterministic=True)
+    common = dict(max_tokens=8, temperature=1, seed=3, logprobs=2, ignore_eos=True)
+    cases = [{}, dict(top_p=0.8), dict(repetition_penalty=1.3), dict(logit_bias={9: 0.01})]
+    params = [SamplingParams(**common, **case) for case in cases]
+    prompts = random_prompts([5] * len(cases))
+    alone = [generate(llm, [prompt], one)[0] for prompt, one in zip(prompts, params, strict=True)]
+    assert [r.outputs for r in generate(llm, prompts, params)] == [r.outputs for r in alone]
+
+
 def test_nothing_is_drawn_from_an_overflow(kernel_device):
     logits = torch.randn(8, 5000, generator=torch.Generator().manual_seed(0))
     logits[0::4, 4500], logits[1::4, 3], logits[2::4] = math.nan, math.inf, -math.inf
