@@ -17,11 +17,11 @@ the logits and the noise that it would have had with no drafts, so the output is
 import itertools
 from collections import deque
 from collections.abc import Callable, Set
-from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
+from msgspec import field
 
 from batchgen.engine.interface import Stats
 from batchgen.engine.stop_checker import StopChecker
@@ -42,8 +42,7 @@ from batchgen.scheduling.sequence import Sequence
 _Ended = dict[int, FinishReason | RequestError]  # by slot
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
-class _CoreSequence(Sequence):
+class _CoreSequence(Sequence, kw_only=True):
     """A sequence, with the parts of its `CoreOutput` that the scheduler has no use for."""
 
     number: int
@@ -56,8 +55,6 @@ class _CoreSequence(Sequence):
 
 
 class _PooledSequence(_CoreSequence):
-    __slots__ = ()
-
     @property
     def reusable(self) -> int:
         """The prefix cache holds no hidden states, so the pooled tokens must be computed."""

@@ -129,7 +129,7 @@ class KVCacheManager:
         if self.states:
             self.states.start(slot, hit.pages[-1], hit.branches)
 
-    def followers(
+    def sharers(
         self, leader: Sequence, hit: PrefixHit, waiting: Iterable[Sequence]
     ) -> Iterator[tuple[Sequence, int, tuple[int, ...]]]:
         """The first of `waiting`, as long as they would find the leader's full pages and no more.
@@ -161,10 +161,10 @@ class KVCacheManager:
             previous = tokens
 
     def allocate(self) -> list[int]:
-        """A page in each table. A follower takes its first at once, so no later one copies it."""
+        """A page in each table. A sharer takes its first at once, so no later one copies it."""
         return [pool.allocate() for pool in self.pools]
 
-    def start_followers(
+    def start_sharers(
         self,
         leader: int,
         count: int,

@@ -284,7 +284,7 @@ class Scheduler:
                 break
             slot = self._admit(sequence, hit, step)
             if not kv_cache.states:
-                self._admit_followers(slot, hit, step)
+                self._admit_sharers(slot, hit, step)
         for sequence in reversed(deferred):
             self.waiting.put_back(sequence)
         return step.chunks
@@ -311,31 +311,31 @@ class Scheduler:
         step.add(slot, hit.tokens, end)
         return slot
 
-    def _admit_followers(self, leader_slot: int, hit: PrefixHit, step: _Admissions) -> None:
+    def _admit_sharers(self, leader_slot: int, hit: PrefixHit, step: _Admissions) -> None:
         """Start, as one block, the next sequences that share the leader's full pages and no more.
 
         Most lines of a job are one instruction and a text of their own, so most start this way.
         """
         kv_cache, running, shared = self.kv_cache, self.running, hit.full_pages
         leader = running.sequences[leader_slot]
-        followers, first_pages, pages, spare = [], [], 0, min(step.spare)
+        sharers, first_pages, pages, spare = [], [], 0, min(step.spare)
         waiting = itertools.islice(self.waiting.planned(), step.free_slots)
-        for sequence, start, sources in kv_cache.followers(leader, hit, waiting):
+        for sequence, start, sources in kv_cache.sharers(leader, hit, waiting):
             end = len(sequence.tokens)
             wanted = -(-self._grown(sequence) // kv_cache.page_size) - shared
             if end - start > step.budget or pages + wanted > spare:
                 break
             step.add(running.take_slot(sequence, self.horizon), start, end)
-            followers.append(sequence)
+            sharers.append(sequence)
             first_pages.append(kv_cache.allocate())
             for table, source in enumerate(sources):
                 step.copies[table].append((source, first_pages[-1][table]))
             pages += wanted
-        if followers:
-            self.waiting.drop(len(followers))
+        if sharers:
+            self.waiting.drop(len(sharers))
             step.spare = [count - pages for count in step.spare]
-            slots, starts, _ = np.array(step.chunks[-len(followers) :]).T
-            kv_cache.start_followers(leader_slot, shared, slots, followers, starts, first_pages)
+            slots, starts, _ = np.array(step.chunks[-len(sharers) :]).T
+            kv_cache.start_sharers(leader_slot, shared, slots, sharers, starts, first_pages)
 
     def _grown(self, sequence: Sequence) -> int:
         """The length to leave room for."""

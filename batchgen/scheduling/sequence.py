@@ -3,9 +3,9 @@
 import functools
 import hashlib
 from array import array
-from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct, field
 
 from batchgen.protocol.core import CoreRequest, Task
 from batchgen_kernels.ragged import ranges
@@ -15,8 +15,7 @@ _BUFFERED_TOKENS = 256  # sampled tokens that wait in a slot before they join th
 _MAX_CUE_TOKENS = 8
 
 
-@dataclass(eq=False, slots=True)
-class Sequence:
+class Sequence(Struct, eq=False, gc=False):
     request: CoreRequest
     # The prompt, then the sampled tokens. While it runs, `PersistentBatch.sync` adds the latest.
     tokens: "array[int]"
@@ -86,6 +85,7 @@ class PersistentBatch:
         self.host_lengths, self.num_drafts = np.zeros((2, slots), np.int64)
         self.generates = np.zeros(slots, bool)
         self._buffer = np.zeros((slots, _BUFFERED_TOKENS), np.int32)
+        self._buffer_bytes = self._buffer.data.cast("B")  # It is sliced faster than an array.
         self._buffered = np.zeros(slots, np.int64)
         self._free = list(reversed(range(slots)))
         self._admissions = 0
@@ -157,6 +157,7 @@ class PersistentBatch:
         """A slot's sequence, with its `tokens` brought up to date."""
         sequence: Sequence = self.sequences[slot]
         if count := self._buffered.item(slot):
-            sequence.tokens.frombytes(self._buffer[slot, :count].tobytes())
+            start = 4 * _BUFFERED_TOKENS * slot
+            sequence.tokens.frombytes(self._buffer_bytes[start : start + 4 * count])
             self._buffered[slot] = 0
         return sequence

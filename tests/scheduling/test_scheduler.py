@@ -234,14 +234,14 @@ def simulate(seed):
             scheduler.finish([slot])
             live.remove(sequence)
 
-    admit_followers = scheduler._admit_followers
+    admit_sharers = scheduler._admit_sharers
 
-    def count_followers(slot, hit, step):
+    def count_sharers(slot, hit, step):
         before = len(step.chunks)
-        admit_followers(slot, hit, step)
+        admit_sharers(slot, hit, step)
         seen["followed"] += (len(step.chunks) - before) * bool(hit.tokens)
 
-    scheduler._admit_followers = count_followers
+    scheduler._admit_sharers = count_sharers
     for _ in range(50_000):
         while unsent and (not live or rng.random() < (0.9 if has_instruction else 0.5)):
             live.add(unsent[-1])
