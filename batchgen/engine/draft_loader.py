@@ -133,18 +133,21 @@ def _new_cache(config: EngineConfig, backends: list[Backend], weight_bytes: int)
 def _size(config: EngineConfig, model: Model) -> ModelSize:
     is_expanded = config.model_config.quantization and not config.ops.fp8_activations
     row_factor = _QUANTISED_ROW_FACTOR if is_expanded else 1.0
-    if config.platform.built_in_kind == "cuda" and config.ops.dtype == torch.float32:
+    on_gpu = config.platform.built_in_kind == "cuda"
+    if on_gpu and config.ops.dtype == torch.float32:
         row_factor *= FLOAT32_SLOWNESS
     if not isinstance(model, Decoder):
         return ModelSize(len(config.model_config.caches), model.nbytes, row_factor=row_factor)
 
+    reads_halves = on_gpu and config.ops.dtype == torch.bfloat16  # see `recurrent_tiled`
     return ModelSize(
         layers=len(model.spec.layers),
         dense_bytes=model.nbytes - model.expert_bytes,
         expert_bytes=model.expert_bytes,
         expert_share=model.expert_share,
-        state_bytes=4 * sum(model.spec.state_sizes),
+        state_bytes=(2 if reads_halves else 4) * sum(model.spec.state_sizes),
         row_factor=row_factor,
+        vocab_size=config.model_config.vocab_size,
     )
 
 

@@ -15,6 +15,8 @@ MAX_DRAFT_LENGTH = 6
 MAX_REPLAYED_TOKENS = 8
 
 _MIN_SPEED_UP = 1.08  # The estimates are rough, so a smaller gain may be a loss.
+_SAMPLING_BYTES = 32  # Drawing a token takes as long as reading this much for each logit.
+_EXPERT_LAYER_FACTOR = 2.5  # A layer with experts has this many times the kernels.
 _PRIOR_ACCEPTANCE, _PRIOR_WEIGHT = 0.7, 6  # The weight is in draft tokens.
 _MEMORY = 400  # draft tokens: about how many of the latest make up the estimate
 _FIRST_PAUSE, _PAUSE_GROWTH = 512, 4  # steps with no drafts, before rejections are forgotten
@@ -30,7 +32,8 @@ class DeviceSpeed(NamedTuple):
 
 
 CPU_SPEED = DeviceSpeed(30e9, 8, 1e-4, 0, 2e-5, 2)
-GPU_SPEED = DeviceSpeed(3e12, 256, 5e-5, 3e-3, 2e-6, 1.25)
+# An H200's. Drafts gain more on a card with slower memory, so this errs towards too few.
+GPU_SPEED = DeviceSpeed(4.3e12, 180, 5e-5, 3e-3, 2e-6, 1.25)
 
 
 class ModelSize(NamedTuple):
@@ -43,6 +46,7 @@ class ModelSize(NamedTuple):
     state_bytes: int = 0  # of one sequence's recurrent states
     max_undone_drafts: int = 0  # that those states can take back, with no tokens computed again
     row_factor: float = 1  # A row's arithmetic for each byte, against 16-bit weights.
+    vocab_size: int = 0
 
     def row_seconds(self, speed: DeviceSpeed) -> float:
         active_bytes = self.dense_bytes + self.expert_share * self.expert_bytes
@@ -52,8 +56,10 @@ class ModelSize(NamedTuple):
         experts_in_use: float = 1 - (1 - self.expert_share) ** rows
         moved = self.dense_bytes + experts_in_use * self.expert_bytes
         moved += sequences * self.state_bytes * (2 if rows > sequences else speed.state_passes)
-        fixed = self.layers * speed.layer_seconds + moved / speed.bytes_per_second
-        return fixed + rows * self.row_seconds(speed)
+        layers = self.layers * (_EXPERT_LAYER_FACTOR if self.expert_bytes else 1)
+        fixed = layers * speed.layer_seconds + moved / speed.bytes_per_second
+        sampling = _SAMPLING_BYTES * self.vocab_size / speed.bytes_per_second
+        return fixed + rows * (self.row_seconds(speed) + sampling)
 
 
 class DraftChoice(NamedTuple):
@@ -62,8 +68,10 @@ class DraftChoice(NamedTuple):
 
 
 class DraftPolicy:
-    def __init__(self, speed: DeviceSpeed, target: ModelSize, drafter: ModelSize) -> None:
-        self._speed, self._target, self._drafter = speed, target, drafter
+    def __init__(
+        self, speed: DeviceSpeed, target: ModelSize, drafter: ModelSize, is_head: bool = False
+    ) -> None:
+        self._speed, self._target, self._drafter, self._is_head = speed, target, drafter, is_head
         self._accepted = self._checked = 0.0  # with older tokens counting for less
         self._idle_steps, self._pause = 0, _FIRST_PAUSE
 
@@ -86,10 +94,10 @@ class DraftPolicy:
             self._accepted = self._checked = 0
             self._pause *= _PAUSE_GROWTH
 
-    def choose(self, decoding: int, drafting: int) -> DraftChoice:
+    def choose(self, decoding: int, drafting: int, any_gain: bool = False) -> DraftChoice:
         """For a step in which `drafting` of the `decoding` sequences can have drafts."""
         plain = self._target.step_seconds(self._speed, decoding, decoding) / decoding
-        best, length = plain / _MIN_SPEED_UP, 0
+        best, length = plain if any_gain else plain / _MIN_SPEED_UP, 0
         for candidate in range(1, (self._target.max_undone_drafts or MAX_DRAFT_LENGTH) + 1):
             seconds = self._seconds_per_token(decoding, drafting, candidate)
             if seconds < best:
@@ -114,4 +122,6 @@ class DraftPolicy:
         proposing = length * self._drafter.step_seconds(speed, drafting, drafting)
         catching_up = drafting * gained * self._drafter.row_seconds(speed)
         host = speed.wait_seconds + drafting * speed.sequence_seconds
+        if self._is_head:  # It proposes while the host works.
+            host = max(0, host - proposing)
         return (checking + proposing + catching_up + host) / (decoding + drafting * gained)

@@ -45,7 +45,7 @@ class DraftScheduler(ABC):
     def __init__(self, config: DraftModelConfig, running: PersistentBatch, max_tokens: int) -> None:
         self._config, self._running, self._max_tokens = config, running, max_tokens
         self._slots = slots = len(running.serials)
-        self.policy = DraftPolicy(config.speed, config.target_size, config.size)
+        self.policy = DraftPolicy(config.speed, config.target_size, config.size, config.is_head)
         self.table = PageTable(PagePool(config.pages, 0), config.page_size, None, slots)
         self._is_wanted, self._is_stateful = np.zeros((2, slots), bool)
 

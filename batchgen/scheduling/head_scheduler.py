@@ -33,6 +33,7 @@ class HeadScheduler(DraftScheduler):
         super().__init__(config, running, max_tokens)
         # Where the head began to follow each sequence, and how many drafts it has ready.
         self._firsts, self._drawn = np.zeros((2, self._slots), np.int64)
+        self._is_resting = True
 
     def fill_slots(self, slots: np.ndarray, requests: list[CoreRequest]) -> None:
         super().fill_slots(slots, requests)
@@ -49,8 +50,10 @@ class HeadScheduler(DraftScheduler):
     def add_passes(self, step: SchedulerOutput, num_drafts: np.ndarray) -> SchedulerOutput:
         running, slots = len(self._running), step.slots
         self._drawn[slots] = 0
-        length = self.policy.choose(running, running).length
-        if not length:  # The head rests, since keeping up with the model costs it a layer.
+        # A rest loses all that the head has seen, so it goes on for any gain.
+        length = self.policy.choose(running, running, not self._is_resting).length
+        self._is_resting = not length
+        if self._is_resting:  # The head rests, since keeping up with the model costs it a layer.
             self.table.free(slots)
             self._firsts[slots] = step.ends
             return step
