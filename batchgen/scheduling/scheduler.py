@@ -42,6 +42,9 @@ from batchgen_kernels.ragged import ranges
 # A sequence waits a step if it can then copy a longer prefix: once for an instruction that all
 # lines share, say, and once for the rest of the prompt that its `n` siblings share.
 _MAX_DEFERRALS = 2
+# A step that starts any sequence costs the host a third more, so a full batch waits until this
+# share of its slots is free.
+_MIN_FREE_SHARE = 1 / 32
 _HORIZON_DECAY = 0.994  # for each sequence that finishes
 _REVIEW_STEPS = 32  # of a full cache, between looks at how its memory is divided
 # Dividing the memory anew empties the cache, so it must let this much more run at once. The second
@@ -262,7 +265,8 @@ class Scheduler:
     ) -> list[tuple[int, int, int]]:
         """Start sequences, for as long as all running ones have room to grow."""
         kv_cache, free_slots = self.kv_cache, self._max_sequences - len(self.running)
-        if not (budget and free_slots and self.waiting):
+        enough_slots = min(self._max_sequences * _MIN_FREE_SHARE, len(self.waiting))
+        if not (budget and self.waiting and free_slots >= enough_slots):
             return []
         step = _Admissions(budget, free_slots, self._spare_pages(), copies)
         deferred: list[Sequence] = []
