@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from batchgen.frontend.prompts.chat import ChatTemplate
 from batchgen.frontend.prompts.control_tokens import BREAK, ControlTokens, with_breaks
-from batchgen.models.transformers_private import private
 from batchgen.protocol.conversation import has_images
 from batchgen.protocol.defaults import Defaults
 from batchgen.protocol.errors import RequestError
@@ -64,6 +63,7 @@ class Tokenizer:
         self.spell = functools.cache(self._spelling)
         self._decode_context = functools.lru_cache(maxsize=256)(self._decode)  # Prompts end alike.
         self.unspaced = functools.cache(self._unspaced)
+        self._shown_bytes = functools.cache(self._bytes_of)
         # By the prompt's identity: the prompt, its text and its tokens.
         self._prefetched: dict[int, tuple[str | Chat, str, list[int]]] = {}
 
@@ -234,12 +234,30 @@ class Tokenizer:
         return pieces
 
     def _decode(self, tokens: Sequence[int]) -> str:
+        if self._is_byte_level:  # The Rust decoder would convert each token's letters anew.
+            return b"".join(map(self._shown_bytes, tokens)).decode(errors="replace")
         shown = list(itertools.filterfalse(self.silent.__contains__, tokens))
         if max(shown, default=0) >= self.size:
             shown = [token for token in shown if token < self.size]
         if not self._byte_of.keys().isdisjoint(shown):
             shown = self._mended(shown)
         return self._decoder(shown)
+
+    @functools.cached_property
+    def _is_byte_level(self) -> bool:
+        """Whether a text is just its tokens' bytes, as with GPT-2, Qwen and Llama 3."""
+        if self._byte_of or not self._is_plain("decode"):
+            return False
+        return type(self.inner.backend_tokenizer.decoder).__name__ == "ByteLevel"
+
+    def _bytes_of(self, token: int) -> bytes:
+        if token in self.silent or token >= self.size:
+            return b""
+        piece: str = self.inner.backend_tokenizer.id_to_token(token) or ""
+        try:
+            return bytes(map(byte_alphabet().__getitem__, piece))
+        except KeyError:  # An added token may be plain text.
+            return piece.encode()
 
     @functools.cached_property
     def _decoder(self) -> Callable[[list[int]], str]:
@@ -268,5 +286,10 @@ def _after(before: str, whole: str) -> str:
 
 @functools.cache
 def byte_alphabet() -> dict[str, int]:
-    """The letters in which GPT-2's kind of vocabulary writes bytes."""
-    return {letter: byte for byte, letter in private("bytes_to_unicode")().items()}
+    """The letters in which GPT-2's kind of vocabulary writes bytes.
+
+    A visible character of Latin-1 stands for itself. The other bytes take those after it, in order.
+    """
+    visible = {chr(byte): byte for byte in range(ord("!"), 256) if chr(byte).isprintable()}
+    others = (byte for byte in range(256) if chr(byte) not in visible)
+    return visible | {chr(code): byte for code, byte in enumerate(others, 256)}

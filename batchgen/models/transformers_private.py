@@ -16,7 +16,6 @@ from typing import Any
 from batchgen.protocol.errors import BatchgenError
 
 MEMBERS = {
-    "bytes_to_unicode": "transformers.convert_slow_tokenizer:bytes_to_unicode",
     "render_jinja_template": "transformers.utils.chat_template_utils:render_jinja_template",
     "compile_jinja_template": "transformers.utils.chat_template_utils:_compile_jinja_template",
     "load_state_dict": "transformers.modeling_utils:load_state_dict",

@@ -10,7 +10,7 @@ import tiny
 from batchgen import SamplingParams
 from batchgen.engine.tokenizer_loader import load_pretrained
 from batchgen.frontend.replies.stops import UNKNOWN_TOKEN, StopFilter
-from batchgen.frontend.tokenizer import Tokenizer
+from batchgen.frontend.tokenizer import Tokenizer, byte_alphabet
 from batchgen.protocol.core import StopRule
 from harness import engine_of, generate, start
 
@@ -89,6 +89,21 @@ def test_prompt_plus_text_is_the_decoding_of_all_tokens():
             TOKENIZER.decode(t, skip_special_tokens=True) for t in (tokens, tokens[:start_at])
         )
         assert before + ours.continuation(tokens, start_at, len(tokens)) == whole
+
+
+def test_byte_level_tokens_decode_as_in_transformers():
+    inner, rng = (
+        load_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", None, False),
+        random.Random(0),
+    )
+    inner.add_tokens(["two words", "Ġé", "語é"])
+    ours = Tokenizer(inner)
+    single_bytes = inner.convert_tokens_to_ids([*byte_alphabet()])
+    pool = [*single_bytes, *range(20), *range(len(inner) - 3, len(inner) + 2)]
+    for _ in range(2000):
+        tokens = rng.choices(pool, k=6) + rng.choices(range(len(inner)), k=2)
+        expected = inner.backend_tokenizer.decode(tokens, skip_special_tokens=True)
+        assert ours.continuation(tokens, 0, len(tokens)) == expected
 
 
 @pytest.mark.parametrize("name", ["tiny", "HuggingFaceTB/SmolLM2-135M-Instruct"])
