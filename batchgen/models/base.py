@@ -67,6 +67,7 @@ class ForwardBatch(NamedTuple):
     chunks: torch.Tensor | None = None
     images: ImageRows | None = None
     index_keys: Sequence[torch.Tensor] = ()  # for each sparse attention layer: see `Index`
+    is_real: torch.Tensor | None = None  # bool [tokens], if a graph's padding may follow them
 
 
 class Model(ABC):

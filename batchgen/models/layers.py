@@ -140,14 +140,15 @@ class MoE:
 
     def __call__(self, x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
         ops, mlp, gate = context.ops, self.shared_expert, self.shared_expert_gate
+        is_real = context.batch.is_real
         if mlp is None:
-            return self.experts(x, self.router(ops.operand(x, to=self.router)))
+            return self.experts(x, self.router(ops.operand(x, to=self.router)), is_real=is_real)
         readers = [self.router, mlp.input_proj, gate or self.router]
         for_router, for_mlp, for_gate = ops.operands(x, to=readers)
         shared = mlp.down_proj(mlp.intermediate(for_mlp, context))
         if gate:
             shared = ops.sigmoid_gate(shared, gate(for_gate), to=None)
-        return self.experts(x, self.router(for_router), shared)
+        return self.experts(x, self.router(for_router), shared, is_real)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +168,7 @@ class LatentMoE:
         for_router, for_latent, for_mlp = ops.operands(x, to=readers)
 
         latent = self.fc1_latent_proj(for_latent)
-        parts = self.experts(latent, self.router(for_router))
+        parts = self.experts(latent, self.router(for_router), is_real=context.batch.is_real)
         summed = ops.add_and_norm(parts, torch.zeros_like(latent), None, to=self.fc2_latent_proj)
         routed = self.fc2_latent_proj.in_parts(summed)
         return torch.cat([routed, mlp(for_mlp, context)])
@@ -189,7 +190,8 @@ class MLPAndMoE:
         add_and_norm = context.ops.add_and_norm
         dense = self.mlp(add_and_norm(None, x, self.mlp_norms[0], self.mlp.input_proj), context)
         router_logits = self.router(add_and_norm(None, x, self.router_norm, self.router))
-        routed = self.experts(add_and_norm(None, x, self.experts_norms[0], None), router_logits)
+        normed = add_and_norm(None, x, self.experts_norms[0], None)
+        routed = self.experts(normed, router_logits, is_real=context.batch.is_real)
 
         total = torch.zeros_like(x)
         add_and_norm(dense, total, None, None, update_norm=self.mlp_norms[1])

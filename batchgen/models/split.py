@@ -222,9 +222,13 @@ class MergedExperts(Experts):
     nbytes: int
 
     def __call__(
-        self, x: torch.Tensor, router_logits: torch.Tensor, shared: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        shared: torch.Tensor | None = None,
+        is_real: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        parts = self.own(x, router_logits, shared)
+        parts = self.own(x, router_logits, shared, is_real)
         self.group.merge(parts[: self.chosen])
         return parts
 

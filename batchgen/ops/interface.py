@@ -129,11 +129,16 @@ class Experts(ABC):
 
     @abstractmethod
     def __call__(
-        self, x: torch.Tensor, router_logits: torch.Tensor, shared: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        shared: torch.Tensor | None = None,
+        is_real: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """[top k, rows, hidden size], to be summed by `Ops.add_and_norm`.
 
-        `shared` is the output of a shared expert, and becomes one more part.
+        `shared` is the output of a shared expert, and becomes one more part. Where bool [rows]
+        `is_real` is false, a row is padding: it needs no experts, and its result may be anything.
         """
 
     def tensors(self) -> list[torch.Tensor]:

@@ -33,7 +33,11 @@ class TorchExperts(Experts):
         return [tensor for mlp in self._mlps for proj in mlp for tensor in proj.tensors()]
 
     def __call__(
-        self, x: torch.Tensor, router_logits: torch.Tensor, shared: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        shared: torch.Tensor | None = None,
+        is_real: torch.Tensor | None = None,
     ) -> torch.Tensor:
         topk_weights, topk_ids = self._route(router_logits)
         out = x.new_empty((len(topk_ids), *x.shape))

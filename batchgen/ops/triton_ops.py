@@ -108,11 +108,15 @@ class TritonExperts(Experts):
         return [tensor for weight, _ in self._layers for tensor in weight.tensors()]
 
     def __call__(
-        self, x: torch.Tensor, router_logits: torch.Tensor, shared: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        shared: torch.Tensor | None = None,
+        is_real: torch.Tensor | None = None,
     ) -> torch.Tensor:
         gate_up, down = self._layers
         spare_rows = 0 if shared is None else len(x)
-        routes = experts.route(router_logits, *self._routing[1:])
+        routes = experts.route(router_logits, *self._routing[1:], is_real=is_real)
         if share := self._share:
             routes = routes.of_experts(share.first, share.held)
         operand = _cut(x, gate_up[0].pieces)

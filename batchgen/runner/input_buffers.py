@@ -14,7 +14,7 @@ _DTYPES: dict[np.dtype, torch.dtype] = {
 
 
 class InputBuffers:
-    """Device copies of `arrays`, which `refill` can overwrite with others that are no longer."""
+    """Device copies of `arrays`, which `refill` can overwrite with arrays up to as long."""
 
     def __init__(self, platform: Platform, arrays: Sequence[np.ndarray]) -> None:
         self._platform = platform

@@ -187,7 +187,8 @@ class ModelRunner:
             images_gpu = (
                 self.images.rows_in(image_tensors, spans) if self.images and images else None
             )
-            batch = ForwardBatch(*inputs, states, chunks, images_gpu, index_keys)
+            is_real = slot_mappings[0] >= 0 if graph_size else None
+            batch = ForwardBatch(*inputs, states, chunks, images_gpu, index_keys, is_real)
             return self.model.forward(batch, rows)
 
         if not (self.graphs and graph_size):

@@ -59,6 +59,7 @@ def _route(
     bias_ptr: tl.tensor, scales_ptr: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
     CHOSEN: tl.constexpr, RENORMALISE: tl.constexpr, SIGMOID: tl.constexpr, PDL: tl.constexpr,
     GROUPS: tl.constexpr = 0, KEPT: tl.constexpr = 0, RANKED_BY: tl.constexpr = 0,
+    is_real_ptr: tl.tensor = None,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     token, tokens, expert = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
@@ -86,6 +87,8 @@ def _route(
     if scales_ptr is not None:
         weights *= tl.load(scales_ptr + expert, expert < EXPERTS)
     tl.store(shares_ptr + pair, weights, chosen)
+    if is_real_ptr is not None:  # Padding holds noise, which would have every expert read.
+        chosen &= tl.load(is_real_ptr + token)
     place = tl.atomic_add(lengths_ptr + expert, 1, chosen, sem="relaxed")
     tl.store(lists_ptr + expert * tokens + place, pair, chosen)
 
@@ -174,11 +177,13 @@ def route(
     bias: torch.Tensor | None = None,
     scales: torch.Tensor | None = None,
     groups: tuple[int, int, int] | None = None,
+    is_real: torch.Tensor | None = None,
 ) -> Routes:
     """Shares are a softmax of `logits` [tokens, experts], over the chosen if `renormalise`.
 
     With a `bias` they are sigmoids, and experts are chosen by sigmoid plus bias. Last, each is
     multiplied by its expert's entry in `scales`. `groups` has `_in_best_groups`' last arguments.
+    A token for which `is_real` is false joins no list.
     """
     tokens, experts = logits.shape
     routes = Routes(
@@ -189,7 +194,8 @@ def route(
     grouping = dict(zip(("GROUPS", "KEPT", "RANKED_BY"), groups, strict=True)) if groups else {}
     _route[(tokens,)](
         logits, *routes, bias, scales, experts, triton.next_power_of_2(experts), chosen,
-        renormalise, bias is not None, num_warps=1, **grouping, **launch_options(logits.device),
+        renormalise, bias is not None, is_real_ptr=is_real, num_warps=1, **grouping,
+        **launch_options(logits.device),
     )  # fmt: skip
     return routes
 

@@ -135,7 +135,8 @@ def experts(stored, dtype, rows):
     weight = torch.rand(8, 1024, 512).to(stored)
     stacks = Stack(weight, torch.ones(8, 1024)), Stack(weight[:, :512].clone(), None)
     mixture = TritonOps(dtype, True).experts(*stacks, Routing(8, 2, True), "clamped_swiglu")
-    mixture(torch.empty(rows, 512, dtype=dtype), torch.empty(rows, 8, dtype=dtype))
+    x, is_real = torch.empty(rows, 512, dtype=dtype), torch.ones(rows, dtype=torch.bool)
+    mixture(x, x.new_empty(rows, 8), is_real=is_real)
 
 
 def quantized_layer(scheme, dtype, rows, invariant=True):

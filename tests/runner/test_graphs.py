@@ -1,13 +1,16 @@
 """When a graph is recorded. Whether it computes the right thing is for the GPU tests."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from batchgen import SamplingParams
 from batchgen.platforms.cpu import CpuPlatform
 from batchgen.runner.graphs import Graphs, max_graph_tokens
-from harness import INTERPRETED, ON_GPU, engine_of, start
+from harness import INTERPRETED, ON_GPU, engine_of, generate, start
 
 
 class Recording(CpuPlatform):
@@ -76,3 +79,19 @@ def test_padding_is_costed_by_the_experts_that_a_token_takes(checkpoint, where):
     unused = 2 * (config.num_experts - config.num_experts_per_tok)  # in its two layers of experts
     weights = unused * 3 * config.hidden_size * config.moe_intermediate_size
     assert model.nbytes - model.active_bytes == 2 * weights
+
+
+@pytest.mark.parametrize("where", [INTERPRETED, ON_GPU])
+def test_padding_takes_no_experts(checkpoint, where):
+    from batchgen_kernels import experts
+
+    llm, route, pairs = start(checkpoint("qwen3-moe"), where), experts.route, []
+
+    def counted(logits, *arguments, **keywords):
+        routes = route(logits, *arguments, **keywords)
+        pairs.append((len(logits), routes.lengths.sum().item()))
+        return routes
+
+    with mock.patch.object(experts, "route", counted):
+        generate(llm, [list(range(17))], SamplingParams(max_tokens=1))
+    assert pairs == [(32, 17 * 2)] * 2
