@@ -98,9 +98,10 @@ class Drafts:
         lengths = running.lengths[slots]
         counts = np.minimum(wanted, running.limits[slots] - 1 - lengths)
         counts[np.cumsum(counts) > budget] = 0
-        if kv_cache.states:
-            needs_spare = counts > kv_cache.states.max_undone
-            counts[needs_spare & (np.cumsum(needs_spare) > kv_cache.states.pool.available)] = 0
+        if states := kv_cache.states:
+            needs_spare = counts > states.max_undone
+            lacks_spare = needs_spare & (np.cumsum(needs_spare) > states.pool.available)
+            counts[lacks_spare] = states.max_undone
         room = kv_cache.num_pages[slots] * kv_cache.page_size - lengths
         short = np.flatnonzero(counts > room)
         if len(short) and not kv_cache.grow_all(slots[short], (lengths + counts)[short]):
