@@ -1,6 +1,6 @@
 """From the fused query/key/value projection to attention: norm, rotate, and write to the cache.
 
-One program takes one token's key head with its group of query heads, in float32.
+One program takes a few of a token's key heads, with their groups of query heads, in float32.
 """
 
 import torch
@@ -10,6 +10,8 @@ import triton.language as tl
 from batchgen_kernels.fp8_cache import codes, head_scale, is_fp8
 from batchgen_kernels.kv_cache import head_of_page, layout_of, store_tokens
 from batchgen_kernels.launch import launch_options, pdl_wait
+
+_WARP_NUMBERS = 1024  # the queries' numbers that a warp takes
 
 
 @triton.jit
@@ -49,19 +51,21 @@ def _rotate_and_cache(
     k_norm_ptr: tl.tensor, eps: tl.tensor, NORM_VALUES: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
     PLANES: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK_D: tl.constexpr,
-    PDL: tl.constexpr,
+    GROUPS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     HEADS: tl.constexpr = KV_HEADS * GROUP
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    member, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS
+    row, column = tl.arange(0, GROUPS * ROWS)[:, None], tl.arange(0, BLOCK_D)[None, :]
     qkv_ptr += token * STRIDE
-    head, live = kv_head * GROUP + member, (member < GROUP) & (column < DIM)
+    head = (first + row // ROWS) * GROUP + row % ROWS
+    live = (head < HEADS) & (row % ROWS < GROUP) & (column < DIM)
 
     # All loads come before any store, so that they overlap.
     q = _prepare(qkv_ptr + head * DIM, live, q_norm_ptr, eps, cos_ptr, sin_ptr, DIM, PAIRS)
     if slots_ptr is not None:
         slot = tl.load(slots_ptr + token)
+        kv_head = tl.minimum(first + tl.arange(0, GROUPS)[:, None], KV_HEADS - 1)
         key_ptr = qkv_ptr + (HEADS + kv_head) * DIM
         k = _prepare(key_ptr, column < DIM, k_norm_ptr, eps, cos_ptr, sin_ptr, DIM, PAIRS)
         v = tl.load(key_ptr + KV_HEADS * DIM + column, column < DIM, 0.0).to(tl.float32)
@@ -108,11 +112,13 @@ def rotate_and_cache(
     *norm_arguments, whole_group = norms or (None, None, None, False, 0)
     rows, block_d = triton.next_power_of_2(whole_group or group), triton.next_power_of_2(size)
     q = qkv.new_empty((len(qkv), heads, size))
-    _rotate_and_cache[len(qkv), kv_heads](
+    # A GPU starts only one program a nanosecond, which 16-bit heads would outrun.
+    groups = 1 if qkv.dtype == torch.float32 else max(1, _WARP_NUMBERS // (rows * block_d))
+    _rotate_and_cache[len(qkv), triton.cdiv(kv_heads, groups)](
         qkv, q, keys, values, *(cache_scales or (None, None)), slots, *(angles or (None, None)),
         *norm_arguments, kv_heads, group, size, pairs, page, planes,
-        qkv.stride(0), rows, block_d,
-        num_warps=min(8, max(1, rows * block_d // 1024)), **launch_options(qkv.device),
+        qkv.stride(0), rows, block_d, groups,
+        num_warps=min(8, max(1, rows * block_d // _WARP_NUMBERS)), **launch_options(qkv.device),
     )  # fmt: skip
     return q
 
