@@ -212,10 +212,8 @@ def _attend_groups(
 
     member, column = tl.arange(0, ROWS), tl.arange(0, BLOCK_D)[None, :]
     first_head = (tl.load(tokens_ptr + token * _FIELDS).to(tl.int64) * KV_HEADS + kv_head) * GROUP
-    at, live = (
-        (first_head + member[:, None]) * DIM + column,
-        (member < GROUP)[:, None] & (column < DIM),
-    )
+    at = (first_head + member[:, None]) * DIM + column
+    live = (member < GROUP)[:, None] & (column < DIM)
     q = tl.load(q_ptr + at, live, 0.0)
     if PLANES:
         q, q_low, row_scale = two_halves(q * scale)
