@@ -1,14 +1,13 @@
 """The backend for batchgen's Triton kernel for latent attention."""
 
-import numpy as np
 import torch
 
-from batchgen.attention.backend import Batch, Heads, Plan, Rule
+from batchgen.attention.backend import Heads, Plan, Rule
 from batchgen.attention.latent_backend import LatentBackend
 from batchgen.attention.triton_backend import TritonBackend
 from batchgen.protocol.errors import BatchgenError
 from batchgen_kernels import launch
-from batchgen_kernels.attention_work import Sequences, Work, plan_work
+from batchgen_kernels.attention_work import Work
 from batchgen_kernels.latent_attention import MAX_RANK, head_group, latent_attention
 
 _ROTARY_SIZES = (16, 32, 64)
@@ -29,10 +28,6 @@ class LatentTritonBackend(LatentBackend, TritonBackend):
         gpu = launch.device_properties(device)
         self._tiles = launch.latent_tiles(gpu, dtype.itemsize, heads.queries)
         self._group = head_group(heads.queries, self._tiles)
-
-    def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
-        step = Sequences(batch.counts, batch.lengths, batch.first_page, batch.pages, self.page_size)
-        return Plan(tuple(plan_work(step, self._group, self._tiles, tokens)))
 
     def attend_latent(
         self,

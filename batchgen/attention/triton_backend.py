@@ -22,6 +22,7 @@ class TritonBackend(Backend):
         self.invariant = device.type != "cpu"  # The interpreter does not sum as tensor cores do.
         gpu = launch.device_properties(device)
         self._tiles = launch.attention_tiles(gpu, dtype.itemsize, heads.size, heads.group)
+        self._group = heads.group  # rows to a token
         self._uses_planes = dtype == torch.float32  # See `batchgen_kernels.kv_cache`.
         if self._uses_planes:
             self.page_size = kv_cache.PLANES_PAGE
@@ -45,7 +46,7 @@ class TritonBackend(Backend):
 
     def plan(self, batch: Batch, tokens: int) -> Plan[np.ndarray]:
         step = Sequences(batch.counts, batch.lengths, batch.first_page, batch.pages, self.page_size)
-        return Plan(tuple(plan_work(step, self.heads.group, self._tiles, tokens)))
+        return Plan(tuple(plan_work(step, self._group, self._tiles, tokens)))
 
     def replan(self, plan: Plan[np.ndarray], batch: Batch) -> Plan[np.ndarray] | None:
         work = with_pages(Work(*plan.arrays), batch.pages)

@@ -79,6 +79,7 @@ class _Shape(NamedTuple):
     keys: Any
     rows: Any
     stages: Any
+    copies_early: Any
 
 
 class _Rows(NamedTuple):
@@ -106,10 +107,8 @@ def _load_rows(
     DIM: tl.constexpr = step.k.layout.size
     first = (token * (step.k.layout.kv_heads * step.shape.group) + head)[:, None] * DIM
     column = tl.arange(0, step.shape.columns)[None, :]
-    q, position = (
-        tl.load(step.q_ptr + (first + column), live, 0.0),
-        tl.load(step.positions_ptr + token),
-    )
+    q = tl.load(step.q_ptr + (first + column), live, 0.0)
+    position = tl.load(step.positions_ptr + token)
     if q.dtype == tl.float32:
         high, low, scale = two_halves(q * step.scale)
         if spare_ptr is not None:  # Triton keeps what it loads in shared memory, not in registers.
@@ -131,17 +130,23 @@ def _load_rows(
 
 
 @triton.jit
-def _dot_products(
-    step: _Step, rows: _Rows, page: tl.tensor, start: tl.tensor, end: tl.tensor
-) -> tl.tensor:
-    """[rows, keys], for the tile at `start`. They still lack `rows.scale`."""
-    k = load_tokens(step.k, page, start, end - start, step.shape.keys, step.shape.columns)
+def transposed(tile: tl.tuple) -> tl.tuple:
+    """A tile's pieces, with a column for each key."""
+    pieces: tl.tuple = ()
+    for i in tl.static_range(len(tile)):
+        pieces += (tile[i].T if len(tile[i].shape) == 2 else tile[i][None, :],)
+    return pieces
+
+
+@triton.jit
+def _dot_products(q: tl.tuple, k: tl.tuple) -> tl.tensor:
+    """[rows, keys]. They still lack `_Rows.scale`."""
     if len(k) == 1:
-        products = dot(rows.q[0], k[0].T)
+        products = dot(q[0], k[0])
     elif len(k) == 2:
-        products = dot(rows.q[1], k[1].T, dot(rows.q[0], k[0].T))
+        products = dot(q[1], k[1], dot(q[0], k[0]))
     else:
-        products = dot_halves(rows.q[0], rows.q[1], k[0].T, k[1].T) * k[2][None, :]
+        products = dot_halves(q[0], q[1], k[0], k[1]) * k[2]
     return products
 
 
@@ -181,17 +186,23 @@ def _add_keys(
         if MASK is not None:
             visible = (key <= query) & MASK(query, key, step.variant.mask_arg)
         if not PROBE or tl.max(visible.to(tl.int32)) > 0:
-            scores, scale = _dot_products(step, rows, page, start, end), rows.scale
-            if SCORE is not None:
-                own = step.variant.score_arg, rows.head_arg[:, None]
-                scores = LOG2_E * SCORE(scores * scale[:, None], query, key, *own)
-                scale = tl.full(scale.shape, 1.0, tl.float32)
-            if MASK is not None:
-                scores = tl.where(visible, scores, NOTHING)
-            elif start >= seen_by_all:
-                scores = tl.where(key <= query, scores, NOTHING)
-            v = load_tokens(step.v, page, start, end - start, KEYS, step.shape.columns)
-            state = add_tile(state, scores, scale, v)
+            k = transposed(load_tokens(step.k, page, start, end - start, KEYS, step.shape.columns))
+            if step.shape.copies_early:
+                v = load_tokens(step.v, page, start, end - start, KEYS, step.shape.columns)
+            # This always holds. But Triton starts the next tile's copies before any branch.
+            if not step.shape.copies_early or start < item.end_key:
+                scores, scale = _dot_products(rows.q, k), rows.scale
+                if SCORE is not None:
+                    own = step.variant.score_arg, rows.head_arg[:, None]
+                    scores = LOG2_E * SCORE(scores * scale[:, None], query, key, *own)
+                    scale = tl.full(scale.shape, 1.0, tl.float32)
+                if MASK is not None:
+                    scores = tl.where(visible, scores, NOTHING)
+                elif start >= seen_by_all:
+                    scores = tl.where(key <= query, scores, NOTHING)
+                if not step.shape.copies_early:
+                    v = load_tokens(step.v, page, start, end - start, KEYS, step.shape.columns)
+                state = add_tile(state, scores, scale, v)
     return state
 
 
@@ -264,7 +275,7 @@ def _attend(
     sinks_ptr: tl.tensor, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     PLANES: tl.constexpr, GROUP: tl.constexpr, BLOCK_D: tl.constexpr, SPAN: tl.constexpr,
     LONG_SPAN: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
-    OFFSET: tl.constexpr, PDL: tl.constexpr,
+    COPIES_EARLY: tl.constexpr, OFFSET: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Run work items for one key head.
 
@@ -285,7 +296,7 @@ def _attend(
                 Cache(v_ptr, v_tiles, v_scales, kv_head, Layout(KV_HEADS, PAGE, DIM, PLANES)),
                 table_ptr, positions_ptr, items_ptr, scale,
                 _Variant(MASK, FIRST_KEY, mask_arg, SCORE, score_arg, head_args_ptr, sinks_ptr),
-                _Shape(GROUP, BLOCK_D, SPAN, LONG_SPAN, KEYS, ROWS, STAGES),
+                _Shape(GROUP, BLOCK_D, SPAN, LONG_SPAN, KEYS, ROWS, STAGES, COPIES_EARLY),
             ),
             index, members_ptr, states_ptr, out_ptr, OFFSET,
         )  # fmt: skip
@@ -360,7 +371,7 @@ def attention(
             q, keys, *k, values, *v, work.page_table, work.positions, *own, scale,
             variant.mask, variant.first_key, variant.mask_arg, variant.score, variant.score_arg,
             variant.head_args, variant.sinks, *layout, group, block_d, tiles.span, tiles.long_span,
-            tiles.keys, shape.rows, shape.stages, offset,
+            tiles.keys, shape.rows, shape.stages, shape.copies_early, offset,
             num_warps=shape.warps, **options,
         )  # fmt: skip
 

@@ -3,15 +3,16 @@
 The work items, the spans and the order of summation are those of `attention`. What differs is the
 shape. A key of 512 + 64 numbers leaves room on the chip for only a few rows, so:
 
-Transposed tiles. A program computes keys @ queries^T, and then latents^T @ weights. The rows so lie
-along the dimension that tensor cores allow to be small. A tile of keys is read once, for both.
+One tile. A tile of keys is read once, for both products. On Hopper, two groups of warps each take
+half its keys in the first product, and half the latent's columns in the second.
 
 Chunks. A latent is read in chunks, and the rotary part follows as one more. Queries and weighted
 sums are tuples of such chunks. In 16 bits a latent of 512 is one chunk. In float32 it is four,
 since the tensor core's accumulator truncates, and must not take long sums.
 
 Halves. In float32 a key is two *lines* of a tile, its high half and its low half (see `kv_cache`),
-and a query is two columns. So a tile has the same bytes in any type, and in float32 half the keys.
+and so are a query and a row of weights. A tile has the same bytes in any type, and so in float32
+half the keys.
 """
 
 import math
@@ -22,9 +23,8 @@ import triton
 import triton.language as tl
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
-from batchgen_kernels import launch
 from batchgen_kernels.arithmetic import dot, half_scale, halves
-from batchgen_kernels.attention import load_item, merge_spans
+from batchgen_kernels.attention import load_item, merge_spans, transposed
 from batchgen_kernels.attention_work import Item, Work
 from batchgen_kernels.kv_cache import head_of_page, layout_of
 from batchgen_kernels.launch import AttentionTiles, Launch, launch_options, pdl_wait
@@ -43,7 +43,7 @@ from batchgen_kernels.softmax import (
 
 MAX_RANK = 512
 _FLOAT32_CHUNK = 128
-# A key's two halves lie this many lines apart, where tensor cores give them to one thread.
+# A row's two halves lie this many lines apart, where tensor cores give them to one thread.
 _RUN = tl.constexpr(8)
 
 
@@ -79,13 +79,40 @@ class _LatentShape(NamedTuple):
     keys: Any
     rows: Any
     stages: Any
-    copies_early: Any  # see `_add_keys`
+    copies_early: Any
     one_span: Any  # whether this launch takes the blocks of one span, or the others
 
 
 class _Queries(NamedTuple):
-    chunks: Any  # each [chunk, rows], or in float32 [chunk, 2 * rows]
+    chunks: Any  # each [lines, chunk]
     scale: Any  # [rows]: what their dot products are to be multiplied by
+
+
+@triton.jit
+def _twice(x: tl.tensor) -> tl.tensor:
+    """[rows, columns] as [lines, columns]."""
+    ROWS: tl.constexpr = x.shape[0]
+    COLUMNS: tl.constexpr = x.shape[1]
+    runs = x.reshape(ROWS // _RUN, 1, _RUN, COLUMNS)
+    return runs.broadcast_to(ROWS // _RUN, 2, _RUN, COLUMNS).reshape(2 * ROWS, COLUMNS)
+
+
+@triton.jit
+def _cut(lines: tl.tensor) -> tl.tensor:
+    """Of a row that is there `_twice`, keep the high half in one line and the low in the other.
+
+    After `tl.join`, Triton would give some tensor cores a product's terms in another order.
+    """
+    high, low = halves(lines)
+    return tl.where(tl.arange(0, lines.shape[0])[:, None] // _RUN % 2 == 0, high, low)
+
+
+@triton.jit
+def _sum_lines(x: tl.tensor) -> tl.tensor:
+    """[lines, columns] as [rows, columns]."""
+    ROWS: tl.constexpr = x.shape[0] // 2
+    COLUMNS: tl.constexpr = x.shape[1]
+    return tl.sum(x.reshape(ROWS // _RUN, 2, _RUN, COLUMNS), 1).reshape(ROWS, COLUMNS)
 
 
 @triton.jit
@@ -95,25 +122,24 @@ def _load_queries(step: _LatentStep, index: tl.tensor) -> _Queries:
     CHUNKS: tl.constexpr = step.shape.chunks
     ROTARY: tl.constexpr = step.shape.rotary
     ROWS: tl.constexpr = step.shape.rows
+    scale = tl.full(index.shape, step.scale, tl.float32)
+    if step.shape.planes:
+        index = _twice(index[:, None]).reshape(2 * ROWS)
     at = step.absorbed_ptr + index[:, None] * (CHUNKS * CHUNK) + tl.arange(0, CHUNK)[None, :]
     loaded: tl.tuple = ()
     for i in tl.static_range(CHUNKS):
-        loaded += (tl.load(at + i * CHUNK).T,)
-    loaded += (tl.load(step.rotary_ptr + index[:, None] * ROTARY + tl.arange(0, ROTARY)).T,)
+        loaded += (tl.load(at + i * CHUNK),)
+    loaded += (tl.load(step.rotary_ptr + index[:, None] * ROTARY + tl.arange(0, ROTARY)),)
 
-    scale = tl.full(index.shape, step.scale, tl.float32)
     if step.shape.planes:
-        largest = tl.zeros_like(scale)
+        largest = tl.zeros((2 * ROWS,), tl.float32)
         for i in tl.static_range(CHUNKS + 1):
-            largest = tl.maximum(largest, tl.max(tl.abs(loaded[i]), 0))
+            largest = tl.maximum(largest, tl.max(tl.abs(loaded[i]), 1))
         unit, inverse = half_scale(largest)
         cut: tl.tuple = ()
         for i in tl.static_range(CHUNKS + 1):
-            # Joining the halves themselves would not compile on Hopper, for a chunk of 16 x 16.
-            scaled = loaded[i] * inverse[None, :]
-            high, low = halves(tl.interleave(scaled, scaled))
-            cut += (tl.where(tl.arange(0, 2 * ROWS)[None, :] % 2 == 0, high, low),)
-        q = _Queries(cut, scale * unit)
+            cut += (_cut(loaded[i] * inverse[:, None]),)
+        q = _Queries(cut, scale * tl.max(unit.reshape(ROWS // _RUN, 2, _RUN), 1).reshape(ROWS))
     else:
         q = _Queries(loaded, scale)
     return q
@@ -161,58 +187,57 @@ def _copy_tile(
 
 
 @triton.jit
-def _dot_products(tile: tl.tuple, key_scale: tl.tensor, q: _Queries) -> tl.tensor:
-    """[keys, rows]. They still lack `q.scale`."""
-    KEYS: tl.constexpr = key_scale.shape[0]
-    ROWS: tl.constexpr = q.scale.shape[0]
-    total = dot(tile[0], q.chunks[0])
-    for i in tl.static_range(1, len(tile)):  # Triton would fold a plain `+` into the dot.
-        total = tl.fma(dot(tile[i], q.chunks[i]), 1.0, total)
-    if total.shape[0] > KEYS:  # Each product is still in four parts.
-        total = tl.sum(total.reshape(2 * KEYS, ROWS, 2), 2)
-        total = tl.sum(total.reshape(KEYS // _RUN, 2, _RUN, ROWS), 1).reshape(KEYS, ROWS)
-        total *= key_scale[:, None]
-    return total
+def _product(a: tl.tensor, b: tl.tensor, start: tl.tensor = None) -> tl.tensor:
+    """`dot`. Hopper's tensor cores take 64 rows, but any few columns, so few rows go as columns."""
+    if a.shape[0] >= 64:
+        product = dot(a, b, start)
+    else:
+        product = dot(b.T, a.T, None if start is None else start.T).T
+    return product
 
 
 @triton.jit
-def _for_both_halves(weights: tl.tensor) -> tl.tensor:
-    """[keys, rows] as [lines, rows]."""
-    KEYS: tl.constexpr = weights.shape[0]
-    ROWS: tl.constexpr = weights.shape[1]
-    runs = weights.reshape(KEYS // _RUN, 1, _RUN, ROWS)
-    return runs.broadcast_to(KEYS // _RUN, 2, _RUN, ROWS).reshape(2 * KEYS, ROWS)
+def _dot_products(keys: tl.tuple, key_scale: tl.tensor, q: _Queries) -> tl.tensor:
+    """[rows, keys]. They still lack `q.scale`."""
+    total = _product(q.chunks[0], keys[0])
+    for i in tl.static_range(1, len(keys)):  # Triton would fold a plain `+` into the dot.
+        total = tl.fma(_product(q.chunks[i], keys[i]), 1.0, total)
+    if total.shape[0] > q.scale.shape[0]:  # Each product is still in four parts.
+        total = _sum_lines(_sum_lines(total).T).T * key_scale[None, :]
+    return total
 
 
 @triton.jit
 def _add_tile(
     state: State, scores: tl.tensor, q: _Queries, tile: tl.tuple, key_scale: tl.tensor
 ) -> State:
-    """`softmax.add_tile`, transposed. `state.weighted` is chunks of [chunk, rows]."""
-    top = tl.maximum(state.top, tl.max(scores, 0) * q.scale)
+    """`softmax.add_tile`, where `state.weighted` is chunks."""
+    ROWS: tl.constexpr = scores.shape[0]
+    KEYS: tl.constexpr = scores.shape[1]
+    top = tl.maximum(state.top, tl.max(scores, 1) * q.scale)
     decay = tl.exp2(state.top - finite(top))
-    weights = tl.exp2(tl.fma(scores, q.scale[None, :], -finite(top)[None, :]))
+    weights = tl.exp2(tl.fma(scores, q.scale[:, None], -finite(top)[:, None]))
     weighted: tl.tuple = ()
-    if tile[0].shape[0] == scores.shape[0]:
+    if tile[0].shape[0] == KEYS:
         unit, narrow = state.unit, weights.to(tile[0].dtype)
         for i in tl.static_range(len(state.weighted)):
-            weighted += (dot(tile[i].T, narrow, state.weighted[i] * decay[None, :]),)
+            weighted += (_product(narrow, tile[i], state.weighted[i] * decay[:, None]),)
     else:
-        scaled, old_unit = weights * key_scale[:, None], decay * state.unit
-        unit, inverse = half_scale(tl.maximum(tl.max(scaled, 0), old_unit * 2.0**14))
-        high, low = halves(scaled * inverse[None, :])
-        high, low = _for_both_halves(high), _for_both_halves(low)
+        scaled, old_unit = weights * key_scale[None, :], decay * state.unit
+        unit, inverse = half_scale(tl.maximum(tl.max(scaled, 1), old_unit * 2.0**14))
+        narrow = _cut(_twice(scaled * inverse[:, None]))
+        narrow = _twice(narrow.T).T  # A weight multiplies both halves of its value.
         for i in tl.static_range(len(state.weighted)):
-            product = dot(tile[i].T, high, dot(tile[i].T, low))
-            weighted += (tl.fma(state.weighted[i], (old_unit * inverse)[None, :], product),)
-    # Keys a run apart lie in one thread, and neighbours in one warp, so they are added in turn.
-    KEYS: tl.constexpr = scores.shape[0]
-    ROWS: tl.constexpr = scores.shape[1]
-    weights = tl.sum(weights.reshape(KEYS // (2 * _RUN), 2, _RUN, ROWS), 1).reshape(KEYS // 2, ROWS)
+            product = _sum_lines(_product(narrow, tile[i]))
+            weighted += (tl.fma(state.weighted[i], (old_unit * inverse)[:, None], product),)
+    # Add the weights that one thread holds. Each half of the keys leaves four of the lanes.
+    weights = tl.sum(weights.reshape(ROWS, KEYS // 2, 2), 2)
     for _ in tl.static_range(2):
-        if weights.shape[0] > LANES:
-            weights = tl.sum(weights.reshape(weights.shape[0] // 2, 2, weights.shape[1]), 1)
-    return State(top, tl.fma(state.totals, decay[:, None], weights.T), weighted, unit)
+        if weights.shape[1] > LANES:
+            weights = tl.sum(weights.reshape(ROWS, weights.shape[1] // 8, 2, 4), 2)
+            weights = weights.reshape(ROWS, weights.shape[1] * 4)
+    totals = tl.fma(state.totals, decay[:, None, None], weights.reshape(ROWS, 2, LANES // 2))
+    return State(top, totals, weighted, unit)
 
 
 @triton.jit
@@ -228,8 +253,11 @@ def _add_keys(
 ) -> State:  # fmt: skip
     """Add those of an item's keys that lie from `begin` to `end`, all in one span."""
     KEYS: tl.constexpr = step.shape.keys
+    ROWS: tl.constexpr = step.shape.rows
     begin, end = tl.maximum(begin, item.first_key), tl.minimum(end, item.end_key)
-    seen_by_all, last = (tl.min(position) + 1) // KEYS * KEYS, tl.max(position)
+    seen_by_all = (tl.min(position) + 1) // KEYS * KEYS
+    # In this shape, Triton leaves each half of the totals with the warps that add to it.
+    state = State(state.top, state.totals.reshape(ROWS, 2, LANES // 2), state.weighted, state.unit)
     # A page's number is fetched one tile early, which lets the compiler prefetch the tiles too.
     next_page = _page(step, item, begin)
     for start in tl.range(begin, end, KEYS, num_stages=step.shape.stages):
@@ -238,15 +266,15 @@ def _add_keys(
             tile, key_scale = _load_tile(step, page, start, end - start)
         else:
             tile, key_scale = _copy_tile(step, page, start, end - start)
-        # This always holds. But Triton starts the next tile's copy before a branch, and would
-        # otherwise start it only after this tile's work, with no other program to fill the wait.
-        if not step.shape.copies_early or start <= last:
-            scores = _dot_products(tile, key_scale, q)
+        keys = transposed(tile)
+        # This always holds. But Triton starts the next tile's copy before any branch.
+        if not step.shape.copies_early or start < item.end_key:
+            scores = _dot_products(keys, key_scale, q)
             if start >= seen_by_all:
                 key = start + tl.arange(0, KEYS)
-                scores = tl.where(key[:, None] <= position[None, :], scores, NOTHING)
+                scores = tl.where(key[None, :] <= position[:, None], scores, NOTHING)
             state = _add_tile(state, scores, q, tile, key_scale)
-    return state
+    return State(state.top, state.totals.reshape(ROWS, LANES), state.weighted, state.unit)
 
 
 @triton.jit
@@ -254,14 +282,14 @@ def _empty(step: _LatentStep) -> State:
     state = empty_state(step.shape.rows, step.shape.chunk)
     weighted: tl.tuple = ()
     for _ in tl.static_range(step.shape.chunks):
-        weighted += (tl.zeros((step.shape.chunk, step.shape.rows), tl.float32),)
+        weighted += (tl.zeros((step.shape.rows, step.shape.chunk), tl.float32),)
     return State(state.top, state.totals, weighted, state.unit)
 
 
 @triton.jit
 def _chunk(state: State, i: tl.constexpr) -> State:
     """One chunk of a state, as `softmax` takes it."""
-    return State(state.top, state.totals, state.weighted[i].T, state.unit)
+    return State(state.top, state.totals, state.weighted[i], state.unit)
 
 
 @triton.jit
@@ -269,7 +297,7 @@ def _merge(left: State, right: State) -> State:
     weighted: tl.tuple = ()
     for i in tl.static_range(len(left.weighted)):
         merged = merge(_chunk(left, i), _chunk(right, i))
-        weighted += (merged.weighted.T,)
+        weighted += (merged.weighted,)
     return State(merged.top, merged.totals, weighted, merged.unit)
 
 
@@ -277,7 +305,7 @@ def _merge(left: State, right: State) -> State:
 def _load_state(step: _LatentStep, place: State) -> State:
     weighted: tl.tuple = ()
     for i in tl.static_range(step.shape.chunks):
-        weighted += (tl.load(place.weighted + i * step.shape.chunk).T,)
+        weighted += (tl.load(place.weighted + i * step.shape.chunk),)
     return State(tl.load(place.top), tl.load(place.totals), weighted, tl.load(place.unit))
 
 
@@ -287,7 +315,7 @@ def _store_state(step: _LatentStep, place: State, state: State, live: tl.tensor)
     tl.store(place.totals, state.totals, live[:, None])
     tl.store(place.unit, state.unit, live)
     for i in tl.static_range(step.shape.chunks):
-        tl.store(place.weighted + i * step.shape.chunk, state.weighted[i].T, live[:, None])
+        tl.store(place.weighted + i * step.shape.chunk, state.weighted[i], live[:, None])
 
 
 @triton.jit
@@ -402,14 +430,12 @@ def latent_attention(
     (tokens, heads, rank), layout = absorbed.shape, layout_of(cache)
     chunk = math.gcd(rank, _FLOAT32_CHUNK if layout.planes else MAX_RANK)
     group, block_d = head_group(heads, tiles), triton.next_power_of_2(rank)
-    # Triton keeps a tile in two buffers only if both products are Hopper's, which take 64 lines.
-    # With one buffer, an early copy would overwrite the tile while it is read.
-    copies_early = launch.device_properties(cache.device).capability == 90 and chunk >= 64
     out = torch.empty_like(absorbed)
     states = out.new_empty((len(work.spans), heads, state_size(block_d)), dtype=torch.float32)
 
     def run(shape: Launch, programs: int, *own: torch.Tensor | None, short: bool = False) -> None:
         descriptors = [None, None]
+        copies_early = shape.copies_early and chunk >= 64  # A chunk may be a product's rows.
         if shape.bulk_copy and chunk == rank >= 64 and not layout.planes:
             blocks = ([1, tiles.keys, size] for size in (rank, rotary.shape[2]))
             descriptors = [create_ragged_descriptor(cache[:, 0], block, 1) for block in blocks]

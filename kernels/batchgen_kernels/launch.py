@@ -75,6 +75,9 @@ class Launch(NamedTuple):
     warps: int
     stages: int  # tiles of keys in flight
     bulk_copy: bool = False
+    # Start to copy the next tile before this one's work, not after. Triton gives a tile the second
+    # buffer that this needs only if both products are Hopper's, which take 64 rows.
+    copies_early: bool = False
 
 
 class AttentionTiles(NamedTuple):
@@ -261,13 +264,15 @@ def attention_tiles(
     decode = Launch(max(16, triton.next_power_of_2(group)), 4, 2)
     if hopper and head_size <= 128:
         keys, bulk = 64, head_size % 16 == 0
-        if float32:
-            shared = Launch(128, 8, 2) if head_size > 64 else Launch(64, 4, 2)
+        if float32 and head_size > 64:  # No second program fits an SM, to fill the waits.
+            shared = Launch(128, 8, 2, bulk, copies_early=True)
         else:
-            shared = Launch(64, 4, 3)
-        prefill = shared._replace(bulk_copy=bulk)
+            shared = Launch(64, 4, 2 if float32 else 3, bulk)
+        prefill = shared
         if head_size <= 64 and decode.rows == 16:
             decode = decode._replace(warps=2 if float32 else 1)
+        elif not float32 and bulk and decode.rows == 16:  # One warp waits at no barrier.
+            decode = Launch(16, 1, 2, bulk_copy=True)
         elif not float32:
             decode = decode._replace(stages=3)
     else:
@@ -276,7 +281,7 @@ def attention_tiles(
         prefill = shared = Launch(min(32768 // head_bytes, 64), warps, stages)
         decode = decode._replace(warps=warps, stages=stages)
         if hopper and head_size == 256:
-            prefill = Launch(64, 4, 2, bulk_copy=True)
+            prefill = Launch(64, 4, 2, bulk_copy=True, copies_early=True)
     return AttentionTiles(512, 2048, keys, prefill, decode, shared, 48 * gpu.num_sms)
 
 
@@ -288,7 +293,7 @@ def fp8_attention_tiles(gpu: DeviceProperties, head_size: int, group: int) -> At
     decode = tiles.decode._replace(stages=3)
     if head_size <= 128 and decode.rows == 16:
         decode = decode._replace(warps=1, bulk_copy=head_size > 64 and head_size % 16 == 0)
-    return tiles._replace(decode=decode)
+    return tiles._replace(prefill=tiles.prefill._replace(copies_early=False), decode=decode)
 
 
 def latent_tiles(gpu: DeviceProperties, element_bytes: int, heads: int) -> AttentionTiles:
@@ -298,7 +303,7 @@ def latent_tiles(gpu: DeviceProperties, element_bytes: int, heads: int) -> Atten
     """
     hopper, lines_to_a_key = gpu.capability == 90, element_bytes // 2
     decode = Launch(32, 8, 2) if hopper and heads > 16 else Launch(16, 4 * lines_to_a_key, 2)
-    decode = decode._replace(bulk_copy=hopper)
-    prefill = Launch(64 // lines_to_a_key, 8, 2, bulk_copy=True) if hopper else decode
+    decode = decode._replace(bulk_copy=hopper, copies_early=hopper)
+    prefill = decode._replace(rows=64 // lines_to_a_key, warps=8) if hopper else decode
     keys = (64 if hopper else 32) // lines_to_a_key
     return AttentionTiles(512, 2048, keys, prefill, decode, prefill, 48 * gpu.num_sms)

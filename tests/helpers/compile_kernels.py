@@ -273,8 +273,16 @@ def everything(thorough):
 def needs(kernel):
     ptx = kernel.asm["ptx"]
     products = sorted(set(re.findall(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx)))
+    given = {kernel.src.fn.arg_names[at[0]]: value for at, value in kernel.src.constants.items()}
+    ttgir = kernel.asm["ttgir"]
+    has_one_buffer = bool(re.search(r"local_alloc : \(\) -> !ttg.memdesc<1x\d+x\d+xb?f16", ttgir))
     return dict(
-        name=kernel.name, shared=kernel.metadata.shared, tf32=".tf32" in ptx, products=products
+        name=kernel.name,
+        shared=kernel.metadata.shared,
+        tf32=".tf32" in ptx,
+        products=products,
+        overwrites_its_tile=has_one_buffer and bool(given.get("COPIES_EARLY")),
+        reorders_terms="kWidth = 4" in ttgir,
     )
 
 

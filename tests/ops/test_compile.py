@@ -31,6 +31,8 @@ def test_compiles(capability, flags):
     kernels = json.loads(process.stdout)
     assert len({k["name"] for k in kernels}) == 32
     assert [k for k in kernels if k["shared"] > SHARED_KIB[capability] * 1024 or k["tf32"]] == []
+    assert [k for k in kernels if k["overwrites_its_tile"]] == []
+    assert [k for k in kernels if k["name"] == "_attend_latent" and k["reorders_terms"]] == []
     # Each instruction adds its terms in its own order, so the batch must not choose between them.
     *invariant, _tile_of_8_rows = kernels
     products = {tuple(k["products"]) for k in invariant if k["name"].endswith("_linear")}
