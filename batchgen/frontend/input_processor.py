@@ -125,6 +125,8 @@ class InputProcessor:
         self, block: list[Request], resolved: list[ResolvedParams | RequestError]
     ) -> None:
         """The tokenizer works on all cores if it is given many texts in one call."""
+        if not self.tokenizer:
+            return
         prompts = [
             request.prompt
             for request, params in zip(block, resolved, strict=True)
@@ -133,7 +135,7 @@ class InputProcessor:
             and "score_continuation" not in params.values
             and not request.images
         ]
-        if self.tokenizer and prompts:
+        if prompts:
             self.tokenizer.prefetch(prompts)
 
     def _prepare_or_fail(

@@ -29,7 +29,6 @@ from batchgen.protocol.request import (
 )
 
 _NO_SPELLINGS: dict[int, str] = {}
-_NO_TEXT = Reply("")
 
 
 class _Table(Struct, frozen=True, gc=False):
@@ -37,6 +36,9 @@ class _Table(Struct, frozen=True, gc=False):
 
     token_ids: list[int]
     logprobs: list[float]
+
+
+_NO_ROWS = _Table([], [])
 
 
 class _Sequence(Struct, frozen=True, gc=False):
@@ -91,29 +93,27 @@ class OutputProcessor:
                     outputs.append(output)
                     reasoning_tokens += reasoning_length
 
-        prompt, first, choices, prompt_logprobs = prepared.prompts[0], sequences[0], None, None
+        usage = Usage(
+            prompt_tokens=prompt_tokens,
+            completion_tokens=completion_tokens,
+            truncated_tokens=truncated_tokens,
+            reasoning_tokens=reasoning_tokens,
+        )
+        result = Result(id=request.id, outputs=outputs, usage=usage, metadata=request.metadata)
+        prompt, first = prepared.prompts[0], sequences[0]
+        if request.returns_prompt:
+            result.prompt = prompt.encoded.text
+        if values["return_token_ids"]:
+            result.prompt_token_ids = _prompt_ids(request, prompt)
+        if (top := values.get("prompt_logprobs")) is not None:
+            result.prompt_logprobs = [None, *self._prompt_logprobs(first, top)]
+        if length := prompt.encoded.continuation:
+            result.score = _score(first, length)
         if prompt.choices:
             logprobs = [value for sequence in sequences for value in sequence.candidate_logprobs]
-            choices = scored_choices(prompt.choices, logprobs)
-        if (top := values.get("prompt_logprobs")) is not None:
-            prompt_logprobs = [None, *self._prompt_logprobs(first, top)]
-        return Result(
-            id=request.id,
-            outputs=outputs,
-            usage=Usage(
-                prompt_tokens=prompt_tokens,
-                completion_tokens=completion_tokens,
-                truncated_tokens=truncated_tokens,
-                reasoning_tokens=reasoning_tokens,
-            ),
-            prompt_token_ids=_prompt_ids(request, prompt) if values["return_token_ids"] else None,
-            prompt_logprobs=prompt_logprobs,
-            score=_score(first, length) if (length := prompt.encoded.continuation) else None,
-            metadata=request.metadata,
-            choice=max(choices, key=lambda one: one.logprob).text if choices else None,
-            choices=choices,
-            prompt=prompt.encoded.text if request.returns_prompt else None,
-        )
+            result.choices = scored_choices(prompt.choices, logprobs)
+            result.choice = max(result.choices, key=lambda one: one.logprob).text
+        return result
 
     def _output(
         self,
@@ -124,33 +124,30 @@ class OutputProcessor:
     ) -> tuple[Output, int]:
         """One of a prompt's outputs, and how many of its tokens are reasoning."""
         sequence, values = samples[index], prepared.params.values
-        tokens, reason = (
-            sequence.output.tokens.tolist(),
-            cast(FinishReason, sequence.output.outcome),
-        )
-        logprobs, top = None, values.get("logprobs")
+        tokens, reason = sequence.output.tokens.tolist(), sequence.output.outcome
+        output = Output(text=None, finish_reason=cast(FinishReason, reason), index=index)
+        if values["return_token_ids"] or not self._tokenizer:
+            output.token_ids = tokens
+        top = values.get("logprobs")
         if top is not None and prompt.echo is not None:
             token = prompt.encoded.tokens[0]
             opening = Logprob(token_id=token, token=self._spell(token), logprob=None, top=[])
-            logprobs = [opening, *self._prompt_logprobs(samples[0], top)]
-            logprobs += self._logprobs(sequence.output_table, top, top)
+            output.logprobs = [opening, *self._prompt_logprobs(samples[0], top)]
+            output.logprobs += self._logprobs(sequence.output_table, top, top)
         elif top is not None and tokens:
-            logprobs = self._logprobs(sequence.output_table, top, top)
+            output.logprobs = self._logprobs(sequence.output_table, top, top)
+        if reason == "stop":
+            output.stop_reason = prepared.params.stop_reasons.get(tokens[-1])
+        if not self._tokenizer:
+            return output, 0
 
         reply, stop = self._reply(prepared, prompt, sequence, tokens)
-        if stop is None and reason == "stop":
-            stop = prepared.params.stop_reasons.get(tokens[-1])
-        output = Output(
-            text=reply.text if self._tokenizer else None,
-            finish_reason="tool_calls" if reply.tool_calls and reason == "stop" else reason,
-            token_ids=tokens if values["return_token_ids"] or not self._tokenizer else None,
-            logprobs=logprobs,
-            reasoning=reply.reasoning,
-            tool_calls=reply.tool_calls,
-            warning=reply.warning,
-            index=index,
-            stop_reason=stop,
-        )
+        output.text, output.reasoning = reply.text, reply.reasoning
+        output.tool_calls, output.warning = reply.tool_calls, reply.warning
+        if reply.tool_calls and reason == "stop":
+            output.finish_reason = "tool_calls"
+        if stop is not None:
+            output.stop_reason = stop
         return output, reply.reasoning_tokens
 
     def _reply(
@@ -161,8 +158,6 @@ class OutputProcessor:
         made: list[int],
     ) -> tuple[Reply, str | int | None]:
         """The reply, and the stop string that cut it, if any."""
-        if not self._tokenizer:
-            return _NO_TEXT, None
         prompt_tokens, sampling = prompt.encoded.tokens, sequence.request.sampling
         include_stop = prepared.params.values.get("include_stop_str_in_output", False)
         stops = self._stop_filter(sampling.stop).for_output(
@@ -203,7 +198,7 @@ def _with_numbers(requests: list[CoreRequest], outputs: list[CoreOutput]) -> Ite
         yield _Sequence(
             request,
             output,
-            _Table(token_ids[start:middle], logprobs[start:middle]),
+            _Table(token_ids[start:middle], logprobs[start:middle]) if start < middle else _NO_ROWS,
             _Table(token_ids[middle:end], logprobs[middle:end]),
             candidates[candidates_start:candidates_end],
         )
