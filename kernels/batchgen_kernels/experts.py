@@ -19,7 +19,7 @@ from batchgen_kernels.launch import launch_options, pdl_wait
 from batchgen_kernels.linear import bulk_weights, product, tiles_for
 from batchgen_kernels.operands import FP8_BY_ROW, Operand, Weight
 
-LEAST = tl.constexpr(-3e38)
+LOWEST = tl.constexpr(-3e38)
 
 
 class Routes(NamedTuple):
@@ -46,7 +46,7 @@ def _in_best_groups(
         for _ in tl.static_range(RANKED_BY):
             top, best = tl.max(left, 0, return_indices=True)
             left, total = tl.where(expert == best, float("-inf"), left), total + top
-        group_scores = tl.where(group == index, tl.maximum(total, LEAST), group_scores)
+        group_scores = tl.where(group == index, tl.maximum(total, LOWEST), group_scores)
     for _ in range(KEPT):
         is_best = group == tl.argmax(group_scores, 0) // (EXPERTS // GROUPS)
         group_scores = tl.where(is_best, float("-inf"), group_scores)
@@ -68,11 +68,11 @@ def _route(
         weights = tl.div_rn(1.0, 1.0 + tl.exp(-x))
         x = weights + tl.load(bias_ptr + expert, expert < EXPERTS)
     else:
-        weights = tl.exp(x - tl.max(tl.where(expert < EXPERTS, x, LEAST)))
+        weights = tl.exp(x - tl.max(tl.where(expert < EXPERTS, x, LOWEST)))
         if GROUPS:
             x = weights
     # A token that has overflowed must still choose distinct experts, or a list would overrun.
-    left = tl.where(expert < EXPERTS, tl.where(x > LEAST, x, LEAST), float("-inf"))
+    left = tl.where(expert < EXPERTS, tl.where(x > LOWEST, x, LOWEST), float("-inf"))
     if GROUPS:
         left = _in_best_groups(left, EXPERTS, GROUPS, KEPT, RANKED_BY)
     rank = tl.full((BLOCK,), -1, tl.int32)
@@ -218,7 +218,7 @@ def grouped_linear(
     (_, rows, inputs), (experts, tokens) = x.pieces.shape, routes.lists.shape
     pairs, outputs, device = len(routes.shares), weight.outputs // experts, x.pieces.device
     all_experts = weight.whole_outputs // outputs or experts
-    long_list = min(tokens, 3 * pairs // (2 * all_experts))
+    long_list = min(tokens, 5 * pairs // (4 * all_experts))
     tiles, terms, arguments = tiles_for(
         weight, long_list, outputs, all_experts, invariant, experts=True
     )

@@ -23,8 +23,9 @@ from triton.language.extra.cuda import gdc_wait
 
 from batchgen_kernels.arithmetic import ordered_sum
 from batchgen_kernels.launch import launch_options
+from batchgen_kernels.softmax import LOG2_E
 
-_RUN = 16  # tokens; each has a bit in an int32
+_RUN = 8  # tokens; each has a bit in an int32
 _CHANNELS = 1024  # for each program
 
 
@@ -80,7 +81,7 @@ def _store_gates(
     gates_ptr += (token[:, None] * HEADS + head) * 4
     tl.store(gates_ptr, tl.exp(log_decay) - 1.0, inside)
     tl.store(gates_ptr + 1, strength, inside)
-    tl.store(gates_ptr + 2, log_decay * 1.4426950408889634, inside)
+    tl.store(gates_ptr + 2, log_decay * LOG2_E, inside)
 
 
 @triton.jit

@@ -29,7 +29,8 @@ from batchgen_kernels.launch import launch_options, pdl_wait
 from batchgen_kernels.recurrent_inputs import read_chunk
 
 _SLICE = 32  # keys. This decides the order of the sums.
-_ROWS, _WARPS, _STAGES = 32, 2, 4  # These only change the speed, and were measured on an H100.
+_ROWS, _WARPS, _STAGES = 32, 2, 4  # These only change the speed, and were measured on an H200.
+_FEW_CHUNKS = 8  # So few leave SMs idle, unless programs take half the rows.
 
 
 class Tensors(NamedTuple):
@@ -119,8 +120,7 @@ def _scan(
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     BLOCKS: tl.constexpr = triton.cdiv(VALUE, ROWS)
-    index = tl.num_programs(1) - 1 - tl.program_id(1)  # Prompts come last, and take the longest.
-    first, count, source, destination, drafts, rejected = read_chunk(chunks_ptr, index)
+    first, count, source, destination, drafts, rejected = read_chunk(chunks_ptr, tl.program_id(1))
     if count == 0:
         return
 
@@ -191,7 +191,10 @@ class PendingUpdates(NamedTuple):
 
 def scan(tensors: Tensors, pending: PendingUpdates, delta: bool) -> None:
     (_, heads, value_size), (_, places, update_size) = tensors.v.shape, pending.updates.shape
-    _scan[heads * triton.cdiv(value_size, _ROWS), len(tensors.chunks)](
-        *tensors, *pending, *tensors.sizes(), delta, (places + 1) // 2, update_size, _SLICE, _ROWS,
-        _STAGES, num_warps=_WARPS, **launch_options(tensors.out.device),
+    chunks, key_size = len(tensors.chunks), tensors.k.shape[2]
+    registers = 128 if delta and key_size <= 128 else None  # so that eight programs share an SM
+    rows = _ROWS if chunks > _FEW_CHUNKS else _ROWS // 2
+    _scan[heads * triton.cdiv(value_size, rows), chunks](
+        *tensors, *pending, *tensors.sizes(), delta, (places + 1) // 2, update_size, _SLICE, rows,
+        _STAGES, num_warps=_WARPS, maxnreg=registers, **launch_options(tensors.out.device),
     )  # fmt: skip

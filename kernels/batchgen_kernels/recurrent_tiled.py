@@ -36,7 +36,7 @@ from batchgen_kernels.launch import launch_options, pdl_wait
 from batchgen_kernels.recurrent_inputs import read_chunk
 from batchgen_kernels.recurrent_scan import Tensors
 
-_ROWS, _WARPS, _STAGES, _REGISTERS = 64, 4, 2, 168
+_ROWS, _WARPS, _STAGES, _REGISTERS = 64, 4, 3, 168  # These were measured on an H200.
 
 
 class PendingTokens(NamedTuple):
@@ -138,15 +138,15 @@ def _relate(
 
 @triton.jit
 def _take_tile(
-    rounded: tl.tensor, top: tl.tensor, real_row: tl.tensor, tile: tl.tuple, inputs: tl.tuple,
-    place: tl.tensor, pending: tl.tensor, end: tl.tensor, skip_ptr: tl.tensor, out_ptr: tl.tensor,
-    KEY: tl.constexpr, VALUES: tl.constexpr, DELTA: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Store the new tokens' outputs for the rows of S from `top`. Returns U."""
-    q, k, log_so_far, scores, weights = tile
-    row, so_far = top + tl.arange(0, rounded.shape[0])[:, None], tl.exp2(log_so_far)[None, :]
+    rounded: tl.tensor, row: tl.tensor, real_row: tl.tensor, inputs: tl.tuple, place: tl.tensor,
+    pending: tl.tensor, end: tl.tensor, skip_ptr: tl.tensor, out_ptr: tl.tensor, KEY: tl.constexpr,
+    VALUES: tl.constexpr, DELTA: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Store the new tokens' outputs for some rows of S. Returns what `_after_tile` needs."""
     v_ptr = _rows_at(inputs[2], tl.minimum(place, end - 1), pending)
-    v = tl.load(v_ptr[None, :] + row, real_row, 0.0).to(tl.float32)
+    v = tl.load(v_ptr[None, :] + row, real_row, 0.0)
+    q, k, log_so_far, scores, weights = _relate(inputs, place, pending, end, KEY, DELTA)
+    v, so_far = v.to(tl.float32), tl.exp2(log_so_far)[None, :]
     if DELTA:
         written = dot(tl.fma(dot(rounded, k.T), -so_far, v).to(tl.bfloat16), weights)
     else:
@@ -158,12 +158,12 @@ def _take_tile(
         out += v * tl.load(skip_ptr)
     is_new = ((place >= pending) & (place < end))[None, :]
     tl.store(out_ptr + place.to(tl.int64)[None, :] * VALUES + row, out, real_row & is_new)
-    return written
+    return written, k, log_so_far
 
 
 @triton.jit
-def _after_tile(matrix: tl.tensor, tile: tl.tuple, written: tl.tensor) -> tl.tensor:
-    _, k, log_so_far, _, _ = tile
+def _after_tile(matrix: tl.tensor, tile: tl.tuple) -> tl.tensor:
+    written, k, log_so_far = tile
     log_whole = tl.sum(tl.where(tl.arange(0, k.shape[0]) == k.shape[0] - 1, log_so_far, 0.0))
     lasting = written * tl.exp2(log_whole - log_so_far)[None, :]
     return dot(lasting.to(tl.bfloat16), k, matrix * tl.exp2(log_whole))
@@ -189,11 +189,13 @@ def _scan_tiles(
     HEADS: tl.constexpr, VALUE: tl.constexpr, span: tl.tensor, DELTA: tl.constexpr,
     TILE: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes `span` rows of one head's S through a chunk, `ROWS` at a time."""
+    """A program takes `span` rows of one head's S through a chunk, `ROWS` at a time.
+
+    If the chunk lies in one tile and leaves S as it is, a head's first program takes all rows.
+    """
     pdl_wait(PDL)
     VALUES: tl.constexpr = HEADS * VALUE
-    index = tl.num_programs(1) - 1 - tl.program_id(1)  # Prompts come last, and take the longest.
-    chunk = read_chunk(chunks_ptr, index)
+    chunk = read_chunk(chunks_ptr, tl.program_id(1))
     first, count, source, destination, _drafts, _rejected = chunk
     if count == 0:
         return
@@ -215,21 +217,22 @@ def _scan_tiles(
         skip_ptr += head
     upper_ptr = states_ptr.to(tl.pointer_type(tl.bfloat16)) + value * KEY
     from_ptr, to_ptr = upper_ptr + 2 * old, upper_ptr + 2 * destination * STATE
-    row, offset = tl.arange(0, ROWS)[:, None], tl.arange(0, TILE)
-    column = tl.arange(0, max(16, triton.next_power_of_2(KEY)))[None, :]
-    at = row * KEY + column
+    offset, column = tl.arange(0, TILE), tl.arange(0, max(16, triton.next_power_of_2(KEY)))[None, :]
 
     if (end <= TILE) & ~writes:
-        tile = _relate(inputs, offset, pending, end, KEY, DELTA)
-        for top in tl.range(first_row, first_row + span, ROWS, num_stages=STAGES):
-            real_row = (top + row < VALUE) | (VALUE % ROWS == 0)
-            rounded = tl.load(from_ptr + top * KEY + at, real_row & (column < KEY), 0.0)
+        if first_row == 0:
+            every = tl.arange(0, max(ROWS, triton.next_power_of_2(VALUE)))[:, None]
+            rounded = tl.load(
+                from_ptr + (every * KEY + column), (every < VALUE) & (column < KEY), 0.0
+            )
             _take_tile(
-                rounded, top, real_row, tile, inputs, offset, pending, end, skip_ptr, out_ptr, KEY,
+                rounded, every, every < VALUE, inputs, offset, pending, end, skip_ptr, out_ptr, KEY,
                 VALUES, DELTA,
             )  # fmt: skip
         return
 
+    row = tl.arange(0, ROWS)[:, None]
+    at = row * KEY + column
     # Addresses that were worked out ahead of these loops would crowd S out of the registers.
     for top in tl.range(first_row, first_row + span, ROWS, num_stages=1, disable_licm=True):
         real_row = (top + row < VALUE) | (VALUE % ROWS == 0)
@@ -238,12 +241,11 @@ def _scan_tiles(
         for is_tail in tl.range(2, num_stages=1, disable_licm=True):
             stop = tl.where(is_tail == 1, end, settled)
             for start in tl.range(is_tail * settled, stop, TILE, num_stages=STAGES):
-                tile = _relate(inputs, start + offset, pending, end, KEY, DELTA)
-                written = _take_tile(
-                    _upper_half(matrix), top, real_row, tile, inputs, start + offset, pending, end,
+                tile = _take_tile(
+                    _upper_half(matrix), top + row, real_row, inputs, start + offset, pending, end,
                     skip_ptr, out_ptr, KEY, VALUES, DELTA,
                 )  # fmt: skip
-                matrix = _after_tile(matrix, tile, written)
+                matrix = _after_tile(matrix, tile)
             if writes & (is_tail == 0):
                 _store_matrix(to_ptr + top * KEY + at, matrix, inside, VALUES * KEY)
 
@@ -294,7 +296,7 @@ def scan_tiles(tensors: Tensors, pending: PendingTokens, tile: int, delta: bool)
     (tokens, heads, value_size), chunks = tensors.v.shape, tensors.chunks
     sizes, options = tensors.sizes(), launch_options(chunks.device)
     blocks = triton.cdiv(value_size, _ROWS)
-    # Many short chunks fill the chip with a program for each head, which relates its tokens once.
+    # Many short chunks fill the chip with one program for each head. A second would mostly idle.
     together = blocks if len(chunks) >= 32 and tokens <= 4 * len(chunks) else 1
     _scan_tiles[heads * blocks // together, len(chunks)](
         *tensors, *pending, *sizes, together * _ROWS, delta, tile, _ROWS, _STAGES,
