@@ -122,6 +122,11 @@ _HOPPER_LINEAR_16_BITS = (
     LinearTiles(16, 64, 4, 6),
 )
 # An expert's rows are gathered, and its sums are short. Wide tiles do that least often. (An H200.)
+_HOPPER_EXPERTS = (
+    LinearTiles(64, 128, 4, 3, bulk_copy=True),
+    LinearTiles(32, 128, 4, 3, bulk_copy=True),
+    LinearTiles(16, 128, 4, 4, bulk_copy=True),
+)
 _HOPPER_EXPERTS_16_BITS = (
     LinearTiles(128, 256, 8, 4, bulk_copy=True),
     LinearTiles(128, 128, 4, 3, bulk_copy=True),
@@ -144,8 +149,11 @@ def linear_tiles(
     experts: bool = False,
 ) -> LinearTiles:
     hopper = gpu.capability == 90
-    of_one_piece = _HOPPER_EXPERTS_16_BITS if experts else _HOPPER_LINEAR_16_BITS
-    measured = _HOPPER_LINEAR if pieces > 1 else of_one_piece
+    measured: tuple[LinearTiles, ...]
+    if pieces == 1:
+        measured = _HOPPER_EXPERTS_16_BITS if experts else _HOPPER_LINEAR_16_BITS
+    else:
+        measured = _HOPPER_EXPERTS if experts and pieces == 2 else _HOPPER_LINEAR
     tiles = _filling(measured if hopper else _PORTABLE_LINEAR, gpu, rows, outputs, parts)
     stage_bytes = SUM_TILE * (2 * pieces * tiles.rows + weight_bytes * tiles.columns)
     return _fitted(tiles, (220 if hopper else 96) * 1024, stage_bytes)
@@ -187,7 +195,9 @@ def packed_tiles(
     """For quantised weights, of which a row has `words` 16-bit words in a step of `terms`."""
     hopper = gpu.capability == 90
     choices: tuple[LinearTiles, ...] = _HOPPER_PACKED if hopper else _PORTABLE_LINEAR
-    if hopper and pieces == 1 and not experts:
+    if hopper and experts:
+        choices = _HOPPER_EXPERTS
+    elif hopper and pieces == 1:
         if rows <= 512:  # Narrow tiles waste less of the last wave.
             choices = _HOPPER_PACKED_16_BITS
         elif _TALL_FITS and not zeros:  # With zeros, it is a fifth slower than the next.
@@ -202,11 +212,6 @@ def packed_tiles(
 
 # A program scales each group's sum while its tensor cores idle, so several must share an SM.
 FP8_REGISTERS = 168  # for each thread, so that three programs fit
-_HOPPER_FP8_EXPERTS = (
-    LinearTiles(64, 128, 4, 3, bulk_copy=True),
-    LinearTiles(32, 128, 4, 3, bulk_copy=True),
-    LinearTiles(16, 128, 4, 4, bulk_copy=True),
-)
 # Each with the programs for each SM that it needs. With fewer programs, more stages fit.
 _HOPPER_FP8 = (
     (LinearTiles(64, 128, 4, 3, bulk_copy=True), 2),
@@ -224,7 +229,7 @@ def fp8_tiles(
     if gpu.capability != 90:
         return _filling(_PORTABLE_LINEAR, gpu, rows, outputs, parts)
     if experts:
-        return _filling(_HOPPER_FP8_EXPERTS, gpu, rows, outputs, parts)
+        return _filling(_HOPPER_EXPERTS, gpu, rows, outputs, parts)
     if rows <= _HOPPER_FP8_SHORT.rows:
         return _HOPPER_FP8_SHORT
     return next(
