@@ -79,10 +79,8 @@ def _gives_our_bits(x: Operand, weight: Weight, bias: torch.Tensor | None) -> bo
     trial = rowwise.activate(noise, "identity", False, weight.pieces)
     try:
         theirs = _cublas(trial, weight, bias)
-    except (
-        RuntimeError,
-        ValueError,
-    ) as error:  # It has FP8 for only some GPUs and shapes.
+    except (RuntimeError, ValueError) as error:
+        # It has FP8 for only some GPUs and shapes.
         log.debug("cuBLAS cannot run a layer of %s by %s: %s", weight.outputs, inputs, error)
         return False
     ours = linear.linear(trial, weight, bias)[0]

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from batchgen_kernels.arithmetic import INTERPRETED
+from batchgen_kernels.arithmetic import dot
 from batchgen_kernels.operands import (
     FP8_BY_GROUP,
     FP8_BY_ROW,
@@ -48,13 +48,6 @@ def fp8_weight(
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if INTERPRETED:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b.T)
-
-
-@triton.jit
 def fp8_product(
     x: tl.tensor, m: tl.tensor, row: tl.tensor, rows: tl.tensor, x_scales_ptr: tl.tensor,
     w: tl.tensor, n: tl.tensor, own: tl.tensor, scales_ptr: tl.tensor, inputs: tl.tensor,
@@ -84,5 +77,5 @@ def fp8_product(
                 scales *= by_output[None, :] if TALL else by_output[:, None]
         tokens = load_tile(x, m, group * FP8_GROUP, inputs, FP8_GROUP, RAGGED)
         weights = load_tile(w, n, group * FP8_GROUP, inputs, FP8_GROUP, RAGGED)
-        total = tl.fma(_dot(tokens, weights) if TALL else _dot(weights, tokens), scales, total)
+        total = tl.fma(dot(tokens, weights.T) if TALL else dot(weights, tokens.T), scales, total)
     return total.T if TALL else total

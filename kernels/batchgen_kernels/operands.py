@@ -22,7 +22,7 @@ import torch
 import triton
 import triton.language as tl
 
-from batchgen_kernels.arithmetic import three_bfloats
+from batchgen_kernels.arithmetic import half_scale, three_bfloats
 
 Pieces = int | str  # How many 16-bit pieces an input comes in, or else one of these two.
 FP8_BY_GROUP, FP8_BY_ROW = tl.constexpr("fp8 by group"), tl.constexpr("fp8 by row")
@@ -164,10 +164,9 @@ def store_operand(
     if PIECES == 1:
         pieces = (x,)
     elif PIECES == 2:
-        # Move the largest element to [2^14, 2^15), by arithmetic on float32's biased exponent.
-        exponent = tl.maximum(tl.max(tl.abs(x)).to(tl.int32, bitcast=True) >> 23, 15)
-        tl.store(scale_ptr + row, ((exponent - 14) << 23).to(tl.float32, bitcast=True))
-        x *= ((127 + 14 + 127 - exponent) << 23).to(tl.float32, bitcast=True)
+        scale, inverse = half_scale(tl.max(tl.abs(x)))
+        tl.store(scale_ptr + row, scale)
+        x *= inverse
         high = x.to(tl.float16)
         pieces = (high, x - high.to(tl.float32))  # type: ignore[assignment]
     elif PIECES == 3:
