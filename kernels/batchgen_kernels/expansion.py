@@ -10,6 +10,8 @@ bits instead, two at a time:
 
 Triton expands a tile in the registers that tensor cores read only if it is computed from loads and
 constants alone. Anything else, even a row's number, sends the tile through shared memory.
+
+`persistent_linear` calls this from Gluon, where a new tensor needs a layout. So none is made here.
 """
 
 import triton
@@ -68,19 +70,19 @@ def _plane(
     if KIND == "fp8" or KIND == "fp4":
         OWN_MANTISSA: tl.constexpr = 3 if KIND == "fp8" else 1
         OWN_BIAS: tl.constexpr = 7 if KIND == "fp8" else 1
-        sign = _moved(words, BITS * INDEX + BITS - 1, 15, 1, tl.zeros_like(words))
+        sign = _moved(words, BITS * INDEX + BITS - 1, 15, 1, tl.cast(0, tl.int16))
         bits = _moved(words, BITS * INDEX, MANTISSA - OWN_MANTISSA, BITS - 1, sign)
         plane = _number(bits, TYPE)
-        plane *= tl.full(words.shape, 2.0 ** (BIAS - OWN_BIAS), plane.dtype)
+        plane *= tl.cast(2.0 ** (BIAS - OWN_BIAS), plane.dtype)
     else:
-        base = tl.full(words.shape, (BIAS + MANTISSA) << MANTISSA, tl.int16)
+        base = tl.cast((BIAS + MANTISSA) << MANTISSA, tl.int16)
         if BITS <= MANTISSA:
             raised = _number(_moved(words, BITS * INDEX, 0, BITS, base), TYPE)
             plane = raised - _narrow(zeros + 2**MANTISSA, TYPE)
         else:  # The eighth bit falls in bfloat16's exponent. Alone, it turns 128 into 256.
             low = _number(_moved(words, 8 * INDEX, 0, 7, base), TYPE)
             top = _number(_moved(words, 8 * INDEX + 7, 7, 1, base), TYPE)
-            plane = (low - tl.full(words.shape, 256, low.dtype)) + (top - _narrow(zeros, TYPE))
+            plane = (low - tl.cast(256.0, low.dtype)) + (top - _narrow(zeros, TYPE))
     return plane
 
 
@@ -134,7 +136,7 @@ def expanded(
 ) -> tl.tensor:  # fmt: skip
     """[N, K], from the step at column `k` of rows `own`. Only scales of one byte are applied."""
     if zeros_ptr is None:
-        zeros = tl.full(own.shape, 8 if KIND == "int4" else 128, tl.float32)
+        zeros = (0 * own + (8 if KIND == "int4" else 128)).to(tl.float32)
     else:
         zeros = (_bytes_at(zeros_ptr, k // GROUP, own, height, 1) & 255).to(tl.float32)
     a, b = _plane(words, zeros, 0, KIND, TYPE), _plane(words, zeros, 1, KIND, TYPE)

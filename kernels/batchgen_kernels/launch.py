@@ -4,8 +4,8 @@ Only `SUM_TILE`, `segments`, and attention's spans and `keys` decide the order o
 them depends on the batch. `decoding_segments` and the tile of 8 rows do, so they serve only runs
 without batch invariance. Everything else here changes speed but not results.
 
-The sizes for Hopper were measured on an H100. Other GPUs get sizes that fit in 99 KiB of shared
-memory, the least that any supported GPU has.
+The sizes for Hopper were measured on an H100 or an H200. Other GPUs get sizes that fit in 99 KiB of
+shared memory, the least that any supported GPU has.
 """
 
 import functools
@@ -68,6 +68,7 @@ class LinearTiles(NamedTuple):
     warps: int
     stages: int
     bulk_copy: bool = False  # load through Hopper's tensor memory accelerator
+    terms: int = SUM_TILE  # in a stage. Only a sum that stays on the tensor cores may have more.
 
 
 class Launch(NamedTuple):
@@ -121,7 +122,16 @@ _HOPPER_LINEAR_16_BITS = (
     LinearTiles(32, 64, 4, 12, bulk_copy=True),
     LinearTiles(16, 64, 4, 6),
 )
-# An expert's rows are gathered, and its sums are short. Wide tiles do that least often. (An H200.)
+# Smallest first, for a layer so small that each program can have an SM to itself. It then takes as
+# long as one program's sum, and fewer, longer stages shorten that.
+_HOPPER_ONE_WAVE_16_BITS = (
+    LinearTiles(16, 64, 4, 5, bulk_copy=True, terms=256),
+    LinearTiles(32, 64, 4, 4, bulk_copy=True, terms=256),
+    LinearTiles(64, 64, 4, 6, bulk_copy=True, terms=128),
+    LinearTiles(128, 64, 4, 8, bulk_copy=True),
+    LinearTiles(128, 128, 4, 6, bulk_copy=True),
+)
+# An expert's rows are gathered, and its sums are short. Wide tiles do that least often.
 _HOPPER_EXPERTS = (
     LinearTiles(64, 128, 4, 3, bulk_copy=True),
     LinearTiles(32, 128, 4, 3, bulk_copy=True),
@@ -149,6 +159,9 @@ def linear_tiles(
     experts: bool = False,
 ) -> LinearTiles:
     hopper = gpu.capability == 90
+    is_dense_16_bits = hopper and pieces == 1 and not experts
+    if is_dense_16_bits and (small := _in_one_wave(_HOPPER_ONE_WAVE_16_BITS, gpu, rows, outputs)):
+        return small
     measured: tuple[LinearTiles, ...]
     if pieces == 1:
         measured = _HOPPER_EXPERTS_16_BITS if experts else _HOPPER_LINEAR_16_BITS
@@ -212,11 +225,10 @@ def packed_tiles(
 
 # A program scales each group's sum while its tensor cores idle, so several must share an SM.
 FP8_REGISTERS = 168  # for each thread, so that three programs fit
-# Each with the programs for each SM that it needs. With fewer programs, more stages fit.
-_HOPPER_FP8 = (
-    (LinearTiles(64, 128, 4, 3, bulk_copy=True), 2),
-    (LinearTiles(64, 128, 4, 4, bulk_copy=True), 0.7),
-    (LinearTiles(64, 64, 4, 6, bulk_copy=True), 0),
+# These fill an SM's shared memory. Otherwise two programs may share an SM while another has none.
+_HOPPER_ONE_WAVE_FP8 = (
+    LinearTiles(64, 64, 4, 12, bulk_copy=True),
+    LinearTiles(64, 128, 4, 8, bulk_copy=True),
 )
 _HOPPER_FP8_SHORT = LinearTiles(16, 64, 4, 10, bulk_copy=True)
 
@@ -225,18 +237,31 @@ _HOPPER_FP8_SHORT = LinearTiles(16, 64, 4, 10, bulk_copy=True)
 def fp8_tiles(
     gpu: DeviceProperties, rows: int, outputs: int, parts: int, experts: bool
 ) -> LinearTiles:
-    """For FP8 weights times FP8 activations. These were measured on an H200."""
+    """For FP8 weights times FP8 activations."""
     if gpu.capability != 90:
         return _filling(_PORTABLE_LINEAR, gpu, rows, outputs, parts)
     if experts:
         return _filling(_HOPPER_EXPERTS, gpu, rows, outputs, parts)
     if rows <= _HOPPER_FP8_SHORT.rows:
         return _HOPPER_FP8_SHORT
-    return next(
-        tiles
-        for tiles, each in _HOPPER_FP8
-        if triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.columns) > each * gpu.num_sms
-    )
+    if small := _in_one_wave(_HOPPER_ONE_WAVE_FP8, gpu, rows, outputs):
+        return small
+    programs = triton.cdiv(rows, 64) * triton.cdiv(outputs, 128)
+    return LinearTiles(64, 128, 4, 3 if programs > 2 * gpu.num_sms else 4, bulk_copy=True)
+
+
+# Gluon's interface still changes. With other releases, `linear` gives the same bits more slowly.
+KNOWS_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+
+
+@functools.lru_cache(maxsize=4096)
+def persistent_rows(gpu: DeviceProperties, rows: int, outputs: int, parts: int, pieces: int) -> int:
+    """The rows in a tile of `persistent_linear`, or 0 where that kernel does not pay."""
+    if gpu.capability != 90 or not KNOWS_GLUON or rows < 128:
+        return 0
+    height = 256 if pieces == 1 and rows > 512 else 128  # Taller tiles expand codes less often.
+    programs = triton.cdiv(rows, height) * triton.cdiv(outputs, 128) * parts
+    return height if programs >= 0.7 * gpu.num_sms else 0
 
 
 def decoding_segments(rows: int, outputs: int, inputs: int, terms: int) -> int:
@@ -255,6 +280,16 @@ def _filling(
         if rows > tiles.rows // 2 and programs >= 0.7 * gpu.num_sms:
             break
     return tiles
+
+
+def _in_one_wave(
+    choices: tuple[LinearTiles, ...], gpu: DeviceProperties, rows: int, outputs: int
+) -> LinearTiles | None:
+    """The first tile that needs no more programs than there are SMs, if the rows suit it."""
+    for tiles in choices:
+        if triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.columns) <= gpu.num_sms:
+            return tiles if tiles is choices[0] or rows > tiles.rows // 2 else None
+    return None
 
 
 def _fitted(tiles: LinearTiles, room: int, stage_bytes: int) -> LinearTiles:

@@ -10,6 +10,7 @@ pieces' sum is too small for truncation to show. It stays on the tensor cores, w
 while the total is updated.
 
 Order of summation. Tiles of `SUM_TILE` terms from left to right, whatever the tile's other sides.
+An input of one piece has a single sum on the tensor cores, so there a tile's length changes no bit.
 
 Quantised weights. A tile of codes is expanded to 16-bit numbers, exactly, as it is read. A scale
 that would round them multiplies the tile's float32 sum instead. See `packing`. Expanding costs the
@@ -17,6 +18,8 @@ same for any number of rows, so the largest tiles have 256. They are multiplied 
 registers do not hold a whole tile's sum beside its total.
 
 FP8 activations. These have a product of their own, in `fp8`.
+
+On Hopper, most large steps in float32 or with quantised weights go to `persistent_linear`.
 """
 
 from typing import Any
@@ -159,7 +162,7 @@ def tiles_for(
             arguments["maxnreg"] = launch.FP8_REGISTERS
     elif packing is None:
         tiles = launch.linear_tiles(gpu, rows, outputs, parts, pieces, values.itemsize, experts)
-        terms, arguments = SUM_TILE, {}
+        terms, arguments = SUM_TILE if values.shape[1] % tiles.terms else tiles.terms, {}
     else:
         terms, words, zeros = packing.terms, values.shape[1], packing.zeros is not None
         tiles = launch.packed_tiles(
@@ -178,6 +181,14 @@ def bulk_weights(weight: Weight, tiles: LinearTiles, terms: int) -> TensorDescri
     return TensorDescriptor.from_tensor(weight.values, [tiles.columns, width])
 
 
+def _suits_persistent_linear(weight: Weight) -> bool:
+    """Whether its sums leave the tensor cores, or its codes need expanding, in whole steps."""
+    pieces, packing = weight.pieces, weight.packing
+    if packing is None:
+        return pieces == 2
+    return packing.kind != "fp4" and packing.terms == (SUM_TILE if pieces == 2 else 2 * SUM_TILE)
+
+
 def linear(
     x: Operand, weight: Weight, bias: torch.Tensor | None, parts: int = 1, invariant: bool = True
 ) -> torch.Tensor:
@@ -185,17 +196,25 @@ def linear(
 
     Unless `invariant`, a row's last bits may depend on the number of rows.
     """
-    _, rows, inputs = x.pieces.shape
+    pieces, rows, inputs = x.pieces.shape
     outputs, device = weight.outputs, x.pieces.device
-    tiles, terms, arguments = tiles_for(
-        weight, rows, weight.whole_outputs or outputs, parts, invariant
-    )
+    whole_outputs = weight.whole_outputs or outputs
     dtype = x.dtype if parts == 1 else torch.float32
     out = torch.empty((parts, rows, outputs), dtype=dtype, device=device)
-
-    left, right = x.pieces.view(-1, inputs), weight.values
     if weight.packing and weight.packing.order is not None:
-        left = left.index_select(1, weight.packing.order)
+        x = x._replace(pieces=x.pieces.index_select(2, weight.packing.order))
+
+    if x.is_aligned and _suits_persistent_linear(weight):
+        gpu = launch.device_properties(device)
+        if tile_rows := launch.persistent_rows(gpu, rows, whole_outputs, parts, pieces):
+            # Only now, since an unknown release of Triton may not have the names that it imports.
+            from batchgen_kernels.persistent_linear import persistent_linear
+
+            persistent_linear(x, weight, bias, out, tile_rows)
+            return out
+
+    tiles, terms, arguments = tiles_for(weight, rows, whole_outputs, parts, invariant)
+    left, right = x.pieces.view(-1, inputs), weight.values
     bulk = tiles.bulk_copy and x.is_aligned
     if bulk:
         left = TensorDescriptor.from_tensor(left, [min(tiles.rows, _ROWS_AT_ONCE.value), terms])

@@ -191,7 +191,7 @@ def everything(thorough):
     with_zeros, blocks = Scheme("int4", 128, symmetric=False), Scheme("fp8", 128, 128)
     quantized_layer(with_zeros, torch.bfloat16, 2048)
     quantized_layer(with_zeros, torch.bfloat16, 1)
-    quantized_layer(Scheme("int4", 128), torch.bfloat16, 2048)  # Hopper's tile of 256 rows
+    quantized_layer(Scheme("int4", 64), torch.bfloat16, 2048)  # Hopper's tile of 256 rows
     quantized_experts(MXFP4, torch.float32, 1024)
     if launch.device_properties(CPU).capability >= 89:
         fp8_activations(blocks, 2048)
@@ -237,7 +237,7 @@ def everything(thorough):
             bidirectional(dtype, 32)
             bidirectional(dtype, 128, rotates=True, window=64)
             bidirectional(dtype, 64, biased=True)
-        quantized_layer(blocks, torch.bfloat16, 2048)  # These two fill Hopper's shared memory.
+        quantized_layer(blocks, torch.bfloat16, 2048)
         quantized_layer(Scheme("int8", 128), torch.bfloat16, 2048)
         quantized_layer(Scheme("int8", 128, symmetric=False), torch.bfloat16, 2048)
         for rows in (1, 2048):
@@ -263,6 +263,8 @@ def everything(thorough):
         for rows in (1, 40, 100, 200, 1024):
             layer(torch.bfloat16, torch.float32, rows)
             layer(torch.float32, torch.float32, rows)
+            layer(torch.bfloat16, torch.bfloat16, rows)
+        for rows in (50, 2048):
             layer(torch.bfloat16, torch.bfloat16, rows)
         for rows in (1, 1024):
             shared_expert(rows)

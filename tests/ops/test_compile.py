@@ -23,13 +23,17 @@ THOROUGH = [
 @pytest.mark.parametrize(("capability", "flags"), QUICK + THOROUGH, ids=str)
 def test_compiles(capability, flags):
     pytest.importorskip("triton")
+    from batchgen_kernels.launch import KNOWS_GLUON
+
     script = ROOT / "tests" / "helpers" / "compile_kernels.py"
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, script, str(capability), *flags]
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-3000:]
     kernels = json.loads(process.stdout)
-    assert len({k["name"] for k in kernels}) == 32
+    names = {k["name"] for k in kernels}
+    assert len(names - {"_persistent_linear"}) == 32
+    assert ("_persistent_linear" in names) == (capability == 90 and KNOWS_GLUON)
     assert [k for k in kernels if k["shared"] > SHARED_KIB[capability] * 1024 or k["tf32"]] == []
     assert [k for k in kernels if k["overwrites_its_tile"]] == []
     assert [k for k in kernels if k["name"] == "_attend_latent" and k["reorders_terms"]] == []

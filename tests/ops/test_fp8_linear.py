@@ -79,7 +79,7 @@ def test_hoppers_tiles(kernel_device, monkeypatch):
 
     if kernel_device.type == "cuda":
         pytest.skip("a GPU chooses its own tiles")
-    for tiles in (*launch._HOPPER_EXPERTS, launch._HOPPER_FP8[-1][0]):
+    for tiles in (*launch._HOPPER_EXPERTS, launch._HOPPER_ONE_WAVE_FP8[0]):
         monkeypatch.setattr(launch, "fp8_tiles", lambda *_, tiles=tiles: tiles)
         check_layer("blocks", torch.float16, tiles.rows + 2, 200, 272, kernel_device)
 

@@ -43,6 +43,17 @@ def test_against_float64(kernel_device, shape, dtype, kind):
     assert distance(layer.in_parts(operand(x)).double().sum(0), exact) < 4e-7
 
 
+@pytest.mark.parametrize("inputs", [512, 320])
+def test_stages_of_many_terms(kernel_device, inputs, monkeypatch):
+    from batchgen_kernels import launch
+
+    tiles = launch.LinearTiles(16, 64, 4, 2, bulk_copy=True, terms=256)
+    monkeypatch.setattr(launch, "linear_tiles", lambda *_: tiles)
+    x, weight = operands("normal", 19, 70, inputs, torch.float16, kernel_device)
+    layer, operand = prepared(weight, dtype=torch.float16)
+    assert distance(layer(operand(x.half())), F.linear(x.half().double(), weight.double())) < 4e-4
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES, ids=str)
 def test_no_worse_than_cublas(dtype, record_property):
