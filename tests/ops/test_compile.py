@@ -32,7 +32,7 @@ def test_compiles(capability, flags):
     assert process.returncode == 0, process.stderr[-3000:]
     kernels = json.loads(process.stdout)
     names = {k["name"] for k in kernels}
-    assert len(names - {"_persistent_linear"}) == 32
+    assert len(names - {"_persistent_linear"}) == (33 if flags else 32)  # The last is `_scan`.
     assert ("_persistent_linear" in names) == (capability == 90 and KNOWS_GLUON)
     assert [k for k in kernels if k["shared"] > SHARED_KIB[capability] * 1024 or k["tf32"]] == []
     assert [k for k in kernels if k["overwrites_its_tile"]] == []
