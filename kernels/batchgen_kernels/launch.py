@@ -255,11 +255,15 @@ KNOWS_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 
 @functools.lru_cache(maxsize=4096)
-def persistent_rows(gpu: DeviceProperties, rows: int, outputs: int, parts: int, pieces: int) -> int:
+def persistent_rows(
+    gpu: DeviceProperties, rows: int, outputs: int, parts: int, pieces: int, kind: str | None
+) -> int:
     """The rows in a tile of `persistent_linear`, or 0 where that kernel does not pay."""
     if gpu.capability != 90 or not KNOWS_GLUON or rows < 128:
         return 0
     height = 256 if pieces == 1 and rows > 512 else 128  # Taller tiles expand codes less often.
+    if height == 128 and pieces == 1 and kind == "int4":  # `linear` is the faster here.
+        return 0
     programs = triton.cdiv(rows, height) * triton.cdiv(outputs, 128) * parts
     return height if programs >= 0.7 * gpu.num_sms else 0
 

@@ -205,8 +205,8 @@ def linear(
         x = x._replace(pieces=x.pieces.index_select(2, weight.packing.order))
 
     if x.is_aligned and _suits_persistent_linear(weight):
-        gpu = launch.device_properties(device)
-        if tile_rows := launch.persistent_rows(gpu, rows, whole_outputs, parts, pieces):
+        gpu, kind = launch.device_properties(device), weight.packing and weight.packing.kind
+        if tile_rows := launch.persistent_rows(gpu, rows, whole_outputs, parts, pieces, kind):
             # Only now, since an unknown release of Triton may not have the names that it imports.
             from batchgen_kernels.persistent_linear import persistent_linear
 
