@@ -315,6 +315,8 @@ def attention_tiles(
         prefill = shared
         if head_size <= 64 and decode.rows == 16:
             decode = decode._replace(warps=2 if float32 else 1)
+        elif float32 and bulk and group <= 8:  # With 8 rows, three programs fit an SM.
+            decode = Launch(8, 2, 2, bulk_copy=True)
         elif not float32 and bulk and decode.rows == 16:  # One warp waits at no barrier.
             decode = Launch(16, 1, 2, bulk_copy=True)
         elif not float32:
