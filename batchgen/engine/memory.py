@@ -79,10 +79,12 @@ def offload_remedy(config: EngineConfig, offloader: Offloader, room: int) -> str
     return f"--cpu-offload-gb {Context(prec=3, rounding=ROUND_UP).divide(wanted, 2**30):f}"
 
 
-def plan_memory(config: EngineConfig, weight_bytes: int, offloader: Offloader) -> SchedulerConfig:
+def plan_memory(
+    config: EngineConfig, weight_bytes: int, active_bytes: int, offloader: Offloader
+) -> SchedulerConfig:
     """Size the steps and the cache, and hold the device to that plan.
 
-    `weight_bytes` counts only the weights that are on the device.
+    `weight_bytes` counts only the weights that are on the device. `active_bytes` is `Model`'s.
     """
     options, platform, layout = config.options, config.platform, _empty_layout(config)
     step_tokens, sequences = _default_step(config)
@@ -97,16 +99,16 @@ def plan_memory(config: EngineConfig, weight_bytes: int, offloader: Offloader) -
         is_set = options.max_num_batched_tokens or options.max_num_seqs or options.cpu_offload_gb
         if _can_record(config) and not is_set:
             doubled = 2 * step_tokens, 2 * sequences
-            if _step_bytes(config, *doubled, weight_bytes) <= spare // _DOUBLED_STEP_DIVISOR:
+            if _step_bytes(config, *doubled, active_bytes) <= spare // _DOUBLED_STEP_DIVISOR:
                 step_tokens, sequences = doubled
-        working = _working_bytes(config, step_tokens, sequences, weight_bytes)
+        working = _working_bytes(config, step_tokens, sequences, active_bytes)
         # Beside large weights, full-size steps would leave too little cache to fill them.
         for _ in range(_MAX_HALVINGS):
             if working <= spare // _WORKING_DIVISOR:
                 break
             step_tokens = options.max_num_batched_tokens or max(1, step_tokens // 2)
             sequences = min(options.max_num_seqs or max(1, sequences // 2), step_tokens)
-            working = _working_bytes(config, step_tokens, sequences, weight_bytes)
+            working = _working_bytes(config, step_tokens, sequences, active_bytes)
         if spare - working < layout.bytes_for(1):
             remedy = offload_remedy(config, offloader, spare + weight_bytes)
             raise BatchgenError(
@@ -118,7 +120,7 @@ def plan_memory(config: EngineConfig, weight_bytes: int, offloader: Offloader) -
             )
         useful = max(sequences, platform.max_num_seqs) * layout.bytes_for(config.context)
         nbytes = min(spare - working, useful)
-        platform.limit_memory(spare, _step_bytes(config, step_tokens, sequences, weight_bytes))
+        platform.limit_memory(spare, _step_bytes(config, step_tokens, sequences, active_bytes))
 
     idle_bytes = _IDLE_BYTES if platform.commits_memory_lazily else nbytes
     layout = replace(layout, nbytes=nbytes, idle_bytes=idle_bytes)
@@ -136,13 +138,13 @@ def _can_record(config: EngineConfig) -> bool:
     return config.platform.has_graphs and not config.platform.triton_problem()
 
 
-def _working_bytes(config: EngineConfig, tokens: int, sequences: int, weight_bytes: int) -> int:
+def _working_bytes(config: EngineConfig, tokens: int, sequences: int, active_bytes: int) -> int:
     """An upper bound on all memory but the weights and the KV cache."""
     lasting = penalties.state_bytes(sequences, config.context, config.model_config.vocab_size)
-    return lasting + _step_bytes(config, tokens, sequences, weight_bytes)
+    return lasting + _step_bytes(config, tokens, sequences, active_bytes)
 
 
-def _step_bytes(config: EngineConfig, tokens: int, sequences: int, weight_bytes: int) -> int:
+def _step_bytes(config: EngineConfig, tokens: int, sequences: int, active_bytes: int) -> int:
     """An upper bound on one step's temporaries, with every activation in float32."""
     model = config.model_config
     queries, _, size = model.head_shapes[0]
@@ -154,6 +156,6 @@ def _step_bytes(config: EngineConfig, tokens: int, sequences: int, weight_bytes:
 
     spans = MAX_SPANS * queries * (size + 16) * 4  # the softmax states of long contexts
     # Graphs have working memory of their own.
-    in_graphs = min(tokens, max_graph_tokens(tokens, weight_bytes, config.ops.dtype))
+    in_graphs = min(tokens, max_graph_tokens(tokens, active_bytes, config.ops.dtype))
     activations = (tokens + in_graphs) * model.token_bytes + config.tower_bytes
     return activations + 2 * spans + logits + 4 * _SLACK_BYTES

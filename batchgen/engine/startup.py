@@ -142,7 +142,9 @@ def _start_core(
             config.draft_bytes = draft.nbytes
         if followers:
             model = followers.join(model, weight_bytes + config.draft_bytes)
-        limits = plan_memory(config, weight_bytes + config.draft_bytes, offloader)
+        limits = plan_memory(
+            config, weight_bytes + config.draft_bytes, model.active_bytes, offloader
+        )
         kv_cache = make_cache(config, limits.cache.nbytes)
         kv_cache.divide(limits.cache.divide().tolist())
         if probes and (why := loading_ops.variance_reason or _attention_variation(config)):
@@ -153,7 +155,8 @@ def _start_core(
         )
         graphs = None
         if config.uses_graphs:
-            graph_tokens = max_graph_tokens(limits.max_num_batched_tokens, model.nbytes, ops.dtype)
+            step_tokens = limits.max_num_batched_tokens
+            graph_tokens = max_graph_tokens(step_tokens, model.active_bytes, ops.dtype)
             graphs = Graphs(platform, model.active_bytes, ops.dtype, graph_tokens)
         runner = (PoolingRunner if pooler else DraftingRunner if draft else ModelRunner)(
             platform,

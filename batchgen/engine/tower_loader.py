@@ -86,7 +86,7 @@ def _cache_beside(tower: Tower, config: EngineConfig, core: EngineCore) -> dict[
     with_tower = replace(config, options=options, tower_bytes=working, whole_image_tokens=whole)
     if config.rank_spare_bytes is not None:  # Every rank loads the tower.
         with_tower.rank_spare_bytes = config.rank_spare_bytes - tower.nbytes
-    plan = plan_memory(with_tower, weights, model.offloader)
+    plan = plan_memory(with_tower, weights, model.active_bytes, model.offloader)
     old = core.config.cache
     cache = replace(
         plan.cache, states_each=old.states_each, max_undone_drafts=old.max_undone_drafts

@@ -24,14 +24,14 @@ _Shapes = tuple[tuple[int, ...], ...]
 _Graph = tuple[InputBuffers, Callable[[], object]]
 
 
-def max_graph_tokens(step_tokens: int, weight_bytes: int, dtype: torch.dtype) -> int:
-    """The largest step that gets a graph. A small model's full steps are short enough for one."""
-    is_short = step_tokens * _token_cost(weight_bytes, dtype) < _HIDES_ITS_LAUNCHES
+def max_graph_tokens(step_tokens: int, active_bytes: int, dtype: torch.dtype) -> int:
+    """The largest step that gets a graph. Full steps do, if a token takes few weights."""
+    is_short = step_tokens * _token_cost(active_bytes, dtype) < _HIDES_ITS_LAUNCHES
     return max(step_tokens, GRAPH_TOKENS) if is_short else GRAPH_TOKENS
 
 
-def _token_cost(weight_bytes: int, dtype: torch.dtype) -> float:
-    return max(weight_bytes, 1) * (FLOAT32_SLOWNESS if dtype == torch.float32 else 1)
+def _token_cost(active_bytes: int, dtype: torch.dtype) -> float:
+    return max(active_bytes, 1) * (FLOAT32_SLOWNESS if dtype == torch.float32 else 1)
 
 
 class Graphs:

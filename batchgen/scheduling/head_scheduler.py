@@ -44,8 +44,10 @@ class HeadScheduler(DraftScheduler):
         return super()._wants_drafts(request) and not is_mostly_prompt
 
     def choose(self, slots: np.ndarray) -> np.ndarray:
-        drawn: np.ndarray = self._drawn[slots]
-        return drawn
+        """Those that it has drawn, unless the step before has shown that they would not pay."""
+        running = len(self._running)
+        pays = self.policy.choose(running, running, any_gain=True).length > 0
+        return np.asarray(self._drawn[slots] * pays)
 
     def add_passes(self, step: SchedulerOutput, num_drafts: np.ndarray) -> SchedulerOutput:
         running, slots = len(self._running), step.slots

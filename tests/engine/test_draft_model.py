@@ -211,9 +211,9 @@ def test_a_prediction_head_rests_while_drafts_would_not_pay(checkpoint, tmp_path
     core, rests = engine_of(llm), itertools.cycle([True] * 9 + [False] * 14)
     policy, head = core.scheduler.drafts.model.policy, core.runner.drafter.model
     with mock.patch.object(head, "forward", wraps=head.forward) as forward:
-        policy.choose = lambda *_: DraftChoice(0, 0)
+        policy.choose = lambda *_, **__: DraftChoice(0, 0)
         assert run(llm)[0] == expected and not forward.called
-        policy.choose = lambda *_: DraftChoice(0 if next(rests) else 1, 0)
+        policy.choose = lambda *_, **__: DraftChoice(0 if next(rests) else 1, 0)
         found, proposed, _ = run(llm)
         assert found == expected and proposed > 20
 
