@@ -250,8 +250,9 @@ def fp8_tiles(
     return LinearTiles(64, 128, 4, 3 if programs > 2 * gpu.num_sms else 4, bulk_copy=True)
 
 
-# Gluon's interface still changes. With other releases, `linear` gives the same bits more slowly.
-KNOWS_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+# Gluon still changes, and only this release has run on a GPU. With others, `linear` gives the same
+# bits more slowly.
+KNOWS_GLUON = triton.__version__.startswith("3.6.")
 
 
 @functools.lru_cache(maxsize=4096)

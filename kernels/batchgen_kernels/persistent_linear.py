@@ -34,7 +34,7 @@ _OWN = gl.constexpr(64)  # rows of the weights for each warp group
 # How sums and expanded weights lie in a warp group's registers.
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _SIDE.value, 16]))
 _WEIGHTS = gl.constexpr(gl.DotOperandLayout(0, _SUMS.value, 2))
-_start_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its old name
+_start_copy = tma.async_copy_global_to_shared
 
 
 class _Ring(NamedTuple):

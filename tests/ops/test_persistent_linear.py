@@ -24,8 +24,8 @@ def test_the_same_bits(case):
     from batchgen.ops.triton_ops import TritonOps
     from batchgen_kernels import launch, persistent_linear
 
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("only Hopper has this kernel")
+    if torch.cuda.get_device_capability() != (9, 0) or not launch.KNOWS_GLUON:
+        pytest.skip("only Hopper with Triton 3.6 has this kernel")
     scheme, dtype = CASES[case]
     generator = torch.Generator("cuda").manual_seed(0)
     # No side is a whole number of tiles, and each program gets several.
