@@ -7,6 +7,7 @@ from two and 1.53 from three. The policy takes the length with the most tokens a
 Nothing is timed, so the same job makes the same choices every time.
 """
 
+import math
 from typing import NamedTuple
 
 MAX_DRAFT_LENGTH = 6
@@ -29,9 +30,10 @@ class DeviceSpeed(NamedTuple):
     wait_seconds: float  # that the device idles, when the host must read a step's tokens at once
     sequence_seconds: float  # of the host, for each sequence with drafts
     state_passes: float  # how often a token with no drafts reads or writes its recurrent state
+    overlaps: bool = False  # whether reading and arithmetic mostly hide each other
 
 
-CPU_SPEED = DeviceSpeed(30e9, 8, 1e-4, 0, 2e-5, 2)
+CPU_SPEED = DeviceSpeed(30e9, 8, 1e-4, 0, 2e-5, 2, overlaps=True)
 # An H200's. Drafts gain more on a card with slower memory, so this errs towards too few.
 GPU_SPEED = DeviceSpeed(4.3e12, 180, 5e-5, 3e-3, 2e-6, 1.25)
 
@@ -57,9 +59,11 @@ class ModelSize(NamedTuple):
         moved = self.dense_bytes + experts_in_use * self.expert_bytes
         moved += sequences * self.state_bytes * (2 if rows > sequences else speed.state_passes)
         layers = self.layers * (_EXPERT_LAYER_FACTOR if self.expert_bytes else 1)
-        fixed = layers * speed.layer_seconds + moved / speed.bytes_per_second
         sampling = _SAMPLING_BYTES * self.vocab_size / speed.bytes_per_second
-        return fixed + rows * (self.row_seconds(speed) + sampling)
+        reading = moved / speed.bytes_per_second
+        computing = rows * (self.row_seconds(speed) + sampling)
+        both = math.hypot(reading, computing) if speed.overlaps else reading + computing
+        return layers * speed.layer_seconds + both
 
 
 class DraftChoice(NamedTuple):
