@@ -12,7 +12,7 @@ import torch
 
 from batchgen.attention.backend import Backend, Batch, Heads, Rule, plan_on
 from batchgen.attention.latent_backend import LatentBackend
-from batchgen.attention.sparse import Index, SparseBackend, SparseShape
+from batchgen.attention.sparse import Index, SparseBackend
 from batchgen.ops.interface import Experts, Linear, Norm, Ops, Routing, Share, Stack
 from batchgen.ops.invariance import batch_sizes, noise, same_bits, variation
 from batchgen.ops.quantized import Matrix, stored
@@ -22,10 +22,8 @@ from batchgen.platforms.base import Platform
 TESTED_CAPABILITIES = (90,)  # NVIDIA's Hopper
 
 
-def is_tested(platform: Platform, shapes: Sequence[Heads]) -> bool:
-    """No GPU has been tested with sparse attention in a model of full width, so all are checked."""
-    is_sparse = any(isinstance(heads, SparseShape) for heads in shapes)
-    return not is_sparse and platform.nvidia_capability in TESTED_CAPABILITIES
+def is_tested(platform: Platform) -> bool:
+    return platform.nvidia_capability in TESTED_CAPABILITIES
 
 
 class ProbedOps:

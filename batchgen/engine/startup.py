@@ -120,7 +120,7 @@ def _start_core(
 ) -> EngineCore | EncoderCore:
     options, platform, ops = config.options, config.platform, config.ops
     group = followers.group if followers else None
-    is_trusted = config.runs_cpu_kernels or is_tested(platform, config.model_config.head_shapes)
+    is_trusted = config.runs_cpu_kernels or is_tested(platform)
     probes = config.batch_invariant and not is_trusted
     with platform.active(), using_threads(thread_count()):
         loading_ops = cast(Ops, ProbedOps(ops)) if probes else ops
