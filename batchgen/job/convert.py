@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from batchgen.formats.disk import AtomicFile, digest_of, is_stream
 from batchgen.formats.readers.files import public_name
-from batchgen.formats.writers.formats import OutputFormat, OutputWriter, stream_writer
+from batchgen.formats.writers.formats import OutputFormat, OutputWriter, open_stream, stream_writer
 from batchgen.formats.writers.stored import StoredOutput
 from batchgen.job.shards import Shard
 from batchgen.protocol.errors import BatchgenError, brief
@@ -53,7 +53,7 @@ def destination(
             _upload(Path(folder, "whole"), path, overwrite)
         return
     if path is None or is_stream(path):
-        with stream_writer(path, form) as writer:
+        with open_stream(path, form) as write, stream_writer(write, form) as writer:
             yield writer
         return
     with (

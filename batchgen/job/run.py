@@ -20,7 +20,7 @@ from batchgen.formats.disk import is_stream
 from batchgen.formats.readers.files import InputChanged
 from batchgen.formats.readers.source import Source
 from batchgen.formats.writers.flat import Entry
-from batchgen.formats.writers.formats import OutputWriter, stream_writer
+from batchgen.formats.writers.formats import OutputWriter, open_stream, stream_writer
 from batchgen.formats.writers.results import outcome_of, result_line
 from batchgen.job.config import Job, ProgressCallback
 from batchgen.job.draft_file import DraftFile
@@ -116,16 +116,18 @@ class _JobRun:
 
     def to_stream(self) -> None:
         """Nothing is stored, so nothing can be resumed."""
-        if self._job.shard:
-            log.info("Only a shard that is written to a file can be given to `batchgen merge`.")
-        self._total = count_requests(self._job, self._source)
-        self._prepare(self._job.options.defaults, file_digests=None)
         job = self._job
-        with stream_writer(job.output, job.output_format, self._progress.before_output) as writer:
-            if self._total != 0:
-                self.summary.settings |= self._executor.start()
-            with self._engine_for_rows(self._executor.engine) as engine:
-                self._generate(engine, writer)
+        if job.shard:
+            log.info("Only a shard that is written to a file can be given to `batchgen merge`.")
+        # It is opened first, since a cluster's executor takes `sys.stdout` for Ray's notices.
+        with open_stream(job.output, job.output_format, self._progress.before_output) as write:
+            self._total = count_requests(job, self._source)
+            self._prepare(job.options.defaults, file_digests=None)
+            with stream_writer(write, self._job.output_format) as writer:
+                if self._total != 0:
+                    self.summary.settings |= self._executor.start()
+                with self._engine_for_rows(self._executor.engine) as engine:
+                    self._generate(engine, writer)
 
     def to_file(self, output: ResumableOutput) -> None:
         job = self._job

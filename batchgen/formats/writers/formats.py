@@ -150,19 +150,25 @@ class OutputWriter:
 
 
 @contextlib.contextmanager
-def stream_writer(
+def open_stream(
     path: Path | None, form: OutputFormat, before: Callable[[], object] = lambda: None
-) -> Iterator[OutputWriter]:
-    """To a device, a FIFO or stdout. `before` is called ahead of each write."""
+) -> Iterator[Callable[[bytes], None]]:
+    """A device, a FIFO or stdout. `before` is called ahead of each write."""
     with streaming(path, is_text=form.name != "parquet" and not form.compression) as send:
 
         def write(data: bytes) -> None:
             before()
             send(data)
 
-        with contextlib.closing(OutputWriter(form, write, None)) as writer:
-            yield writer
-            writer.finish()
+        yield write
+
+
+@contextlib.contextmanager
+def stream_writer(write: Callable[[bytes], None], form: OutputFormat) -> Iterator[OutputWriter]:
+    """To what `open_stream` gave."""
+    with contextlib.closing(OutputWriter(form, write, None)) as writer:
+        yield writer
+        writer.finish()
 
 
 def zstd() -> Any:

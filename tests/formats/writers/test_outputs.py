@@ -24,7 +24,7 @@ from batchgen.formats.formulas import guarded, unguarded
 from batchgen.formats.writers import arrow, parquet
 from batchgen.formats.writers.encoding import json_bytes
 from batchgen.formats.writers.flat import Entry
-from batchgen.formats.writers.formats import OutputWriter, format_for, stream_writer
+from batchgen.formats.writers.formats import OutputWriter, format_for, open_stream, stream_writer
 from batchgen.formats.writers.stored import StoredOutput
 from batchgen.protocol.errors import UsageError
 from batchgen.protocol.logprobs import logprob_list, shortest
@@ -392,7 +392,8 @@ def test_tables_go_to_stdout_but_only_text_to_a_terminal(cli, checkpoint):
     assert cli("run", *flags, "--output-format", "csv")[1].startswith("prompt,response,")
     reader, terminal = pty.openpty()
     path = Path(f"/dev/fd/{terminal}")
-    with stream_writer(path, format_for(None, "csv", False)) as writer:
+    form = format_for(None, "csv", False)
+    with open_stream(path, form) as write, stream_writer(write, form) as writer:
         writer.write(Entry(0, {}, outcome("\x1b[2J\x9b")))
     shown = b""
     while b"stop" not in shown:
@@ -400,7 +401,7 @@ def test_tables_go_to_stdout_but_only_text_to_a_terminal(cli, checkpoint):
     assert b"\\u001b[2J\\u009b" in shown
     with (
         pytest.raises(UsageError, match="terminal"),
-        stream_writer(path, format_for(None, "parquet", False)),
+        open_stream(path, format_for(None, "parquet", False)),
     ):
         pass
     os.close(reader), os.close(terminal)
