@@ -268,7 +268,7 @@ def _store_row(ptr: tl.tensor, place: tl.tensor, row: tl.tensor, WIDTH: tl.const
 def _keep_pending(
     k_ptr: tl.tensor, v_ptr: tl.tensor, gates_ptr: tl.tensor, chunks_ptr: tl.tensor,
     counts_ptr: tl.tensor, old_gates_ptr: tl.tensor, old_k_ptr: tl.tensor, old_v_ptr: tl.tensor,
-    STATE: tl.constexpr, CHANNELS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
+    STATE: tl.constexpr, CHANNELS: tl.constexpr, K_WIDTH: tl.constexpr, VALUES: tl.constexpr,
     GATES: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Replace the pending tokens. The scan cannot, since several of its programs read each."""
@@ -279,13 +279,13 @@ def _keep_pending(
         return
     pending, end, settled = _places(chunk, counts_ptr + source * STATE, TILE)
     old, new, origin = source * STATE, destination * STATE, first - pending
-    keys = old_k_ptr + 2 * old, KEYS, k_ptr + origin * CHANNELS, CHANNELS
+    keys = old_k_ptr + 2 * old, K_WIDTH, k_ptr + origin * CHANNELS, CHANNELS
     values = old_v_ptr + 2 * old, VALUES, v_ptr + origin * CHANNELS, CHANNELS
     gates = old_gates_ptr + old, GATES, gates_ptr + origin * GATES, GATES
     for place in range(tl.where((settled == 0) & (source == destination), pending, settled), end):
-        k, v = _load_row(keys, place, pending, KEYS), _load_row(values, place, pending, VALUES)
+        k, v = _load_row(keys, place, pending, K_WIDTH), _load_row(values, place, pending, VALUES)
         gate = _load_row(gates, place, pending, GATES)
-        _store_row(old_k_ptr + 2 * new, place - settled, k, KEYS)
+        _store_row(old_k_ptr + 2 * new, place - settled, k, K_WIDTH)
         _store_row(old_v_ptr + 2 * new, place - settled, v, VALUES)
         _store_row(old_gates_ptr + new, place - settled, gate, GATES)
     tl.debug_barrier()  # Every thread has read the count.
