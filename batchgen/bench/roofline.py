@@ -71,10 +71,10 @@ def roofline_seconds(
     experts_read = (1 - (1 - weights.expert_share) ** running).sum() * weights.experts
     layer_specs = model.spec.layers if model.spec else ()
     matrices = sum(layer.recurrent.window_start for layer in layer_specs if layer.recurrent)
-    if dtype == "float32":
-        state_bytes = matrices * (4 + 4 / (1 + MAX_PENDING_UPDATES))
-    else:  # Only a tile's last token reads all 4 bytes, and it writes them.
+    if dtype == "bfloat16":  # Only a tile's last token reads all 4 bytes, and it writes them.
         state_bytes = matrices * (2 + (2 + 4) / TILE_TOKENS)
+    else:
+        state_bytes = matrices * (4 + 4 / (1 + MAX_PENDING_UPDATES))
     moved = experts_read * weights.bytes_each + state_bytes * running.sum()
     if dtype == "float32":
         flops, moved = 2 * linear + 3 * attention, moved + 4 * cache_numbers
