@@ -30,9 +30,9 @@ def replace_draws(runner, items, outputs, right):
     sampler, [script_gpu] = runner.sampler, to_device(runner.platform, script)
     number_of = np.zeros(len(runner._requests), np.int64)  # by slot
 
-    def fill_slots(slots, fills):
-        type(sampler).fill_slots(sampler, slots, fills)
-        number_of[slots] = [numbers[tuple(fill.request.prompt[-4:])] for fill in fills]
+    def fill_slots(fills):
+        type(sampler).fill_slots(sampler, fills)
+        number_of[fills.slots] = [numbers[tuple(one.prompt[-4:])] for one in fills.requests]
 
     def draw_drafts(logits, rows, further):
         type(sampler).draw_drafts(sampler, logits, rows, further)

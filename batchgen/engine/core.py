@@ -35,7 +35,7 @@ from batchgen.runner.model_runner import ModelRunner, RunnerOutput
 from batchgen.runner.ngram_proposer import CPU_COSTS, DraftCosts, NgramProposer
 from batchgen.scheduling.config import SchedulerConfig
 from batchgen.scheduling.image_ids import ImageIds
-from batchgen.scheduling.output import NO_DRAFT, SchedulerOutput, SlotContents
+from batchgen.scheduling.output import NO_DRAFT, Fills, SchedulerOutput
 from batchgen.scheduling.scheduler import Scheduler
 from batchgen.scheduling.sequence import Sequence
 
@@ -192,15 +192,13 @@ class EngineCore:
         scored = [running.sequences[span.slot] for span in step.scored_spans]
         return _StepInFlight(step, wait, running.serials.copy(), scored)
 
-    def _fill_slots(self, fills: list[SlotContents]) -> None:
-        slots = np.array([fill.slot for fill in fills])
-        self._stops.fill_slots(slots, [fill.request for fill in fills])
-        buffers = (sequence.logprobs for sequence in self.scheduler.running.sequences[slots])
-        self._logprobs[slots] = np.fromiter(buffers, object)
-        self._uncounted_prompts[slots] = [
-            0 if fill.output or fill.request.is_sibling else len(fill.request.prompt)
-            for fill in fills
-        ]
+    def _fill_slots(self, fills: Fills) -> None:
+        self._stops.fill_slots(fills)
+        sequences = self.scheduler.running.sequences[fills.slots].tolist()
+        self._logprobs[fills.slots] = np.fromiter([s.logprobs for s in sequences], object)
+        is_sibling = [request.is_sibling for request in fills.requests]
+        self._uncounted_prompts[fills.slots] = np.where(is_sibling, 0, fills.prompt_lengths)
+        self._uncounted_prompts[[*fills.outputs]] = 0
 
     def _collect(self, in_flight: _StepInFlight) -> list[CoreOutput]:
         """Wait for a step, and finish the sequences that it has ended."""

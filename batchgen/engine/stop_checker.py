@@ -12,8 +12,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from batchgen.frontend.replies.stops import UNKNOWN_TOKEN, StopFilter
-from batchgen.protocol.core import CoreRequest, StopRule
+from batchgen.protocol.core import CoreRequest, SamplingSettings, StopRule
 from batchgen.protocol.request import FinishReason
+from batchgen.scheduling.output import Fills
 
 LOOP_TOKENS = 1024  # An output with no limit ends once a cycle has filled this many tokens.
 MAX_CYCLE_TOKENS = 128
@@ -28,17 +29,12 @@ class StopChecker:
         self._next_loop_check = np.zeros(slots, np.int64)  # at this length
         self._latest_tokens = np.zeros(slots, np.int32)
 
-    def fill_slots(self, slots: np.ndarray, requests: list[CoreRequest]) -> None:
-        filters = [self._filter_for(request.sampling.stop) for request in requests]
-        self._filters[slots] = np.fromiter(filters, object)
+    def fill_slots(self, fills: Fills) -> None:
+        slots = fills.slots
+        self._filters[slots] = filters = fills.setting(lambda s: self._filter_for(s.stop), object)
         self._filter_ids[slots] = [*map(id, filters)]
         self._latest_tokens[slots] = UNKNOWN_TOKEN
-        self._next_loop_check[slots] = [
-            len(request.prompt) + max(LOOP_TOKENS, request.sampling.min_tokens)
-            if request.sampling.stop.ends_loops
-            else _NEVER
-            for request in requests
-        ]
+        self._next_loop_check[slots] = fills.prompt_lengths + fills.setting(_first_loop_check, int)
 
     def may_end(self, slots: np.ndarray, tokens: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Which draws `finish_reason` must see, besides those at their limits."""
@@ -72,6 +68,11 @@ class StopChecker:
                 return "repetition"
             self._next_loop_check[slot] = len(tokens) + remaining
         return "length" if generated == request.max_tokens else None
+
+
+def _first_loop_check(sampling: SamplingSettings) -> int:
+    """After how many generated tokens."""
+    return max(LOOP_TOKENS, sampling.min_tokens) if sampling.stop.ends_loops else _NEVER
 
 
 def tokens_until_loop(tokens: "array[int]") -> int:

@@ -14,7 +14,7 @@ import torch
 from batchgen.platforms.base import Platform
 from batchgen.protocol.core import MAX_BAD_WORD_TOKENS
 from batchgen.runner.input_buffers import to_device
-from batchgen.scheduling.output import SlotContents
+from batchgen.scheduling.output import Fills
 
 _RECENT = MAX_BAD_WORD_TOKENS - 1
 _PADDING = -1  # before a short word or a short sequence
@@ -26,19 +26,14 @@ class BadWords:
         self._tables: dict[int, np.ndarray] = {}  # for each slot that has bad words
         self._recent = torch.zeros((slots, _RECENT), dtype=torch.int32, device=platform.device)
 
-    @property
-    def is_in_use(self) -> bool:
-        return bool(self._tables)
-
-    def fill_slots(self, fills: list[SlotContents]) -> None:
+    def fill_slots(self, fills: Fills) -> None:
+        for slot in self._tables.keys() & fills.slots.tolist():
+            del self._tables[slot]
         recent = {}
-        for fill in fills:
-            if words := fill.request.sampling.bad_words:
-                self._tables[fill.slot] = _table(words)
-                tokens = [*fill.request.prompt[-_RECENT:], *fill.output[-_RECENT:]]
-                recent[fill.slot] = ([_PADDING] * _RECENT + tokens)[-_RECENT:]
-            else:
-                self._tables.pop(fill.slot, None)
+        for fill in fills.where(fills.setting(lambda s: bool(s.bad_words), bool)):
+            self._tables[fill.slot] = _table(fill.request.sampling.bad_words)
+            tokens = [*fill.request.prompt[-_RECENT:], *fill.output[-_RECENT:]]
+            recent[fill.slot] = ([_PADDING] * _RECENT + tokens)[-_RECENT:]
         if recent:
             arrays = np.array([*recent]), np.array([*recent.values()], np.int32)
             slots_gpu, recent_gpu = to_device(self._platform, *arrays)

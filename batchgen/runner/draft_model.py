@@ -16,7 +16,7 @@ from batchgen.models.prediction_head import PredictionHead
 from batchgen.runner.graphs import Graphs
 from batchgen.runner.input_buffers import to_device, to_host
 from batchgen.runner.kv_cache import KVCache
-from batchgen.runner.model_runner import ModelRunner, RunnerOutput
+from batchgen.runner.model_runner import ModelRunner, RunnerOutput, at_least_one
 from batchgen.runner.slots import SampledRows
 from batchgen.scheduling.draft_policy import MAX_DRAFT_LENGTH
 from batchgen.scheduling.output import NO_DRAFT, Draws, HeadPasses, SchedulerOutput
@@ -65,7 +65,8 @@ class DraftingRunner(ModelRunner):
     def _run_draft_pass(self, step: SchedulerOutput, turn: int) -> None:
         # A prompt of token ids may reach into the padding of the target's vocabulary.
         step = step._replace(token_ids=np.minimum(step.token_ids, self._last_draft_id))
-        rows_gpu, slots_gpu = to_device(self.platform, _some(step.draws.rows), step.draws.slots)
+        rows = at_least_one(step.draws.rows)
+        rows_gpu, slots_gpu = to_device(self.platform, rows, step.draws.slots)
         hidden = self.drafter._forward(step, rows_gpu)
         if len(step.draws.slots):
             self._draw_drafts(hidden, step.draws, slots_gpu, turn)
@@ -102,7 +103,7 @@ class DraftingRunner(ModelRunner):
         tokens = self.drafter._last_tokens
         inputs = cast(PredictionHead, self.drafter.model).earlier_hidden
         hidden_rows, first_draws = to_device(self.platform, passes.hidden_rows, passes.first_draws)
-        rows, slots = to_device(self.platform, _some(first.draws.rows), first.draws.slots)
+        rows, slots = to_device(self.platform, at_least_one(first.draws.rows), first.draws.slots)
         tokens[: len(self._drawn)] = self._drawn
         inputs[: len(hidden_rows)] = self._every_hidden[hidden_rows]
         if not len(slots):
@@ -125,11 +126,6 @@ class DraftingRunner(ModelRunner):
             hidden = self.drafter._forward(step, rows)
             accepted = accepted + 1  # The next draft counts only if this one is right.
             drafts = self._draw_drafts(hidden, step.draws, slots, turn, accepted)
-
-
-def _some(rows: np.ndarray) -> np.ndarray:
-    """A forward pass must return a row, even if none is wanted."""
-    return rows if len(rows) else np.zeros(1, np.int64)
 
 
 def _count_accepted(

@@ -16,7 +16,7 @@ from batchgen.platforms.base import Platform
 from batchgen.protocol.grammar import GrammarSpec
 from batchgen.runner.input_buffers import to_host
 from batchgen.runner.slots import SampledRows
-from batchgen.scheduling.output import SlotContents
+from batchgen.scheduling.output import Fills
 
 
 class GrammarState(Protocol):
@@ -49,9 +49,10 @@ class GrammarBitmask:
         self._masks: np.ndarray = np.empty((0, 0), np.int32)  # megabytes, so kept between steps
         self._ahead: Future[list[GrammarState]] | None = None  # whose masks those will be, in order
 
-    def fill_slots(self, slots: np.ndarray, fills: list[SlotContents]) -> None:
-        self._has_grammar[slots] = [fill.request.sampling.grammar is not None for fill in fills]
-        for fill in fills:
+    def fill_slots(self, fills: Fills) -> None:
+        has_grammar = fills.setting(lambda s: s.grammar is not None, bool)
+        self._has_grammar[fills.slots] = has_grammar
+        for fill in fills.where(has_grammar):
             if grammar := fill.request.sampling.grammar:
                 self._matchers[fill.slot] = matcher = self._grammars.matcher(grammar)
                 for token in fill.output:

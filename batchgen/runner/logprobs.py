@@ -9,10 +9,9 @@ import torch
 from batchgen.models.base import Model
 from batchgen.ops.interface import Ops
 from batchgen.platforms.base import Platform
-from batchgen.protocol.core import CoreRequest
 from batchgen.runner.input_buffers import to_device, to_host
 from batchgen.runner.slots import SampledRows
-from batchgen.scheduling.output import ScoredSpan
+from batchgen.scheduling.output import Fills, ScoredSpan
 
 MIN_LOGIT_ROWS = 64  # that the memory plan has room for, however few slots there are
 _NOT_ASKED = -1
@@ -55,10 +54,10 @@ class LogprobsProcessor:
         self._tops = np.full(slots, _NOT_ASKED)
         self._changes_logits = np.zeros(slots, bool)
 
-    def fill_slots(self, slots: np.ndarray, requests: list[CoreRequest]) -> None:
-        tops = (request.sampling.logprobs for request in requests)
-        self._tops[slots] = [_NOT_ASKED if top is None else top for top in tops]
-        self._changes_logits[slots] = [request.sampling.changes_logits for request in requests]
+    def fill_slots(self, fills: Fills) -> None:
+        tops = fills.setting(lambda s: _NOT_ASKED if s.logprobs is None else s.logprobs, int)
+        self._tops[fills.slots] = tops
+        self._changes_logits[fills.slots] = fills.setting(lambda s: s.changes_logits, bool)
 
     def on_prompts(
         self, hidden: torch.Tensor, spans: list[ScoredSpan]

@@ -27,7 +27,7 @@ from batchgen.runner.kv_cache import KVCache
 from batchgen.runner.logprobs import DrawLogprobs, LogprobsProcessor, PromptLogprobs
 from batchgen.runner.sampler import Sampler
 from batchgen.runner.slots import SampledRows
-from batchgen.scheduling.output import BlockTable, SchedulerOutput, SlotContents
+from batchgen.scheduling.output import BlockTable, Fills, SchedulerOutput
 from batchgen_kernels.ragged import ranges
 
 _MAX_SPLIT_DRAFTS = 512  # tokens in a step: see `_attention_batch`
@@ -73,9 +73,7 @@ class ModelRunner:
         """Start a step. The result waits for it to end."""
         draws, spans = step.draws, step.scored_spans
         scored_rows = (span.first_row + np.arange(len(span.targets)) for span in spans)
-        logit_rows = np.concatenate([draws.rows, *scored_rows])
-        if not len(logit_rows):  # Keep a row all the same, so that no tensor is empty.
-            logit_rows = np.zeros(1, np.int64)
+        logit_rows = at_least_one(np.concatenate([draws.rows, *scored_rows]))
 
         with self.platform.active():
             if step.fills:
@@ -135,15 +133,17 @@ class ModelRunner:
         for kind, table in enumerate(step.table_of):
             self.kv_cache.copy_pages(kind, step.tables[table].copies)
 
-    def _fill_slots(self, fills: list[SlotContents]) -> None:
-        slots, requests = np.array([f.slot for f in fills]), [f.request for f in fills]
-        self._requests[slots] = np.fromiter(requests, object)
-        self._adapters[slots] = [request.adapter for request in requests]
-        self._prompt_lengths[slots] = [len(request.prompt) for request in requests]
-        self.sampler.fill_slots(slots, fills)
-        self._logprobs.fill_slots(slots, requests)
+    def _fill_slots(self, fills: Fills) -> None:
+        self._fill_model_inputs(fills)
+        self._requests[fills.slots] = np.fromiter(fills.requests, object)
+        self._prompt_lengths[fills.slots] = fills.prompt_lengths
+        self.sampler.fill_slots(fills)
+        self._logprobs.fill_slots(fills)
+
+    def _fill_model_inputs(self, fills: Fills) -> None:
+        self._adapters[fills.slots] = [request.adapter for request in fills.requests]
         if self.images:
-            self.images.fill_slots(slots, requests)
+            self.images.fill_slots(fills.slots, fills.requests)
 
     def _forward(self, step: SchedulerOutput, rows: torch.Tensor) -> torch.Tensor:
         """Run the model, and return these rows of its hidden states."""
@@ -238,6 +238,11 @@ class ModelRunner:
             places[:count] = table.pages[chunk, page] * self.page_size + offset
             places[count:] = -1  # Padding writes nothing to the cache.
         return arrays
+
+
+def at_least_one(rows: np.ndarray) -> np.ndarray:
+    """A forward pass returns a row even if none is wanted, so that no tensor is empty."""
+    return rows if len(rows) else np.zeros(1, np.int64)
 
 
 def _attention_batch(step: SchedulerOutput, table: BlockTable, splits: bool) -> Batch:

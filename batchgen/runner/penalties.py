@@ -14,7 +14,7 @@ import torch
 from batchgen.platforms.base import Platform
 from batchgen.protocol.core import NO_PENALTIES
 from batchgen.runner.input_buffers import to_device
-from batchgen.scheduling.output import SlotContents
+from batchgen.scheduling.output import Fills, SlotContents
 from batchgen_kernels.ragged import ranges
 
 _MAX_SLICE_ENTRIES = 2**22  # of histories, penalised at once. Each needs about 40 working bytes.
@@ -35,13 +35,12 @@ class Penalties:
         self._histories = torch.zeros((slots, 0), dtype=torch.int32, device=platform.device)
         self._counts: torch.Tensor | None = None  # [slots, vocabulary], once a request needs them
 
-    def fill_slots(self, slots: np.ndarray, fills: list[SlotContents]) -> None:
-        self._sizes[slots] = 0
-        for fill in fills:
-            if fill.request.sampling.penalties != NO_PENALTIES:
-                self._to_upload[fill.slot] = fill
-            elif self._to_upload:
-                self._to_upload.pop(fill.slot, None)
+    def fill_slots(self, fills: Fills) -> None:
+        self._sizes[fills.slots] = 0
+        for slot in self._to_upload.keys() & fills.slots.tolist():
+            del self._to_upload[slot]
+        for fill in fills.where(fills.setting(lambda s: s.penalties != NO_PENALTIES, bool)):
+            self._to_upload[fill.slot] = fill
 
     def apply(
         self, logits: torch.Tensor, slots: np.ndarray

@@ -62,9 +62,9 @@ class PoolingRunner(ModelRunner):
         self._sums = self._hidden.new_zeros((slots, hidden_size), dtype=torch.float32)
 
     def launch(self, step: SchedulerOutput) -> Callable[[], RunnerOutput]:
-        for fill in step.fills:
-            self._spans[fill.slot] = fill.request.pooled_span
-            self._adapters[fill.slot] = fill.request.adapter
+        if fills := step.fills:
+            self._fill_model_inputs(fills)
+            self._spans[fills.slots] = [request.pooled_span for request in fills.requests]
         spans, lengths = self._spans[step.slots], step.ends - step.starts
         firsts = np.maximum(spans[:, 0], step.starts)
         counts = np.maximum(np.minimum(spans[:, 1], step.ends) - firsts, 0)

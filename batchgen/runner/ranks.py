@@ -23,7 +23,7 @@ from batchgen.protocol.core import CoreRequest
 from batchgen.runner.graphs import Graphs
 from batchgen.runner.kv_cache import KVCache
 from batchgen.runner.model_runner import ModelRunner
-from batchgen.scheduling.output import SchedulerOutput, SlotContents
+from batchgen.scheduling.output import Fills, SchedulerOutput
 
 
 class Forward(NamedTuple):
@@ -51,7 +51,7 @@ class RankModel(Model):
 
     def announce(self, step: SchedulerOutput, rows: torch.Tensor) -> None:
         """The runner calls this before each forward pass, even one that replays a graph."""
-        fills = [*map(_for_follower, step.fills)]
+        fills = step.fills and _for_followers(step.fills)
         self._send(Forward(step._replace(fills=fills, scored_spans=[], draft_passes=()), len(rows)))
         self._group.broadcast(rows)
 
@@ -65,12 +65,10 @@ class RankModel(Model):
         return self.own.compute_logits(hidden)
 
 
-def _for_follower(fill: SlotContents) -> SlotContents:
-    """Only what the forward pass needs of a request."""
-    task, adapter, images = fill.request.task, fill.request.adapter, fill.request.images
-    return SlotContents(
-        fill.slot, CoreRequest(task, array("i"), adapter, images=images), array("i")
-    )
+def _for_followers(fills: Fills) -> Fills:
+    """Only what the forward pass needs of each request."""
+    requests = [CoreRequest(r.task, array("i"), r.adapter, images=r.images) for r in fills.requests]
+    return Fills(fills.slots.tolist(), requests, {})
 
 
 class FollowerRunner(ModelRunner):
@@ -93,10 +91,8 @@ class FollowerRunner(ModelRunner):
             self.model.compute_logits(self._hidden.new_empty((message.rows, self._hidden.shape[1])))
             return
         step = message.step
-        slots, requests = [f.slot for f in step.fills], [f.request for f in step.fills]
-        self._adapters[slots] = [request.adapter for request in requests]
-        if self.images:
-            self.images.fill_slots(np.array(slots), requests)
+        if step.fills:
+            self._fill_model_inputs(step.fills)
         self._prepare_cache(step)
         step = step._replace(token_ids=step.token_ids.clip(min=0))  # The leader fills these in.
         self._forward(step, self._hidden.new_empty(message.rows, dtype=torch.int64))

@@ -25,7 +25,7 @@ from batchgen.runner.grammar_bitmask import GrammarBackend, GrammarBitmask
 from batchgen.runner.input_buffers import to_device
 from batchgen.runner.penalties import Penalties
 from batchgen.runner.slots import SampledRows
-from batchgen.scheduling.output import SlotContents
+from batchgen.scheduling.output import Fills
 from batchgen_kernels.ragged import ranges
 
 _GREEDY = (0.0, -math.inf, 0.0, 1.0)
@@ -53,18 +53,18 @@ class Sampler:
         self._allowed = np.full(slots, None, object)  # a mask of `allowed_token_ids`
         self._bias_tokens, self._biases, self._end_tokens = np.full((3, slots), None, object)
 
-    def fill_slots(self, slots: np.ndarray, fills: list[SlotContents]) -> None:
-        settings = [fill.request.sampling for fill in fills]
-        self._params[slots] = [*map(_params, settings)]
-        self._seeds[slots] = [fill.request.seed for fill in fills]
-        self._min_tokens[slots] = [sampling.min_tokens for sampling in settings]
-        self._is_biased[slots] = [bool(sampling.logit_bias) for sampling in settings]
-        self._is_restricted[slots] = [bool(sampling.allowed_token_ids) for sampling in settings]
-        self._is_stateful[slots] = [sampling.is_stateful for sampling in settings]
-        changes_logits = np.array([sampling.changes_logits for sampling in settings])
+    def fill_slots(self, fills: Fills) -> None:
+        slots = fills.slots
+        self._params[slots] = fills.setting(_params, (np.float32, len(_GREEDY)))
+        self._seeds[slots] = [request.seed for request in fills.requests]
+        self._min_tokens[slots] = fills.setting(lambda s: s.min_tokens, int)
+        self._is_biased[slots] = fills.setting(lambda s: bool(s.logit_bias), bool)
+        self._is_restricted[slots] = fills.setting(lambda s: bool(s.allowed_token_ids), bool)
+        self._is_stateful[slots] = fills.setting(lambda s: s.is_stateful, bool)
+        changes_logits = fills.setting(lambda s: s.changes_logits, bool)
         self._needs_float32[slots] = changes_logits | _are_filtered(self._params[slots])
-        for index in np.flatnonzero(changes_logits).tolist():
-            slot, sampling = fills[index].slot, settings[index]
+        for fill in fills.where(changes_logits):
+            slot, sampling = fill.slot, fill.request.sampling
             if sampling.allowed_token_ids:
                 self._allowed[slot] = bitmask(sampling.allowed_token_ids, self._vocabulary)
             if sampling.logit_bias:
@@ -72,10 +72,9 @@ class Sampler:
                 self._biases[slot] = np.fromiter(sampling.logit_bias.values(), np.float32)
             if sampling.min_tokens:
                 self._end_tokens[slot] = np.fromiter(sampling.stop.end_tokens, np.int64)
-        self._penalties.fill_slots(slots, fills)
-        if self._bad_words.is_in_use or self._is_stateful[slots].any():
-            self._bad_words.fill_slots(fills)
-        self._bitmask.fill_slots(slots, fills)
+        self._penalties.fill_slots(fills)
+        self._bad_words.fill_slots(fills)
+        self._bitmask.fill_slots(fills)
 
     def take_grammar_errors(self) -> dict[int, str]:
         """By its place in the step, each draw since the last call whose grammar had failed."""

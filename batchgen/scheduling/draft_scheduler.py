@@ -103,7 +103,7 @@ class DraftScheduler(ABC):
             token_ids=token_ids,
             draws=draws,
             scored_spans=[],
-            fills=[],
+            fills=None,
             tables=[BlockTable(*self.table.rows_of(slots), [])],
             table_of=[0],
             capacities=[self._config.pages],

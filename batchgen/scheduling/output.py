@@ -4,13 +4,14 @@ It is plain data, and complete: the runner never looks at the scheduler or at a 
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import DTypeLike
 
-from batchgen.protocol.core import CoreRequest
+from batchgen.protocol.core import CoreRequest, SamplingSettings
 
 NO_DRAFT = -(2**31)  # It equals no drawn token, and no `device_token` either.
 
@@ -21,11 +22,40 @@ def device_token(slots: np.ndarray, turn: np.ndarray | int, all_slots: int) -> n
 
 
 class SlotContents(Struct, frozen=True, gc=False):
-    """A sequence from which the runner must fill a slot: sampling settings, penalties, grammar."""
-
     slot: int
     request: CoreRequest
-    output: "array[int]"  # what it has generated already, as before a pre-emption
+    output: Sequence[int]
+
+
+class Fills:
+    """The sequences from which the runner must fill slots: sampling settings, penalties, grammars.
+
+    Hundreds can start in one step, with only a few settings among them. So each of those is read
+    once.
+
+    Attributes:
+        outputs: by slot, what any of them has generated already, as before a pre-emption.
+    """
+
+    def __init__(
+        self, slots: list[int], requests: list[CoreRequest], outputs: dict[int, "array[int]"]
+    ) -> None:
+        self.slots, self.requests, self.outputs = np.array(slots), requests, outputs
+        self.prompt_lengths = np.array([len(request.prompt) for request in requests])
+        places: dict[SamplingSettings, int] = {}
+        self._places = np.array([places.setdefault(r.sampling, len(places)) for r in requests])
+        self._settings = [*places]
+
+    def setting(self, read: Callable[[SamplingSettings], object], dtype: DTypeLike) -> np.ndarray:
+        """For each sequence, what `read` gives for its settings."""
+        return np.asarray(np.fromiter(map(read, self._settings), dtype)[self._places])
+
+    def where(self, chosen: np.ndarray) -> list[SlotContents]:
+        """The sequences for which `chosen` is true."""
+        return [
+            SlotContents(slot, self.requests[index], self.outputs.get(slot, ()))
+            for index, slot in zip(np.flatnonzero(chosen), self.slots[chosen].tolist(), strict=True)
+        ]
 
 
 class BlockTable(NamedTuple):
@@ -78,7 +108,7 @@ class SchedulerOutput(NamedTuple):
     token_ids: np.ndarray
     draws: Draws
     scored_spans: list[ScoredSpan]
-    fills: list[SlotContents]
+    fills: Fills | None
 
     tables: list[BlockTable]
     table_of: list[int]  # for each kind of attention, which of `tables` it uses

@@ -31,9 +31,9 @@ from batchgen.scheduling.output import (
     NO_DRAFT,
     BlockTable,
     Draws,
+    Fills,
     SchedulerOutput,
     ScoredSpan,
-    SlotContents,
 )
 from batchgen.scheduling.request_queue import RequestQueue
 from batchgen.scheduling.sequence import PersistentBatch, Sequence
@@ -164,10 +164,7 @@ class Scheduler:
             proposed = np.full(len(rows), NO_DRAFT)
             proposed[later > 0] = token_ids[rows[later > 0] + 1] = drafts
 
-        fills = [
-            SlotContents(s.slot, s.request, s.output) for s in self._to_fill if s.slot is not None
-        ]
-        self._to_fill = []
+        fills, self._to_fill = _fills(self._to_fill), []
         return SchedulerOutput(
             slots=slots,
             starts=starts,
@@ -392,6 +389,14 @@ class Scheduler:
         for slot in self.drafts.roll_back(self.kv_cache, slots).tolist():
             if self.running.sequences[slot].request.sampling.is_stateful:
                 self._to_fill.append(self.running.sync(slot))  # The sampler has followed them.
+
+
+def _fills(sequences: list[Sequence]) -> Fills | None:
+    """For those of these sequences that are still running."""
+    if not (by_slot := {s.slot: s for s in sequences if s.slot is not None}):
+        return None
+    outputs = {slot: s.output for slot, s in by_slot.items() if len(s.tokens) > len(s.request.prompt)}
+    return Fills([*by_slot], [sequence.request for sequence in by_slot.values()], outputs)
 
 
 def _claim_span(sequence: Sequence, slot: int, end: int, first_row: int) -> ScoredSpan:

@@ -120,8 +120,9 @@ class Device:
             self.pages = [defaultdict(dict) for _ in self.layout.windows]
             self.divisions += 1
             assert self.layout.bytes_of(np.array(step.capacities)) <= self.layout.nbytes
-        for fill in step.fills:
-            self.texts[fill.slot] = [*fill.request.prompt, *fill.output]
+        if fills := step.fills:
+            for slot, request in zip(fills.slots.tolist(), fills.requests, strict=True):
+                self.texts[slot] = [*request.prompt, *fills.outputs.get(slot, ())]
         for turn, work in enumerate(step.draft_passes, 1):
             self.propose(work, turn, self.resolved(work.token_ids))
         fed, chunks, hidden = self.resolved(step.token_ids), [], []
