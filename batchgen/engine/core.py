@@ -264,10 +264,13 @@ class EngineCore:
         self.scheduler.running.receive(drawn.slots, drawn.tokens)
         self.stats.output_tokens += len(drawn.slots)
         doubtful = drawn.select(drawn.may_end)
+        sequences = self.scheduler.running.sync_all(doubtful.slots)
         return {
             slot: outcome
-            for slot, error in zip(doubtful.slots.tolist(), doubtful.errors, strict=True)
-            if (outcome := error or self._outcome(slot))
+            for slot, sequence, error in zip(
+                doubtful.slots.tolist(), sequences, doubtful.errors.tolist(), strict=True
+            )
+            if (outcome := error or self._outcome(slot, sequence))
         }
 
     def _receive_runs(self, drawn: _Drawn) -> _Ended:
@@ -294,19 +297,16 @@ class EngineCore:
 
     def _receive_up_to_end(self, run: _Drawn) -> FinishReason | RequestError | None:
         """Give one slot these tokens, with a look after each that may be an end."""
-        taken, slot = 0, run.slots[:1]
+        running, slot, taken = self.scheduler.running, run.slots.item(0), 0
         for end in np.union1d(np.flatnonzero(run.may_end) + 1, len(run.slots)).tolist():
-            self.scheduler.running.receive_runs(
-                slot, np.array([end - taken]), run.tokens[taken:end]
-            )
-            if outcome := run.errors[end - 1] or self._outcome(slot.item()):
+            running.receive_runs(run.slots[:1], np.array([end - taken]), run.tokens[taken:end])
+            if outcome := run.errors[end - 1] or self._outcome(slot, running.sync(slot)):
                 return outcome
             taken = end
         return None
 
-    def _outcome(self, slot: int) -> FinishReason | RequestError | None:
-        """How the slot's latest token has ended its sequence, if it has."""
-        sequence = self.scheduler.running.sync(slot)
+    def _outcome(self, slot: int, sequence: Sequence) -> FinishReason | RequestError | None:
+        """How the sequence's latest token has ended it, if it has."""
         reason = self._stops.finish_reason(slot, sequence.request, sequence.tokens)
         if reason is None and len(sequence.tokens) == sequence.limit:
             return self._too_large("the output has outgrown the cache")

@@ -31,23 +31,14 @@ from batchgen.protocol.request import (
 _NO_SPELLINGS: dict[int, str] = {}
 
 
-class _Table(Struct, frozen=True, gc=False):
-    """A table of logprobs, row after row: each position's own token, and then the likeliest."""
-
-    token_ids: list[int]
-    logprobs: list[float]
-
-
-_NO_ROWS = _Table([], [])
-
-
 class _Sequence(Struct, frozen=True, gc=False):
     """A finished sequence, with its logprobs as Python's numbers."""
 
     request: CoreRequest
     output: CoreOutput
-    prompt_table: _Table
-    output_table: _Table
+    # Each is row after row: a position's own token, and then the likeliest.
+    prompt_table: list[Logprob]
+    output_table: list[Logprob]
     candidate_logprobs: list[float]
 
 
@@ -66,7 +57,7 @@ class OutputProcessor:
         for prepared, own in finished:
             requests += prepared.core_requests
             outputs += sorted(own, key=operator.attrgetter("place")) if len(own) > 1 else own
-        sequences = _with_numbers(requests, outputs)
+        sequences = self._with_logprobs(requests, outputs)
         return [
             self._result(prepared, [*itertools.islice(sequences, len(own))])
             for prepared, own in finished
@@ -106,7 +97,7 @@ class OutputProcessor:
         if values["return_token_ids"]:
             result.prompt_token_ids = _prompt_ids(request, prompt)
         if (top := values.get("prompt_logprobs")) is not None:
-            result.prompt_logprobs = [None, *self._prompt_logprobs(first, top)]
+            result.prompt_logprobs = [None, *_prompt_logprobs(first, top)]
         if length := prompt.encoded.continuation:
             result.score = _score(first, length)
         if prompt.choices:
@@ -132,10 +123,10 @@ class OutputProcessor:
         if top is not None and prompt.echo is not None:
             token = prompt.encoded.tokens[0]
             opening = Logprob(token_id=token, token=self._spell(token), logprob=None, top=[])
-            output.logprobs = [opening, *self._prompt_logprobs(samples[0], top)]
-            output.logprobs += self._logprobs(sequence.output_table, top, top)
+            output.logprobs = [opening, *_prompt_logprobs(samples[0], top)]
+            output.logprobs += logprob_list(sequence.output_table, 1 + top, top)
         elif top is not None and tokens:
-            output.logprobs = self._logprobs(sequence.output_table, top, top)
+            output.logprobs = logprob_list(sequence.output_table, 1 + top, top)
         if reason == "stop":
             output.stop_reason = prepared.params.stop_reasons.get(tokens[-1])
         if not self._tokenizer:
@@ -172,36 +163,35 @@ class OutputProcessor:
         pieces, stop = stops.pieces(tokens)
         return Reply((prompt.echo or "") + "".join(piece.text for piece in pieces)), stop
 
-    def _prompt_logprobs(self, sequence: _Sequence, top: int) -> list[Logprob]:
-        scoring = sequence.request.scoring
-        return self._logprobs(sequence.prompt_table, scoring.top if scoring else top, top)
-
-    def _logprobs(self, table: _Table, top_in_table: int, top: int) -> list[Logprob]:
-        spellings = map(self._spell, table.token_ids)
-        return logprob_list(table.token_ids, spellings, table.logprobs, 1 + top_in_table, top)
-
-
-def _with_numbers(requests: list[CoreRequest], outputs: list[CoreOutput]) -> Iterator[_Sequence]:
-    """All the logprobs of a block are converted in one go, since each call of NumPy is slow."""
-    tables = b"".join([output.prompt_logprobs + output.logprobs for output in outputs])
-    pairs = np.frombuffer(tables, np.int32).reshape(-1, 2)  # a token, and the bits of its logprob
-    token_ids, logprobs = pairs[:, 0].tolist(), shortest(pairs[:, 1].view(np.float32))
-    candidates = shortest(
-        np.frombuffer(b"".join([o.candidate_logprobs for o in outputs]), np.float32)
-    )
-    end = candidates_end = 0
-    for request, output in zip(requests, outputs, strict=True):
-        start, middle = end, end + len(output.prompt_logprobs) // 8
-        end = middle + len(output.logprobs) // 8
-        candidates_start = candidates_end
-        candidates_end += len(output.candidate_logprobs) // 4
-        yield _Sequence(
-            request,
-            output,
-            _Table(token_ids[start:middle], logprobs[start:middle]) if start < middle else _NO_ROWS,
-            _Table(token_ids[middle:end], logprobs[middle:end]),
-            candidates[candidates_start:candidates_end],
+    def _with_logprobs(
+        self, requests: list[CoreRequest], outputs: list[CoreOutput]
+    ) -> Iterator[_Sequence]:
+        """All the logprobs of a block are converted in one go, as each call of NumPy is slow."""
+        tables = b"".join([output.prompt_logprobs + output.logprobs for output in outputs])
+        pairs = np.frombuffer(tables, np.int32).reshape(-1, 2)  # a token, and its logprob's bits
+        token_ids, logprobs = pairs[:, 0].tolist(), shortest(pairs[:, 1].view(np.float32))
+        entries = [*map(Logprob, token_ids, map(self._spell, token_ids), logprobs)]
+        candidates = shortest(
+            np.frombuffer(b"".join([o.candidate_logprobs for o in outputs]), np.float32)
         )
+        end = candidates_end = 0
+        for request, output in zip(requests, outputs, strict=True):
+            start, middle = end, end + len(output.prompt_logprobs) // 8
+            end = middle + len(output.logprobs) // 8
+            candidates_start = candidates_end
+            candidates_end += len(output.candidate_logprobs) // 4
+            yield _Sequence(
+                request,
+                output,
+                entries[start:middle],
+                entries[middle:end],
+                candidates[candidates_start:candidates_end],
+            )
+
+
+def _prompt_logprobs(sequence: _Sequence, top: int) -> list[Logprob]:
+    scoring = sequence.request.scoring
+    return logprob_list(sequence.prompt_table, 1 + (scoring.top if scoring else top), top)
 
 
 def _prompt_ids(request: Request, prompt: PreparedPrompt) -> list[int]:
@@ -215,10 +205,10 @@ def _prompt_ids(request: Request, prompt: PreparedPrompt) -> list[int]:
 def _score(sequence: _Sequence, length: int) -> Score:
     """Of the prompt's last `length` tokens."""
     width = 1 + (sequence.request.scoring.top if sequence.request.scoring else 0)
-    token_ids = sequence.prompt_table.token_ids[-length * width :]
-    logprobs = sequence.prompt_table.logprobs[-length * width :]
+    table = sequence.prompt_table[-length * width :]
+    own, likeliest = table[::width], table[1::width]
     return Score(
-        logprob=math.fsum(logprobs[::width]),
+        logprob=math.fsum(cast(float, entry.logprob) for entry in own),
         tokens=length,
-        is_greedy=token_ids[::width] == token_ids[1::width],
+        is_greedy=[entry.token_id for entry in own] == [entry.token_id for entry in likeliest],
     )

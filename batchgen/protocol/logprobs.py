@@ -1,7 +1,6 @@
 """From the device's float32 logprobs to the `Logprob` lists of a result."""
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -13,14 +12,11 @@ _DIGITS = np.array([[6], [7], [8], [9]])  # A float32 needs at most 9, and 6 sta
 _TINY = 1e-14  # Below this, the powers of ten that rounding needs are not exact.
 
 
-def logprob_list(
-    token_ids: list[int], tokens: Iterable[str | None], logprobs: list[float], width: int, top: int
-) -> list[Logprob]:
-    """The columns have `width` entries for each position: its own token, and then the likeliest."""
-    entries = list(map(Logprob, token_ids, tokens, logprobs))
-    for start in range(0, len(entries), width):
-        entries[start].top = entries[start + 1 : start + 1 + top]
-    return entries[::width]
+def logprob_list(table: list[Logprob], width: int, top: int) -> list[Logprob]:
+    """`table` has `width` entries for each position: its own token, and then the likeliest."""
+    for start in range(0, len(table), width):
+        table[start].top = table[start + 1 : start + 1 + top]
+    return table[::width]
 
 
 def shortest(logprobs: np.ndarray) -> list[float]:

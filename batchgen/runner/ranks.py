@@ -13,7 +13,6 @@ from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from batchgen.models.base import ForwardBatch, Model

@@ -170,7 +170,7 @@ class KVCacheManager:
         count: int,
         slots: np.ndarray,
         sequences: list[Sequence],
-        starts: np.ndarray,
+        starts: list[int],
         first_pages: list[list[int]],
     ) -> None:
         """Give them the leader's first `count` pages, and their own for all their tokens."""
@@ -181,7 +181,7 @@ class KVCacheManager:
             if hashes:
                 table.publish_all(slots[:-1], hashes)
         parent, own = _parent(sequences[0], count), slice(count * self.page_size, None)
-        offered = slice(-_MAX_OFFERS if starts.min() < starts.max() else -_SAMPLE, -1)
+        offered = slice(-_MAX_OFFERS if min(starts) < max(starts) else -_SAMPLE, -1)
         for sequence, pages in zip(sequences[offered], first_pages[offered], strict=True):
             tokens = sequence.tokens[own][: self.page_size]
             self._sources.offer(parent, tokens.tobytes(), tuple(pages))

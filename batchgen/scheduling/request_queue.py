@@ -85,10 +85,8 @@ class RequestQueue:
         """Walk the tree of shared prefixes, taking the branch with the longest output first."""
         by_length = sorted(self._arrivals, key=lambda s: len(s.tokens) - s.limit)
         best: dict[bytes, int] = {}  # the rank of the longest output under each prefix
-        paths = {}
-        for rank, sequence in enumerate(by_length):
-            paths[sequence] = [
-                *(best.setdefault(block_hash, rank) for block_hash in sequence.block_hashes),
-                rank,
-            ]
+        paths = {
+            sequence: [*map(best.setdefault, sequence.block_hashes, itertools.repeat(rank)), rank]
+            for rank, sequence in enumerate(by_length)
+        }
         return sorted(by_length, key=paths.__getitem__)

@@ -60,12 +60,17 @@ class _Admissions:
     free_slots: int
     spare: list[int]  # pages of each pool, once all running sequences have grown
     copies: list[list[tuple[int, int]]]  # as in `BlockTable`, for each table
-    chunks: list[tuple[int, int, int]] = field(default_factory=list)  # slot, start and end
+    # For each, its slot and its first chunk:
+    slots: list[int] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
 
-    def add(self, slot: int, start: int, end: int) -> None:
-        self.chunks.append((slot, start, end))
-        self.budget -= end - start
-        self.free_slots -= 1
+    def add(self, slots: list[int], starts: list[int], ends: list[int]) -> None:
+        self.slots += slots
+        self.starts += starts
+        self.ends += ends
+        self.budget -= sum(ends) - sum(starts)
+        self.free_slots -= len(slots)
 
 
 class Scheduler:
@@ -110,12 +115,13 @@ class Scheduler:
 
     def _free(self, slots: list[int]) -> list[Sequence]:
         """Give back these slots and their pages. Returns their sequences."""
-        sequences = [*map(self.running.sync, slots)]
-        if slots:
-            freed = np.array(slots)
-            self.kv_cache.free(freed, sequences, self.running.computed[freed])
-            self.drafts.free(freed)
-            self.running.remove(freed)
+        if not slots:
+            return []
+        freed = np.array(slots)
+        sequences = self.running.sync_all(freed)
+        self.kv_cache.free(freed, sequences, self.running.computed[freed])
+        self.drafts.free(freed)
+        self.running.remove(freed)
         return sequences
 
     def schedule(self) -> SchedulerOutput | None:
@@ -129,13 +135,13 @@ class Scheduler:
         copies: list[list[tuple[int, int]]] = [[] for _ in self.kv_cache.tables]
         # After a pre-emption the cache is full, so admitting a sequence would only cause another.
         if self.preemptions == preemptions and (admitted := self._admit_waiting(budget, copies)):
-            new_slots, new_starts, new_ends = np.array(admitted).T
+            new_slots, new_starts = np.array(admitted.slots), np.array(admitted.starts)
             sequences: list[Sequence] = running.sequences[new_slots].tolist()
             running.fill(new_slots, sequences, computed=new_starts)
             self.drafts.fill_slots(new_slots, [sequence.request for sequence in sequences])
             self._to_fill += sequences
             self.cached_tokens += int(new_starts.sum())
-            slots, ends = np.append(slots, new_slots), np.append(ends, new_ends)
+            slots, ends = np.append(slots, new_slots), np.append(ends, admitted.ends)
         if not len(slots):
             return None
 
@@ -259,12 +265,12 @@ class Scheduler:
 
     def _admit_waiting(
         self, budget: int, copies: list[list[tuple[int, int]]]
-    ) -> list[tuple[int, int, int]]:
+    ) -> _Admissions | None:
         """Start sequences, for as long as all running ones have room to grow."""
         kv_cache, free_slots = self.kv_cache, self._max_sequences - len(self.running)
         enough_slots = min(self._max_sequences * _MIN_FREE_SHARE, len(self.waiting))
         if not (budget and self.waiting and free_slots >= enough_slots):
-            return []
+            return None
         step = _Admissions(budget, free_slots, self._spare_pages(), copies)
         deferred: list[Sequence] = []
         while step.budget and step.free_slots > len(deferred) and self.waiting:
@@ -288,7 +294,7 @@ class Scheduler:
                 self._admit_sharers(slot, hit, step)
         for sequence in reversed(deferred):
             self.waiting.put_back(sequence)
-        return step.chunks
+        return step if step.slots else None
 
     def _should_wait(self, sequence: Sequence, hit: PrefixHit) -> bool:
         """Whether another sequence is about to compute more of its prefix."""
@@ -299,7 +305,8 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, hit: PrefixHit, step: _Admissions) -> int:
         """Give a sequence a slot, its cached prefix and a first chunk. Returns the slot."""
-        kv_cache, slot = self.kv_cache, self.running.take_slot(sequence, self.horizon)
+        kv_cache = self.kv_cache
+        [slot] = self.running.take_slots([sequence], self.horizon)
         kv_cache.start(slot, hit)
         end = min(
             len(sequence.tokens), hit.tokens + step.budget, kv_cache.room(slot), *hit.branches
@@ -309,7 +316,7 @@ class Scheduler:
         for copies, table, source in zip(step.copies, kv_cache.tables, hit.sources, strict=False):
             copies.append((source, table.block_table.item(slot, hit.full_pages)))
         kv_cache.publish(slot, sequence, end)
-        step.add(slot, hit.tokens, end)
+        step.add([slot], [hit.tokens], [end])
         return slot
 
     def _admit_sharers(self, leader_slot: int, hit: PrefixHit, step: _Admissions) -> None:
@@ -317,26 +324,32 @@ class Scheduler:
 
         Most lines of a job are one instruction and a text of their own, so most start this way.
         """
-        kv_cache, running, shared = self.kv_cache, self.running, hit.full_pages
-        leader = running.sequences[leader_slot]
-        sharers, first_pages, pages, spare = [], [], 0, min(step.spare)
+        kv_cache, shared = self.kv_cache, hit.full_pages
+        leader = self.running.sequences[leader_slot]
+        sharers, starts, ends, first_pages = [], [], [], []
+        budget, pages, spare = step.budget, 0, min(step.spare)
         waiting = itertools.islice(self.waiting.planned(), step.free_slots)
         for sequence, start, sources in kv_cache.sharers(leader, hit, waiting):
             end = len(sequence.tokens)
             wanted = -(-self._grown(sequence) // kv_cache.page_size) - shared
-            if end - start > step.budget or pages + wanted > spare:
+            if end - start > budget or pages + wanted > spare:
                 break
-            step.add(running.take_slot(sequence, self.horizon), start, end)
+            budget -= end - start
+            pages += wanted
             sharers.append(sequence)
+            starts.append(start)
+            ends.append(end)
             first_pages.append(kv_cache.allocate())
             for table, source in enumerate(sources):
                 step.copies[table].append((source, first_pages[-1][table]))
-            pages += wanted
         if sharers:
             self.waiting.drop(len(sharers))
+            slots = self.running.take_slots(sharers, self.horizon)
+            step.add(slots, starts, ends)
             step.spare = [count - pages for count in step.spare]
-            slots, starts, _ = np.array(step.chunks[-len(sharers) :]).T
-            kv_cache.start_sharers(leader_slot, shared, slots, sharers, starts, first_pages)
+            kv_cache.start_sharers(
+                leader_slot, shared, np.array(slots), sharers, starts, first_pages
+            )
 
     def _grown(self, sequence: Sequence) -> int:
         """The length to leave room for."""
@@ -355,7 +368,7 @@ class Scheduler:
         if running and self._full_steps < _REVIEW_STEPS:
             return
         self._full_steps = 0
-        started = [running.sync(slot) for slot in running.oldest_first().tolist()]
+        started = running.sync_all(running.oldest_first())
         coming = [*started, *self.waiting.peek(self._max_sequences - len(started))]
         demand = layout.demand(coming, 2 * int(self.horizon), self._max_tokens)
         length = self._grown(coming[0])
@@ -395,7 +408,9 @@ def _fills(sequences: list[Sequence]) -> Fills | None:
     """For those of these sequences that are still running."""
     if not (by_slot := {s.slot: s for s in sequences if s.slot is not None}):
         return None
-    outputs = {slot: s.output for slot, s in by_slot.items() if len(s.tokens) > len(s.request.prompt)}
+    outputs = {
+        slot: s.output for slot, s in by_slot.items() if len(s.tokens) > len(s.request.prompt)
+    }
     return Fills([*by_slot], [sequence.request for sequence in by_slot.values()], outputs)
 
 

@@ -100,11 +100,12 @@ class PersistentBatch:
         """The slots that are in use."""
         return np.argsort(self.serials)[len(self._free) :]
 
-    def take_slot(self, sequence: Sequence, horizon: float) -> int:
+    def take_slots(self, sequences: list[Sequence], horizon: float) -> list[int]:
         """`fill` must follow, once for all the sequences that a step admits."""
-        sequence.slot = slot = self._free.pop()
-        sequence.horizon, self.sequences[slot] = horizon, sequence
-        return slot
+        slots = [self._free.pop() for _ in sequences]
+        for sequence, slot in zip(sequences, slots, strict=True):
+            sequence.slot, sequence.horizon, self.sequences[slot] = slot, horizon, sequence
+        return slots
 
     def fill(self, slots: np.ndarray, sequences: list[Sequence], computed: np.ndarray) -> None:
         self.serials[slots] = self._admissions + 1 + np.arange(len(slots))
@@ -161,3 +162,16 @@ class PersistentBatch:
             sequence.tokens.frombytes(self._buffer_bytes[start : start + 4 * count])
             self._buffered[slot] = 0
         return sequence
+
+    def sync_all(self, slots: np.ndarray) -> list[Sequence]:
+        """`sync`, for many slots."""
+        behind = slots[self._buffered[slots] > 0]
+        starts = 4 * _BUFFERED_TOKENS * behind
+        ends = starts + 4 * self._buffered[behind]
+        for sequence, start, end in zip(
+            self.sequences[behind].tolist(), starts.tolist(), ends.tolist(), strict=True
+        ):
+            sequence.tokens.frombytes(self._buffer_bytes[start:end])
+        self._buffered[behind] = 0
+        sequences: list[Sequence] = self.sequences[slots].tolist()
+        return sequences

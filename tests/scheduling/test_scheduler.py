@@ -238,9 +238,9 @@ def simulate(seed):
     admit_sharers = scheduler._admit_sharers
 
     def count_sharers(slot, hit, step):
-        before = len(step.chunks)
+        before = len(step.slots)
         admit_sharers(slot, hit, step)
-        seen["followed"] += (len(step.chunks) - before) * bool(hit.tokens)
+        seen["followed"] += (len(step.slots) - before) * bool(hit.tokens)
 
     scheduler._admit_sharers = count_sharers
     for _ in range(50_000):

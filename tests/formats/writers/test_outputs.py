@@ -28,6 +28,7 @@ from batchgen.formats.writers.formats import OutputWriter, format_for, open_stre
 from batchgen.formats.writers.stored import StoredOutput
 from batchgen.protocol.errors import UsageError
 from batchgen.protocol.logprobs import logprob_list, shortest
+from batchgen.protocol.request import Logprob
 from harness import DATA
 from jobs import COMMAND_OF_0_2_1 as COMMAND
 from jobs import files_of, stopped_after
@@ -314,7 +315,8 @@ def test_logprob_structs_are_written_as_their_dicts_are(name):
         ids = rng.integers(0, 6, width * rng.integers(0, 20), np.int32)
         tokens = [["a", '", "', "\u2028é", None, "\0\\", "%b"][token] for token in ids]
         values = -(10 ** rng.uniform(-16, 5, len(ids)) * (ids > 0)).astype(np.float32)
-        entries = logprob_list(ids.tolist(), tokens, shortest(values), width, width - 1)
+        table = [*map(Logprob, ids.tolist(), tokens, shortest(values))]
+        entries = logprob_list(table, width, width - 1)
         return [None] * is_prompt + entries
 
     pairs = [(logprobs(False), logprobs(True)) if n % 7 else (None, None) for n in range(60)]
