@@ -27,6 +27,7 @@ from batchgen.scheduling.state_table import StateTable
 # In a block of sequences, so many search for a page to copy, and so many offer their own. More do
 # only if their prefixes differ, since each costs the host some time.
 _SAMPLE, _MAX_OFFERS = 16, 128
+_CHANCE_TOKENS = 2  # Among many texts, some begin with this many equal tokens by chance.
 
 
 class PrefixHit(NamedTuple):
@@ -152,7 +153,7 @@ class KVCacheManager:
             rest = tokens[start : min(start + size, reusable)].tobytes()
             if alike < _SAMPLE or not rest.startswith(copied):
                 found, sources = self._sources.closest(parent, rest, min_copy)
-                alike = alike + 1 if found == common else 0
+                alike = alike + 1 if abs(found - common) <= _CHANCE_TOKENS else 0
                 common, copied = found, rest[: 4 * found]
             near = slice(start, start + common + min_copy)
             if tokens[near] == previous[near]:
@@ -181,7 +182,8 @@ class KVCacheManager:
             if hashes:
                 table.publish_all(slots[:-1], hashes)
         parent, own = _parent(sequences[0], count), slice(count * self.page_size, None)
-        offered = slice(-_MAX_OFFERS if min(starts) < max(starts) else -_SAMPLE, -1)
+        differ = max(starts) - min(starts) > _CHANCE_TOKENS
+        offered = slice(-_MAX_OFFERS if differ else -_SAMPLE, -1)
         for sequence, pages in zip(sequences[offered], first_pages[offered], strict=True):
             tokens = sequence.tokens[own][: self.page_size]
             self._sources.offer(parent, tokens.tobytes(), tuple(pages))
