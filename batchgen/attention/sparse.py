@@ -29,7 +29,7 @@ from batchgen.attention.backend import (
     Rule,
     SpecialHeads,
 )
-from batchgen_kernels.ragged import ranges
+from batchgen_kernels.ragged import grown, ranges
 
 _TILE_TOKENS = 16  # that are scored together
 
@@ -107,12 +107,12 @@ class SparseBackend(Backend):
         table = np.zeros((tokens, 4), np.int32)  # Padding has the position 0, which is not sparse.
         table[: len(rows), :3] = np.column_stack([rows, positions, batch.first_page[owner]])
         table[leaders, 3] = np.diff(leaders, append=len(rows))
-        pages = np.zeros(_power_of_four(len(batch.pages), 2**14), np.int32)
+        pages = np.zeros(grown(len(batch.pages), 2**14), np.int32)
         pages[: len(batch.pages)] = batch.pages
         is_sparse = np.zeros(tokens, bool)
         is_sparse[rows] = True
         dense_first = np.argsort(is_sparse, kind="stable") if dense_counts.any() else rows[:0]
-        room = _power_of_four(int(batch.lengths.max()) // self.heads.ratio, 2**10)
+        room = grown(int(batch.lengths.max()) // self.heads.ratio, 2**10)
         return SparseWork(table, pages, dense_first, np.zeros((0, room), np.int32))
 
     def attend(
@@ -154,9 +154,3 @@ class SparseBackend(Backend):
         rule: Rule,
     ) -> None:
         """Write the sparse tokens' rows of `out`."""
-
-
-def _power_of_four(size: int, least: int) -> int:
-    while least < size:
-        least *= 4
-    return least

@@ -21,7 +21,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from batchgen_kernels.launch import AttentionTiles
-from batchgen_kernels.ragged import ranges
+from batchgen_kernels.ragged import grown, ranges
 
 Array = TypeVar("Array")
 
@@ -105,23 +105,24 @@ def plan_work(step: Sequences, group: int, tiles: AttentionTiles, tokens: int) -
     spans_each[np.cumsum(spans_each) > MAX_SPANS] = 0
     split, end_slot = spans_each > 0, np.cumsum(spans_each)
     merges = np.stack([first_token, end_slot - spans_each, end_slot], 1)[split]
-    slots = min(_grown(int(end_slot[-1]), 6 * capacity), MAX_SPANS)
+    slots = min(grown(int(end_slot[-1]), 6 * capacity), MAX_SPANS)
     spans, shared, members = _spans(step, first_token, spans_each, edges, group, tiles.shared.rows)
 
     rows, blocks, tails = tiles.prefill.rows, spans[:0], spans[:0]
     if not split.all():
         blocks, tails = _blocks(step, split, positions, group, rows)
+    items = np.concatenate([blocks, tails])
     return Work(
-        _padded(step.pages, _grown(len(step.pages), 64 * capacity)),
+        _padded(step.pages, grown(len(step.pages), 64 * capacity)),
         _padded(positions, tokens),
         np.array([len(blocks)], np.int32),
         np.array([len(spans)], np.int32),
         np.array([len(shared)], np.int32),
-        _padded(np.concatenate([blocks, tails]), 2 * tokens * group // rows + tokens),
+        _padded(items, grown(len(items), 2 * tokens * group // rows + capacity)),
         _padded(spans, slots),
-        _padded(shared, _grown(len(shared), capacity)),
+        _padded(shared, grown(len(shared), capacity)),
         _padded(members, slots),
-        _padded(merges, min(tokens, _grown(len(merges), capacity))),
+        _padded(merges, min(tokens, grown(len(merges), capacity))),
     )
 
 
@@ -254,12 +255,6 @@ def _table(items: Item) -> np.ndarray:
 def _longest_first(items: Item) -> np.ndarray:
     """A table in the order that makes a launch end on its shortest work."""
     return _table(items).take(np.argsort(items.first_key - items.end_key), 0)
-
-
-def _grown(needed: int, capacity: int) -> int:
-    while capacity < needed:
-        capacity *= 4
-    return capacity
 
 
 def _padded(rows: np.ndarray, size: int) -> np.ndarray:
