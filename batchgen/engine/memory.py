@@ -15,7 +15,7 @@ from batchgen.scheduling.config import SchedulerConfig
 
 _IDLE_BYTES = 2**28  # On a CPU, the most memory kept for prefixes that no request uses.
 _SLACK_BYTES = 2**28  # for allocations that the estimates below leave out
-_DOUBLED_STEP_DIVISOR = 8  # Steps are doubled if they then take at most 1/8 of the spare memory.
+_DOUBLED_STEP_DIVISOR = 7  # Steps are doubled if they then take at most 1/7 of the spare memory.
 _WORKING_DIVISOR = 3  # Steps are halved while they take more than 1/3 of it.
 _MAX_HALVINGS = 3  # of the step's tokens and sequences, where the user has not set them
 _USEFUL_CACHE_TOKENS = 16384  # what a suggested --cpu-offload-gb leaves room for
