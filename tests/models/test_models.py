@@ -52,9 +52,9 @@ def worst_error(*arguments, **options):
 
 
 def assert_close_in_16_bits(folder, name, dtype, **options):
-    found = errors(
-        folder, "cuda", [1, 63, 600], 6, dtype=dtype, max_num_batched_tokens=200, **options
-    )
+    # This model's median needs more prompts: over one set, transformers' own misses 1 time in 8.
+    lengths = [1, 63, 600] * (8 if name == "qwen3.5-moe" else 1)
+    found = errors(folder, "cuda", lengths, 6, dtype=dtype, max_num_batched_tokens=200, **options)
     # Rounding can tip a near tie between two experts, and that token then differs by far more.
     has_experts = {"num_experts_per_tok", "top_k_experts"} & tiny.MODELS[name][2].keys()
     # A recurrent state hands that on to later tokens: transformers' own bfloat16 misses at 0.75.
