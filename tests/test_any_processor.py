@@ -29,8 +29,14 @@ def assert_golden(cli, isa):
     assert out.encode() == (GOLDEN / "results.jsonl").read_bytes()
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("isa", local_isas())
+@pytest.mark.parametrize(
+    ("isa", "threads"),
+    [
+        pytest.param(isa, threads, marks=pytest.mark.slow if isa == "generic" else ())
+        for isa in local_isas()
+        for threads in (1, 2)
+    ],
+)
 def test_the_golden_file(cli, monkeypatch, isa, threads):
     monkeypatch.setenv(ISA_VARIABLE, isa)
     with using_threads(threads):

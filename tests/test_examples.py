@@ -185,6 +185,7 @@ def test_two_turns_and_a_judge(program_rows):
     assert 0 < france["p_correct"] < 1
 
 
+@pytest.mark.slow
 def test_retrying_until_a_check_passes(program_rows):
     france, japan = program_rows("retry.py")
     assert "Paris" in france["answer"] and "Tokyo" in japan["answer"]

@@ -74,6 +74,7 @@ def dying(ranks, at):
     return fault
 
 
+@pytest.mark.slow
 def test_64_workers_are_kept_busy():
     requests = requests_of(40_000)
     results, seconds = simulate(Simulation(slots=16, cost=1e-4), 64, requests)

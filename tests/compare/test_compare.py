@@ -365,6 +365,7 @@ print(status, "torch" in sys.modules, int(peak) // 1024)
 """
 
 
+@pytest.mark.slow
 def test_large_files_in_opposite_orders_need_little_memory_and_no_torch(tmp_path):
     for name, order in (("a", range(4000)), ("b", reversed(range(4000)))):
         with open(tmp_path / name, "w") as file:

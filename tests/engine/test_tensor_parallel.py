@@ -32,7 +32,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 slow = pytest.mark.slow
 TIGHT = dict(kv_cache_tokens=512, max_num_batched_tokens=48, max_num_seqs=6)
-QUICK = {("qwen3.5-moe", 4), ("nemotron-h", 2), ("deepseek-v3", 2)}
+QUICK = {("qwen3.5-moe", 2), ("nemotron-h", 2), ("deepseek-v3", 2)}
 
 
 def divisible(name, size, checkpoint, folder):

@@ -23,6 +23,7 @@ INTERPRETED = pytest.param(
     "interpreted",
     marks=pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels"),
 )
+SLOWLY_INTERPRETED = pytest.param("interpreted", marks=[*INTERPRETED.marks, pytest.mark.slow])
 
 # In 16 bits, another attention than ours brings the linear kernels with no batch invariance.
 LINEAR_KERNELS = [

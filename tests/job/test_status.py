@@ -173,6 +173,7 @@ def test_a_job_starts_though_status_is_looking(run, tmp_path):
         assert run(LINES[:1], "-o", tmp_path / "out")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_folder_of_parquet_is_labelled_through_a_kill(cli, status, checkpoint, tmp_path):
     features = datasets.Features(
         text=datasets.Value("string"),

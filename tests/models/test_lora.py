@@ -135,7 +135,7 @@ def test_every_family(checkpoint, tmp_path, name):
     assert worst_error(checkpoint(name), {"a": folder}, lengths=[30]) < 1e-5
 
 
-@pytest.mark.parametrize("where", [harness.INTERPRETED])
+@pytest.mark.parametrize("where", [harness.SLOWLY_INTERPRETED])
 def test_on_the_gpu_path(tmp_path, where):
     """Two at a time, so that one graph is replayed with different adapters."""
     model = tiny.save("qwen3", tmp_path / "model", num_hidden_layers=1)

@@ -81,7 +81,7 @@ def test_windows_that_give_their_pages_back(checkpoint, name, where):
     assert any(call.args[0].behind for call in slide.call_args_list)
 
 
-QUICK = ["qwen3", "opt-norm-after", "gpt-neox", "gpt-oss"]
+QUICK = ["qwen3", "gpt-oss"]
 
 
 @pytest.mark.parametrize("where", [harness.INTERPRETED])
@@ -236,7 +236,7 @@ def test_experts_stored_as_one_tensor(tmp_path, name):
     assert worst_error(tmp_path, "cpu", [30]) < 1e-5
 
 
-@pytest.mark.parametrize("where", ["cpu", harness.INTERPRETED, harness.ON_GPU])
+@pytest.mark.parametrize("where", ["cpu", harness.SLOWLY_INTERPRETED, harness.ON_GPU])
 def test_mxfp4(checkpoint, tmp_path, where):
     folder = tiny.copy(
         checkpoint("gpt-oss"), tmp_path, quantization_config=dict(quant_method="mxfp4")

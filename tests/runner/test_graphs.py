@@ -10,7 +10,7 @@ import transformers
 from batchgen import SamplingParams
 from batchgen.platforms.cpu import CpuPlatform
 from batchgen.runner.graphs import Graphs, max_graph_tokens
-from harness import INTERPRETED, ON_GPU, engine_of, generate, start
+from harness import INTERPRETED, ON_GPU, SLOWLY_INTERPRETED, engine_of, generate, start
 
 
 class Recording(CpuPlatform):
@@ -81,7 +81,7 @@ def test_padding_is_costed_by_the_experts_that_a_token_takes(checkpoint, where):
     assert model.nbytes - model.active_bytes == 2 * weights
 
 
-@pytest.mark.parametrize("where", [INTERPRETED, ON_GPU])
+@pytest.mark.parametrize("where", [SLOWLY_INTERPRETED, ON_GPU])
 def test_padding_takes_no_experts(checkpoint, where):
     from batchgen_kernels import experts
 

@@ -119,7 +119,14 @@ def test_any_result_is_read_back(tmp_path, name, flat):
         assert len(list(read_outcomes(str(path)))) == len(entries)
 
 
-@pytest.mark.parametrize("name", ["x.jsonl", "x.csv", "x.parquet"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "x.jsonl",
+        pytest.param("x.csv", marks=pytest.mark.slow),
+        pytest.param("x.parquet", marks=pytest.mark.slow),
+    ],
+)
 def test_a_result_may_be_longer_and_deeper_than_a_request(tmp_path, name):
     deep = json.loads("[" * 99 + "]" * 99)
     outputs = [{"text": "a" * 77_000_000, "finish_reason": "length"}]
