@@ -28,7 +28,7 @@ def replace_draws(runner, items, outputs, right):
         row[: len(tokens)] = tokens
     script ^= np.random.default_rng(0).random(script.shape) >= right
     sampler, [script_gpu] = runner.sampler, to_device(runner.platform, script)
-    number_of = np.zeros(len(runner._requests), np.int64)  # by slot
+    number_of = np.zeros(runner.num_slots, np.int64)  # by slot
 
     def fill_slots(fills):
         type(sampler).fill_slots(sampler, fills)

@@ -198,7 +198,7 @@ class EngineCore:
         self._logprobs[fills.slots] = np.fromiter([s.logprobs for s in sequences], object)
         is_sibling = [request.is_sibling for request in fills.requests]
         self._uncounted_prompts[fills.slots] = np.where(is_sibling, 0, fills.prompt_lengths)
-        self._uncounted_prompts[[*fills.outputs]] = 0
+        self._uncounted_prompts[[*fills.outputs]] = 0  # Their first token has counted them.
 
     def _collect(self, in_flight: _StepInFlight) -> list[CoreOutput]:
         """Wait for a step, and finish the sequences that it has ended."""

@@ -13,7 +13,10 @@ _TINY = 1e-14  # Below this, the powers of ten that rounding needs are not exact
 
 
 def logprob_list(table: list[Logprob], width: int, top: int) -> list[Logprob]:
-    """`table` has `width` entries for each position: its own token, and then the likeliest."""
+    """Each position's own entry of `table`, with its `top` set in place.
+
+    `table` has `width` entries for each position: its own token, and then the likeliest.
+    """
     for start in range(0, len(table), width):
         table[start].top = table[start + 1 : start + 1 + top]
     return table[::width]

@@ -30,7 +30,7 @@ class BadWords:
         for slot in self._tables.keys() & fills.slots.tolist():
             del self._tables[slot]
         recent = {}
-        for fill in fills.where(fills.setting(lambda s: bool(s.bad_words), bool)):
+        for fill in fills.select(fills.setting(lambda s: bool(s.bad_words), bool)):
             self._tables[fill.slot] = _table(fill.request.sampling.bad_words)
             tokens = [*fill.request.prompt[-_RECENT:], *fill.output[-_RECENT:]]
             recent[fill.slot] = ([_PADDING] * _RECENT + tokens)[-_RECENT:]

@@ -28,7 +28,7 @@ class DraftingRunner(ModelRunner):
     def set_draft_model(
         self, model: Model, hidden_size: int, vocab_size: int, cache: KVCache, graphs: Graphs | None
     ) -> None:
-        slots = len(self._requests)
+        slots = self.num_slots
         self.drafter = ModelRunner(
             self.platform, model, hidden_size, self.sampler, self._logprobs, cache, slots, graphs
         )
@@ -81,7 +81,7 @@ class DraftingRunner(ModelRunner):
     ) -> torch.Tensor:
         """Draw and store the drafts of one turn. They lie `further` on than `draws` says."""
         positions = draws.lengths - 1 - self._prompt_lengths[draws.slots]
-        rows = SampledRows(draws.slots, self._requests[draws.slots], positions, draws.rows)
+        rows = SampledRows(draws.slots, positions, draws.rows)
         drafts = self.sampler.draw_drafts(self.drafter.model.compute_logits(hidden), rows, further)
         self._last_tokens.view(1 + MAX_DRAFT_LENGTH, -1)[turn].index_copy_(0, slots_gpu, drafts)
         return drafts

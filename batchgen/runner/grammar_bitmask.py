@@ -6,7 +6,7 @@ The device runs the next step's model meanwhile, and the main thread schedules t
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -43,7 +43,7 @@ class GrammarBitmask:
     def __init__(self, platform: Platform, ops: Ops, grammars: GrammarBackend, slots: int) -> None:
         self._platform, self._ops, self._grammars = platform, ops, grammars
         self._has_grammar = np.zeros(slots, bool)
-        self._matchers = np.full(slots, None, object)
+        self._matchers, self._end_tokens = np.full((2, slots), None, object)
         self.errors: dict[int, str] = {}  # by a draw's place in its step
         self._thread = ThreadPoolExecutor(1)
         self._masks: np.ndarray = np.empty((0, 0), np.int32)  # megabytes, so kept between steps
@@ -52,11 +52,13 @@ class GrammarBitmask:
     def fill_slots(self, fills: Fills) -> None:
         has_grammar = fills.setting(lambda s: s.grammar is not None, bool)
         self._has_grammar[fills.slots] = has_grammar
-        for fill in fills.where(has_grammar):
-            if grammar := fill.request.sampling.grammar:
-                self._matchers[fill.slot] = matcher = self._grammars.matcher(grammar)
-                for token in fill.output:
-                    self._grammars.advance({matcher: token})
+        for fill in fills.select(has_grammar):
+            sampling = fill.request.sampling
+            matcher = self._grammars.matcher(cast(GrammarSpec, sampling.grammar))
+            self._matchers[fill.slot] = matcher
+            self._end_tokens[fill.slot] = sampling.stop.end_tokens
+            for token in fill.output:
+                self._grammars.advance({matcher: token})
 
     def apply(
         self, logits: torch.Tensor, rows: SampledRows
@@ -73,7 +75,7 @@ class GrammarBitmask:
         if matchers:  # A budget for reasoning needs a mask only when it is spent.
             self._mask(logits, row_of, ready, matchers)
         self.errors |= {int(rows.places[row]): m.problem for m, row in row_of.items() if m.problem}
-        ends = [request.sampling.stop.end_tokens for request in rows.requests[guided]]
+        ends = self._end_tokens[rows.slots[guided]].tolist()
         return functools.partial(self._follow, row_of, ends)
 
     def _mask(

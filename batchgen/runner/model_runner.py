@@ -62,7 +62,7 @@ class ModelRunner:
         self.page_size, self.dtype = self._backends[0].page_size, self._backends[0].dtype
         self.images: ImageEncoder | None = None  # set when a job's first image comes
         self.before_forward: Callable[[SchedulerOutput, torch.Tensor], None] | None = None
-        self._requests = np.full(slots, None, object)
+        self.num_slots = slots
         self._adapters, self._prompt_lengths = np.zeros((2, slots), np.int64)
         # Graphs read and write fixed addresses: each slot's latest token, and the hidden states.
         self._last_tokens = torch.zeros(slots, dtype=torch.int32, device=platform.device)
@@ -86,7 +86,7 @@ class ModelRunner:
 
             positions = draws.lengths - 1 - self._prompt_lengths[draws.slots]
             places = np.arange(len(positions))
-            rows = SampledRows(draws.slots, self._requests[draws.slots], positions, places)
+            rows = SampledRows(draws.slots, positions, places)
             tokens_gpu, logprobs = self._sample(to_sample, rows)
             self._keep_draws(slots_gpu, tokens_gpu)
             tokens = to_host(self.platform, tokens_gpu)
@@ -135,7 +135,6 @@ class ModelRunner:
 
     def _fill_slots(self, fills: Fills) -> None:
         self._fill_model_inputs(fills)
-        self._requests[fills.slots] = np.fromiter(fills.requests, object)
         self._prompt_lengths[fills.slots] = fills.prompt_lengths
         self.sampler.fill_slots(fills)
         self._logprobs.fill_slots(fills)
@@ -157,7 +156,7 @@ class ModelRunner:
         size = graph_size or len(step.token_ids)
         plans = self._plans(batches, step.table_of, size)
         plan_arrays = {id(array): array for plan in plans.values() for array in plan.arrays}
-        chunk_rows = min(size, len(self._adapters)) if graph_size else len(step.slots)
+        chunk_rows = min(size, self.num_slots) if graph_size else len(step.slots)
         arrays = [
             self._token_arrays(step, size),
             _recurrent_chunks(step, chunk_rows),

@@ -39,7 +39,7 @@ class Penalties:
         self._sizes[fills.slots] = 0
         for slot in self._to_upload.keys() & fills.slots.tolist():
             del self._to_upload[slot]
-        for fill in fills.where(fills.setting(lambda s: s.penalties != NO_PENALTIES, bool)):
+        for fill in fills.select(fills.setting(lambda s: s.penalties != NO_PENALTIES, bool)):
             self._to_upload[fill.slot] = fill
 
     def apply(

@@ -56,7 +56,7 @@ class PoolingRunner(ModelRunner):
     """Runs a decoder whose requests are all `Task.POOL`."""
 
     def set_pooler(self, pooler: Pooler) -> None:
-        slots, hidden_size = len(self._requests), self._hidden.shape[1]
+        slots, hidden_size = self.num_slots, self._hidden.shape[1]
         self._pooler = pooler
         self._spans = np.zeros((slots, 2), np.int64)
         self._sums = self._hidden.new_zeros((slots, hidden_size), dtype=torch.float32)

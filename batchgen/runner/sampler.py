@@ -63,7 +63,7 @@ class Sampler:
         self._is_stateful[slots] = fills.setting(lambda s: s.is_stateful, bool)
         changes_logits = fills.setting(lambda s: s.changes_logits, bool)
         self._needs_float32[slots] = changes_logits | _are_filtered(self._params[slots])
-        for fill in fills.where(changes_logits):
+        for fill in fills.select(changes_logits):
             slot, sampling = fill.slot, fill.request.sampling
             if sampling.allowed_token_ids:
                 self._allowed[slot] = bitmask(sampling.allowed_token_ids, self._vocabulary)

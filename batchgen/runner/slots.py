@@ -9,7 +9,6 @@ class SampledRows(NamedTuple):
     """One entry for each draw. Draft tokens give a sequence several."""
 
     slots: np.ndarray
-    requests: np.ndarray  # of `CoreRequest`
     positions: np.ndarray  # of the token to be drawn, within its output
     places: np.ndarray  # among all the step's draws
 

@@ -27,7 +27,9 @@ from batchgen.scheduling.state_table import StateTable
 # In a block of sequences, so many search for a page to copy, and so many offer their own. More do
 # only if their prefixes differ, since each costs the host some time.
 _SAMPLE, _MAX_OFFERS = 16, 128
-_CHANCE_TOKENS = 2  # Among many texts, some begin with this many equal tokens by chance.
+# Prefixes that differ in length by no more than this count as alike: among many texts, some begin
+# with the same word by chance.
+_CHANCE_TOKENS = 2
 
 
 class PrefixHit(NamedTuple):

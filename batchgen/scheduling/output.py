@@ -22,6 +22,8 @@ def device_token(slots: np.ndarray, turn: np.ndarray | int, all_slots: int) -> n
 
 
 class SlotContents(Struct, frozen=True, gc=False):
+    """One of the sequences in `Fills`."""
+
     slot: int
     request: CoreRequest
     output: Sequence[int]
@@ -30,8 +32,8 @@ class SlotContents(Struct, frozen=True, gc=False):
 class Fills:
     """The sequences from which the runner must fill slots: sampling settings, penalties, grammars.
 
-    Hundreds can start in one step, with only a few settings among them. So each of those is read
-    once.
+    Hundreds can start in one step. Equal requests share one `SamplingSettings` object, so each such
+    object is read only once.
 
     Attributes:
         outputs: by slot, what any of them has generated already, as before a pre-emption.
@@ -40,7 +42,9 @@ class Fills:
     def __init__(
         self, slots: list[int], requests: list[CoreRequest], outputs: dict[int, "array[int]"]
     ) -> None:
-        self.slots, self.requests, self.outputs = np.array(slots), requests, outputs
+        self.slots = np.array(slots)
+        self.requests = requests
+        self.outputs = outputs
         self.prompt_lengths = np.array([len(request.prompt) for request in requests])
         places: dict[SamplingSettings, int] = {}
         self._places = np.array([places.setdefault(r.sampling, len(places)) for r in requests])
@@ -50,7 +54,7 @@ class Fills:
         """For each sequence, what `read` gives for its settings."""
         return np.asarray(np.fromiter(map(read, self._settings), dtype)[self._places])
 
-    def where(self, chosen: np.ndarray) -> list[SlotContents]:
+    def select(self, chosen: np.ndarray) -> list[SlotContents]:
         """The sequences for which `chosen` is true."""
         return [
             SlotContents(slot, self.requests[index], self.outputs.get(slot, ()))

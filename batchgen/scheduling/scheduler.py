@@ -357,7 +357,8 @@ class Scheduler:
 
     def _spare_pages(self) -> list[int]:
         """What each pool will have left when all running sequences have grown by `horizon`."""
-        running, slots = self.running, np.flatnonzero(self.running.serials)
+        running = self.running
+        slots = running.occupied()
         lengths = np.minimum(running.lengths[slots] + int(self.horizon), running.limits[slots] - 1)
         chunks = np.clip(running.lengths[slots] - running.computed[slots], 0, self._max_tokens)
         return self.kv_cache.spare(slots, lengths, chunks)

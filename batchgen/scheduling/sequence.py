@@ -96,15 +96,20 @@ class PersistentBatch:
     def is_occupied(self, slots: np.ndarray | int) -> np.ndarray:
         return np.asarray(self.serials[slots] > 0)
 
+    def occupied(self) -> np.ndarray:
+        return np.flatnonzero(self.serials)
+
     def oldest_first(self) -> np.ndarray:
-        """The slots that are in use."""
+        """The occupied slots, in order of admission."""
         return np.argsort(self.serials)[len(self._free) :]
 
     def take_slots(self, sequences: list[Sequence], horizon: float) -> list[int]:
         """`fill` must follow, once for all the sequences that a step admits."""
         slots = [self._free.pop() for _ in sequences]
         for sequence, slot in zip(sequences, slots, strict=True):
-            sequence.slot, sequence.horizon, self.sequences[slot] = slot, horizon, sequence
+            sequence.slot = slot
+            sequence.horizon = horizon
+            self.sequences[slot] = sequence
         return slots
 
     def fill(self, slots: np.ndarray, sequences: list[Sequence], computed: np.ndarray) -> None:

@@ -71,17 +71,32 @@ def tokens_of(results):
     return [[output.token_ids for output in result.outputs] for result in results]
 
 
-def generate_with_logits(llm, prompts, params):
-    """The results, and for each of these distinct prompts the logits [outputs, vocabulary]."""
-    sampler, seen = engine_of(llm).runner.sampler, {}
-    draw = sampler.draw
+def before_each_draw(llm, look):
+    """A context in which `look(logits, request, position)` gets each row that is to be sampled."""
+    sampler, requests = engine_of(llm).runner.sampler, {}
+    fill_slots, draw = sampler.fill_slots, sampler.draw
 
-    def spy(logits, rows):
-        for index, row in enumerate(logits.to("cpu", torch.float32, copy=True)):
-            seen.setdefault(tuple(rows.requests[index].prompt), {})[rows.positions[index]] = row
+    def remember(fills):
+        requests.update(zip(fills.slots, fills.requests, strict=True))
+        fill_slots(fills)
+
+    def look_and_draw(logits, rows):
+        for row, slot, position in zip(logits, rows.slots, rows.positions, strict=True):
+            look(row, requests[slot], position)
         return draw(logits, rows)
 
-    with mock.patch.object(sampler, "draw", spy):
+    return mock.patch.multiple(sampler, fill_slots=remember, draw=look_and_draw)
+
+
+def generate_with_logits(llm, prompts, params):
+    """The results, and for each of these distinct prompts the logits [outputs, vocabulary]."""
+    seen = {}
+
+    def keep(logits, request, position):
+        own = seen.setdefault(tuple(request.prompt), {})
+        own[position] = logits.to("cpu", torch.float32, copy=True)
+
+    with before_each_draw(llm, keep):
         results = generate(llm, prompts, params)
     return results, [
         torch.stack([seen[tuple(r.prompt_token_ids)][i] for i in range(r.usage.completion_tokens)])

@@ -1,13 +1,12 @@
 """Tiny models with a real family's chat template and markers, which say what a test tells them."""
 
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 
 import tiny
 from batchgen import SamplingParams
-from harness import engine_of, generate, start
+from harness import before_each_draw, generate, start
 from templates import TEMPLATES
 
 QUESTION = [{"role": "user", "content": "hi"}]
@@ -102,22 +101,19 @@ class Scripted:
 
     def results(self, *cases):
         """A case is the reply that the model strongly prefers, a prompt, and sampling settings."""
-        sampler, end = engine_of(self.llm).runner.sampler, self.ids(self.family.ends)
-        scripts, params, draw = {}, [], sampler.draw
+        scripts, params, end = {}, [], self.ids(self.family.ends)
         for number, (reply, _, settings) in enumerate(cases):
             settings = {"max_tokens": 1000 + number} | settings  # It also tells the cases apart.
             scripts[settings["max_tokens"]] = self.ids(reply) if isinstance(reply, str) else reply
             params.append(SamplingParams(**settings))
         assert len(scripts) == len(cases)
 
-        def scripted(logits, rows):
-            for row, request in enumerate(rows.requests):
-                script = scripts[request.max_tokens][rows.positions[row] :] or end
-                logits[row, script[0]] += 100
-            return draw(logits, rows)
+        def prefer(logits, request, position):
+            script = scripts[request.max_tokens][position:] or end
+            logits[script[0]] += 100
 
         prompts = [{"messages": QUESTION} | p if isinstance(p, dict) else p for _, p, _ in cases]
-        with mock.patch.object(sampler, "draw", scripted):
+        with before_each_draw(self.llm, prefer):
             return generate(self.llm, prompts, params)
 
     def outputs(self, *cases):
