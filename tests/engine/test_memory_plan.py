@@ -8,7 +8,11 @@ import torch
 import tiny
 from batchgen import SamplingParams
 from batchgen.bench.workloads import SHAPES
+from batchgen.engine import memory
+from batchgen.engine.config import decide
 from batchgen.platforms.cpu import CpuPlatform
+from batchgen.platforms.cuda import CudaPlatform
+from batchgen.protocol.options import Options
 from batchgen.runner import penalties
 from harness import engine_of, generate, random_prompts, start
 
@@ -41,6 +45,24 @@ def test_penalties_in_slices_up_to_the_end_of_the_context(checkpoint, monkeypatc
     assert [len(own) for own in whole] == [39, 31, 10, 1]
     monkeypatch.setattr(penalties, "_MAX_SLICE_ENTRIES", 50)
     assert tokens() == whole
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "tokens"), [("qwen3-0.6b", 1.2e9, 16384), ("qwen3-8b", 16.4e9, 8192)]
+)
+def test_only_a_small_model_gets_doubled_steps_on_an_h100(
+    tmp_path, monkeypatch, shape, weights, tokens
+):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
+    options = Options(model=str(tmp_path), device="cpu", dtype="bfloat16", load_format="dummy")
+    config = decide(options)
+    for name in ("max_num_seqs", "max_num_batched_tokens"):
+        monkeypatch.setattr(config.platform, name, getattr(CudaPlatform, name))
+    monkeypatch.setattr(memory, "_can_record", lambda config: True)
+    spare = int(85e9 * options.gpu_memory_utilization - weights) - 2**30
+    monkeypatch.setattr(config.platform, "spare_bytes", lambda *_: spare)
+    plan = memory.plan_memory(config, int(weights), int(weights), offloader=None)
+    assert plan.max_num_batched_tokens == tokens
 
 
 @pytest.mark.gpu

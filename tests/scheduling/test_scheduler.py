@@ -8,6 +8,7 @@ import zlib
 from array import array
 from collections import Counter, defaultdict
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import pytest
 from batchgen.protocol.core import CoreRequest, Task
 from batchgen.runner.ngram_proposer import CPU_COSTS, DraftCosts, NgramProposer
 from batchgen.scheduling.cache_layout import CacheLayout
+from batchgen.scheduling.copy_sources import CopySources
 from batchgen.scheduling.draft_policy import GPU_SPEED, DraftPolicy, ModelSize
 from batchgen.scheduling.draft_scheduler import DraftModelConfig
 from batchgen.scheduling.page_pool import PagePool
@@ -341,6 +343,17 @@ def test_lines_that_start_together_each_copy_their_own_instruction():
     scheduler = scheduler_of(layout_of(999 * 64, 64), 256, 1024)
     drain(scheduler, [sequence_of(prompt, 25) for prompt in prompts])
     assert scheduler.cached_tokens >= 14 * (2000 - 256)  # The first batch has nothing to copy.
+
+
+def test_texts_that_begin_alike_by_chance_do_not_each_search_for_a_page():
+    rng = random.Random(0)
+    prompts = [[7] * 170 + rng.choices(range(500), k=40) for _ in range(4000)]
+    scheduler = scheduler_of(layout_of(9999 * 64, 64), 1024, 8192)
+    spy = mock.patch.object(CopySources, "closest", autospec=True, side_effect=CopySources.closest)
+    with spy as search:
+        drain(scheduler, [sequence_of(prompt, 211) for prompt in prompts])
+    assert scheduler.cached_tokens >= 170 * 3999
+    assert search.call_count < len(prompts) / 2
 
 
 def most_at_once(layout, lengths, sequences=1024):
